@@ -1,0 +1,133 @@
+//! The cache on disk, laid out as `huggingface_hub` does, so that each reuses the other's downloads.
+//!
+//! ```text
+//! models--OWNER--NAME/refs/BRANCH               the commit that it last resolved to
+//!                     blobs/ETAG                a file's bytes; ETAG.incomplete until they are checked
+//!                     snapshots/COMMIT/FILE     a link to its blob
+//!                     .no_exist/COMMIT/FILE     empty: the commit has no such file
+//! .locks/models--OWNER--NAME/ETAG.lock          held by whoever writes the blob
+//! ```
+
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use crate::names::{Address, is_sha1};
+use crate::{Error, environment};
+
+#[derive(Debug, Clone)]
+pub struct Cache {
+    root: PathBuf,
+}
+
+impl Cache {
+    /// `HF_HUB_CACHE`, else `hub` under `HF_HOME`, which is ~/.cache/huggingface by default.
+    pub fn from_env() -> Self {
+        Self::at(environment::cache_folder())
+    }
+
+    pub fn at(path: impl Into<PathBuf>) -> Self {
+        Self { root: path.into() }
+    }
+
+    pub(crate) fn repo(&self, repo: &str) -> RepoStore {
+        let name = format!("models--{}", repo.replace('/', "--"));
+        RepoStore { folder: self.root.join(&name), locks: self.root.join(".locks").join(name) }
+    }
+}
+
+/// One repository's part of the cache.
+#[derive(Clone)]
+pub(crate) struct RepoStore {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl RepoStore {
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    pub fn blob(&self, name: &str) -> PathBuf {
+        self.folder.join("blobs").join(name)
+    }
+
+    pub fn partial_blob(&self, name: &str) -> PathBuf {
+        self.blob(&format!("{name}.incomplete"))
+    }
+
+    pub fn commit_of(&self, revision: &str) -> Option<String> {
+        if is_sha1(revision) {
+            return Some(revision.to_owned());
+        }
+        let text = fs::read_to_string(self.reference(revision)).ok()?;
+        Some(text.trim().to_owned()).filter(|commit| is_sha1(commit))
+    }
+
+    /// Writes nothing if the cache already says so, which lets a full or read-only one serve.
+    pub fn pin(&self, revision: &str, commit: &str) -> Result<(), Error> {
+        let snapshot = self.snapshot(commit);
+        fs::create_dir_all(&snapshot).map_err(|cause| Error::io(&snapshot, cause))?;
+        if self.commit_of(revision).as_deref() == Some(commit) {
+            return Ok(());
+        }
+        create(&self.reference(revision), |path| {
+            let mut draft =
+                tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(&self.folder)?;
+            draft.write_all(commit.as_bytes())?;
+            draft.persist(path)?;
+            Ok(())
+        })
+    }
+
+    pub fn is_known_absent(&self, address: Address) -> bool {
+        self.absence(address).is_file()
+    }
+
+    /// Failing to remember costs one request next time, so it is no error.
+    pub fn remember_absent(&self, address: Address) {
+        if let Err(error) = create(&self.absence(address), |path| File::create(path)) {
+            tracing::debug!("{error}");
+        }
+    }
+
+    /// The right to write and link a blob, until the file is dropped; `None` while another holds it.
+    pub fn try_lock(&self, blob: &str) -> Result<Option<File>, Error> {
+        create(&self.locks.join(format!("{blob}.lock")), |path| {
+            let file = File::options().append(true).create(true).open(path)?;
+            match file.try_lock() {
+                Ok(()) => Ok(Some(file)),
+                Err(TryLockError::WouldBlock) => Ok(None),
+                Err(TryLockError::Error(cause)) => Err(cause),
+            }
+        })
+    }
+
+    /// The link is relative, so that the cache can be moved, or mounted elsewhere.
+    pub fn link(&self, address: Address, blob: &str) -> Result<(), Error> {
+        let target = format!("{}blobs/{blob}", "../".repeat(address.file.split('/').count() + 1));
+        create(&self.snapshot(address.revision).join(address.file), |path| {
+            if path.is_file() {
+                return Ok(());
+            }
+            if path.is_symlink() {
+                fs::remove_file(path)?;
+            }
+            symlink(target, path)
+        })
+    }
+
+    fn reference(&self, revision: &str) -> PathBuf {
+        self.folder.join("refs").join(revision)
+    }
+
+    fn absence(&self, address: Address) -> PathBuf {
+        self.folder.join(".no_exist").join(address.revision).join(address.file)
+    }
+}
+
+/// Makes the folders above `path`, and then lets `make` create it.
+pub(crate) fn create<T>(path: &Path, make: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, Error> {
+    path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| make(path)).map_err(|cause| Error::io(path, cause))
+}

@@ -1,0 +1,50 @@
+//! The environment variables of `huggingface_hub`, with its defaults.
+
+use std::env;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::Error;
+
+pub fn endpoint() -> String {
+    text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned())
+}
+
+pub fn token() -> Result<Option<String>, Error> {
+    if let Some(token) = text("HF_TOKEN") {
+        return Ok(Some(token));
+    }
+    let file = path("HF_TOKEN_PATH").unwrap_or_else(|| home().join("token"));
+    match std::fs::read_to_string(&file) {
+        Ok(token) => Ok(Some(token)),
+        // A container's user often cannot enter HOME, and public models need no token.
+        Err(_) if !file.exists() => Ok(None),
+        Err(cause) => Err(Error::io(&file, cause)),
+    }
+}
+
+pub fn stall_timeout() -> Option<Duration> {
+    text("HF_HUB_DOWNLOAD_TIMEOUT")?.parse().ok().filter(|&seconds| seconds > 0).map(Duration::from_secs)
+}
+
+pub fn cache_folder() -> PathBuf {
+    path("HF_HUB_CACHE").unwrap_or_else(|| home().join("hub"))
+}
+
+fn home() -> PathBuf {
+    let caches = || path("XDG_CACHE_HOME").unwrap_or_else(|| user_home().join(".cache"));
+    path("HF_HOME").unwrap_or_else(|| caches().join("huggingface"))
+}
+
+fn user_home() -> PathBuf {
+    env::home_dir().unwrap_or_else(env::temp_dir)
+}
+
+fn text(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.trim().is_empty())
+}
+
+fn path(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
+    Some(path.strip_prefix("~").map(|rest| user_home().join(rest)).unwrap_or(path))
+}

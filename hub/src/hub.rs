@@ -1,0 +1,135 @@
+//! The client, and how it pins a revision to a commit.
+
+use std::fmt;
+
+use crate::names::{Address, is_sha1};
+use crate::transport::Transport;
+use crate::{Cache, Error, Patience, Snapshot, environment, refusal};
+
+const CONFIG: &str = "config.json";
+const ADAPTER_CONFIG: &str = "adapter_config.json";
+const MAX_CONFIG_BYTES: usize = 4 << 20;
+
+/// A hub, and the token to show it. Clones share their connections.
+#[derive(Clone)]
+pub struct Hub {
+    transport: Transport,
+}
+
+/// A model's config.json, and the commit that it was read from.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PinnedConfig {
+    pub commit: String,
+    pub json: String,
+}
+
+impl Hub {
+    pub fn new(endpoint: &str, token: Option<String>) -> Result<Self, Error> {
+        Ok(Self { transport: Transport::new(endpoint)? }.with_token(token))
+    }
+
+    /// Reads `HF_ENDPOINT`, `HF_HUB_DOWNLOAD_TIMEOUT`, and `HF_TOKEN` or else the token file under `HF_HOME`.
+    pub fn from_env() -> Result<Self, Error> {
+        let default = Patience::default();
+        let patience = Patience { stall: environment::stall_timeout().unwrap_or(default.stall), ..default };
+        Ok(Self::new(&environment::endpoint(), environment::token()?)?.with_patience(patience))
+    }
+
+    /// The same hub with another token. White space around it, as files and Secrets often have, is dropped.
+    pub fn with_token(&self, token: Option<String>) -> Self {
+        let mut hub = self.clone();
+        hub.transport.token = token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty());
+        hub
+    }
+
+    pub fn with_patience(&self, patience: Patience) -> Self {
+        let mut hub = self.clone();
+        hub.transport.patience = patience;
+        hub
+    }
+
+    /// Reads config.json into memory. It touches no disk, and does not wait out an outage.
+    pub async fn config(&self, repo: &str, revision: &str) -> Result<PinnedConfig, Error> {
+        let config = Address::new(repo, revision, CONFIG)?;
+        match self.transport.patience.brief().retry(|| self.read_pinned(config)).await {
+            Err(error) => Err(self.blame_adapter(config, error).await),
+            pinned => pinned,
+        }
+    }
+
+    /// Pins `revision` of a model, which must have a config.json. A cached commit needs no network;
+    /// a cached branch or tag serves when the hub cannot be reached.
+    pub async fn snapshot(&self, cache: &Cache, repo: &str, revision: &str) -> Result<Snapshot, Error> {
+        let config = Address::new(repo, revision, CONFIG)?;
+        let store = cache.repo(repo);
+        let cached = store.commit_of(revision).filter(|commit| store.snapshot(commit).join(CONFIG).is_file());
+        let patience = self.transport.patience;
+        let commit = match cached {
+            Some(commit) if commit == revision => commit,
+            Some(commit) => match patience.brief().retry(|| self.resolve(config)).await {
+                Ok(newest) => newest,
+                Err(error @ Error::Unreachable { .. }) => {
+                    tracing::warn!("using the cached commit {commit} for {revision} of {repo}: {error}");
+                    commit
+                }
+                Err(error) => return Err(self.blame_adapter(config, error).await),
+            },
+            None => match patience.retry(|| self.resolve(config)).await {
+                Ok(commit) => commit,
+                Err(error) => return Err(self.blame_adapter(config, error).await),
+            },
+        };
+        store.pin(revision, &commit)?;
+        Ok(Snapshot::new(self.transport.clone(), store, repo, commit))
+    }
+
+    async fn resolve(&self, address: Address<'_>) -> Result<String, Error> {
+        let named = self.transport.describe(address).await?.commit;
+        commit_of(address, named).ok_or_else(|| address.bad_response("the X-Repo-Commit header names no commit"))
+    }
+
+    async fn read_pinned(&self, address: Address<'_>) -> Result<PinnedConfig, Error> {
+        let (named, json) = self.read(address).await?;
+        if let Some(commit) = commit_of(address, named) {
+            return Ok(PinnedConfig { commit, json });
+        }
+        // Some mirrors name the commit only in answer to HEAD. The branch may move meanwhile, so read again.
+        let commit = self.resolve(address).await?;
+        let (_, json) = self.read(Address { revision: &commit, ..address }).await?;
+        Ok(PinnedConfig { commit, json })
+    }
+
+    async fn read(&self, address: Address<'_>) -> Result<(Option<String>, String), Error> {
+        let (metadata, mut body) = self.transport.get(address, 0).await?;
+        let mut bytes = Vec::new();
+        while let Some(chunk) = self.transport.next_chunk(&mut body).await? {
+            bytes.extend_from_slice(&chunk);
+            if bytes.len() > MAX_CONFIG_BYTES {
+                return Err(address.bad_response(format!("it is larger than {} MiB", MAX_CONFIG_BYTES >> 20)));
+            }
+        }
+        let text = String::from_utf8(bytes).map_err(|_| address.bad_response("it is not UTF-8 text"))?;
+        Ok((metadata.commit, text))
+    }
+
+    /// Sharpens "no config.json" when the repository turns out to hold an adapter.
+    async fn blame_adapter(&self, config: Address<'_>, error: Error) -> Error {
+        let adapter = Address { file: ADAPTER_CONFIG, ..config };
+        if refusal::is_absent_file(&error) && self.transport.describe(adapter).await.is_ok() {
+            return Error::AdapterOnly { repo: config.repo.to_owned() };
+        }
+        error
+    }
+}
+
+/// A revision that is a commit resolves to itself, whatever the hub `named`.
+fn commit_of(address: Address, named: Option<String>) -> Option<String> {
+    [Some(address.revision.to_owned()), named].into_iter().flatten().find(|commit| is_sha1(commit))
+}
+
+impl fmt::Debug for Hub {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let transport = &self.transport;
+        f.debug_struct("Hub").field("host", &transport.host()).field("has_token", &transport.token.is_some()).finish()
+    }
+}
