@@ -1,0 +1,33 @@
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::Parser;
+use shardwright_hub_standin::StandIn;
+
+/// Serves folders as Hugging Face repositories, until it is killed.
+///
+/// Prints its endpoint when it is ready. Large files come from a second, free port of the same address.
+#[derive(Parser)]
+struct Arguments {
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0")]
+    listen: SocketAddr,
+
+    #[arg(value_name = "REPO=FOLDER", required = true, value_parser = repo_and_folder)]
+    repos: Vec<(String, PathBuf)>,
+}
+
+fn repo_and_folder(argument: &str) -> Result<(String, PathBuf), &'static str> {
+    let pair = argument.split_once('=').filter(|(repo, _)| repo.split('/').count() == 2);
+    pair.map(|(repo, folder)| (repo.to_owned(), folder.into())).ok_or("write OWNER/NAME=FOLDER")
+}
+
+fn main() -> anyhow::Result<()> {
+    let Arguments { listen, repos } = Arguments::parse();
+    let repos = repos.iter().map(|(repo, folder)| (repo.as_str(), folder.as_path()));
+    let hub = StandIn::listen_with(listen, repos).with_context(|| format!("cannot serve on {listen}"))?;
+    println!("{}", hub.endpoint());
+    loop {
+        std::thread::park();
+    }
+}
