@@ -85,12 +85,12 @@ impl Hub {
 
     async fn resolve(&self, address: Address<'_>) -> Result<String, Error> {
         let named = self.transport.describe(address).await?.commit;
-        commit_of(address, named).ok_or_else(|| address.bad_response("the X-Repo-Commit header names no commit"))
+        commit_of(address, named)?.ok_or_else(|| address.bad_response("the X-Repo-Commit header names no commit"))
     }
 
     async fn read_pinned(&self, address: Address<'_>) -> Result<PinnedConfig, Error> {
         let (named, json) = self.read(address).await?;
-        if let Some(commit) = commit_of(address, named) {
+        if let Some(commit) = commit_of(address, named)? {
             return Ok(PinnedConfig { commit, json });
         }
         // Some mirrors name the commit only in answer to HEAD. The branch may move meanwhile, so read again.
@@ -122,9 +122,15 @@ impl Hub {
     }
 }
 
-/// A revision that is a commit resolves to itself, whatever the hub `named`.
-fn commit_of(address: Address, named: Option<String>) -> Option<String> {
-    [Some(address.revision.to_owned()), named].into_iter().flatten().find(|commit| is_sha1(commit))
+/// The commit that the hub `named`, which it need not do, and must not contradict, when asked for a commit.
+fn commit_of(address: Address, named: Option<String>) -> Result<Option<String>, Error> {
+    let asked = Some(address.revision.to_owned()).filter(|revision| is_sha1(revision));
+    match (asked, named.filter(|commit| is_sha1(commit))) {
+        (Some(asked), Some(named)) if asked != named => {
+            Err(address.bad_response(format!("it came from commit {named} instead of {asked}")))
+        }
+        (asked, named) => Ok(asked.or(named)),
+    }
 }
 
 impl fmt::Debug for Hub {

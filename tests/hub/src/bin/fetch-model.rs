@@ -1,5 +1,6 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::process::ExitCode;
 use std::sync::Once;
 
 use anyhow::Context;
@@ -26,9 +27,13 @@ struct Arguments {
 }
 
 #[tokio::main]
-async fn main() -> anyhow::Result<()> {
-    let Arguments { repo, revision } = Arguments::parse();
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+async fn main() -> ExitCode {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).init();
+    let outcome = run(Arguments::parse()).await.inspect_err(|error| eprintln!("fetch-model: {error:#}"));
+    outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+async fn run(Arguments { repo, revision }: Arguments) -> anyhow::Result<()> {
     let snapshot = Hub::from_env()?.snapshot(&Cache::from_env(), &repo, &revision).await?;
     for file in SETTINGS_AND_TOKENIZER {
         fetch(&snapshot, file).await?;

@@ -1,7 +1,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
-use anyhow::Context;
 use clap::Parser;
 use shardwright_hub_standin::StandIn;
 
@@ -22,10 +22,16 @@ fn repo_and_folder(argument: &str) -> Result<(String, PathBuf), &'static str> {
     pair.map(|(repo, folder)| (repo.to_owned(), folder.into())).ok_or("write OWNER/NAME=FOLDER")
 }
 
-fn main() -> anyhow::Result<()> {
+fn main() -> ExitCode {
     let Arguments { listen, repos } = Arguments::parse();
     let repos = repos.iter().map(|(repo, folder)| (repo.as_str(), folder.as_path()));
-    let hub = StandIn::listen_with(listen, repos).with_context(|| format!("cannot serve on {listen}"))?;
+    let hub = match StandIn::listen_with(listen, repos) {
+        Ok(hub) => hub,
+        Err(error) => {
+            eprintln!("hub-standin: cannot serve on {listen}: {error}");
+            return ExitCode::FAILURE;
+        }
+    };
     println!("{}", hub.endpoint());
     loop {
         std::thread::park();

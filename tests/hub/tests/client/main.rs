@@ -1,0 +1,7 @@
+//! The hub client, against the stand-in.
+
+mod cache;
+mod config;
+mod downloads;
+mod fixture;
+mod programs;
