@@ -1,0 +1,31 @@
+//! Turns a model's `config.json`, some hardware and a request into a byte layout for each rank.
+//!
+//! The operator admits a model by [`plan`], and the runtime allocates by the same [`Plan`], so
+//! there is one formula. Nothing here does I/O.
+
+mod advice;
+mod bytes;
+mod config;
+mod fields;
+mod gpu;
+mod layout;
+mod llama;
+mod plan;
+mod request;
+mod rope;
+mod shard;
+mod verdict;
+mod weights;
+
+pub use advice::Alternative;
+pub use bytes::Bytes;
+pub use config::{Dtype, ModelConfig};
+pub use fields::ConfigError;
+pub use gpu::{Gpu, GpuNode, Hardware};
+pub use layout::{BLOCK_TOKENS, RankLayout, Region, SAMPLE_RECORD_BYTES, Workspace};
+pub use plan::{Plan, RankMemory};
+pub use request::{DEFAULT_MEMORY_FRACTION, Request};
+pub use rope::Rope;
+pub use shard::Shard;
+pub use verdict::{Refusal, Rejection, plan};
+pub use weights::{LayerWeights, Matrix, TensorSlice, Weights};

@@ -1,0 +1,125 @@
+//! What else would fit. Each alternative is found by planning it, so none is a guess.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::plan::last_that;
+use crate::request::Limits;
+use crate::verdict::{choose, counted, splits};
+use crate::{Gpu, GpuNode, ModelConfig, Plan};
+
+/// The most GPUs that nodes commonly have.
+const LARGEST_NODE: u32 = 8;
+/// A shorter context is not worth suggesting.
+const SHORTEST_CONTEXT: u64 = 256;
+/// Larger GPUs to suggest: the smallest of each size, and how people speak of that size.
+const LARGER_GPUS: [(&str, &str); 2] = [("H100", "80 GiB GPUs"), ("H200", "NVIDIA-H200")];
+
+/// One change to the request or the hardware with which the model fits.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(tag = "kind", rename_all = "camelCase", rename_all_fields = "camelCase")]
+#[non_exhaustive]
+pub enum Alternative {
+    /// Another shard count on the same node.
+    Shards {
+        shards: u32,
+    },
+    MemoryFraction {
+        memory_fraction: f64,
+    },
+    MaxContextTokens {
+        max_context_tokens: u64,
+    },
+    MinConcurrentSequences {
+        min_concurrent_sequences: u64,
+    },
+    /// Other hardware, a shard to each GPU, with the higher fraction that it needs, if any.
+    Gpus {
+        count: u32,
+        product: String,
+        memory_fraction: Option<f64>,
+    },
+}
+
+impl Alternative {
+    pub(crate) fn preposition(&self) -> &'static str {
+        if matches!(self, Self::Gpus { .. }) { "on" } else { "with" }
+    }
+}
+
+impl fmt::Display for Alternative {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Shards { shards } => f.write_str(&counted((*shards).into(), "shard")),
+            Self::MemoryFraction { memory_fraction } => write!(f, "memoryFraction {memory_fraction}"),
+            Self::MaxContextTokens { max_context_tokens } => write!(f, "maxContextTokens {max_context_tokens}"),
+            Self::MinConcurrentSequences { min_concurrent_sequences } => {
+                write!(f, "minConcurrentSequences {min_concurrent_sequences}")
+            }
+            Self::Gpus { count, product, memory_fraction } => {
+                write!(f, "{count} × {product}")?;
+                memory_fraction.map_or(Ok(()), |fraction| write!(f, " at memoryFraction {fraction}"))
+            }
+        }
+    }
+}
+
+pub(crate) fn for_rejection(model: &ModelConfig, limits: Limits, node: &GpuNode) -> Vec<Alternative> {
+    let fits = |limits| choose(model, limits, node).is_some();
+    let any_shards = Limits { shards: None, ..limits };
+
+    let shards = choose(model, any_shards, node).map(|plan| Alternative::Shards { shards: plan.shards() });
+    let fraction =
+        least_fraction(model, limits, node).map(|memory_fraction| Alternative::MemoryFraction { memory_fraction });
+    let context = last_that(SHORTEST_CONTEXT..=limits.context, |context| fits(Limits { context, ..limits }))
+        .map(|max_context_tokens| Alternative::MaxContextTokens { max_context_tokens });
+    let sequences = last_that(1..=limits.concurrent_sequences, |concurrent_sequences| {
+        fits(Limits { concurrent_sequences, ..limits })
+    })
+    .map(|min_concurrent_sequences| Alternative::MinConcurrentSequences { min_concurrent_sequences });
+
+    let more_gpus = on_other_gpus(model, any_shards, &node.gpu, &node.gpu.product)
+        .filter(|option| matches!(option, Alternative::Gpus { count, .. } if *count > node.count));
+    let larger_gpus = LARGER_GPUS.iter().find_map(|(name, label)| {
+        let gpu = Gpu::known(name).filter(|gpu| gpu.memory.share(0.9) > node.gpu.memory)?;
+        on_other_gpus(model, any_shards, &gpu, label)
+    });
+    [shards, fraction, context, sequences, more_gpus, larger_gpus].into_iter().flatten().collect()
+}
+
+/// The next split after `plan`'s that holds more tokens.
+pub(crate) fn next_split(plan: &Plan, node: &GpuNode) -> Option<Alternative> {
+    let limits = Limits { shards: None, ..plan.limits };
+    let holds_more = |shards: &u32| {
+        let larger = Plan::on_gpus(plan.model(), limits, *shards, &node.gpu);
+        larger.fits() && larger.filled().kv_blocks() > plan.kv_blocks()
+    };
+    let count = splits(plan.model(), limits, node.count.max(LARGEST_NODE))
+        .filter(|shards| *shards > plan.shards())
+        .find(holds_more)?;
+    Some(if count <= node.count {
+        Alternative::Shards { shards: count }
+    } else {
+        Alternative::Gpus { count, product: node.gpu.product.clone(), memory_fraction: None }
+    })
+}
+
+fn on_other_gpus(model: &ModelConfig, limits: Limits, gpu: &Gpu, label: &str) -> Option<Alternative> {
+    let node = GpuNode { gpu: gpu.clone(), count: LARGEST_NODE };
+    let (plan, memory_fraction) = match choose(model, limits, &node) {
+        Some(plan) => (plan, None),
+        None => {
+            let fraction = least_fraction(model, limits, &node)?;
+            (choose(model, Limits { fraction, ..limits }, &node)?, Some(fraction))
+        }
+    };
+    Some(Alternative::Gpus { count: plan.shards(), product: label.to_owned(), memory_fraction })
+}
+
+/// The smallest fraction that fits, in hundredths.
+fn least_fraction(model: &ModelConfig, limits: Limits, node: &GpuNode) -> Option<f64> {
+    let fraction = |spare_percent: u64| (100 - spare_percent) as f64 / 100.0;
+    last_that(0..=99, |spare| choose(model, Limits { fraction: fraction(spare), ..limits }, node).is_some())
+        .map(fraction)
+}

@@ -1,0 +1,93 @@
+use crate::{BLOCK_TOKENS, ModelConfig, Refusal};
+
+pub const DEFAULT_MEMORY_FRACTION: f64 = 0.9;
+
+/// With no context asked for, a plan must hold at least this much of the model's.
+const DEFAULT_CONTEXT: u64 = 8192;
+const MAX_BATCH_TOKENS: u64 = 1 << 20;
+const MAX_SEQUENCES: u64 = 1 << 16;
+
+/// What the user asks for. What is unset is chosen by the planner.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Request {
+    pub shards: Option<u32>,
+    /// Caps all that the process holds on each GPU. The CPU has no use for it.
+    pub memory_fraction: Option<f64>,
+    pub max_context_tokens: Option<u64>,
+    pub min_concurrent_sequences: Option<u64>,
+    pub max_batch_tokens: Option<u64>,
+    pub max_batch_sequences: Option<u64>,
+}
+
+/// A request that has been checked against the model, with its defaults filled in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Limits {
+    pub on_gpu: bool,
+    pub shards: Option<u32>,
+    pub fraction: f64,
+    pub context: u64,
+    /// The bounds within which the context follows the memory. They are equal if one was asked for.
+    pub least_context: u64,
+    pub longest_context: u64,
+    /// No context was asked for.
+    pub context_is_open: bool,
+    pub concurrent_sequences: u64,
+    pub batch_tokens: u64,
+    pub batch_sequences: u64,
+}
+
+impl Limits {
+    pub fn new(request: &Request, model: &ModelConfig, on_gpu: bool) -> Result<Self, Refusal> {
+        let fraction = request.memory_fraction.unwrap_or(DEFAULT_MEMORY_FRACTION);
+        if !(fraction > 0.0 && fraction <= 1.0) {
+            return Err(Refusal::InvalidRequest(format!(
+                "memoryFraction must be above 0 and at most 1, not {fraction}"
+            )));
+        }
+        within(
+            "shards",
+            request.shards.map(u64::from),
+            model.max_shards().into(),
+            " (all that this model splits into)",
+        )?;
+        within("maxContextTokens", request.max_context_tokens, model.max_positions, " (the model's own limit)")?;
+        within("minConcurrentSequences", request.min_concurrent_sequences, MAX_SEQUENCES, "")?;
+        within("batch.maxTokens", request.max_batch_tokens, MAX_BATCH_TOKENS, "")?;
+        within("batch.maxSequences", request.max_batch_sequences, MAX_SEQUENCES, "")?;
+
+        let (default_tokens, default_sequences) = if on_gpu { (2048, 256) } else { (256, 32) };
+        let batch_tokens = request.max_batch_tokens.unwrap_or(default_tokens);
+        let context = request.max_context_tokens.unwrap_or(model.max_positions.min(DEFAULT_CONTEXT));
+        let context_is_open = request.max_context_tokens.is_none();
+        Ok(Self {
+            on_gpu,
+            shards: request.shards,
+            fraction,
+            context,
+            least_context: context,
+            longest_context: if on_gpu && context_is_open { model.max_positions } else { context },
+            context_is_open,
+            concurrent_sequences: request.min_concurrent_sequences.unwrap_or(1),
+            batch_tokens,
+            // Each sequence in a step brings at least one token.
+            batch_sequences: request.max_batch_sequences.unwrap_or(default_sequences).min(batch_tokens),
+        })
+    }
+
+    pub fn blocks_per_sequence(&self) -> u64 {
+        self.context.div_ceil(BLOCK_TOKENS)
+    }
+
+    pub fn needed_blocks(&self) -> u64 {
+        self.blocks_per_sequence() * self.concurrent_sequences
+    }
+}
+
+fn within(field: &str, value: Option<u64>, most: u64, why: &str) -> Result<(), Refusal> {
+    match value {
+        Some(value) if value == 0 || value > most => {
+            Err(Refusal::InvalidRequest(format!("{field} must be from 1 to {most}{why}, not {value}")))
+        }
+        _ => Ok(()),
+    }
+}

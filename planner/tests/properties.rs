@@ -1,0 +1,194 @@
+//! What holds for every model, node and request.
+
+use std::collections::BTreeMap;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+use shardwright_planner::{
+    Alternative, Gpu, GpuNode, Hardware, ModelConfig, Refusal, Region, Request, TensorSlice, plan,
+};
+
+const COUNTS: [&str; 8] = [
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+    "max_position_embeddings",
+];
+
+prop_compose! {
+    fn configs()(
+        hidden in 1..8192u64, intermediate in 1..30_000u64, layers in 1..40u64, kv_heads in 1..9u64, group in 1..8u64,
+        half_head in 1..=64u64, vocab in 1..150_000u64, positions in 1..140_000u64, tied: bool,
+    ) -> Value {
+        json!({
+            "model_type": "llama", "hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": layers,
+            "num_attention_heads": kv_heads * group, "num_key_value_heads": kv_heads, "head_dim": 2 * half_head,
+            "vocab_size": vocab, "max_position_embeddings": positions, "tie_word_embeddings": tied,
+        })
+    }
+}
+
+fn models() -> impl Strategy<Value = ModelConfig> {
+    configs().prop_map(|config| ModelConfig::parse(&config.to_string()).unwrap())
+}
+
+prop_compose! {
+    fn requests()(
+        shards in prop::option::weighted(0.3, 1..9u32),
+        memory_fraction in prop::option::of(0.05..=1.0),
+        max_context_tokens in prop::option::weighted(0.3, 1..40_000u64),
+        min_concurrent_sequences in prop::option::of(1..64u64),
+        max_batch_tokens in prop::option::of(1..9000u64),
+        max_batch_sequences in prop::option::of(1..600u64),
+    ) -> Request {
+        Request { shards, memory_fraction, max_context_tokens, min_concurrent_sequences, max_batch_tokens, max_batch_sequences }
+    }
+}
+
+fn node(count: u32, mib: u64) -> Hardware {
+    Hardware::Gpus(GpuNode { gpu: Gpu::labelled("Test", mib), count })
+}
+
+fn bytes_of(slice: &TensorSlice) -> u64 {
+    2 * (slice.rows.end - slice.rows.start) * (slice.columns.end - slice.columns.start)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn shards_tile_every_tensor_exactly(model in models(), shards in 1..20u32) {
+        let shards = shards.min(model.max_shards());
+        let plan = plan(&model, &Request { shards: Some(shards), ..Request::default() }, &Hardware::Cpu).unwrap();
+        let mut tensors: BTreeMap<String, Vec<TensorSlice>> = BTreeMap::new();
+        for slice in plan.ranks().iter().flat_map(|rank| rank.weights.slices()) {
+            tensors.entry(slice.name.clone()).or_default().push(slice);
+        }
+        for (name, slices) in tensors {
+            prop_assert_eq!(slices.len(), shards as usize);
+            let mut tiles: Vec<_> = slices.iter().map(|slice| (slice.rows.clone(), slice.columns.clone())).collect();
+            let is_kv = name.contains("k_proj") || name.contains("v_proj");
+            if name.contains("norm") || is_kv && u64::from(shards) > model.kv_heads {
+                tiles.dedup();
+            }
+            let shape = &slices[0].shape;
+            let (all_rows, all_columns) = (0..if shape.len() == 2 { shape[0] } else { 1 }, 0..shape[shape.len() - 1]);
+            let by_rows = tiles.iter().all(|(_, columns)| *columns == all_columns);
+            let mut covered = 0;
+            for (rows, columns) in tiles {
+                prop_assert!(by_rows || rows == all_rows);
+                let cut = if by_rows { rows } else { columns };
+                prop_assert!(cut.start == covered && cut.end > covered, "{name}: {cut:?} after {covered}");
+                covered = cut.end;
+            }
+            prop_assert_eq!(covered, if by_rows { all_rows.end } else { all_columns.end });
+        }
+        let group = model.heads / model.kv_heads;
+        for shard in plan.ranks().iter().map(|rank| &rank.shard) {
+            prop_assert_eq!(shard.heads.start / group..(shard.heads.end - 1) / group + 1, shard.kv_heads.clone());
+        }
+    }
+
+    #[test]
+    fn an_admitted_plan_is_within_its_budget(model in models(), request in requests(), count in 1..9u32, mib in 2000..150_000u64) {
+        let Ok(plan) = plan(&model, &request, &node(count, mib)) else { return Ok(()) };
+        prop_assert!(plan.shards() <= count && plan.full_sequences() >= request.min_concurrent_sequences.unwrap_or(1));
+        for (rank, memory) in plan.ranks().iter().zip(plan.memory()) {
+            prop_assert_eq!(rank.arena_bytes() + memory.reserve, memory.total());
+            prop_assert!(memory.total().0 as f64 <= ((mib - 640) << 20) as f64 * request.memory_fraction.unwrap_or(0.9));
+
+            let w = &rank.workspace;
+            let workspace = [
+                w.frequencies, w.inputs, w.residual, w.partial, w.normed, w.projected, w.mixed, w.sample_requests,
+                w.sample_results, w.exchange, w.blas,
+            ];
+            let weights = rank.weights.slices().map(|slice| Region { offset: slice.offset, bytes: bytes_of(&slice) });
+            let mut used = 0;
+            for region in weights.chain(workspace).chain((0..model.layers).map(|layer| rank.kv_cache(layer))) {
+                prop_assert!(region.offset >= used, "regions overlap");
+                used = region.end();
+            }
+            prop_assert_eq!(used, rank.arena_bytes().0);
+        }
+    }
+
+    #[test]
+    fn more_memory_never_turns_a_fit_into_a_rejection(
+        model in models(), request in requests(), count in 1..9u32, mib in 2000..90_000u64, more_mib in 0..9000u64, more_gpus in 0..4u32,
+    ) {
+        if plan(&model, &request, &node(count, mib)).is_ok() {
+            prop_assert!(plan(&model, &request, &node(count + more_gpus, mib + more_mib)).is_ok());
+            let all_of_it = Request { memory_fraction: Some(1.0), ..request };
+            prop_assert!(plan(&model, &all_of_it, &node(count, mib)).is_ok());
+        }
+    }
+
+    #[test]
+    fn a_pod_that_is_given_the_plan_as_flags_arrives_at_the_same_layout(model in models(), request in requests(), mib in 2000..90_000u64) {
+        let Ok(first) = plan(&model, &request, &node(8, mib)) else { return Ok(()) };
+        let flags = Request { shards: Some(first.shards()), max_context_tokens: Some(first.max_context_tokens()), ..request };
+        let second = plan(&model, &flags, &node(first.shards(), mib)).unwrap();
+        prop_assert_eq!(first.ranks(), second.ranks());
+    }
+
+    #[test]
+    fn advice_fits_when_it_is_followed(model in models(), request in requests(), count in 1..9u32, mib in 2000..30_000u64) {
+        let Err(Refusal::DoesNotFit(rejection)) = plan(&model, &request, &node(count, mib)) else { return Ok(()) };
+        for alternative in rejection.alternatives {
+            let (mut request, mut hardware) = (request.clone(), node(count, mib));
+            match alternative {
+                Alternative::Shards { shards } => request.shards = Some(shards),
+                Alternative::MemoryFraction { memory_fraction } => request.memory_fraction = Some(memory_fraction),
+                Alternative::MaxContextTokens { max_context_tokens } => request.max_context_tokens = Some(max_context_tokens),
+                Alternative::MinConcurrentSequences { min_concurrent_sequences: count } => request.min_concurrent_sequences = Some(count),
+                Alternative::Gpus { count, product, memory_fraction } => {
+                    request.shards = Some(count);
+                    request.memory_fraction = memory_fraction.or(request.memory_fraction);
+                    hardware = node(count, match product.as_str() { "Test" => mib, "NVIDIA-H200" => 143_771, _ => 81_559 });
+                }
+                other => prop_assert!(false, "untested: {other:?}"),
+            }
+            prop_assert!(plan(&model, &request, &hardware).is_ok());
+        }
+    }
+
+    #[test]
+    fn an_absurd_count_is_an_error_that_names_its_field(
+        mut config in configs(),
+        field in prop::sample::select(&COUNTS[..]),
+        value in prop::sample::select(vec![json!(0), json!(-1), json!(1.5), json!("8"), json!([]), json!(u64::MAX), json!(1e300)]),
+    ) {
+        config[field] = value;
+        let error = ModelConfig::parse(&config.to_string()).unwrap_err().to_string();
+        prop_assert!(error.contains(&format!("`{field}`")), "{error}");
+    }
+
+    #[test]
+    fn damaged_json_is_an_error(config in configs(), cut: prop::sample::Index) {
+        let text = config.to_string();
+        prop_assert!(ModelConfig::parse(&text[..cut.index(text.len())]).unwrap_err().to_string().contains("JSON"));
+    }
+}
+
+#[test]
+fn the_largest_model_and_request_are_rejected_without_overflow() {
+    let largest = json!({
+        "model_type": "llama", "hidden_size": 1 << 17, "intermediate_size": 1 << 20, "num_hidden_layers": 1024,
+        "num_attention_heads": 1024, "head_dim": 256, "vocab_size": 1 << 22, "max_position_embeddings": 1 << 24,
+    });
+    let model = ModelConfig::parse(&largest.to_string()).unwrap();
+    let request = Request {
+        max_context_tokens: Some(1 << 24),
+        min_concurrent_sequences: Some(1 << 16),
+        max_batch_tokens: Some(1 << 20),
+        max_batch_sequences: Some(1 << 16),
+        ..Request::default()
+    };
+    assert!(matches!(plan(&model, &request, &node(8, u64::MAX)), Err(Refusal::DoesNotFit(_))));
+    assert_eq!(plan(&model, &request, &Hardware::Cpu).unwrap().host_memory().0, u64::MAX);
+}

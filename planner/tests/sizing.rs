@@ -1,0 +1,150 @@
+//! Verdicts for the shapes of public models.
+
+use shardwright_planner::{Alternative, Gpu, GpuNode, Hardware, ModelConfig, Plan, Refusal, Rejection, Request, plan};
+
+fn model(name: &str) -> ModelConfig {
+    let path = format!("{}/tests/configs/{name}.json", env!("CARGO_MANIFEST_DIR"));
+    ModelConfig::parse(&std::fs::read_to_string(path).unwrap()).unwrap()
+}
+
+fn node(count: u32, gpu: &str) -> Hardware {
+    Hardware::Gpus(GpuNode { gpu: Gpu::known(gpu).unwrap(), count })
+}
+
+fn at_fraction(fraction: f64) -> Request {
+    Request { memory_fraction: Some(fraction), ..Request::default() }
+}
+
+fn admitted(name: &str, request: &Request, hardware: &Hardware) -> Plan {
+    plan(&model(name), request, hardware).unwrap()
+}
+
+fn rejected(name: &str, request: &Request, hardware: &Hardware) -> Rejection {
+    match plan(&model(name), request, hardware) {
+        Err(Refusal::DoesNotFit(rejection)) => *rejection,
+        other => panic!("expected a rejection, got {other:?}"),
+    }
+}
+
+#[test]
+fn parameter_counts_equal_those_of_transformers() {
+    assert_eq!(model("llama-2-13b").parameters(), 13_015_864_320);
+    assert_eq!(model("llama-2-70b").parameters(), 68_976_648_192);
+    assert_eq!(model("llama-3.1-8b").parameters(), 8_030_261_248);
+    assert_eq!(model("llama-3.1-405b").parameters(), 405_853_388_800);
+}
+
+#[test]
+fn llama_70b_is_rejected_on_four_a10g_with_the_arithmetic() {
+    assert_eq!(
+        rejected("llama-2-70b", &Request::default(), &node(4, "A10G")).to_string(),
+        "Needs 34.8 GiB on each of 4 GPUs (weights 32.1, KV cache 0.3, workspace 0.4, reserve 2.0); \
+         NVIDIA-A10G allows 19.7 GiB at memoryFraction 0.9. It would fit on 8 × NVIDIA-A10G, or on 2 × 80 GiB GPUs."
+    );
+    let with_all_memory = rejected("llama-2-70b", &at_fraction(1.0), &node(4, "A10G")).to_string();
+    assert!(with_all_memory.contains("on 8 × NVIDIA-A10G,"), "{with_all_memory}");
+}
+
+#[test]
+fn a_low_fraction_is_answered_with_the_least_that_fits() {
+    let on_four = rejected("llama-2-70b", &at_fraction(0.5), &node(4, "A10G")).to_string();
+    assert!(on_four.contains("8 × NVIDIA-A10G at memoryFraction 0.85"), "{on_four}");
+    let on_eight = rejected("llama-2-70b", &at_fraction(0.5), &node(8, "A10G"));
+    assert_eq!(on_eight.alternatives[0], Alternative::MemoryFraction { memory_fraction: 0.85 });
+    admitted("llama-2-70b", &at_fraction(0.85), &node(8, "A10G"));
+    rejected("llama-2-70b", &at_fraction(0.84), &node(8, "A10G"));
+}
+
+#[test]
+fn the_smallest_even_split_is_chosen_and_an_uneven_one_only_if_needed() {
+    assert_eq!(admitted("llama-2-70b", &Request::default(), &node(8, "A10G")).shards(), 8);
+    assert_eq!(admitted("llama-2-70b", &Request::default(), &node(8, "A100-80GB")).shards(), 2);
+    assert_eq!(admitted("llama-2-70b", &at_fraction(0.7), &node(8, "A100-80GB")).shards(), 4);
+
+    let three = node(3, "A100-80GB");
+    let uneven = admitted("llama-2-70b", &at_fraction(0.7), &three);
+    assert_eq!(uneven.ranks().iter().map(|rank| rank.shard.kv_heads.clone()).collect::<Vec<_>>(), [0..2, 2..5, 5..8]);
+    assert!(uneven.describe(&three).contains("unevenly"));
+}
+
+#[test]
+fn a_fixed_shard_count_is_answered_with_the_one_that_fits() {
+    let shards = |count| Request { shards: Some(count), ..Request::default() };
+    let too_few = rejected("llama-2-70b", &shards(4), &node(8, "A10G")).to_string();
+    assert!(too_few.contains("It would fit with 8 shards"), "{too_few}");
+    let too_many = rejected("llama-3.1-8b", &shards(8), &node(4, "A10G")).to_string();
+    assert!(
+        too_many.starts_with("Needs 8 GPUs, but the node has 4 × NVIDIA-A10G. It would fit with 1 shard"),
+        "{too_many}"
+    );
+}
+
+#[test]
+fn llama_13b_keeps_to_half_of_each_gpu() {
+    let plan = admitted("llama-2-13b", &Request { shards: Some(4), ..at_fraction(0.5) }, &node(4, "A10G"));
+    assert!(plan.memory().all(|rank| rank.total().as_gib() <= 22.06 / 2.0));
+}
+
+#[test]
+fn an_open_context_is_shortened_and_the_plan_says_so() {
+    let hardware = node(4, "A10G");
+    let plan = admitted("llama-3.1-8b", &Request::default(), &hardware);
+    assert_eq!((plan.shards(), plan.max_context_tokens()), (1, plan.kv_cache_tokens()));
+    let words = plan.describe(&hardware);
+    assert!(words.contains("shortened from 131072") && words.contains("the next split is 2 shards"), "{words}");
+}
+
+#[test]
+fn a_context_that_is_too_long_is_answered_with_the_longest() {
+    let context = |tokens| Request { max_context_tokens: Some(tokens), ..Request::default() };
+    let rejection = rejected("llama-3.1-8b", &context(131_072), &node(1, "A10G"));
+    let Alternative::MaxContextTokens { max_context_tokens } = rejection.alternatives[0] else { panic!("{rejection}") };
+    admitted("llama-3.1-8b", &context(max_context_tokens), &node(1, "A10G"));
+    rejected("llama-3.1-8b", &context(max_context_tokens + 1), &node(1, "A10G"));
+}
+
+#[test]
+fn llama_405b_does_not_fit_eight_h100() {
+    let message = rejected("llama-3.1-405b", &Request::default(), &node(8, "H100")).to_string();
+    assert!(message.ends_with("It would fit on 8 × NVIDIA-H200."), "{message}");
+}
+
+/// The figures are from vLLM 0.19's logs, as published in llm-d-incubation/llm-d-planner.
+#[test]
+fn weights_and_capacity_agree_with_what_vllm_measured_on_h100() {
+    for (shards, weights_gib, kv_tokens) in [(1, 14.99, 476_016.0), (2, 7.51, 1_044_688.0), (4, 3.77, 2_209_792.0)] {
+        let request = Request { shards: Some(shards), max_context_tokens: Some(8192), ..at_fraction(0.95) };
+        let plan = admitted("llama-3.1-8b", &request, &node(8, "H100"));
+        assert!((plan.tightest_rank().weights.as_gib() / weights_gib - 1.0).abs() < 0.015);
+        assert!(plan.kv_cache_tokens() as f64 >= 0.97 * kv_tokens);
+    }
+}
+
+#[test]
+fn no_gpu_is_credited_with_more_than_cuda_sees() {
+    let seen_gib = [
+        ("A10G", 22.06),
+        ("NVIDIA-A10", 22.06),
+        ("nvidia-l4", 22.03),
+        ("L40S", 44.39),
+        ("nvidia-tesla-a100", 39.39),
+        ("NVIDIA-A100-SXM4-80GB", 79.15),
+        ("NVIDIA-H100-80GB-HBM3", 79.19),
+        ("H200", 139.7),
+        ("RTX4090", 23.51),
+        ("NVIDIA-GeForce-RTX-4090", 23.51),
+    ];
+    for (name, seen) in seen_gib {
+        let credited = Gpu::known(name).unwrap().memory.as_gib();
+        assert!(credited <= seen && credited > seen * 0.985, "{name}: {credited}");
+    }
+    for name in ["NVIDIA-A100-SXM4-40GB-MIG-1g.5gb", "NVIDIA-A10-4Q", "NVIDIA-RTX-A1000", ""] {
+        assert_eq!(Gpu::known(name), None, "{name}");
+    }
+}
+
+#[test]
+fn an_old_gpu_is_refused_by_name() {
+    let refusal = plan(&model("llama-3.1-8b"), &Request::default(), &node(8, "T4")).unwrap_err();
+    assert_eq!(refusal.to_string(), "Tesla-T4 is sm_75; the runtime needs sm_80 (Ampere) or newer.");
+}
