@@ -1,0 +1,22 @@
+//! A simulated CUDA driver, cuBLAS, NCCL and NVML, stricter than the real ones. See `docs/simulator.md`.
+//!
+//! A call enters through `api`, and acts on a `context` of one GPU of the `machine`.
+//! A kernel is parsed by `ptx`, decoded by `isa` and run by `exec`.
+
+#![allow(unsafe_code, reason = "the crate is a C library")]
+
+mod api;
+mod collective;
+mod context;
+mod exec;
+mod gemm;
+mod handles;
+mod heap;
+mod isa;
+mod machine;
+mod module;
+mod ptx;
+mod simd;
+mod status;
+
+const MIB: u64 = 1 << 20;

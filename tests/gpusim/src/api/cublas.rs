@@ -1,0 +1,242 @@
+//! cuBLAS. Its matrices are column-major.
+
+use std::ffi::{c_int, c_uint};
+
+use parking_lot::Mutex;
+
+use super::{Out, driver, put};
+use crate::MIB;
+use crate::context::{BlasHandle, Context};
+use crate::gemm::{self, Element, Factor};
+use crate::handles::Handle;
+use crate::heap::Heap;
+use crate::machine::wrong_value;
+use crate::status::{Result, Status, require};
+
+const HANDLE_BYTES: u64 = 8 * MIB;
+const KERNEL_BYTES: u64 = 64 * MIB;
+const OWN_WORKSPACE_BYTES: u64 = 32 * MIB;
+
+const OP_N: c_uint = 0;
+const OP_C: c_uint = 2;
+const R_32F: c_uint = 0;
+const R_16F: c_uint = 2;
+const R_16BF: c_uint = 14;
+const COMPUTE_32F: c_uint = 68;
+const COMPUTE_32F_PEDANTIC: c_uint = 69;
+const DISALLOW_REDUCED_PRECISION_REDUCTION: c_uint = 16;
+
+/// A `cublasStatus_t`.
+#[repr(u32)]
+enum BlasStatus {
+    Success = 0,
+    NotInitialized = 1,
+    AllocFailed = 3,
+    InvalidValue = 7,
+    ExecutionFailed = 13,
+    NotSupported = 15,
+}
+
+fn cublas(function: &str, body: impl FnOnce() -> Result) -> BlasStatus {
+    match driver(function, body) {
+        Status::Success => BlasStatus::Success,
+        Status::NotInitialized | Status::InvalidContext | Status::InvalidHandle => BlasStatus::NotInitialized,
+        Status::OutOfMemory => BlasStatus::AllocFailed,
+        Status::InvalidValue => BlasStatus::InvalidValue,
+        Status::NotSupported => BlasStatus::NotSupported,
+        _ => BlasStatus::ExecutionFailed,
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasCreate_v2(handle: Out<Handle>) -> BlasStatus {
+    cublas("cublasCreate", || {
+        let context = Context::current()?;
+        put(handle, || {
+            Ok(context.blas_handles.insert(BlasHandle {
+                stream: Mutex::new(Handle::NULL),
+                workspace: Mutex::default(),
+                own_workspace: Mutex::default(),
+                _charge: context.gpu.charge("a cuBLAS handle", HANDLE_BYTES)?,
+            }))
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasDestroy_v2(handle: Handle) -> BlasStatus {
+    cublas("cublasDestroy", || Context::current()?.blas_handles.remove(handle).map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasSetStream_v2(handle: Handle, stream: Handle) -> BlasStatus {
+    cublas("cublasSetStream", || {
+        let handle = Context::owning(stream)?.blas_handles.get(handle)?;
+        *handle.stream.lock() = stream;
+        // The real one forgets the caller's workspace here too.
+        *handle.workspace.lock() = None;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasSetWorkspace_v2(handle: Handle, address: u64, size: usize) -> BlasStatus {
+    cublas("cublasSetWorkspace", || {
+        let context = Context::current()?;
+        let handle = context.blas_handles.get(handle)?;
+        require!(address.is_multiple_of(256), InvalidValue, "the workspace is not aligned to 256 bytes");
+        if size > 0 {
+            context.heap.lock().bytes(address, size)?;
+        }
+        *handle.workspace.lock() = Some((address, size));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasSetMathMode(handle: Handle, mode: c_uint) -> BlasStatus {
+    cublas("cublasSetMathMode", || {
+        Context::current()?.blas_handles.get(handle)?;
+        // Sums are in f32 in every mode.
+        require!(mode & !DISALLOW_REDUCED_PRECISION_REDUCTION <= 3, InvalidValue, "unknown math mode {mode}");
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasGemmEx(
+    handle: Handle,
+    a_operation: c_uint,
+    b_operation: c_uint,
+    m: c_int,
+    n: c_int,
+    k: c_int,
+    alpha: Option<&f32>,
+    a: u64,
+    a_type: c_uint,
+    lda: c_int,
+    b: u64,
+    b_type: c_uint,
+    ldb: c_int,
+    beta: Option<&f32>,
+    c: u64,
+    c_type: c_uint,
+    ldc: c_int,
+    compute_type: c_uint,
+    algorithm: c_int,
+) -> BlasStatus {
+    cublas("cublasGemmEx", || {
+        let handle = Context::current()?.blas_handles.get(handle)?;
+        let context = Context::owning(*handle.stream.lock())?;
+        require!(m >= 0 && n >= 0 && k >= 0, InvalidValue, "a size is negative: m {m}, n {n}, k {k}");
+        require!(matches!(algorithm, -1..=23 | 99..=115), InvalidValue, "unknown algorithm {algorithm}");
+        let (Some(&alpha), Some(&beta)) = (alpha, beta) else {
+            return Err(Status::InvalidValue.because("alpha or beta is null"));
+        };
+        let product = Product {
+            element: input_element(a_type, b_type, c_type, compute_type)?,
+            a: Matrix::new("A", a, 2, a_operation, (m, k), lda)?,
+            b: Matrix::new("B", b, 2, b_operation, (k, n), ldb)?,
+            c: Matrix::new("C", c, 4, OP_N, (m, n), ldc)?,
+            alpha,
+            beta,
+        };
+        if m == 0 || n == 0 {
+            return Ok(());
+        }
+        let gpu = context.gpu;
+        gpu.charge_once(&context.blas_kernels, "loading cuBLAS", KERNEL_BYTES)?;
+        match *handle.workspace.lock() {
+            Some((_, 0)) => {}
+            Some((address, size)) => _ = context.heap.lock().bytes(address, size)?,
+            None => gpu.charge_once(&handle.own_workspace, "the workspace of cuBLAS", OWN_WORKSPACE_BYTES)?,
+        }
+        context.launch(|| product.run(&mut context.heap.lock(), gpu.faults.wrong_gemm));
+        Ok(())
+    })
+}
+
+fn input_element(a: c_uint, b: c_uint, c: c_uint, compute: c_uint) -> Result<Element> {
+    match (a, b, c, compute) {
+        (R_16F, R_16F, R_32F, COMPUTE_32F | COMPUTE_32F_PEDANTIC) => Ok(Element::F16),
+        (R_16BF, R_16BF, R_32F, COMPUTE_32F | COMPUTE_32F_PEDANTIC) => Ok(Element::Bf16),
+        _ => Err(Status::NotSupported.because("A and B must both be f16 or both bf16, with C and the sums in f32")),
+    }
+}
+
+/// A matrix as the product sees it, after any transposition.
+struct Matrix {
+    name: &'static str,
+    address: u64,
+    element_size: usize,
+    rows: usize,
+    columns: usize,
+    /// Elements from one row to the next, and from one column to the next.
+    strides: (usize, usize),
+}
+
+impl Matrix {
+    fn new(
+        name: &'static str,
+        address: u64,
+        element_size: usize,
+        operation: c_uint,
+        (rows, columns): (c_int, c_int),
+        leading: c_int,
+    ) -> Result<Self> {
+        require!(operation <= OP_C, InvalidValue, "unknown operation {operation} on {name}");
+        let least = if operation == OP_N { rows } else { columns }.max(1);
+        require!(leading >= least, InvalidValue, "the leading dimension of {name} is {leading}, less than {least}");
+        require!(address.is_multiple_of(element_size as u64), InvalidValue, "{name} is misaligned at {address:#x}");
+        let strides = if operation == OP_N { (1, leading as usize) } else { (leading as usize, 1) };
+        Ok(Self { name, address, element_size, rows: rows as usize, columns: columns as usize, strides })
+    }
+
+    /// Bytes from the first element to the end of the last.
+    fn extent(&self) -> usize {
+        match (self.rows.checked_sub(1), self.columns.checked_sub(1)) {
+            (Some(row), Some(column)) => (row * self.strides.0 + column * self.strides.1 + 1) * self.element_size,
+            _ => 0,
+        }
+    }
+
+    fn elements<'a, T: bytemuck::Pod>(&self, heap: &'a Heap) -> Result<&'a [T]> {
+        if self.extent() == 0 {
+            return Ok(&[]);
+        }
+        heap.bytes(self.address, self.extent()).map(bytemuck::cast_slice).map_err(|error| {
+            Status::IllegalAddress.because(format_args!("cublasGemmEx, matrix {}: {}", self.name, error.cause))
+        })
+    }
+}
+
+/// `C = alpha A B + beta C`.
+struct Product {
+    element: Element,
+    a: Matrix,
+    b: Matrix,
+    c: Matrix,
+    alpha: f32,
+    beta: f32,
+}
+
+impl Product {
+    fn run(&self, heap: &mut Heap, corrupt: bool) -> Result {
+        let Self { element, ref a, ref b, ref c, alpha, beta } = *self;
+        c.elements::<f32>(heap)?;
+        let left = Factor { bits: a.elements(heap)?, element, count: a.rows, strides: a.strides };
+        let strides = (b.strides.1, b.strides.0);
+        let right = Factor { bits: b.elements(heap)?, element, count: b.columns, strides };
+        let sums = gemm::multiply(&left, &right, a.columns);
+
+        let output: &mut [f32] = bytemuck::cast_slice_mut(heap.bytes_mut(c.address, c.extent())?);
+        for (column, sums) in output.chunks_mut(c.strides.1).zip(sums.chunks(c.rows)) {
+            for (out, sum) in column.iter_mut().zip(sums) {
+                // With a beta of 0, C is not read, and may hold NaN.
+                let value = if beta == 0.0 { alpha * sum } else { alpha * sum + beta * *out };
+                *out = if corrupt { wrong_value(value) } else { value };
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,95 @@
+//! Modules and kernel launches.
+
+use std::ffi::{CStr, c_char, c_uint, c_void};
+
+use super::{Out, driver, put, text};
+use crate::context::Context;
+use crate::exec::{Kernel, Launch};
+use crate::handles::Handle;
+use crate::module::Module;
+use crate::status::{Result, Status, require};
+
+/// How a cubin and a fat binary begin.
+const BINARY_MAGICS: [&[u8]; 2] = [b"\x7fELF", b"\x50\xed\x55\xba"];
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuModuleLoadData(module: Out<Handle>, image: *const c_char) -> Status {
+    driver("cuModuleLoadData", || {
+        let context = Context::current()?;
+        require!(!image.is_null(), InvalidValue, "the image is null");
+        // SAFETY: PTX ends with a zero byte, and a binary has one in its header.
+        let image = unsafe { CStr::from_ptr(image) }.to_bytes();
+        if BINARY_MAGICS.iter().any(|magic| image.starts_with(magic)) {
+            return Err(Status::NoBinaryForGpu.quietly());
+        }
+        put(module, || Ok(context.modules.insert(Module::load(&context, &String::from_utf8_lossy(image))?)))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuModuleUnload(module: Handle) -> Status {
+    driver("cuModuleUnload", || {
+        let context = Context::current()?;
+        context.modules.remove(module)?.unload(&context);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuModuleGetFunction(function: Out<Handle>, module: Handle, name: *const c_char) -> Status {
+    driver("cuModuleGetFunction", || {
+        // SAFETY: the caller gives a C string.
+        let name = unsafe { text(name) }?;
+        put(function, || Context::current()?.modules.get(module)?.function(name))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuLaunchKernel(
+    function: Handle,
+    grid_x: c_uint,
+    grid_y: c_uint,
+    grid_z: c_uint,
+    block_x: c_uint,
+    block_y: c_uint,
+    block_z: c_uint,
+    dynamic_shared: c_uint,
+    stream: Handle,
+    arguments: *const *const u8,
+    extra: *const c_void,
+) -> Status {
+    driver("cuLaunchKernel", || {
+        let context = Context::owning(stream)?;
+        let kernel = context.functions.get(function)?;
+        require!(extra.is_null(), NotSupported, "arguments in `extra` are not simulated");
+        let launch = Launch {
+            kernel: &kernel,
+            grid: [grid_x, grid_y, grid_z],
+            block: [block_x, block_y, block_z],
+            dynamic_shared: dynamic_shared as usize,
+            // SAFETY: the caller gives an argument for each parameter.
+            parameters: unsafe { gather(&kernel, arguments) }?,
+            corrupt_stores: context.gpu.faults.wrong_result,
+        };
+        launch.check_limits()?;
+        context.launch(|| launch.run(&mut context.heap.lock()));
+        Ok(())
+    })
+}
+
+/// Copies the arguments into the kernel's parameter space.
+///
+/// # Safety
+/// `arguments` is null or holds a pointer for each parameter, which is null or points at a value of its size.
+unsafe fn gather(kernel: &Kernel, arguments: *const *const u8) -> Result<Vec<u8>> {
+    let mut space = vec![0; kernel.parameters.last().map_or(0, |last| last.end)];
+    for (index, place) in kernel.parameters.iter().enumerate() {
+        require!(!arguments.is_null(), InvalidValue, "`{}` has parameters, and got no arguments", kernel.name);
+        // SAFETY: by this function's contract.
+        let argument = unsafe { arguments.add(index).read() };
+        require!(!argument.is_null(), InvalidValue, "argument {index} of `{}` is null", kernel.name);
+        // SAFETY: by this function's contract; `place` lies within `space`.
+        unsafe { argument.copy_to_nonoverlapping(space[place.clone()].as_mut_ptr(), place.len()) };
+    }
+    Ok(space)
+}

@@ -1,0 +1,158 @@
+//! NCCL, among the threads of one process.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_char, c_int, c_uint};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Out, boundary, driver, put};
+use crate::MIB;
+use crate::collective::Group;
+use crate::context::Context;
+use crate::handles::{Handle, Table};
+use crate::machine::{Charge, Gpu, wrong_value};
+use crate::status::{Result, Status, require};
+
+const VERSION: c_int = 22705;
+const COMMUNICATOR_BYTES: u64 = 400 * MIB;
+const CHANNEL_BYTES: u64 = 200 * MIB;
+
+const FLOAT32: c_uint = 7;
+const SUM: c_uint = 0;
+
+/// Every id handed out, with its group once a rank has used it.
+static GROUPS: Mutex<BTreeMap<UniqueId, Option<Arc<Group>>>> = Mutex::new(BTreeMap::new());
+/// Not kept in a context, because any thread may abort a communicator.
+static COMMUNICATORS: Table<Communicator> = Table::new("a communicator");
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(C)]
+struct UniqueId([u8; 128]);
+
+struct Communicator {
+    group: Arc<Group>,
+    rank: usize,
+    gpu: &'static Gpu,
+    channels: Mutex<Option<Charge>>,
+    _charge: Charge,
+}
+
+/// An `ncclResult_t`.
+#[repr(u32)]
+enum NcclStatus {
+    Success = 0,
+    UnhandledCudaError = 1,
+    InvalidArgument = 4,
+    InvalidUsage = 5,
+}
+
+impl From<Status> for NcclStatus {
+    fn from(status: Status) -> Self {
+        match status {
+            Status::Success => Self::Success,
+            Status::InvalidValue | Status::InvalidHandle | Status::NotSupported => Self::InvalidArgument,
+            Status::NotPermitted => Self::InvalidUsage,
+            _ => Self::UnhandledCudaError,
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetErrorString(code: c_uint) -> *const c_char {
+    let description = match code {
+        0 => c"no error",
+        1 => c"unhandled cuda error",
+        4 => c"invalid argument",
+        5 => c"invalid usage",
+        _ => c"unknown result code",
+    };
+    description.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetVersion(version: Out<c_int>) -> NcclStatus {
+    boundary("ncclGetVersion", || put(version, || Ok(VERSION))).into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetUniqueId(id: Out<UniqueId>) -> NcclStatus {
+    let issue = || {
+        let mut groups = GROUPS.lock();
+        let mut id = UniqueId([0xff; 128]);
+        id.0[..8].copy_from_slice(&(groups.len() as u64).to_le_bytes());
+        groups.insert(id, None);
+        Ok(id)
+    };
+    boundary("ncclGetUniqueId", || put(id, issue)).into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommInitRank(communicator: Out<Handle>, ranks: c_int, id: UniqueId, rank: c_int) -> NcclStatus {
+    let join = || {
+        let gpu = Context::current()?.gpu;
+        require!((0..ranks).contains(&rank), InvalidValue, "there is no rank {rank} among {ranks}");
+        let (ranks, rank) = (ranks as usize, rank as usize);
+        let group = match GROUPS.lock().get_mut(&id) {
+            Some(group) => group.get_or_insert_with(|| Arc::new(Group::new(ranks))).clone(),
+            None => return Err(Status::InvalidValue.because("the id is not from ncclGetUniqueId")),
+        };
+        group.join(ranks, rank, gpu.index)?;
+        let charge = gpu.charge("an NCCL communicator", COMMUNICATOR_BYTES)?;
+        Ok(COMMUNICATORS.insert(Communicator { group, rank, gpu, channels: Mutex::default(), _charge: charge }))
+    };
+    driver("ncclCommInitRank", || put(communicator, join)).into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclAllReduce(
+    from: u64,
+    to: u64,
+    count: usize,
+    datatype: c_uint,
+    operation: c_uint,
+    communicator: Handle,
+    stream: Handle,
+) -> NcclStatus {
+    driver("ncclAllReduce", || {
+        let context = Context::owning(stream)?;
+        require!((datatype, operation) == (FLOAT32, SUM), NotSupported, "only the sum of f32 is simulated");
+        COMMUNICATORS.get(communicator)?.all_reduce(&context, from, to, count.saturating_mul(4))
+    })
+    .into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommAbort(communicator: Handle) -> NcclStatus {
+    boundary("ncclCommAbort", || COMMUNICATORS.remove(communicator).map(|gone| gone.group.abort(gone.rank))).into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommDestroy(communicator: Handle) -> NcclStatus {
+    boundary("ncclCommDestroy", || COMMUNICATORS.remove(communicator).map(drop)).into()
+}
+
+impl Communicator {
+    fn all_reduce(&self, context: &Context, from: u64, to: u64, size: usize) -> Result {
+        let (gpu, current) = (self.gpu, context.gpu.index);
+        require!(gpu.index == current, NotPermitted, "the communicator is on GPU {}, not {current}", gpu.index);
+        if size == 0 {
+            return Ok(());
+        }
+        require!((from | to).is_multiple_of(4), InvalidValue, "a buffer is misaligned");
+        require!(from == to || from.abs_diff(to) >= size as u64, InvalidValue, "the buffers overlap in part");
+        context.heap.lock().bytes(to, size)?;
+        let values = bytemuck::cast_slice(context.heap.lock().bytes(from, size)?).to_vec();
+        gpu.charge_once(&self.channels, "the first collective", CHANNEL_BYTES)?;
+        context.launch(|| {
+            let sum = self.group.sum(self.rank, values)?;
+            let mut heap = context.heap.lock();
+            let output: &mut [f32] = bytemuck::cast_slice_mut(heap.bytes_mut(to, size)?);
+            for (out, &value) in output.iter_mut().zip(sum.iter()) {
+                *out = if gpu.faults.wrong_collective { wrong_value(value) } else { value };
+            }
+            Ok(())
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,105 @@
+//! One context's device memory.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memmap2::{MmapMut, MmapOptions, UncheckedAdvice};
+
+use crate::MIB;
+use crate::machine::{Charge, Gpu};
+use crate::status::{Error, Result, Status, require};
+
+/// The driver hands out large allocations in whole pages of this size.
+const DEVICE_PAGE: u64 = 2 * MIB;
+
+/// Device addresses are no host addresses, and no two allocations of any GPU ever share or adjoin one.
+/// So an overrun, a stale pointer and another GPU's pointer all point at nothing.
+static NEXT_ADDRESS: AtomicU64 = AtomicU64::new(0x2000_0000_0000);
+
+struct Allocation {
+    base: u64,
+    bytes: MmapMut,
+    _charge: Charge,
+}
+
+#[derive(Default)]
+pub struct Heap {
+    /// In order of address.
+    allocations: Vec<Allocation>,
+}
+
+impl Heap {
+    pub fn allocate(&mut self, gpu: &'static Gpu, size: usize) -> Result<u64> {
+        require!(size > 0, InvalidValue, "cannot allocate 0 bytes");
+        let granule = if size as u64 > MIB { DEVICE_PAGE } else { 512 };
+        let footprint = (size as u64).checked_next_multiple_of(granule).unwrap_or(u64::MAX);
+        let charge = gpu.charge("an allocation", footprint)?;
+        let mapping = MmapOptions::new().len(size).no_reserve_swap().map_anon();
+        let bytes = mapping.map_err(|error| Status::OutOfMemory.because(format_args!("the host refused: {error}")))?;
+        let base = NEXT_ADDRESS.fetch_add(footprint.next_multiple_of(DEVICE_PAGE) + DEVICE_PAGE, Ordering::Relaxed);
+        self.allocations.push(Allocation { base, bytes, _charge: charge });
+        Ok(base)
+    }
+
+    pub fn free(&mut self, address: u64) -> Result {
+        let index = self.allocations.iter().position(|allocation| allocation.base == address).ok_or_else(|| {
+            Status::InvalidValue.because(format_args!("no allocation of this GPU starts at {address:#x}"))
+        })?;
+        self.allocations.remove(index);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn bytes(&self, address: u64, size: usize) -> Result<&[u8]> {
+        let (index, range) = self.locate(address, size)?;
+        Ok(&self.allocations[index].bytes[range])
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self, address: u64, size: usize) -> Result<&mut [u8]> {
+        let (index, range) = self.locate(address, size)?;
+        Ok(&mut self.allocations[index].bytes[range])
+    }
+
+    /// Zeroes whole pages by handing them back to the host, so that clearing an arena costs nothing.
+    pub fn fill(&mut self, address: u64, size: usize, value: u8) -> Result {
+        let (index, range) = self.locate(address, size)?;
+        let bytes = &mut self.allocations[index].bytes;
+        let page = DEVICE_PAGE as usize;
+        let whole = range.start.next_multiple_of(page)..range.end / page * page;
+        let dropped = value == 0 && !whole.is_empty() && {
+            // SAFETY: nothing else borrows the mapping; it is private and anonymous, so dropped pages read as zero.
+            unsafe { bytes.unchecked_advise_range(UncheckedAdvice::DontNeed, whole.start, whole.len()) }.is_ok()
+        };
+        if dropped {
+            bytes[range.start..whole.start].fill(0);
+            bytes[whole.end..range.end].fill(0);
+        } else {
+            bytes[range].fill(value);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn locate(&self, address: u64, size: usize) -> Result<(usize, Range<usize>)> {
+        let nearest = self.allocations.iter().rposition(|allocation| allocation.base <= address);
+        if let Some(index) = nearest {
+            let allocation = &self.allocations[index];
+            let start = (address - allocation.base) as usize;
+            let end = start.saturating_add(size);
+            if end <= allocation.bytes.len() {
+                return Ok((index, start..end));
+            }
+        }
+        Err(self.stray(address, size, nearest))
+    }
+
+    #[cold]
+    fn stray(&self, address: u64, size: usize, nearest: Option<usize>) -> Error {
+        let hint = nearest.map(|index| &self.allocations[index]).map_or_else(String::new, |allocation| {
+            format!(" (offset {} from one of {} bytes)", address - allocation.base, allocation.bytes.len())
+        });
+        Status::InvalidValue
+            .because(format_args!("{size} bytes at {address:#x} are in no allocation of this GPU{hint}"))
+    }
+}

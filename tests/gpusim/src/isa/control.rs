@@ -1,0 +1,35 @@
+//! Branches, barriers and the ways in which a thread ends.
+
+use super::{Decoded, Decoder};
+use crate::exec::{Action, Exchange};
+use crate::status::Status;
+
+const BARRIERS: u64 = 16;
+
+pub fn branch(d: &mut Decoder) -> Decoded<Action> {
+    d.flag("uni");
+    d.label().map(Action::Branch)
+}
+
+pub fn exit(d: &mut Decoder) -> Decoded<Action> {
+    d.flag("uni");
+    Ok(Action::Exit)
+}
+
+pub fn trap() -> Action {
+    Action::access(|_, _, lanes| Err(Status::LaunchFailed.because("trap").in_lane(lanes.trailing_zeros() as usize)))
+}
+
+pub fn barrier(name: &str, d: &mut Decoder) -> Decoded<Action> {
+    d.expect(&["sync"])?;
+    if d.flag("warp") {
+        let members = d.source()?;
+        return Ok(Action::Exchange(Exchange::new(members, members, |_, _, _, _| {})));
+    }
+    d.flag("cta");
+    let aligned = name == "bar" || d.flag("aligned");
+    match d.immediate()? {
+        id @ ..BARRIERS => Ok(Action::Barrier { id, aligned }),
+        id => Err(format!("there is no barrier {id}")),
+    }
+}

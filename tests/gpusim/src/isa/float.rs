@@ -1,0 +1,111 @@
+//! Floating-point arithmetic. An `.approx` instruction gives the host's result, which is within its error bound.
+
+use super::decoder::unsupported;
+use super::rounding::Rounding;
+use super::{Decoded, Decoder};
+use crate::exec::Action;
+
+const CANONICAL_NAN: f32 = f32::from_bits(0x7fff_ffff);
+
+#[inline(always)]
+pub fn flush(value: f32, ftz: bool) -> f32 {
+    if ftz && value.abs() < f32::MIN_POSITIVE { 0.0f32.copysign(value) } else { value }
+}
+
+/// The modifiers `.ftz` and `.sat`.
+#[derive(Clone, Copy)]
+pub struct Treatment {
+    pub ftz: bool,
+    pub saturate: bool,
+}
+
+impl Treatment {
+    #[inline(always)]
+    pub fn result(self, value: f32) -> f32 {
+        let value = flush(value, self.ftz);
+        match self.saturate {
+            true if value > 0.0 => value.min(1.0),
+            true => 0.0,
+            false if value.is_nan() => CANONICAL_NAN,
+            false => value,
+        }
+    }
+
+    fn unary(self, d: &mut Decoder, f: impl Fn(f32) -> f32 + Send + Sync + 'static) -> Decoded<Action> {
+        d.unary(move |a| self.result(f(flush(a, self.ftz))))
+    }
+
+    fn binary(self, d: &mut Decoder, f: impl Fn(f32, f32) -> f32 + Send + Sync + 'static) -> Decoded<Action> {
+        d.binary(move |a, b| self.result(f(flush(a, self.ftz), flush(b, self.ftz))))
+    }
+
+    fn ternary(self, d: &mut Decoder, f: impl Fn(f32, f32, f32) -> f32 + Send + Sync + 'static) -> Decoded<Action> {
+        d.ternary(move |a, b, c| self.result(f(flush(a, self.ftz), flush(b, self.ftz), flush(c, self.ftz))))
+    }
+}
+
+pub fn single(name: &str, d: &mut Decoder) -> Decoded<Action> {
+    let treat = Treatment { ftz: d.flag("ftz"), saturate: false };
+    match name {
+        "add" | "sub" | "mul" | "mad" | "fma" => rounded(name, Treatment { saturate: d.flag("sat"), ..treat }, d),
+        "min" | "max" => extreme(name == "max", treat, d),
+        "abs" => treat.unary(d, f32::abs),
+        "neg" => treat.unary(d, |a| -a),
+        "copysign" => d.binary(|sign: f32, magnitude: f32| magnitude.copysign(sign)),
+        _ => match (name, d.one_of(&["rn", "approx", "full"])) {
+            // The manual defines this one as a product with a reciprocal, which is 0 for a divisor above 2^126.
+            ("div", Some("approx")) => {
+                treat.binary(d, |a, b| if b.abs() > 1.0 / f32::MIN_POSITIVE { a * 0.0f32.copysign(b) } else { a / b })
+            }
+            ("div", Some(_)) => treat.binary(d, |a, b| a / b),
+            ("rcp", Some("rn" | "approx")) => treat.unary(d, f32::recip),
+            ("sqrt", Some("rn" | "approx")) => treat.unary(d, f32::sqrt),
+            ("rsqrt", Some("approx")) => treat.unary(d, |a| f64::from(a).sqrt().recip() as f32),
+            ("ex2", Some("approx")) => treat.unary(d, f32::exp2),
+            ("lg2", Some("approx")) => treat.unary(d, f32::log2),
+            ("sin", Some("approx")) => treat.unary(d, f32::sin),
+            ("cos", Some("approx")) => treat.unary(d, f32::cos),
+            ("tanh", Some("approx")) => treat.unary(d, f32::tanh),
+            _ => unsupported(),
+        },
+    }
+}
+
+fn rounded(name: &str, treat: Treatment, d: &mut Decoder) -> Decoded<Action> {
+    match (name, d.choice(&Rounding::TO_FLOAT).unwrap_or(Rounding::Nearest)) {
+        ("add", Rounding::Nearest) => treat.binary(d, |a, b| a + b),
+        ("sub", Rounding::Nearest) => treat.binary(d, |a, b| a - b),
+        ("mul", Rounding::Nearest) => treat.binary(d, |a, b| a * b),
+        (_, Rounding::Nearest) => treat.ternary(d, f32::mul_add),
+        ("add", rounding) => treat.binary(d, move |a, b| rounding.fused(a, 1.0, b)),
+        ("sub", rounding) => treat.binary(d, move |a, b| rounding.fused(a, 1.0, -b)),
+        ("mul", rounding) => treat.binary(d, move |a, b| rounding.narrow(f64::from(a) * f64::from(b))),
+        (_, rounding) => treat.ternary(d, move |a, b, c| rounding.fused(a, b, c)),
+    }
+}
+
+/// A NaN loses to any number, unless the instruction has `.NaN`. -0 is less than +0.
+fn extreme(largest: bool, treat: Treatment, d: &mut Decoder) -> Decoded<Action> {
+    let nan_wins = d.flag("NaN");
+    let pick = move |a: f32, b: f32| match (a.is_nan(), b.is_nan()) {
+        (false, false) if a.total_cmp(&b).is_gt() == largest => a,
+        (true, _) if nan_wins => a,
+        (_, true) if !nan_wins => a,
+        _ => b,
+    };
+    if d.remaining().len() == 4 { treat.ternary(d, move |a, b, c| pick(pick(a, b), c)) } else { treat.binary(d, pick) }
+}
+
+pub fn double(name: &str, d: &mut Decoder) -> Decoded<Action> {
+    d.flag("rn");
+    match name {
+        "add" => d.binary(|a: f64, b: f64| a + b),
+        "sub" => d.binary(|a: f64, b: f64| a - b),
+        "mul" => d.binary(|a: f64, b: f64| a * b),
+        "div" => d.binary(|a: f64, b: f64| a / b),
+        "fma" => d.ternary(f64::mul_add),
+        "abs" => d.unary(f64::abs),
+        "neg" => d.unary(|a: f64| -a),
+        _ => unsupported(),
+    }
+}

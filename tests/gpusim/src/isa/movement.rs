@@ -1,0 +1,177 @@
+//! Moves, loads, stores and copies.
+
+use super::decoder::unsupported;
+use super::lanewise::lanewise;
+use super::{Decoded, Decoder};
+use crate::exec::{Action, Address, LANES, Register, each_lane, window};
+use crate::ptx::{Operand, Space, Type};
+use crate::status::Status;
+
+/// The widest access, in bytes.
+const MAX_ACCESS: usize = 16;
+
+/// Warps take turns and there is no cache, so these change nothing.
+const HINTS: [&[&str]; 4] = [
+    &["weak", "volatile"],
+    &["ca", "cg", "cs", "lu", "cv", "wb", "wt"],
+    &["L1::evict_normal", "L1::evict_first", "L1::evict_last", "L1::no_allocate"],
+    PREFETCH_SIZES,
+];
+const PREFETCH_SIZES: &[&str] = &["L2::64B", "L2::128B", "L2::256B"];
+
+pub fn mov(d: &mut Decoder) -> Decoded<Action> {
+    match (d.ty()?, d.remaining()) {
+        (Type::Bits(width @ 16..), [Operand::Vector(parts), _]) if matches!(parts.len(), 2 | 4) => {
+            let (parts, whole) = (d.destinations(parts.len())?, d.source()?);
+            let part_width = width as usize / parts.len();
+            Ok(Action::compute(move |registers, lanes| {
+                let whole = registers[whole];
+                for (index, &part) in parts.iter().enumerate() {
+                    let shift = (index * part_width) as u32;
+                    registers.write(part, lanes, &whole.map(|bits| bits.wrapping_shr(shift)));
+                }
+            }))
+        }
+        (Type::Bits(width @ 16..), [_, Operand::Vector(parts)]) => {
+            match (d.destination()?, &d.sources(parts.len())?[..]) {
+                (whole, &[a, b]) => Ok(pack(whole, [a, b], width / 2)),
+                (whole, &[a, b, c, d]) => Ok(pack(whole, [a, b, c, d], width / 4)),
+                _ => unsupported(),
+            }
+        }
+        _ => d.unary(|a: u64| a),
+    }
+}
+
+/// The first part takes the lowest bits.
+fn pack<const N: usize>(whole: Register, parts: [Register; N], part_width: u32) -> Action {
+    let cut = Type::Bits(part_width).extender();
+    lanewise(whole, parts, move |parts| {
+        parts.into_iter().rfold(0, |high: u64, part| high.wrapping_shl(part_width) | cut(part))
+    })
+}
+
+pub fn convert_address(d: &mut Decoder) -> Decoded<Action> {
+    d.expect(&["u64"])?;
+    let start = window(d.space());
+    let shift = if d.flag("to") { start.wrapping_neg() } else { start };
+    d.unary(move |address: u64| address.wrapping_add(shift))
+}
+
+/// The state space, the element type and the number of elements of a load or a store.
+fn shape(d: &mut Decoder) -> Decoded<(Space, Type, usize)> {
+    for hints in HINTS {
+        d.one_of(hints);
+    }
+    let (space, ty, count) = (d.space(), d.ty()?, d.choice(&[("v2", 2), ("v4", 4)]).unwrap_or(1));
+    if ty == Type::Pred || ty.size() * count > MAX_ACCESS { unsupported() } else { Ok((space, ty, count)) }
+}
+
+pub fn load(d: &mut Decoder) -> Decoded<Action> {
+    let (space, ty, count) = shape(d)?;
+    if space == Space::Global {
+        d.flag("nc");
+    }
+    let names_parameter =
+        matches!(d.remaining(), [_, Operand::Address(base, _)] if space == Space::Param && d.is_variable(base));
+    let (destinations, address) = (d.destinations(count)?, d.address(space)?);
+    Ok(match ty.size() {
+        _ if names_parameter => load_uniform(destinations, address, ty),
+        1 => load_elements::<1>(destinations, address, ty),
+        2 => load_elements::<2>(destinations, address, ty),
+        4 => load_elements::<4>(destinations, address, ty),
+        _ => load_elements::<8>(destinations, address, ty),
+    })
+}
+
+#[inline(always)]
+fn little_endian(bytes: &[u8]) -> u64 {
+    let mut wide = [0; 8];
+    wide[..bytes.len()].copy_from_slice(bytes);
+    u64::from_le_bytes(wide)
+}
+
+fn load_elements<const SIZE: usize>(destinations: Vec<Register>, address: Address, ty: Type) -> Action {
+    let (size, extend) = (SIZE * destinations.len(), ty.extender());
+    Action::access(move |registers, memory, lanes| {
+        for lane in each_lane(lanes) {
+            let bytes = memory.read(address.of_lane(registers, lane, size)?, size)?;
+            for (&destination, element) in destinations.iter().zip(bytes.as_chunks::<SIZE>().0) {
+                registers.write_lane(destination, lane, extend(little_endian(element)));
+            }
+        }
+        Ok(())
+    })
+}
+
+/// All lanes read the same bytes, so one read serves them. Short kernels do little else.
+fn load_uniform(destinations: Vec<Register>, address: Address, ty: Type) -> Action {
+    let (size, extend) = (ty.size() * destinations.len(), ty.extender());
+    Action::access(move |registers, memory, lanes| {
+        let bytes = memory.read(address.of_lane(registers, lanes.trailing_zeros() as usize, size)?, size)?;
+        for (&destination, element) in destinations.iter().zip(bytes.chunks(ty.size())) {
+            registers.write(destination, lanes, &[extend(little_endian(element)); LANES]);
+        }
+        Ok(())
+    })
+}
+
+pub fn store(d: &mut Decoder) -> Decoded<Action> {
+    let (space, ty, count) = shape(d)?;
+    let (address, sources) = (d.address(space)?, d.sources(count)?);
+    Ok(match ty.size() {
+        1 => store_elements::<1>(address, sources),
+        2 => store_elements::<2>(address, sources),
+        4 => store_elements::<4>(address, sources),
+        _ => store_elements::<8>(address, sources),
+    })
+}
+
+fn store_elements<const SIZE: usize>(address: Address, sources: Vec<Register>) -> Action {
+    let size = SIZE * sources.len();
+    Action::access(move |registers, memory, lanes| {
+        for lane in each_lane(lanes) {
+            let place = address.of_lane(registers, lane, size)?;
+            let corruption = memory.corruption(place, SIZE);
+            for (&source, element) in sources.iter().zip(memory.write(place, size)?.as_chunks_mut::<SIZE>().0) {
+                element.copy_from_slice(&(registers[source][lane] ^ corruption).to_le_bytes()[..SIZE]);
+            }
+        }
+        Ok(())
+    })
+}
+
+/// `cp.async`. The data arrives at once, so committing and waiting do nothing.
+pub fn copy_async(d: &mut Decoder) -> Decoded<Action> {
+    d.expect(&["async"])?;
+    let sizes: &[u64] = match d.one_of(&["commit_group", "wait_all", "wait_group", "ca", "cg"]) {
+        Some("commit_group" | "wait_all") => return Ok(Action::Nothing),
+        Some("wait_group") => return d.immediate().map(|_| Action::Nothing),
+        Some("ca") => &[4, 8, 16],
+        Some(_) => &[16],
+        None => return unsupported(),
+    };
+    d.one_of(PREFETCH_SIZES);
+    let (Space::Shared, Space::Global) = (d.space(), d.space()) else { return unsupported() };
+    let (to, from, size) = (d.address(Space::Shared)?, d.address(Space::Global)?, d.immediate()?);
+    if !sizes.contains(&size) || d.remaining().first().is_some_and(|operand| d.is_predicate(operand)) {
+        return unsupported();
+    }
+    // Only this many bytes are read, and zeros fill the rest.
+    let source_size = if d.remaining().is_empty() { d.constant(size) } else { d.source()? };
+    let size = size as usize;
+    Ok(Action::access(move |registers, memory, lanes| {
+        for lane in each_lane(lanes) {
+            let mut bytes = [0; MAX_ACCESS];
+            match registers[source_size][lane] as u32 as usize {
+                0 => {}
+                read if read <= size => {
+                    bytes[..read].copy_from_slice(memory.read(from.of_lane(registers, lane, size)?, read)?);
+                }
+                _ => return Err(Status::IllegalInstruction.because("it reads more than it copies").in_lane(lane)),
+            }
+            memory.write(to.of_lane(registers, lane, size)?, size)?.copy_from_slice(&bytes[..size]);
+        }
+        Ok(())
+    }))
+}

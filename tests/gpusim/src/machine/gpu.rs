@@ -1,0 +1,119 @@
+//! One GPU, and the account of its memory.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+
+use super::catalogue::Model;
+use super::faults::Faults;
+use crate::MIB;
+use crate::context::Primary;
+use crate::handles::Handle;
+use crate::status::{Result, require};
+
+pub struct Gpu {
+    /// The place in `GPUSIM_DEVICES`, whatever `CUDA_VISIBLE_DEVICES` says.
+    pub index: usize,
+    pub model: &'static Model,
+    pub faults: Faults,
+    /// Stands for the GPU in NVML, and for its primary context in CUDA.
+    pub handle: Handle,
+    pub primary: Mutex<Primary>,
+    usage: Mutex<Usage>,
+    launches: AtomicU64,
+}
+
+/// This process's use of device memory.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub bytes: u64,
+    pub peak_bytes: u64,
+    pub allocations: u64,
+}
+
+/// Device memory that counts as used until this is dropped.
+pub struct Charge {
+    gpu: &'static Gpu,
+    bytes: u64,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.gpu.usage.lock().bytes -= self.bytes;
+    }
+}
+
+impl Gpu {
+    pub(super) fn new(index: usize, model: &'static Model, faults: Faults) -> Self {
+        let (primary, usage, launches) = Default::default();
+        Self { index, model, faults, handle: Handle::unique(), primary, usage, launches }
+    }
+
+    pub fn uuid(&self) -> [u8; 16] {
+        let mut uuid = *b"?shardwright-gpu";
+        uuid[0] = 0xa0 + self.index as u8;
+        uuid
+    }
+
+    pub fn uuid_text(&self) -> String {
+        let hex = format!("{:032x}", u128::from_be_bytes(self.uuid()));
+        format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
+    }
+
+    pub fn label_bytes(&self) -> u64 {
+        (self.model.label_mib - self.faults.smaller_mib) * MIB
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        (self.model.cuda_mib - self.faults.smaller_mib) * MIB
+    }
+
+    pub fn free_bytes(&self) -> u64 {
+        self.available_bytes() - self.usage().bytes
+    }
+
+    pub fn context_bytes(&self) -> u64 {
+        let usual_mib = if self.model.sm >= 90 { 480 } else { 300 };
+        (usual_mib + self.faults.overhead_mib) * MIB
+    }
+
+    pub fn usage(&self) -> Usage {
+        *self.usage.lock()
+    }
+
+    pub fn charge(&'static self, purpose: &str, bytes: u64) -> Result<Charge> {
+        let mut usage = self.usage.lock();
+        let free = self.available_bytes() - usage.bytes;
+        require!(bytes <= free, OutOfMemory, "{purpose} needs {bytes} bytes, and GPU {} has {free} free", self.index);
+        usage.bytes += bytes;
+        usage.peak_bytes = usage.peak_bytes.max(usage.bytes);
+        usage.allocations += 1;
+        Ok(Charge { gpu: self, bytes })
+    }
+
+    /// Charges for something that a library allocates at its first use.
+    pub fn charge_once(&'static self, slot: &Mutex<Option<Charge>>, purpose: &str, bytes: u64) -> Result {
+        let mut slot = slot.lock();
+        if slot.is_none() {
+            *slot = Some(self.charge(purpose, bytes)?);
+        }
+        Ok(())
+    }
+
+    pub fn launches(&self) -> u64 {
+        self.launches.load(Ordering::Relaxed)
+    }
+
+    pub fn count_launch(&self) {
+        self.launches.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn is_hung(&self) -> bool {
+        self.faults.hang_from.is_some_and(|launch| self.launches() >= launch)
+    }
+
+    /// What other processes leave.
+    fn available_bytes(&self) -> u64 {
+        self.total_bytes() - self.faults.occupied_mib * MIB
+    }
+}

@@ -1,0 +1,71 @@
+//! Loading PTX into a context.
+
+use std::collections::HashMap;
+
+use crate::MIB;
+use crate::context::Context;
+use crate::handles::Handle;
+use crate::isa;
+use crate::machine::{Charge, Gpu};
+use crate::ptx::{self, Space};
+use crate::status::{Result, Status, require};
+
+/// The PTX version of CUDA 12.9, which the driver claims to be.
+const NEWEST_PTX: (u32, u32) = (8, 8);
+const CODE_BYTES: u64 = 2 * MIB;
+
+pub struct Module {
+    functions: HashMap<String, Handle>,
+    /// The device address of each `.global` and `.const` variable.
+    variables: HashMap<String, u64>,
+    _code: Charge,
+}
+
+impl Module {
+    pub fn load(context: &Context, text: &str) -> Result<Self> {
+        let source = ptx::parse(text)?;
+        check_compatible(&source, context.gpu)?;
+        let code = context.gpu.charge("a module", CODE_BYTES)?;
+        let mut module = Self { functions: HashMap::new(), variables: HashMap::new(), _code: code };
+        module.populate(context, &source).inspect_err(|_| module.unload(context))?;
+        Ok(module)
+    }
+
+    pub fn function(&self, name: &str) -> Result<Handle> {
+        let function = self.functions.get(name).copied();
+        function.ok_or_else(|| Status::NotFound.because(format_args!("the module has no kernel `{name}`")))
+    }
+
+    pub fn unload(&self, context: &Context) {
+        // The caller never learns a variable's address and cannot remove a function, so both are still there.
+        for &function in self.functions.values() {
+            let _ = context.functions.remove(function);
+        }
+        for &address in self.variables.values() {
+            let _ = context.heap.lock().free(address);
+        }
+    }
+
+    fn populate(&mut self, context: &Context, source: &ptx::Module) -> Result {
+        for variable in source.variables.iter().filter(|variable| variable.space == Space::Global) {
+            let mut heap = context.heap.lock();
+            let address = heap.allocate(context.gpu, variable.size)?;
+            self.variables.insert(variable.name.to_owned(), address);
+            heap.bytes_mut(address, variable.initial.len())?.copy_from_slice(&variable.initial);
+        }
+        for entry in &source.entries {
+            let kernel = isa::decode(source, entry, &self.variables)?;
+            self.functions.insert(entry.name.to_owned(), context.functions.insert(kernel));
+        }
+        Ok(())
+    }
+}
+
+fn check_compatible(source: &ptx::Module, gpu: &Gpu) -> Result {
+    let (major, minor) = source.version;
+    require!(source.version <= NEWEST_PTX, UnsupportedPtxVersion, "PTX {major}.{minor} is newer than the driver");
+    let (target, sm) = (source.target, gpu.model.sm);
+    let runs = if source.target_is_exact { target == sm } else { target <= sm };
+    require!(runs, InvalidPtx, "PTX for sm_{target} does not run on GPU {}, which is sm_{sm}", gpu.index);
+    Ok(())
+}

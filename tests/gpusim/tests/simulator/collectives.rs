@@ -1,0 +1,118 @@
+//! NCCL.
+
+use std::ptr::null_mut;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use cudarc::driver::sys::CUresult::CUDA_ERROR_LAUNCH_FAILED;
+use cudarc::nccl::sys::{self as nccl, ncclComm_t, ncclResult_t, ncclResult_t::*};
+
+use crate::device::{Device, MIB};
+use crate::host::host;
+
+fn all_reduce(device: &Device, communicator: ncclComm_t, from: u64, to: u64, count: usize) -> ncclResult_t {
+    let (f32, sum) = (nccl::ncclDataType_t::ncclFloat32, nccl::ncclRedOp_t::ncclSum);
+    call!(nccl::ncclAllReduce, from as _, to as _, count, f32, sum, communicator, device.stream.cast())
+}
+
+/// Runs a thread for each rank, on the GPU of the same number.
+fn on_ranks<R: Send>(ranks: i32, work: impl Fn(i32, &Device, ncclComm_t) -> R + Sync) -> Vec<R> {
+    let id = fetch!(nccl::ncclGetUniqueId);
+    let run = &|rank| work(rank, &Device::open(rank), fetch!(nccl::ncclCommInitRank, ranks, id, rank));
+    thread::scope(|scope| {
+        let threads: Vec<_> = (0..ranks).map(|rank| scope.spawn(move || run(rank))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+#[test]
+fn every_rank_gets_the_same_sum() {
+    host("3xA10G").run(|| {
+        on_ranks(3, |rank, device, communicator| {
+            let (input, output) = (device.allocate(8), device.allocate(8));
+            let before = device.free_bytes();
+            for round in 0..200 {
+                // The first sum is 0 only in rank order.
+                device.write(input, &[[1.0, 1e8, -1e8][rank as usize], (round + rank) as f32]);
+                let output = if round % 2 == 0 { input } else { output };
+                assert_eq!(all_reduce(device, communicator, input, output, 2), ncclSuccess);
+                assert_eq!(device.download::<f32>(output, 2), [0.0, (3 * round + 3) as f32]);
+            }
+            assert_eq!(before - device.free_bytes(), 200 * MIB);
+            assert_eq!(call!(nccl::ncclCommDestroy, communicator), ncclSuccess);
+            assert_eq!(device.free_bytes() - before, 400 * MIB);
+        });
+    });
+}
+
+#[test]
+fn two_ranks_cannot_share_a_gpu() {
+    host("2xA10G").prints("are both on GPU 0").run(|| {
+        let id = fetch!(nccl::ncclGetUniqueId);
+        let join = move |rank| {
+            let _device = Device::open(0);
+            call!(nccl::ncclCommInitRank, &mut null_mut(), 2, id, rank)
+        };
+        let other = thread::spawn(move || join(1));
+        assert_eq!([join(0), other.join().unwrap()], [ncclInvalidUsage; 2]);
+        assert_eq!(join(2), ncclInvalidArgument);
+    });
+}
+
+#[test]
+fn buffers_and_the_context_are_checked() {
+    host("2xA10G").run(|| {
+        on_ranks(1, |_, device, communicator| {
+            let (small, large) = (device.allocate(4), device.allocate(16));
+            for (from, to) in [(small, large), (large, small), (large, large + 4), (large + 2, large + 2)] {
+                assert_eq!(all_reduce(device, communicator, from, to, 2), ncclInvalidArgument);
+            }
+            assert_eq!(all_reduce(&Device::open(1), communicator, large, large, 2), ncclInvalidUsage);
+        });
+    });
+}
+
+#[test]
+fn ranks_must_agree_on_the_count() {
+    host("2xA10G").prints("disagree on its count").run(|| {
+        on_ranks(2, |rank, device, communicator| {
+            let buffer = device.allocate(8);
+            all_reduce(device, communicator, buffer, buffer, 1 + rank as usize);
+            assert_eq!(device.synchronize(), CUDA_ERROR_LAUNCH_FAILED);
+        });
+    });
+}
+
+#[test]
+fn wrong_collective_misleads_one_rank() {
+    host("2xA10G").fault("wrong-collective:1").run(|| {
+        let sums = on_ranks(2, |_, device, communicator| {
+            let buffer = device.upload(&[1.0f32]);
+            all_reduce(device, communicator, buffer, buffer, 1);
+            device.download::<f32>(buffer, 1)[0]
+        });
+        assert_eq!(sums, [2.0, 4.0]);
+    });
+}
+
+#[test]
+fn a_hung_rank_holds_the_others_until_they_are_aborted() {
+    host("2xA10G").fault("hang:1").run(|| {
+        let (announce, announced) = mpsc::channel();
+        let ranks = thread::spawn(move || {
+            on_ranks(2, |rank, device, communicator| {
+                let buffer = device.allocate(4);
+                if rank == 0 {
+                    announce.send(communicator as usize).unwrap();
+                }
+                all_reduce(device, communicator, buffer, buffer, 1);
+            })
+        });
+        let communicator = announced.recv().unwrap() as ncclComm_t;
+        thread::sleep(Duration::from_millis(300));
+        assert!(!ranks.is_finished());
+        assert_eq!(call!(nccl::ncclCommAbort, communicator), ncclSuccess);
+        ranks.join().unwrap();
+    });
+}
