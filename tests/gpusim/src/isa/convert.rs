@@ -4,6 +4,7 @@ use half::{bf16, f16};
 
 use super::decoder::unsupported;
 use super::float::{Treatment, flush};
+use super::lanewise::Pure;
 use super::rounding::Rounding;
 use super::{Decoded, Decoder};
 use crate::exec::Action;
@@ -87,7 +88,7 @@ fn to_integer(to: Type, from: Type, d: &mut Decoder) -> Decoded<Action> {
     }
 }
 
-fn to_half(to: Type, d: &mut Decoder, round: impl Fn(f32) -> u16 + Send + Sync + 'static) -> Decoded<Action> {
+fn to_half(to: Type, d: &mut Decoder, round: impl Fn(f32) -> u16 + Pure) -> Decoded<Action> {
     d.expect(&["rn"])?;
     let narrow = move |value: f32| if value.is_nan() { CANONICAL_HALF_NAN } else { round(value) };
     match to.width() {

@@ -1,6 +1,7 @@
 //! Floating-point arithmetic. An `.approx` instruction gives the host's result, which is within its error bound.
 
 use super::decoder::unsupported;
+use super::lanewise::Pure;
 use super::rounding::Rounding;
 use super::{Decoded, Decoder};
 use crate::exec::Action;
@@ -9,7 +10,8 @@ const CANONICAL_NAN: f32 = f32::from_bits(0x7fff_ffff);
 
 #[inline(always)]
 pub fn flush(value: f32, ftz: bool) -> f32 {
-    if ftz && value.abs() < f32::MIN_POSITIVE { 0.0f32.copysign(value) } else { value }
+    let smallest = if ftz { f32::MIN_POSITIVE } else { 0.0 };
+    if value.abs() < smallest { 0.0f32.copysign(value) } else { value }
 }
 
 /// The modifiers `.ftz` and `.sat`.
@@ -23,24 +25,30 @@ impl Treatment {
     #[inline(always)]
     pub fn result(self, value: f32) -> f32 {
         let value = flush(value, self.ftz);
-        match self.saturate {
-            true if value > 0.0 => value.min(1.0),
-            true => 0.0,
-            false if value.is_nan() => CANONICAL_NAN,
-            false => value,
-        }
+        let saturated = if value > 0.0 { value.min(1.0) } else { 0.0 };
+        let canonical = if value.is_nan() { CANONICAL_NAN } else { value };
+        if self.saturate { saturated } else { canonical }
     }
 
-    fn unary(self, d: &mut Decoder, f: impl Fn(f32) -> f32 + Send + Sync + 'static) -> Decoded<Action> {
-        d.unary(move |a| self.result(f(flush(a, self.ftz))))
+    fn unary(self, d: &mut Decoder, f: impl Fn(f32) -> f32 + Pure) -> Decoded<Action> {
+        d.unary(
+            #[inline(always)]
+            move |a| self.result(f(flush(a, self.ftz))),
+        )
     }
 
-    fn binary(self, d: &mut Decoder, f: impl Fn(f32, f32) -> f32 + Send + Sync + 'static) -> Decoded<Action> {
-        d.binary(move |a, b| self.result(f(flush(a, self.ftz), flush(b, self.ftz))))
+    fn binary(self, d: &mut Decoder, f: impl Fn(f32, f32) -> f32 + Pure) -> Decoded<Action> {
+        d.binary(
+            #[inline(always)]
+            move |a, b| self.result(f(flush(a, self.ftz), flush(b, self.ftz))),
+        )
     }
 
-    fn ternary(self, d: &mut Decoder, f: impl Fn(f32, f32, f32) -> f32 + Send + Sync + 'static) -> Decoded<Action> {
-        d.ternary(move |a, b, c| self.result(f(flush(a, self.ftz), flush(b, self.ftz), flush(c, self.ftz))))
+    fn ternary(self, d: &mut Decoder, f: impl Fn(f32, f32, f32) -> f32 + Pure) -> Decoded<Action> {
+        d.ternary(
+            #[inline(always)]
+            move |a, b, c| self.result(f(flush(a, self.ftz), flush(b, self.ftz), flush(c, self.ftz))),
+        )
     }
 }
 

@@ -1,7 +1,7 @@
 //! Integer arithmetic. Where the low bits of a result depend only on low bits, one 64-bit form serves every width.
 
 use super::decoder::unsupported;
-use super::lanewise::with_integer;
+use super::lanewise::{Pure, with_integer};
 use super::{Decoded, Decoder};
 use crate::exec::Action;
 use crate::ptx::Type;
@@ -41,6 +41,6 @@ fn multiply(adds: bool, ty: Type, d: &mut Decoder) -> Decoded<Action> {
     }
 }
 
-fn product(adds: bool, d: &mut Decoder, times: impl Fn(u64, u64) -> u64 + Send + Sync + 'static) -> Decoded<Action> {
+fn product(adds: bool, d: &mut Decoder, times: impl Fn(u64, u64) -> u64 + Pure) -> Decoded<Action> {
     if adds { d.ternary(move |a, b, c| times(a, b).wrapping_add(c)) } else { d.binary(times) }
 }

@@ -52,20 +52,29 @@ macro_rules! with_integer {
 }
 pub(super) use with_integer;
 
-/// `function` runs in inactive lanes too, on arbitrary values, so it must never panic.
+/// A function of one lane's values. It runs in inactive lanes too, on arbitrary values, so it must never panic.
+pub trait Pure: Copy + Send + Sync + 'static {}
+impl<F: Copy + Send + Sync + 'static> Pure for F {}
+
 pub fn lanewise<const N: usize>(
     destination: Register,
     sources: [Register; N],
-    function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
+    function: impl Fn([u64; N]) -> u64 + Pure,
 ) -> Action {
     Action::compute(move |registers, lanes| {
         vectorised(
             #[inline(always)]
             || {
+                // A local copy and plain loops are what the optimiser needs to vectorise this.
+                let local_copy = function;
                 let rows = sources.map(|source| &registers[source]);
                 let mut results = [0; LANES];
                 for (lane, result) in results.iter_mut().enumerate() {
-                    *result = function(std::array::from_fn(|source| rows[source][lane]));
+                    let mut values = [0; N];
+                    for source in 0..N {
+                        values[source] = rows[source][lane];
+                    }
+                    *result = local_copy(values);
                 }
                 registers.write(destination, lanes, &results);
             },
@@ -79,11 +88,11 @@ macro_rules! arities {
         impl Decoder<'_, '_> {$(
             pub fn $method<$($A: Value,)+ R: Value>(
                 &mut self,
-                function: impl Fn($($A),+) -> R + Send + Sync + 'static,
+                function: impl Fn($($A),+) -> R + Pure,
             ) -> Decoded<Action> {
                 let destination = self.destination()?;
                 $(let $argument = self.source()?;)+
-                Ok(lanewise(destination, [$($argument),+], move |[$($argument),+]| {
+                Ok(lanewise(destination, [$($argument),+], #[inline(always)] move |[$($argument),+]| {
                     function($($A::from_register($argument)),+).to_register()
                 }))
             }

@@ -39,7 +39,9 @@ extern "C" __global__ void __launch_bounds__(128) softmax(Rows rows) {
     extern __shared__ float weights[];
     long long start = (long long)(blockIdx.y * gridDim.x + blockIdx.x) * rows.width;
     float sum = 0.0f;
-    for (int i = threadIdx.x; i < rows.width; i += blockDim.x) sum += weights[i] = expf(rows.in[start + i] * rows.scale);
+    for (int i = threadIdx.x; i < rows.width; i += blockDim.x) {
+        sum += weights[i] = expf(rows.in[start + i] * rows.scale);
+    }
     for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
     if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = sum;
     __syncthreads();
