@@ -1,0 +1,1 @@
+../charts/shardwright/files/inferencemodel.yaml

@@ -1,0 +1,51 @@
+//! The CustomResourceDefinition, as it is installed.
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray,
+};
+use kube::{CustomResourceExt, ResourceExt};
+
+use crate::InferenceModel;
+
+/// Fields with a Kubernetes type, whose manual would make up nine tenths of the definition.
+const BORROWED: [&str; 7] = [
+    "affinity",
+    "conditions",
+    "env",
+    "imagePullSecrets",
+    "nodeRequirements",
+    "tolerations",
+    "topologySpreadConstraints",
+];
+
+pub fn definition() -> CustomResourceDefinition {
+    let mut definition = InferenceModel::crd();
+    // Deleting the definition deletes every model, which `helm uninstall` must not do.
+    definition.annotations_mut().insert("helm.sh/resource-policy".to_owned(), "keep".to_owned());
+    for version in &mut definition.spec.versions {
+        if let Some(schema) = version.schema.as_mut().and_then(|schema| schema.open_api_v3_schema.as_mut()) {
+            tidy(schema, false);
+        }
+    }
+    definition
+}
+
+/// Drops borrowed descriptions, and the formats for unsigned integers, which Kubernetes warns about.
+fn tidy(schema: &mut JSONSchemaProps, borrowed: bool) {
+    if let Some(format) = &mut schema.format
+        && format.starts_with("uint")
+    {
+        format.remove(0);
+    }
+    let items = match &mut schema.items {
+        Some(JSONSchemaPropsOrArray::Schema(items)) => Some(("", &mut **items)),
+        _ => None,
+    };
+    let properties = schema.properties.iter_mut().flatten().map(|(name, property)| (name.as_str(), property));
+    for (name, child) in properties.chain(items) {
+        if borrowed {
+            child.description = None;
+        }
+        tidy(child, borrowed || BORROWED.contains(&name));
+    }
+}

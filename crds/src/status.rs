@@ -1,0 +1,113 @@
+//! What the operator reports.
+
+use k8s_openapi::api::core::v1::NodeSelectorRequirement;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// The verdict, and the state of the pods.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct InferenceModelStatus {
+    /// The generation that this status answers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+
+    /// The base URL of the Service.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
+
+    /// Pods that exist.
+    #[serde(default)]
+    pub replicas: i32,
+
+    /// Pods that have passed their warmup and get traffic.
+    #[serde(default)]
+    pub ready_replicas: i32,
+
+    /// The label selector of the pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub selector: Option<String>,
+
+    /// The plan that the pods run. It outlasts an edit that is rejected.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plan: Option<Plan>,
+
+    /// Planned, Ready, Progressing and Degraded.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Plan {
+    /// The plan in words.
+    pub summary: String,
+
+    /// The repository that was planned for.
+    pub repo: String,
+
+    /// The revision that was asked for.
+    pub revision: String,
+
+    /// The commit that the revision named then, which every pod loads.
+    pub commit: String,
+
+    /// A digest of the fields of the spec that decide a plan.
+    pub spec_digest: String,
+
+    /// The parts that the model is split into; with device: cuda, the GPUs of one replica.
+    pub shards: u32,
+
+    /// The kind of GPU. Absent with device: cpu.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_product: Option<String>,
+
+    /// What pins the pods to nodes with that kind of GPU.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub node_requirements: Vec<NodeSelectorRequirement>,
+
+    /// The cap on each GPU. Absent with device: cpu.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_fraction: Option<f64>,
+
+    /// The longest sequence that is served.
+    pub max_context_tokens: u64,
+
+    /// Full-length sequences that the KV cache must hold at once.
+    pub min_concurrent_sequences: u64,
+
+    /// Tokens in one step.
+    pub max_batch_tokens: u64,
+
+    /// Sequences in one step.
+    pub max_batch_sequences: u64,
+
+    /// Tokens that the KV cache of one replica holds.
+    pub kv_cache_tokens: u64,
+
+    /// The memory of each shard.
+    pub ranks: Vec<RankMemory>,
+
+    /// The node memory that a pod needs.
+    pub host_memory_bytes: u64,
+
+    /// The disk space that a pod needs for its download.
+    pub download_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RankMemory {
+    /// This shard's slice of the weights.
+    pub weight_bytes: u64,
+    /// Its part of the KV cache.
+    pub kv_cache_bytes: u64,
+    /// The activations of the largest step.
+    pub workspace_bytes: u64,
+    /// CUDA's context and libraries.
+    pub reserve_bytes: u64,
+    /// What the four may add up to.
+    pub budget_bytes: u64,
+}

@@ -1,0 +1,105 @@
+use serde_json::{Value, json};
+
+use crate::fixtures::{LLAMA_8B, a10g, deployment, plan, spec};
+
+fn template(fields: Value) -> Value {
+    let spec = spec(fields);
+    deployment(&spec, &plan(LLAMA_8B, &spec, &[a10g(4)]).unwrap())["spec"]["template"].take()
+}
+
+fn container(fields: Value) -> Value {
+    template(fields)["spec"]["containers"][0].take()
+}
+
+fn command_line(fields: Value) -> String {
+    serde_json::from_value::<Vec<String>>(container(fields)["args"].take()).unwrap().join(" ")
+}
+
+#[test]
+fn the_whole_plan_becomes_flags() {
+    let fields = json!({
+        "shards": 2, "memoryFraction": 0.8, "maxContextTokens": 4096, "minConcurrentSequences": 3,
+        "batch": {"maxTokens": 512, "maxSequences": 16},
+    });
+    assert_eq!(
+        command_line(fields),
+        "serve meta/llama --revision c0ffee --device cuda --shards 2 --memory-fraction 0.8 --max-context 4096 \
+         --min-concurrent-sequences 3 --max-batch-tokens 512 --max-batch-sequences 16 --host 0.0.0.0 --port 8000 \
+         --served-model-name llama --served-model-name meta/llama --drain-timeout 25 \
+         --termination-log /dev/termination-log"
+    );
+    assert!(command_line(json!({"servedModelNames": ["gpt"]})).contains("8000 --served-model-name gpt --drain"));
+}
+
+#[test]
+fn a_cpu_pod_asks_for_nothing_of_a_gpu() {
+    let pod = template(json!({"device": "cpu", "shards": 2})).to_string();
+    for trace in ["nvidia.com", "memory-fraction", "/dev/shm"] {
+        assert!(!pod.contains(trace), "{trace} in {pod}");
+    }
+}
+
+#[test]
+fn only_a_sharded_gpu_pod_gets_shared_memory() {
+    let shm = json!({"name": "shm", "emptyDir": {"medium": "Memory"}});
+    let has_shm =
+        |shards: u32| template(json!({"shards": shards}))["spec"]["volumes"].as_array().unwrap().contains(&shm);
+    assert!(has_shm(2) && !has_shm(1));
+}
+
+#[test]
+fn the_users_resources_replace_the_planned_ones() {
+    let resources = json!({"requests": {"cpu": 4}, "limits": {"memory": "1Gi"}});
+    let resources = &container(json!({"shards": 2, "resources": resources}))["resources"];
+    // 14.96 GiB of weights, and 256 MiB.
+    assert_eq!(resources["requests"], json!({"cpu": "4", "ephemeral-storage": "15573Mi", "nvidia.com/gpu": "2"}));
+    assert_eq!(resources["limits"], json!({"memory": "1Gi", "nvidia.com/gpu": "2"}));
+}
+
+#[test]
+fn the_users_variables_replace_the_operators() {
+    let own = json!({"name": "HF_ENDPOINT", "value": "http://nearer"});
+    let environment = container(json!({"env": [own]}))["env"].take();
+    let endpoints: Vec<_> =
+        environment.as_array().unwrap().iter().filter(|each| each["name"] == "HF_ENDPOINT").collect();
+    assert_eq!(endpoints, [&own]);
+}
+
+#[test]
+fn every_term_of_the_users_affinity_is_narrowed_to_the_pool() {
+    let term = |key| json!({"matchExpressions": [{"key": key, "operator": "DoesNotExist"}]});
+    let required = "requiredDuringSchedulingIgnoredDuringExecution";
+    let affinity = json!({"nodeAffinity": {required: {"nodeSelectorTerms": [term("a"), term("b"), {}]}}});
+    let template = template(json!({"affinity": affinity}));
+    let terms = &template["spec"]["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"];
+    for (index, key) in ["a", "b"].into_iter().enumerate() {
+        assert_eq!(terms[index]["matchExpressions"][0]["key"], key);
+        assert_eq!(terms[index]["matchExpressions"][1]["values"], json!(["NVIDIA-A10G"]));
+    }
+    assert_eq!(terms[2], json!({}), "a term that matched no node must not come to match the pool");
+}
+
+#[test]
+fn pod_settings_reach_the_pod() {
+    let settings = json!({
+        "nodeSelector": {"nvidia.com/gpu.count": "4"},
+        "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"}],
+        "serviceAccountName": "models",
+        "priorityClassName": "high",
+        "runtimeClassName": "nvidia",
+        "imagePullSecrets": [{"name": "registry"}],
+    });
+    let pod = template(settings.clone());
+    for (field, value) in settings.as_object().unwrap() {
+        assert_eq!(&pod["spec"][field], value, "{field}");
+    }
+    let pod = template(json!({"podLabels": {"a": "1"}, "podAnnotations": {"b": "2"}, "tolerations": [{"key": "c"}]}));
+    assert_eq!(pod["metadata"]["labels"]["a"], "1");
+    assert_eq!(pod["metadata"]["annotations"]["b"], "2");
+    assert_eq!(pod["spec"]["tolerations"], json!([{"key": "c"}, {"key": "nvidia.com/gpu", "operator": "Exists"}]));
+}
+
+#[test]
+fn scaling_replaces_no_pod() {
+    assert_eq!(template(json!({"replicas": 1})), template(json!({"replicas": 5})));
+}

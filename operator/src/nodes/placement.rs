@@ -1,0 +1,141 @@
+//! The scheduler's rules for which nodes a pod may use.
+
+use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, Taint, Toleration};
+use shardwright_crds::{Device, InferenceModelSpec};
+
+use super::{CORDON, GPU_RESOURCE, Node};
+
+impl Node {
+    /// Why the pods of `spec` cannot be scheduled here, in words that follow "nodes that".
+    pub fn objection(&self, spec: &InferenceModelSpec) -> Option<String> {
+        if !spec.pod.node_selector.iter().all(|(key, value)| self.labels.get(key) == Some(value)) {
+            return Some("do not match nodeSelector".to_owned());
+        }
+        let affinity = spec.pod.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
+        let required = affinity.and_then(|nodes| nodes.required_during_scheduling_ignored_during_execution.as_ref());
+        if required.is_some_and(|selector| !self.is_selected_by(selector)) {
+            return Some("do not match the required node affinity".to_owned());
+        }
+        let tolerations = tolerations(spec);
+        let taint = self.taints.iter().find(|taint| !tolerations.iter().any(|each| tolerates(each, taint)))?;
+        Some(if taint.key == CORDON { "are cordoned".to_owned() } else { format!("have the taint {}", taint.key) })
+    }
+
+    pub fn meets(&self, requirements: &[NodeSelectorRequirement]) -> bool {
+        requirements.iter().all(|requirement| satisfies(self.label(&requirement.key), requirement))
+    }
+
+    fn is_selected_by(&self, selector: &NodeSelector) -> bool {
+        // The only field that a term may name is metadata.name.
+        let name_fits = |requirement| satisfies(Some(&self.name), requirement);
+        selector.node_selector_terms.iter().filter(|term| !is_empty_term(term)).any(|term| {
+            self.meets(term.match_expressions.as_deref().unwrap_or_default())
+                && term.match_fields.iter().flatten().all(name_fits)
+        })
+    }
+}
+
+/// Such a term matches no node.
+pub fn is_empty_term(term: &NodeSelectorTerm) -> bool {
+    term.match_expressions.iter().chain(&term.match_fields).all(Vec::is_empty)
+}
+
+/// The user's, and for a GPU pod the taint that keeps other pods off GPU nodes.
+pub fn tolerations(spec: &InferenceModelSpec) -> Vec<Toleration> {
+    let gpu_nodes = (spec.device == Device::Cuda).then(|| Toleration {
+        key: Some(GPU_RESOURCE.to_owned()),
+        operator: Some("Exists".to_owned()),
+        ..Default::default()
+    });
+    spec.pod.tolerations.iter().cloned().chain(gpu_nodes).collect()
+}
+
+fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+    let unset_or = |field: &Option<String>, value: &str| text(field).is_empty() || text(field) == value;
+    let value_fits = match text(&toleration.operator) {
+        "" | "Equal" => text(&toleration.value) == text(&taint.value),
+        "Exists" => true,
+        operator => compares(text(&taint.value), operator, text(&toleration.value)),
+    };
+    unset_or(&toleration.key, &taint.key) && unset_or(&toleration.effect, &taint.effect) && value_fits
+}
+
+fn satisfies(value: Option<&str>, requirement: &NodeSelectorRequirement) -> bool {
+    let values = requirement.values.as_deref().unwrap_or_default();
+    let is_listed = values.iter().any(|listed| Some(listed.as_str()) == value);
+    match (requirement.operator.as_str(), values) {
+        ("In", _) => is_listed,
+        ("NotIn", _) => !is_listed,
+        ("Exists", _) => value.is_some(),
+        ("DoesNotExist", _) => value.is_none(),
+        (operator, [bound]) => value.is_some_and(|value| compares(value, operator, bound)),
+        _ => false,
+    }
+}
+
+fn compares(value: &str, operator: &str, bound: &str) -> bool {
+    match (value.parse::<i64>(), operator, bound.parse::<i64>()) {
+        (Ok(value), "Gt", Ok(bound)) => value > bound,
+        (Ok(value), "Lt", Ok(bound)) => value < bound,
+        _ => false,
+    }
+}
+
+fn text(field: &Option<String>) -> &str {
+    field.as_deref().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use crate::fixtures::{node, spec};
+
+    #[test]
+    fn affinity_terms_are_alternatives_and_their_requirements_all_apply() {
+        let node = node(json!({"metadata": {"name": "n1", "labels": {"zone": "a", "disks": "4"}}}));
+        let matches = |terms: Value| {
+            let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}});
+            node.objection(&spec(json!({"affinity": {"nodeAffinity": required}}))).is_none()
+        };
+        let rule = |key, operator, values: &[&str]| json!({"key": key, "operator": operator, "values": values});
+        for (rule, expected) in [
+            (rule("zone", "In", &["a", "b"]), true),
+            (rule("zone", "In", &["b"]), false),
+            (rule("zone", "NotIn", &["a"]), false),
+            (rule("rack", "NotIn", &["a"]), true),
+            (rule("zone", "Exists", &[]), true),
+            (rule("zone", "DoesNotExist", &[]), false),
+            (rule("disks", "Gt", &["3"]), true),
+            (rule("disks", "Lt", &["4"]), false),
+            (rule("zone", "Gt", &["0"]), false),
+        ] {
+            assert_eq!(matches(json!([{"matchExpressions": [rule]}])), expected, "{rule}");
+        }
+        let (yes, no) = (rule("zone", "Exists", &[]), rule("rack", "Exists", &[]));
+        assert!(matches(json!([{"matchExpressions": [no]}, {"matchExpressions": [yes]}])));
+        assert!(!matches(json!([{"matchExpressions": [yes, no]}])));
+        assert!(matches(json!([{"matchFields": [rule("metadata.name", "In", &["n1"])]}])));
+        assert!(!matches(json!([{"matchFields": [rule("metadata.name", "In", &["n2"])]}])));
+        assert!(!matches(json!([{}])));
+    }
+
+    #[test]
+    fn a_taint_needs_a_toleration_of_its_key_value_and_effect() {
+        let tainted = |key, effect| node(json!({"spec": {"taints": [{"key": key, "value": "ml", "effect": effect}]}}));
+        for (toleration, expected) in [
+            (json!({"key": "team", "value": "ml"}), true),
+            (json!({"key": "team", "value": "web"}), false),
+            (json!({"key": "team", "operator": "Exists", "effect": "NoExecute"}), false),
+            (json!({"key": "other", "operator": "Exists"}), false),
+            (json!({"operator": "Exists"}), true),
+        ] {
+            let objection = tainted("team", "NoSchedule").objection(&spec(json!({"tolerations": [toleration]})));
+            assert_eq!(objection.is_none(), expected, "{toleration}");
+        }
+        let plain = spec(json!({}));
+        assert_eq!(tainted("team", "PreferNoSchedule").objection(&plain), None);
+        assert_eq!(tainted("nvidia.com/gpu", "NoSchedule").objection(&plain), None);
+        assert_eq!(node(json!({"spec": {"unschedulable": true}})).objection(&plain).unwrap(), "are cordoned");
+    }
+}

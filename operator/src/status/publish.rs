@@ -1,0 +1,59 @@
+//! Writes a status that has changed, and tells the news as Events.
+
+use k8s_openapi::api::core::v1::ObjectReference;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::api::{Patch, PatchParams};
+use kube::{Client, Resource};
+use kube_runtime::events::{Event, EventType, Recorder};
+use serde_json::json;
+use shardwright_crds::{InferenceModel, InferenceModelStatus};
+
+use super::{DEGRADED, PLANNED, READY, find};
+use crate::apply::MANAGER;
+use crate::observe::{Observed, models};
+
+pub async fn publish(client: &Client, observed: &Observed, status: InferenceModelStatus) -> kube::Result<()> {
+    if status == observed.status {
+        return Ok(());
+    }
+    let model = ObjectReference {
+        api_version: Some(InferenceModel::api_version(&()).into_owned()),
+        kind: Some(InferenceModel::kind(&()).into_owned()),
+        namespace: observed.metadata.namespace.clone(),
+        name: observed.metadata.name.clone(),
+        uid: observed.metadata.uid.clone(),
+        ..Default::default()
+    };
+    let (namespace, name) = (model.namespace.as_deref().unwrap_or_default(), model.name.as_deref().unwrap_or_default());
+    // The uid keeps this status off a new resource of the same name.
+    let patch =
+        json!({"apiVersion": model.api_version, "kind": model.kind, "metadata": {"uid": model.uid}, "status": status});
+    match models(client, namespace).patch_status(name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(patch)).await
+    {
+        Err(kube::Error::Api(refusal)) if refusal.is_not_found() => return Ok(()),
+        written => written?,
+    };
+
+    for event in status.conditions.iter().filter_map(|now| news(find(&observed.status, &now.type_), now)) {
+        tracing::info!("{namespace}/{name}: {}: {}", event.reason, event.note.as_deref().unwrap_or_default());
+        // A recorder that is kept folds Events of one reason into the first, and so would lose a new message.
+        if let Err(error) = Recorder::new(client.clone(), MANAGER.into()).publish(&event, &model).await {
+            tracing::warn!("{namespace}/{name}: cannot record an Event: {error}");
+        }
+    }
+    Ok(())
+}
+
+fn news(before: Option<&Condition>, now: &Condition) -> Option<Event> {
+    let flipped = before.is_none_or(|before| before.status != now.status);
+    let reworded = before.is_none_or(|before| before.message != now.message);
+    let (type_, action) = match (now.type_.as_str(), now.status.as_str()) {
+        (PLANNED, "True") if reworded => (EventType::Normal, "Plan"),
+        (PLANNED, _) if reworded && now.reason != "Inspecting" => (EventType::Warning, "Plan"),
+        (READY, "True") if flipped => (EventType::Normal, "Serve"),
+        (DEGRADED, "True") if reworded => (EventType::Warning, "Serve"),
+        _ => return None,
+    };
+    let note = Some(now.message.clone());
+    Some(Event { type_, reason: now.reason.clone(), note, action: action.to_owned(), secondary: None })
+}
