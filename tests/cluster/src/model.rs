@@ -1,0 +1,85 @@
+//! An InferenceModel in the cluster, as its user sees it.
+
+use serde_json::Value;
+
+use crate::{Scene, eventually};
+
+pub struct Model<'a> {
+    pub(crate) scene: &'a Scene,
+    pub(crate) name: String,
+}
+
+impl Model<'_> {
+    pub fn status(&self) -> Value {
+        self.scene.get(&format!("imodel/{}", self.name))["status"].take()
+    }
+
+    pub fn plan(&self) -> Value {
+        self.status()["plan"].take()
+    }
+
+    /// Waits for a condition such as `Planned=False` that answers the latest edit, and returns its message.
+    #[track_caller]
+    pub fn becomes(&self, condition: &str, reason: &str) -> String {
+        let (kind, status) = condition.split_once('=').unwrap();
+        eventually(&format!("{} is {condition} for the reason {reason}", self.name), || {
+            let model = self.scene.get(&format!("imodel/{}", self.name));
+            let found = model["status"]["conditions"].as_array()?.iter().find(|each| each["type"] == kind)?;
+            let is_current = found["observedGeneration"] == model["metadata"]["generation"];
+            (is_current && found["status"] == status && found["reason"] == reason).then(|| text(&found["message"]))
+        })
+    }
+
+    /// Waits for an Event, and returns its message.
+    #[track_caller]
+    pub fn event(&self, reason: &str) -> String {
+        let events = format!("events --field-selector involvedObject.name={},reason={reason}", self.name);
+        eventually(&format!("there is an Event {reason}"), || {
+            self.scene.get(&events)["items"][0].get("message").map(text)
+        })
+    }
+
+    /// Merges these fields into the spec.
+    #[track_caller]
+    pub fn edit(&self, fields: Value) {
+        let patch = format!("patch imodel/{} --type merge --patch-file /dev/stdin", self.name);
+        self.scene.try_kubectl(&patch, &serde_json::json!({"spec": fields})).unwrap();
+    }
+
+    /// Those that are not being deleted.
+    pub fn pods(&self) -> Vec<Value> {
+        let pods = self.scene.get(&format!("pods -l shardwright.dev/model={}", self.name));
+        let pods = pods["items"].as_array().unwrap().iter();
+        pods.filter(|pod| pod["metadata"]["deletionTimestamp"].is_null()).cloned().collect()
+    }
+
+    /// Waits until the scheduler has put a pod on `node`, and returns that pod.
+    #[track_caller]
+    pub fn lands_on(&self, node: &str) -> Value {
+        let on_node = || self.pods().into_iter().find(|pod| pod["spec"]["nodeName"] == node);
+        eventually(&format!("a pod of {} is on {node}", self.name), on_node)
+    }
+
+    pub fn deployment(&self) -> Value {
+        self.scene.get(&format!("deployment/{}", self.name))
+    }
+
+    /// A request through the Service: a GET, or with a body a POST. The error holds curl's words.
+    pub fn request(&self, path: &str, body: Option<&Value>) -> Result<String, String> {
+        let address = text(&self.scene.get(&format!("service/{}", self.name))["spec"]["clusterIP"]);
+        let post = if body.is_some() { "-H content-type:application/json --data-binary @-" } else { "" };
+        let curl = format!("curl -sS --fail-with-body --max-time 120 {post} http://{address}:8000{path}");
+        self.scene.cluster.attempt(&curl, &body.map(Value::to_string).unwrap_or_default())
+    }
+
+    /// Posts once the Service is reachable, which is a moment after the pod is ready.
+    #[track_caller]
+    pub fn post(&self, path: &str, body: Value) -> Value {
+        eventually("the Service forwards", || self.request("/readyz", None).ok());
+        serde_json::from_str(&self.request(path, Some(&body)).unwrap()).unwrap()
+    }
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().unwrap().to_owned()
+}

@@ -1,0 +1,79 @@
+//! Verdicts against nodes, with the real scheduler placing the pods.
+
+use serde_json::json;
+use shardwright_e2e::{Model, Scene, assert_mentions, eventually};
+
+#[test]
+fn llama_70b_is_rejected_on_four_a10gs_and_gets_eight_shards_when_eight_join() {
+    let scene = Scene::new("example");
+    let commit = scene.publish_shape("meta-llama/Llama-2-70b-chat-hf", "llama-2-70b");
+    scene.add_a10g_node("four", 4);
+
+    scene.kubectl("apply -f examples/inferencemodel.yaml");
+    let llama = scene.model("llama");
+    let rejection = llama.becomes("Planned=False", "InsufficientGpuMemory");
+    assert_mentions(&rejection, "on each of 4 GPUs (weights 32.1");
+    assert_mentions(&rejection, "It would fit on 8 × NVIDIA-A10G");
+    assert_eq!(llama.event("InsufficientGpuMemory"), rejection);
+    assert_mentions(&scene.kubectl("get imodel"), "InsufficientGpuMemory");
+    assert_eq!(scene.workloads(), "");
+
+    scene.add_a10g_node("eight", 8);
+    scene.kubectl("wait imodel/llama --for condition=Planned --timeout 3m");
+    let status = llama.status();
+    assert_eq!(status["endpoint"], "http://llama.example.svc:8000");
+    assert_eq!(status["plan"]["shards"], 8);
+    assert_eq!(status["plan"]["gpuProduct"], "NVIDIA-A10G");
+    assert_eq!(status["plan"]["commit"], commit);
+    assert_mentions(&llama.event("Fits"), "8 × NVIDIA-A10G");
+    let pod = llama.lands_on("eight");
+    assert_eq!(pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"], "8");
+}
+
+#[test]
+fn a_pod_waits_for_its_own_kind_of_gpu_and_takes_no_other() {
+    let scene = Scene::new("pinning");
+    scene.publish_shape("planning/70b", "llama-2-70b");
+    scene.add_a10g_node("small-gpus", 4);
+    scene.cluster.give_gpus("large-gpus", 2, "NVIDIA-A100-SXM4-80GB", 81920);
+
+    let model = scene.apply("llama", "planning/70b", json!({"replicas": 2}));
+    model.lands_on("large-gpus");
+    assert_mentions(&model.becomes("Progressing=True", "Unschedulable"), "Insufficient nvidia.com/gpu");
+    assert!(model.pods().iter().all(|pod| pod["spec"]["nodeName"] != "small-gpus"));
+}
+
+#[test]
+fn cordons_taints_and_selectors_are_honoured() {
+    let scene = Scene::new("placement");
+    scene.publish_shape("planning/8b", "llama-3.1-8b");
+    scene.add_a10g_node("reserved", 1);
+    scene.kubectl("taint node reserved team=ml:NoSchedule");
+    scene.kubectl("cordon reserved");
+    let says = |model: &Model, words: &str| {
+        let rejection = || model.becomes("Planned=False", "NoEligibleNodes").contains(words).then_some(());
+        eventually(&format!("the rejection says {words:?}"), rejection);
+    };
+
+    let model = scene.apply("llama", "planning/8b", json!({"nodeSelector": {"zone": "a"}}));
+    says(&model, "do not match nodeSelector");
+    scene.kubectl("label node reserved zone=a");
+    says(&model, "are cordoned");
+    scene.kubectl("uncordon reserved");
+    says(&model, "have the taint team");
+    model.edit(json!({"tolerations": [{"key": "team", "value": "ml"}]}));
+    model.lands_on("reserved");
+}
+
+#[test]
+fn a_described_node_gets_a_pending_pod_before_it_exists() {
+    let scene = Scene::new("to-come");
+    scene.publish_shape("planning/70b", "llama-2-70b");
+
+    let model = scene.apply("llama", "planning/70b", json!({"gpu": {"type": "H100", "perNode": 8}}));
+    model.becomes("Ready=False", "Unschedulable");
+    assert_eq!(model.plan()["shards"], 2);
+
+    scene.cluster.give_gpus("hopper", 8, "NVIDIA-H100-80GB-HBM3", 81559);
+    model.lands_on("hopper");
+}

@@ -1,0 +1,55 @@
+//! What the operator does when nothing has changed, by the API server's audit log.
+
+use serde_json::json;
+use shardwright_e2e::{OPERATOR_NAMESPACE, Scene, eventually};
+
+/// Has the operator judge a model of another namespace, by when it has dealt with whatever came before.
+fn catch_up(scene: &Scene) {
+    let bystander = json!({
+        "apiVersion": "shardwright.dev/v1alpha1", "kind": "InferenceModel", "metadata": {"name": "bystander"},
+        "spec": {"model": {"huggingFace": {"repo": "rest/absent"}}},
+    });
+    scene.try_kubectl("-n default apply -f -", &bystander).unwrap();
+    scene.kubectl("-n default wait imodel/bystander --for condition=Planned=False --timeout 3m");
+    scene.kubectl("-n default delete imodel/bystander");
+}
+
+#[test]
+fn heartbeats_cause_no_work_and_a_second_reconcile_writes_nothing() {
+    let scene = Scene::new("rest");
+    scene.publish_shape("rest/8b", "llama-3.1-8b");
+    scene.add_a10g_node("gpu", 4);
+    let model = scene.apply("llama", "rest/8b", json!({"shards": 2, "memoryFraction": 1}));
+    let rejected = scene.apply("rejected", "rest/8b", json!({"shards": 8}));
+    model.lands_on("gpu");
+    model.becomes("Progressing=True", "Starting");
+    rejected.becomes("Planned=False", "InsufficientGpuMemory");
+    catch_up(&scene);
+    let requests = || scene.cluster.operator_requests(scene.namespace);
+    let hub_requests = || scene.cluster.hub.requests().iter().filter(|each| each.path.contains("rest/8b")).count();
+    let (settled, hub_settled) = (requests().len(), hub_requests());
+    let is_reconciled_since = |start: usize| {
+        let lists = || requests()[start..].iter().filter(|request| *request == "list pods/").count();
+        eventually("both models are reconciled", || (lists() >= 2).then_some(()));
+        catch_up(&scene);
+    };
+
+    for second in 0..5 {
+        let ready =
+            json!({"type": "Ready", "status": "True", "lastHeartbeatTime": format!("2030-01-01T00:00:0{second}Z")});
+        let patch = "patch node gpu --subresource status --patch-file /dev/stdin";
+        scene.try_kubectl(patch, &json!({"status": {"conditions": [ready]}})).unwrap();
+    }
+    catch_up(&scene);
+    assert_eq!(requests()[settled..], [""; 0]);
+
+    scene.kubectl("label node gpu rack=7");
+    is_reconciled_since(settled);
+    assert_eq!(hub_requests(), hub_settled);
+
+    let before_restart = requests().len();
+    scene.kubectl(&format!("-n {OPERATOR_NAMESPACE} delete pods --all"));
+    is_reconciled_since(before_restart);
+    let is_write = |request: &String| !request.starts_with("get ") && !request.starts_with("list ");
+    assert_eq!(requests().into_iter().skip(settled).filter(is_write).collect::<Vec<_>>(), [""; 0]);
+}

@@ -1,0 +1,62 @@
+//! What `kubectl apply` refuses.
+
+use serde_json::json;
+use shardwright_e2e::{Scene, assert_mentions, eventually};
+
+#[test]
+fn an_invalid_resource_is_refused_with_the_cause() {
+    let scene = Scene::new("schema");
+    let refusal = |name, repo, fields| scene.try_apply(name, repo, fields).err().expect("it was accepted");
+
+    assert_mentions(&refusal("llama-3.1", "a/b", json!({})), "the name becomes a Service name");
+    assert_mentions(&refusal("70b", "a/b", json!({})), "the name becomes a Service name");
+    assert_mentions(&refusal("m", "https://huggingface.co/a/b", json!({})), "spec.model.huggingFace.repo");
+    for (fields, cause) in [
+        (json!({"shards": 0}), "spec.shards"),
+        (json!({"replicas": -1}), "spec.replicas"),
+        (json!({"memoryFraction": 0}), "spec.memoryFraction"),
+        (json!({"memoryFraction": 90}), "spec.memoryFraction"),
+        (json!({"device": "tpu"}), "spec.device"),
+        (json!({"device": "cpu", "gpu": {"type": "A10G"}}), "gpu has no meaning with device: cpu"),
+        (json!({"device": "cpu", "memoryFraction": 0.5}), "memoryFraction has no meaning"),
+        (json!({"shards": 8, "gpu": {"type": "A10G", "perNode": 4}}), "shards cannot exceed gpu.perNode"),
+        (json!({"gpu": {"type": "Z9", "memory": "24"}}), "spec.gpu.memory"),
+        (json!({"resources": {"limits": {"nvidia.com/gpu": 2}}}), "set shards"),
+        (json!({"resources": {"requests": {"memory": "2 GB"}}}), "spec.resources.requests.memory"),
+        (json!({"servedModelNames": ["$(HF_TOKEN)"]}), "spec.servedModelNames[0]"),
+        (json!({"podLabels": {"shardwright.dev/model": "other"}}), "set by the operator"),
+        (json!({"env": [{"name": "A"}, {"name": "A"}]}), "spec.env[1]"),
+        (json!({"model": {"volume": {"claimName": "models"}}}), "spec.model.volume"),
+    ] {
+        assert_mentions(&refusal("m", "a/b", fields), cause);
+    }
+}
+
+#[test]
+fn a_pod_setting_that_kubernetes_refuses_is_an_invalid_spec() {
+    let scene = Scene::new("pod-setting");
+    scene.publish_shape("schema/llama", "llama-3.1-8b");
+    let model = scene.apply("llama", "schema/llama", json!({"device": "cpu", "podLabels": {"team": "no spaces"}}));
+
+    assert_mentions(&model.becomes("Planned=False", "InvalidSpec"), "no spaces");
+    assert_eq!(scene.workloads(), "");
+}
+
+#[test]
+fn a_resource_that_the_operator_cannot_read_blocks_no_other() {
+    let scene = Scene::new("unreadable");
+    // As if it had been stored under another version's schema.
+    let allow_shards_from = |least: i32| {
+        let path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/shards/minimum";
+        let patch = "patch crd inferencemodels.shardwright.dev --type json --patch-file /dev/stdin";
+        scene.try_kubectl(patch, &json!([{"op": "replace", "path": path, "value": least}])).unwrap();
+    };
+    allow_shards_from(-1);
+    let broken =
+        eventually("the schema is in force", || scene.try_apply("broken", "schema/llama", json!({"shards": -1})).ok());
+    assert_mentions(&broken.becomes("Planned=False", "InvalidSpec"), "cannot be read");
+    allow_shards_from(1);
+
+    scene.publish_shape("schema/llama", "llama-3.1-8b");
+    scene.apply("sound", "schema/llama", json!({})).becomes("Planned=False", "NoEligibleNodes");
+}
