@@ -118,7 +118,7 @@ impl Plan {
     pub fn rehearsal(&self) -> Self {
         let model = ModelConfig { layers: 1, ..self.model.clone() };
         let blocks = self.limits.batch_tokens.div_ceil(BLOCK_TOKENS) + self.limits.batch_sequences;
-        Self::least(&model, self.limits, self.shards(), self.rooms.clone()).with_blocks(blocks)
+        Self::least(&model, self.limits, self.shards(), self.rooms.clone()).with_blocks(blocks.min(self.kv_blocks()))
     }
 
     pub fn model(&self) -> &ModelConfig {

@@ -99,18 +99,26 @@ impl Weights {
         self.extents.place_layer(&mut Cursor::at(self.layer_start(index)))
     }
 
+    /// Every matrix and vector, once.
+    pub fn matrices(&self) -> impl Iterator<Item = Matrix> + '_ {
+        self.by_layer().map(|(_, matrix)| matrix)
+    }
+
     /// All that this rank reads from the checkpoint, each tensor once.
     pub fn slices(&self) -> impl Iterator<Item = TensorSlice> + '_ {
+        self.by_layer().flat_map(|(layer, matrix)| {
+            let prefix = layer.map(|index| format!("{}.{index}.", llama::LAYER_PREFIX));
+            self.extents.slices(&prefix.unwrap_or_default(), matrix)
+        })
+    }
+
+    fn by_layer(&self) -> impl Iterator<Item = (Option<u64>, Matrix)> + '_ {
         let untied_head = (self.head != self.embedding).then_some(self.head);
-        let outer = [self.embedding, self.final_norm].into_iter().chain(untied_head);
-        let layers = (0..self.layers).flat_map(move |index| {
+        let outer = [self.embedding, self.final_norm].into_iter().chain(untied_head).map(|matrix| (None, matrix));
+        outer.chain((0..self.layers).flat_map(|index| {
             let LayerWeights { attention_norm, qkv, attention_output, mlp_norm, gate_up, down } = self.layer(index);
-            let prefix = format!("{}.{index}.", llama::LAYER_PREFIX);
-            [attention_norm, qkv, attention_output, mlp_norm, gate_up, down]
-                .into_iter()
-                .flat_map(move |matrix| self.extents.slices(&prefix, matrix))
-        });
-        outer.flat_map(|matrix| self.extents.slices("", matrix)).chain(layers)
+            [attention_norm, qkv, attention_output, mlp_norm, gate_up, down].map(|matrix| (Some(index), matrix))
+        }))
     }
 
     fn layer_start(&self, index: u64) -> Bytes {

@@ -1,0 +1,156 @@
+//! The paged KV cache: RoPE with the write, and attention.
+//!
+//! In a block, each KV head has its keys by dimension and then token, and its values by token and
+//! then dimension. Both products of attention are then runs of 16 lanes, as packed weights are.
+
+use std::array::from_fn;
+use std::marker::PhantomData;
+
+use super::math::{exp, max_of, sum_of};
+use super::pool::Parts;
+use super::simd::{Format, Isa, LANES};
+use super::tile::{MAX_ROWS, Panels, Tile, with_rows};
+use super::{Kernels, views};
+use crate::op::{BLOCK, MAX_HEAD_DIM};
+use crate::{Attend, KvCache, Rotate};
+
+const _: () = assert!(BLOCK == LANES);
+
+/// Where the keys of one head start in a block. Its values follow them.
+fn keys_start(cache: &KvCache, block: u32, kv_head: usize) -> usize {
+    (block as usize * cache.kv_heads + kv_head) * 2 * BLOCK * cache.head_dim
+}
+
+impl<I: Isa, F: Format> Kernels<'_, I, F> {
+    pub fn rotate(self, op: Rotate) {
+        let cache @ KvCache { kv_heads, head_dim, .. } = op.cache;
+        views!(self.arena;
+            qkv: f32 = op.qkv, frequencies: f32 = op.frequencies, blocks: u16 = cache.blocks,
+            positions: u32 = cache.positions, table_starts: u32 = cache.table_starts, tables: u32 = cache.tables);
+        let mut turns = [(0.0, 0.0); MAX_HEAD_DIM / 2];
+        for (token, row) in qkv.chunks_exact_mut(op.qkv.columns).enumerate() {
+            let position = positions[token] as usize;
+            for (turn, frequency) in turns.iter_mut().zip(&*frequencies) {
+                *turn = (position as f32 * frequency).sin_cos();
+            }
+            let (rotated, values) = row.split_at_mut(op.qkv.columns - kv_heads * head_dim);
+            for head in rotated.chunks_exact_mut(head_dim) {
+                let (first, second) = head.split_at_mut(head_dim / 2);
+                for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(&turns) {
+                    (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                }
+            }
+            let keys = &rotated[rotated.len() - values.len()..];
+            let (block, slot) = (tables[table_starts[token] as usize + position / BLOCK], position % BLOCK);
+            for (kv_head, (key, value)) in keys.chunks_exact(head_dim).zip(values.chunks_exact(head_dim)).enumerate() {
+                let (keys, values) = blocks[keys_start(&cache, block, kv_head)..].split_at_mut(BLOCK * head_dim);
+                for dim in 0..head_dim {
+                    keys[dim * BLOCK + slot] = F::narrow(key[dim]);
+                    values[slot * head_dim + dim] = F::narrow(value[dim]);
+                }
+            }
+        }
+    }
+
+    pub fn attend(self, op: Attend) {
+        let Self { isa, pool, arena, format } = self;
+        views!(arena;
+            qkv: f32 = op.qkv, output: f32 = op.output, blocks: u16 = op.cache.blocks,
+            positions: u32 = op.cache.positions, table_starts: u32 = op.cache.table_starts, tables: u32 = op.cache.tables);
+        let group = op.cache.heads(op.qkv) / op.cache.kv_heads;
+
+        // The queries of one sequence and KV head read the same keys, so they are taken a tile at a time.
+        let mut tiles = Vec::new();
+        let mut first = 0;
+        for sequence in table_starts.chunk_by(|a, b| a == b) {
+            let end = first + sequence.len() * group;
+            tiles.extend((first..end).step_by(MAX_ROWS).map(|query| (query, end - query, sequence[0] as usize)));
+            first = end;
+        }
+        let attention = Attention { isa, op, group, qkv, blocks, positions, output: Parts::new(output), format };
+        pool.run(op.cache.kv_heads * tiles.len(), &|task| {
+            let (query, count, table_start) = tiles[task % tiles.len()];
+            with_rows!(count, attention.tile(query, task / tiles.len(), &tables[table_start..]));
+        });
+    }
+}
+
+struct Attention<'a, I, F> {
+    isa: I,
+    op: Attend,
+    group: usize,
+    qkv: &'a [f32],
+    blocks: &'a [u16],
+    positions: &'a [u32],
+    output: Parts<'a, f32>,
+    format: PhantomData<F>,
+}
+
+impl<I: Isa, F: Format> Attention<'_, I, F> {
+    /// Queries are numbered by token, and then by head within the group.
+    fn tile<const ROWS: usize>(&self, first_query: usize, kv_head: usize, table: &[u32]) {
+        let Self { isa, op, group, .. } = *self;
+        let head_dim = op.cache.head_dim;
+        let token = |row: usize| (first_query + row) / group;
+        let column = |row: usize| (kv_head * group + (first_query + row) % group) * head_dim;
+        let visible: [usize; ROWS] = from_fn(|row| self.positions[token(row)] as usize + 1);
+        let context = visible.into_iter().max().unwrap_or(0);
+        let pages = || {
+            table[..context.div_ceil(BLOCK)].iter().map(|block| &self.blocks[keys_start(&op.cache, *block, kv_head)..])
+        };
+
+        let padded = context.next_multiple_of(BLOCK);
+        let mut scores = vec![0.0; ROWS * padded];
+        isa.enable(
+            #[inline(always)]
+            || {
+                let queries = from_fn(|row| &self.qkv[token(row) * op.qkv.columns + column(row)..]);
+                for (index, page) in pages().enumerate() {
+                    let mut tile = Tile::<I, ROWS, 1>::new(isa);
+                    tile.accumulate::<F>(queries, Panels { starts: [page], stride: BLOCK }, head_dim);
+                    for row in 0..ROWS {
+                        scores[row * padded + index * BLOCK..][..BLOCK].copy_from_slice(&tile.get::<F>(row, 0));
+                    }
+                }
+                for (scores, visible) in scores.chunks_exact_mut(padded).zip(visible) {
+                    let (seen, masked) = scores.split_at_mut(visible);
+                    softmax(seen, op.scale);
+                    masked.fill(0.0);
+                }
+
+                // SAFETY: a task writes only the heads of its own queries, and uses one part at a time.
+                let output =
+                    |row: usize| unsafe { self.output.part(token(row) * op.output.columns + column(row), head_dim) };
+                let whole_lanes = head_dim / LANES * LANES;
+                for dim in (0..whole_lanes).step_by(LANES) {
+                    let mut tile = Tile::<I, ROWS, 1>::new(isa);
+                    for (index, page) in pages().enumerate() {
+                        let weights = from_fn(|row| &scores[row * padded + index * BLOCK..]);
+                        let values = Panels { starts: [&page[BLOCK * head_dim + dim..]], stride: head_dim };
+                        tile.accumulate::<F>(weights, values, BLOCK.min(context - index * BLOCK));
+                    }
+                    for row in 0..ROWS {
+                        output(row)[dim..][..LANES].copy_from_slice(&tile.get::<F>(row, 0));
+                    }
+                }
+                for dim in whole_lanes..head_dim {
+                    for row in 0..ROWS {
+                        let values =
+                            pages().flat_map(|page| (0..BLOCK).map(move |slot| page[(BLOCK + slot) * head_dim + dim]));
+                        let weights = &scores[row * padded..][..visible[row]];
+                        output(row)[dim] =
+                            weights.iter().zip(values).map(|(weight, bits)| weight * F::widen(bits)).sum();
+                    }
+                }
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn softmax(scores: &mut [f32], scale: f32) {
+    let max = max_of(scores, |score| score);
+    scores.iter_mut().for_each(|score| *score = exp((*score - max) * scale));
+    let share = sum_of(scores, |weight| weight).recip();
+    scores.iter_mut().for_each(|weight| *weight *= share);
+}

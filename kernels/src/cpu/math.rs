@@ -1,0 +1,61 @@
+//! Loops that the compiler can vectorise: no calls, and sums kept in separate lanes.
+
+use std::f32::consts::LOG2_E;
+
+use super::simd::LANES;
+
+/// `eˣ` to about 2 ulp. It is zero below -87, stops growing at 88, and keeps NaN.
+#[inline(always)]
+pub(super) fn exp(x: f32) -> f32 {
+    // Adding 1.5 × 2²³ rounds to a whole number, and leaves it in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    // ln 2 in two parts, the first so short that its multiples are exact.
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = -2.121_944_4e-4;
+
+    let bounded = if x > 88.0 { 88.0 } else { x };
+    let rounded = bounded * LOG2_E + ROUNDER;
+    let whole = rounded - ROUNDER;
+    let r = bounded - whole * LN_2_HIGH - whole * LN_2_LOW;
+    let series =
+        1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
+    let power_of_two = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
+    if x < -87.0 { 0.0 } else { series * power_of_two }
+}
+
+#[inline(always)]
+pub(super) fn sum_of(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    fold(values, 0.0, term, |sum, term| sum + term)
+}
+
+/// The largest value, ignoring NaN.
+#[inline(always)]
+pub(super) fn max_of(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    fold(values, f32::NEG_INFINITY, term, |max, term| if term > max { term } else { max })
+}
+
+#[inline(always)]
+fn fold(values: &[f32], start: f32, term: impl Fn(f32) -> f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    let (chunks, rest) = values.as_chunks::<LANES>();
+    let mut lanes = [start; LANES];
+    for chunk in chunks {
+        for lane in 0..LANES {
+            lanes[lane] = combine(lanes[lane], term(chunk[lane]));
+        }
+    }
+    lanes.into_iter().chain(rest.iter().copied().map(term)).fold(start, combine)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::exp;
+
+    #[test]
+    fn exp_follows_the_standard_library() {
+        for x in (-8700..8800).map(|step| step as f32 / 100.0) {
+            assert!((exp(x) / x.exp() - 1.0).abs() < 5e-7, "{x}");
+        }
+        assert_eq!(exp(f32::NEG_INFINITY), 0.0);
+        assert!(exp(f32::NAN).is_nan());
+    }
+}

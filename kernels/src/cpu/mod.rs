@@ -1,0 +1,153 @@
+//! The CPU back end. Weights and the KV cache stay at 16 bits, and are widened in registers.
+
+mod attention;
+mod math;
+mod matmul;
+mod pool;
+mod rowwise;
+mod sample;
+mod signal;
+mod simd;
+mod tile;
+
+use std::marker::PhantomData;
+use std::rc::Rc;
+
+use half::{bf16, f16};
+use memmap2::{MmapMut, MmapOptions};
+use shardwright_planner::{Bytes, Dtype, Region};
+
+use self::pool::Pool;
+pub(crate) use self::signal::Signal;
+use self::simd::{Format, Isa, Portable};
+use crate::tensor::span_within;
+use crate::{Device, Element, Error, Op, Peers, Result, Tensor};
+
+pub struct Cpu {
+    dtype: Dtype,
+    instructions: Instructions,
+    pool: Pool,
+    /// Anonymous pages cost nothing until they are written, so an unused cache is free.
+    arena: MmapMut,
+    peers: Rc<Peers>,
+}
+
+#[derive(Clone, Copy)]
+enum Instructions {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(simd::Avx2),
+}
+
+impl Cpu {
+    /// A rank that uses the best instructions of this processor.
+    pub fn new(dtype: Dtype, threads: usize, peers: Peers) -> Result<Self> {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(avx2) = simd::Avx2::detect() {
+            return Self::with(dtype, Instructions::Avx2(avx2), threads, peers);
+        }
+        Self::with(dtype, Instructions::Portable, threads, peers)
+    }
+
+    /// One thread and no vector instructions: what every other device is checked against.
+    pub fn reference(dtype: Dtype) -> Result<Self> {
+        Self::with(dtype, Instructions::Portable, 1, Peers::group(1).remove(0))
+    }
+
+    fn with(dtype: Dtype, instructions: Instructions, threads: usize, peers: Peers) -> Result<Self> {
+        Ok(Self { dtype, instructions, pool: Pool::new(threads)?, arena: map(Bytes(0))?, peers: Rc::new(peers) })
+    }
+
+    pub fn instructions(&self) -> &'static str {
+        match self.instructions {
+            Instructions::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Instructions::Avx2(_) => "AVX2",
+        }
+    }
+
+    fn run_with(&mut self, isa: impl Isa, op: Op) {
+        let (pool, arena) = (&mut self.pool, &mut self.arena[..]);
+        match self.dtype {
+            Dtype::Bf16 => Kernels { isa, pool, arena, format: PhantomData::<bf16> }.run(op),
+            Dtype::F16 => Kernels { isa, pool, arena, format: PhantomData::<f16> }.run(op),
+        }
+    }
+}
+
+fn map(bytes: Bytes) -> Result<MmapMut> {
+    MmapOptions::new().len(bytes.0 as usize).no_reserve_swap().map_anon().map_err(|_| Error::OutOfMemory(bytes))
+}
+
+impl Device for Cpu {
+    fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    fn operand(&self) -> Element {
+        Element::F32
+    }
+
+    fn allocate(&mut self, bytes: Bytes) -> Result<()> {
+        self.arena = map(bytes)?;
+        Ok(())
+    }
+
+    fn write(&mut self, offset: u64, data: &[u8]) -> Result<()> {
+        let span = span_within(self.arena.len(), offset, data.len())?;
+        self.arena[span].copy_from_slice(data);
+        Ok(())
+    }
+
+    fn read(&mut self, offset: u64, data: &mut [u8]) -> Result<()> {
+        data.copy_from_slice(&self.arena[span_within(self.arena.len(), offset, data.len())?]);
+        Ok(())
+    }
+
+    fn run(&mut self, op: Op) -> Result<()> {
+        op.validate(self, self.arena.len())?;
+        match self.instructions {
+            Instructions::Portable => self.run_with(Portable, op),
+            #[cfg(target_arch = "x86_64")]
+            Instructions::Avx2(avx2) => self.run_with(avx2, op),
+        }
+        Ok(())
+    }
+
+    fn all_reduce(&mut self, values: Tensor, exchange: Region) -> Result<()> {
+        self.peers.clone().all_reduce(self, values, exchange)
+    }
+}
+
+/// The ops, for one instruction set and one weight format. Each file adds its own.
+struct Kernels<'a, I, F> {
+    isa: I,
+    pool: &'a mut Pool,
+    arena: &'a mut [u8],
+    format: PhantomData<F>,
+}
+
+impl<I: Isa, F: Format> Kernels<'_, I, F> {
+    fn run(self, op: Op) {
+        match op {
+            Op::Pack(weights) => self.pack(weights),
+            Op::Embed(op) => self.embed(op),
+            Op::Norm(op) => self.norm(op),
+            Op::MatMul(op) => self.matmul(op),
+            Op::Rotate(op) => self.rotate(op),
+            Op::Attend(op) => self.attend(op),
+            Op::Activate(op) => self.activate(op),
+            Op::Sum(op) => self.sum(op),
+            Op::Sample(op) => self.sample(op),
+        }
+    }
+}
+
+/// Borrows the tensors of a validated op as typed slices.
+macro_rules! views {
+    ($arena:expr; $($name:ident: $element:ty = $tensor:expr),+) => {
+        let [$($name),+] = $arena.get_disjoint_mut([$($tensor.span()),+]).expect("the op was validated");
+        $(let $name: &mut [$element] = bytemuck::cast_slice_mut($name);)+
+    };
+}
+use views;

@@ -1,0 +1,113 @@
+//! Fork and join, cheap enough for the hundreds of small ops in a decode step.
+
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst};
+
+use super::Signal;
+use crate::{Error, Result};
+
+pub(super) struct Pool {
+    shared: Arc<Shared>,
+    threads: usize,
+}
+
+struct Job<'a> {
+    tasks: usize,
+    run: &'a (dyn Fn(usize) + Sync),
+}
+
+#[derive(Default)]
+struct Shared {
+    job: AtomicPtr<Job<'static>>,
+    unclaimed: AtomicUsize,
+    unfinished: AtomicUsize,
+    panicked: AtomicBool,
+    closed: AtomicBool,
+    posted: Signal,
+    finished: Signal,
+}
+
+impl Pool {
+    /// The caller of [`run`](Self::run) counts as one of the `threads`.
+    pub fn new(threads: usize) -> Result<Self> {
+        let pool = Self { shared: Arc::default(), threads: threads.max(1) };
+        for _ in 1..threads {
+            let shared = pool.shared.clone();
+            let spawned = std::thread::Builder::new().name("compute".into()).spawn(move || shared.serve());
+            spawned.map_err(|error| Error::Thread(error.to_string()))?;
+        }
+        Ok(pool)
+    }
+
+    /// Calls `run` once for each of `0..tasks`, and returns when all are done.
+    pub fn run(&mut self, tasks: usize, run: &(dyn Fn(usize) + Sync)) {
+        if tasks <= 1 || self.threads == 1 {
+            return (0..tasks).for_each(run);
+        }
+        let (shared, job) = (&*self.shared, Job { tasks, run });
+        shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
+        shared.unfinished.store(tasks, SeqCst);
+        shared.unclaimed.store(tasks, SeqCst);
+        shared.posted.notify();
+        shared.work();
+        shared.finished.wait_until(|| shared.unfinished.load(SeqCst) == 0);
+        assert!(!shared.panicked.load(SeqCst), "a compute task panicked");
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.closed.store(true, SeqCst);
+        self.shared.posted.notify();
+    }
+}
+
+impl Shared {
+    fn serve(&self) {
+        while !self.closed.load(SeqCst) {
+            self.work();
+            self.posted.wait_until(|| self.unclaimed.load(SeqCst) > 0 || self.closed.load(SeqCst));
+        }
+    }
+
+    fn work(&self) {
+        while let Ok(left) = self.unclaimed.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) {
+            // SAFETY: this thread holds an unfinished task, so `Pool::run` has not returned and its job is alive.
+            let job = unsafe { &*self.job.load(SeqCst) };
+            if catch_unwind(AssertUnwindSafe(|| (job.run)(job.tasks - left))).is_err() {
+                self.panicked.store(true, SeqCst);
+            }
+            if self.unfinished.fetch_sub(1, SeqCst) == 1 {
+                self.finished.notify();
+            }
+        }
+    }
+}
+
+/// A buffer of which each task writes its own parts.
+pub(super) struct Parts<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: threads only reach the elements through `part`, whose callers keep their parts apart.
+unsafe impl<T: Send> Sync for Parts<'_, T> {}
+
+impl<'a, T> Parts<'a, T> {
+    pub fn new(buffer: &'a mut [T]) -> Self {
+        Self { start: buffer.as_mut_ptr(), len: buffer.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// No other part that is in use may overlap this one.
+    #[expect(clippy::mut_from_ref, reason = "the caller guarantees that the part is exclusive")]
+    #[inline(always)]
+    pub unsafe fn part(&self, start: usize, len: usize) -> &mut [T] {
+        assert!(start <= self.len && len <= self.len - start);
+        // SAFETY: the range lies in the borrowed buffer, and the caller guarantees that it is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
+    }
+}

@@ -1,0 +1,62 @@
+//! The ops that treat each row by itself: the norm, the activation and the sum.
+
+use super::math::{exp, sum_of};
+use super::pool::Parts;
+use super::simd::{Format, Isa};
+use super::{Kernels, views};
+use crate::{Activate, Norm, Sum};
+
+impl<I: Isa, F: Format> Kernels<'_, I, F> {
+    pub fn norm(self, op: Norm) {
+        let Self { isa, arena, .. } = self;
+        let absent = op.output.slice(0..0).expect("an empty slice always fits");
+        views!(arena;
+            residual: f32 = op.residual, update: f32 = op.update.unwrap_or(absent), rows: u32 = op.rows.unwrap_or(absent),
+            weight: u16 = op.weight, output: f32 = op.output);
+        let width = weight.len();
+        isa.enable(
+            #[inline(always)]
+            || {
+                for (index, output) in output.chunks_exact_mut(width).enumerate() {
+                    let start = rows.get(index).map_or(index, |row| *row as usize) * width;
+                    let residual = &mut residual[start..][..width];
+                    if let Some(update) = update.get(start..) {
+                        residual.iter_mut().zip(update).for_each(|(value, update)| *value += update);
+                    }
+                    let scale = (sum_of(residual, |value| value * value) / width as f32 + op.epsilon).sqrt().recip();
+                    for ((output, value), weight) in output.iter_mut().zip(&*residual).zip(&*weight) {
+                        *output = value * scale * F::widen(*weight);
+                    }
+                }
+            },
+        );
+    }
+
+    pub fn activate(self, op: Activate) {
+        let Self { isa, pool, arena, .. } = self;
+        views!(arena; gate_up: f32 = op.gate_up, output: f32 = op.output);
+        let (width, output) = (op.output.columns, Parts::new(output));
+        pool.run(op.output.rows, &|row| {
+            let (gate, up) = gate_up[2 * row * width..][..2 * width].split_at(width);
+            // SAFETY: each task takes its own row.
+            let output = unsafe { output.part(row * width, width) };
+            isa.enable(
+                #[inline(always)]
+                || {
+                    for ((output, gate), up) in output.iter_mut().zip(gate).zip(up) {
+                        *output = gate / (1.0 + exp(-gate)) * up;
+                    }
+                },
+            );
+        });
+    }
+
+    pub fn sum(self, op: Sum) {
+        views!(self.arena; parts: f32 = op.parts, output: f32 = op.output);
+        let (first, rest) = parts.split_at(output.len());
+        output.copy_from_slice(first);
+        for part in rest.chunks_exact(output.len()) {
+            output.iter_mut().zip(part).for_each(|(sum, value)| *sum += value);
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! The inner loop of every product on the CPU: a few f32 rows times a few 16-lane columns.
+
+use super::simd::{Format, Isa, LANES};
+
+/// With one panel, six rows fill twelve of AVX2's sixteen registers with sums.
+pub(super) const MAX_ROWS: usize = 6;
+
+/// `PANELS` runs of 16-bit values, each with 16 lanes at every step of the sum.
+#[derive(Clone, Copy)]
+pub(super) struct Panels<'a, const PANELS: usize> {
+    pub starts: [&'a [u16]; PANELS],
+    /// The distance from one step's lanes to the next's.
+    pub stride: usize,
+}
+
+pub(super) struct Tile<I: Isa, const ROWS: usize, const PANELS: usize> {
+    isa: I,
+    sums: [[I::Lanes; PANELS]; ROWS],
+}
+
+impl<I: Isa, const ROWS: usize, const PANELS: usize> Tile<I, ROWS, PANELS> {
+    #[inline(always)]
+    pub fn new(isa: I) -> Self {
+        Self { isa, sums: [[isa.zero(); PANELS]; ROWS] }
+    }
+
+    /// Adds `rows[r][step] × panels[p][step]` for each step in order, so a sum does not depend on the tile's shape.
+    #[inline(always)]
+    pub fn accumulate<F: Format>(&mut self, rows: [&[f32]; ROWS], panels: Panels<PANELS>, steps: usize) {
+        let Some(last) = steps.checked_sub(1) else { return };
+        assert!(rows.iter().all(|row| row.len() >= steps));
+        assert!(panels.starts.iter().all(|panel| panel.len() >= last * panels.stride + LANES));
+        let mut sums = self.sums;
+        for step in 0..steps {
+            for (index, panel) in panels.starts.iter().enumerate() {
+                // SAFETY: the panel holds the lanes of the last step, as asserted above.
+                let lanes = self.isa.load::<F>(unsafe { &*panel.as_ptr().add(step * panels.stride).cast() });
+                for (row, sums) in rows.iter().zip(&mut sums) {
+                    // SAFETY: each row has `steps` elements, as asserted above.
+                    sums[index] = self.isa.add_scaled(sums[index], unsafe { *row.get_unchecked(step) }, lanes);
+                }
+            }
+        }
+        self.sums = sums;
+    }
+
+    #[inline(always)]
+    pub fn get<F: Format>(&self, row: usize, panel: usize) -> [f32; LANES] {
+        self.isa.store::<F>(self.sums[row][panel])
+    }
+}
+
+/// Calls a function that is generic over the row count, given as a value from 1 to [`MAX_ROWS`].
+macro_rules! with_rows {
+    ($count:expr, $receiver:ident.$method:ident($($argument:expr),*)) => {
+        match $count {
+            1 => $receiver.$method::<1>($($argument),*),
+            2 => $receiver.$method::<2>($($argument),*),
+            3 => $receiver.$method::<3>($($argument),*),
+            4 => $receiver.$method::<4>($($argument),*),
+            5 => $receiver.$method::<5>($($argument),*),
+            _ => $receiver.$method::<6>($($argument),*),
+        }
+    };
+}
+pub(super) use with_rows;

@@ -1,0 +1,203 @@
+//! Compiles the embedded kernels with NVRTC, so that building needs no CUDA toolkit.
+
+use std::ffi::{CStr, CString, c_char};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::ptr::null_mut;
+use std::sync::{Mutex, PoisonError};
+
+use cudarc::nvrtc::sys::nvrtcProgram;
+use sha2::{Digest, Sha256};
+use shardwright_planner::Dtype;
+
+use super::library::{Library, call};
+use crate::op::{BLOCK, MAX_HEAD_DIM};
+use crate::{Error, Result};
+
+macro_rules! embedded {
+    ($($file:literal),+) => { &[$(($file, include_str!(concat!("kernels/", $file)))),+] };
+}
+
+const FILES: &[(&str, &str)] = embedded![
+    "common.cuh",
+    "kv_cache.cuh",
+    "activate.cu",
+    "attend.cu",
+    "embed.cu",
+    "norm.cu",
+    "rotate.cu",
+    "sample.cu",
+    "sum.cu"
+];
+
+/// The kernels for one architecture and weight format.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Program {
+    pub cubin: Vec<u8>,
+    /// Ends with a NUL.
+    pub ptx: Vec<u8>,
+}
+
+impl Program {
+    /// Compiles for the newest architecture that NVRTC knows and a GPU of `compute` can run.
+    /// Also returns the assembler's report of registers and spills.
+    pub fn compile(compute: u32, dtype: Dtype) -> Result<(Self, String)> {
+        let options = options(compute, dtype)?;
+        let unit = Unit::new()?;
+        let options: Vec<CString> = options.iter().map(|option| c_string(option)).collect();
+        // SAFETY: the program is alive, the options outlive the call, and each buffer has the size that NVRTC gave.
+        unsafe {
+            let compiled = call!(nvrtc::nvrtcCompileProgram(unit.0, options.len() as i32, pointers(&options).as_ptr()));
+            let log = fetch(
+                |size| call!(nvrtc::nvrtcGetProgramLogSize(unit.0, size)),
+                |buffer| call!(nvrtc::nvrtcGetProgramLog(unit.0, buffer)),
+            )?;
+            let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().into_owned();
+            compiled.map_err(|error| Error::Compile(format!("{error}\n{log}")))?;
+            let cubin = fetch(
+                |size| call!(nvrtc::nvrtcGetCUBINSize(unit.0, size)),
+                |buffer| call!(nvrtc::nvrtcGetCUBIN(unit.0, buffer)),
+            )?;
+            let ptx = fetch(
+                |size| call!(nvrtc::nvrtcGetPTXSize(unit.0, size)),
+                |buffer| call!(nvrtc::nvrtcGetPTX(unit.0, buffer)),
+            )?;
+            Ok((Self { cubin, ptx }, log))
+        }
+    }
+
+    /// As [`compile`](Self::compile), through a cache in `$XDG_CACHE_HOME`. A damaged entry is compiled again.
+    pub(super) fn cached(compute: u32, dtype: Dtype) -> Result<Self> {
+        // The first rank compiles, and the rest then find its result.
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+
+        let key = Sha256::digest(format!("{:?} {:?} {FILES:?}", options(compute, dtype)?, version()?));
+        let path = cache_folder().map(|folder| folder.join(format!("{key:x}")));
+        if let Some(program) = path.as_ref().and_then(|path| Self::decode(&std::fs::read(path).ok()?)) {
+            return Ok(program);
+        }
+        let (program, _) = Self::compile(compute, dtype)?;
+        if let Some(Err(error)) = path.map(|path| replace(&path, &program.encode())) {
+            tracing::warn!("cannot cache the compiled kernels: {error}");
+        }
+        Ok(program)
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let body = [&(self.cubin.len() as u64).to_le_bytes()[..], &self.cubin, &self.ptx].concat();
+        [&Sha256::digest(&body)[..], &body].concat()
+    }
+
+    fn decode(entry: &[u8]) -> Option<Self> {
+        let (_, body) =
+            entry.split_first_chunk::<32>().filter(|(digest, body)| Sha256::digest(body)[..] == digest[..])?;
+        let (cubin_bytes, both) = body.split_first_chunk()?;
+        let (cubin, ptx) = both.split_at_checked(u64::from_le_bytes(*cubin_bytes) as usize)?;
+        Some(Self { cubin: cubin.to_vec(), ptx: ptx.to_vec() })
+    }
+}
+
+fn options(compute: u32, dtype: Dtype) -> Result<Vec<String>> {
+    Library::Nvrtc.probe()?;
+    let mut count = 0;
+    // SAFETY: NVRTC is loaded, and the list has the length that it gave.
+    let known = unsafe {
+        call!(nvrtc::nvrtcGetNumSupportedArchs(&mut count))?;
+        let mut known = vec![0; count as usize];
+        call!(nvrtc::nvrtcGetSupportedArchs(known.as_mut_ptr()))?;
+        known
+    };
+    let architecture = known.into_iter().filter(|known| *known as u32 <= compute).max();
+    let architecture = architecture.ok_or_else(|| Error::Compile(format!("it does not support sm_{compute}")))?;
+    Ok(vec![
+        format!("--gpu-architecture=sm_{architecture}"),
+        "--std=c++17".to_owned(),
+        "--ptxas-options=-v".to_owned(),
+        format!("-DBF16={}", u8::from(dtype == Dtype::Bf16)),
+        format!("-DBLOCK_TOKENS={BLOCK}u"),
+        format!("-DMAX_HEAD_DIM={MAX_HEAD_DIM}u"),
+    ])
+}
+
+fn version() -> Result<(i32, i32)> {
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: `options` has loaded NVRTC, and both pointers are to live integers.
+    unsafe { call!(nvrtc::nvrtcVersion(&mut major, &mut minor)) }?;
+    Ok((major, minor))
+}
+
+/// One translation unit that includes every file.
+struct Unit(nvrtcProgram);
+
+impl Unit {
+    fn new() -> Result<Self> {
+        let source = c_string(&FILES.iter().map(|(name, _)| format!("#include \"{name}\"\n")).collect::<String>());
+        let (names, texts): (Vec<_>, Vec<_>) =
+            FILES.iter().map(|(name, text)| (c_string(name), c_string(text))).unzip();
+        let mut program = null_mut();
+        // SAFETY: all strings end with a NUL and outlive the call, which copies them.
+        unsafe {
+            call!(nvrtc::nvrtcCreateProgram(
+                &mut program,
+                source.as_ptr(),
+                c"kernels.cu".as_ptr(),
+                FILES.len() as i32,
+                pointers(&texts).as_ptr(),
+                pointers(&names).as_ptr(),
+            ))
+        }?;
+        Ok(Self(program))
+    }
+}
+
+impl Drop for Unit {
+    fn drop(&mut self) {
+        // SAFETY: the program is alive, and is not used again.
+        let _ = unsafe { call!(nvrtc::nvrtcDestroyProgram(&mut self.0)) };
+    }
+}
+
+fn fetch(size: impl Fn(*mut usize) -> Result<()>, fill: impl Fn(*mut c_char) -> Result<()>) -> Result<Vec<u8>> {
+    let mut bytes = 0;
+    size(&mut bytes)?;
+    let mut buffer = vec![0u8; bytes];
+    fill(buffer.as_mut_ptr().cast())?;
+    Ok(buffer)
+}
+
+fn c_string(text: &str) -> CString {
+    CString::new(text).expect("the embedded sources hold no NUL")
+}
+
+fn pointers(strings: &[CString]) -> Vec<*const c_char> {
+    strings.iter().map(|string| string.as_ptr()).collect()
+}
+
+fn cache_folder() -> Option<PathBuf> {
+    let configured = std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+    Some(configured.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("shardwright/kernels"))
+}
+
+fn replace(path: &Path, contents: &[u8]) -> std::io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    std::fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(contents)?;
+    file.persist(path).map(drop).map_err(|failure| failure.error)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Program;
+
+    #[test]
+    fn a_damaged_cache_entry_is_not_used() {
+        let program = Program { cubin: vec![1, 2, 3], ptx: b"ptx\0".to_vec() };
+        let mut entry = program.encode();
+        assert_eq!(Program::decode(&entry), Some(program));
+        assert_eq!(Program::decode(&entry[..entry.len() - 1]), None);
+        entry[41] ^= 1;
+        assert_eq!(Program::decode(&entry), None);
+    }
+}

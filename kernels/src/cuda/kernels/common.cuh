@@ -1,0 +1,51 @@
+// What every kernel shares. NVRTC comes without the toolkit's headers, so the 16-bit formats are ours.
+#pragma once
+
+typedef unsigned int u32;
+// Every offset into a tensor is computed in this type: caches and logits can pass 2^32 elements.
+typedef unsigned long long u64;
+// The bits of a bf16 if BF16 is 1, and of an f16 otherwise.
+typedef unsigned short half;
+
+constexpr u32 WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffff;
+
+__device__ inline float minus_infinity() { return __uint_as_float(0xff800000); }
+
+__device__ inline float widen(half bits) {
+  if (BF16) return __uint_as_float((u32)bits << 16);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ inline half narrow(float value) {
+  half bits;
+  if (BF16) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  else asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+struct Add { __device__ float operator()(float a, float b) const { return a + b; } };
+struct Max { __device__ float operator()(float a, float b) const { return fmaxf(a, b); } };
+
+// Every lane gets the result.
+template <typename Combine>
+__device__ inline float warp_reduce(float value, Combine combine) {
+  for (u32 distance = WARP / 2; distance > 0; distance /= 2)
+    value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  return value;
+}
+
+// Every thread gets the result. The block is a whole number of warps, and all of them must call this.
+template <typename Combine>
+__device__ inline float block_reduce(float value, Combine combine) {
+  __shared__ float of_warp[WARP];
+  value = warp_reduce(value, combine);
+  __syncthreads();  // An earlier call may still be reading.
+  if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = value;
+  __syncthreads();
+  value = of_warp[0];
+  for (u32 warp = 1; warp < blockDim.x / WARP; warp++) value = combine(value, of_warp[warp]);
+  return value;
+}

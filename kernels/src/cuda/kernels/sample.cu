@@ -1,0 +1,53 @@
+#include "common.cuh"
+
+// `sample.rs` describes both records, and has the same layouts.
+struct SampleRequest { u64 key; float temperature, floor; u32 unused[4]; };
+struct SampleResult { float min, max, total, mass, score, logit; u32 token, unused; };
+
+// Gumbel noise from output number `token` of SplitMix64. The CPU op computes the same.
+__device__ inline float gumbel(u64 key, u32 token) {
+  u64 bits = key + token * 0x9e3779b97f4a7c15ull;
+  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ull;
+  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebull;
+  float uniform = ((u32)(bits >> 41) + 0.5f) / (1 << 23);
+  return -logf(-logf(uniform));
+}
+
+// A block per row.
+extern "C" __global__ void sample(const float* logits, u32 width, u32 first_token, const SampleRequest* requests,
+                                  SampleResult* results) {
+  logits += (u64)blockIdx.x * width;
+  const SampleRequest& request = requests[blockIdx.x];
+  float temperature = request.temperature, floor = request.floor;
+
+  float max = minus_infinity(), negated_min = minus_infinity();
+  for (u32 i = threadIdx.x; i < width; i += blockDim.x) {
+    max = fmaxf(max, logits[i]);
+    negated_min = fmaxf(negated_min, -logits[i]);
+  }
+  max = block_reduce(max, Max());
+
+  float total = 0.0f, mass = 0.0f, best = minus_infinity();
+  u32 best_at = 0;
+  for (u32 i = threadIdx.x; i < width; i += blockDim.x) {
+    float logit = logits[i], score = logit;
+    total += __expf(logit - max);
+    if (!(logit > floor)) continue;
+    if (temperature > 0.0f) {
+      mass += __expf((logit - max) / temperature);
+      score += temperature * gumbel(request.key, first_token + i);
+    }
+    if (score > best) best = score, best_at = i;
+  }
+
+  SampleResult result = {};
+  result.min = -block_reduce(negated_min, Max());
+  result.max = max;
+  result.total = block_reduce(total, Add());
+  result.mass = block_reduce(mass, Add());
+  result.score = block_reduce(best, Max());
+  // The lowest id wins a tie. A float holds any id exactly, as vocabularies stay under 2^24.
+  u32 winner = -block_reduce(best == result.score ? -(float)best_at : minus_infinity(), Max());
+  if (result.score > minus_infinity()) result.logit = logits[winner], result.token = first_token + winner;
+  if (threadIdx.x == 0) results[blockIdx.x] = result;
+}

@@ -1,0 +1,200 @@
+//! The ops. Each is checked here, once, so that the back ends can trust its shapes.
+
+use shardwright_planner::BLOCK_TOKENS;
+
+use crate::Element::{F32, Half, U32};
+use crate::sample::RECORD_WORDS;
+use crate::{Device, Error, Result, Tensor};
+
+pub(crate) const BLOCK: usize = BLOCK_TOKENS as usize;
+pub(crate) const MAX_HEAD_DIM: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Op {
+    /// Rearranges freshly loaded weights in place, into the order that [`Embed`] and [`MatMul`] read.
+    Pack(Tensor),
+    Embed(Embed),
+    Norm(Norm),
+    MatMul(MatMul),
+    Rotate(Rotate),
+    Attend(Attend),
+    Activate(Activate),
+    Sum(Sum),
+    Sample(Sample),
+}
+
+/// Looks tokens up in this rank's rows of the embedding. Other ranks' tokens get zeros.
+#[derive(Clone, Copy, Debug)]
+pub struct Embed {
+    pub tokens: Tensor,
+    pub table: Tensor,
+    pub first_token: u32,
+    pub output: Tensor,
+}
+
+/// Adds `update` to `residual`, and writes its RMSNorm as an operand.
+#[derive(Clone, Copy, Debug)]
+pub struct Norm {
+    pub residual: Tensor,
+    pub update: Option<Tensor>,
+    /// Limits the op to these distinct rows, whose outputs are packed together.
+    pub rows: Option<Tensor>,
+    pub weight: Tensor,
+    pub epsilon: f32,
+    pub output: Tensor,
+}
+
+/// `output = input · weightsᵀ`, accumulated in f32.
+#[derive(Clone, Copy, Debug)]
+pub struct MatMul {
+    pub input: Tensor,
+    pub weights: Tensor,
+    pub output: Tensor,
+}
+
+/// One layer's paged cache, and where each token of the step belongs in it.
+#[derive(Clone, Copy, Debug)]
+pub struct KvCache {
+    /// A row per block. The order within a row is the device's own affair.
+    pub blocks: Tensor,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// Each token's position in its sequence.
+    pub positions: Tensor,
+    /// For each token, where its sequence's block table starts in `tables`.
+    pub table_starts: Tensor,
+    pub tables: Tensor,
+}
+
+/// Applies RoPE: to the queries in place, and to the keys as they go into the cache with the values.
+#[derive(Clone, Copy, Debug)]
+pub struct Rotate {
+    /// A row per token: its query heads, then its key heads, then its value heads.
+    pub qkv: Tensor,
+    pub frequencies: Tensor,
+    pub cache: KvCache,
+}
+
+/// Causal attention of the rotated queries over the cache.
+#[derive(Clone, Copy, Debug)]
+pub struct Attend {
+    pub qkv: Tensor,
+    pub cache: KvCache,
+    pub scale: f32,
+    pub output: Tensor,
+}
+
+/// `silu(gate) × up`, where each input row is the gate and then the up projection.
+#[derive(Clone, Copy, Debug)]
+pub struct Activate {
+    pub gate_up: Tensor,
+    pub output: Tensor,
+}
+
+/// Adds up the rows of `parts`, first to last.
+#[derive(Clone, Copy, Debug)]
+pub struct Sum {
+    pub parts: Tensor,
+    pub output: Tensor,
+}
+
+/// Answers a [`SampleRequest`](crate::SampleRequest) for each row of this rank's logits.
+#[derive(Clone, Copy, Debug)]
+pub struct Sample {
+    pub logits: Tensor,
+    pub first_token: u32,
+    pub requests: Tensor,
+    pub results: Tensor,
+}
+
+impl KvCache {
+    /// The elements in one block.
+    pub fn block_elements(kv_heads: usize, head_dim: usize) -> usize {
+        2 * kv_heads * BLOCK * head_dim
+    }
+
+    /// The number of query heads in `qkv`.
+    pub(crate) fn heads(&self, qkv: Tensor) -> usize {
+        (qkv.columns / self.head_dim).saturating_sub(2 * self.kv_heads)
+    }
+
+    fn suits(&self, qkv: Tensor, device: &dyn Device) -> bool {
+        let Self { blocks, kv_heads, head_dim, positions, table_starts, tables } = *self;
+        (2..=MAX_HEAD_DIM).contains(&head_dim)
+            && head_dim.is_multiple_of(2)
+            && (1..qkv.columns).contains(&kv_heads)
+            && self.heads(qkv) > 0
+            && self.heads(qkv).is_multiple_of(kv_heads)
+            && qkv.is(qkv.rows, (self.heads(qkv) + 2 * kv_heads) * head_dim, F32)
+            && blocks.is(blocks.rows, Self::block_elements(kv_heads, head_dim), Half(device.dtype()))
+            && positions.is(1, qkv.rows, U32)
+            && table_starts.is(1, qkv.rows, U32)
+            && tables.is(1, tables.columns, U32)
+    }
+
+    fn tensors(&self) -> [Tensor; 4] {
+        [self.blocks, self.positions, self.table_starts, self.tables]
+    }
+}
+
+impl Op {
+    /// Checks that the shapes agree, and that the tensors are not empty, lie in the arena and do not overlap.
+    pub(crate) fn validate(&self, device: &dyn Device, arena_bytes: usize) -> Result<()> {
+        let mut tensors = self.tensors();
+        tensors.sort_by_key(|tensor| tensor.offset);
+        let placed = tensors.iter().all(|tensor| tensor.count() > 0 && tensor.span().end <= arena_bytes)
+            && tensors.windows(2).all(|pair| pair[0].span().end <= pair[1].span().start);
+        if placed && self.shapes_agree(device) { Ok(()) } else { Err(Error::InvalidOp(format!("{self:?}"))) }
+    }
+
+    fn tensors(&self) -> Vec<Tensor> {
+        match *self {
+            Self::Pack(weights) => vec![weights],
+            Self::Embed(op) => vec![op.tokens, op.table, op.output],
+            Self::Norm(op) => [op.residual, op.weight, op.output].into_iter().chain(op.update).chain(op.rows).collect(),
+            Self::MatMul(op) => vec![op.input, op.weights, op.output],
+            Self::Rotate(op) => [op.qkv, op.frequencies].into_iter().chain(op.cache.tensors()).collect(),
+            Self::Attend(op) => [op.qkv, op.output].into_iter().chain(op.cache.tensors()).collect(),
+            Self::Activate(op) => vec![op.gate_up, op.output],
+            Self::Sum(op) => vec![op.parts, op.output],
+            Self::Sample(op) => vec![op.logits, op.requests, op.results],
+        }
+    }
+
+    fn shapes_agree(&self, device: &dyn Device) -> bool {
+        let (half, operand) = (Half(device.dtype()), device.operand());
+        match *self {
+            Self::Pack(weights) => weights.element == half,
+            Self::Embed(Embed { tokens, table, output, .. }) => {
+                tokens.is(1, output.rows, U32) && table.element == half && output.is(output.rows, table.columns, F32)
+            }
+            Self::Norm(Norm { residual, update, rows, weight, output, .. }) => {
+                residual.element == F32
+                    && update.is_none_or(|update| update.is(residual.rows, residual.columns, F32))
+                    && rows.map_or(output.rows == residual.rows, |rows| rows.is(1, output.rows, U32))
+                    && weight.is(1, residual.columns, half)
+                    && output.is(output.rows, residual.columns, operand)
+            }
+            Self::MatMul(MatMul { input, weights, output }) => {
+                input.is(output.rows, weights.columns, operand)
+                    && weights.is(output.columns, input.columns, half)
+                    && output.element == F32
+            }
+            Self::Rotate(Rotate { qkv, frequencies, cache }) => {
+                cache.suits(qkv, device) && frequencies.is(1, cache.head_dim / 2, F32)
+            }
+            Self::Attend(Attend { qkv, cache, output, .. }) => {
+                cache.suits(qkv, device) && output.is(qkv.rows, cache.heads(qkv) * cache.head_dim, operand)
+            }
+            Self::Activate(Activate { gate_up, output }) => {
+                gate_up.is(output.rows, 2 * output.columns, F32) && output.element == operand
+            }
+            Self::Sum(Sum { parts, output }) => parts.element == F32 && output.is(1, parts.columns, F32),
+            Self::Sample(Sample { logits, requests, results, .. }) => {
+                let holds_records =
+                    |records: Tensor| records.is(logits.rows, RECORD_WORDS, U32) && records.offset.is_multiple_of(8);
+                logits.element == F32 && holds_records(requests) && holds_records(results)
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! What passes between the host and the sampling op.
+//!
+//! A token is drawn by the Gumbel-max trick: add noise to each logit, and take the largest. The noise
+//! depends only on a key and the token's id, so each rank can search its own part of the vocabulary,
+//! and the draw is the same at any shard count.
+
+use bytemuck::{Pod, Zeroable};
+use shardwright_planner::SAMPLE_RECORD_BYTES;
+
+/// How to draw from one row of logits. `sample.cu` has the same layout.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct SampleRequest {
+    pub key: u64,
+    /// Zero takes the largest logit.
+    pub temperature: f32,
+    /// Only tokens whose logit is above this may be drawn.
+    pub floor: f32,
+    unused: [u32; 4],
+}
+
+impl SampleRequest {
+    pub fn new(key: u64, temperature: f32, floor: f32) -> Self {
+        Self { key, temperature, floor, unused: [0; 4] }
+    }
+}
+
+/// What one rank found in one row. `sample.cu` has the same layout.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct SampleResult {
+    pub min: f32,
+    pub max: f32,
+    /// The sum of `exp(logit - max)`. It is NaN if any logit is.
+    pub total: f32,
+    /// The sum of `exp((logit - max) / temperature)` above the floor; zero at temperature zero.
+    pub mass: f32,
+    /// The drawn token's noisy logit; minus infinity if nothing is above the floor.
+    pub score: f32,
+    pub logit: f32,
+    pub token: u32,
+    unused: u32,
+}
+
+const _: () = assert!(size_of::<SampleRequest>() as u64 == SAMPLE_RECORD_BYTES);
+const _: () = assert!(size_of::<SampleResult>() as u64 == SAMPLE_RECORD_BYTES);
+
+/// The width of a tensor of either record, as [`Element::U32`](crate::Element).
+pub(crate) const RECORD_WORDS: usize = SAMPLE_RECORD_BYTES as usize / 4;
+
+impl SampleResult {
+    pub fn is_finite(&self) -> bool {
+        self.min.is_finite() && self.max.is_finite() && self.total.is_finite()
+    }
+
+    /// The drawn token's log-probability at temperature one.
+    pub fn log_probability(&self) -> f32 {
+        self.logit - self.max - self.total.ln()
+    }
+
+    /// The result over both parts of the vocabulary. `self` has the lower token ids, and wins ties.
+    pub fn merge(self, other: Self, temperature: f32) -> Self {
+        let max = self.max.max(other.max);
+        let total = |part: &Self| part.total * (part.max - max).exp();
+        let mass =
+            |part: &Self| if temperature > 0.0 { part.mass * ((part.max - max) / temperature).exp() } else { 0.0 };
+        let winner = if other.score > self.score { other } else { self };
+        Self {
+            min: self.min.min(other.min),
+            max,
+            total: total(&self) + total(&other),
+            mass: mass(&self) + mass(&other),
+            ..winner
+        }
+    }
+}

@@ -1,0 +1,116 @@
+use std::ops::Range;
+
+use half::{bf16, f16};
+use shardwright_planner::{Dtype, Matrix, Region};
+
+use crate::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Element {
+    U32,
+    F32,
+    Half(Dtype),
+}
+
+impl Element {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::U32 | Self::F32 => 4,
+            Self::Half(_) => 2,
+        }
+    }
+
+    /// Little-endian bytes, rounded to nearest.
+    pub fn encode(self, values: &[f32]) -> Vec<u8> {
+        let values = values.iter().copied();
+        match self {
+            Self::U32 => values.flat_map(|value| (value as u32).to_le_bytes()).collect(),
+            Self::F32 => values.flat_map(f32::to_le_bytes).collect(),
+            Self::Half(Dtype::Bf16) => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
+            Self::Half(Dtype::F16) => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
+        }
+    }
+
+    /// Whether no value in `bytes` is NaN or infinite.
+    pub fn all_finite(self, bytes: &[u8]) -> bool {
+        let exponent = match self {
+            Self::U32 | Self::F32 => return self.decode(bytes).into_iter().all(f32::is_finite),
+            Self::Half(Dtype::Bf16) => bf16::INFINITY.to_bits(),
+            Self::Half(Dtype::F16) => f16::INFINITY.to_bits(),
+        };
+        // Without an early exit this is vectorised, and keeps up with the disk.
+        bytes
+            .as_chunks()
+            .0
+            .iter()
+            .fold(true, |finite, half| finite & (u16::from_le_bytes(*half) & exponent != exponent))
+    }
+
+    pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
+        let (words, halves) = (bytes.as_chunks().0.iter().copied(), bytes.as_chunks().0.iter().copied());
+        match self {
+            Self::U32 => words.map(|word| u32::from_le_bytes(word) as f32).collect(),
+            Self::F32 => words.map(f32::from_le_bytes).collect(),
+            Self::Half(Dtype::Bf16) => halves.map(|half| bf16::from_le_bytes(half).to_f32()).collect(),
+            Self::Half(Dtype::F16) => halves.map(|half| f16::from_le_bytes(half).to_f32()).collect(),
+        }
+    }
+}
+
+/// A dense row-major matrix in a device's arena.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Tensor {
+    pub offset: u64,
+    pub rows: usize,
+    pub columns: usize,
+    pub element: Element,
+}
+
+impl Tensor {
+    /// A view of the start of `region`, which must be large enough.
+    pub fn new(region: Region, rows: usize, columns: usize, element: Element) -> Result<Self> {
+        let bytes = rows.checked_mul(columns).and_then(|count| count.checked_mul(element.bytes()));
+        let fits = bytes.is_some_and(|bytes| bytes as u64 <= region.bytes) && region.end() < u64::MAX;
+        // The CUDA kernels take each dimension as 32 bits, though never their product.
+        if fits && region.offset.is_multiple_of(element.bytes() as u64) && rows.max(columns) <= u32::MAX as usize {
+            Ok(Self { offset: region.offset, rows, columns, element })
+        } else {
+            Err(Error::InvalidOp(format!("{rows} × {columns} of {element:?} does not fit {region:?}")))
+        }
+    }
+
+    pub fn weights(matrix: Matrix, dtype: Dtype) -> Result<Self> {
+        Self::new(matrix.region, matrix.rows as usize, matrix.columns as usize, Element::Half(dtype))
+    }
+
+    /// Some of the elements, as one row.
+    pub fn slice(self, elements: Range<usize>) -> Result<Self> {
+        let skipped = elements.start.saturating_mul(self.element.bytes()).min(self.bytes());
+        let rest = Region { offset: self.offset + skipped as u64, bytes: (self.bytes() - skipped) as u64 };
+        Self::new(rest, 1, elements.len(), self.element)
+    }
+
+    pub fn count(self) -> usize {
+        self.rows * self.columns
+    }
+
+    pub fn bytes(self) -> usize {
+        self.count() * self.element.bytes()
+    }
+
+    pub(crate) fn span(self) -> Range<usize> {
+        self.offset as usize..self.offset as usize + self.bytes()
+    }
+
+    pub(crate) fn is(self, rows: usize, columns: usize, element: Element) -> bool {
+        (self.rows, self.columns, self.element) == (rows, columns, element)
+    }
+}
+
+/// The bytes that a copy touches, if they lie in the arena.
+pub(crate) fn span_within(arena_bytes: usize, offset: u64, bytes: usize) -> Result<Range<usize>> {
+    let end = (offset as usize).checked_add(bytes).filter(|end| *end <= arena_bytes);
+    end.map(|end| offset as usize..end)
+        .ok_or_else(|| Error::InvalidOp(format!("{bytes} bytes at {offset} lie outside an arena of {arena_bytes}")))
+}
