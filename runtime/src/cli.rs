@@ -1,0 +1,135 @@
+use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
+use std::path::PathBuf;
+
+use clap::{Args, Parser, ValueEnum};
+use shardwright_planner::Request;
+
+#[derive(Parser)]
+#[command(name = "shardwright", version, about)]
+pub enum Command {
+    /// Say whether a model fits a node's GPUs, and how. Exits 0 if it fits, 3 if not, 2 on bad input
+    Plan(PlanArgs),
+    /// Serve a model over the OpenAI API
+    Serve(ServeArgs),
+    /// Check that NVRTC, cuBLAS and NCCL load and the kernels compile. Needs no GPU
+    Libraries,
+}
+
+#[derive(Args)]
+pub struct PlanArgs {
+    /// A hub id or a folder; only its config.json is read
+    pub model: String,
+    /// A short name such as A10G or H100, or a node's nvidia.com/gpu.product label
+    #[arg(long, value_name = "NAME")]
+    pub gpu_type: String,
+    /// One GPU's memory, as in the label nvidia.com/gpu.memory [default: known for common types]
+    #[arg(long, value_name = "MIB")]
+    pub gpu_memory: Option<NonZeroU64>,
+    /// The GPUs in one node; a replica never spans nodes
+    #[arg(long, value_name = "N")]
+    pub gpus_per_node: NonZeroU32,
+    #[arg(long, value_enum, default_value_t)]
+    pub output: Output,
+    #[command(flatten)]
+    pub sizing: Sizing,
+}
+
+#[derive(Args)]
+pub struct ServeArgs {
+    /// A hub id or a folder
+    pub model: String,
+    #[arg(long, value_enum, default_value_t)]
+    pub device: DeviceChoice,
+    /// Compute threads on the CPU, shared among the shards [default: the cores that are allowed]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+    /// How GPUs sum their results
+    #[arg(long, value_enum, default_value_t)]
+    pub collective: CollectiveChoice,
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+    #[arg(long, default_value_t = 8000)]
+    pub port: u16,
+    /// A name that requests may give as `model`; can be repeated [default: MODEL]
+    #[arg(long, value_name = "NAME")]
+    pub served_model_name: Vec<String>,
+    /// Requests accepted beyond a full batch; any more get 429
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    pub max_queued_requests: u32,
+    /// How long requests may take to finish after SIGTERM
+    #[arg(long, value_name = "SECONDS", default_value_t = 25)]
+    pub drain_timeout: u32,
+    /// How long the ranks may go without progress before the server exits
+    #[arg(long, value_name = "SECONDS", default_value = "60")]
+    pub stall_timeout: NonZeroU32,
+    /// A file that gets the cause of a failure, for Kubernetes to report
+    #[arg(long, value_name = "FILE")]
+    pub termination_log: Option<PathBuf>,
+    #[command(flatten)]
+    pub sizing: Sizing,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sizing")]
+pub struct Sizing {
+    /// The hub's branch, tag or commit [default: main]
+    #[arg(long)]
+    pub revision: Option<String>,
+    /// GPUs to split the model over [default: the fewest that fit]
+    #[arg(long, value_name = "N")]
+    pub shards: Option<u32>,
+    /// Caps all that the process holds on each GPU [default: 0.9]
+    #[arg(long, value_name = "FRACTION")]
+    pub memory_fraction: Option<f64>,
+    /// Prompt and output together [default: the longest that fits; on the CPU at most 8192]
+    #[arg(long, value_name = "TOKENS")]
+    pub max_context: Option<u64>,
+    /// Full-length sequences that the KV cache must hold at once [default: 1]
+    #[arg(long, value_name = "N")]
+    pub min_concurrent_sequences: Option<u64>,
+    /// Tokens in one step [default: 2048; on the CPU 256]
+    #[arg(long, value_name = "TOKENS")]
+    pub max_batch_tokens: Option<u64>,
+    /// Sequences in one step, at most its tokens [default: 256; on the CPU 32]
+    #[arg(long, value_name = "N")]
+    pub max_batch_sequences: Option<u64>,
+}
+
+impl Sizing {
+    pub fn request(&self) -> Request {
+        Request {
+            shards: self.shards,
+            memory_fraction: self.memory_fraction,
+            max_context_tokens: self.max_context,
+            min_concurrent_sequences: self.min_concurrent_sequences,
+            max_batch_tokens: self.max_batch_tokens,
+            max_batch_sequences: self.max_batch_sequences,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum Output {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub enum DeviceChoice {
+    /// CUDA if there is a driver and a GPU, and otherwise the CPU
+    #[default]
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub enum CollectiveChoice {
+    /// NCCL if it is installed, and otherwise copies
+    #[default]
+    Auto,
+    Nccl,
+    /// Through host memory: slower, but needs neither NCCL nor peer access
+    Copy,
+}

@@ -1,0 +1,15 @@
+use anyhow::Result;
+use shardwright_kernels::cuda::{Library, Program};
+use shardwright_planner::Dtype;
+
+use super::print;
+
+pub fn run() -> Result<()> {
+    for library in [Library::Nvrtc, Library::Cublas, Library::Nccl] {
+        library.probe()?;
+        print(&format!("{}: loaded, with all {} functions that are called", library.file(), library.symbols().len()));
+    }
+    let (program, _) = Program::compile(80, Dtype::Bf16)?;
+    print(&format!("kernels: compiled for sm_80, {} bytes", program.cubin.len()));
+    Ok(())
+}

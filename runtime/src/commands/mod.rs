@@ -1,0 +1,41 @@
+mod libraries;
+mod plan;
+mod serve;
+
+use std::io::Write;
+
+use crate::cli::Command;
+
+pub const FAILED: i32 = 1;
+const BAD_INPUT: i32 = 2;
+const DOES_NOT_FIT: i32 = 3;
+
+/// Returns the exit code.
+pub async fn run(command: Command) -> i32 {
+    match command {
+        Command::Plan(arguments) => match plan::run(&arguments).await {
+            Ok(true) => 0,
+            Ok(false) => DOES_NOT_FIT,
+            Err(error) => fail(&error, BAD_INPUT),
+        },
+        Command::Serve(arguments) => {
+            let termination_log = arguments.termination_log.clone();
+            let Err(error) = serve::run(arguments).await else { return 0 };
+            if let Some(Err(failure)) = termination_log.map(|path| std::fs::write(path, format!("{error:#}"))) {
+                tracing::warn!("cannot write the termination log: {failure}");
+            }
+            fail(&error, if error.is::<shardwright_planner::Refusal>() { DOES_NOT_FIT } else { FAILED })
+        }
+        Command::Libraries => libraries::run().map_or_else(|error| fail(&error, FAILED), |()| 0),
+    }
+}
+
+pub fn fail(error: &anyhow::Error, code: i32) -> i32 {
+    let _ = writeln!(std::io::stderr(), "error: {error:#}");
+    code
+}
+
+/// Unlike `println!`, does not panic when the reader has gone, as under `| head`.
+fn print(text: &str) {
+    let _ = writeln!(std::io::stdout(), "{text}");
+}

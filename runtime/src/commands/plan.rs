@@ -1,0 +1,105 @@
+//! `shardwright plan`: the planner's verdict, for people or as JSON.
+
+use anyhow::{Context, Result, bail};
+use serde::Serialize;
+use shardwright_planner::{Alternative, Bytes, Gpu, GpuNode, Hardware, ModelConfig, Plan, RankMemory, Refusal, plan};
+
+use super::print;
+use crate::cli::{Output, PlanArgs};
+use crate::model::Source;
+
+const BAR_CELLS: u64 = 48;
+const LEGEND: &str = "█ weights  ▓ KV cache  ▒ workspace  ░ reserve  │ budget";
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Report {
+    fits: bool,
+    shards: Option<u32>,
+    kv_cache_tokens: Option<u64>,
+    max_context_tokens: Option<u64>,
+    /// For a rejection, the least that the nearest split needs.
+    ranks: Vec<RankMemory>,
+    reason: Option<&'static str>,
+    message: String,
+    alternatives: Vec<Alternative>,
+}
+
+/// Returns whether the model fits.
+pub async fn run(arguments: &PlanArgs) -> Result<bool> {
+    let hardware = Hardware::Gpus(GpuNode { gpu: gpu(arguments)?, count: arguments.gpus_per_node.get() });
+    let model =
+        ModelConfig::parse(&Source::config_only(&arguments.model, arguments.sizing.revision.as_deref()).await?)?;
+    let report = match plan(&model, &arguments.sizing.request(), &hardware) {
+        Ok(plan) => admitted(&plan, &hardware),
+        Err(Refusal::DoesNotFit(rejection)) => Report {
+            ranks: rejection.nearest.memory().collect(),
+            reason: Some("InsufficientGpuMemory"),
+            message: rejection.to_string(),
+            alternatives: rejection.alternatives,
+            ..Report::default()
+        },
+        Err(refusal @ Refusal::GpuTooOld { .. }) => {
+            Report { reason: Some("NoEligibleNodes"), message: refusal.to_string(), ..Report::default() }
+        }
+        Err(Refusal::InvalidRequest(problem)) => bail!(problem),
+    };
+    print(&match arguments.output {
+        Output::Json => serde_json::to_string_pretty(&report)?,
+        Output::Text => for_people(&arguments.model, &model, &report),
+    });
+    Ok(report.fits)
+}
+
+fn gpu(arguments: &PlanArgs) -> Result<Gpu> {
+    let name = &arguments.gpu_type;
+    arguments.gpu_memory.map(|mib| Gpu::labelled(name, mib.get())).or_else(|| Gpu::known(name)).with_context(|| {
+        let known = Gpu::known_names().collect::<Vec<_>>().join(", ");
+        format!("the memory of --gpu-type {name} is not known: add --gpu-memory MIB, or use one of {known}")
+    })
+}
+
+fn admitted(plan: &Plan, hardware: &Hardware) -> Report {
+    Report {
+        fits: true,
+        shards: Some(plan.shards()),
+        kv_cache_tokens: Some(plan.kv_cache_tokens()),
+        max_context_tokens: Some(plan.max_context_tokens()),
+        ranks: plan.memory().collect(),
+        reason: None,
+        message: plan.describe(hardware),
+        alternatives: plan.alternatives(hardware),
+    }
+}
+
+fn for_people(name: &str, model: &ModelConfig, report: &Report) -> String {
+    let verdict = if report.fits { "fits" } else { "does not fit" };
+    let billions = model.parameters() as f64 / 1e9;
+    let mut lines = vec![format!("{name} ({billions:.1}B parameters, {}) {verdict}.\n", model.dtype.name())];
+    if let Some(scale) = report.ranks.iter().map(|rank| rank.total().max(rank.budget)).max() {
+        let bars = report.ranks.iter().enumerate();
+        lines.extend(
+            bars.map(|(gpu, rank)| format!("GPU {gpu:<2} {} {} of {}", bar(rank, scale), rank.total(), rank.budget)),
+        );
+        lines.push(format!("       {LEGEND}\n"));
+    }
+    lines.push(report.message.replace(". ", ".\n"));
+    if !report.alternatives.is_empty() {
+        lines.push(format!("\nAlternatives{}:", if report.fits { ", for a larger KV cache" } else { "" }));
+        lines.extend(report.alternatives.iter().map(|alternative| format!("  {alternative}")));
+    }
+    lines.join("\n")
+}
+
+fn bar(rank: &RankMemory, scale: Bytes) -> String {
+    let cells = |bytes: Bytes| (bytes.0 as f64 / scale.0 as f64 * BAR_CELLS as f64).round() as usize;
+    let (mut bar, mut used) = (Vec::new(), Bytes(0));
+    for (bytes, shade) in [(rank.weights, '█'), (rank.kv_cache, '▓'), (rank.workspace, '▒'), (rank.reserve, '░')]
+    {
+        used = used + bytes;
+        bar.resize(cells(used), shade);
+    }
+    bar.resize(BAR_CELLS as usize, ' ');
+    bar.insert(cells(rank.budget), '│');
+    bar.into_iter().collect()
+}

@@ -1,0 +1,70 @@
+//! The HTTP interface: OpenAI's routes, and the probes.
+
+mod completions;
+mod error;
+mod generation;
+mod probes;
+mod reply;
+mod request;
+
+use std::sync::{Arc, OnceLock};
+
+use axum::Router;
+use axum::extract::DefaultBodyLimit;
+use axum::http::{Method, StatusCode, Uri};
+use axum::routing::{get, post};
+use shardwright_planner::Plan;
+
+use self::error::ApiError;
+use crate::engine::Engine;
+use crate::status::{Phase, Status};
+use crate::text::Text;
+
+/// Room for a prompt of a million tokens.
+const MAX_BODY_BYTES: usize = 8 << 20;
+
+pub struct Server {
+    pub status: Arc<Status>,
+    /// Set when the warmup has passed.
+    pub service: OnceLock<Service>,
+    model_names: Vec<String>,
+    started: i64,
+}
+
+pub struct Service {
+    pub engine: Engine,
+    pub text: Arc<Text>,
+    pub plan: Arc<Plan>,
+    pub info: serde_json::Value,
+}
+
+impl Server {
+    /// The first name is the one that replies carry when a request gives none.
+    pub fn new(model_names: Vec<String>) -> Self {
+        Self { status: Arc::default(), service: OnceLock::new(), model_names, started: chrono::Utc::now().timestamp() }
+    }
+
+    fn ready_service(&self) -> Result<&Service, ApiError> {
+        let phase = self.status.report().phase;
+        let unready = || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, format!("the server is {}", phase.words()));
+        self.service.get().filter(|_| phase == Phase::Ready).ok_or_else(unready)
+    }
+}
+
+pub fn routes(server: Arc<Server>) -> Router {
+    let refuse = |status| {
+        move |method: Method, uri: Uri| async move { ApiError::new(status, format!("there is no {method} {}", uri.path())) }
+    };
+    Router::new()
+        .route("/v1/completions", post(completions::text))
+        .route("/v1/chat/completions", post(completions::chat))
+        .route("/v1/models", get(probes::models))
+        .route("/readyz", get(probes::ready))
+        .route("/livez", get(probes::live))
+        .route("/info", get(probes::info))
+        .route("/metrics", get(probes::metrics))
+        .fallback(refuse(StatusCode::NOT_FOUND))
+        .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .with_state(server)
+}

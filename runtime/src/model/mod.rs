@@ -1,0 +1,8 @@
+//! A model's files: where they come from, and the weights in them.
+
+mod checkpoint;
+mod source;
+mod weight_file;
+
+pub use checkpoint::Checkpoint;
+pub use source::Source;

@@ -1,0 +1,55 @@
+//! One safetensors file. It is read by position, not mapped, so a rank never holds another's slices.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use safetensors::tensor::Metadata;
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+const LFS_POINTER_START: &[u8; 8] = b"version ";
+
+pub struct WeightFile {
+    pub name: String,
+    pub header: Metadata,
+    file: File,
+    data_start: u64,
+}
+
+impl WeightFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::parse(path).with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    fn parse(path: &Path) -> Result<Self> {
+        let file = File::open(path)?;
+        let size = file.metadata()?.len();
+        let holds = |needed: u64| {
+            ensure!(size >= needed, "it is truncated: it has {size} bytes, and needs {needed}");
+            Ok(())
+        };
+        let mut prefix = [0; 8];
+        holds(8)?;
+        file.read_exact_at(&mut prefix, 0)?;
+        ensure!(&prefix != LFS_POINTER_START, "it is a Git LFS pointer, not the weights; run `git lfs pull`");
+        let header_bytes = u64::from_le_bytes(prefix);
+        ensure!(header_bytes <= MAX_HEADER_BYTES, "it is not a safetensors file");
+
+        let data_start = 8 + header_bytes;
+        holds(data_start)?;
+        let mut header = vec![0; header_bytes as usize];
+        file.read_exact_at(&mut header, 8)?;
+        let header: Metadata = serde_json::from_slice(&header).context("its safetensors header is damaged")?;
+        let end = data_start.saturating_add(header.data_len() as u64);
+        holds(end)?;
+        ensure!(size == end, "it has {} bytes more than its header describes", size - end);
+        Ok(Self { name: path.file_name().unwrap_or_default().display().to_string(), header, file, data_start })
+    }
+
+    /// `offset` counts from the start of the tensors' data.
+    pub fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.file.read_exact_at(buffer, self.data_start + offset).with_context(|| format!("cannot read {}", self.name))
+    }
+}

@@ -1,0 +1,145 @@
+//! The ranks of one replica: a thread each, all given the same work.
+
+mod forward;
+mod rank;
+mod step;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use shardwright_kernels::{Peers, SampleRequest, SampleResult};
+use shardwright_planner::Plan;
+
+pub use self::rank::{Backend, Rank};
+pub use self::step::Step;
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+
+type Job = Box<dyn FnOnce(&mut Option<Rank>) + Send>;
+
+pub struct Replica {
+    /// Each rank's name in messages, and its queue.
+    ranks: Vec<(String, mpsc::Sender<Job>)>,
+    pulse: Pulse,
+    stall_timeout: Duration,
+}
+
+/// Counts progress, so that slow work can be told from a hang.
+#[derive(Clone, Default)]
+pub struct Pulse(Arc<AtomicU64>);
+
+impl Pulse {
+    pub fn beat(&self) {
+        self.0.fetch_add(1, Relaxed);
+    }
+}
+
+impl Replica {
+    /// Starts a thread for each of `names`, and has `open` make its device there.
+    pub fn start(
+        plan: &Plan,
+        names: Vec<String>,
+        stall_timeout: Duration,
+        open: impl Fn(usize, Peers) -> Result<Backend> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let spawn = |(index, name)| {
+            let (queue, jobs) = mpsc::channel::<Job>();
+            std::thread::Builder::new().name(format!("rank-{index}")).spawn(move || {
+                let mut rank = None;
+                jobs.into_iter().for_each(|job| job(&mut rank));
+            })?;
+            Ok((name, queue))
+        };
+        let ranks = names.into_iter().enumerate().map(spawn).collect::<Result<_>>()?;
+        let replica = Self { ranks, pulse: Pulse::default(), stall_timeout };
+
+        let (open, plan) = (Arc::new(open), Arc::new(plan.clone()));
+        replica.dispatch(Peers::group(replica.ranks.len()).into_iter().enumerate().map(|(index, peers)| {
+            let (open, plan, pulse) = (open.clone(), plan.clone(), replica.pulse.clone());
+            move |slot: &mut Option<Rank>| {
+                *slot = Some(Rank { index, backend: open(index, peers)?, plan, pulse });
+                Ok(())
+            }
+        }))?;
+        Ok(replica)
+    }
+
+    /// Runs `work` on all ranks at once. After an error, the replica is of no more use.
+    pub fn each<T: Send + 'static>(
+        &self,
+        work: impl Fn(&mut Rank) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Vec<T>> {
+        let work = Arc::new(work);
+        self.dispatch(self.ranks.iter().map(|_| {
+            let work = work.clone();
+            move |slot: &mut Option<Rank>| work(slot.as_mut().context("it never started")?)
+        }))
+    }
+
+    /// Runs the model over `step`, and makes a first draw for each sampled row.
+    pub fn forward(&self, step: Step) -> Result<Vec<SampleResult>> {
+        let requests = step.draws.clone();
+        Ok(merge(self.each(move |rank| rank.forward(&step))?, &requests))
+    }
+
+    /// Draws again from the logits of the last step.
+    pub fn draw(&self, requests: &[SampleRequest]) -> Result<Vec<SampleResult>> {
+        let shared = requests.to_vec();
+        Ok(merge(self.each(move |rank| rank.draw(&shared))?, requests))
+    }
+
+    pub fn name(&self, rank: usize) -> &str {
+        &self.ranks[rank].0
+    }
+
+    fn dispatch<T: Send + 'static>(
+        &self,
+        jobs: impl Iterator<Item = impl FnOnce(&mut Option<Rank>) -> Result<T> + Send + 'static>,
+    ) -> Result<Vec<T>> {
+        let (reply, replies) = mpsc::channel();
+        for (index, (job, (name, queue))) in jobs.zip(&self.ranks).enumerate() {
+            let reply = reply.clone();
+            queue
+                .send(Box::new(move |slot| drop(reply.send((index, job(slot))))))
+                .map_err(|_| anyhow!("{name} has crashed"))?;
+        }
+        drop(reply);
+
+        let mut results: Vec<Option<T>> = self.ranks.iter().map(|_| None).collect();
+        let mut last_progress = (self.pulse.0.load(Relaxed), Instant::now());
+        while results.iter().any(Option::is_none) {
+            let silent = || {
+                let names = self.ranks.iter().zip(&results).filter(|(_, result)| result.is_none());
+                names.map(|((name, _), _)| name.as_str()).collect::<Vec<_>>().join(", ")
+            };
+            let beats = self.pulse.0.load(Relaxed);
+            if beats != last_progress.0 {
+                last_progress = (beats, Instant::now());
+            } else if last_progress.1.elapsed() > self.stall_timeout {
+                bail!("{} hung: timed out after {} s without progress", silent(), self.stall_timeout.as_secs());
+            }
+            match replies.recv_timeout(WATCH_INTERVAL) {
+                // The first error is the cause. The other ranks may be waiting for this one, so they are not waited for.
+                Ok((index, result)) => results[index] = Some(result.with_context(|| self.name(index).to_owned())?),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => bail!("{} crashed", silent()),
+            }
+        }
+        Ok(results.into_iter().flatten().collect())
+    }
+}
+
+/// Joins the ranks' results, each over its own part of the vocabulary.
+fn merge(by_rank: Vec<Vec<SampleResult>>, requests: &[SampleRequest]) -> Vec<SampleResult> {
+    let join = |low: Vec<SampleResult>, high: Vec<SampleResult>| {
+        low.into_iter()
+            .zip(high)
+            .zip(requests)
+            .map(|((low, high), request)| low.merge(high, request.temperature))
+            .collect()
+    };
+    by_rank.into_iter().reduce(join).unwrap_or_default()
+}

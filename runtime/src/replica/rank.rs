@@ -1,0 +1,76 @@
+//! One rank: its device, and filling its arena.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use shardwright_kernels::cpu::Cpu;
+use shardwright_kernels::cuda::Cuda;
+use shardwright_kernels::{Device, Element, Op, Tensor};
+use shardwright_planner::Plan;
+
+use super::Pulse;
+use crate::model::Checkpoint;
+
+pub enum Backend {
+    Cpu(Cpu),
+    Cuda(Cuda),
+}
+
+impl Backend {
+    pub fn device(&mut self) -> &mut dyn Device {
+        match self {
+            Self::Cpu(cpu) => cpu,
+            Self::Cuda(cuda) => cuda,
+        }
+    }
+
+    pub fn cuda(&mut self) -> Option<&mut Cuda> {
+        match self {
+            Self::Cpu(_) => None,
+            Self::Cuda(cuda) => Some(cuda),
+        }
+    }
+}
+
+pub struct Rank {
+    pub index: usize,
+    pub backend: Backend,
+    pub plan: Arc<Plan>,
+    pub(super) pulse: Pulse,
+}
+
+impl Rank {
+    /// Takes the arena that `plan` lays out, in place of any other. The weights start as zeros.
+    pub fn adopt(&mut self, plan: Arc<Plan>) -> Result<()> {
+        let (model, layout) = (plan.model(), &plan.ranks()[self.index]);
+        let device = self.backend.device();
+        device.allocate(layout.arena_bytes())?;
+        device.write(
+            layout.workspace.frequencies.offset,
+            &Element::F32.encode(&model.rope.frequencies(model.head_dim)),
+        )?;
+        if let Some(cuda) = self.backend.cuda() {
+            cuda.lend_to_blas(layout.workspace.blas)?;
+        }
+        self.plan = plan;
+        Ok(())
+    }
+
+    /// Reads this rank's slices, and no others. `loaded` is told the size of each chunk.
+    pub fn load(&mut self, checkpoint: &Checkpoint, loaded: impl Fn(u64)) -> Result<()> {
+        let (weights, device) = (&self.plan.ranks()[self.index].weights, self.backend.device());
+        for slice in weights.slices() {
+            checkpoint.read(&slice, |offset, chunk| {
+                device.write(offset, chunk)?;
+                self.pulse.beat();
+                loaded(chunk.len() as u64);
+                Ok(())
+            })?;
+        }
+        for matrix in weights.matrices() {
+            device.run(Op::Pack(Tensor::weights(matrix, device.dtype())?))?;
+            self.pulse.beat();
+        }
+        Ok(())
+    }
+}

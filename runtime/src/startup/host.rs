@@ -1,0 +1,157 @@
+//! What this machine offers, and starting the ranks on it.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use shardwright_kernels::Error;
+use shardwright_kernels::cpu::Cpu;
+use shardwright_kernels::cuda::{self, Cuda, GpuInfo, Library, NcclId};
+use shardwright_planner::{Bytes, Gpu, GpuNode, Hardware, ModelConfig, Plan, Refusal, plan};
+
+use super::gpu_memory::Baseline;
+use crate::cli::{CollectiveChoice, DeviceChoice, ServeArgs};
+use crate::replica::{Backend, Replica};
+
+pub struct Host {
+    /// One for each rank; none on the CPU.
+    gpus: Vec<GpuInfo>,
+    threads: usize,
+    uses_nccl: bool,
+    shards: usize,
+    stall_timeout: Duration,
+}
+
+impl Host {
+    pub fn find_and_plan(arguments: &ServeArgs, model: &ModelConfig) -> Result<(Self, Plan)> {
+        let mut gpus = find_gpus(arguments.device)?;
+        gpus.truncate(arguments.sizing.shards.map_or(usize::MAX, |shards| shards.max(1) as usize));
+        let plan = plan(model, &arguments.sizing.request(), &hardware(&gpus)).map_err(explain)?;
+        let shards = plan.shards() as usize;
+        gpus.truncate(shards);
+
+        if gpus.is_empty() {
+            ensure!(arguments.collective != CollectiveChoice::Nccl, "--collective nccl needs --device cuda");
+            arguments.sizing.memory_fraction.inspect(|_| tracing::warn!("--memory-fraction has no effect on the CPU"));
+            check_host_memory(&plan)?;
+        } else {
+            arguments.threads.inspect(|_| tracing::warn!("--threads has no effect on GPUs"));
+            [Library::Nvrtc, Library::Cublas].into_iter().try_for_each(Library::probe)?;
+            Baseline::read(&gpus, &plan)?;
+        }
+        let host = Self {
+            uses_nccl: gpus.len() > 1 && choose_nccl(arguments.collective)?,
+            gpus,
+            threads: arguments.threads.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get),
+            shards,
+            stall_timeout: Duration::from_secs(arguments.stall_timeout.get().into()),
+        };
+        Ok((host, plan))
+    }
+
+    pub fn gpus(&self) -> &[GpuInfo] {
+        &self.gpus
+    }
+
+    pub fn hardware(&self) -> Hardware {
+        hardware(&self.gpus)
+    }
+
+    pub fn device_name(&self) -> &'static str {
+        if self.gpus.is_empty() { "cpu" } else { "cuda" }
+    }
+
+    pub fn collective_name(&self) -> Option<&'static str> {
+        (self.shards > 1).then_some(if self.uses_nccl { "nccl" } else { "copy" })
+    }
+
+    pub fn start_ranks(&self, plan: &Plan) -> Result<Replica> {
+        let (gpus, threads, shards, dtype) = (self.gpus.clone(), self.threads, self.shards, plan.model().dtype);
+        let name = |rank: usize| {
+            gpus.get(rank).map_or_else(|| format!("rank {rank}"), |gpu| format!("rank {rank} ({})", gpu.uuid))
+        };
+        Replica::start(plan, (0..shards).map(name).collect(), self.stall_timeout, move |rank, peers| {
+            if let Some(gpu) = gpus.get(rank) {
+                return Ok(Backend::Cuda(Cuda::new(gpu, dtype, peers)?));
+            }
+            let threads = (threads.saturating_add(rank) / shards).max(1);
+            let cpu = Cpu::new(dtype, threads, peers)?;
+            tracing::info!("rank {rank}: {} kernels, threads: {threads}", cpu.instructions());
+            Ok(Backend::Cpu(cpu))
+        })
+    }
+
+    pub fn connect(&self, replica: &Replica) -> Result<()> {
+        if self.uses_nccl {
+            let id = NcclId::new()?;
+            replica.each(move |rank| Ok(rank.backend.cuda().map(|cuda| cuda.join(id)).transpose()?))?;
+        }
+        Ok(())
+    }
+}
+
+fn find_gpus(choice: DeviceChoice) -> Result<Vec<GpuInfo>> {
+    if choice == DeviceChoice::Cpu {
+        return Ok(Vec::new());
+    }
+    match cuda::gpus() {
+        // A driver that is there but broken is an error even here.
+        Err(absent @ (Error::MissingLibrary { .. } | Error::NoGpu)) if choice == DeviceChoice::Auto => {
+            tracing::info!("using the CPU, as there is no GPU ({absent})");
+            Ok(Vec::new())
+        }
+        found => found.context("cannot use CUDA"),
+    }
+}
+
+/// Unlike GPUs are planned as so many of the weakest.
+fn hardware(gpus: &[GpuInfo]) -> Hardware {
+    let Some(smallest) = gpus.iter().min_by_key(|gpu| gpu.memory) else { return Hardware::Cpu };
+    let compute = gpus.iter().map(|gpu| gpu.compute).min();
+    Hardware::Gpus(GpuNode {
+        gpu: Gpu { product: smallest.name.clone(), memory: smallest.memory, compute },
+        count: gpus.len() as u32,
+    })
+}
+
+/// An operator plans by a GPU's name, so say when this one has less than its name promises.
+fn explain(refusal: Refusal) -> anyhow::Error {
+    let Refusal::DoesNotFit(rejection) = &refusal else { return refusal.into() };
+    let found = &rejection.node.gpu;
+    let context = match Gpu::known(&found.product).filter(|usual| usual.memory > found.memory) {
+        Some(usual) => format!("the GPU is smaller than planned: CUDA sees {}, not {}", found.memory, usual.memory),
+        None => "the model does not fit in GPU memory".to_owned(),
+    };
+    anyhow::Error::new(refusal).context(context)
+}
+
+fn choose_nccl(choice: CollectiveChoice) -> Result<bool> {
+    if choice == CollectiveChoice::Copy {
+        return Ok(false);
+    }
+    match Library::Nccl.probe() {
+        Err(absent) if choice == CollectiveChoice::Auto => {
+            tracing::warn!("using the slower copy collective ({absent})");
+            Ok(false)
+        }
+        probed => Ok(probed.map(|()| true)?),
+    }
+}
+
+/// Better a message now than the kernel's out-of-memory killer later.
+fn check_host_memory(plan: &Plan) -> Result<()> {
+    let number = |path: &str, unit: u64| {
+        let text = std::fs::read_to_string(path).ok()?;
+        text.split_whitespace().find_map(|word| word.parse().ok()).map(|count| Bytes(count) * unit)
+    };
+    let limits =
+        [("/proc/meminfo", 1024), ("/sys/fs/cgroup/memory.max", 1), ("/sys/fs/cgroup/memory/memory.limit_in_bytes", 1)];
+    let Some(limit) = limits.into_iter().filter_map(|(path, unit)| number(path, unit)).min() else { return Ok(()) };
+    // A cgroup rounds its limit down to whole pages.
+    ensure!(
+        plan.host_memory() <= limit + Bytes::mib(1),
+        "the model needs {} of memory on the CPU, and this process may use {limit}; a lower --max-context needs less",
+        plan.host_memory()
+    );
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! From a model's name to an engine that has proved itself.
+
+mod gpu_memory;
+mod host;
+mod warmup;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use anyhow::{Context, Result};
+use serde_json::json;
+use shardwright_planner::{ModelConfig, Plan};
+
+use self::gpu_memory::{Baseline, GpuUse};
+use self::host::Host;
+use crate::cli::ServeArgs;
+use crate::engine::{Engine, Failure};
+use crate::http::Service;
+use crate::model::{Checkpoint, Source};
+use crate::replica::Replica;
+use crate::status::{Phase, Status};
+use crate::text::Text;
+
+/// All that can be refused cheaply is refused before the weights are downloaded.
+pub async fn start(arguments: Arc<ServeArgs>, status: Arc<Status>) -> Result<(Service, Failure)> {
+    let source = Source::open(&arguments.model, arguments.sizing.revision.as_deref(), status.clone()).await?;
+    let model = ModelConfig::parse(&source.config().await?)?;
+    let (host, plan) = {
+        let arguments = arguments.clone();
+        off_the_runtime(move || Host::find_and_plan(&arguments, &model)).await?
+    };
+    let weight_names = source.weight_names().await?;
+
+    status.enter(Phase::Downloading);
+    let text = Text::load(&source).await?;
+    let mut paths = Vec::new();
+    for name in &weight_names {
+        paths.push(source.require(name).await?);
+    }
+
+    let commit = source.commit().map(str::to_owned);
+    off_the_runtime(move || {
+        let checkpoint = Checkpoint::open(&paths, &plan)?;
+        let Proven { replica, plan, gpus, warmup } = prove(&host, plan, checkpoint, &status)?;
+        let summary = plan.describe(&host.hardware());
+        tracing::info!("{summary}");
+        let info = json!({
+            "version": env!("CARGO_PKG_VERSION"),
+            "model": arguments.model,
+            "commit": commit,
+            "device": host.device_name(),
+            "collective": host.collective_name(),
+            "plan": {
+                "shards": plan.shards(),
+                "dtype": plan.model().dtype.name(),
+                "kvCacheTokens": plan.kv_cache_tokens(),
+                "maxContextTokens": plan.max_context_tokens(),
+                "maxBatchTokens": plan.max_batch_tokens(),
+                "maxBatchSequences": plan.max_batch_sequences(),
+                "hostMemoryBytes": plan.host_memory(),
+                "ranks": plan.memory().collect::<Vec<_>>(),
+                "message": summary,
+            },
+            "gpus": gpus,
+            "warmup": warmup,
+        });
+        let (engine, failure) = Engine::start(replica, &plan, text.end_tokens.clone(), arguments.max_queued_requests)?;
+        Ok((Service { engine, text: Arc::new(text), plan, info }, failure))
+    })
+    .await
+}
+
+struct Proven {
+    replica: Replica,
+    plan: Arc<Plan>,
+    gpus: Vec<GpuUse>,
+    warmup: warmup::Report,
+}
+
+/// The arena is taken only once the libraries have taken all that they will, and that has been measured.
+fn prove(host: &Host, plan: Plan, checkpoint: Checkpoint, status: &Arc<Status>) -> Result<Proven> {
+    status.enter(Phase::Checking);
+    let mut warmup = warmup::Report::default();
+    let baseline = Baseline::read(host.gpus(), &plan)?;
+    let replica = host.start_ranks(&plan).context("cannot start the ranks")?;
+    warmup.check("kernels", || warmup::kernels_match_the_cpu(&replica))?;
+
+    let rehearsal = Arc::new(plan.rehearsal());
+    adopt(&replica, &rehearsal)?;
+    host.connect(&replica).context("cannot connect the ranks; --collective copy works without NCCL")?;
+    warmup.check("all-reduce", || warmup::ranks_sum_known_data(&replica))?;
+    if !host.gpus().is_empty() {
+        warmup::rehearse_every_shape(&replica, &rehearsal).context("the rehearsal of the libraries failed")?;
+    }
+    let plan = Arc::new(baseline.refit(&replica, plan)?);
+    adopt(&replica, &plan)?;
+
+    status.enter(Phase::Loading);
+    load(&replica, &plan, checkpoint, status.clone())?;
+
+    status.enter(Phase::WarmingUp);
+    let outputs = warmup.check("largest step", || warmup::run_the_largest_steps(&replica, &plan))?;
+    warmup.check("outputs", || warmup::outputs_are_sound(&replica, &outputs))?;
+    let gpus = warmup.check("memory", || baseline.within_fraction(&replica, &plan))?;
+    Ok(Proven { replica, plan, gpus, warmup })
+}
+
+fn adopt(replica: &Replica, plan: &Arc<Plan>) -> Result<()> {
+    let plan = plan.clone();
+    replica.each(move |rank| rank.adopt(plan.clone())).map(drop).context("cannot take the planned memory")
+}
+
+fn load(replica: &Replica, plan: &Plan, checkpoint: Checkpoint, status: Arc<Status>) -> Result<()> {
+    let slices = plan.ranks().iter().flat_map(|rank| rank.weights.matrices());
+    let (total, done) = (slices.map(|matrix| matrix.region.bytes).sum(), AtomicU64::new(0));
+    let loaded = move |bytes| status.advance("weights", done.fetch_add(bytes, Relaxed) + bytes, Some(total));
+    replica.each(move |rank| rank.load(&checkpoint, &loaded)).map(drop).context("cannot load the weights")
+}
+
+/// Keeps the probes and the signals answered while `work` blocks.
+async fn off_the_runtime<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}

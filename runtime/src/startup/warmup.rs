@@ -1,0 +1,139 @@
+//! The checks that stand between starting and being ready.
+
+use std::hash::{DefaultHasher, Hasher};
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Serialize;
+use shardwright_kernels::check::{Heads, against_cpu};
+use shardwright_kernels::{Element, SampleRequest, SampleResult, Tensor};
+use shardwright_planner::{BLOCK_TOKENS, Plan};
+
+use crate::replica::{Rank, Replica, Step};
+
+/// The checks that have passed, in order.
+#[derive(Default, Serialize)]
+pub struct Report(Vec<Passed>);
+
+#[derive(Serialize)]
+struct Passed {
+    check: &'static str,
+    seconds: f64,
+}
+
+impl Report {
+    pub fn check<T>(&mut self, check: &'static str, run: impl FnOnce() -> Result<T>) -> Result<T> {
+        let start = Instant::now();
+        let outcome = run().with_context(|| format!("the warmup failed its {check} check"))?;
+        let seconds = start.elapsed().as_secs_f64();
+        tracing::info!("the warmup passed its {check} check in {seconds:.3} s");
+        self.0.push(Passed { check, seconds });
+        Ok(outcome)
+    }
+}
+
+pub fn kernels_match_the_cpu(replica: &Replica) -> Result<()> {
+    let check = |rank: &mut Rank| {
+        let shard = &rank.plan.ranks()[rank.index].shard;
+        let (heads, kv_heads) = (shard.heads.clone().count(), shard.kv_heads.clone().count());
+        let heads =
+            Heads { kv_heads: kv_heads.min(2), group: heads / kv_heads, head_dim: rank.plan.model().head_dim as usize };
+        Ok(against_cpu(rank.backend.device(), heads, 1)?)
+    };
+    replica.each(check).map(drop)
+}
+
+/// At the sizes of the smallest step and the largest, since NCCL takes a different route for each.
+pub fn ranks_sum_known_data(replica: &Replica) -> Result<()> {
+    let check = |rank: &mut Rank| {
+        let (plan, device) = (&rank.plan, rank.backend.device());
+        let (workspace, ranks) = (&plan.ranks()[rank.index].workspace, plan.ranks().len());
+        // Small whole numbers, whose sum is exact in any order.
+        let known = |count: usize, factor: usize| -> Vec<f32> {
+            let period: Vec<f32> = (1..=251).map(|value| (value * factor) as f32).collect();
+            let mut values = period.repeat(count.div_ceil(period.len()));
+            values.truncate(count);
+            values
+        };
+        let mut fault = None;
+        for tokens in [1, plan.max_batch_tokens() as usize] {
+            let values = Tensor::new(workspace.partial, tokens, plan.model().hidden as usize, Element::F32)?;
+            device.write(values.offset, bytemuck::cast_slice(&known(values.count(), rank.index + 1)))?;
+            device.all_reduce(values, workspace.exchange)?;
+            let expected = known(values.count(), ranks * (ranks + 1) / 2);
+            fault =
+                fault.or(device.read_floats(values)?.into_iter().zip(expected).find(|(got, expected)| got != expected));
+        }
+        fault.map_or(Ok(()), |(got, expected)| bail!("the sum over the ranks is {got} where it should be {expected}"))
+    };
+    replica.each(check).map(drop)
+}
+
+/// cuBLAS and NCCL load code and take memory for each new shape, which must happen before measuring.
+pub fn rehearse_every_shape(replica: &Replica, plan: &Plan) -> Result<()> {
+    let doubling = std::iter::successors(Some(1), |tokens| Some(tokens * 2));
+    let mut sizes = doubling.take_while(|tokens| *tokens < plan.max_batch_tokens()).chain([plan.max_batch_tokens()]);
+    sizes.try_for_each(|tokens| replica.forward(widest_step(plan, tokens)).map(drop))
+}
+
+pub struct Outputs {
+    draws: Vec<SampleResult>,
+    /// A hash of each rank's hidden state.
+    hidden: Vec<u64>,
+}
+
+pub fn run_the_largest_steps(replica: &Replica, plan: &Plan) -> Result<Vec<Outputs>> {
+    let run = |step: Step| {
+        let tokens = step.tokens.len();
+        Ok(Outputs {
+            draws: replica.forward(step)?,
+            hidden: replica.each(move |rank| hash_hidden_state(rank, tokens))?,
+        })
+    };
+    [widest_step(plan, plan.max_batch_tokens()), deepest_step(plan)].into_iter().map(run).collect()
+}
+
+pub fn outputs_are_sound(replica: &Replica, outputs: &[Outputs]) -> Result<()> {
+    for Outputs { draws, hidden } in outputs {
+        ensure!(draws.iter().all(SampleResult::is_finite), "the logits are NaN or infinite: the weights overflow");
+        if let Some(rank) = hidden.iter().position(|hash| *hash != hidden[0]) {
+            bail!("{} and {} ended with different hidden states", replica.name(0), replica.name(rank));
+        }
+    }
+    Ok(())
+}
+
+fn hash_hidden_state(rank: &mut Rank, tokens: usize) -> Result<u64> {
+    let mut bytes = vec![0; tokens * rank.plan.model().hidden as usize * size_of::<f32>()];
+    rank.backend.device().read(rank.plan.ranks()[rank.index].workspace.residual.offset, &mut bytes)?;
+    let mut hasher = DefaultHasher::new();
+    hasher.write(&bytes);
+    Ok(hasher.finish())
+}
+
+/// Up to `tokens` tokens over as many sequences as a step can have, in the last blocks of the cache.
+fn widest_step(plan: &Plan, tokens: u64) -> Step {
+    let sequences = tokens.min(plan.max_batch_sequences()).min(plan.kv_blocks());
+    let longest = plan.max_context_tokens().min(plan.kv_blocks() / sequences * BLOCK_TOKENS);
+    let (mut step, mut blocks) = (Step::default(), (0..plan.kv_blocks() as u32).rev());
+    let mut random = fastrand::Rng::with_seed(tokens);
+    for index in 0..sequences {
+        let length = longest.min((tokens + index) / sequences);
+        let prompt: Vec<u32> = (0..length).map(|_| random.u32(..plan.model().vocab as u32)).collect();
+        let table: Vec<u32> = blocks.by_ref().take(length.div_ceil(BLOCK_TOKENS) as usize).collect();
+        step.push(&prompt, 0, &table, Some(greedy()));
+    }
+    step
+}
+
+/// One token at the very end of the context. Its whole past is one block, over and over, so nothing needs prefilling.
+fn deepest_step(plan: &Plan) -> Step {
+    let (context, mut step) = (plan.max_context_tokens(), Step::default());
+    let table = vec![plan.kv_blocks() as u32 - 1; context.div_ceil(BLOCK_TOKENS) as usize];
+    step.push(&[0], context as usize - 1, &table, Some(greedy()));
+    step
+}
+
+fn greedy() -> SampleRequest {
+    SampleRequest::new(0, 0.0, f32::NEG_INFINITY)
+}

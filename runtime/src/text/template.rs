@@ -1,0 +1,99 @@
+//! Chat templates, rendered as transformers renders them.
+
+use std::fmt::Write;
+
+use anyhow::{Context, Result, anyhow};
+use minijinja::value::Kwargs;
+use minijinja::{Environment, Error, ErrorKind, context};
+use serde_json::Value;
+
+const NAME: &str = "chat";
+
+pub struct ChatTemplate(Environment<'static>);
+
+impl ChatTemplate {
+    pub fn new(source: &str, special_tokens: &[(&'static str, Option<&str>)]) -> Result<Self> {
+        let mut jinja = Environment::new();
+        jinja.set_trim_blocks(true);
+        jinja.set_lstrip_blocks(true);
+        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        jinja.add_function("raise_exception", |message: String| Err::<String, _>(refusal(message)));
+        jinja.add_function("strftime_now", strftime_now);
+        jinja.add_filter("tojson", to_json);
+        for (name, token) in special_tokens.iter().filter_map(|(name, token)| Some((*name, (*token)?))) {
+            jinja.add_global(name, token);
+        }
+        // These tags only mark the assistant's turns for training. Jinja reads any line ending as a newline.
+        let source = source.replace("\r\n", "\n").replace(" endgeneration ", " endwith ");
+        let source = source.replace("{% generation ", "{% with ").replace("{%- generation ", "{%- with ");
+        jinja.add_template_owned(NAME, source).context("the chat template is not valid")?;
+        Ok(Self(jinja))
+    }
+
+    pub fn render(&self, messages: &[Value]) -> Result<String> {
+        let variables = context! { messages, add_generation_prompt => true, tools => (), documents => () };
+        self.0
+            .get_template(NAME)?
+            .render(variables)
+            .map_err(|error| anyhow!("the chat template refuses these messages: {error}"))
+    }
+}
+
+fn refusal(message: String) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message)
+}
+
+fn strftime_now(format: &str) -> Result<String, Error> {
+    let mut text = String::new();
+    write!(text, "{}", chrono::Local::now().format(format))
+        .map_err(|_| refusal(format!("bad time format {format}")))?;
+    Ok(text)
+}
+
+/// Python's `json.dumps`. Jinja's own filter escapes HTML, and leaves out the spaces.
+fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
+    let indent: Option<usize> = options.get("indent")?;
+    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
+        return Err(refusal("tojson(ensure_ascii=true) is not supported".into()));
+    }
+    options.assert_all_used()?;
+    // Strings escape their newlines, so each line of the pretty form is one item at a known depth.
+    let pretty = serde_json::to_string_pretty(&value).map_err(|error| refusal(error.to_string()))?;
+    let lines = pretty.lines().map(|line| (line.trim_start(), (line.len() - line.trim_start().len()) / 2));
+    Ok(match indent {
+        Some(width) => lines.map(|(item, depth)| " ".repeat(depth * width) + item).collect::<Vec<_>>().join("\n"),
+        None => lines.flat_map(|(item, _)| [item, if item.ends_with(',') { " " } else { "" }]).collect(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::ChatTemplate;
+
+    fn render(source: &str) -> Result<String, String> {
+        let template = ChatTemplate::new(source, &[("bos_token", Some("<s>")), ("eos_token", None)]).unwrap();
+        template.render(&[json!({"role": "user", "content": " a<b,é "})]).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn templates_see_what_transformers_gives_them() {
+        let cases = [
+            ("{{ bos_token }}{{ eos_token }}{{ messages[0].content.strip() }}", "<s>a<b,é"),
+            ("  {% if add_generation_prompt and tools is none %}\r\nyes\r\n  {% endif %}\r\n", "yes\n"),
+            ("{{ messages | tojson }}", r#"[{"role": "user", "content": " a<b,é "}]"#),
+            ("{{ {'a': [1]} | tojson(indent=4) }}", "{\n    \"a\": [\n        1\n    ]\n}"),
+            ("{% generation %}x{% endgeneration %}", "x"),
+            ("{{ strftime_now('%Y') | length }}", "4"),
+        ];
+        for (source, expected) in cases {
+            assert_eq!(render(source).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn a_template_can_refuse_with_its_own_words() {
+        assert!(render("{{ raise_exception('roles must alternate') }}").unwrap_err().contains("roles must alternate"));
+    }
+}
