@@ -1,0 +1,85 @@
+//! The CPU back end gives what transformers gives.
+
+use serde_json::{Value, json};
+use shardwright_tests::checkpoint::{Dtype, TinyModel};
+use shardwright_tests::reference::{Agreement, cases};
+use shardwright_tests::server::serve;
+use shardwright_tests::smollm2;
+
+use crate::TOLERANCE;
+
+fn agreement(model: &TinyModel, flags: &str, reference: &str) -> Agreement {
+    let folder = model.in_folder();
+    Agreement::batched(&serve(folder.path(), flags).ready(), &cases(reference))
+}
+
+#[test]
+fn smollm2_matches_the_reference_at_one_two_and_three_shards_alone_and_in_a_batch() {
+    let cases = cases("smollm2-135m-instruct");
+    for shards in 1..=3 {
+        let server = serve(smollm2(), &format!("--device cpu --shards {shards}")).ready();
+        Agreement::alone(&server, &cases).assert_within(TOLERANCE, 100);
+        Agreement::batched(&server, &cases).assert_within(TOLERANCE, 100);
+    }
+}
+
+/// Past 8 shards, the KV heads are replicated.
+#[test]
+fn every_split_gives_the_same_output() {
+    for shards in [1, 2, 3, 5, 8, 11, 16] {
+        let flags = format!("--shards {shards} --max-batch-tokens 23");
+        agreement(&TinyModel::default(), &flags, "tiny").assert_within(TOLERANCE, 50);
+    }
+}
+
+#[test]
+fn every_storage_format_gives_the_same_output() {
+    for (dtype, declared) in [(Dtype::F16, "float16"), (Dtype::F32, "float32"), (Dtype::F16, "bfloat16")] {
+        let model = TinyModel { dtype, files: 3, ..TinyModel::default() }.with("torch_dtype", declared);
+        agreement(&model, "--shards 3", "tiny").assert_within(TOLERANCE, 50);
+    }
+}
+
+#[test]
+fn tied_embeddings_and_llama3_rope_match_the_reference() {
+    let mut model = TinyModel::llama3();
+    agreement(&model, "--shards 2", "tiny-llama3").assert_within(TOLERANCE, 50);
+
+    let embedding = model.tensors.remove("model.embed_tokens.weight").unwrap();
+    model.tensors.insert("lm_head.weight".into(), embedding);
+    agreement(&model, "", "tiny-llama3").assert_within(TOLERANCE, 50);
+}
+
+#[test]
+fn the_comparison_notices_a_broken_feature() {
+    let broken = [
+        (TinyModel::llama3().with("rope_scaling", Value::Null), "tiny-llama3"),
+        (TinyModel::default().with("rope_theta", 1200), "tiny"),
+        (TinyModel::default().with("rms_norm_eps", 0.01), "tiny"),
+        (TinyModel::default().with("tie_word_embeddings", true), "tiny"),
+    ];
+    for (model, reference) in broken {
+        let agreement = agreement(&model, "", reference);
+        assert!(agreement.worst_error > 2.0 * TOLERANCE, "{agreement:?} with {}", model.config);
+    }
+}
+
+#[test]
+fn a_seed_gives_the_same_sample_at_any_shard_count_and_under_preemption() {
+    let folder = TinyModel::default().with("torch_dtype", "float16").in_folder();
+    let request = |seed| json!({"prompt": "go", "seed": seed, "top_p": 0.8, "max_tokens": 240, "ignore_eos": true, "return_token_ids": true});
+    let server = serve(folder.path(), "").ready();
+    let alone: Vec<Value> = (0..12).map(|seed| server.complete(request(seed))["token_ids"].take()).collect();
+    assert!(alone[0] != alone[1] && server.metric("preemptions_total") == 0.0);
+
+    // The cache holds four of these twelve.
+    let streams: Vec<_> = (0..12).map(|seed| server.stream("/v1/completions", request(seed))).collect();
+    for (stream, expected) in streams.into_iter().zip(&alone) {
+        assert_eq!(&stream.map(|chunk| chunk["choices"][0]["token_ids"][0].clone()).collect::<Value>(), expected);
+    }
+    assert!(server.metric("preemptions_total") > 0.0);
+
+    // Sharding changes the order of sums, so a long sample may part ways at a near tie.
+    let sharded = serve(folder.path(), "--shards 3").ready().complete(request(0));
+    assert_eq!(sharded["token_ids"].as_array().unwrap()[..20], alone[0].as_array().unwrap()[..20]);
+}

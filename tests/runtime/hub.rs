@@ -1,0 +1,75 @@
+//! Serving by hub id.
+
+use std::net::TcpListener;
+use std::process::Command;
+
+use serde_json::json;
+use shardwright_hub_standin::StandIn;
+use shardwright_tests::binary;
+use shardwright_tests::checkpoint::TinyModel;
+use shardwright_tests::reference::{Agreement, cases};
+use shardwright_tests::server::serve;
+use tempfile::TempDir;
+
+use crate::{TOLERANCE, assert_mentions};
+
+const REPO: &str = "test/tiny";
+
+fn publish(model: TinyModel) -> (StandIn, String, TempDir) {
+    let (hub, folder) = (StandIn::start().unwrap(), model.in_folder());
+    let commit = hub.publish(REPO, folder.path()).unwrap();
+    (hub, commit, folder)
+}
+
+#[test]
+fn a_model_is_downloaded_with_progress_and_then_served_from_the_cache_alone() {
+    let ((mut hub, commit, _folder), cache) =
+        (publish(TinyModel { files: 2, ..TinyModel::default() }), TempDir::new().unwrap());
+    let endpoint = hub.endpoint();
+    let launch = |flags: &str| serve(REPO, flags).env("HF_ENDPOINT", &endpoint).env("HF_HOME", cache.path());
+    let first = launch("").ready();
+    assert_mentions(&first.log(), &["model-1.safetensors: ", "(100%)"]);
+    assert_eq!([&first.get("/info").1["commit"], &first.get("/v1/models").1["data"][0]["id"]], [commit.as_str(), REPO]);
+
+    hub.stop();
+    Agreement::batched(&launch(&format!("--revision {commit}")).ready(), &cases("tiny")).assert_within(TOLERANCE, 50);
+}
+
+#[test]
+fn a_gated_repo_needs_its_token() {
+    let (hub, _, _folder) = publish(TinyModel::default());
+    hub.gate(REPO, "hf_secret");
+    let launch = || serve(REPO, "").env("HF_ENDPOINT", hub.endpoint());
+    assert_mentions(&launch().refusal(), &[REPO, "gated", "token"]);
+    assert!(!launch().env("HF_TOKEN", "hf_secret").ready().log().contains("hf_secret"));
+}
+
+#[test]
+fn a_model_that_cannot_run_is_refused_before_its_weights_are_downloaded() {
+    let (hub, _, _folder) = publish(TinyModel::default());
+    let launch = serve(REPO, "--memory-fraction 0.01").on("1xA10G").env("HF_ENDPOINT", hub.endpoint());
+    assert_mentions(&launch.refusal(), &["does not fit", "memoryFraction 0.04"]);
+    assert!(!format!("{:?}", hub.requests()).contains("safetensors"));
+}
+
+#[test]
+fn the_port_opens_before_the_hub_answers_and_sigterm_is_obeyed_meanwhile() {
+    let silent_hub = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut server = serve(REPO, "").env("HF_ENDPOINT", format!("http://{}", silent_hub.local_addr().unwrap())).start();
+    assert_eq!((server.get("/livez").0, server.get("/readyz")), (200, (503, json!({"phase": "planning"}))));
+    assert_eq!(server.post("/v1/completions", json!({"prompt": "a"})).0, 503);
+    server.terminate();
+    assert_eq!(server.wait(), 0);
+}
+
+#[test]
+fn a_full_disk_is_named() {
+    let ((hub, _, _folder), cache) = (publish(TinyModel::default()), TempDir::new().unwrap());
+    let on_a_small_disk =
+        r#"mount -t tmpfs -o size=200k tmpfs "$HF_HUB_CACHE" && exec "$0" serve "$1" --port 0 --device cpu"#;
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--mount", "sh", "-c", on_a_small_disk]).arg(binary("shardwright")).arg(REPO);
+    let output = command.env("HF_ENDPOINT", hub.endpoint()).env("HF_HUB_CACHE", cache.path()).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert_mentions(&String::from_utf8_lossy(&output.stderr), &["error: ", "full", cache.path().to_str().unwrap()]);
+}

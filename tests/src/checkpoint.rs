@@ -1,0 +1,131 @@
+//! Small random Llama checkpoints.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use half::{bf16, f16};
+pub use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::{Map, Value, json};
+use tempfile::TempDir;
+
+use crate::tokenizer::{self, VOCAB};
+
+const HIDDEN: usize = 96;
+const INTERMEDIATE: usize = 200;
+const LAYERS: usize = 2;
+const HEADS: usize = 16;
+const KV_HEADS: usize = 8;
+const HEAD_DIM: usize = 16;
+
+/// The weights are large enough to make attention and the logits peaked, so that a wrong mask or
+/// RoPE changes the output. Every format holds them exactly, so one reference serves all.
+#[derive(Clone)]
+pub struct TinyModel {
+    pub config: Value,
+    pub tensors: BTreeMap<String, Tensor>,
+    pub dtype: Dtype,
+    /// With more than one, there is an index too.
+    pub files: usize,
+}
+
+#[derive(Clone)]
+pub struct Tensor {
+    pub shape: Vec<usize>,
+    pub values: Vec<f32>,
+}
+
+impl Default for TinyModel {
+    fn default() -> Self {
+        let mut random = fastrand::Rng::with_seed(7);
+        let mut tensors = BTreeMap::new();
+        let mut add = |name: &str, shape: &[usize], middle: f32, spread: f32| {
+            let value = |_| middle + spread * f32::from(random.i8(-32..=32)) / 32.0;
+            let values = (0..shape.iter().product()).map(value).collect();
+            tensors.insert(format!("{name}.weight"), Tensor { shape: shape.to_vec(), values });
+        };
+        add("model.embed_tokens", &[VOCAB, HIDDEN], 0.0, 0.5);
+        add("model.norm", &[HIDDEN], 1.0, 0.5);
+        add("lm_head", &[VOCAB, HIDDEN], 0.0, 0.5);
+        for layer in 0..LAYERS {
+            let name = |part| format!("model.layers.{layer}.{part}");
+            add(&name("input_layernorm"), &[HIDDEN], 1.0, 0.5);
+            add(&name("self_attn.q_proj"), &[HEADS * HEAD_DIM, HIDDEN], 0.0, 0.25);
+            add(&name("self_attn.k_proj"), &[KV_HEADS * HEAD_DIM, HIDDEN], 0.0, 0.25);
+            add(&name("self_attn.v_proj"), &[KV_HEADS * HEAD_DIM, HIDDEN], 0.0, 0.25);
+            add(&name("self_attn.o_proj"), &[HIDDEN, HEADS * HEAD_DIM], 0.0, 0.0625);
+            add(&name("post_attention_layernorm"), &[HIDDEN], 1.0, 0.5);
+            add(&name("mlp.gate_proj"), &[INTERMEDIATE, HIDDEN], 0.0, 0.25);
+            add(&name("mlp.up_proj"), &[INTERMEDIATE, HIDDEN], 0.0, 0.25);
+            add(&name("mlp.down_proj"), &[HIDDEN, INTERMEDIATE], 0.0, 0.0625);
+        }
+        let config = json!({
+            "architectures": ["LlamaForCausalLM"], "model_type": "llama", "torch_dtype": "bfloat16",
+            "hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE, "num_hidden_layers": LAYERS, "vocab_size": VOCAB,
+            "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "head_dim": HEAD_DIM,
+            "max_position_embeddings": 256, "rope_theta": 1000.0, "rms_norm_eps": 0.001, "eos_token_id": 2,
+        });
+        Self { config, tensors, dtype: Dtype::BF16, files: 1 }
+    }
+}
+
+impl TinyModel {
+    /// As Llama 3.2 is: tied embeddings, and llama3 RoPE.
+    pub fn llama3() -> Self {
+        let scaling = json!({
+            "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        });
+        let mut model = Self::default().with("tie_word_embeddings", true).with("rope_scaling", scaling);
+        model.tensors.remove("lm_head.weight");
+        model
+    }
+
+    /// Changes the config, and not the weights.
+    pub fn with(mut self, field: &str, value: impl Into<Value>) -> Self {
+        self.config[field] = value.into();
+        self
+    }
+
+    pub fn values(&mut self, tensor: &str) -> &mut [f32] {
+        &mut self.tensors.get_mut(tensor).unwrap().values
+    }
+
+    pub fn in_folder(&self) -> TempDir {
+        let folder = TempDir::new().unwrap();
+        self.write(folder.path());
+        folder
+    }
+
+    pub fn write(&self, folder: impl AsRef<Path>) {
+        let folder = folder.as_ref();
+        std::fs::create_dir_all(folder).unwrap();
+        let write = |name: &str, contents: &[u8]| std::fs::write(folder.join(name), contents).unwrap();
+        write("config.json", self.config.to_string().as_bytes());
+        write("tokenizer.json", tokenizer::tokenizer().to_string().as_bytes());
+        write("tokenizer_config.json", tokenizer::settings().to_string().as_bytes());
+
+        let mut weight_map = Map::new();
+        for index in 0..self.files {
+            let file =
+                if self.files == 1 { "model.safetensors".to_owned() } else { format!("model-{index}.safetensors") };
+            let own = self.tensors.iter().skip(index).step_by(self.files);
+            let encoded: Vec<_> = own.map(|(name, tensor)| (name, tensor, self.encode(&tensor.values))).collect();
+            let view = |tensor: &Tensor, bytes| TensorView::new(self.dtype, tensor.shape.clone(), bytes).unwrap();
+            let views = encoded.iter().map(|(name, tensor, bytes)| (name, view(tensor, bytes)));
+            write(&file, &safetensors::serialize(views, Some([("format".into(), "pt".into())].into())).unwrap());
+            weight_map.extend(encoded.iter().map(|(name, ..)| (name.to_string(), json!(file))));
+        }
+        if self.files > 1 {
+            write("model.safetensors.index.json", json!({"weight_map": weight_map}).to_string().as_bytes());
+        }
+    }
+
+    fn encode(&self, values: &[f32]) -> Vec<u8> {
+        match self.dtype {
+            Dtype::BF16 => values.iter().flat_map(|value| bf16::from_f32(*value).to_le_bytes()).collect(),
+            Dtype::F16 => values.iter().flat_map(|value| f16::from_f32(*value).to_le_bytes()).collect(),
+            _ => values.iter().flat_map(|value| value.to_le_bytes()).collect(),
+        }
+    }
+}

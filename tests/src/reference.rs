@@ -1,0 +1,103 @@
+//! Compares a server's output with that of transformers.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::server::Server;
+
+/// One greedy continuation in float32; see `tests/reference/README.md`.
+#[derive(Clone, Deserialize)]
+pub struct Case {
+    pub prompt: Option<String>,
+    pub messages: Option<Value>,
+    pub prompt_ids: Vec<u32>,
+    pub ids: Vec<u32>,
+    pub logprobs: Vec<f32>,
+    pub sure_tokens: usize,
+    pub sure_text: Option<String>,
+}
+
+pub fn cases(name: &str) -> Vec<Case> {
+    let lines = std::fs::read_to_string(format!("{}/reference/{name}.jsonl", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// How far the output is from the reference, over the tokens before its first near tie.
+#[derive(Debug, Default)]
+pub struct Agreement {
+    pub compared: usize,
+    pub wrong_tokens: usize,
+    pub worst_error: f32,
+}
+
+impl Agreement {
+    /// Asks for one case at a time.
+    pub fn alone(server: &Server, cases: &[Case]) -> Self {
+        cases.iter().map(|case| case.compare(server)).fold(Self::default(), Self::and)
+    }
+
+    /// Asks for all cases at once.
+    pub fn batched(server: &Server, cases: &[Case]) -> Self {
+        std::thread::scope(|scope| {
+            let clients: Vec<_> = cases.iter().map(|case| scope.spawn(|| case.compare(server))).collect();
+            clients.into_iter().map(|client| client.join().unwrap()).fold(Self::default(), Self::and)
+        })
+    }
+
+    #[track_caller]
+    pub fn assert_within(&self, tolerance: f32, least_tokens: usize) {
+        println!("{self:?}");
+        assert!(self.wrong_tokens == 0 && self.worst_error <= tolerance && self.compared >= least_tokens, "{self:?}");
+    }
+
+    fn and(self, other: Self) -> Self {
+        Self {
+            compared: self.compared + other.compared,
+            wrong_tokens: self.wrong_tokens + other.wrong_tokens,
+            worst_error: self.worst_error.max(other.worst_error),
+        }
+    }
+}
+
+impl Case {
+    /// The same case, cut to its first tokens.
+    pub fn first(&self, tokens: usize) -> Self {
+        Self { sure_tokens: self.sure_tokens.min(tokens), sure_text: None, ..self.clone() }
+    }
+
+    fn compare(&self, server: &Server) -> Agreement {
+        if self.sure_tokens == 0 {
+            return Agreement::default();
+        }
+        let mut request =
+            json!({"temperature": 0, "max_tokens": self.sure_tokens, "return_token_ids": true, "ignore_eos": true});
+        let (choice, text, logprobs): (Value, Value, Vec<Value>);
+        if let Some(messages) = &self.messages {
+            (request["messages"], request["logprobs"]) = (messages.clone(), json!(true));
+            choice = server.chat(request);
+            text = choice["message"]["content"].clone();
+            logprobs = choice["logprobs"]["content"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|entry| entry["logprob"].clone())
+                .collect();
+        } else {
+            (request["prompt"], request["logprobs"]) =
+                (self.prompt.clone().map_or(json!(self.prompt_ids), Value::from), json!(0));
+            choice = server.complete(request);
+            text = choice["text"].clone();
+            logprobs = choice["logprobs"]["token_logprobs"].as_array().unwrap().clone();
+        }
+        assert_eq!(choice["prompt_token_ids"], json!(self.prompt_ids));
+        assert_eq!(logprobs.len(), self.sure_tokens);
+
+        let wrong_tokens = (0..self.sure_tokens).filter(|at| choice["token_ids"][at] != self.ids[*at]).count();
+        if let Some(expected) = self.sure_text.as_ref().filter(|_| wrong_tokens == 0) {
+            assert_eq!(&text, expected);
+        }
+        let errors =
+            logprobs.iter().zip(&self.logprobs).map(|(got, expected)| (got.as_f64().unwrap() as f32 - expected).abs());
+        Agreement { compared: self.sure_tokens, wrong_tokens, worst_error: errors.fold(0.0, f32::max) }
+    }
+}

@@ -1,0 +1,203 @@
+//! Runs `shardwright serve`, and talks to it as a client would.
+
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use tempfile::TempDir;
+use ureq::http::Response;
+use ureq::{Agent, Body};
+
+use crate::{binary, gpusim};
+
+/// Only a hang takes this long.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+pub struct Launch {
+    command: Command,
+    scratch: TempDir,
+}
+
+pub struct Server {
+    child: Child,
+    scratch: TempDir,
+    agent: Agent,
+    address: String,
+}
+
+/// `flags` are split at spaces.
+pub fn serve(model: impl AsRef<OsStr>, flags: &str) -> Launch {
+    let (mut command, scratch) = (Command::new(binary("shardwright")), TempDir::new().unwrap());
+    command.arg("serve").arg(model).args(["--port", "0"]).args(flags.split_whitespace());
+    command.arg("--termination-log").arg(scratch.path().join("termination"));
+    command.env("HF_HOME", scratch.path()).env("XDG_CACHE_HOME", gpusim().with_file_name("tmp"));
+    for inherited in ["HF_TOKEN", "HF_HUB_CACHE", "RUST_LOG", "GPUSIM_DEVICES", "GPUSIM_FAULT"] {
+        command.env_remove(inherited);
+    }
+    command.env("LD_LIBRARY_PATH", gpusim());
+    Launch { command, scratch }
+}
+
+impl Launch {
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    /// On simulated GPUs, such as `2xA10G`.
+    pub fn on(self, gpus: &str) -> Self {
+        let report = self.scratch.path().join("gpus.json");
+        self.env("GPUSIM_DEVICES", gpus).env("GPUSIM_REPORT", report)
+    }
+
+    /// Returns as soon as the port is open.
+    pub fn start(mut self) -> Server {
+        let log = std::fs::File::create(self.scratch.path().join("log")).unwrap();
+        let child = self.command.stdin(Stdio::null()).stderr(log).spawn().unwrap();
+        let agent = Agent::config_builder()
+            .http_status_as_error(false)
+            .proxy(None)
+            .timeout_global(Some(PATIENCE))
+            .build()
+            .into();
+        let mut server = Server { child, scratch: self.scratch, agent, address: String::new() };
+        server.address = eventually("an open port", || {
+            let (exited, log) = (server.exit_code().is_some(), server.log());
+            let address = log.split_once("listening on ").and_then(|(_, rest)| rest.split_once('\n'));
+            assert!(address.is_some() || !exited, "the server opened no port:\n{log}");
+            Some(address?.0.to_owned())
+        });
+        server
+    }
+
+    pub fn ready(self) -> Server {
+        let mut server = self.start();
+        eventually("readiness", || {
+            assert!(server.exit_code().is_none(), "the server exited:\n{}", server.log());
+            server.is_ready().then_some(())
+        });
+        server
+    }
+
+    /// Expects an exit without ever being ready, and returns the termination message.
+    pub fn refusal(self) -> String {
+        let mut server = self.start();
+        let code = eventually("an exit", || {
+            assert!(!server.is_ready(), "the server became ready:\n{}", server.log());
+            server.exit_code()
+        });
+        let (log, cause) = (server.log(), server.termination_message());
+        assert!(code > 0 && !log.contains("panicked") && log.contains(&cause), "exit code {code}:\n{log}");
+        cause
+    }
+}
+
+impl Server {
+    pub fn is_ready(&self) -> bool {
+        self.agent.get(format!("{}/readyz", self.address)).call().is_ok_and(|response| response.status() == 200)
+    }
+
+    pub fn get(&self, path: &str) -> (u16, Value) {
+        parsed(self.agent.get(format!("{}{path}", self.address)).call().unwrap())
+    }
+
+    pub fn send(&self, path: &str, body: impl ToString) -> Response<Body> {
+        self.agent
+            .post(format!("{}{path}", self.address))
+            .content_type("application/json")
+            .send(body.to_string())
+            .unwrap()
+    }
+
+    pub fn post(&self, path: &str, body: impl ToString) -> (u16, Value) {
+        parsed(self.send(path, body))
+    }
+
+    /// The one choice of a successful text completion.
+    pub fn complete(&self, request: Value) -> Value {
+        self.choice("/v1/completions", request)
+    }
+
+    pub fn chat(&self, request: Value) -> Value {
+        self.choice("/v1/chat/completions", request)
+    }
+
+    /// The chunks of a streamed reply, which must end with `[DONE]`. Dropping them disconnects.
+    pub fn stream(&self, path: &str, mut request: Value) -> impl Iterator<Item = Value> + use<> {
+        request["stream"] = true.into();
+        let response = self.send(path, request);
+        assert_eq!(response.headers()["content-type"], "text/event-stream");
+        let mut lines = BufReader::new(response.into_body().into_reader()).lines();
+        std::iter::from_fn(move || {
+            let data = lines.find_map(|line| line.unwrap().strip_prefix("data: ").map(str::to_owned));
+            data.map(|data| (data != "[DONE]").then(|| serde_json::from_str(&data).unwrap()))
+                .expect("the stream was cut")
+        })
+    }
+
+    pub fn metric(&self, name: &str) -> f64 {
+        let text =
+            self.agent.get(format!("{}/metrics", self.address)).call().unwrap().body_mut().read_to_string().unwrap();
+        text.lines().find_map(|line| line.strip_prefix(&format!("shardwright_{name} "))).unwrap().parse().unwrap()
+    }
+
+    /// What the simulated driver has counted, for each GPU.
+    pub fn gpu_report(&self) -> Vec<Value> {
+        serde_json::from_str(&self.file("gpus.json")).unwrap()
+    }
+
+    pub fn log(&self) -> String {
+        self.file("log")
+    }
+
+    pub fn termination_message(&self) -> String {
+        self.file("termination")
+    }
+
+    pub fn terminate(&self) {
+        assert!(Command::new("sh").args(["-c", &format!("kill {}", self.child.id())]).status().unwrap().success());
+    }
+
+    pub fn wait(&mut self) -> i32 {
+        eventually("an exit", || self.exit_code())
+    }
+
+    fn exit_code(&mut self) -> Option<i32> {
+        self.child.try_wait().unwrap().map(|status| status.code().unwrap_or(-1))
+    }
+
+    fn choice(&self, path: &str, request: Value) -> Value {
+        let (status, mut reply) = self.post(path, request);
+        assert_eq!(status, 200, "{reply}");
+        reply["choices"][0].take()
+    }
+
+    fn file(&self, name: &str) -> String {
+        std::fs::read_to_string(self.scratch.path().join(name)).unwrap_or_else(|error| format!("no {name}: {error}"))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+fn parsed(mut response: Response<Body>) -> (u16, Value) {
+    (response.status().as_u16(), serde_json::from_str(&response.body_mut().read_to_string().unwrap()).unwrap())
+}
+
+/// Polls until `found` gives something.
+pub fn eventually<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = found() {
+            return value;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
