@@ -1,0 +1,45 @@
+use std::num::{NonZeroU32, NonZeroUsize};
+
+use clap::{Args, ValueEnum, value_parser};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The server, such as http://localhost:8000, with or without /v1
+    pub(crate) url: String,
+    /// Requests in flight at once
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub(crate) concurrency: NonZeroUsize,
+    /// Requests in all [default: 4 times the concurrency]
+    #[arg(long, value_name = "N")]
+    pub(crate) requests: Option<NonZeroUsize>,
+    /// The length of each prompt
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = value_parser!(u32).range(1..=1 << 24))]
+    pub(crate) prompt_tokens: u32,
+    /// The length of each reply
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = value_parser!(u32).range(1..=1 << 24))]
+    pub(crate) output_tokens: u32,
+    /// The name to ask for [default: the first that the server lists]
+    #[arg(long, value_name = "NAME")]
+    pub(crate) model: Option<String>,
+    /// Sent as a bearer token
+    #[arg(long, value_name = "KEY", env = "SHARDWRIGHT_BENCH_API_KEY", hide_env_values = true)]
+    pub(crate) api_key: Option<String>,
+    /// Prompts are random token ids below this
+    #[arg(long, value_name = "N", default_value = "256")]
+    pub(crate) vocabulary: NonZeroU32,
+    /// Repeats an earlier run's prompts, which the server may have cached [default: a new seed]
+    #[arg(long, value_name = "N")]
+    pub(crate) seed: Option<u64>,
+    /// How long the server may leave a request without a word
+    #[arg(long, value_name = "SECONDS", default_value = "600")]
+    pub(crate) timeout: NonZeroU32,
+    #[arg(long, value_enum, default_value_t)]
+    pub(crate) output: Output,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum Output {
+    #[default]
+    Text,
+    Json,
+}

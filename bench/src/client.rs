@@ -1,0 +1,93 @@
+//! The two requests that a benchmark makes.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use reqwest::{RequestBuilder, Response, Url};
+use serde_json::{Value, json};
+
+use crate::Arguments;
+use crate::report::Load;
+use crate::stream::{self, Timing};
+
+const MAX_QUOTED_CHARACTERS: usize = 300;
+
+pub struct Client {
+    http: reqwest::Client,
+    /// Ends in `/v1/`.
+    api: Url,
+    key: Option<String>,
+}
+
+impl Client {
+    pub fn new(arguments: &Arguments) -> Result<Self> {
+        let http = reqwest::Client::builder()
+            .user_agent(concat!("shardwright/", env!("CARGO_PKG_VERSION")))
+            .read_timeout(Duration::from_secs(arguments.timeout.get().into()))
+            // Some servers close a connection after a stream without saying so, and the next request on it would fail.
+            .pool_max_idle_per_host(0)
+            .tls_backend_preconfigured(tls()?)
+            .build()?;
+        Ok(Self { http, api: api_root(&arguments.url)?, key: arguments.api_key.clone() })
+    }
+
+    pub async fn first_model(&self) -> Result<String> {
+        let response = self.send(self.http.get(self.api.join("models")?)).await?;
+        let list: Value = response.json().await.context("its list of models is not JSON")?;
+        list["data"][0]["id"].as_str().map(str::to_owned).context("it lists no model")
+    }
+
+    pub async fn complete(&self, load: &Load, prompt: Vec<u32>) -> Result<Timing> {
+        let request = self.http.post(self.api.join("completions")?).json(&json!({
+            "model": load.model,
+            "prompt": prompt,
+            "max_tokens": load.output_tokens,
+            "temperature": 0,
+            "ignore_eos": true,
+            "stream": true,
+            "stream_options": {"include_usage": true},
+        }));
+        let sent = Instant::now();
+        stream::time(self.send(request).await?, sent, load).await
+    }
+
+    async fn send(&self, mut request: RequestBuilder) -> Result<Response> {
+        if let Some(key) = &self.key {
+            request = request.bearer_auth(key);
+        }
+        let server = self.api.origin().ascii_serialization();
+        let response = request
+            .send()
+            .await
+            .map_err(|error| anyhow!("no answer from {server}: {}", anyhow!(error).root_cause()))?;
+        let status = response.status();
+        if !status.is_success() {
+            let path = response.url().path().to_owned();
+            bail!("{server}{path} answered {status}: {}", complaint(&response.text().await.unwrap_or_default()));
+        }
+        Ok(response)
+    }
+}
+
+/// The message in an error of OpenAI's form, or else the start of whatever came.
+pub fn complaint(body: &str) -> String {
+    let json: Value = serde_json::from_str(body).unwrap_or_default();
+    json["error"]["message"].as_str().unwrap_or(body).trim().chars().take(MAX_QUOTED_CHARACTERS).collect()
+}
+
+fn api_root(text: &str) -> Result<Url> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    let mut url = url.with_context(|| format!("`{text}` is not a URL such as http://localhost:8000"))?;
+    let path = format!("{}/v1/", url.path().trim_end_matches('/').trim_end_matches("/v1"));
+    url.set_path(&path);
+    Ok(url)
+}
+
+fn tls() -> Result<rustls::ClientConfig> {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with only a C compiler")]
+    let builder = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
+    Ok(builder.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth())
+}
