@@ -6,4 +6,5 @@ mod chart;
 mod planning;
 mod rest;
 mod schema;
+mod serving;
 mod sources;
