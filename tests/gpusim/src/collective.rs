@@ -1,9 +1,11 @@
 //! Where the ranks of an NCCL communicator meet.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 
+use crate::queue::Mark;
 use crate::status::{Result, Status, require};
 
 pub struct Group {
@@ -12,14 +14,25 @@ pub struct Group {
     changed: Condvar,
 }
 
+/// One rank of a group.
+#[derive(Clone)]
+pub struct Member {
+    pub group: Arc<Group>,
+    pub rank: usize,
+}
+
 #[derive(Default)]
 struct State {
     /// The rank and the GPU of each member, in order of arrival.
     members: Vec<(usize, usize)>,
-    aborted: Vec<usize>,
+    left: Vec<usize>,
     /// Each rank that waits for the next sum, and its values.
     offers: Vec<(usize, Vec<f32>)>,
     rounds: u64,
+    /// By rank, how many sums it has queued.
+    announced: BTreeMap<usize, u64>,
+    /// By round and rank, where the unfinished sums lie in their streams.
+    queued: BTreeMap<(u64, usize), Mark>,
     /// The result of the last round. It cannot be replaced before every rank has taken it and offered again.
     sum: Option<Arc<[f32]>>,
 }
@@ -45,29 +58,55 @@ impl Group {
         }
         Ok(())
     }
+}
 
-    /// Waits for every rank's values and adds them in rank order.
-    pub fn sum(&self, rank: usize, values: Vec<f32>) -> Result<Arc<[f32]>> {
-        let mut state = self.state.lock();
-        let round = state.rounds;
-        state.offers.push((rank, values));
-        if state.offers.len() == self.ranks {
-            state.sum = add(std::mem::take(&mut state.offers));
-            state.rounds += 1;
-            self.changed.notify_all();
+impl Member {
+    /// Notes that this rank has queued a sum, and starts its stream if another rank already waits for it.
+    pub fn announce(&self, mark: Mark) -> Result {
+        let mut state = self.group.state.lock();
+        let count = state.announced.entry(self.rank).or_default();
+        let round = std::mem::replace(count, *count + 1);
+        if round == state.rounds && !state.offers.is_empty() {
+            mark.hasten()?;
         }
-        self.changed.wait_while(&mut state, |state| state.rounds == round && !state.aborted.contains(&rank));
-        require!(state.rounds != round, LaunchFailed, "rank {rank} was aborted while it waited for the others");
-        state
-            .sum
-            .clone()
-            .ok_or_else(|| Status::LaunchFailed.because("the ranks of an all-reduce disagree on its count"))
+        if round >= state.rounds {
+            state.queued.insert((round, self.rank), mark);
+        }
+        Ok(())
     }
 
-    /// Ends this rank's wait. As in NCCL, the others are not told.
-    pub fn abort(&self, rank: usize) {
-        self.state.lock().aborted.push(rank);
-        self.changed.notify_all();
+    /// Waits for every rank's values and adds them in rank order.
+    pub fn sum(&self, values: Vec<f32>) -> Result<Arc<[f32]>> {
+        let (Group { ranks, state, changed }, rank) = (&*self.group, self.rank);
+        let mut state = state.lock();
+        require!(!state.left.contains(&rank), LaunchFailed, "the communicator of rank {rank} is gone");
+        let round = state.rounds;
+        state.offers.push((rank, values));
+        if state.offers.len() == *ranks {
+            state.sum = add(std::mem::take(&mut state.offers));
+            state.rounds += 1;
+            state.queued = state.queued.split_off(&(round + 1, 0));
+            changed.notify_all();
+        }
+        state.queued.range(..(round + 1, 0)).try_for_each(|(_, mark)| mark.hasten())?;
+        changed.wait_while(&mut state, |state| state.rounds == round && !state.left.contains(&rank));
+        require!(state.rounds != round, LaunchFailed, "rank {rank} was aborted while it waited for the others");
+        let sum = state.sum.clone();
+        sum.ok_or_else(|| Status::LaunchFailed.because("the ranks of an all-reduce disagree on its count"))
+    }
+
+    /// Runs this rank's stream through the sums that it has queued.
+    pub fn flush(&self) {
+        let state = self.group.state.lock();
+        let last = state.queued.iter().rfind(|((_, rank), _)| *rank == self.rank).map(|(_, mark)| mark.clone());
+        drop(state);
+        last.iter().for_each(Mark::reach);
+    }
+
+    /// Ends this rank's wait, and fails its later sums. As in NCCL, the others are not told.
+    pub fn leave(&self) {
+        self.group.state.lock().left.push(self.rank);
+        self.group.changed.notify_all();
     }
 }
 

@@ -1,6 +1,7 @@
 //! A GPU's primary context: all that the process owns on it, and the work that it is given.
 
 use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -10,14 +11,12 @@ use crate::handles::{Handle, Table};
 use crate::heap::Heap;
 use crate::machine::{Charge, Gpu};
 use crate::module::Module;
+use crate::queue::{Event, Executable, Graph, Mark, Stream, Work};
 use crate::status::{Result, Status, complain};
 
 thread_local! {
     static CURRENT: Cell<Option<&'static Gpu>> = const { Cell::new(None) };
 }
-
-/// Work runs when it is submitted, so a stream holds nothing.
-pub struct Stream;
 
 pub struct BlasHandle {
     pub stream: Mutex<Handle>,
@@ -32,7 +31,13 @@ pub struct Context {
     pub gpu: &'static Gpu,
     /// Locked while work runs: a GPU does one thing at a time, and different GPUs run in parallel.
     pub heap: Mutex<Heap>,
+    default_stream: Arc<Stream>,
     pub streams: Table<Stream>,
+    /// The ends of destroyed streams, whose work is still to run.
+    orphans: Mutex<Vec<Mark>>,
+    pub events: Table<Mutex<Event>>,
+    pub graphs: Table<Graph>,
+    pub executables: Table<Executable>,
     pub modules: Table<Module>,
     pub functions: Table<Kernel>,
     pub blas_handles: Table<BlasHandle>,
@@ -53,16 +58,22 @@ impl Context {
     pub fn retain(gpu: &'static Gpu) -> Result {
         let mut primary = gpu.primary.lock();
         if primary.context.is_none() {
-            primary.context = Some(Arc::new(Self {
+            let charge = gpu.charge("the context", gpu.context_bytes())?;
+            primary.context = Some(Arc::new_cyclic(|context| Self {
                 gpu,
                 heap: Mutex::default(),
+                default_stream: Arc::new(Stream::new(context.clone(), true)),
                 streams: Table::new("a stream of the current context"),
+                orphans: Mutex::default(),
+                events: Table::new("an event of the current context"),
+                graphs: Table::new("a graph of the current context"),
+                executables: Table::new("an instantiated graph of the current context"),
                 modules: Table::new("a module of the current context"),
                 functions: Table::new("a function of the current context"),
                 blas_handles: Table::new("a cuBLAS handle of the current context"),
                 blas_kernels: Mutex::default(),
                 fault: OnceLock::new(),
-                _charge: gpu.charge("the context", gpu.context_bytes())?,
+                _charge: charge,
             }));
         }
         primary.users += 1;
@@ -73,8 +84,11 @@ impl Context {
         let mut primary = gpu.primary.lock();
         let remaining = primary.users.checked_sub(1);
         primary.users = remaining.ok_or_else(|| Status::InvalidContext.because("the context is not retained"))?;
-        if primary.users == 0 {
-            primary.context = None;
+        if primary.users == 0
+            && let Some(context) = primary.context.take()
+        {
+            drop(primary);
+            context.run_all();
         }
         Ok(())
     }
@@ -92,37 +106,79 @@ impl Context {
         let gpu = CURRENT.get().ok_or_else(|| Status::InvalidContext.because("this thread has no current context"))?;
         let context = gpu.primary.lock().context.clone();
         let context = context.ok_or_else(|| Status::ContextIsDestroyed.because("the current context was released"))?;
-        match context.fault.get() {
-            Some(status) => Err(status.quietly()),
-            None => Ok(context),
-        }
+        context.health().map(|()| context)
     }
 
-    /// The current context, provided that `stream` is the default stream or one of its own.
-    pub fn owning(stream: Handle) -> Result<Arc<Self>> {
+    /// The current context and a stream, which must be the default stream or one of its own.
+    pub fn with_stream(stream: Handle) -> Result<(Arc<Self>, Arc<Stream>)> {
         let context = Self::current()?;
-        if stream != Handle::NULL {
-            context.streams.get(stream)?;
-        }
-        Ok(context)
+        let stream =
+            if stream == Handle::NULL { context.default_stream.clone() } else { context.streams.get(stream)? };
+        Ok((context, stream))
     }
 
-    /// Counts a launch and runs it. As on a GPU, a fault or a hang shows only in later calls.
-    pub fn launch(&self, work: impl FnOnce() -> Result) {
-        self.gpu.count_launch();
-        if self.gpu.is_hung() {
+    pub fn destroy_stream(&self, stream: Handle) -> Result {
+        let end = self.streams.remove(stream)?.end();
+        self.orphans.lock().push(end);
+        Ok(())
+    }
+
+    /// Queues or captures work. As on a GPU, a fault or a hang shows only in later calls.
+    pub fn submit(&self, stream: &Arc<Stream>, work: Work) -> Result {
+        match stream.capture() {
+            Some(capture) => capture.record(work),
+            None => self.end_of(stream).and_then(|_| stream.push(work)),
+        }
+    }
+
+    /// The point after all that precedes a stream's next work. The default stream and blocking ones take turns.
+    pub fn end_of(&self, stream: &Arc<Stream>) -> Result<Mark> {
+        if Arc::ptr_eq(stream, &self.default_stream) {
+            for other in self.streams.all().iter().filter(|other| other.blocking) {
+                if let Some(capture) = other.capture() {
+                    return Err(capture.spoil(Status::CaptureImplicit, "using the default stream"));
+                }
+                stream.push(Work::Await(other.end()))?;
+            }
+        } else if stream.blocking {
+            stream.push(Work::Await(self.default_stream.end()))?;
+        }
+        Ok(stream.end())
+    }
+
+    pub fn execute(&self, work: &Work) {
+        if self.health().is_err() || self.gpu.is_hung() {
             return;
         }
-        if let Err(fault) = work() {
+        // A panic must not leave the stream running for ever.
+        let outcome = catch_unwind(AssertUnwindSafe(|| work.run(self)));
+        if let Err(fault) = outcome.unwrap_or_else(|_| Err(Status::Unknown.because("the simulator has a bug"))) {
             complain(format_args!("GPU {}: {}", self.gpu.index, fault.cause));
             let _ = self.fault.set(fault.status);
         }
     }
 
-    /// Returns once all submitted work is done, which on a hung GPU is never.
-    pub fn wait(&self) {
+    /// Returns once the work before `mark` is done, which on a hung GPU is never.
+    pub fn wait(&self, mark: &Mark) -> Result {
+        mark.reach();
         while self.gpu.is_hung() {
             std::thread::park();
         }
+        self.health()
+    }
+
+    pub fn wait_for_all(&self) -> Result {
+        self.run_all();
+        self.wait(&self.default_stream.end())
+    }
+
+    fn run_all(&self) {
+        let mut ends = std::mem::take(&mut *self.orphans.lock());
+        ends.extend(self.streams.all().iter().chain([&self.default_stream]).map(Stream::end));
+        ends.iter().for_each(Mark::reach);
+    }
+
+    fn health(&self) -> Result {
+        self.fault.get().map_or(Ok(()), |status| Err(status.quietly()))
     }
 }

@@ -42,6 +42,10 @@ impl<T> Table<T> {
         self.entries.lock().get(&handle).cloned().ok_or_else(|| self.unknown(handle))
     }
 
+    pub fn all(&self) -> Vec<Arc<T>> {
+        self.entries.lock().values().cloned().collect()
+    }
+
     pub fn remove(&self, handle: Handle) -> Result<Arc<T>> {
         self.entries.lock().remove(&handle).ok_or_else(|| self.unknown(handle))
     }

@@ -7,6 +7,7 @@ use memmap2::{MmapMut, MmapOptions, UncheckedAdvice};
 
 use crate::MIB;
 use crate::machine::{Charge, Gpu};
+use crate::ranges::Ranges;
 use crate::status::{Error, Result, Status, require};
 
 /// The driver hands out large allocations in whole pages of this size.
@@ -19,6 +20,7 @@ static NEXT_ADDRESS: AtomicU64 = AtomicU64::new(0x2000_0000_0000);
 struct Allocation {
     base: u64,
     bytes: MmapMut,
+    written: Ranges,
     _charge: Charge,
 }
 
@@ -37,7 +39,7 @@ impl Heap {
         let mapping = MmapOptions::new().len(size).no_reserve_swap().map_anon();
         let bytes = mapping.map_err(|error| Status::OutOfMemory.because(format_args!("the host refused: {error}")))?;
         let base = NEXT_ADDRESS.fetch_add(footprint.next_multiple_of(DEVICE_PAGE) + DEVICE_PAGE, Ordering::Relaxed);
-        self.allocations.push(Allocation { base, bytes, _charge: charge });
+        self.allocations.push(Allocation { base, bytes, written: Ranges::default(), _charge: charge });
         Ok(base)
     }
 
@@ -49,22 +51,40 @@ impl Heap {
         Ok(())
     }
 
+    pub fn check(&self, address: u64, size: usize) -> Result {
+        self.locate(address, size).map(drop)
+    }
+
+    /// Bytes that must all have been written before.
     #[inline]
-    pub fn bytes(&self, address: u64, size: usize) -> Result<&[u8]> {
+    pub fn read(&self, address: u64, size: usize) -> Result<&[u8]> {
+        let (index, range) = self.locate(address, size)?;
+        match self.allocations[index].written.first_gap(&range) {
+            None => Ok(&self.allocations[index].bytes[range]),
+            Some(offset) => Err(self.unwritten(index, offset)),
+        }
+    }
+
+    /// Bytes of which the caller uses only some, having checked those with `read`.
+    pub fn span(&self, address: u64, size: usize) -> Result<&[u8]> {
         let (index, range) = self.locate(address, size)?;
         Ok(&self.allocations[index].bytes[range])
     }
 
+    /// Bytes that count as written from now on.
     #[inline]
-    pub fn bytes_mut(&mut self, address: u64, size: usize) -> Result<&mut [u8]> {
+    pub fn write(&mut self, address: u64, size: usize) -> Result<&mut [u8]> {
         let (index, range) = self.locate(address, size)?;
-        Ok(&mut self.allocations[index].bytes[range])
+        let allocation = &mut self.allocations[index];
+        allocation.written.insert(range.clone());
+        Ok(&mut allocation.bytes[range])
     }
 
     /// Zeroes whole pages by handing them back to the host, so that clearing an arena costs nothing.
     pub fn fill(&mut self, address: u64, size: usize, value: u8) -> Result {
         let (index, range) = self.locate(address, size)?;
-        let bytes = &mut self.allocations[index].bytes;
+        let Allocation { bytes, written, .. } = &mut self.allocations[index];
+        written.insert(range.clone());
         let page = DEVICE_PAGE as usize;
         let whole = range.start.next_multiple_of(page)..range.end / page * page;
         let dropped = value == 0 && !whole.is_empty() && {
@@ -92,6 +112,15 @@ impl Heap {
             }
         }
         Err(self.stray(address, size, nearest))
+    }
+
+    #[cold]
+    fn unwritten(&self, index: usize, offset: usize) -> Error {
+        let Allocation { base, bytes, .. } = &self.allocations[index];
+        let (address, length) = (base + offset as u64, bytes.len());
+        Status::InvalidValue.because(format_args!(
+            "it reads {address:#x} (offset {offset} in an allocation of {length} bytes), which was never written"
+        ))
     }
 
     #[cold]

@@ -1,6 +1,6 @@
 //! A simulated CUDA driver, cuBLAS, NCCL and NVML, stricter than the real ones. See `docs/simulator.md`.
 //!
-//! A call enters through `api`, and acts on a `context` of one GPU of the `machine`.
+//! A call enters through `api`, and acts on a `context` of one GPU of the `machine`. Work waits in a `queue`.
 //! A kernel is parsed by `ptx`, decoded by `isa` and run by `exec`.
 
 #![allow(unsafe_code, reason = "the crate is a C library")]
@@ -15,7 +15,10 @@ mod heap;
 mod isa;
 mod machine;
 mod module;
+mod pinned;
 mod ptx;
+mod queue;
+mod ranges;
 mod simd;
 mod status;
 

@@ -51,7 +51,8 @@ impl Module {
             let mut heap = context.heap.lock();
             let address = heap.allocate(context.gpu, variable.size)?;
             self.variables.insert(variable.name.to_owned(), address);
-            heap.bytes_mut(address, variable.initial.len())?.copy_from_slice(&variable.initial);
+            heap.fill(address, variable.size, 0)?;
+            heap.write(address, variable.initial.len())?.copy_from_slice(&variable.initial);
         }
         for entry in &source.entries {
             let kernel = isa::decode(source, entry, &self.variables)?;

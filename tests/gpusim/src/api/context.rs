@@ -1,14 +1,13 @@
-//! Contexts and streams.
+//! Contexts.
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::c_int;
 
 use super::{Out, driver, put};
-use crate::context::{Context, Stream};
+use crate::context::Context;
 use crate::handles::Handle;
 use crate::machine::Machine;
+use crate::queue::forbid_during_capture;
 use crate::status::{Status, require};
-
-const STREAM_NON_BLOCKING: c_uint = 1;
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDevicePrimaryCtxRetain(context: Out<Handle>, device: c_int) -> Status {
@@ -40,23 +39,10 @@ extern "C" fn cuCtxGetCurrent(context: Out<Handle>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSynchronize() -> Status {
-    driver("cuCtxSynchronize", || Context::current().map(|context| context.wait()))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamCreate(stream: Out<Handle>, flags: c_uint) -> Status {
-    driver("cuStreamCreate", || {
-        require!(flags <= STREAM_NON_BLOCKING, InvalidValue, "unknown flags {flags:#x}");
-        put(stream, || Ok(Context::current()?.streams.insert(Stream)))
+    driver("cuCtxSynchronize", || {
+        let context = Context::current()?;
+        context.streams.all().iter().try_for_each(|stream| stream.refuse_if_captured("waiting"))?;
+        forbid_during_capture("waiting")?;
+        context.wait_for_all()
     })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
-    driver("cuStreamSynchronize", || Context::owning(stream).map(|context| context.wait()))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamDestroy_v2(stream: Handle) -> Status {
-    driver("cuStreamDestroy", || Context::current()?.streams.remove(stream).map(drop))
 }

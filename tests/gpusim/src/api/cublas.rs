@@ -10,8 +10,11 @@ use crate::context::{BlasHandle, Context};
 use crate::gemm::{self, Element, Factor};
 use crate::handles::Handle;
 use crate::heap::Heap;
-use crate::machine::wrong_value;
-use crate::status::{Result, Status, require};
+use crate::machine::{Traffic, wrong_value};
+use crate::queue::{Work, forbid_during_capture};
+use crate::status::{Error, Result, Status, require};
+
+const GEMM: &str = "cublasGemmEx";
 
 const HANDLE_BYTES: u64 = 8 * MIB;
 const KERNEL_BYTES: u64 = 64 * MIB;
@@ -52,6 +55,7 @@ fn cublas(function: &str, body: impl FnOnce() -> Result) -> BlasStatus {
 extern "C" fn cublasCreate_v2(handle: Out<Handle>) -> BlasStatus {
     cublas("cublasCreate", || {
         let context = Context::current()?;
+        forbid_during_capture("creating a cuBLAS handle")?;
         put(handle, || {
             Ok(context.blas_handles.insert(BlasHandle {
                 stream: Mutex::new(Handle::NULL),
@@ -65,13 +69,17 @@ extern "C" fn cublasCreate_v2(handle: Out<Handle>) -> BlasStatus {
 
 #[unsafe(no_mangle)]
 extern "C" fn cublasDestroy_v2(handle: Handle) -> BlasStatus {
-    cublas("cublasDestroy", || Context::current()?.blas_handles.remove(handle).map(drop))
+    cublas("cublasDestroy", || {
+        let context = Context::current()?;
+        forbid_during_capture("destroying a cuBLAS handle")?;
+        context.blas_handles.remove(handle).map(drop)
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cublasSetStream_v2(handle: Handle, stream: Handle) -> BlasStatus {
     cublas("cublasSetStream", || {
-        let handle = Context::owning(stream)?.blas_handles.get(handle)?;
+        let handle = Context::with_stream(stream)?.0.blas_handles.get(handle)?;
         *handle.stream.lock() = stream;
         // The real one forgets the caller's workspace here too.
         *handle.workspace.lock() = None;
@@ -86,7 +94,7 @@ extern "C" fn cublasSetWorkspace_v2(handle: Handle, address: u64, size: usize) -
         let handle = context.blas_handles.get(handle)?;
         require!(address.is_multiple_of(256), InvalidValue, "the workspace is not aligned to 256 bytes");
         if size > 0 {
-            context.heap.lock().bytes(address, size)?;
+            context.heap.lock().check(address, size)?;
         }
         *handle.workspace.lock() = Some((address, size));
         Ok(())
@@ -125,9 +133,9 @@ extern "C" fn cublasGemmEx(
     compute_type: c_uint,
     algorithm: c_int,
 ) -> BlasStatus {
-    cublas("cublasGemmEx", || {
+    cublas(GEMM, || {
         let handle = Context::current()?.blas_handles.get(handle)?;
-        let context = Context::owning(*handle.stream.lock())?;
+        let (context, stream) = Context::with_stream(*handle.stream.lock())?;
         require!(m >= 0 && n >= 0 && k >= 0, InvalidValue, "a size is negative: m {m}, n {n}, k {k}");
         require!(matches!(algorithm, -1..=23 | 99..=115), InvalidValue, "unknown algorithm {algorithm}");
         let (Some(&alpha), Some(&beta)) = (alpha, beta) else {
@@ -146,13 +154,18 @@ extern "C" fn cublasGemmEx(
         }
         let gpu = context.gpu;
         gpu.charge_once(&context.blas_kernels, "loading cuBLAS", KERNEL_BYTES)?;
-        match *handle.workspace.lock() {
-            Some((_, 0)) => {}
-            Some((address, size)) => _ = context.heap.lock().bytes(address, size)?,
-            None => gpu.charge_once(&handle.own_workspace, "the workspace of cuBLAS", OWN_WORKSPACE_BYTES)?,
+        let workspace = *handle.workspace.lock();
+        if workspace.is_none() {
+            gpu.charge_once(&handle.own_workspace, "the workspace of cuBLAS", OWN_WORKSPACE_BYTES)?;
         }
-        context.launch(|| product.run(&mut context.heap.lock(), gpu.faults.wrong_gemm));
-        Ok(())
+        let multiply = move |on: &Context| {
+            let mut heap = on.heap.lock();
+            if let Some((address, size @ 1..)) = workspace {
+                heap.check(address, size).map_err(|error| error.illegal_in("the workspace of cuBLAS"))?;
+            }
+            product.run(&mut heap, gpu.faults.wrong_gemm)
+        };
+        context.submit(&stream, Work::launch(GEMM, multiply))
     })
 }
 
@@ -200,13 +213,34 @@ impl Matrix {
         }
     }
 
+    fn size(&self) -> usize {
+        self.rows * self.columns * self.element_size
+    }
+
+    /// The address and the size of each stretch that is contiguous in memory.
+    fn stretches(&self) -> impl Iterator<Item = (u64, usize)> {
+        let (count, length, stride) = match self.strides {
+            (1, stride) if stride >= self.rows => (self.columns, self.rows, stride),
+            (stride, _) => (self.rows, self.columns, stride),
+        };
+        let (address, size) = (self.address, self.element_size);
+        (0..count).map(move |index| (address + (index * stride * size) as u64, length * size))
+    }
+
+    /// What lies between the stretches need not have been written.
     fn elements<'a, T: bytemuck::Pod>(&self, heap: &'a Heap) -> Result<&'a [T]> {
         if self.extent() == 0 {
             return Ok(&[]);
         }
-        heap.bytes(self.address, self.extent()).map(bytemuck::cast_slice).map_err(|error| {
-            Status::IllegalAddress.because(format_args!("cublasGemmEx, matrix {}: {}", self.name, error.cause))
-        })
+        let span = heap.span(self.address, self.extent()).map_err(|error| self.blame(error))?;
+        for (address, size) in self.stretches() {
+            heap.read(address, size).map_err(|error| self.blame(error))?;
+        }
+        Ok(bytemuck::cast_slice(span))
+    }
+
+    fn blame(&self, error: Error) -> Error {
+        error.illegal_in(format_args!("{GEMM}, matrix {}", self.name))
     }
 }
 
@@ -221,22 +255,23 @@ struct Product {
 }
 
 impl Product {
-    fn run(&self, heap: &mut Heap, corrupt: bool) -> Result {
+    fn run(&self, heap: &mut Heap, corrupt: bool) -> Result<Traffic> {
         let Self { element, ref a, ref b, ref c, alpha, beta } = *self;
-        c.elements::<f32>(heap)?;
+        heap.check(c.address, c.extent()).map_err(|error| c.blame(error))?;
+        let reread = if beta == 0.0 { 0 } else { c.elements::<f32>(heap).map(|_| c.size())? };
         let left = Factor { bits: a.elements(heap)?, element, count: a.rows, strides: a.strides };
         let strides = (b.strides.1, b.strides.0);
         let right = Factor { bits: b.elements(heap)?, element, count: b.columns, strides };
         let sums = gemm::multiply(&left, &right, a.columns);
 
-        let output: &mut [f32] = bytemuck::cast_slice_mut(heap.bytes_mut(c.address, c.extent())?);
-        for (column, sums) in output.chunks_mut(c.strides.1).zip(sums.chunks(c.rows)) {
+        for ((address, size), sums) in c.stretches().zip(sums.chunks(c.rows)) {
+            let column: &mut [f32] = bytemuck::cast_slice_mut(heap.write(address, size)?);
             for (out, sum) in column.iter_mut().zip(sums) {
                 // With a beta of 0, C is not read, and may hold NaN.
                 let value = if beta == 0.0 { alpha * sum } else { alpha * sum + beta * *out };
                 *out = if corrupt { wrong_value(value) } else { value };
             }
         }
-        Ok(())
+        Ok(Traffic::ideal(a.size() + b.size() + reread, c.size()))
     }
 }

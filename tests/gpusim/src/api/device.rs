@@ -9,6 +9,7 @@ use crate::status::{Result, Status, require};
 
 const DRIVER_VERSION: c_int = 12090;
 
+const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: c_uint = 97;
 const MULTIPROCESSOR_COUNT: c_uint = 16;
 const COMPUTE_CAPABILITY_MAJOR: c_uint = 75;
 const COMPUTE_CAPABILITY_MINOR: c_uint = 76;
@@ -80,6 +81,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<c_uint>, attribute: c_uint, device
     driver("cuDeviceGetAttribute", || {
         let model = Machine::get()?.device(device)?.model;
         put(value, || match attribute {
+            MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => Ok(model.max_shared() as u32),
             MULTIPROCESSOR_COUNT => Ok(model.multiprocessors),
             COMPUTE_CAPABILITY_MAJOR => Ok(model.sm / 10),
             COMPUTE_CAPABILITY_MINOR => Ok(model.sm % 10),

@@ -1,13 +1,17 @@
 //! Modules and kernel launches.
 
-use std::ffi::{CStr, c_char, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::atomic::Ordering;
 
 use super::{Out, driver, put, text};
 use crate::context::Context;
 use crate::exec::{Kernel, Launch};
 use crate::handles::Handle;
 use crate::module::Module;
+use crate::queue::{Work, forbid_during_capture};
 use crate::status::{Result, Status, require};
+
+const MAX_DYNAMIC_SHARED_SIZE_BYTES: c_uint = 8;
 
 /// How a cubin and a fat binary begin.
 const BINARY_MAGICS: [&[u8]; 2] = [b"\x7fELF", b"\x50\xed\x55\xba"];
@@ -30,6 +34,8 @@ unsafe extern "C" fn cuModuleLoadData(module: Out<Handle>, image: *const c_char)
 extern "C" fn cuModuleUnload(module: Handle) -> Status {
     driver("cuModuleUnload", || {
         let context = Context::current()?;
+        forbid_during_capture("unloading a module")?;
+        context.wait_for_all()?;
         context.modules.remove(module)?.unload(&context);
         Ok(())
     })
@@ -41,6 +47,20 @@ unsafe extern "C" fn cuModuleGetFunction(function: Out<Handle>, module: Handle, 
         // SAFETY: the caller gives a C string.
         let name = unsafe { text(name) }?;
         put(function, || Context::current()?.modules.get(module)?.function(name))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuFuncSetAttribute(function: Handle, attribute: c_uint, value: c_int) -> Status {
+    driver("cuFuncSetAttribute", || {
+        let context = Context::current()?;
+        let kernel = context.functions.get(function)?;
+        require!(attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES, NotSupported, "attribute {attribute} is not simulated");
+        let (name, most) = (&kernel.name, context.gpu.model.max_shared().saturating_sub(kernel.static_shared));
+        let fits = usize::try_from(value).is_ok_and(|value| value <= most);
+        require!(fits, InvalidValue, "`{name}` can have {most} bytes of dynamic shared memory here, not {value}");
+        kernel.max_dynamic_shared.store(value as usize, Ordering::Relaxed);
+        Ok(())
     })
 }
 
@@ -59,11 +79,11 @@ unsafe extern "C" fn cuLaunchKernel(
     extra: *const c_void,
 ) -> Status {
     driver("cuLaunchKernel", || {
-        let context = Context::owning(stream)?;
+        let (context, stream) = Context::with_stream(stream)?;
         let kernel = context.functions.get(function)?;
         require!(extra.is_null(), NotSupported, "arguments in `extra` are not simulated");
         let launch = Launch {
-            kernel: &kernel,
+            kernel: kernel.clone(),
             grid: [grid_x, grid_y, grid_z],
             block: [block_x, block_y, block_z],
             dynamic_shared: dynamic_shared as usize,
@@ -72,8 +92,12 @@ unsafe extern "C" fn cuLaunchKernel(
             corrupt_stores: context.gpu.faults.wrong_result,
         };
         launch.check_limits()?;
-        context.launch(|| launch.run(&mut context.heap.lock()));
-        Ok(())
+        let run = move |on: &Context| {
+            let name = &launch.kernel.name;
+            require!(on.functions.get(function).is_ok(), IllegalAddress, "the module of `{name}` was unloaded");
+            launch.run(&mut on.heap.lock())
+        };
+        context.submit(&stream, Work::launch(&kernel.name, run))
     })
 }
 

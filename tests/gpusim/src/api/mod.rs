@@ -3,10 +3,12 @@
 mod context;
 mod cublas;
 mod device;
+mod graph;
 mod launch;
 mod memory;
 mod nccl;
 mod nvml;
+mod stream;
 
 use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;

@@ -8,12 +8,14 @@ use parking_lot::Mutex;
 
 use super::{Out, boundary, driver, put};
 use crate::MIB;
-use crate::collective::Group;
+use crate::collective::{Group, Member};
 use crate::context::Context;
 use crate::handles::{Handle, Table};
-use crate::machine::{Charge, Gpu, wrong_value};
-use crate::status::{Result, Status, require};
+use crate::machine::{Charge, Gpu, Traffic, wrong_value};
+use crate::queue::{Stream, Work, forbid_during_capture};
+use crate::status::{Error, Result, Status, require};
 
+const ALL_REDUCE: &str = "ncclAllReduce";
 const VERSION: c_int = 22705;
 const COMMUNICATOR_BYTES: u64 = 400 * MIB;
 const CHANNEL_BYTES: u64 = 200 * MIB;
@@ -31,8 +33,7 @@ static COMMUNICATORS: Table<Communicator> = Table::new("a communicator");
 struct UniqueId([u8; 128]);
 
 struct Communicator {
-    group: Arc<Group>,
-    rank: usize,
+    member: Member,
     gpu: &'static Gpu,
     channels: Mutex<Option<Charge>>,
     _charge: Charge,
@@ -92,6 +93,7 @@ extern "C" fn ncclCommInitRank(communicator: Out<Handle>, ranks: c_int, id: Uniq
     let join = || {
         let gpu = Context::current()?.gpu;
         require!((0..ranks).contains(&rank), InvalidValue, "there is no rank {rank} among {ranks}");
+        forbid_during_capture("creating a communicator")?;
         let (ranks, rank) = (ranks as usize, rank as usize);
         let group = match GROUPS.lock().get_mut(&id) {
             Some(group) => group.get_or_insert_with(|| Arc::new(Group::new(ranks))).clone(),
@@ -99,7 +101,8 @@ extern "C" fn ncclCommInitRank(communicator: Out<Handle>, ranks: c_int, id: Uniq
         };
         group.join(ranks, rank, gpu.index)?;
         let charge = gpu.charge("an NCCL communicator", COMMUNICATOR_BYTES)?;
-        Ok(COMMUNICATORS.insert(Communicator { group, rank, gpu, channels: Mutex::default(), _charge: charge }))
+        let member = Member { group, rank };
+        Ok(COMMUNICATORS.insert(Communicator { member, gpu, channels: Mutex::default(), _charge: charge }))
     };
     driver("ncclCommInitRank", || put(communicator, join)).into()
 }
@@ -114,26 +117,30 @@ extern "C" fn ncclAllReduce(
     communicator: Handle,
     stream: Handle,
 ) -> NcclStatus {
-    driver("ncclAllReduce", || {
-        let context = Context::owning(stream)?;
+    driver(ALL_REDUCE, || {
+        let (context, stream) = Context::with_stream(stream)?;
         require!((datatype, operation) == (FLOAT32, SUM), NotSupported, "only the sum of f32 is simulated");
-        COMMUNICATORS.get(communicator)?.all_reduce(&context, from, to, count.saturating_mul(4))
+        COMMUNICATORS.get(communicator)?.all_reduce(&context, &stream, from, to, count.saturating_mul(4))
     })
     .into()
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommAbort(communicator: Handle) -> NcclStatus {
-    boundary("ncclCommAbort", || COMMUNICATORS.remove(communicator).map(|gone| gone.group.abort(gone.rank))).into()
+    boundary("ncclCommAbort", || COMMUNICATORS.remove(communicator).map(|gone| gone.member.leave())).into()
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommDestroy(communicator: Handle) -> NcclStatus {
-    boundary("ncclCommDestroy", || COMMUNICATORS.remove(communicator).map(drop)).into()
+    boundary("ncclCommDestroy", || {
+        COMMUNICATORS.get(communicator)?.member.flush();
+        COMMUNICATORS.remove(communicator).map(|gone| gone.member.leave())
+    })
+    .into()
 }
 
 impl Communicator {
-    fn all_reduce(&self, context: &Context, from: u64, to: u64, size: usize) -> Result {
+    fn all_reduce(&self, context: &Context, stream: &Arc<Stream>, from: u64, to: u64, size: usize) -> Result {
         let (gpu, current) = (self.gpu, context.gpu.index);
         require!(gpu.index == current, NotPermitted, "the communicator is on GPU {}, not {current}", gpu.index);
         if size == 0 {
@@ -141,18 +148,22 @@ impl Communicator {
         }
         require!((from | to).is_multiple_of(4), InvalidValue, "a buffer is misaligned");
         require!(from == to || from.abs_diff(to) >= size as u64, InvalidValue, "the buffers overlap in part");
-        context.heap.lock().bytes(to, size)?;
-        let values = bytemuck::cast_slice(context.heap.lock().bytes(from, size)?).to_vec();
+        [from, to].into_iter().try_for_each(|address| context.heap.lock().check(address, size))?;
         gpu.charge_once(&self.channels, "the first collective", CHANNEL_BYTES)?;
-        context.launch(|| {
-            let sum = self.group.sum(self.rank, values)?;
-            let mut heap = context.heap.lock();
-            let output: &mut [f32] = bytemuck::cast_slice_mut(heap.bytes_mut(to, size)?);
-            for (out, &value) in output.iter_mut().zip(sum.iter()) {
-                *out = if gpu.faults.wrong_collective { wrong_value(value) } else { value };
-            }
-            Ok(())
-        });
-        Ok(())
+        let member = self.member.clone();
+        let reduce = move |on: &Context| reduce(on, &member, from, to, size);
+        context.submit(stream, Work::collective(ALL_REDUCE, self.member.clone(), reduce))
     }
+}
+
+fn reduce(context: &Context, member: &Member, from: u64, to: u64, size: usize) -> Result<Traffic> {
+    let illegal = |error: Error| error.illegal_in(ALL_REDUCE);
+    let values = bytemuck::cast_slice(context.heap.lock().read(from, size).map_err(illegal)?).to_vec();
+    let sum = member.sum(values)?;
+    let mut heap = context.heap.lock();
+    let output: &mut [f32] = bytemuck::cast_slice_mut(heap.write(to, size).map_err(illegal)?);
+    for (out, &value) in output.iter_mut().zip(sum.iter()) {
+        *out = if context.gpu.faults.wrong_collective { wrong_value(value) } else { value };
+    }
+    Ok(Traffic::ideal(size, size))
 }

@@ -1,6 +1,7 @@
 //! A kernel, decoded and ready to run.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
 
 use super::{Mask, Memory, Outcome, Register, Registers, Row};
 use crate::simd::vectorised;
@@ -16,6 +17,8 @@ pub struct Kernel {
     pub required_block: Option<[u32; 3]>,
     /// Where the dynamic shared memory begins.
     pub static_shared: usize,
+    /// What a launch may ask for. `cuFuncSetAttribute` changes it.
+    pub max_dynamic_shared: AtomicUsize,
     pub local_size: usize,
     pub register_count: usize,
     pub presets: Vec<(Register, Preset)>,

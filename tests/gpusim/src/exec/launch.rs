@@ -2,10 +2,13 @@
 
 use std::array;
 use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::warp::{Stop, Warp};
-use super::{ALL_LANES, Kernel, LANES, MAX_SHARED, Memory, Preset, Registers, Row};
+use super::{ALL_LANES, Kernel, LANES, Memory, Preset, Registers, Row};
 use crate::heap::Heap;
+use crate::machine::Traffic;
 use crate::status::{Error, Result, Status, require};
 
 const MAX_THREADS: u64 = 1024;
@@ -20,8 +23,8 @@ thread_local! {
     static REGISTER_FILE: RefCell<Vec<Row>> = const { RefCell::new(Vec::new()) };
 }
 
-pub struct Launch<'a> {
-    pub kernel: &'a Kernel,
+pub struct Launch {
+    pub kernel: Arc<Kernel>,
     pub grid: [u32; 3],
     pub block: [u32; 3],
     pub dynamic_shared: usize,
@@ -29,9 +32,9 @@ pub struct Launch<'a> {
     pub corrupt_stores: bool,
 }
 
-impl Launch<'_> {
+impl Launch {
     pub fn check_limits(&self) -> Result {
-        let Self { kernel, grid, block, .. } = *self;
+        let Self { ref kernel, grid, block, .. } = *self;
         let name = &kernel.name;
         let within = |size: [u32; 3], limit: [u32; 3]| (0..3).all(|axis| (1..=limit[axis]).contains(&size[axis]));
         require!(within(grid, MAX_GRID), InvalidValue, "`{name}`: grid {grid:?} is not within 1 and {MAX_GRID:?}");
@@ -40,12 +43,12 @@ impl Launch<'_> {
         require!(volume(block) <= most, InvalidValue, "`{name}`: block {block:?} has more than {most} threads");
         let required = kernel.required_block.unwrap_or(block);
         require!(block == required, InvalidValue, "`{name}`: block {block:?} is not the required {required:?}");
-        let shared = self.shared_size();
-        require!(shared <= MAX_SHARED, InvalidValue, "`{name}`: {shared} bytes of shared memory exceed {MAX_SHARED}");
+        let (asked, most) = (self.dynamic_shared, kernel.max_dynamic_shared.load(Ordering::Relaxed));
+        require!(asked <= most, InvalidValue, "`{name}`: {asked} bytes of dynamic shared memory exceed its {most}");
         Ok(())
     }
 
-    pub fn run(&self, heap: &mut Heap) -> Result {
+    pub fn run(&self, heap: &mut Heap) -> Result<Traffic> {
         REGISTER_FILE.with_borrow_mut(|file| {
             let rows = self.kernel.register_count;
             let warp_count = self.threads().div_ceil(LANES);
@@ -61,7 +64,8 @@ impl Launch<'_> {
                 shared.fill(POISON);
                 local.fill(POISON);
                 self.run_block(coordinates(index, self.grid), &mut warps, heap, &mut shared, &mut local)
-            })
+            })?;
+            Ok(Traffic::default())
         })
     }
 
@@ -81,7 +85,7 @@ impl Launch<'_> {
             }
             warp.start(ALL_LANES >> LANES.saturating_sub(self.threads() - index * LANES));
         }
-        let Self { corrupt_stores, ref parameters, kernel: &Kernel { local_size, .. }, .. } = *self;
+        let (corrupt_stores, parameters, local_size) = (self.corrupt_stores, &self.parameters, self.kernel.local_size);
         loop {
             let mut barrier = None;
             for (index, warp) in warps.iter_mut().enumerate() {

@@ -91,7 +91,7 @@ impl Memory<'_> {
     pub fn read(&self, place: Place, size: usize) -> Outcome<&[u8]> {
         let space: &[u8] = match place.space {
             Space::Generic | Space::Global => {
-                return self.heap.bytes(place.address, size).map_err(|error| illegal(error).in_lane(place.lane));
+                return self.heap.read(place.address, size).map_err(|error| illegal(error).in_lane(place.lane));
             }
             Space::Shared => self.shared,
             Space::Local => &self.local[place.lane * self.local_size..][..self.local_size],
@@ -104,7 +104,7 @@ impl Memory<'_> {
     pub fn write(&mut self, place: Place, size: usize) -> Outcome<&mut [u8]> {
         let space: &mut [u8] = match place.space {
             Space::Generic | Space::Global => {
-                return self.heap.bytes_mut(place.address, size).map_err(|error| illegal(error).in_lane(place.lane));
+                return self.heap.write(place.address, size).map_err(|error| illegal(error).in_lane(place.lane));
             }
             Space::Shared => self.shared,
             Space::Local => &mut self.local[place.lane * self.local_size..][..self.local_size],

@@ -92,12 +92,14 @@ impl<'a> Symbols<'a> {
         ] {
             require!(size <= limit, InvalidPtx, "`{name}` has {size} bytes of {what}, more than {limit}");
         }
+        let static_shared = self.shared_size.next_multiple_of(self.dynamic_shared_align);
         Ok(Kernel {
             name: name.to_owned(),
             parameters: self.parameters,
             max_block,
             required_block,
-            static_shared: self.shared_size.next_multiple_of(self.dynamic_shared_align),
+            static_shared,
+            max_dynamic_shared: MAX_SHARED.saturating_sub(static_shared).into(),
             local_size: self.local_size,
             register_count: self.register_count,
             presets: self.presets.into_iter().map(|(preset, register)| (register, preset)).collect(),

@@ -17,6 +17,17 @@ impl Model {
     const fn new(name: &'static str, product: &'static str, label_mib: u64, cuda_gib: f64, sm: u32, sms: u32) -> Self {
         Self { short_name: name, product, label_mib, cuda_mib: (cuda_gib * 1024.0) as u64, sm, multiprocessors: sms }
     }
+
+    /// The shared memory that a block can opt in to.
+    pub fn max_shared(&self) -> usize {
+        let kib = match self.sm {
+            75 => 64,
+            80 => 163,
+            90 | 100 => 227,
+            _ => 99,
+        };
+        kib * 1024
+    }
 }
 
 static MODELS: [Model; 12] = [

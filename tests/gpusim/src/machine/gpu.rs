@@ -1,14 +1,14 @@
 //! One GPU, and the account of its memory.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::catalogue::Model;
+use super::counters::Counters;
 use super::faults::Faults;
 use crate::MIB;
 use crate::context::Primary;
 use crate::handles::Handle;
+use crate::queue::forbid_during_capture;
 use crate::status::{Result, require};
 
 pub struct Gpu {
@@ -20,7 +20,7 @@ pub struct Gpu {
     pub handle: Handle,
     pub primary: Mutex<Primary>,
     usage: Mutex<Usage>,
-    launches: AtomicU64,
+    counters: Mutex<Counters>,
 }
 
 /// This process's use of device memory.
@@ -45,8 +45,8 @@ impl Drop for Charge {
 
 impl Gpu {
     pub(super) fn new(index: usize, model: &'static Model, faults: Faults) -> Self {
-        let (primary, usage, launches) = Default::default();
-        Self { index, model, faults, handle: Handle::unique(), primary, usage, launches }
+        let (primary, usage, counters) = Default::default();
+        Self { index, model, faults, handle: Handle::unique(), primary, usage, counters }
     }
 
     pub fn uuid(&self) -> [u8; 16] {
@@ -95,21 +95,18 @@ impl Gpu {
     pub fn charge_once(&'static self, slot: &Mutex<Option<Charge>>, purpose: &str, bytes: u64) -> Result {
         let mut slot = slot.lock();
         if slot.is_none() {
+            forbid_during_capture(&format!("allocating for {purpose}"))?;
             *slot = Some(self.charge(purpose, bytes)?);
         }
         Ok(())
     }
 
-    pub fn launches(&self) -> u64 {
-        self.launches.load(Ordering::Relaxed)
-    }
-
-    pub fn count_launch(&self) {
-        self.launches.fetch_add(1, Ordering::Relaxed);
+    pub fn counters(&self) -> MutexGuard<'_, Counters> {
+        self.counters.lock()
     }
 
     pub fn is_hung(&self) -> bool {
-        self.faults.hang_from.is_some_and(|launch| self.launches() >= launch)
+        self.faults.hang_from.is_some_and(|launch| self.counters().launches >= launch)
     }
 
     /// What other processes leave.

@@ -1,6 +1,7 @@
 //! The simulated host: its GPUs, as the environment describes them.
 
 mod catalogue;
+mod counters;
 mod faults;
 mod gpu;
 mod report;
@@ -8,6 +9,7 @@ mod report;
 use std::env;
 use std::sync::OnceLock;
 
+pub use counters::Traffic;
 pub use faults::wrong_value;
 pub use gpu::{Charge, Gpu};
 

@@ -6,8 +6,10 @@ use std::time::Duration;
 use std::{env, fs, io, process, thread};
 
 use parking_lot::Mutex;
+use serde_json::{Value, json};
 
 use super::Gpu;
+use super::counters::KernelCounters;
 use crate::status::complain;
 
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -63,14 +65,32 @@ impl Report {
     }
 
     fn write(&self) -> io::Result<()> {
-        let entries: Vec<_> = self.gpus.iter().map(entry).collect();
+        let entries: Value = self.gpus.iter().map(entry).collect();
         let draft = self.path.with_added_extension(format!("{}.tmp", process::id()));
-        fs::write(&draft, format!("[{}]\n", entries.join(",")))?;
+        fs::write(&draft, format!("{entries}\n"))?;
         fs::rename(draft, &self.path)
     }
 }
 
-fn entry(gpu: &Gpu) -> String {
-    let (launches, usage) = (gpu.launches(), gpu.usage());
-    format!(r#"{{"launches":{launches},"allocations":{},"peakBytes":{}}}"#, usage.allocations, usage.peak_bytes)
+fn entry(gpu: &Gpu) -> Value {
+    let (counters, usage) = (gpu.counters().clone(), gpu.usage());
+    let kernels = counters.kernels.iter().map(|(name, counters)| (name.to_string(), kernel_entry(counters)));
+    json!({
+        "launches": counters.launches,
+        "allocations": usage.allocations,
+        "peakBytes": usage.peak_bytes,
+        "graphLaunches": counters.graph_launches,
+        "directLaunches": counters.direct_launches,
+        "kernels": Value::Object(kernels.collect()),
+    })
+}
+
+fn kernel_entry(KernelCounters { launches, traffic }: &KernelCounters) -> Value {
+    json!({
+        "launches": launches,
+        "globalReadBytes": traffic.read_bytes,
+        "globalWriteBytes": traffic.write_bytes,
+        "uncoalescedAccesses": traffic.uncoalesced_accesses,
+        "bankConflicts": traffic.bank_conflicts,
+    })
 }

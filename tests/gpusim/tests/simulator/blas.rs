@@ -26,8 +26,10 @@ struct Gemm {
 impl Gemm {
     /// (1 2) · (3 4)ᵀ, into a C that holds NaN.
     fn tiny(device: &Device) -> Self {
+        let handle = fetch!(blas::cublasCreate_v2);
+        assert_eq!(call!(blas::cublasSetStream_v2, handle, device.stream.cast()), CUBLAS_STATUS_SUCCESS);
         Self {
-            handle: fetch!(blas::cublasCreate_v2),
+            handle,
             operations: [T, N],
             sizes: [1, 1, 2],
             input: CUDA_R_16BF,

@@ -77,7 +77,7 @@ fn buffers_and_the_context_are_checked() {
 fn ranks_must_agree_on_the_count() {
     host("2xA10G").prints("disagree on its count").run(|| {
         on_ranks(2, |rank, device, communicator| {
-            let buffer = device.allocate(8);
+            let buffer = device.upload(&[0.0f32; 2]);
             all_reduce(device, communicator, buffer, buffer, 1 + rank as usize);
             assert_eq!(device.synchronize(), CUDA_ERROR_LAUNCH_FAILED);
         });
@@ -102,7 +102,7 @@ fn a_hung_rank_holds_the_others_until_they_are_aborted() {
         let (announce, announced) = mpsc::channel();
         let ranks = thread::spawn(move || {
             on_ranks(2, |rank, device, communicator| {
-                let buffer = device.allocate(4);
+                let buffer = device.upload(&[0.0f32]);
                 if rank == 0 {
                     announce.send(communicator as usize).unwrap();
                 }

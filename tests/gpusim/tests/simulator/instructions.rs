@@ -6,7 +6,7 @@ use crate::host::host;
 /// Runs `body` in one warp, and gives each lane's `%r0`.
 fn run(device: &Device, body: &str) -> Vec<u32> {
     let store = "mad.wide.u32 %pointer, %thread, 4, %pointer; st.global.u32 [%pointer], %r0;";
-    let (kernel, out) = (device.kernel(&ptx(&format!("{body} {store}")), "test"), device.allocate(128));
+    let (kernel, out) = (device.kernel(&ptx(&format!("{body} {store}")), "test"), device.upload(&[0u32; 32]));
     assert_eq!(device.launch(kernel, threads(32), &[out]), OK);
     assert_eq!(device.synchronize(), OK, "{body}");
     device.download(out, 32)

@@ -13,7 +13,7 @@ use crate::host::host;
 fn trips(body: &str, status: CUresult, message: &str) {
     host("A10G").prints(message).run(|| {
         let device = Device::open(0);
-        let (kernel, buffer) = (device.kernel(&ptx(body), "test"), device.allocate(100));
+        let (kernel, buffer) = (device.kernel(&ptx(body), "test"), device.upload(&[0u8; 100]));
         assert_eq!(device.launch(kernel, Shape { shared: 32, ..threads(64) }, &[buffer]), OK);
         assert_eq!(device.synchronize(), status, "{body}");
     });
@@ -75,7 +75,7 @@ fn bad_control_flow_is_reported() {
 fn freed_and_foreign_memory_faults_and_the_fault_sticks() {
     host("2xA10G").run(|| {
         let other = Device::open(1);
-        let foreign = other.allocate(4);
+        let foreign = other.upload(&[0u32]);
         for stale in [false, true] {
             let device = Device::open(0);
             let (kernel, freed) = (device.kernel(&ptx("st.global.u32 [%pointer], 1;"), "test"), device.allocate(4));
@@ -152,6 +152,7 @@ fn a_busy_gpu_holds_up_no_other() {
             let endless = device.kernel(&ptx("again: bra again;"), "test");
             starting.send(()).unwrap();
             device.launch(endless, threads(1), &[0]);
+            device.synchronize();
         });
         started.recv().unwrap();
         thread::sleep(Duration::from_millis(100));

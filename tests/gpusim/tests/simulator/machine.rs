@@ -84,13 +84,11 @@ fn memory_faults_show_in_cuda_and_nvml() {
 
 #[test]
 fn the_report_is_kept_fresh_and_written_at_exit() {
-    let read = |path: &Path| serde_json::from_slice::<Value>(&fs::read(path).unwrap()).unwrap();
-    let report = |launches: u32| {
-        json!([
-            {"launches": 0, "allocations": 0, "peakBytes": 0},
-            {"launches": launches, "allocations": 3, "peakBytes": (300 + 2 + 64) * MIB},
-        ])
+    let read = |path: &Path| {
+        let gpus: Vec<Value> = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+        gpus.iter().map(|gpu| json!([gpu["launches"], gpu["allocations"], gpu["peakBytes"]])).collect::<Vec<_>>()
     };
+    let report = |launches: u32| vec![json!([0, 0, 0]), json!([launches, 3, (300 + 2 + 64) * MIB])];
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("report.json");
     host("2xA10G").env("GPUSIM_REPORT", &path).run(|| {
@@ -100,6 +98,7 @@ fn the_report_is_kept_fresh_and_written_at_exit() {
         thread::sleep(Duration::from_secs(1));
         assert_eq!(read(env::var("GPUSIM_REPORT").unwrap().as_ref()), report(0));
         device.launch(kernel, threads(1), &[0]);
+        assert_eq!(device.synchronize(), OK);
         // The child exits without dropping anything.
         fs::remove_dir(folder.path()).unwrap();
     });
