@@ -18,6 +18,20 @@ pub enum Element {
     Bf16,
 }
 
+impl Element {
+    #[inline(always)]
+    pub fn widen(self, bits: &[u16], out: &mut [f32]) {
+        match self {
+            Self::F16 => bits.reinterpret_cast::<f16>().convert_to_f32_slice(out),
+            Self::Bf16 => {
+                for (out, &bits) in out.iter_mut().zip(bits) {
+                    *out = f32::from_bits(u32::from(bits) << 16);
+                }
+            }
+        }
+    }
+}
+
 /// One side of the product, seen as `count` vectors along the summed dimension.
 pub struct Factor<'a> {
     pub bits: &'a [u16],
@@ -39,14 +53,7 @@ impl Factor<'_> {
             gathered = self.bits[start..].iter().step_by(step).take(out.len()).copied().collect();
             &gathered
         };
-        match self.element {
-            Element::F16 => bits.reinterpret_cast::<f16>().convert_to_f32_slice(out),
-            Element::Bf16 => {
-                for (out, &bits) in out.iter_mut().zip(bits) {
-                    *out = f32::from_bits(u32::from(bits) << 16);
-                }
-            }
-        }
+        self.element.widen(bits, out);
     }
 }
 

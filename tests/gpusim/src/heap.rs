@@ -65,6 +65,15 @@ impl Heap {
         }
     }
 
+    /// As `read`, for a caller that needs no reason.
+    #[inline]
+    pub fn written(&self, address: u64, size: usize) -> Option<&[u8]> {
+        let allocation = self.allocations.iter().rfind(|allocation| allocation.base <= address)?;
+        let start = (address - allocation.base) as usize;
+        let range = start..start.checked_add(size)?;
+        allocation.written.first_gap(&range).map_or_else(|| allocation.bytes.get(range), |_| None)
+    }
+
     /// Bytes of which the caller uses only some, having checked those with `read`.
     pub fn span(&self, address: u64, size: usize) -> Result<&[u8]> {
         let (index, range) = self.locate(address, size)?;

@@ -61,15 +61,15 @@ impl Predicate {
 }
 
 type Compute = dyn Fn(&mut Registers, Mask) + Send + Sync;
-type Access = dyn Fn(&mut Registers, &mut Memory, Mask) -> Outcome + Send + Sync;
+type Touch = dyn Fn(&mut Registers, &mut Memory, Mask) -> Outcome + Send + Sync;
 type Receive = dyn Fn(&mut Registers, Mask, &Row, Mask) + Send + Sync;
 
 pub enum Action {
     /// Works on registers alone, and cannot fail.
     Compute(Box<Compute>),
-    Access(Box<Access>),
+    Access(Box<Touch>),
     /// Needs all 32 lanes at this very instruction.
-    WholeWarp(Box<Access>),
+    WholeWarp(Box<Touch>),
     Exchange(Exchange),
     /// With `aligned`, a warp's lanes must all wait at the same instruction.
     Barrier {
@@ -78,7 +78,6 @@ pub enum Action {
     },
     Branch(usize),
     Exit,
-    Nothing,
 }
 
 /// An instruction at which lanes wait for their members, who may be at another one with the same opcode.
@@ -88,6 +87,8 @@ pub struct Exchange {
     pub offer: Register,
     /// Completes it for some lanes, given the offers and the lanes that made one.
     pub receive: Box<Receive>,
+    /// Whether the members then see each other's earlier accesses to memory.
+    pub orders_memory: bool,
 }
 
 impl Action {
@@ -106,6 +107,6 @@ impl Exchange {
         offer: Register,
         receive: impl Fn(&mut Registers, Mask, &Row, Mask) + Send + Sync + 'static,
     ) -> Self {
-        Self { members, offer, receive: Box::new(receive) }
+        Self { members, offer, receive: Box::new(receive), orders_memory: false }
     }
 }

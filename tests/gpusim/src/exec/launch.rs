@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use super::shared::{Shared, Site};
 use super::warp::{Stop, Warp};
 use super::{ALL_LANES, Kernel, LANES, Memory, Preset, Registers, Row};
 use crate::heap::Heap;
@@ -15,7 +16,7 @@ const MAX_THREADS: u64 = 1024;
 const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 
-/// Fills what a kernel has not written. It reads as NaN, or as an index that is out of bounds.
+/// Fills the local memory that a kernel has not written. It reads as NaN, or as an index that is out of bounds.
 const POISON: u8 = 0xff;
 
 thread_local! {
@@ -58,25 +59,26 @@ impl Launch {
             for (index, warp) in warps.iter_mut().enumerate() {
                 self.preset(warp, index);
             }
-            let mut shared = vec![0; self.shared_size()];
-            let mut local = vec![0; self.kernel.local_size * LANES * warp_count];
-            (0..volume(self.grid)).try_for_each(|index| {
-                shared.fill(POISON);
-                local.fill(POISON);
-                self.run_block(coordinates(index, self.grid), &mut warps, heap, &mut shared, &mut local)
-            })?;
-            Ok(Traffic::default())
+            let mut memory = Memory {
+                heap,
+                parameters: &self.parameters,
+                shared: Shared::new(self.kernel.static_shared + self.dynamic_shared, warp_count),
+                local: vec![0; self.kernel.local_size * LANES * warp_count],
+                local_size: self.kernel.local_size,
+                corrupt_stores: self.corrupt_stores,
+                site: Site::default(),
+                traffic: Traffic::default(),
+            };
+            for index in 0..volume(self.grid) {
+                self.run_block(coordinates(index, self.grid), &mut warps, &mut memory)?;
+            }
+            Ok(memory.traffic)
         })
     }
 
-    fn run_block(
-        &self,
-        block: [u32; 3],
-        warps: &mut [Warp],
-        heap: &mut Heap,
-        shared: &mut [u8],
-        local: &mut [u8],
-    ) -> Result {
+    fn run_block(&self, block: [u32; 3], warps: &mut [Warp], memory: &mut Memory) -> Result {
+        memory.shared.start_block();
+        memory.local.fill(POISON);
         for (index, warp) in warps.iter_mut().enumerate() {
             for &(register, preset) in &self.kernel.presets {
                 if let Preset::Block(axis) = preset {
@@ -85,13 +87,11 @@ impl Launch {
             }
             warp.start(ALL_LANES >> LANES.saturating_sub(self.threads() - index * LANES));
         }
-        let (corrupt_stores, parameters, local_size) = (self.corrupt_stores, &self.parameters, self.kernel.local_size);
         loop {
             let mut barrier = None;
             for (index, warp) in warps.iter_mut().enumerate() {
-                let local = &mut local[index * LANES * local_size..][..LANES * local_size];
-                let mut memory = Memory { heap, parameters, shared, local, local_size, corrupt_stores };
-                warp.run(&mut memory).map_err(|stop| self.explain(stop, block, index))?;
+                memory.site.warp = index as u32;
+                warp.run(memory).map_err(|stop| self.explain(stop, block, index))?;
                 if let Some((id, at)) = warp.barrier()
                     && *barrier.get_or_insert(id) != id
                 {
@@ -102,6 +102,7 @@ impl Launch {
             if barrier.is_none() {
                 return Ok(());
             }
+            memory.shared.barrier();
             warps.iter_mut().for_each(Warp::pass_barrier);
         }
     }
@@ -137,10 +138,6 @@ impl Launch {
 
     fn threads(&self) -> usize {
         volume(self.block) as usize
-    }
-
-    fn shared_size(&self) -> usize {
-        self.kernel.static_shared + self.dynamic_shared
     }
 }
 

@@ -32,11 +32,6 @@ impl Registers<'_> {
         let row = &mut self.0[register.0];
         if lanes == ALL_LANES { *row = *values } else { blend(row, lanes, values) }
     }
-
-    #[inline(always)]
-    pub fn write_lane(&mut self, register: Register, lane: usize, value: u64) {
-        self.0[register.0][lane] = value;
-    }
 }
 
 #[inline(never)]

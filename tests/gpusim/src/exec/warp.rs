@@ -42,7 +42,7 @@ impl<'a> Warp<'a> {
                 let path = self.ready.swap_remove(earliest);
                 self.follow(path, memory)?;
             }
-            self.wake();
+            self.wake(memory);
             if self.ready.is_empty() {
                 return self.check_barrier();
             }
@@ -65,15 +65,15 @@ impl<'a> Warp<'a> {
     fn follow(&mut self, Path { mut at, lanes }: Path, memory: &mut Memory) -> Result<(), Stop> {
         let next_path = self.ready.iter().map(|path| path.at).min().unwrap_or(usize::MAX);
         while at < next_path {
-            let Some(Instruction { guard, action, .. }) = self.program.get(at) else {
+            let Some(Instruction { guard, action, line, .. }) = self.program.get(at) else {
                 self.live &= !lanes;
                 return Ok(());
             };
             let active = guard.map_or(lanes, |guard| lanes & guard.holds_in(&self.registers[guard.register]));
+            memory.site.line = *line as u32;
             let together = active == self.live;
             match action {
                 _ if active == 0 => {}
-                Action::Nothing => {}
                 Action::Compute(work) => work(&mut self.registers, active),
                 Action::Access(work) => work(&mut self.registers, memory, active).map_err(|fault| (at, fault))?,
                 Action::WholeWarp(work) if active == ALL_LANES => {
@@ -83,7 +83,9 @@ impl<'a> Warp<'a> {
                     at = *target;
                     continue;
                 }
-                Action::Exchange(exchange) if together => self.exchange(exchange).map_err(|fault| (at, fault))?,
+                Action::Exchange(exchange) if together => {
+                    self.exchange(exchange, memory).map_err(|fault| (at, fault))?
+                }
                 _ => {
                     join(&mut self.ready, at + 1, lanes & !active);
                     match action {
@@ -101,7 +103,7 @@ impl<'a> Warp<'a> {
     }
 
     /// The usual exchange, in which all live lanes take part at once.
-    fn exchange(&mut self, exchange: &Exchange) -> Outcome {
+    fn exchange(&mut self, exchange: &Exchange, memory: &mut Memory) -> Outcome {
         let members = &self.registers[exchange.members];
         let everyone = members.iter().fold(ALL_LANES, |common, &mask| common & mask as Mask) == ALL_LANES;
         if !everyone && let Some(lane) = each_lane(self.live).find(|&lane| !agrees(members, lane, self.live, self.live))
@@ -109,13 +111,14 @@ impl<'a> Warp<'a> {
             let cause = "the member mask leaves this lane out, or names a lane with another mask";
             return Err(Status::IllegalInstruction.because(cause).in_lane(lane));
         }
+        order_memory(exchange, members, self.live, memory);
         let offers = self.registers[exchange.offer];
         (exchange.receive)(&mut self.registers, self.live, &offers, self.live);
         Ok(())
     }
 
     /// Makes ready the waiting lanes whose partners have all arrived.
-    fn wake(&mut self) {
+    fn wake(&mut self, memory: &mut Memory) {
         let program = self.program;
         let waiting = std::mem::take(&mut self.waiting);
         // Offers are gathered first, since a lane that receives may overwrite what it offered.
@@ -139,6 +142,7 @@ impl<'a> Warp<'a> {
                     let present = alike.fold(0, |present, other| present | other.lanes);
                     let complete = each_lane(lanes).filter(|&lane| agrees(&members, lane, self.live, present));
                     let complete = complete.fold(0, |complete, lane| complete | 1 << lane);
+                    order_memory(exchange, &members, complete, memory);
                     (exchange.receive)(&mut self.registers, complete, &offers, present);
                     join(&mut self.ready, at + 1, complete);
                     complete
@@ -164,6 +168,15 @@ impl<'a> Warp<'a> {
             return Err((path.at, Status::LaunchFailed.because(cause).in_lane(path.lanes.trailing_zeros() as usize)));
         }
         Ok(())
+    }
+}
+
+/// Tells shared memory of each group among `lanes` that has met.
+fn order_memory(exchange: &Exchange, members: &Row, mut lanes: Mask, memory: &mut Memory) {
+    while exchange.orders_memory && lanes != 0 {
+        let group = members[lanes.trailing_zeros() as usize] as Mask;
+        memory.shared.sync_warp(memory.site, group);
+        lanes &= !group;
     }
 }
 

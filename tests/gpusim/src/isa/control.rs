@@ -24,7 +24,8 @@ pub fn barrier(name: &str, d: &mut Decoder) -> Decoded<Action> {
     d.expect(&["sync"])?;
     if d.flag("warp") {
         let members = d.source()?;
-        return Ok(Action::Exchange(Exchange::new(members, members, |_, _, _, _| {})));
+        let meeting = Exchange::new(members, members, |_, _, _, _| {});
+        return Ok(Action::Exchange(Exchange { orders_memory: true, ..meeting }));
     }
     d.flag("cta");
     let aligned = name == "bar" || d.flag("aligned");

@@ -1,20 +1,16 @@
 //! Tensor-core instructions.
 //!
 //! A fragment is made of 8 × 8 tiles, spread over the warp: lane `l` holds row `l / 4` of a tile,
-//! columns `2 * (l % 4)` and the next.
-
-use half::{bf16, f16};
+//! columns `2 * (l % 4)` and the next. So the lanes, in order, hold the tile row by row.
 
 use super::decoder::unsupported;
 use super::{Decoded, Decoder};
-use crate::exec::{Action, LANES, Register, Registers};
+use crate::exec::{ALL_LANES, Action, LANES, Payload, Register, Registers, Row};
+use crate::gemm::Element;
 use crate::ptx::{Space, Type};
 use crate::simd::vectorised;
 
-/// The row and the first column that a lane holds of a tile.
-fn held_by(lane: usize) -> (usize, usize) {
-    (lane / 4, 2 * (lane % 4))
-}
+type Tile<T> = [[T; 8]; 8];
 
 /// `ldmatrix`. Lanes `8 t` to `8 t + 7` give the addresses of the rows of tile `t`.
 pub fn load(d: &mut Decoder) -> Decoded<Action> {
@@ -23,18 +19,18 @@ pub fn load(d: &mut Decoder) -> Decoded<Action> {
     let (Some(count), space @ (Space::Shared | Space::Generic)) = (count, d.space()) else { return unsupported() };
     let (destinations, address) = (d.destinations(count)?, d.address(space)?);
     Ok(Action::WholeWarp(Box::new(move |registers, memory, lanes| {
-        let mut rows = [[0u16; 8]; LANES];
-        for (lane, row) in rows[..8 * count].iter_mut().enumerate() {
-            *row = bytemuck::pod_read_unaligned(memory.read(address.of_lane(registers, lane, 16)?, 16)?);
-        }
-        for (&destination, tile) in destinations.iter().zip(rows.as_chunks::<8>().0) {
-            let element = |row: usize, column: usize| if transpose { tile[column][row] } else { tile[row][column] };
-            let pairs = std::array::from_fn(|lane| {
-                let (row, column) = held_by(lane);
-                u64::from(element(row, column + 1)) << 16 | u64::from(element(row, column))
-            });
-            registers.write(destination, lanes, &pairs);
-        }
+        let mut rows = Payload::default();
+        memory.load_rows(&address.resolve(registers, ALL_LANES >> (LANES - 8 * count), 16)?, &mut rows)?;
+        vectorised(
+            #[inline(always)]
+            || {
+                for (&destination, &tile) in destinations.iter().zip(rows.as_chunks::<8>().0) {
+                    let tile: Tile<u16> = bytemuck::cast(tile);
+                    let tile = if transpose { transposed(&tile) } else { tile };
+                    registers.write(destination, lanes, &to_row(bytemuck::cast(tile)));
+                }
+            },
+        );
         Ok(())
     })))
 }
@@ -46,68 +42,93 @@ pub fn multiply(d: &mut Decoder) -> Decoded<Action> {
         return unsupported();
     };
     match [d.ty()?, d.ty()?, d.ty()?, d.ty()?] {
-        [Type::F32, Type::F16, Type::F16, Type::F32] => product(d, |bits| f16::from_bits(bits).to_f32_const()),
-        [Type::F32, Type::Bf16, Type::Bf16, Type::F32] => product(d, |bits| bf16::from_bits(bits).to_f32()),
+        [Type::F32, Type::F16, Type::F16, Type::F32] => product(d, Element::F16),
+        [Type::F32, Type::Bf16, Type::Bf16, Type::F32] => product(d, Element::Bf16),
         _ => unsupported(),
     }
 }
 
-fn product(d: &mut Decoder, widen: impl Fn(u16) -> f32 + Send + Sync + 'static) -> Decoded<Action> {
+fn product(d: &mut Decoder, element: Element) -> Decoded<Action> {
     let (results, a, b, c) = (d.destinations(4)?, d.sources(4)?, d.sources(2)?, d.sources(4)?);
-    Ok(Action::WholeWarp(Box::new(move |registers, _, lanes| {
-        // A's tiles go down, then across. B's tiles are held transposed.
-        let (mut left, mut right) = ([[0.0; 16]; 16], [[0.0; 8]; 16]);
-        unpack(registers, &a, &widen, |tile, row, column, value| {
-            left[8 * (tile % 2) + row][8 * (tile / 2) + column] = value
-        });
-        unpack(registers, &b, &widen, |tile, row, column, value| right[8 * tile + column][row] = value);
-        let mut sums = [[0.0; 8]; 16];
-        for (index, &register) in c.iter().enumerate() {
-            for (lane, &bits) in registers[register].iter().enumerate() {
-                let (row, column) = accumulator(index, lane);
-                sums[row][column] = f32::from_bits(bits as u32);
-            }
-        }
-        accumulate(&mut sums, &left, &right);
-        for (index, &register) in results.iter().enumerate() {
-            let places: [_; LANES] = std::array::from_fn(|lane| accumulator(index, lane));
-            registers.write(register, lanes, &places.map(|(row, column)| sums[row][column].to_bits().into()));
-        }
+    Ok(Action::WholeWarp(Box::new(move |registers, _, _| {
+        vectorised(
+            #[inline(always)]
+            || {
+                // A's tiles go down, then across. B's tiles are held transposed.
+                let mut sums = [read_sums(registers, &c[..2]), read_sums(registers, &c[2..])];
+                for (a, &b) in a.chunks(2).zip(&b) {
+                    let right = transposed(&widen(element, &registers[b]));
+                    for (sums, &a) in sums.iter_mut().zip(a) {
+                        accumulate(sums, &widen(element, &registers[a]), &right);
+                    }
+                }
+                for (sums, pair) in sums.iter().zip(results.chunks(2)) {
+                    write_sums(registers, pair, sums);
+                }
+            },
+        );
         Ok(())
     })))
 }
 
-/// Calls `put` with the tile, row, column and value of every element of a fragment.
-fn unpack(
-    registers: &Registers,
-    tiles: &[Register],
-    widen: impl Fn(u16) -> f32,
-    mut put: impl FnMut(usize, usize, usize, f32),
-) {
-    for (tile, &register) in tiles.iter().enumerate() {
-        for (lane, &pair) in registers[register].iter().enumerate() {
-            let (row, column) = held_by(lane);
-            put(tile, row, column, widen(pair as u16));
-            put(tile, row, column + 1, widen((pair >> 16) as u16));
+#[inline(always)]
+fn accumulate(sums: &mut Tile<f32>, left: &Tile<f32>, right: &Tile<f32>) {
+    for (sums, left) in sums.iter_mut().zip(left) {
+        // Hidden from the optimiser, which would otherwise vectorise across rows, with a shuffle for each value.
+        let mut row = *std::hint::black_box(&*sums);
+        for (a, right) in left.iter().zip(right) {
+            for column in 0..8 {
+                row[column] = a.mul_add(right[column], row[column]);
+            }
         }
+        *sums = row;
     }
 }
 
-/// The element of C or D that is in a lane's register `index`. Each holds one f32, so a tile takes two.
-fn accumulator(index: usize, lane: usize) -> (usize, usize) {
-    let (row, column) = held_by(lane);
-    (8 * (index / 2) + row, column + index % 2)
+#[inline(always)]
+fn widen(element: Element, row: &Row) -> Tile<f32> {
+    let (mut pairs, mut tile) = ([0u32; LANES], Tile::default());
+    for (pair, &bits) in pairs.iter_mut().zip(row) {
+        *pair = bits as u32;
+    }
+    element.widen(bytemuck::cast_slice(&pairs), tile.as_flattened_mut());
+    tile
 }
 
-fn accumulate(sums: &mut [[f32; 8]; 16], left: &[[f32; 16]; 16], right: &[[f32; 8]; 16]) {
-    vectorised(
-        #[inline(always)]
-        || {
-            for (sums, left) in sums.iter_mut().zip(left) {
-                for (a, right) in left.iter().zip(right) {
-                    *sums = std::array::from_fn(|column| a.mul_add(right[column], sums[column]));
-                }
-            }
-        },
-    );
+/// A register holds one f32, so a tile of C or D takes two: one for its even columns, and one for its odd ones.
+#[inline(always)]
+fn read_sums(registers: &Registers, pair: &[Register]) -> Tile<f32> {
+    let (mut both, odd) = (registers[pair[0]], &registers[pair[1]]);
+    for (both, odd) in both.iter_mut().zip(odd) {
+        *both = odd << 32 | *both & u64::from(u32::MAX);
+    }
+    bytemuck::cast(both)
+}
+
+#[inline(always)]
+fn write_sums(registers: &mut Registers, pair: &[Register], sums: &Tile<f32>) {
+    let mut both: Row = bytemuck::cast(*sums);
+    registers.write(pair[0], ALL_LANES, &both);
+    both.iter_mut().for_each(|both| *both >>= 32);
+    registers.write(pair[1], ALL_LANES, &both);
+}
+
+#[inline(always)]
+fn to_row(words: [u32; LANES]) -> Row {
+    let mut row = [0; LANES];
+    for (value, word) in row.iter_mut().zip(words) {
+        *value = word.into();
+    }
+    row
+}
+
+#[inline(always)]
+fn transposed<T: Copy>(tile: &Tile<T>) -> Tile<T> {
+    let mut result = *tile;
+    for (row, values) in tile.iter().enumerate() {
+        for (column, &value) in values.iter().enumerate() {
+            result[column][row] = value;
+        }
+    }
+    result
 }

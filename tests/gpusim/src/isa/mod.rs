@@ -7,6 +7,7 @@ mod bits;
 mod compare;
 mod control;
 mod convert;
+mod copy;
 mod decoder;
 mod exchange;
 mod float;
@@ -68,7 +69,7 @@ fn action(name: &str, d: &mut Decoder) -> Decoded<Action> {
         "cvta" => movement::convert_address(d),
         "ld" => movement::load(d),
         "st" => movement::store(d),
-        "cp" => movement::copy_async(d),
+        "cp" => copy::copy_async(d),
         "shfl" => exchange::shuffle(d),
         "vote" => exchange::vote(d),
         "ldmatrix" => matrix::load(d),

@@ -1,14 +1,11 @@
-//! Moves, loads, stores and copies.
+//! Moves, loads and stores.
 
 use super::decoder::unsupported;
 use super::lanewise::lanewise;
 use super::{Decoded, Decoder};
-use crate::exec::{Action, Address, LANES, Register, each_lane, window};
+use crate::exec::{Action, Address, LANES, MAX_ACCESS, Payload, Register, window};
 use crate::ptx::{Operand, Space, Type};
-use crate::status::Status;
-
-/// The widest access, in bytes.
-const MAX_ACCESS: usize = 16;
+use crate::simd::vectorised;
 
 /// Warps take turns and there is no cache, so these change nothing.
 const HINTS: [&[&str]; 4] = [
@@ -17,7 +14,7 @@ const HINTS: [&[&str]; 4] = [
     &["L1::evict_normal", "L1::evict_first", "L1::evict_last", "L1::no_allocate"],
     PREFETCH_SIZES,
 ];
-const PREFETCH_SIZES: &[&str] = &["L2::64B", "L2::128B", "L2::256B"];
+pub const PREFETCH_SIZES: &[&str] = &["L2::64B", "L2::128B", "L2::256B"];
 
 pub fn mov(d: &mut Decoder) -> Decoded<Action> {
     match (d.ty()?, d.remaining()) {
@@ -76,7 +73,7 @@ pub fn load(d: &mut Decoder) -> Decoded<Action> {
         matches!(d.remaining(), [_, Operand::Address(base, _)] if space == Space::Param && d.is_variable(base));
     let (destinations, address) = (d.destinations(count)?, d.address(space)?);
     Ok(match ty.size() {
-        _ if names_parameter => load_uniform(destinations, address, ty),
+        _ if names_parameter => load_parameter(destinations, address, ty),
         1 => load_elements::<1>(destinations, address, ty),
         2 => load_elements::<2>(destinations, address, ty),
         4 => load_elements::<4>(destinations, address, ty),
@@ -94,21 +91,32 @@ fn little_endian(bytes: &[u8]) -> u64 {
 fn load_elements<const SIZE: usize>(destinations: Vec<Register>, address: Address, ty: Type) -> Action {
     let (size, extend) = (SIZE * destinations.len(), ty.extender());
     Action::access(move |registers, memory, lanes| {
-        for lane in each_lane(lanes) {
-            let bytes = memory.read(address.of_lane(registers, lane, size)?, size)?;
-            for (&destination, element) in destinations.iter().zip(bytes.as_chunks::<SIZE>().0) {
-                registers.write_lane(destination, lane, extend(little_endian(element)));
-            }
-        }
-        Ok(())
+        vectorised(
+            #[inline(always)]
+            || {
+                let mut payload = Payload::default();
+                memory.load(&address.resolve(registers, lanes, size)?, &mut payload)?;
+                for (index, &destination) in destinations.iter().enumerate() {
+                    let mut values = [0; LANES];
+                    for (value, bytes) in values.iter_mut().zip(&payload) {
+                        *value = extend(little_endian(&bytes.as_chunks::<SIZE>().0[index]));
+                    }
+                    registers.write(destination, lanes, &values);
+                }
+                Ok(())
+            },
+        )
     })
 }
 
-/// All lanes read the same bytes, so one read serves them. Short kernels do little else.
-fn load_uniform(destinations: Vec<Register>, address: Address, ty: Type) -> Action {
+/// All lanes read the same parameter, so one read serves them. Short kernels do little else.
+fn load_parameter(destinations: Vec<Register>, address: Address, ty: Type) -> Action {
     let (size, extend) = (ty.size() * destinations.len(), ty.extender());
     Action::access(move |registers, memory, lanes| {
-        let bytes = memory.read(address.of_lane(registers, lanes.trailing_zeros() as usize, size)?, size)?;
+        let first = lanes.trailing_zeros() as usize;
+        let access = address.resolve(registers, 1 << first, size)?;
+        access.check_within(memory.parameters.len())?;
+        let bytes = &memory.parameters[access.addresses[first] as usize..];
         for (&destination, element) in destinations.iter().zip(bytes.chunks(ty.size())) {
             registers.write(destination, lanes, &[extend(little_endian(element)); LANES]);
         }
@@ -130,48 +138,12 @@ pub fn store(d: &mut Decoder) -> Decoded<Action> {
 fn store_elements<const SIZE: usize>(address: Address, sources: Vec<Register>) -> Action {
     let size = SIZE * sources.len();
     Action::access(move |registers, memory, lanes| {
-        for lane in each_lane(lanes) {
-            let place = address.of_lane(registers, lane, size)?;
-            let corruption = memory.corruption(place, SIZE);
-            for (&source, element) in sources.iter().zip(memory.write(place, size)?.as_chunks_mut::<SIZE>().0) {
-                element.copy_from_slice(&(registers[source][lane] ^ corruption).to_le_bytes()[..SIZE]);
+        let mut payload = Payload::default();
+        for (index, &source) in sources.iter().enumerate() {
+            for (bytes, value) in payload.iter_mut().zip(&registers[source]) {
+                bytes.as_chunks_mut::<SIZE>().0[index].copy_from_slice(&value.to_le_bytes()[..SIZE]);
             }
         }
-        Ok(())
+        memory.store(&address.resolve(registers, lanes, size)?, SIZE, &payload)
     })
-}
-
-/// `cp.async`. The data arrives at once, so committing and waiting do nothing.
-pub fn copy_async(d: &mut Decoder) -> Decoded<Action> {
-    d.expect(&["async"])?;
-    let sizes: &[u64] = match d.one_of(&["commit_group", "wait_all", "wait_group", "ca", "cg"]) {
-        Some("commit_group" | "wait_all") => return Ok(Action::Nothing),
-        Some("wait_group") => return d.immediate().map(|_| Action::Nothing),
-        Some("ca") => &[4, 8, 16],
-        Some(_) => &[16],
-        None => return unsupported(),
-    };
-    d.one_of(PREFETCH_SIZES);
-    let (Space::Shared, Space::Global) = (d.space(), d.space()) else { return unsupported() };
-    let (to, from, size) = (d.address(Space::Shared)?, d.address(Space::Global)?, d.immediate()?);
-    if !sizes.contains(&size) || d.remaining().first().is_some_and(|operand| d.is_predicate(operand)) {
-        return unsupported();
-    }
-    // Only this many bytes are read, and zeros fill the rest.
-    let source_size = if d.remaining().is_empty() { d.constant(size) } else { d.source()? };
-    let size = size as usize;
-    Ok(Action::access(move |registers, memory, lanes| {
-        for lane in each_lane(lanes) {
-            let mut bytes = [0; MAX_ACCESS];
-            match registers[source_size][lane] as u32 as usize {
-                0 => {}
-                read if read <= size => {
-                    bytes[..read].copy_from_slice(memory.read(from.of_lane(registers, lane, size)?, read)?);
-                }
-                _ => return Err(Status::IllegalInstruction.because("it reads more than it copies").in_lane(lane)),
-            }
-            memory.write(to.of_lane(registers, lane, size)?, size)?.copy_from_slice(&bytes[..size]);
-        }
-        Ok(())
-    }))
 }

@@ -5,9 +5,9 @@ use std::ptr;
 use cudarc::cublas::sys::cublasOperation_t::{self, CUBLAS_OP_N as N, CUBLAS_OP_T as T};
 use cudarc::cublas::sys::cudaDataType_t::{self, *};
 use cudarc::cublas::sys::{self as blas, cublasStatus_t, cublasStatus_t::*};
-use cudarc::driver::sys::CUresult::CUDA_ERROR_ILLEGAL_ADDRESS;
+use cudarc::driver::sys::CUresult::{CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED};
 
-use crate::device::{Device, MIB, samples, to_bf16, to_f16};
+use crate::device::{Device, MIB, OK, samples, to_bf16, to_f16};
 use crate::host::host;
 
 #[derive(Clone, Copy)]
@@ -137,6 +137,40 @@ fn the_first_product_takes_memory() {
         call!(blas::cublasSetStream_v2, gemm.handle, device.stream.cast());
         assert_eq!([cost(), cost()], [32, 0], "setting the stream forgets the workspace");
         assert_eq!(call!(blas::cublasDestroy_v2, gemm.handle), CUBLAS_STATUS_SUCCESS);
+    });
+}
+
+#[test]
+fn only_a_warm_product_can_be_captured() {
+    let report = host("A10G").prints("allocating for loading cuBLAS").report(|| {
+        let device = Device::open(0);
+        let gemm = Gemm::tiny(&device);
+        device.begin_capture();
+        assert_eq!(gemm.run(), CUBLAS_STATUS_EXECUTION_FAILED);
+        assert_eq!(device.end_capture(), Err(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED));
+        assert_eq!(gemm.run(), CUBLAS_STATUS_SUCCESS);
+        let graph = device.capture(|| assert_eq!(Gemm { scales: [1.0, 2.0], ..gemm }.run(), CUBLAS_STATUS_SUCCESS));
+        device.replay(graph);
+        assert_eq!(device.download::<f32>(gemm.matrices[2], 1), [33.0]);
+    });
+    let Some(report) = report else { return };
+    let counters = &report[0]["kernels"]["cublasGemmEx"];
+    assert_eq!(["launches", "globalReadBytes", "globalWriteBytes"].map(|field| &counters[field]), [2, 8 + 12, 4 + 4]);
+}
+
+#[test]
+fn a_product_reads_only_what_was_written() {
+    host("A10G").prints("matrix C: it reads").run(|| {
+        let device = Device::open(0);
+        // A has a gap between its two elements.
+        let (tiny, a) = (Gemm::tiny(&device), device.allocate(6));
+        device.write(a, &to_bf16(&[1.0]));
+        device.write(a + 4, &to_bf16(&[2.0]));
+        for (beta, status) in [(0.0, OK), (1.0, CUDA_ERROR_ILLEGAL_ADDRESS)] {
+            let matrices = [a, tiny.matrices[1], device.allocate(4)];
+            Gemm { operations: [N, N], matrices, scales: [1.0, beta], ..tiny }.run();
+            assert_eq!(device.synchronize(), status);
+        }
     });
 }
 

@@ -1,14 +1,14 @@
 //! NCCL.
 
 use std::ptr::null_mut;
-use std::sync::mpsc;
+use std::sync::{Barrier, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use cudarc::driver::sys::CUresult::CUDA_ERROR_LAUNCH_FAILED;
+use cudarc::driver::sys::CUresult::{CUDA_ERROR_LAUNCH_FAILED, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED};
 use cudarc::nccl::sys::{self as nccl, ncclComm_t, ncclResult_t, ncclResult_t::*};
 
-use crate::device::{Device, MIB};
+use crate::device::{Device, MIB, OK, Pinned};
 use crate::host::host;
 
 fn all_reduce(device: &Device, communicator: ncclComm_t, from: u64, to: u64, count: usize) -> ncclResult_t {
@@ -44,6 +44,57 @@ fn every_rank_gets_the_same_sum() {
             assert_eq!(device.free_bytes() - before, 400 * MIB);
         });
     });
+}
+
+#[test]
+fn a_waiting_rank_meets_an_idle_one() {
+    host("2xA10G").run(|| {
+        let (queued, finished) = (Barrier::new(2), Barrier::new(2));
+        on_ranks(2, |rank, device, communicator| {
+            let (buffer, pinned) = (device.upload(&[1.0f32]), Pinned::new(0));
+            all_reduce(device, communicator, buffer, buffer, 1);
+            let graph = device.capture(|| {
+                all_reduce(device, communicator, buffer, buffer, 1);
+                pinned.download(device, buffer);
+            });
+            if rank == 0 {
+                // The peer has queued the first sum by now, and queues the second after this rank has begun to wait.
+                queued.wait();
+                assert_eq!([device.replay(graph), device.synchronize()], [OK; 2]);
+                finished.wait();
+            } else {
+                queued.wait();
+                thread::sleep(Duration::from_millis(100));
+                assert_eq!(device.replay(graph), OK);
+                finished.wait();
+                assert_eq!(pinned.get(), 0, "its stream runs no further than the sum");
+                assert_eq!(device.synchronize(), OK);
+            }
+            assert_eq!(f32::from_bits(pinned.get()), 4.0);
+        });
+    });
+}
+
+#[test]
+fn a_graph_needs_a_warm_and_live_communicator() {
+    let report = host("A10G").prints("allocating for the first collective").prints("rank 0 is gone").report(|| {
+        on_ranks(1, |_, device, communicator| {
+            let (input, output) = (device.upload(&[1.0f32]), device.allocate(4));
+            let reduce = || all_reduce(device, communicator, input, output, 1);
+            device.begin_capture();
+            assert_eq!(reduce(), ncclUnhandledCudaError);
+            assert_eq!(device.end_capture(), Err(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED));
+            assert_eq!(reduce(), ncclSuccess);
+            let graph = device.capture(|| assert_eq!(reduce(), ncclSuccess));
+            device.write(input, &[2.0f32]);
+            device.replay(graph);
+            assert_eq!(call!(nccl::ncclCommDestroy, communicator), ncclSuccess);
+            assert_eq!(device.download::<f32>(output, 1), [2.0]);
+            assert_eq!([device.replay(graph), device.synchronize()], [OK, CUDA_ERROR_LAUNCH_FAILED]);
+        });
+    });
+    let Some(report) = report else { return };
+    assert_eq!(report[0]["kernels"]["ncclAllReduce"]["launches"], 3);
 }
 
 #[test]

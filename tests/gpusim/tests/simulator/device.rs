@@ -4,10 +4,11 @@ use std::ffi::{CString, c_void};
 use std::ptr::{self, null_mut};
 
 use bytemuck::Pod;
-use cudarc::driver::sys::{self as cu, CUfunction, CUmodule, CUresult, CUstream};
+use cudarc::driver::sys::{self as cu, CUfunction, CUgraph, CUgraphExec, CUmodule, CUresult, CUstream};
 
 pub const MIB: usize = 1 << 20;
 pub const OK: CUresult = CUresult::CUDA_SUCCESS;
+pub const INCREMENT: &str = "ld.global.u32 %r0, [%pointer]; add.u32 %r0, %r0, 1; st.global.u32 [%pointer], %r0;";
 
 /// A retained context, current on the thread that opened it, and a stream.
 pub struct Device {
@@ -88,11 +89,73 @@ impl Device {
         let arguments = arguments.as_ptr().cast_mut().cast();
         call!(cu::cuLaunchKernel, kernel, gx, gy, gz, bx, by, bz, shared, self.stream, arguments, null_mut())
     }
+
+    pub fn on_new_stream<R>(&self, flags: u32, work: impl FnOnce(&Self) -> R) -> R {
+        let mut other = Self::open(self.ordinal);
+        other.stream = fetch!(cu::cuStreamCreate, flags);
+        work(&other)
+    }
+
+    pub fn begin_capture(&self) {
+        let mode = cu::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        assert_eq!(call!(cu::cuStreamBeginCapture_v2, self.stream, mode), OK);
+    }
+
+    pub fn end_capture(&self) -> Result<CUgraph, CUresult> {
+        let mut graph = ptr::dangling_mut();
+        let status = call!(cu::cuStreamEndCapture, self.stream, &mut graph);
+        assert_eq!(graph.is_null(), status != OK);
+        if status == OK { Ok(graph) } else { Err(status) }
+    }
+
+    pub fn capture(&self, work: impl FnOnce()) -> CUgraphExec {
+        self.begin_capture();
+        work();
+        let graph = self.end_capture().unwrap();
+        let executable = fetch!(cu::cuGraphInstantiateWithFlags, graph, 0);
+        assert_eq!([call!(cu::cuGraphDestroy, graph), call!(cu::cuGraphUpload, executable, self.stream)], [OK; 2]);
+        executable
+    }
+
+    pub fn replay(&self, graph: CUgraphExec) -> CUresult {
+        call!(cu::cuGraphLaunch, graph, self.stream)
+    }
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
         call!(cu::cuDevicePrimaryCtxRelease_v2, self.ordinal);
+    }
+}
+
+/// One word of pinned memory.
+pub struct Pinned(*mut u32);
+
+impl Pinned {
+    pub fn new(value: u32) -> Self {
+        let pinned = Self(fetch!(cu::cuMemHostAlloc, 4, 0).cast());
+        pinned.set(value);
+        pinned
+    }
+
+    pub fn pointer(&self) -> *mut c_void {
+        self.0.cast()
+    }
+
+    pub fn get(&self) -> u32 {
+        call!(ptr::read_volatile, self.0)
+    }
+
+    pub fn set(&self, value: u32) {
+        call!(ptr::write_volatile, self.0, value);
+    }
+
+    pub fn upload(&self, device: &Device, to: u64) -> CUresult {
+        call!(cu::cuMemcpyHtoDAsync_v2, to, self.pointer(), 4, device.stream)
+    }
+
+    pub fn download(&self, device: &Device, from: u64) -> CUresult {
+        call!(cu::cuMemcpyDtoHAsync_v2, self.pointer(), from, 4, device.stream)
     }
 }
 

@@ -5,7 +5,9 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::sync::LazyLock;
-use std::{env, thread};
+use std::{env, fs, thread};
+
+use serde_json::Value;
 
 /// Tells a child which of its test's scenarios to run.
 const SCENARIO: &str = "GPUSIM_TEST_SCENARIO";
@@ -70,6 +72,18 @@ impl Host {
             Ok(_) => {}
             Err(_) => self.spawn(&number),
         }
+    }
+
+    /// Runs a scenario, and gives the report that it leaves. A child that skips the scenario gets none.
+    pub fn report(self, scenario: impl FnOnce()) -> Option<Value> {
+        if env::var_os(SCENARIO).is_some() {
+            self.run(scenario);
+            return None;
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("report.json");
+        self.env("GPUSIM_REPORT", &path).run(scenario);
+        Some(serde_json::from_slice(&fs::read(path).unwrap()).unwrap())
     }
 
     fn spawn(self, number: &str) {

@@ -118,8 +118,8 @@ fn conversions() {
 }
 
 #[test]
-fn unwritten_shared_and_local_memory_is_poison() {
-    check(&[("ld.shared.u32 %r0, [tile];", u32::MAX), ("ld.local.u32 %r0, [frame];", u32::MAX)]);
+fn unwritten_local_memory_is_poison() {
+    check(&[("ld.local.u32 %r0, [frame];", u32::MAX)]);
 }
 
 #[test]

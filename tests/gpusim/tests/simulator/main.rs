@@ -24,10 +24,14 @@ macro_rules! fetch {
 mod blas;
 mod collectives;
 mod compiled;
+mod counters;
 mod device;
 mod driver;
+mod graphs;
 mod host;
 mod instructions;
 mod kernel_faults;
 mod loading;
 mod machine;
+mod shared_memory;
+mod streams;

@@ -1,0 +1,96 @@
+//! The report's counters, on accesses whose cost can be worked out by hand.
+
+use serde_json::json;
+
+use crate::device::{Device, INCREMENT, OK, Shape, ptx, threads};
+use crate::host::host;
+
+/// Runs each body on one warp as a kernel of its own, and compares some of its counters.
+fn check<const N: usize>(fields: [&str; N], cases: &[(String, [u64; N])]) {
+    let report = host("A10G").report(|| {
+        let device = Device::open(0);
+        let (buffer, shape) = (device.upload(&[0u8; 8192]), Shape { shared: 8192, ..threads(32) });
+        for (index, (body, _)) in cases.iter().enumerate() {
+            let name = format!("case{index}");
+            device.launch(device.kernel(&ptx(body).replace("test", &name), &name), shape, &[buffer]);
+            assert_eq!(device.synchronize(), OK, "{body}");
+        }
+    });
+    let Some(report) = report else { return };
+    for (index, (body, expected)) in cases.iter().enumerate() {
+        let counters = &report[0]["kernels"][format!("case{index}")];
+        assert_eq!(fields.map(|field| counters[field].as_u64().unwrap()), *expected, "{body}");
+    }
+}
+
+#[test]
+fn global_bytes_count_once_and_scattered_ones_are_uncoalesced() {
+    let strided = |stride: i32, access: &str| format!("mad.wide.s32 %d0, %thread, {stride}, %pointer; {access};");
+    let vector = "ld.global.nc.L1::no_allocate.v4.u32 {%r0, %r1, %r2, %r3}, [%d0]";
+    let even_lanes_copy = "mov.u32 %r1, dynamic; mad.lo.u32 %r1, %thread, 16, %r1; and.b32 %r2, %thread, 1;
+        mad.lo.s32 %r2, %r2, -16, 16; cp.async.cg.shared.global [%r1], [%d0], 16, %r2";
+    check(
+        ["globalReadBytes", "globalWriteBytes", "uncoalescedAccesses"],
+        &[
+            (strided(4, "ld.global.u32 %r0, [%d0]"), [128, 0, 0]),
+            (strided(4, "ld.global.u32 %r0, [%d0+4]"), [128, 0, 0]),
+            (strided(-4, "ld.u32 %r0, [%d0+124]"), [128, 0, 0]),
+            (strided(8, "ld.global.u32 %r0, [%d0]"), [128, 0, 1]),
+            (strided(0, vector), [16, 0, 0]),
+            (strided(16, vector), [512, 0, 0]),
+            (strided(256, vector), [512, 0, 1]),
+            ("and.b32 %thread, %thread, 3;".to_owned() + &strided(16, vector), [64, 0, 0]),
+            (strided(2, "st.global.u16 [%d0], 1"), [0, 64, 0]),
+            (strided(128, "setp.lt.u32 %p0, %thread, 3; @%p0 st.global.u32 [%d0], 1"), [0, 12, 1]),
+            (strided(16, even_lanes_copy), [256, 0, 1]),
+        ],
+    );
+}
+
+#[test]
+fn bank_conflicts_are_extra_wavefronts() {
+    let strided =
+        |stride: u32, access: &str| format!("mov.u32 %r1, dynamic; mad.lo.u32 %r1, %thread, {stride}, %r1; {access};");
+    let (word, pair, quad) = ("st.shared.u32 [%r1], 0", "st.shared.u64 [%r1], 0", "st.shared.v2.u64 [%r1], {0, 0}");
+    let matrix = format!("{quad}; bar.sync 0; ldmatrix.sync.aligned.m8n8.x2.shared.b16 {{%r2, %r3}}, [%r1]");
+    check(
+        ["bankConflicts"],
+        &[
+            (strided(0, word), [0]),
+            (strided(4, word), [0]),
+            (strided(8, word), [1]),
+            (strided(128, word), [31]),
+            (strided(132, word), [0]),
+            (strided(128, &format!("{word}; ld.shared.u32 %r0, [%r1]")), [62]),
+            ("and.b32 %thread, %thread, 1;".to_owned() + &strided(128, word), [1]),
+            (strided(1, "st.shared.u8 [%r1], 0"), [0]),
+            (strided(8, pair), [0]),
+            (strided(16, pair), [2]),
+            (strided(16, quad), [0]),
+            (strided(128, quad), [4 * 7]),
+            (strided(128, &matrix), [4 * 7 + 2 * 7]),
+            (strided(144, &matrix), [0]),
+            (strided(32, "cp.async.cg.shared.global [%r1], [%pointer], 16"), [4]),
+        ],
+    );
+}
+
+#[test]
+fn launches_count_inside_graphs_too() {
+    let report = host("A10G").report(|| {
+        let device = Device::open(0);
+        let (kernel, buffer) = (device.kernel(&ptx(INCREMENT), "test"), device.upload(&[0u32]));
+        let launch = || assert_eq!(device.launch(kernel, Shape { grid: [1, 1, 5], ..threads(1) }, &[buffer]), OK);
+        let graph = device.capture(|| (0..3).for_each(|_| launch()));
+        launch();
+        assert_eq!([device.replay(graph), device.replay(graph)], [OK; 2]);
+        assert_eq!(device.download::<u32>(buffer, 1), [35]);
+    });
+    let Some(report) = report else { return };
+    let counts = ["launches", "directLaunches", "graphLaunches", "allocations"].map(|field| &report[0][field]);
+    assert_eq!(counts, [7, 1, 2, 4]);
+    let expected = json!({"test": {
+        "launches": 7, "globalReadBytes": 140, "globalWriteBytes": 140, "uncoalescedAccesses": 0, "bankConflicts": 0,
+    }});
+    assert_eq!(report[0]["kernels"], expected);
+}
