@@ -102,6 +102,11 @@ impl Cluster {
         entries.filter(|entry| entry["objectRef"]["namespace"] == namespace).map(describe).collect()
     }
 
+    /// Holds the last words of any component that has stopped.
+    pub fn boot_log(&self) -> String {
+        fs::read_to_string(folder().join("log/boot")).unwrap_or_default()
+    }
+
     /// A new folder, which goes with the cluster.
     pub fn scratch_folder(&self) -> PathBuf {
         tempfile::tempdir_in(folder()).unwrap().keep()

@@ -90,6 +90,7 @@ impl Drop for Scene {
             result.unwrap_or_else(|error| error)
         };
         if thread::panicking() {
+            eprintln!("{}", self.cluster.boot_log());
             eprintln!("{}", kubectl("describe inferencemodels,pods"));
             eprintln!("{}", kubectl("logs -l shardwright.dev/model --tail 30"));
             eprintln!(
@@ -97,7 +98,10 @@ impl Drop for Scene {
                 kubectl(&format!("-n {OPERATOR_NAMESPACE} logs deployment/shardwright-operator --tail 30"))
             );
         }
-        kubectl("delete inferencemodels,deployments,replicasets,pods --all --force --grace-period 0");
+        kubectl("delete inferencemodels,deployments,replicasets --all");
+        // Pods that run must have let go of their GPUs before the next test. No kubelet will end the others.
+        kubectl("delete pods --field-selector spec.nodeName=node-0 --grace-period 1");
+        kubectl("delete pods --all --force");
         kubectl("delete nodes --field-selector metadata.name!=node-0");
         if kubectl("get nodes -o name -l nvidia.com/gpu.product").contains("node-0") {
             self.add_a10g_node("node-0", 0);
