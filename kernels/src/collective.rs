@@ -1,5 +1,6 @@
 //! The copy collective: an all-reduce through host memory, which needs no peer access.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, PoisonError, RwLock};
 
@@ -8,17 +9,21 @@ use shardwright_planner::Region;
 use crate::cpu::Signal;
 use crate::{Device, Element, Error, Op, Result, Sum, Tensor};
 
+/// Up to this size, waiting for the peers costs more than copying, so all is exchanged in one round.
+const ONE_ROUND_BYTES: usize = 256 << 10;
+
+type Mailbox = RwLock<Vec<u8>>;
+
 /// One rank's link to the others of its replica. Dropping it fails their waits, so that none hangs.
 pub struct Peers {
     rank: usize,
+    rounds: Cell<usize>,
     group: Arc<Group>,
 }
 
 struct Group {
-    /// What each rank brings to the sum.
-    offered: Vec<RwLock<Vec<u8>>>,
-    /// The segment of the sum that each rank has computed.
-    summed: Vec<RwLock<Vec<u8>>>,
+    /// A mailbox per rank, twice: rounds alternate, so a rank can post while a slower one still reads the last round.
+    mailboxes: [Vec<Mailbox>; 2],
     arrivals: AtomicUsize,
     broken: AtomicBool,
     changed: Signal,
@@ -27,15 +32,13 @@ struct Group {
 impl Peers {
     /// A link for each rank, in order.
     pub fn group(ranks: usize) -> Vec<Self> {
-        let mailboxes = || (0..ranks).map(|_| RwLock::default()).collect();
         let group = Arc::new(Group {
-            offered: mailboxes(),
-            summed: mailboxes(),
+            mailboxes: std::array::from_fn(|_| (0..ranks).map(|_| Mailbox::default()).collect()),
             arrivals: AtomicUsize::new(0),
             broken: AtomicBool::new(false),
             changed: Signal::default(),
         });
-        (0..ranks).map(|rank| Self { rank, group: group.clone() }).collect()
+        (0..ranks).map(|rank| Self { rank, rounds: Cell::new(0), group: group.clone() }).collect()
     }
 
     pub(crate) fn rank(&self) -> usize {
@@ -43,44 +46,53 @@ impl Peers {
     }
 
     pub(crate) fn count(&self) -> usize {
-        self.group.offered.len()
+        self.group.mailboxes[0].len()
     }
 
-    /// Each rank sums one segment and shares it, so all end with the same bits.
-    pub(crate) fn all_reduce(&self, device: &mut dyn Device, values: Tensor, exchange: Region) -> Result<()> {
+    /// Where all ranks' values will lie, if they are few enough to be exchanged whole and left for the norm to add.
+    pub(crate) fn stacked(&self, values: Tensor, exchange: Region) -> Option<Tensor> {
+        let parts = Tensor::new(exchange, self.count() * values.rows, values.columns, Element::F32);
+        parts.ok().filter(|_| values.bytes() <= ONE_ROUND_BYTES)
+    }
+
+    pub(crate) fn all_reduce(&self, device: &mut dyn Device, values: Tensor, exchange: Region) -> Result<Tensor> {
         let ranks = self.count();
         if ranks == 1 {
-            return Ok(());
+            return Ok(values);
         }
+        let offered = self.round(device, values)?;
+        if let Some(parts) = self.stacked(values, exchange) {
+            return stack(device, offered, 0, parts).map(|()| parts);
+        }
+        // Each rank sums one segment and shares it, so the traffic does not grow with the ranks.
         let segment = |rank: usize| values.slice(values.count() * rank / ranks..values.count() * (rank + 1) / ranks);
         let own = segment(self.rank)?;
-
-        post(device, values, &self.group.offered[self.rank])?;
-        self.meet()?;
         if own.count() > 0 {
             let parts = Tensor::new(exchange, ranks, own.count(), Element::F32)?;
-            for (rank, mailbox) in self.group.offered.iter().enumerate() {
-                let part = parts.slice(rank * own.count()..(rank + 1) * own.count())?;
-                collect(device, part, mailbox, (own.offset - values.offset) as usize)?;
-            }
+            stack(device, offered, (own.offset - values.offset) as usize, parts)?;
             device.run(Op::Sum(Sum { parts, output: own }))?;
         }
-        post(device, own, &self.group.summed[self.rank])?;
-        self.meet()?;
-        let mut others = self.group.summed.iter().enumerate().filter(|(rank, _)| *rank != self.rank);
-        others.try_for_each(|(rank, mailbox)| collect(device, segment(rank)?, mailbox, 0))
+        for (rank, mailbox) in self.round(device, own)?.iter().enumerate().filter(|(rank, _)| *rank != self.rank) {
+            collect(device, mailbox, 0, segment(rank)?)?;
+        }
+        Ok(values)
     }
 
-    /// Waits until every rank has come here.
-    pub(crate) fn meet(&self) -> Result<()> {
-        let Group { arrivals, broken, changed, .. } = &*self.group;
-        let arrival = arrivals.fetch_add(1, SeqCst) + 1;
-        let complete = arrival.next_multiple_of(self.count());
-        if arrival == complete {
+    /// Posts `source`, waits until every rank has posted, and returns their mailboxes.
+    fn round(&self, device: &mut dyn Device, source: Tensor) -> Result<&[Mailbox]> {
+        let Group { mailboxes, arrivals, broken, changed } = &*self.group;
+        let round = self.rounds.replace(self.rounds.get() + 1);
+        let (mailboxes, complete) = (&mailboxes[round % 2], (round + 1) * self.count());
+        {
+            let mut own = mailboxes[self.rank].write().unwrap_or_else(PoisonError::into_inner);
+            own.resize(source.bytes(), 0);
+            device.read(source.offset, &mut own)?;
+        }
+        if arrivals.fetch_add(1, SeqCst) + 1 == complete {
             changed.notify();
         }
         changed.wait_until(|| arrivals.load(SeqCst) >= complete || broken.load(SeqCst));
-        if arrivals.load(SeqCst) >= complete { Ok(()) } else { Err(Error::PeerStopped) }
+        if arrivals.load(SeqCst) >= complete { Ok(mailboxes) } else { Err(Error::PeerStopped) }
     }
 }
 
@@ -91,13 +103,14 @@ impl Drop for Peers {
     }
 }
 
-fn post(device: &mut dyn Device, source: Tensor, mailbox: &RwLock<Vec<u8>>) -> Result<()> {
-    let mut mailbox = mailbox.write().unwrap_or_else(PoisonError::into_inner);
-    mailbox.resize(source.bytes(), 0);
-    device.read(source.offset, &mut mailbox)
+/// Fills `parts` with an equal run from each mailbox, in rank order.
+fn stack(device: &mut dyn Device, mailboxes: &[Mailbox], start: usize, parts: Tensor) -> Result<()> {
+    let each = parts.count() / mailboxes.len();
+    let mut ranks = mailboxes.iter().enumerate();
+    ranks.try_for_each(|(rank, mailbox)| collect(device, mailbox, start, parts.slice(rank * each..(rank + 1) * each)?))
 }
 
-fn collect(device: &mut dyn Device, target: Tensor, mailbox: &RwLock<Vec<u8>>, start: usize) -> Result<()> {
+fn collect(device: &mut dyn Device, mailbox: &Mailbox, start: usize, target: Tensor) -> Result<()> {
     let mailbox = mailbox.read().unwrap_or_else(PoisonError::into_inner);
     let data = mailbox.get(start..start + target.bytes());
     device.write(target.offset, data.ok_or_else(|| Error::InvalidOp("the ranks are summing different sizes".into()))?)

@@ -9,16 +9,16 @@ mod collective;
 pub mod cpu;
 pub mod cuda;
 mod error;
+mod logits;
 mod op;
-mod sample;
 mod tensor;
 
 use shardwright_planner::{Bytes, Dtype, Region};
 
 pub use collective::Peers;
 pub use error::{Error, Result};
-pub use op::{Activate, Attend, Embed, KvCache, MatMul, Norm, Op, Rotate, Sample, Sum};
-pub use sample::{SampleRequest, SampleResult};
+pub use logits::{Candidate, LogitEdit, SampleRequest, SampleResult};
+pub use op::{Activate, Attend, CopyBlocks, Edit, Embed, KvCache, Mask, MatMul, Norm, Op, Rotate, Sample, Sum, Top};
 pub use tensor::{Element, Tensor};
 
 /// Where one rank computes. It stays on the thread that made it.
@@ -40,10 +40,11 @@ pub trait Device {
 
     fn run(&mut self, op: Op) -> Result<()>;
 
-    /// Replaces f32 `values` by their sum over all ranks, with the same bits on each.
+    /// Sums f32 `values` over all ranks, with the same bits on each.
     ///
-    /// `exchange` is scratch space, one element per rank larger than `values`.
-    fn all_reduce(&mut self, values: Tensor, exchange: Region) -> Result<()>;
+    /// The result is one or more parts of the shape of `values`, stacked, which [`Norm`] adds up as it
+    /// reads them. `exchange` is scratch space, at least one element per rank larger than `values`.
+    fn all_reduce(&mut self, values: Tensor, exchange: Region) -> Result<Tensor>;
 }
 
 impl dyn Device + '_ {

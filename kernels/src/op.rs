@@ -1,10 +1,12 @@
 //! The ops. Each is checked here, once, so that the back ends can trust its shapes.
 
-use shardwright_planner::BLOCK_TOKENS;
+use std::num::NonZeroU32;
+
+use shardwright_planner::{BLOCK_TOKENS, SAMPLE_PARTS};
 
 use crate::Element::{F32, Half, U32};
-use crate::sample::RECORD_WORDS;
-use crate::{Device, Error, Result, Tensor};
+
+use crate::{Device, Error, LogitEdit, Result, SampleRequest, SampleResult, Tensor};
 
 pub(crate) const BLOCK: usize = BLOCK_TOKENS as usize;
 pub(crate) const MAX_HEAD_DIM: usize = 256;
@@ -18,8 +20,12 @@ pub enum Op {
     MatMul(MatMul),
     Rotate(Rotate),
     Attend(Attend),
+    CopyBlocks(CopyBlocks),
     Activate(Activate),
     Sum(Sum),
+    Edit(Edit),
+    Mask(Mask),
+    Top(Top),
     Sample(Sample),
 }
 
@@ -36,8 +42,11 @@ pub struct Embed {
 #[derive(Clone, Copy, Debug)]
 pub struct Norm {
     pub residual: Tensor,
-    pub update: Option<Tensor>,
-    /// Limits the op to these distinct rows, whose outputs are packed together.
+    /// One or more parts of the residual's shape, stacked, as an all-reduce leaves them.
+    pub update: Tensor,
+    /// The residual holds nothing yet, and becomes the update.
+    pub starts_residual: bool,
+    /// Limits the op to these rows, in ascending order. Their outputs are packed together.
     pub rows: Option<Tensor>,
     pub weight: Tensor,
     pub epsilon: f32,
@@ -59,9 +68,9 @@ pub struct KvCache {
     pub blocks: Tensor,
     pub kv_heads: usize,
     pub head_dim: usize,
-    /// Each token's position in its sequence.
+    /// Each token's position. A sequence's tokens are together, and in order.
     pub positions: Tensor,
-    /// For each token, where its sequence's block table starts in `tables`.
+    /// For each token, where its sequence's block table starts in `tables`. Tables may share blocks.
     pub table_starts: Tensor,
     pub tables: Tensor,
 }
@@ -81,7 +90,21 @@ pub struct Attend {
     pub qkv: Tensor,
     pub cache: KvCache,
     pub scale: f32,
+    /// How many tokens a query sees, itself included, if not all.
+    pub window: Option<NonZeroU32>,
+    /// The first so many tokens are each the only one of their sequence. This changes the speed, not the result.
+    pub decoding: usize,
+    /// Where a GPU keeps partial results; f32, of any size.
+    pub scratch: Tensor,
     pub output: Tensor,
+}
+
+/// Copies whole blocks of one layer's cache, so that a sequence can write to a block that it shared.
+#[derive(Clone, Copy, Debug)]
+pub struct CopyBlocks {
+    pub blocks: Tensor,
+    /// A row per copy: from, to. No block is both.
+    pub pairs: Tensor,
 }
 
 /// `silu(gate) × up`, where each input row is the gate and then the up projection.
@@ -98,13 +121,45 @@ pub struct Sum {
     pub output: Tensor,
 }
 
-/// Answers a [`SampleRequest`](crate::SampleRequest) for each row of this rank's logits.
+/// Applies [`LogitEdit`]s, at most one for each row and token. Those for other ranks' tokens are skipped.
+#[derive(Clone, Copy, Debug)]
+pub struct Edit {
+    pub logits: Tensor,
+    pub first_token: u32,
+    pub edits: Tensor,
+}
+
+/// Rules out tokens, as a grammar does.
+#[derive(Clone, Copy, Debug)]
+pub struct Mask {
+    pub logits: Tensor,
+    /// A bit per logit, lowest first, in whole words for each row.
+    pub allowed: Tensor,
+}
+
+/// Lists each row's likeliest tokens as [`Candidate`](crate::Candidate)s: best first, and then by id.
+#[derive(Clone, Copy, Debug)]
+pub struct Top {
+    pub logits: Tensor,
+    pub first_token: u32,
+    /// Two words for each candidate wanted.
+    pub output: Tensor,
+}
+
+/// Answers a [`SampleRequest`] for each row of this rank's logits, with a result for each of its [parts](Self::parts).
 #[derive(Clone, Copy, Debug)]
 pub struct Sample {
     pub logits: Tensor,
     pub first_token: u32,
     pub requests: Tensor,
     pub results: Tensor,
+}
+
+impl Sample {
+    /// A row is searched in parts, so that a single row still spreads over the device.
+    pub fn parts(width: usize) -> usize {
+        (width / 1024).clamp(1, SAMPLE_PARTS as usize)
+    }
 }
 
 impl KvCache {
@@ -127,12 +182,14 @@ impl KvCache {
             && self.heads(qkv).is_multiple_of(kv_heads)
             && qkv.is(qkv.rows, (self.heads(qkv) + 2 * kv_heads) * head_dim, F32)
             && blocks.is(blocks.rows, Self::block_elements(kv_heads, head_dim), Half(device.dtype()))
+            && blocks.is_aligned()
+            && qkv.is_aligned()
             && positions.is(1, qkv.rows, U32)
             && table_starts.is(1, qkv.rows, U32)
             && tables.is(1, tables.columns, U32)
     }
 
-    fn tensors(&self) -> [Tensor; 4] {
+    pub(crate) fn tensors(&self) -> [Tensor; 4] {
         [self.blocks, self.positions, self.table_starts, self.tables]
     }
 }
@@ -151,10 +208,17 @@ impl Op {
         match *self {
             Self::Pack(weights) => vec![weights],
             Self::Embed(op) => vec![op.tokens, op.table, op.output],
-            Self::Norm(op) => [op.residual, op.weight, op.output].into_iter().chain(op.update).chain(op.rows).collect(),
+            Self::Norm(op) => [op.residual, op.update, op.weight, op.output].into_iter().chain(op.rows).collect(),
             Self::MatMul(op) => vec![op.input, op.weights, op.output],
             Self::Rotate(op) => [op.qkv, op.frequencies].into_iter().chain(op.cache.tensors()).collect(),
-            Self::Attend(op) => [op.qkv, op.output].into_iter().chain(op.cache.tensors()).collect(),
+            Self::Attend(op) => {
+                let scratch = Some(op.scratch).filter(|scratch| scratch.count() > 0);
+                [op.qkv, op.output].into_iter().chain(scratch).chain(op.cache.tensors()).collect()
+            }
+            Self::CopyBlocks(op) => vec![op.blocks, op.pairs],
+            Self::Edit(op) => vec![op.logits, op.edits],
+            Self::Mask(op) => vec![op.logits, op.allowed],
+            Self::Top(op) => vec![op.logits, op.output],
             Self::Activate(op) => vec![op.gate_up, op.output],
             Self::Sum(op) => vec![op.parts, op.output],
             Self::Sample(op) => vec![op.logits, op.requests, op.results],
@@ -170,7 +234,7 @@ impl Op {
             }
             Self::Norm(Norm { residual, update, rows, weight, output, .. }) => {
                 residual.element == F32
-                    && update.is_none_or(|update| update.is(residual.rows, residual.columns, F32))
+                    && update.is(update.rows.next_multiple_of(residual.rows), residual.columns, F32)
                     && rows.map_or(output.rows == residual.rows, |rows| rows.is(1, output.rows, U32))
                     && weight.is(1, residual.columns, half)
                     && output.is(output.rows, residual.columns, operand)
@@ -183,17 +247,35 @@ impl Op {
             Self::Rotate(Rotate { qkv, frequencies, cache }) => {
                 cache.suits(qkv, device) && frequencies.is(1, cache.head_dim / 2, F32)
             }
-            Self::Attend(Attend { qkv, cache, output, .. }) => {
-                cache.suits(qkv, device) && output.is(qkv.rows, cache.heads(qkv) * cache.head_dim, operand)
+            Self::Attend(Attend { qkv, cache, decoding, scratch, output, .. }) => {
+                cache.suits(qkv, device)
+                    && decoding <= qkv.rows
+                    && scratch.element == F32
+                    && scratch.is_aligned()
+                    && output.is(qkv.rows, cache.heads(qkv) * cache.head_dim, operand)
+                    && output.is_aligned()
+            }
+            Self::CopyBlocks(CopyBlocks { blocks, pairs }) => {
+                blocks.is(blocks.rows, blocks.columns.next_multiple_of(8), half)
+                    && blocks.is_aligned()
+                    && pairs.is(pairs.rows, 2, U32)
             }
             Self::Activate(Activate { gate_up, output }) => {
                 gate_up.is(output.rows, 2 * output.columns, F32) && output.element == operand
             }
             Self::Sum(Sum { parts, output }) => parts.element == F32 && output.is(1, parts.columns, F32),
+            Self::Edit(Edit { logits, edits, .. }) => logits.element == F32 && edits.holds::<LogitEdit>(edits.rows),
+            Self::Mask(Mask { logits, allowed }) => {
+                logits.element == F32 && allowed.is(logits.rows, logits.columns.div_ceil(32), U32)
+            }
+            Self::Top(Top { logits, output, .. }) => {
+                let count = (output.columns / 2).min(logits.columns);
+                logits.element == F32 && output.is(logits.rows, 2 * count, U32)
+            }
             Self::Sample(Sample { logits, requests, results, .. }) => {
-                let holds_records =
-                    |records: Tensor| records.is(logits.rows, RECORD_WORDS, U32) && records.offset.is_multiple_of(8);
-                logits.element == F32 && holds_records(requests) && holds_records(results)
+                logits.element == F32
+                    && requests.holds::<SampleRequest>(logits.rows)
+                    && results.holds::<SampleResult>(logits.rows * Sample::parts(logits.columns))
             }
         }
     }

@@ -84,6 +84,11 @@ impl Tensor {
         Self::new(matrix.region, matrix.rows as usize, matrix.columns as usize, Element::Half(dtype))
     }
 
+    /// `count` values of a record type, as rows of words.
+    pub fn records<T: bytemuck::Pod>(region: Region, count: usize) -> Result<Self> {
+        Self::new(region, count, size_of::<T>() / 4, Element::U32)
+    }
+
     /// Some of the elements, as one row.
     pub fn slice(self, elements: Range<usize>) -> Result<Self> {
         let skipped = elements.start.saturating_mul(self.element.bytes()).min(self.bytes());
@@ -99,8 +104,17 @@ impl Tensor {
         self.count() * self.element.bytes()
     }
 
+    /// Whether it can be read 16 bytes at a time.
+    pub(crate) fn is_aligned(self) -> bool {
+        self.offset.is_multiple_of(16)
+    }
+
     pub(crate) fn span(self) -> Range<usize> {
         self.offset as usize..self.offset as usize + self.bytes()
+    }
+
+    pub(crate) fn holds<T>(self, count: usize) -> bool {
+        self.is(count, size_of::<T>() / 4, Element::U32) && self.is_aligned()
     }
 
     pub(crate) fn is(self, rows: usize, columns: usize, element: Element) -> bool {

@@ -2,19 +2,37 @@
 
 use std::collections::BTreeSet;
 
-use shardwright_kernels::cuda::{Library, Program};
+use shardwright_kernels::cuda::{Library, Program, Variant};
 use shardwright_planner::Dtype;
 
+const ARCHITECTURES: [u32; 6] = [80, 86, 89, 90, 100, 120];
+
+fn assert_compiles_without_spills(variant: Variant) {
+    let (program, report) = Program::compile(variant).unwrap_or_else(|error| panic!("{error}"));
+    assert!(program.cubin.starts_with(b"\x7fELF"));
+    assert!(String::from_utf8_lossy(&program.ptx).contains(&format!(".target sm_{}", variant.compute)));
+    // A stack frame means an array that fell out of registers, which is as slow as a spill.
+    let frames: Vec<&str> = report.lines().filter(|line| line.contains("spill")).collect();
+    let is_clean = |line: &&str| line.ends_with(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads");
+    assert!(!frames.is_empty() && frames.iter().all(is_clean), "{variant:?}:\n{report}");
+}
+
+/// Head size 256 needs the most registers.
 #[test]
 fn the_kernels_compile_for_every_architecture_without_spills() {
-    for compute in [80, 86, 89, 90, 100, 120] {
-        for dtype in [Dtype::Bf16, Dtype::F16] {
-            let (program, report) = Program::compile(compute, dtype).unwrap_or_else(|error| panic!("{error}"));
-            assert!(program.cubin.starts_with(b"\x7fELF"));
-            assert!(String::from_utf8_lossy(&program.ptx).contains(&format!(".target sm_{compute}")));
-            let spills: Vec<&str> = report.lines().filter(|line| line.contains("spill")).collect();
-            let is_clean = |line: &&str| line.contains(" 0 bytes spill stores, 0 bytes spill loads");
-            assert!(!spills.is_empty() && spills.iter().all(is_clean), "sm_{compute}:\n{report}");
+    for compute in ARCHITECTURES {
+        assert_compiles_without_spills(Variant { compute, dtype: Dtype::Bf16, head_dim: 256 });
+    }
+}
+
+#[test]
+#[ignore = "slow: `make test-full` runs it"]
+fn every_variant_compiles_without_spills() {
+    for (compute, dtype) in
+        ARCHITECTURES.into_iter().flat_map(|compute| [(compute, Dtype::Bf16), (compute, Dtype::F16)])
+    {
+        for head_dim in [64, 96, 128, 256] {
+            assert_compiles_without_spills(Variant { compute, dtype, head_dim });
         }
     }
 }

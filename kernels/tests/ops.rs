@@ -3,66 +3,84 @@
 
 use shardwright_kernels::check::{Heads, against_cpu};
 use shardwright_kernels::cpu::Cpu;
-use shardwright_kernels::cuda::{Cuda, gpus};
+use shardwright_kernels::cuda::{Cuda, SmallProducts, gpus};
 use shardwright_kernels::{Device, Element, Error, MatMul, Op, Peers, Sum, Tensor};
 use shardwright_planner::{Bytes, Dtype, Region};
 
-const DTYPES: [Dtype; 2] = [Dtype::Bf16, Dtype::F16];
+type Open = fn(Dtype, usize, Peers) -> Box<dyn Device>;
 
 fn alone() -> Peers {
     Peers::group(1).remove(0)
 }
 
-fn cpu(dtype: Dtype, peers: Peers) -> Box<dyn Device> {
+fn cpu(dtype: Dtype, _head_dim: usize, peers: Peers) -> Box<dyn Device> {
     Box::new(Cpu::new(dtype, 3, peers).unwrap())
 }
 
-fn gpu(dtype: Dtype, peers: Peers) -> Box<dyn Device> {
-    Box::new(Cuda::new(&gpus().expect("run this through `make test`")[0], dtype, peers).unwrap())
+fn cuda(dtype: Dtype, head_dim: usize, peers: Peers) -> Cuda {
+    Cuda::new(&gpus().expect("run this through `make test`")[0], dtype, head_dim, peers).unwrap()
+}
+
+fn gpu(dtype: Dtype, head_dim: usize, peers: Peers) -> Box<dyn Device> {
+    let mut cuda = cuda(dtype, head_dim, peers);
+    cuda.choose_small_products(SmallProducts::Own);
+    Box::new(cuda)
 }
 
 fn floats(offset: u64, rows: usize, columns: usize) -> Tensor {
     Tensor::new(Region { offset, bytes: 1 << 20 }, rows, columns, Element::F32).unwrap()
 }
 
-fn equals_the_reference(open: fn(Dtype, Peers) -> Box<dyn Device>) {
-    for dtype in DTYPES {
-        let mut device = open(dtype, alone());
-        for (seed, head_dim) in (0..40).zip([2, 16, 24, 64, 80, 96, 128, 256].into_iter().cycle()) {
-            let heads = Heads { kv_heads: 1 + seed % 3, group: 1 + seed % 7, head_dim };
-            against_cpu(&mut *device, heads, seed as u64)
-                .unwrap_or_else(|error| panic!("{dtype:?}, {heads:?}: {error}"));
+/// Head size 24 and groups of 17 take the plain attention kernel.
+fn equals_the_reference(open: Open, groups: &[usize]) {
+    let sizes = [(Dtype::Bf16, &[16, 24, 64, 96, 128, 256][..]), (Dtype::F16, &[2, 64, 128])];
+    for (dtype, head_dim) in sizes.into_iter().flat_map(|(dtype, sizes)| sizes.iter().map(move |size| (dtype, *size))) {
+        let mut device = open(dtype, head_dim, alone());
+        for &group in groups {
+            let heads = Heads { kv_heads: if group < 8 { 2 } else { 1 }, group, head_dim };
+            let outcome = against_cpu(&mut *device, heads, (head_dim * 100 + group) as u64);
+            outcome.unwrap_or_else(|error| panic!("{dtype:?}, {heads:?}: {error}"));
         }
     }
 }
 
 #[test]
 fn the_vector_kernels_equal_the_reference_on_random_shapes() {
-    equals_the_reference(cpu);
+    equals_the_reference(cpu, &[1, 2, 3, 7, 16]);
 }
 
 #[test]
 fn the_cuda_kernels_equal_the_reference_on_random_shapes() {
-    equals_the_reference(gpu);
+    equals_the_reference(gpu, &[1, 3, 16]);
+}
+
+#[test]
+#[ignore = "slow: `make test-full` runs it"]
+fn the_cuda_kernels_equal_the_reference_for_every_group() {
+    equals_the_reference(gpu, &Vec::from_iter(1..=17));
 }
 
 /// Here the ranks share one GPU, which NCCL does not allow.
 #[test]
 fn the_copy_collective_gives_every_rank_the_sum() {
-    for open in [cpu, gpu] {
+    let sum_and_check = |device: &mut dyn Device, rank: usize, count: usize, room: usize| {
+        let own: Vec<f32> = (0..count).map(|index| (index * (rank + 1)) as f32 + 0.5).collect();
+        device.write(0, &Element::F32.encode(&own)).unwrap();
+        let parts = device.all_reduce(floats(0, 1, count), Region { offset: 8192, bytes: 4 * room as u64 }).unwrap();
+        let parts = device.read_floats(parts).unwrap();
+        assert!(
+            (0..count).all(|index| parts.iter().skip(index).step_by(count).sum::<f32>() == (index * 6) as f32 + 1.5)
+        );
+    };
+    for open in [cpu as Open, gpu] {
         std::thread::scope(|scope| {
             for (rank, peers) in Peers::group(3).into_iter().enumerate() {
                 scope.spawn(move || {
-                    let mut device = open(Dtype::Bf16, peers);
+                    let mut device = open(Dtype::Bf16, 16, peers);
                     device.allocate(Bytes::mib(1)).unwrap();
-                    for count in [1, 2, 1000, 7] {
-                        let own: Vec<f32> = (0..count).map(|index| (index * (rank + 1)) as f32 + 0.5).collect();
-                        device.write(0, &Element::F32.encode(&own)).unwrap();
-                        device
-                            .all_reduce(floats(0, 1, count), Region { offset: 8192, bytes: 4 * (count as u64 + 3) })
-                            .unwrap();
-                        let sums: Vec<f32> = (0..count).map(|index| (index * 6) as f32 + 1.5).collect();
-                        assert_eq!(device.read_floats(floats(0, 1, count)).unwrap(), sums);
+                    // With room for every rank's values there is one round, and otherwise two.
+                    for (count, room) in [(1, 4), (2, 5), (1000, 1003), (7, 21), (1000, 3000), (7, 10)] {
+                        sum_and_check(&mut *device, rank, count, room);
                     }
                 });
             }
@@ -71,8 +89,40 @@ fn the_copy_collective_gives_every_rank_the_sum() {
 }
 
 #[test]
+fn uploads_that_outrun_the_pinned_buffers_arrive_whole() {
+    let mut device = gpu(Dtype::Bf16, 16, alone());
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut data = vec![0; 40 << 20];
+    random.fill(&mut data);
+    device.allocate(Bytes(data.len() as u64)).unwrap();
+    for (index, chunk) in data.chunks(3_000_001).enumerate() {
+        device.write(index as u64 * 3_000_001, chunk).unwrap();
+    }
+    let mut back = vec![0; data.len()];
+    device.read(0, &mut back).unwrap();
+    assert!(back == data);
+}
+
+#[test]
+fn a_graph_runs_only_when_replayed_and_sees_new_inputs() {
+    let mut cuda = cuda(Dtype::Bf16, 16, alone());
+    cuda.allocate(Bytes(4096)).unwrap();
+    let (parts, output) = (floats(0, 2, 1), floats(256, 1, 1));
+    cuda.write(0, &Element::F32.encode(&[1.0, 2.0])).unwrap();
+    cuda.capture(4, |device| device.run(Op::Sum(Sum { parts, output }))).unwrap();
+    let sum = |cuda: &mut Cuda| (cuda as &mut dyn Device).read_floats(output).unwrap()[0];
+    assert_eq!((sum(&mut cuda), cuda.captured_at_least(3), cuda.captured_at_least(5)), (0.0, Some(4), None));
+    cuda.write(0, &Element::F32.encode(&[3.0, 4.0])).unwrap();
+    cuda.replay(4).unwrap();
+    assert_eq!(sum(&mut cuda), 7.0);
+
+    cuda.allocate(Bytes(4096)).unwrap();
+    assert!(cuda.replay(4).is_err());
+}
+
+#[test]
 fn a_rank_does_not_wait_for_a_peer_that_has_stopped() {
-    let mut device = cpu(Dtype::Bf16, Peers::group(2).remove(0));
+    let mut device = cpu(Dtype::Bf16, 16, Peers::group(2).remove(0));
     device.allocate(Bytes::mib(1)).unwrap();
     let outcome = device.all_reduce(floats(0, 1, 8), Region { offset: 256, bytes: 256 });
     assert!(matches!(outcome, Err(Error::PeerStopped)));
@@ -80,8 +130,8 @@ fn a_rank_does_not_wait_for_a_peer_that_has_stopped() {
 
 #[test]
 fn a_malformed_op_is_refused_before_it_runs() {
-    for open in [cpu, gpu] {
-        let mut device = open(Dtype::Bf16, alone());
+    for open in [cpu as Open, gpu] {
+        let mut device = open(Dtype::Bf16, 16, alone());
         device.allocate(Bytes(4096)).unwrap();
         let malformed = [
             Op::Sum(Sum { parts: floats(0, 2, 8), output: floats(32, 1, 8) }),

@@ -9,6 +9,11 @@ pub const BLOCK_TOKENS: u64 = 16;
 /// The size of one sampling request, and of one result.
 pub const SAMPLE_RECORD_BYTES: u64 = 32;
 
+/// A row of logits is searched in up to this many parts, each with a result of its own.
+pub const SAMPLE_PARTS: u64 = 16;
+
+/// Decode attention is cut into about this many pieces, which fills the largest GPU a few times over.
+const ATTENTION_PIECES: u64 = 2048;
 /// What cuBLAS asks of its operands and its workspace.
 const ALIGNMENT: u64 = 256;
 /// NVIDIA's recommendation for Hopper, the largest of any architecture.
@@ -63,10 +68,12 @@ pub struct Workspace {
     pub partial: Region,
     /// The normalised residual; an operand.
     pub normed: Region,
-    /// QKV, then gate and up, and at the end the logits; f32.
+    /// QKV, then gate and up, and at the end the logits of as many rows as a step has sequences; f32.
     pub projected: Region,
     /// The output of attention or of the activation; an operand.
     pub mixed: Region,
+    /// The partial results of decode attention; f32.
+    pub attention: Region,
     pub sample_requests: Region,
     pub sample_results: Region,
     /// Where the copy collective receives its peers' data; f32.
@@ -82,6 +89,7 @@ impl Workspace {
         let stream = WORD * tokens * model.hidden;
         let projections = WORD * tokens * layer.qkv.rows.max(layer.gate_up.rows);
         let logits = WORD * sequences * weights.head.rows;
+        let partial_attention = WORD * (model.heads / model.kv_heads) * (model.head_dim + 8);
         // Each peer's segment is rounded up to a whole element.
         let exchange = if shards > 1 { stream + WORD * shards.into() } else { Bytes(0) };
         Self {
@@ -92,8 +100,9 @@ impl Workspace {
             normed: cursor.take(operand * tokens * model.hidden),
             projected: cursor.take(projections.max(logits)),
             mixed: cursor.take(operand * tokens * layer.attention_output.columns.max(layer.down.columns)),
+            attention: cursor.take(if on_gpu { partial_attention * ATTENTION_PIECES } else { Bytes(0) }),
             sample_requests: cursor.take(Bytes(SAMPLE_RECORD_BYTES) * sequences),
-            sample_results: cursor.take(Bytes(SAMPLE_RECORD_BYTES) * sequences),
+            sample_results: cursor.take(Bytes(SAMPLE_RECORD_BYTES) * SAMPLE_PARTS * sequences),
             exchange: cursor.take(exchange),
             blas: cursor.take(if on_gpu { BLAS_WORKSPACE } else { Bytes(0) }),
         }

@@ -22,7 +22,7 @@ pub use bytes::Bytes;
 pub use config::{Dtype, ModelConfig};
 pub use fields::ConfigError;
 pub use gpu::{Gpu, GpuNode, Hardware};
-pub use layout::{BLOCK_TOKENS, RankLayout, Region, SAMPLE_RECORD_BYTES, Workspace};
+pub use layout::{BLOCK_TOKENS, RankLayout, Region, SAMPLE_PARTS, SAMPLE_RECORD_BYTES, Workspace};
 pub use plan::{Plan, RankMemory};
 pub use request::{DEFAULT_MEMORY_FRACTION, Request};
 pub use rope::Rope;

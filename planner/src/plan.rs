@@ -9,6 +9,10 @@ use crate::{BLOCK_TOKENS, Bytes, Gpu, ModelConfig, RankLayout};
 const RESERVE_ALONE: Bytes = Bytes::mib(768);
 /// NCCL's communicator and its buffers come on top.
 const RESERVE_SHARDED: Bytes = Bytes::mib(2048);
+/// Decode steps are padded to one of these batch sizes, or to the largest batch, and each has a CUDA graph.
+const GRAPH_SIZES: [u64; 13] = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512];
+/// For one layer's dozen launches in one graph, at a generous 16 KiB each.
+const GRAPH_LAYER: Bytes = Bytes(192 << 10);
 /// The tokenizer, the server and the loader's buffers.
 const HOST_BASE: Bytes = Bytes::mib(512);
 /// The host side of the driver, cuBLAS and NCCL.
@@ -28,7 +32,7 @@ pub struct RankMemory {
     pub kv_cache: Bytes,
     #[serde(rename = "workspaceBytes")]
     pub workspace: Bytes,
-    /// Left outside the arena, for the CUDA context and libraries.
+    /// Left outside the arena, for the CUDA context, libraries and graphs.
     #[serde(rename = "reserveBytes")]
     pub reserve: Bytes,
     #[serde(rename = "budgetBytes")]
@@ -66,7 +70,7 @@ impl Plan {
 
     /// The least that the request needs on these GPUs, whether or not it [fits](Self::fits).
     pub(crate) fn on_gpus(model: &ModelConfig, limits: Limits, shards: u32, gpu: &Gpu) -> Self {
-        let reserve = if shards == 1 { RESERVE_ALONE } else { RESERVE_SHARDED };
+        let reserve = graph_memory(model, &limits) + if shards == 1 { RESERVE_ALONE } else { RESERVE_SHARDED };
         let room = Room { budget: gpu.memory.share(limits.fraction), reserve };
         Self::least(model, limits, shards, vec![room; shards as usize])
     }
@@ -153,6 +157,16 @@ impl Plan {
         self.limits.batch_sequences
     }
 
+    /// The batch sizes that get a CUDA graph, in ascending order. The CPU has none.
+    pub fn graph_sizes(&self) -> Vec<u64> {
+        graph_sizes(&self.limits)
+    }
+
+    /// The part of each rank's reserve that is for its graphs.
+    pub fn graph_memory(&self) -> Bytes {
+        graph_memory(&self.model, &self.limits)
+    }
+
     pub fn kv_blocks(&self) -> u64 {
         self.ranks[0].kv_blocks
     }
@@ -190,6 +204,18 @@ impl Plan {
         };
         HOST_BASE + self.ranks.iter().map(rank_needs).sum()
     }
+}
+
+fn graph_sizes(limits: &Limits) -> Vec<u64> {
+    let mut sizes: Vec<u64> =
+        GRAPH_SIZES.iter().filter(|_| limits.on_gpu).map(|size| limits.batch_sequences.min(*size)).collect();
+    sizes.dedup();
+    sizes
+}
+
+/// The embedding, the head and sampling count as one more layer.
+fn graph_memory(model: &ModelConfig, limits: &Limits) -> Bytes {
+    GRAPH_LAYER * (model.layers + 1) * graph_sizes(limits).len() as u64
 }
 
 /// The last value for which `holds` is true, given that it is true up to some point and false after it.

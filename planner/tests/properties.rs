@@ -104,7 +104,7 @@ proptest! {
 
             let w = &rank.workspace;
             let workspace = [
-                w.frequencies, w.inputs, w.residual, w.partial, w.normed, w.projected, w.mixed, w.sample_requests,
+                w.frequencies, w.inputs, w.residual, w.partial, w.normed, w.projected, w.mixed, w.attention, w.sample_requests,
                 w.sample_results, w.exchange, w.blas,
             ];
             let weights = rank.weights.slices().map(|slice| Region { offset: slice.offset, bytes: bytes_of(&slice) });

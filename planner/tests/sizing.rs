@@ -38,7 +38,7 @@ fn parameter_counts_equal_those_of_transformers() {
 fn llama_70b_is_rejected_on_four_a10g_with_the_arithmetic() {
     assert_eq!(
         rejected("llama-2-70b", &Request::default(), &node(4, "A10G")).to_string(),
-        "Needs 34.8 GiB on each of 4 GPUs (weights 32.1, KV cache 0.3, workspace 0.4, reserve 2.0); \
+        "Needs 35.0 GiB on each of 4 GPUs (weights 32.1, KV cache 0.3, workspace 0.4, reserve 2.2); \
          NVIDIA-A10G allows 19.7 GiB at memoryFraction 0.9. It would fit on 8 × NVIDIA-A10G, or on 2 × 80 GiB GPUs."
     );
     let with_all_memory = rejected("llama-2-70b", &at_fraction(1.0), &node(4, "A10G")).to_string();
@@ -48,11 +48,11 @@ fn llama_70b_is_rejected_on_four_a10g_with_the_arithmetic() {
 #[test]
 fn a_low_fraction_is_answered_with_the_least_that_fits() {
     let on_four = rejected("llama-2-70b", &at_fraction(0.5), &node(4, "A10G")).to_string();
-    assert!(on_four.contains("8 × NVIDIA-A10G at memoryFraction 0.85"), "{on_four}");
+    assert!(on_four.contains("8 × NVIDIA-A10G at memoryFraction 0.86"), "{on_four}");
     let on_eight = rejected("llama-2-70b", &at_fraction(0.5), &node(8, "A10G"));
-    assert_eq!(on_eight.alternatives[0], Alternative::MemoryFraction { memory_fraction: 0.85 });
-    admitted("llama-2-70b", &at_fraction(0.85), &node(8, "A10G"));
-    rejected("llama-2-70b", &at_fraction(0.84), &node(8, "A10G"));
+    assert_eq!(on_eight.alternatives[0], Alternative::MemoryFraction { memory_fraction: 0.86 });
+    admitted("llama-2-70b", &at_fraction(0.86), &node(8, "A10G"));
+    rejected("llama-2-70b", &at_fraction(0.85), &node(8, "A10G"));
 }
 
 #[test]

@@ -12,7 +12,7 @@ use super::simd::{Format, Isa, LANES};
 use super::tile::{MAX_ROWS, Panels, Tile, with_rows};
 use super::{Kernels, views};
 use crate::op::{BLOCK, MAX_HEAD_DIM};
-use crate::{Attend, KvCache, Rotate};
+use crate::{Attend, CopyBlocks, KvCache, Rotate};
 
 const _: () = assert!(BLOCK == LANES);
 
@@ -49,6 +49,14 @@ impl<I: Isa, F: Format> Kernels<'_, I, F> {
                     values[slot * head_dim + dim] = F::narrow(value[dim]);
                 }
             }
+        }
+    }
+
+    pub fn copy_blocks(self, op: CopyBlocks) {
+        views!(self.arena; blocks: u16 = op.blocks, pairs: [u32; 2] = op.pairs);
+        let size = op.blocks.columns;
+        for [from, to] in pairs.iter().map(|pair| pair.map(|block| block as usize * size)) {
+            blocks.copy_within(from..from + size, to);
         }
     }
 
@@ -93,11 +101,14 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
         let head_dim = op.cache.head_dim;
         let token = |row: usize| (first_query + row) / group;
         let column = |row: usize| (kv_head * group + (first_query + row) % group) * head_dim;
-        let visible: [usize; ROWS] = from_fn(|row| self.positions[token(row)] as usize + 1);
-        let context = visible.into_iter().max().unwrap_or(0);
-        let pages = || {
-            table[..context.div_ceil(BLOCK)].iter().map(|block| &self.blocks[keys_start(&op.cache, *block, kv_head)..])
-        };
+        // Positions below count from the first block that any of these queries sees.
+        let end = |row: usize| self.positions[token(row)] as usize + 1;
+        let begin = |row: usize| op.window.map_or(0, |window| end(row).saturating_sub(window.get() as usize));
+        let skipped = begin(0) / BLOCK * BLOCK;
+        let visible: [_; ROWS] = from_fn(|row| begin(row) - skipped..end(row) - skipped);
+        let context = visible[ROWS - 1].end;
+        let table = &table[skipped / BLOCK..][..context.div_ceil(BLOCK)];
+        let pages = || table.iter().map(|block| &self.blocks[keys_start(&op.cache, *block, kv_head)..]);
 
         let padded = context.next_multiple_of(BLOCK);
         let mut scores = vec![0.0; ROWS * padded];
@@ -113,9 +124,9 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
                     }
                 }
                 for (scores, visible) in scores.chunks_exact_mut(padded).zip(visible) {
-                    let (seen, masked) = scores.split_at_mut(visible);
-                    softmax(seen, op.scale);
-                    masked.fill(0.0);
+                    scores[..visible.start].fill(0.0);
+                    scores[visible.end..].fill(0.0);
+                    softmax(&mut scores[visible], op.scale);
                 }
 
                 // SAFETY: a task writes only the heads of its own queries, and uses one part at a time.
@@ -137,7 +148,7 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
                     for row in 0..ROWS {
                         let values =
                             pages().flat_map(|page| (0..BLOCK).map(move |slot| page[(BLOCK + slot) * head_dim + dim]));
-                        let weights = &scores[row * padded..][..visible[row]];
+                        let weights = &scores[row * padded..][..context];
                         output(row)[dim] =
                             weights.iter().zip(values).map(|(weight, bits)| weight * F::widen(bits)).sum();
                     }

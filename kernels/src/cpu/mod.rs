@@ -1,11 +1,11 @@
 //! The CPU back end. Weights and the KV cache stay at 16 bits, and are widened in registers.
 
 mod attention;
+mod logits;
 mod math;
 mod matmul;
 mod pool;
 mod rowwise;
-mod sample;
 mod signal;
 mod simd;
 mod tile;
@@ -76,7 +76,12 @@ impl Cpu {
 }
 
 fn map(bytes: Bytes) -> Result<MmapMut> {
-    MmapOptions::new().len(bytes.0 as usize).no_reserve_swap().map_anon().map_err(|_| Error::OutOfMemory(bytes))
+    let pages =
+        MmapOptions::new().len(bytes.0 as usize).no_reserve_swap().map_anon().map_err(|_| Error::OutOfMemory(bytes))?;
+    // Decoding streams through all the weights, and small pages would miss the TLB all the way. This is only a hint.
+    #[cfg(target_os = "linux")]
+    let _ = pages.advise(memmap2::Advice::HugePage);
+    Ok(pages)
 }
 
 impl Device for Cpu {
@@ -114,7 +119,7 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn all_reduce(&mut self, values: Tensor, exchange: Region) -> Result<()> {
+    fn all_reduce(&mut self, values: Tensor, exchange: Region) -> Result<Tensor> {
         self.peers.clone().all_reduce(self, values, exchange)
     }
 }
@@ -138,6 +143,10 @@ impl<I: Isa, F: Format> Kernels<'_, I, F> {
             Op::Attend(op) => self.attend(op),
             Op::Activate(op) => self.activate(op),
             Op::Sum(op) => self.sum(op),
+            Op::CopyBlocks(op) => self.copy_blocks(op),
+            Op::Edit(op) => self.edit(op),
+            Op::Mask(op) => self.mask(op),
+            Op::Top(op) => self.top(op),
             Op::Sample(op) => self.sample(op),
         }
     }

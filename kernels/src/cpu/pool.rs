@@ -41,6 +41,11 @@ impl Pool {
         Ok(pool)
     }
 
+    /// As [`run`](Self::run), with `chunk` items to a task.
+    pub fn run_in_chunks(&mut self, items: usize, chunk: usize, run: &(dyn Fn(usize) + Sync)) {
+        self.run(items.div_ceil(chunk), &|task| (task * chunk..items.min((task + 1) * chunk)).for_each(run));
+    }
+
     /// Calls `run` once for each of `0..tasks`, and returns when all are done.
     pub fn run(&mut self, tasks: usize, run: &(dyn Fn(usize) + Sync)) {
         if tasks <= 1 || self.threads == 1 {

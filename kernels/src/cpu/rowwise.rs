@@ -6,30 +6,39 @@ use super::simd::{Format, Isa};
 use super::{Kernels, views};
 use crate::{Activate, Norm, Sum};
 
+/// One row is less work than handing it to another thread.
+const NORMS_PER_TASK: usize = 16;
+
 impl<I: Isa, F: Format> Kernels<'_, I, F> {
     pub fn norm(self, op: Norm) {
-        let Self { isa, arena, .. } = self;
+        let Self { isa, pool, arena, .. } = self;
         let absent = op.output.slice(0..0).expect("an empty slice always fits");
         views!(arena;
-            residual: f32 = op.residual, update: f32 = op.update.unwrap_or(absent), rows: u32 = op.rows.unwrap_or(absent),
+            residual: f32 = op.residual, update: f32 = op.update, rows: u32 = op.rows.unwrap_or(absent),
             weight: u16 = op.weight, output: f32 = op.output);
-        let width = weight.len();
-        isa.enable(
-            #[inline(always)]
-            || {
-                for (index, output) in output.chunks_exact_mut(width).enumerate() {
-                    let start = rows.get(index).map_or(index, |row| *row as usize) * width;
-                    let residual = &mut residual[start..][..width];
-                    if let Some(update) = update.get(start..) {
-                        residual.iter_mut().zip(update).for_each(|(value, update)| *value += update);
+        assert!(rows.is_sorted_by(|a, b| a < b), "the rows of a norm must ascend");
+        let (width, residual, output) = (weight.len(), Parts::new(residual), Parts::new(output));
+        let normalise = |index: usize| {
+            let start = rows.get(index).map_or(index, |row| *row as usize) * width;
+            // SAFETY: each index is taken once, and names a row of its own.
+            let (residual, output) = unsafe { (residual.part(start, width), output.part(index * width, width)) };
+            isa.enable(
+                #[inline(always)]
+                || {
+                    if op.starts_residual {
+                        residual.fill(0.0);
+                    }
+                    for part in update.chunks_exact(op.residual.count()) {
+                        residual.iter_mut().zip(&part[start..]).for_each(|(value, update)| *value += update);
                     }
                     let scale = (sum_of(residual, |value| value * value) / width as f32 + op.epsilon).sqrt().recip();
                     for ((output, value), weight) in output.iter_mut().zip(&*residual).zip(&*weight) {
                         *output = value * scale * F::widen(*weight);
                     }
-                }
-            },
-        );
+                },
+            );
+        };
+        pool.run_in_chunks(op.output.rows, NORMS_PER_TASK, &normalise);
     }
 
     pub fn activate(self, op: Activate) {

@@ -38,19 +38,6 @@ impl Arena {
     pub fn checked_address(&self, offset: u64, bytes: usize) -> Result<CUdeviceptr> {
         span_within(self.bytes, offset, bytes).map(|_| self.base + offset)
     }
-
-    pub fn write(&self, context: &Context, offset: u64, data: &[u8]) -> Result<()> {
-        let target = self.checked_address(offset, data.len())?;
-        // SAFETY: the target is in the arena. `data` is pageable, so the driver has copied it by the time it returns.
-        unsafe { call!(driver::cuMemcpyHtoDAsync_v2(target, data.as_ptr().cast(), data.len(), context.stream)) }
-    }
-
-    pub fn read(&self, context: &Context, offset: u64, data: &mut [u8]) -> Result<()> {
-        let source = self.checked_address(offset, data.len())?;
-        // SAFETY: the source is in the arena, and `data` stays borrowed until the stream has finished with it.
-        unsafe { call!(driver::cuMemcpyDtoHAsync_v2(data.as_mut_ptr().cast(), source, data.len(), context.stream)) }?;
-        context.synchronize()
-    }
 }
 
 impl Drop for Arena {

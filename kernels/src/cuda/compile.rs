@@ -10,7 +10,10 @@ use cudarc::nvrtc::sys::nvrtcProgram;
 use sha2::{Digest, Sha256};
 use shardwright_planner::Dtype;
 
+use super::attention::PREFILL_WARPS;
 use super::library::{Library, call};
+use super::matmul::{MATMUL_ROWS, MATMUL_WARPS};
+use crate::logits::MASKED_LOGIT;
 use crate::op::{BLOCK, MAX_HEAD_DIM};
 use crate::{Error, Result};
 
@@ -18,19 +21,30 @@ macro_rules! embedded {
     ($($file:literal),+) => { &[$(($file, include_str!(concat!("kernels/", $file)))),+] };
 }
 
+#[rustfmt::skip]
 const FILES: &[(&str, &str)] = embedded![
-    "common.cuh",
-    "kv_cache.cuh",
-    "activate.cu",
-    "attend.cu",
-    "embed.cu",
-    "norm.cu",
-    "rotate.cu",
-    "sample.cu",
-    "sum.cu"
+    "attention.cuh", "common.cuh", "flash_tile.cuh", "kv_cache.cuh", "tensor_core.cuh", "vector.cuh", "weights.cuh",
+    "activate.cu", "attend.cu", "copy_blocks.cu", "embed.cu", "flash.cu", "logits.cu", "matmul.cu", "norm.cu",
+    "rotate.cu", "sample.cu", "sum.cu"
 ];
 
-/// The kernels for one architecture and weight format.
+/// What the kernels are compiled for.
+#[derive(Clone, Copy, Debug)]
+pub struct Variant {
+    /// The GPU's, as in `sm_86`. An NVRTC that is too old for it takes the newest that it knows.
+    pub compute: u32,
+    pub dtype: Dtype,
+    pub head_dim: usize,
+}
+
+impl Variant {
+    /// Tensor cores take 16 dimensions at a time. Other head sizes go to the plain attention kernel.
+    pub(super) fn flash_dim(self) -> usize {
+        self.head_dim.clamp(1, MAX_HEAD_DIM).next_multiple_of(16)
+    }
+}
+
+/// The compiled kernels.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Program {
     pub cubin: Vec<u8>,
@@ -39,10 +53,9 @@ pub struct Program {
 }
 
 impl Program {
-    /// Compiles for the newest architecture that NVRTC knows and a GPU of `compute` can run.
     /// Also returns the assembler's report of registers and spills.
-    pub fn compile(compute: u32, dtype: Dtype) -> Result<(Self, String)> {
-        let options = options(compute, dtype)?;
+    pub fn compile(variant: Variant) -> Result<(Self, String)> {
+        let options = options(variant)?;
         let unit = Unit::new()?;
         let options: Vec<CString> = options.iter().map(|option| c_string(option)).collect();
         // SAFETY: the program is alive, the options outlive the call, and each buffer has the size that NVRTC gave.
@@ -67,17 +80,17 @@ impl Program {
     }
 
     /// As [`compile`](Self::compile), through a cache in `$XDG_CACHE_HOME`. A damaged entry is compiled again.
-    pub(super) fn cached(compute: u32, dtype: Dtype) -> Result<Self> {
+    pub(super) fn cached(variant: Variant) -> Result<Self> {
         // The first rank compiles, and the rest then find its result.
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
 
-        let key = Sha256::digest(format!("{:?} {:?} {FILES:?}", options(compute, dtype)?, version()?));
+        let key = Sha256::digest(format!("{:?} {:?} {FILES:?}", options(variant)?, version()?));
         let path = cache_folder().map(|folder| folder.join(format!("{key:x}")));
         if let Some(program) = path.as_ref().and_then(|path| Self::decode(&std::fs::read(path).ok()?)) {
             return Ok(program);
         }
-        let (program, _) = Self::compile(compute, dtype)?;
+        let (program, _) = Self::compile(variant)?;
         if let Some(Err(error)) = path.map(|path| replace(&path, &program.encode())) {
             tracing::warn!("cannot cache the compiled kernels: {error}");
         }
@@ -98,8 +111,9 @@ impl Program {
     }
 }
 
-fn options(compute: u32, dtype: Dtype) -> Result<Vec<String>> {
+fn options(variant: Variant) -> Result<Vec<String>> {
     Library::Nvrtc.probe()?;
+    let Variant { compute, dtype, .. } = variant;
     let mut count = 0;
     // SAFETY: NVRTC is loaded, and the list has the length that it gave.
     let known = unsafe {
@@ -117,6 +131,11 @@ fn options(compute: u32, dtype: Dtype) -> Result<Vec<String>> {
         format!("-DBF16={}", u8::from(dtype == Dtype::Bf16)),
         format!("-DBLOCK_TOKENS={BLOCK}u"),
         format!("-DMAX_HEAD_DIM={MAX_HEAD_DIM}u"),
+        format!("-DFLASH_DIM={}u", variant.flash_dim()),
+        format!("-DPREFILL_WARPS={PREFILL_WARPS}u"),
+        format!("-DMATMUL_ROWS={MATMUL_ROWS}u"),
+        format!("-DMATMUL_WARPS={MATMUL_WARPS}u"),
+        format!("-DMASKED_LOGIT={MASKED_LOGIT:e}f"),
     ])
 }
 

@@ -4,17 +4,17 @@ use cudarc::driver::sys::CUdeviceptr;
 
 use super::Cuda;
 use super::module::Grid;
-use crate::{Activate, Attend, Embed, KvCache, Norm, Op, Result, Rotate, Sample, Sum, Tensor};
+use crate::{Activate, CopyBlocks, Edit, Embed, KvCache, Mask, Norm, Op, Result, Rotate, Sample, Sum, Tensor, Top};
 
+pub(super) const WARP: usize = 32;
 const THREADS: usize = 256;
-/// `ATTEND_WARPS` warps.
-const ATTEND_THREADS: usize = 128;
-/// A row of logits has only one block, so it is a large one.
-const SAMPLE_THREADS: usize = 1024;
+const MAX_THREADS: usize = 1024;
+/// The values that a thread moves in one access, where the shape allows.
+const RUN: usize = 4;
 
 /// `kv_cache.cuh` has the same layout.
 #[repr(C)]
-struct CacheArgument {
+pub(super) struct CacheArgument {
     blocks: CUdeviceptr,
     positions: CUdeviceptr,
     table_starts: CUdeviceptr,
@@ -23,65 +23,96 @@ struct CacheArgument {
     head_dim: u32,
 }
 
+/// `norm.cu` has the same layout.
+#[repr(C)]
+struct NormArgument {
+    residual: CUdeviceptr,
+    update: CUdeviceptr,
+    rows: CUdeviceptr,
+    weight: CUdeviceptr,
+    output: CUdeviceptr,
+    part_stride: u64,
+    parts: u32,
+    width: u32,
+    starts_residual: u32,
+    epsilon: f32,
+}
+
 /// Reads as a CUDA launch does. The arguments must have the types of the kernel's parameters.
 macro_rules! launch {
-    ($cuda:expr, $kernel:literal, $blocks:expr, $threads:expr; $($argument:expr),+) => {
-        $cuda.module.launch(
-            &$cuda.context,
-            $kernel,
-            Grid { blocks: $blocks, threads: $threads },
-            &mut [$(std::ptr::from_ref(&($argument)).cast_mut().cast()),+],
-        )
+    ($cuda:expr, $kernel:expr, $grid:expr; $($argument:expr),+) => {
+        $cuda.module.launch(&$cuda.context, $kernel, $grid, &mut [$(std::ptr::from_ref(&($argument)).cast_mut().cast()),+])
     };
 }
+pub(super) use launch;
 
 impl Cuda {
     /// `op` must have been validated.
+    #[rustfmt::skip]
     pub(super) fn launch(&self, op: Op) -> Result<()> {
         let at = |tensor: Tensor| self.arena.address(tensor);
         let width = |tensor: Tensor| tensor.columns as u32;
-        let paged = |cache: KvCache| CacheArgument {
-            blocks: at(cache.blocks),
-            positions: at(cache.positions),
-            table_starts: at(cache.table_starts),
-            tables: at(cache.tables),
-            kv_heads: cache.kv_heads as u32,
-            head_dim: cache.head_dim as u32,
-        };
+        let a_block_per_row = |tensor: Tensor| Grid::new(tensor.rows, 1, THREADS);
+        let covering = |rows: usize, columns: usize| Grid::new(rows, columns.div_ceil(THREADS), THREADS);
         // SAFETY: each list follows its kernel's signature, and the values live to the end of their statement.
         unsafe {
             match op {
                 Op::Pack(_) => Ok(()),
-                Op::MatMul(op) => self.blas.multiply(&self.arena, op),
-                Op::Embed(Embed { tokens, table, first_token, output }) => {
-                    launch!(self, c"embed", (output.rows, 1), THREADS;
-                        at(tokens), at(table), first_token, table.rows as u32, width(table), at(output))
+                Op::MatMul(op) => self.multiply(op),
+                Op::Attend(op) => self.attend(op),
+                Op::Embed(Embed { tokens, table, first_token, output }) =>
+                    launch!(self, c"embed", a_block_per_row(output);
+                        at(tokens), at(table), first_token, table.rows as u32, width(table), at(output)),
+                Op::Norm(op) => {
+                    let threads = op.weight.columns.div_ceil(RUN).next_multiple_of(WARP).min(MAX_THREADS);
+                    launch!(self, c"rms_norm", Grid::new(op.output.rows, 1, threads); self.norm_argument(op))
                 }
-                Op::Norm(Norm { residual, update, rows, weight, epsilon, output }) => {
-                    launch!(self, c"rms_norm", (output.rows, 1), THREADS;
-                        at(residual), update.map_or(0, at), rows.map_or(0, at), at(weight), width(weight), epsilon, at(output))
-                }
-                Op::Rotate(Rotate { qkv, frequencies, cache }) => {
-                    launch!(self, c"rotate", (qkv.rows, 1), THREADS;
-                        at(qkv), at(frequencies), paged(cache), cache.heads(qkv) as u32)
-                }
-                Op::Attend(Attend { qkv, cache, scale, output }) => {
-                    launch!(self, c"attend", (qkv.rows, cache.heads(qkv)), ATTEND_THREADS;
-                        at(qkv), paged(cache), cache.heads(qkv) as u32, scale, at(output))
-                }
-                Op::Activate(Activate { gate_up, output }) => {
-                    launch!(self, c"activate", (output.rows, output.columns.div_ceil(THREADS)), THREADS;
-                        at(gate_up), width(output), at(output))
-                }
-                Op::Sum(Sum { parts, output }) => {
-                    launch!(self, c"sum", (parts.columns.div_ceil(THREADS), 1), THREADS;
-                        at(parts), parts.rows as u32, width(parts), at(output))
-                }
-                Op::Sample(Sample { logits, first_token, requests, results }) => {
-                    launch!(self, c"sample", (logits.rows, 1), SAMPLE_THREADS;
-                        at(logits), width(logits), first_token, at(requests), at(results))
-                }
+                Op::Rotate(Rotate { qkv, frequencies, cache }) =>
+                    launch!(self, c"rotate", covering(qkv.rows, qkv.columns.div_ceil(2 * RUN));
+                        at(qkv), at(frequencies), self.cache_argument(cache), cache.heads(qkv) as u32),
+                Op::CopyBlocks(CopyBlocks { blocks, pairs }) =>
+                    launch!(self, c"copy_blocks", a_block_per_row(pairs); at(blocks), width(blocks) / 8, at(pairs)),
+                Op::Activate(Activate { gate_up, output }) =>
+                    launch!(self, c"activate", covering(output.rows, output.columns.div_ceil(RUN));
+                        at(gate_up), width(output), at(output)),
+                Op::Sum(Sum { parts, output }) =>
+                    launch!(self, c"sum", Grid::new(parts.columns.div_ceil(THREADS), 1, THREADS);
+                        at(parts), parts.rows as u32, width(parts), at(output)),
+                Op::Edit(Edit { logits, first_token, edits }) =>
+                    launch!(self, c"edit_logits", Grid::new(edits.rows.div_ceil(THREADS), 1, THREADS);
+                        at(logits), width(logits), first_token, at(edits), edits.rows as u32),
+                Op::Mask(Mask { logits, allowed }) =>
+                    launch!(self, c"mask_logits", covering(logits.rows, logits.columns);
+                        at(logits), width(logits), at(allowed)),
+                Op::Top(Top { logits, first_token, output }) =>
+                    launch!(self, c"top_logits", Grid::new(logits.rows, 1, MAX_THREADS);
+                        at(logits), width(logits), first_token, width(output) / 2, at(output)),
+                Op::Sample(Sample { logits, first_token, requests, results }) =>
+                    launch!(self, c"sample", Grid::new(logits.rows, Sample::parts(logits.columns), THREADS);
+                        at(logits), width(logits), first_token, at(requests), at(results)),
             }
+        }
+    }
+
+    pub(super) fn cache_argument(&self, cache: KvCache) -> CacheArgument {
+        let [blocks, positions, table_starts, tables] = cache.tensors().map(|tensor| self.arena.address(tensor));
+        let (kv_heads, head_dim) = (cache.kv_heads as u32, cache.head_dim as u32);
+        CacheArgument { blocks, positions, table_starts, tables, kv_heads, head_dim }
+    }
+
+    fn norm_argument(&self, op: Norm) -> NormArgument {
+        let at = |tensor: Tensor| self.arena.address(tensor);
+        NormArgument {
+            residual: at(op.residual),
+            update: at(op.update),
+            rows: op.rows.map_or(0, at),
+            weight: at(op.weight),
+            output: at(op.output),
+            part_stride: op.residual.count() as u64,
+            parts: (op.update.rows / op.residual.rows) as u32,
+            width: op.weight.columns as u32,
+            starts_residual: op.starts_residual.into(),
+            epsilon: op.epsilon,
         }
     }
 }

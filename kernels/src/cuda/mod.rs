@@ -1,48 +1,73 @@
 //! The CUDA back end, for sm_80 and newer.
 
 mod arena;
+mod attention;
 mod blas;
 mod compile;
 mod context;
+mod graph;
 mod launch;
 mod library;
+mod matmul;
 mod module;
 mod nccl;
+mod staging;
 
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
 use shardwright_planner::{Bytes, Dtype, Region};
 
 use self::arena::Arena;
 use self::blas::Blas;
-pub use self::compile::Program;
+pub use self::compile::{Program, Variant};
 use self::context::Context;
 pub use self::context::{GpuInfo, gpus};
+use self::graph::Segment;
 pub use self::library::Library;
+use self::matmul::Shape;
+pub use self::matmul::{SmallProducts, Timing};
 use self::module::Module;
 use self::nccl::Communicator;
 pub use self::nccl::NcclId;
+use self::staging::Staging;
 use crate::{Device, Element, Op, Peers, Result, Tensor};
 
 pub struct Cuda {
     dtype: Dtype,
-    // Fields are dropped in this order: peers are released first, and the context goes last.
+    small_products: SmallProducts,
+    own_is_faster: HashMap<Shape, bool>,
+    // Fields are dropped in this order: peers are released first, graphs before what they use, and the context last.
     peers: Rc<Peers>,
+    /// The finished segments of a capture that is under way.
+    recording: Option<Vec<Segment>>,
+    graphs: BTreeMap<usize, Rc<[Segment]>>,
     nccl: Option<Communicator>,
     blas: Blas,
     module: Module,
     arena: Arena,
+    staging: Staging,
     context: Context,
 }
 
 impl Cuda {
     /// Makes a context on `gpu`, and loads the kernels. Until [`join`](Self::join), ranks sum by the copy collective.
-    pub fn new(gpu: &GpuInfo, dtype: Dtype, peers: Peers) -> Result<Self> {
-        let program = Program::cached(gpu.compute, dtype)?;
+    pub fn new(gpu: &GpuInfo, dtype: Dtype, head_dim: usize, peers: Peers) -> Result<Self> {
         let context = Context::new(gpu)?;
-        let module = Module::load(&program)?;
-        let blas = Blas::new(&context)?;
-        Ok(Self { dtype, peers: Rc::new(peers), nccl: None, blas, module, arena: Arena::default(), context })
+        Ok(Self {
+            dtype,
+            small_products: SmallProducts::default(),
+            own_is_faster: HashMap::new(),
+            peers: Rc::new(peers),
+            recording: None,
+            graphs: BTreeMap::new(),
+            nccl: None,
+            module: Module::load(Variant { compute: gpu.compute, dtype, head_dim })?,
+            blas: Blas::new(&context)?,
+            arena: Arena::default(),
+            staging: Staging::new()?,
+            context,
+        })
     }
 
     /// Sums by NCCL from now on. Every rank must call this.
@@ -82,6 +107,7 @@ impl Device for Cuda {
     fn allocate(&mut self, bytes: Bytes) -> Result<()> {
         self.context.enter()?;
         self.context.synchronize()?;
+        self.graphs.clear();
         self.blas.forget_workspace(&self.context)?;
         // The old arena goes first: there may not be room for both.
         self.arena = Arena::default();
@@ -93,12 +119,16 @@ impl Device for Cuda {
 
     fn write(&mut self, offset: u64, data: &[u8]) -> Result<()> {
         self.context.enter()?;
-        self.arena.write(&self.context, offset, data)
+        let target = self.arena.checked_address(offset, data.len())?;
+        // SAFETY: the bytes lie in the arena.
+        unsafe { self.staging.upload(&self.context, target, data) }
     }
 
     fn read(&mut self, offset: u64, data: &mut [u8]) -> Result<()> {
         self.context.enter()?;
-        self.arena.read(&self.context, offset, data)
+        let source = self.arena.checked_address(offset, data.len())?;
+        // SAFETY: the bytes lie in the arena.
+        unsafe { self.staging.download(&self.context, source, data) }
     }
 
     fn run(&mut self, op: Op) -> Result<()> {
@@ -107,11 +137,15 @@ impl Device for Cuda {
         self.launch(op)
     }
 
-    fn all_reduce(&mut self, values: Tensor, exchange: Region) -> Result<()> {
+    fn all_reduce(&mut self, values: Tensor, exchange: Region) -> Result<Tensor> {
         self.context.enter()?;
-        match &self.nccl {
-            Some(nccl) => nccl.all_reduce(&self.context, &self.arena, values),
-            None => self.peers.clone().all_reduce(self, values, exchange),
+        match (&self.nccl, &mut self.recording) {
+            (Some(nccl), _) => nccl.all_reduce(&self.context, &self.arena, values).map(|()| values),
+            (None, Some(segments)) if self.peers.count() > 1 => {
+                graph::cut(segments, &self.context, values, exchange)?;
+                Ok(self.peers.stacked(values, exchange).unwrap_or(values))
+            }
+            (None, _) => self.peers.clone().all_reduce(self, values, exchange),
         }
     }
 }

@@ -4,29 +4,45 @@ use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
+use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
 use cudarc::driver::sys::{CUfunction, CUmodule, CUresult};
 
-use super::Program;
+use super::attention::{PREFILL_WARPS, flash_shared_bytes};
 use super::context::Context;
 use super::library::call;
+use super::{Program, Variant};
 use crate::Result;
 
-const KERNELS: [&CStr; 7] = [c"activate", c"attend", c"embed", c"rms_norm", c"rotate", c"sample", c"sum"];
+#[rustfmt::skip]
+const KERNELS: [&CStr; 16] = [
+    c"activate", c"attend", c"copy_blocks", c"edit_logits", c"embed", c"flash_decode", c"flash_merge", c"flash_prefill",
+    c"mask_logits", c"matmul_16", c"matmul_8", c"rms_norm", c"rotate", c"sample", c"sum", c"top_logits",
+];
 
 /// Its context must be current whenever it is used or dropped.
 pub(super) struct Module {
     module: CUmodule,
     functions: HashMap<&'static CStr, CUfunction>,
+    /// The head size that the flash kernels were compiled for.
+    pub flash_dim: usize,
 }
 
 pub(super) struct Grid {
-    pub blocks: (usize, usize),
+    pub blocks: [usize; 3],
     pub threads: usize,
+    pub shared_bytes: usize,
+}
+
+impl Grid {
+    pub fn new(x: usize, y: usize, threads: usize) -> Self {
+        Self { blocks: [x, y, 1], threads, shared_bytes: 0 }
+    }
 }
 
 impl Module {
     /// Prefers the cubin, because a driver that is older than NVRTC refuses its PTX.
-    pub fn load(program: &Program) -> Result<Self> {
+    pub fn load(variant: Variant) -> Result<Self> {
+        let program = Program::cached(variant)?;
         let mut module = null_mut();
         // SAFETY: both images are NVRTC's own output, whole.
         let mut load = |image: &[u8]| unsafe { call!(driver::cuModuleLoadData(&mut module, image.as_ptr().cast())) };
@@ -34,13 +50,20 @@ impl Module {
             Err(error) if error.is(CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU) => load(&program.ptx),
             other => other,
         }?;
-        let mut this = Self { module, functions: HashMap::new() };
+        let mut this = Self { module, functions: HashMap::new(), flash_dim: variant.flash_dim() };
         // Looking a kernel up also loads it, so all are in memory before anything is measured.
         for name in KERNELS {
             let mut function = null_mut();
             // SAFETY: the module is loaded, and the name ends with a NUL.
             unsafe { call!(driver::cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
             this.functions.insert(name, function);
+        }
+        for (kernel, warps) in [(c"flash_decode", 1), (c"flash_prefill", PREFILL_WARPS)] {
+            let (function, bytes) = (this.functions[kernel], flash_shared_bytes(warps, this.flash_dim) as i32);
+            // SAFETY: the function belongs to the loaded module.
+            unsafe {
+                call!(driver::cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes))
+            }?;
         }
         Ok(this)
     }
@@ -54,11 +77,12 @@ impl Module {
         grid: Grid,
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
-        let (function, (x, y)) = (self.functions[kernel], grid.blocks);
-        let (x, y, threads, arguments) = (x as u32, y as u32, grid.threads as u32, arguments.as_mut_ptr());
+        let (function, [x, y, z]) = (self.functions[kernel], grid.blocks.map(|count| count as u32));
+        let (threads, shared, stream) = (grid.threads as u32, grid.shared_bytes as u32, context.stream);
+        let arguments = arguments.as_mut_ptr();
         // SAFETY: the function belongs to the loaded module, and the caller vouches for the arguments.
         unsafe {
-            call!(driver::cuLaunchKernel(function, x, y, 1, threads, 1, 1, 0, context.stream, arguments, null_mut()))
+            call!(driver::cuLaunchKernel(function, x, y, z, threads, 1, 1, shared, stream, arguments, null_mut()))
         }
     }
 }

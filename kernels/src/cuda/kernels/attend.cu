@@ -1,21 +1,26 @@
-#include "kv_cache.cuh"
+#include "attention.cuh"
 
 constexpr u32 ATTEND_WARPS = 4;
 constexpr u32 DIMS_PER_LANE = MAX_HEAD_DIM / WARP;
 
+// Attention for the shapes that `flash.cu` does not take.
+//
 // A block per token and query head. The warps take turns at the keys, each keeping a running
 // softmax with the head spread over its lanes, and are merged at the end.
-extern "C" __global__ void attend(const float* qkv, KvCache cache, u32 heads, float scale, half* output) {
+extern "C" __global__ void attend(Attention op) {
+  const KvCache& cache = op.cache;
   u32 token = blockIdx.x, head = blockIdx.y, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-  u32 head_dim = cache.head_dim, kv_head = head / (heads / cache.kv_heads);
-  qkv += ((u64)token * (heads + 2 * cache.kv_heads) + head) * head_dim;
+  u32 head_dim = cache.head_dim, kv_head = head / op.group();
+  const float* source = op.query(token, head);
+  Keys keys = op.visible_to(token);
 
   float query[DIMS_PER_LANE], mixed[DIMS_PER_LANE] = {};
 #pragma unroll
-  for (u32 i = 0; i < DIMS_PER_LANE; i++) query[i] = i * WARP + lane < head_dim ? qkv[i * WARP + lane] * scale : 0.0f;
+  for (u32 i = 0; i < DIMS_PER_LANE; i++)
+    query[i] = i * WARP + lane < head_dim ? source[i * WARP + lane] * op.scale : 0.0f;
 
   float max = minus_infinity(), total = 0.0f;
-  for (u32 position = warp; position <= cache.positions[token]; position += ATTEND_WARPS) {
+  for (u32 position = keys.begin + warp; position < keys.end; position += ATTEND_WARPS) {
     half* key = cache.key(token, position, kv_head) + lane;
     float score = 0.0f;
 #pragma unroll
@@ -37,7 +42,7 @@ extern "C" __global__ void attend(const float* qkv, KvCache cache, u32 heads, fl
 #pragma unroll
   for (u32 i = 0; i < DIMS_PER_LANE; i++) of_warp[warp][i * WARP + lane] = mixed[i] * share;
   __syncthreads();
-  output += ((u64)token * heads + head) * head_dim;
+  half* output = op.result(token, head);
   for (u32 dim = threadIdx.x; dim < head_dim; dim += blockDim.x) {
     float sum = 0.0f;
     for (u32 other = 0; other < ATTEND_WARPS; other++) sum += of_warp[other][dim];

@@ -26,8 +26,25 @@ __device__ inline half narrow(float value) {
   return bits;
 }
 
-struct Add { __device__ float operator()(float a, float b) const { return a + b; } };
-struct Max { __device__ float operator()(float a, float b) const { return fmaxf(a, b); } };
+// Two values in one register, `low` first.
+__device__ inline u32 narrow_pair(float low, float high) {
+  u32 pair;
+  if (BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ inline u32 divide_up(u32 value, u32 divisor) { return (value + divisor - 1) / divisor; }
+
+struct Add {
+  __device__ float neutral() const { return 0.0f; }
+  __device__ float operator()(float a, float b) const { return a + b; }
+};
+
+struct Max {
+  __device__ float neutral() const { return minus_infinity(); }
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
 
 // Every lane gets the result.
 template <typename Combine>
@@ -45,7 +62,11 @@ __device__ inline float block_reduce(float value, Combine combine) {
   __syncthreads();  // An earlier call may still be reading.
   if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = value;
   __syncthreads();
-  value = of_warp[0];
-  for (u32 warp = 1; warp < blockDim.x / WARP; warp++) value = combine(value, of_warp[warp]);
-  return value;
+  u32 lane = threadIdx.x % WARP;
+  return warp_reduce(lane < blockDim.x / WARP ? of_warp[lane] : combine.neutral(), combine);
+}
+
+// The lowest `index` among the threads for which `wins` holds. A float holds any token id exactly.
+__device__ inline u32 block_first(bool wins, u32 index) {
+  return -block_reduce(wins ? -(float)index : minus_infinity(), Max());
 }

@@ -1,17 +1,37 @@
-#include "common.cuh"
+#include "vector.cuh"
 
-// A block per output row. `update` and `rows` may be null.
-extern "C" __global__ void rms_norm(float* residual, const float* update, const u32* rows, const half* weight,
-                                    u32 width, float epsilon, half* output) {
-  u64 start = (u64)(rows ? rows[blockIdx.x] : blockIdx.x) * width;
-  float squares = 0.0f;
-  for (u32 i = threadIdx.x; i < width; i += blockDim.x) {
-    float value = residual[start + i];
-    if (update) residual[start + i] = value += update[start + i];
-    squares += value * value;
+// `launch.rs` has the same layout.
+struct Norm {
+  float* residual;
+  const float* update;
+  const u32* rows;  // May be null.
+  const half* weight;
+  half* output;
+  u64 part_stride;
+  u32 parts, width, starts_residual;
+  float epsilon;
+
+  template <u32 N>
+  __device__ void run() const {
+    u64 start = (u64)(rows ? rows[blockIdx.x] : blockIdx.x) * width;
+    float squares = 0.0f;
+    for (u32 i = threadIdx.x * N; i < width; i += blockDim.x * N) {
+      Run<float, N> sum = load<N>(update + start + i);
+      for (u32 part = 1; part < parts; part++) sum = sum + load<N>(update + part * part_stride + start + i);
+      if (!starts_residual) sum = sum + load<N>(residual + start + i);
+      store(residual + start + i, sum);
+      for (float value : sum.at) squares += value * value;
+    }
+    float scale = rsqrtf(block_reduce(squares, Add()) / width + epsilon);
+    for (u32 i = threadIdx.x * N; i < width; i += blockDim.x * N) {
+      Run<float, N> values = load<N>(residual + start + i), weights = load<N>(weight + i);
+      for (u32 j = 0; j < N; j++) values.at[j] = values.at[j] * scale * weights.at[j];
+      store(output + (u64)blockIdx.x * width + i, values);
+    }
   }
-  float scale = rsqrtf(block_reduce(squares, Add()) / width + epsilon);
-  output += (u64)blockIdx.x * width;
-  for (u32 i = threadIdx.x; i < width; i += blockDim.x)
-    output[i] = narrow(residual[start + i] * scale * widen(weight[i]));
+};
+
+// A block per output row.
+extern "C" __global__ void __launch_bounds__(1024, 1) rms_norm(Norm op) {
+  in_fours(op.width, op.residual, op.update, op.weight, op.output) ? op.run<4>() : op.run<1>();
 }

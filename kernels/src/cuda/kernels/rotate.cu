@@ -1,4 +1,5 @@
 #include "kv_cache.cuh"
+#include "vector.cuh"
 
 // The hardware's sine is accurate only near zero, so whole turns are taken off first, with 2 pi in two parts.
 __device__ inline float within_one_turn(float angle) {
@@ -6,27 +7,38 @@ __device__ inline float within_one_turn(float angle) {
   return fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
 }
 
-// A block per token. A thread takes dimension i of a head together with its partner, half a head away.
-extern "C" __global__ void rotate(float* qkv, const float* frequencies, KvCache cache, u32 heads) {
+// A thread takes N dimensions of a head together with their partners, half a head away.
+template <u32 N>
+__device__ inline void rotate_token(float* qkv, const float* frequencies, const KvCache& cache, u32 heads) {
   u32 token = blockIdx.x, position = cache.positions[token], pairs = cache.head_dim / 2;
-  qkv += (u64)token * (heads + 2 * cache.kv_heads) * cache.head_dim;
-  for (u32 item = threadIdx.x; item < (heads + cache.kv_heads) * pairs; item += blockDim.x) {
-    u32 head = item / pairs, i = item % pairs;
-    float* source = qkv + head * cache.head_dim;
-    float angle = within_one_turn(__fmul_rn(position, frequencies[i]));
-    float sine = __sinf(angle), cosine = __cosf(angle);
-    float first = source[i] * cosine - source[i + pairs] * sine;
-    float second = source[i + pairs] * cosine + source[i] * sine;
+  u32 items = (heads + cache.kv_heads) * pairs;
+  for (u32 item = (blockIdx.y * blockDim.x + threadIdx.x) * N; item < items; item += gridDim.y * blockDim.x * N) {
+    u32 head = item / pairs, dim = item % pairs;
+    float* source = qkv + head * cache.head_dim + dim;
+    Run<float, N> first = load<N>(source), second = load<N>(source + pairs), speeds = load<N>(frequencies + dim);
+    for (u32 i = 0; i < N; i++) {
+      float angle = within_one_turn(__fmul_rn(position, speeds.at[i]));
+      float sine = __sinf(angle), cosine = __cosf(angle), a = first.at[i], b = second.at[i];
+      first.at[i] = a * cosine - b * sine;
+      second.at[i] = b * cosine + a * sine;
+    }
     if (head < heads) {
-      source[i] = first;
-      source[i + pairs] = second;
+      store(source, first);
+      store(source + pairs, second);
     } else {
-      half* key = cache.key(token, position, head - heads);
-      key[i] = narrow(first);
-      key[i + pairs] = narrow(second);
+      half* key = cache.key(token, position, head - heads) + dim;
+      store(key, first);
+      store(key + pairs, second);
       const float* value = source + cache.kv_heads * cache.head_dim;
-      cache.value_of(key)[i] = narrow(value[i]);
-      cache.value_of(key)[i + pairs] = narrow(value[i + pairs]);
+      store(cache.value_of(key), load<N>(value));
+      store(cache.value_of(key) + pairs, load<N>(value + pairs));
     }
   }
+}
+
+// The grid's x is the token, and its y shares the heads.
+extern "C" __global__ void rotate(float* qkv, const float* frequencies, KvCache cache, u32 heads) {
+  qkv += (u64)blockIdx.x * (heads + 2 * cache.kv_heads) * cache.head_dim;
+  if (in_fours(cache.head_dim / 2, qkv, frequencies, cache.blocks)) rotate_token<4>(qkv, frequencies, cache, heads);
+  else rotate_token<1>(qkv, frequencies, cache, heads);
 }

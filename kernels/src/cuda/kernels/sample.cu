@@ -1,8 +1,8 @@
 #include "common.cuh"
 
 // `sample.rs` describes both records, and has the same layouts.
-struct SampleRequest { u64 key; float temperature, floor; u32 unused[4]; };
-struct SampleResult { float min, max, total, mass, score, logit; u32 token, unused; };
+struct SampleRequest { u64 key; float temperature, floor; u32 target, unused[3]; };
+struct SampleResult { float min, max, total, mass, score, logit, target_logit; u32 token; };
 
 // Gumbel noise from output number `token` of SplitMix64. The CPU op computes the same.
 __device__ inline float gumbel(u64 key, u32 token) {
@@ -13,10 +13,12 @@ __device__ inline float gumbel(u64 key, u32 token) {
   return -logf(-logf(uniform));
 }
 
-// A block per row.
-extern "C" __global__ void sample(const float* logits, u32 width, u32 first_token, const SampleRequest* requests,
+// The grid's x is the row, and its y cuts the row into parts, each with a result of its own.
+extern "C" __global__ void sample(const float* logits, u32 row_width, u32 first_token, const SampleRequest* requests,
                                   SampleResult* results) {
-  logits += (u64)blockIdx.x * width;
+  u32 start = row_width * blockIdx.y / gridDim.y, width = row_width * (blockIdx.y + 1) / gridDim.y - start;
+  logits += (u64)blockIdx.x * row_width + start;
+  first_token += start;
   const SampleRequest& request = requests[blockIdx.x];
   float temperature = request.temperature, floor = request.floor;
 
@@ -46,8 +48,9 @@ extern "C" __global__ void sample(const float* logits, u32 width, u32 first_toke
   result.total = block_reduce(total, Add());
   result.mass = block_reduce(mass, Add());
   result.score = block_reduce(best, Max());
-  // The lowest id wins a tie. A float holds any id exactly, as vocabularies stay under 2^24.
-  u32 winner = -block_reduce(best == result.score ? -(float)best_at : minus_infinity(), Max());
+  u32 winner = block_first(best == result.score, best_at);
   if (result.score > minus_infinity()) result.logit = logits[winner], result.token = first_token + winner;
-  if (threadIdx.x == 0) results[blockIdx.x] = result;
+  u32 target = request.target - first_token;
+  result.target_logit = target < width ? logits[target] : minus_infinity();
+  if (threadIdx.x == 0) results[blockIdx.x * gridDim.y + blockIdx.y] = result;
 }

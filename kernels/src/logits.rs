@@ -1,4 +1,4 @@
-//! What passes between the host and the sampling op.
+//! What passes between the host and the ops on logits. The logits themselves stay on the device.
 //!
 //! A token is drawn by the Gumbel-max trick: add noise to each logit, and take the largest. The noise
 //! depends only on a key and the token's id, so each rank can search its own part of the vocabulary,
@@ -6,6 +6,29 @@
 
 use bytemuck::{Pod, Zeroable};
 use shardwright_planner::SAMPLE_RECORD_BYTES;
+
+/// What a masked token's logit becomes. It is finite, so that a rank with all its tokens masked is not in error.
+pub(crate) const MASKED_LOGIT: f32 = -1e30;
+
+/// A penalty and a bias for one token of one row. `logits.cu` has the same layout.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct LogitEdit {
+    pub row: u32,
+    pub token: u32,
+    /// Divides a positive logit and multiplies a negative one, as a repetition penalty does.
+    pub penalty: f32,
+    /// Added afterwards: a logit bias, less the presence and frequency penalties.
+    pub bias: f32,
+}
+
+/// One of the likeliest tokens. `logits.cu` has the same layout.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Candidate {
+    pub logit: f32,
+    pub token: u32,
+}
 
 /// How to draw from one row of logits. `sample.cu` has the same layout.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -16,16 +39,18 @@ pub struct SampleRequest {
     pub temperature: f32,
     /// Only tokens whose logit is above this may be drawn.
     pub floor: f32,
-    unused: [u32; 4],
+    /// A token whose logit is wanted whatever is drawn, as for the log-probabilities of a prompt.
+    pub target: u32,
+    unused: [u32; 3],
 }
 
 impl SampleRequest {
     pub fn new(key: u64, temperature: f32, floor: f32) -> Self {
-        Self { key, temperature, floor, unused: [0; 4] }
+        Self { key, temperature, floor, target: u32::MAX, unused: [0; 3] }
     }
 }
 
-/// What one rank found in one row. `sample.cu` has the same layout.
+/// What was found in one part of one row. `sample.cu` has the same layout.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct SampleResult {
@@ -38,15 +63,13 @@ pub struct SampleResult {
     /// The drawn token's noisy logit; minus infinity if nothing is above the floor.
     pub score: f32,
     pub logit: f32,
+    /// Minus infinity if the target is not in this part of the vocabulary.
+    pub target_logit: f32,
     pub token: u32,
-    unused: u32,
 }
 
 const _: () = assert!(size_of::<SampleRequest>() as u64 == SAMPLE_RECORD_BYTES);
 const _: () = assert!(size_of::<SampleResult>() as u64 == SAMPLE_RECORD_BYTES);
-
-/// The width of a tensor of either record, as [`Element::U32`](crate::Element).
-pub(crate) const RECORD_WORDS: usize = SAMPLE_RECORD_BYTES as usize / 4;
 
 impl SampleResult {
     pub fn is_finite(&self) -> bool {
@@ -70,6 +93,7 @@ impl SampleResult {
             max,
             total: total(&self) + total(&other),
             mass: mass(&self) + mass(&other),
+            target_logit: self.target_logit.max(other.target_logit),
             ..winner
         }
     }

@@ -1,0 +1,200 @@
+//! A case for each op: it builds inputs, runs the op, and returns every number that should agree.
+
+use std::iter::repeat_with;
+use std::num::NonZeroU32;
+
+use bytemuck::Zeroable;
+
+use super::bench::Bench;
+use crate::Element::{F32, Half, U32};
+use crate::op::BLOCK;
+use crate::{
+    Activate, Attend, Candidate, CopyBlocks, Edit, Embed, LogitEdit, Mask, MatMul, Norm, Op, Result, Rotate, Sample,
+    SampleRequest, SampleResult, Sum, Tensor, Top,
+};
+
+/// Two orders of summation in f32.
+const EXACT: f32 = 1e-4;
+/// A rounding or two to bf16, which keeps 8 bits.
+const ROUNDED: f32 = 1.5e-2;
+/// Stands for the rank's first row of the vocabulary.
+const FIRST_TOKEN: u32 = 7;
+
+type Case = fn(&mut Bench) -> Result<Vec<f32>>;
+
+pub const CASES: [(&str, Case, f32); 13] = [
+    ("embedding", embed, 0.0),
+    ("RMSNorm", norm, ROUNDED),
+    ("small matrix product", small_matmul, EXACT),
+    ("large matrix product", large_matmul, EXACT),
+    ("RoPE", rotate, EXACT),
+    ("prefill attention", prefill, ROUNDED),
+    ("decode attention", decode, ROUNDED),
+    ("block copy", copy_blocks, 0.0),
+    ("activation", activate, ROUNDED),
+    ("reduce", sum, 0.0),
+    ("logit editing", edit_and_mask, EXACT),
+    ("top-k", top, 0.0),
+    ("sampling", sample, EXACT),
+];
+
+/// Kernels move wide runs where a width allows, and single values where it is ragged.
+fn both_widths(bench: &mut Bench, most: usize, case: fn(&mut Bench, usize) -> Result<Vec<f32>>) -> Result<Vec<f32>> {
+    let (even, ragged) = (8 * bench.size(most / 8), bench.size(most) | 1);
+    Ok([case(bench, even)?, case(bench, ragged)?].concat())
+}
+
+fn embed(bench: &mut Bench) -> Result<Vec<f32>> {
+    both_widths(bench, 300, |bench, width| {
+        let (count, rows) = (bench.size(20), bench.size(70) as u32);
+        // Some tokens lie on either side of this rank's rows.
+        let mut tokens: Vec<u32> = repeat_with(|| bench.random.u32(..rows + 2 * FIRST_TOKEN)).take(count).collect();
+        tokens[0] = FIRST_TOKEN + rows - 1;
+        let (tokens, table) = (bench.indices(&tokens)?, bench.packed(rows as usize, width)?);
+        let output = bench.tensor(count, width, F32)?;
+        bench.result(Op::Embed(Embed { tokens, table, first_token: FIRST_TOKEN, output }), &[output])
+    })
+}
+
+fn norm(bench: &mut Bench) -> Result<Vec<f32>> {
+    both_widths(bench, 4400, |bench, width| {
+        let count = bench.size(3) + 1;
+        let (residual, weight) =
+            (bench.tensor(count, width, F32)?, bench.tensor(1, width, Half(bench.device.dtype()))?);
+        let picked = bench.indices(&[0, count as u32 - 1])?;
+        let mut results = Vec::new();
+        for (parts, starts_residual, rows) in [(1, true, None), (3, false, None), (2, false, Some(picked))] {
+            let update = bench.tensor(parts * count, width, F32)?;
+            let output = bench.operand(rows.map_or(count, Tensor::count), width)?;
+            let op = Norm { residual, update, starts_residual, rows, weight, epsilon: 0.01, output };
+            results.extend(bench.result(Op::Norm(op), &[residual, output])?);
+        }
+        Ok(results)
+    })
+}
+
+fn matmul(bench: &mut Bench, count: usize, depth: usize) -> Result<Vec<f32>> {
+    let width = bench.size(150);
+    let (input, weights) = (bench.operand(count, depth)?, bench.packed(width, depth)?);
+    let output = bench.tensor(count, width, F32)?;
+    bench.result(Op::MatMul(MatMul { input, weights, output }), &[output])
+}
+
+fn small_matmul(bench: &mut Bench) -> Result<Vec<f32>> {
+    let (few, more, deep, shallow) = (bench.size(8), 8 + bench.size(8), 1024 + 8 * bench.size(40), 8 * bench.size(40));
+    Ok([matmul(bench, few, deep)?, matmul(bench, more, shallow)?].concat())
+}
+
+fn large_matmul(bench: &mut Bench) -> Result<Vec<f32>> {
+    let (count, depth) = (16 + bench.size(20), bench.size(200));
+    matmul(bench, count, depth)
+}
+
+fn rotate(bench: &mut Bench) -> Result<Vec<f32>> {
+    // Far positions, where a careless range reduction would show.
+    let far = bench.random.u32(..131_072);
+    let op = bench.rotation(&[0..2, far..far + 3], 3)?;
+    let rows = bench.result(Op::Rotate(op), &[op.qkv])?;
+    let queries = op.cache.heads(op.qkv) * op.cache.head_dim;
+    Ok(rows.chunks(op.qkv.columns).flat_map(|row| &row[..queries]).copied().collect())
+}
+
+/// The cache's order is each device's own, so it is filled by `Rotate`, which is thus checked too.
+fn filled_cache(bench: &mut Bench, lengths: [usize; 3]) -> Result<Rotate> {
+    let blocks = lengths.iter().map(|length| length.div_ceil(BLOCK)).sum();
+    let rotation = bench.rotation(&lengths.map(|length| 0..length as u32), blocks)?;
+    bench.device.run(Op::Rotate(rotation))?;
+    Ok(rotation)
+}
+
+/// Attends with and without a window, and with room for several splits and for none.
+fn attend(bench: &mut Bench, Rotate { qkv, cache, .. }: Rotate, decoding: usize) -> Result<Vec<f32>> {
+    let width = cache.heads(qkv) * cache.head_dim;
+    // Scores this far apart make attention peaked, so that a wrong key changes the output.
+    let scale = 4.0 / (cache.head_dim as f32).sqrt();
+    let (narrow, wide) = (NonZeroU32::new(bench.size(20) as u32), NonZeroU32::new(70 + bench.size(30) as u32));
+    let mut results = Vec::new();
+    let settings =
+        if decoding == 0 { &[(None, 0), (narrow, 0)][..] } else { &[(None, 6), (wide, 6), (None, 0), (narrow, 0)] };
+    for &(window, splits) in settings {
+        let (scratch, output) = (bench.tensor(splits * decoding, width, F32)?, bench.operand(qkv.rows, width)?);
+        let op = Attend { qkv, cache, scale, window, decoding, scratch, output };
+        results.extend(bench.result(Op::Attend(op), &[output])?);
+    }
+    Ok(results)
+}
+
+fn prefill(bench: &mut Bench) -> Result<Vec<f32>> {
+    let lengths = [33 + bench.size(40), 1, bench.size(12)];
+    let step = filled_cache(bench, lengths)?;
+    attend(bench, step, 0)
+}
+
+/// Two sequences decode, and a third goes on with its prompt in the same step.
+fn decode(bench: &mut Bench) -> Result<Vec<f32>> {
+    let lengths = [130 + bench.size(40), bench.size(17), 3 + bench.size(20)];
+    let mut step = filled_cache(bench, lengths)?;
+    let [first, second, third] = lengths.map(|length| length as u32);
+    let starts = [0, first.div_ceil(BLOCK as u32), first.div_ceil(BLOCK as u32) + second.div_ceil(BLOCK as u32)];
+    step.cache.positions = bench.indices(&[first - 1, second - 1, third - 3, third - 2, third - 1])?;
+    step.cache.table_starts = bench.indices(&[0, 1, 2, 2, 2].map(|sequence| starts[sequence]))?;
+    step.qkv = bench.tensor(5, step.qkv.columns, F32)?;
+    attend(bench, step, 2)
+}
+
+fn copy_blocks(bench: &mut Bench) -> Result<Vec<f32>> {
+    let size = 64 * bench.size(50);
+    let (blocks, pairs) =
+        (bench.tensor(5, size, Half(bench.device.dtype()))?, bench.records(&[[3u32, 0], [3, 4], [1, 2]])?);
+    bench.result(Op::CopyBlocks(CopyBlocks { blocks, pairs }), &[blocks])
+}
+
+fn activate(bench: &mut Bench) -> Result<Vec<f32>> {
+    both_widths(bench, 1500, |bench, width| {
+        let count = bench.size(5);
+        let (gate_up, output) = (bench.scaled(count, 2 * width, F32, 8.0)?, bench.operand(count, width)?);
+        bench.result(Op::Activate(Activate { gate_up, output }), &[output])
+    })
+}
+
+fn sum(bench: &mut Bench) -> Result<Vec<f32>> {
+    let (ranks, width) = (bench.size(8), bench.size(700));
+    let (parts, output) = (bench.tensor(ranks, width, F32)?, bench.tensor(1, width, F32)?);
+    bench.result(Op::Sum(Sum { parts, output }), &[output])
+}
+
+fn edit_and_mask(bench: &mut Bench) -> Result<Vec<f32>> {
+    let width = bench.size(600);
+    let logits = bench.scaled(3, width, F32, 6.0)?;
+    let edit = |token: u32| LogitEdit { row: token % 3, token, penalty: 1.5, bias: token as f32 / 64.0 - 2.0 };
+    let edits = bench.records(&(0..width as u32 + 2 * FIRST_TOKEN).map(edit).collect::<Vec<_>>())?;
+    bench.device.run(Op::Edit(Edit { logits, first_token: FIRST_TOKEN, edits }))?;
+
+    let allowed = bench.place(3, width.div_ceil(32), U32)?;
+    let words: Vec<u32> = repeat_with(|| bench.random.u32(..)).take(allowed.count()).collect();
+    bench.device.write(allowed.offset, bytemuck::cast_slice(&words))?;
+    bench.result(Op::Mask(Mask { logits, allowed }), &[logits])
+}
+
+/// The logits take few values, so there are many ties.
+fn top(bench: &mut Bench) -> Result<Vec<f32>> {
+    let width = bench.size(2500);
+    let (logits, output) = (bench.scaled(2, width, F32, 6.0)?, bench.place(2, 2 * width.min(12), U32)?);
+    bench.device.run(Op::Top(Top { logits, first_token: FIRST_TOKEN, output }))?;
+    Ok(bench.read_records(output)?.iter().flat_map(|best: &Candidate| [best.logit, best.token as f32]).collect())
+}
+
+fn sample(bench: &mut Bench) -> Result<Vec<f32>> {
+    let width = bench.size(4000);
+    let wanted =
+        [(0.0, f32::NEG_INFINITY), (1.0, f32::NEG_INFINITY), (0.6, 2.0), (2.0, 100.0)].map(|(temperature, floor)| {
+            let mut request = SampleRequest::new(bench.random.u64(..), temperature, floor);
+            request.target = bench.random.u32(..width as u32 + 2 * FIRST_TOKEN);
+            request
+        });
+    let (logits, requests) = (bench.scaled(wanted.len(), width, F32, 6.0)?, bench.records(&wanted)?);
+    let results = bench.records(&vec![SampleResult::zeroed(); wanted.len() * Sample::parts(width)])?;
+    bench.device.run(Op::Sample(Sample { logits, first_token: FIRST_TOKEN, requests, results }))?;
+    let numbers = |r: &SampleResult| [r.min, r.max, r.total, r.mass, r.score, r.logit, r.target_logit, r.token as f32];
+    Ok(bench.read_records(results)?.iter().flat_map(numbers).collect())
+}

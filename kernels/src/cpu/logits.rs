@@ -1,0 +1,100 @@
+//! The ops on logits.
+
+use bytemuck::Zeroable;
+
+use super::math::{exp, max_of, sum_of};
+use super::pool::Parts;
+use super::simd::{Format, Isa};
+use super::{Kernels, views};
+use crate::logits::MASKED_LOGIT;
+use crate::{Candidate, Edit, LogitEdit, Mask, Sample, SampleRequest, SampleResult, Top};
+
+/// No value of [`gumbel`] is above this.
+const MAX_NOISE: f32 = 17.0;
+
+impl<I: Isa, F: Format> Kernels<'_, I, F> {
+    pub fn sample(self, op: Sample) {
+        let Self { isa, pool, arena, .. } = self;
+        views!(arena; logits: f32 = op.logits, requests: SampleRequest = op.requests, results: SampleResult = op.results);
+        let results = Parts::new(results);
+        let (width, parts) = (op.logits.columns, Sample::parts(op.logits.columns));
+        pool.run(op.results.rows, &|task| {
+            let (row, part) = (task / parts, task % parts);
+            let (start, end) = (width * part / parts, width * (part + 1) / parts);
+            // SAFETY: each task takes its own result.
+            let result = unsafe { results.part(task, 1) };
+            result[0] = isa.enable(
+                #[inline(always)]
+                || draw(&logits[row * width..][start..end], op.first_token + start as u32, requests[row]),
+            );
+        });
+    }
+
+    pub fn edit(self, op: Edit) {
+        views!(self.arena; logits: f32 = op.logits, edits: LogitEdit = op.edits);
+        for LogitEdit { row, token, penalty, bias } in edits.iter().copied() {
+            let row = &mut logits[row as usize * op.logits.columns..][..op.logits.columns];
+            if let Some(logit) = row.get_mut(token.wrapping_sub(op.first_token) as usize) {
+                *logit = if *logit > 0.0 { *logit / penalty } else { *logit * penalty } + bias;
+            }
+        }
+    }
+
+    pub fn mask(self, op: Mask) {
+        views!(self.arena; logits: f32 = op.logits, allowed: u32 = op.allowed);
+        let runs = logits.chunks_exact_mut(op.logits.columns).flat_map(|row| row.chunks_mut(32));
+        for (run, word) in runs.zip(&*allowed) {
+            run.iter_mut()
+                .enumerate()
+                .filter(|(bit, _)| word >> bit & 1 == 0)
+                .for_each(|(_, logit)| *logit = MASKED_LOGIT);
+        }
+    }
+
+    pub fn top(self, op: Top) {
+        views!(self.arena; logits: f32 = op.logits, output: Candidate = op.output);
+        let count = op.output.columns / 2;
+        for (row, best) in logits.chunks_exact(op.logits.columns).zip(output.chunks_exact_mut(count)) {
+            let mut all: Vec<_> =
+                (op.first_token..).zip(row).map(|(token, &logit)| Candidate { logit, token }).collect();
+            // Adding zero makes the two zeros equal.
+            let order =
+                |a: &Candidate, b: &Candidate| (b.logit + 0.0).total_cmp(&(a.logit + 0.0)).then(a.token.cmp(&b.token));
+            all.select_nth_unstable_by(count - 1, order);
+            best.copy_from_slice(&all[..count]);
+            best.sort_unstable_by(order);
+        }
+    }
+}
+
+#[inline(always)]
+fn draw(logits: &[f32], first_token: u32, request: SampleRequest) -> SampleResult {
+    let SampleRequest { key, temperature, floor, .. } = request;
+    let mut result = SampleResult::zeroed();
+    let max = max_of(logits, |logit| logit);
+    (result.min, result.max) = (-max_of(logits, |logit| -logit), max);
+    result.total = sum_of(logits, |logit| exp(logit - max));
+    if temperature > 0.0 {
+        result.mass = sum_of(logits, |logit| if logit > floor { exp((logit - max) / temperature) } else { 0.0 });
+    }
+    result.target_logit = *logits.get(request.target.wrapping_sub(first_token) as usize).unwrap_or(&f32::NEG_INFINITY);
+    result.score = f32::NEG_INFINITY;
+    for (token, &logit) in (first_token..).zip(logits) {
+        if logit > floor && logit + temperature * MAX_NOISE > result.score {
+            let score = logit + temperature * gumbel(key, token);
+            if score > result.score {
+                (result.score, result.logit, result.token) = (score, logit, token);
+            }
+        }
+    }
+    result
+}
+
+/// Gumbel noise from output number `token` of SplitMix64. `sample.cu` computes the same.
+fn gumbel(key: u64, token: u32) -> f32 {
+    let mut bits = key.wrapping_add(u64::from(token).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    let uniform = ((bits >> 41) as f32 + 0.5) / (1 << 23) as f32;
+    -(-uniform.ln()).ln()
+}

@@ -1,0 +1,68 @@
+// The matrix product for up to 16 tokens, where all that counts is reading the weights once, at full speed.
+//
+// A block takes MATMUL_ROWS rows of weights, and its warps divide the depth. Weights go from global memory
+// straight into tensor-core operands: a sum's order is free, so each lane can supply eight depths that lie
+// together in memory, provided that it does the same for the input.
+#include "tensor_core.cuh"
+#include "weights.cuh"
+
+// Loads of 32 columns that a warp issues before it uses the first.
+constexpr u32 IN_FLIGHT = 4;
+
+template <u32 TOKENS, typename Weights>
+__device__ __forceinline__ void small_product(const half* input, Weights weights, u32 tokens, u32 width, float* output) {
+  u32 warp = threadIdx.x / WARP, quad = threadIdx.x % WARP / 4, pair = threadIdx.x % 4;
+  u32 first_row = blockIdx.x * MATMUL_ROWS, depth = weights.depth;
+  float sums[MATMUL_ROWS / 16][TOKENS / 8][4] = {};
+
+  for (u32 start = warp * IN_FLIGHT * 32; start < depth; start += MATMUL_WARPS * IN_FLIGHT * 32) {
+    uint4 rows[IN_FLIGHT][MATMUL_ROWS / 8] = {};
+#pragma unroll
+    for (u32 step = 0; step < IN_FLIGHT; step++) {
+      u32 column = start + step * 32 + pair * 8;
+#pragma unroll
+      for (u32 i = 0; i < MATMUL_ROWS / 8; i++)
+        if (column < depth) rows[step][i] = weights.decode(min(first_row + 8 * i + quad, width - 1), column);
+    }
+#pragma unroll
+    for (u32 step = 0; step < IN_FLIGHT; step++) {
+#pragma unroll
+      for (u32 n = 0; n < TOKENS / 8; n++) {
+        u32 column = start + step * 32 + pair * 8, token = 8 * n + quad;
+        uint4 values = {};
+        if (column < depth && token < tokens) values = *(const uint4*)(input + (u64)token * depth + column);
+#pragma unroll
+        for (u32 m = 0; m < MATMUL_ROWS / 16; m++) {
+          uint4 upper = rows[step][2 * m], lower = rows[step][2 * m + 1];
+          multiply_add(sums[m][n], {upper.x, lower.x, upper.y, lower.y}, values.x, values.y);
+          multiply_add(sums[m][n], {upper.z, lower.z, upper.w, lower.w}, values.z, values.w);
+        }
+      }
+    }
+  }
+
+  // The padding spreads a warp's stores over all banks.
+  __shared__ float of_warp[MATMUL_WARPS][TOKENS][MATMUL_ROWS + 4];
+#pragma unroll
+  for (u32 m = 0; m < MATMUL_ROWS / 16; m++)
+#pragma unroll
+    for (u32 i = 0; i < TOKENS / 2; i++)
+      of_warp[warp][i / 4 * 8 + 2 * pair + i % 2][16 * m + quad + i % 4 / 2 * 8] = sums[m][i / 4][i % 4];
+  __syncthreads();
+  for (u32 item = threadIdx.x; item < tokens * MATMUL_ROWS; item += MATMUL_WARPS * WARP) {
+    u32 token = item / MATMUL_ROWS, row = item % MATMUL_ROWS;
+    float sum = 0.0f;
+    for (u32 other = 0; other < MATMUL_WARPS; other++) sum += of_warp[other][token][row];
+    if (first_row + row < width) output[(u64)token * width + first_row + row] = sum;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(MATMUL_WARPS * WARP, 2)
+    matmul_8(const half* input, const half* weights, u32 tokens, u32 width, u32 depth, float* output) {
+  small_product<8>(input, HalfWeights{weights, depth}, tokens, width, output);
+}
+
+extern "C" __global__ void __launch_bounds__(MATMUL_WARPS * WARP, 2)
+    matmul_16(const half* input, const half* weights, u32 tokens, u32 width, u32 depth, float* output) {
+  small_product<16>(input, HalfWeights{weights, depth}, tokens, width, output);
+}

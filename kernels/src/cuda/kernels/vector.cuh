@@ -1,0 +1,45 @@
+// Runs of N values that move in one access. With N = 4, a run of floats is a 16-byte load.
+#pragma once
+#include "common.cuh"
+
+template <typename T, u32 N>
+struct alignas(N * sizeof(T)) Run {
+  T at[N];
+};
+
+template <u32 N>
+__device__ inline Run<float, N> load(const float* source) {
+  return *(const Run<float, N>*)source;
+}
+
+template <u32 N>
+__device__ inline Run<float, N> load(const half* source) {
+  Run<half, N> bits = *(const Run<half, N>*)source;
+  Run<float, N> run;
+  for (u32 i = 0; i < N; i++) run.at[i] = widen(bits.at[i]);
+  return run;
+}
+
+template <u32 N>
+__device__ inline void store(float* target, Run<float, N> run) {
+  *(Run<float, N>*)target = run;
+}
+
+template <u32 N>
+__device__ inline void store(half* target, Run<float, N> run) {
+  Run<half, N> bits;
+  for (u32 i = 0; i < N; i++) bits.at[i] = narrow(run.at[i]);
+  *(Run<half, N>*)target = bits;
+}
+
+template <u32 N>
+__device__ inline Run<float, N> operator+(Run<float, N> a, Run<float, N> b) {
+  for (u32 i = 0; i < N; i++) a.at[i] += b.at[i];
+  return a;
+}
+
+// Whether rows of `width` that start at these addresses can be moved four values at a time.
+template <typename... T>
+__device__ inline bool in_fours(u32 width, const T*... starts) {
+  return width % 4 == 0 && (((u64)starts % (4 * sizeof(T)) == 0) && ...);
+}
