@@ -11,6 +11,8 @@ pub enum Command {
     Plan(PlanArgs),
     /// Serve a model over the OpenAI API
     Serve(ServeArgs),
+    /// Measure the speed of any OpenAI-compatible server
+    Bench(shardwright_bench::Arguments),
     /// Check that NVRTC, cuBLAS and NCCL load and the kernels compile. Needs no GPU
     Libraries,
 }
@@ -46,6 +48,12 @@ pub struct ServeArgs {
     /// How GPUs sum their results
     #[arg(long, value_enum, default_value_t)]
     pub collective: CollectiveChoice,
+    /// What multiplies batches of up to 16 tokens on a GPU
+    #[arg(long, value_enum, default_value_t)]
+    pub matmul: MatmulChoice,
+    /// Serve nonsense from random weights, to measure speed without downloading the real ones
+    #[arg(long)]
+    pub random_weights: bool,
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
     #[arg(long, default_value_t = 8000)]
@@ -132,4 +140,14 @@ pub enum CollectiveChoice {
     Nccl,
     /// Through host memory: slower, but needs neither NCCL nor peer access
     Copy,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub enum MatmulChoice {
+    /// Whichever the warmup finds faster, for each shape
+    #[default]
+    Auto,
+    /// Our kernel, for every shape whose depth is a multiple of 8
+    Own,
+    Cublas,
 }

@@ -28,10 +28,11 @@ fn smollm2_matches_the_whole_reference_on_two_gpus() {
 }
 
 #[test]
-fn a_small_model_gives_the_same_on_one_four_and_eight_gpus() {
+fn a_small_model_gives_the_same_on_one_four_and_eight_gpus_with_either_matrix_kernel() {
     let folder = TinyModel::default().in_folder();
-    for shards in [1, 4, 8] {
-        let server = serve(folder.path(), &format!("{SMALL_STEPS} --shards {shards}")).on("8xA10G").ready();
+    for (shards, matmul) in [(1, "own"), (1, "cublas"), (4, "own"), (8, "auto")] {
+        let flags = format!("{SMALL_STEPS} --shards {shards} --matmul {matmul}");
+        let server = serve(folder.path(), &flags).on("8xA10G").ready();
         Agreement::batched(&server, &cases("tiny")).assert_within(TOLERANCE, 50);
         let busy = || server.gpu_report().iter().filter(|gpu| gpu["launches"] != 0).count();
         eventually("a report of just these GPUs", || (busy() == shards).then_some(()));
@@ -87,4 +88,15 @@ fn auto_takes_a_gpu_if_there_is_one_and_says_when_there_is_none() {
     assert_eq!(checks, ["kernels", "all-reduce", "largest step", "outputs", "memory"]);
 
     assert_mentions(&serve(folder.path(), "").ready().log(), &["using the CPU, as there is no GPU"]);
+}
+
+#[test]
+fn the_warmup_times_both_matrix_kernels_and_keeps_the_faster() {
+    let folder = TinyModel::default().in_folder();
+    let choices = serve(folder.path(), SMALL_STEPS).on("1xA10G").ready().get("/info").1["matmul"][0].take();
+    assert_eq!(choices.as_array().unwrap().len(), 5 * [1, 2, 4, 8].len());
+    for choice in choices.as_array().unwrap() {
+        let own_is_faster = choice["ownSeconds"].as_f64() < choice["cublasSeconds"].as_f64();
+        assert_eq!(choice["chosen"], if own_is_faster { "own" } else { "cublas" });
+    }
 }

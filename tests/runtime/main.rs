@@ -3,6 +3,7 @@
 mod api;
 mod bad_models;
 mod cpu_output;
+mod gpu_efficiency;
 mod gpu_faults;
 mod gpu_output;
 mod hub;

@@ -26,6 +26,13 @@ pub async fn run(command: Command) -> i32 {
             }
             fail(&error, if error.is::<shardwright_planner::Refusal>() { DOES_NOT_FIT } else { FAILED })
         }
+        Command::Bench(arguments) => match shardwright_bench::run(arguments).await {
+            Ok(report) => {
+                print(&report);
+                0
+            }
+            Err(error) => fail(&error, FAILED),
+        },
         Command::Libraries => libraries::run().map_or_else(|error| fail(&error, FAILED), |()| 0),
     }
 }

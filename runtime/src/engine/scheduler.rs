@@ -55,11 +55,14 @@ impl<T> Scheduler<T> {
         self.waiting.push_back(Sequence { tokens, cached: 0, blocks: Vec::new(), owner });
     }
 
-    pub fn remove(&mut self, is_over: impl Fn(&T) -> bool) {
+    /// Returns whether there was any to remove.
+    pub fn remove(&mut self, is_over: impl Fn(&T) -> bool) -> bool {
+        let before = self.running.len() + self.waiting.len();
         self.waiting.retain(|sequence| !is_over(&sequence.owner));
         for mut sequence in self.running.extract_if(.., |sequence| is_over(&sequence.owner)) {
             self.blocks.release(&mut sequence.blocks);
         }
+        self.running.len() + self.waiting.len() < before
     }
 
     pub fn is_idle(&self) -> bool {
@@ -70,7 +73,23 @@ impl<T> Scheduler<T> {
         self.capacity.blocks as usize - self.blocks.free()
     }
 
-    /// How many uncached tokens of each running sequence the next step takes.
+    /// Whether the next [`schedule`](Self::schedule) will preempt nobody.
+    pub fn has_room_to_continue(&self) -> bool {
+        let wanted = |sequence: &Sequence<T>| sequence.blocks_needed() - sequence.blocks.len();
+        self.running.iter().map(wanted).sum::<usize>() <= self.blocks.free()
+    }
+
+    /// Notes that a scheduled step has begun. A sequence that it completes gets `next` as its next token.
+    pub fn advance(&mut self, shares: &[usize], next: u32) {
+        for (sequence, share) in self.running.iter_mut().zip(shares) {
+            sequence.cached += share;
+            if sequence.cached == sequence.tokens.len() {
+                sequence.tokens.push(next);
+            }
+        }
+    }
+
+    /// How many uncached tokens of each running sequence the next step takes. The step need not be run.
     pub fn schedule(&mut self) -> Vec<usize> {
         let (mut shares, mut budget) = (Vec::new(), self.capacity.step_tokens);
         while budget > 0 && (shares.len() < self.running.len() || self.admit()) {
@@ -145,15 +164,16 @@ mod tests {
                 let held: HashSet<u32> = scheduler.running.iter().flat_map(|sequence| sequence.blocks.clone()).collect();
                 prop_assert!(held.len() == scheduler.used_blocks() && held.iter().all(|block| *block < blocks));
 
-                for (sequence, share) in scheduler.running.iter_mut().zip(shares) {
-                    let slot = |position: usize| (sequence.blocks[position / 16], position % 16);
-                    slots.extend((sequence.cached..sequence.cached + share).map(|at| (slot(at), (sequence.owner.id, at))));
-                    prop_assert!((0..sequence.cached + share).all(|at| slots[&slot(at)] == (sequence.owner.id, at)));
-                    sequence.cached += share;
-                    if sequence.cached == sequence.tokens.len() {
-                        sequence.tokens.push(0);
-                        sequence.owner.left -= 1;
-                    }
+                for (sequence, share) in scheduler.running.iter_mut().zip(&shares) {
+                    let (slot, end) = (|position: usize| (sequence.blocks[position / 16], position % 16), sequence.cached + share);
+                    slots.extend((sequence.cached..end).map(|at| (slot(at), (sequence.owner.id, at))));
+                    prop_assert!((0..end).all(|at| slots[&slot(at)] == (sequence.owner.id, at)));
+                    sequence.owner.left -= usize::from(end == sequence.tokens.len());
+                }
+                scheduler.advance(&shares, 0);
+                if scheduler.has_room_to_continue() {
+                    let preemptions = scheduler.preemptions;
+                    prop_assert!(scheduler.schedule().len() >= shares.len() && scheduler.preemptions == preemptions);
                 }
                 scheduler.remove(|client| client.left == 0 || (step == 10 && client.id == cancelled));
             }

@@ -3,6 +3,8 @@
 mod checkpoint;
 mod source;
 mod weight_file;
+mod weights;
 
 pub use checkpoint::Checkpoint;
 pub use source::Source;
+pub use weights::Weights;

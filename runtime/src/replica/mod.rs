@@ -1,8 +1,11 @@
 //! The ranks of one replica: a thread each, all given the same work.
 
 mod forward;
+mod inputs;
+mod pass;
 mod rank;
 mod step;
+mod tuning;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -15,6 +18,7 @@ use shardwright_planner::Plan;
 
 pub use self::rank::{Backend, Rank};
 pub use self::step::Step;
+pub use self::tuning::Choice;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -57,13 +61,15 @@ impl Replica {
         let replica = Self { ranks, pulse: Pulse::default(), stall_timeout };
 
         let (open, plan) = (Arc::new(open), Arc::new(plan.clone()));
-        replica.dispatch(Peers::group(replica.ranks.len()).into_iter().enumerate().map(|(index, peers)| {
-            let (open, plan, pulse) = (open.clone(), plan.clone(), replica.pulse.clone());
-            move |slot: &mut Option<Rank>| {
-                *slot = Some(Rank { index, backend: open(index, peers)?, plan, pulse });
-                Ok(())
-            }
-        }))?;
+        replica
+            .dispatch(Peers::group(replica.ranks.len()).into_iter().enumerate().map(|(index, peers)| {
+                let (open, plan, pulse) = (open.clone(), plan.clone(), replica.pulse.clone());
+                move |slot: &mut Option<Rank>| {
+                    *slot = Some(Rank { index, backend: open(index, peers)?, plan, pulse });
+                    Ok(())
+                }
+            }))?
+            .wait()?;
         Ok(replica)
     }
 
@@ -72,17 +78,13 @@ impl Replica {
         &self,
         work: impl Fn(&mut Rank) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Vec<T>> {
-        let work = Arc::new(work);
-        self.dispatch(self.ranks.iter().map(|_| {
-            let work = work.clone();
-            move |slot: &mut Option<Rank>| work(slot.as_mut().context("it never started")?)
-        }))
+        self.begin_each(work)?.wait()
     }
 
-    /// Runs the model over `step`, and makes a first draw for each sampled row.
-    pub fn forward(&self, step: Step) -> Result<Vec<SampleResult>> {
+    /// Starts the model on `step`, which also makes a first draw for each sampled row.
+    pub fn begin(&self, step: Step) -> Result<RunningStep<'_>> {
         let requests = step.draws.clone();
-        Ok(merge(self.each(move |rank| rank.forward(&step))?, &requests))
+        Ok(RunningStep { ranks: self.begin_each(move |rank| rank.forward(&step))?, requests })
     }
 
     /// Draws again from the logits of the last step.
@@ -95,10 +97,21 @@ impl Replica {
         &self.ranks[rank].0
     }
 
+    fn begin_each<T: Send + 'static>(
+        &self,
+        work: impl Fn(&mut Rank) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Pending<'_, T>> {
+        let work = Arc::new(work);
+        self.dispatch(self.ranks.iter().map(|_| {
+            let work = work.clone();
+            move |slot: &mut Option<Rank>| work(slot.as_mut().context("it never started")?)
+        }))
+    }
+
     fn dispatch<T: Send + 'static>(
         &self,
         jobs: impl Iterator<Item = impl FnOnce(&mut Option<Rank>) -> Result<T> + Send + 'static>,
-    ) -> Result<Vec<T>> {
+    ) -> Result<Pending<'_, T>> {
         let (reply, replies) = mpsc::channel();
         for (index, (job, (name, queue))) in jobs.zip(&self.ranks).enumerate() {
             let reply = reply.clone();
@@ -106,29 +119,50 @@ impl Replica {
                 .send(Box::new(move |slot| drop(reply.send((index, job(slot))))))
                 .map_err(|_| anyhow!("{name} has crashed"))?;
         }
-        drop(reply);
+        Ok(Pending { replica: self, replies })
+    }
+}
 
-        let mut results: Vec<Option<T>> = self.ranks.iter().map(|_| None).collect();
-        let mut last_progress = (self.pulse.0.load(Relaxed), Instant::now());
+struct Pending<'a, T> {
+    replica: &'a Replica,
+    replies: mpsc::Receiver<(usize, Result<T>)>,
+}
+
+impl<T> Pending<'_, T> {
+    fn wait(self) -> Result<Vec<T>> {
+        let Replica { ranks, pulse, stall_timeout } = self.replica;
+        let mut results: Vec<Option<T>> = ranks.iter().map(|_| None).collect();
+        let mut last_progress = (pulse.0.load(Relaxed), Instant::now());
         while results.iter().any(Option::is_none) {
             let silent = || {
-                let names = self.ranks.iter().zip(&results).filter(|(_, result)| result.is_none());
+                let names = ranks.iter().zip(&results).filter(|(_, result)| result.is_none());
                 names.map(|((name, _), _)| name.as_str()).collect::<Vec<_>>().join(", ")
             };
-            let beats = self.pulse.0.load(Relaxed);
+            let beats = pulse.0.load(Relaxed);
             if beats != last_progress.0 {
                 last_progress = (beats, Instant::now());
-            } else if last_progress.1.elapsed() > self.stall_timeout {
-                bail!("{} hung: timed out after {} s without progress", silent(), self.stall_timeout.as_secs());
+            } else if last_progress.1.elapsed() > *stall_timeout {
+                bail!("{} hung: timed out after {} s without progress", silent(), stall_timeout.as_secs());
             }
-            match replies.recv_timeout(WATCH_INTERVAL) {
+            match self.replies.recv_timeout(WATCH_INTERVAL) {
                 // The first error is the cause. The other ranks may be waiting for this one, so they are not waited for.
-                Ok((index, result)) => results[index] = Some(result.with_context(|| self.name(index).to_owned())?),
+                Ok((index, result)) => results[index] = Some(result.with_context(|| ranks[index].0.clone())?),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => bail!("{} crashed", silent()),
             }
         }
         Ok(results.into_iter().flatten().collect())
+    }
+}
+
+pub struct RunningStep<'a> {
+    ranks: Pending<'a, Vec<SampleResult>>,
+    requests: Vec<SampleRequest>,
+}
+
+impl RunningStep<'_> {
+    pub fn finish(self) -> Result<Vec<SampleResult>> {
+        Ok(merge(self.ranks.wait()?, &self.requests))
     }
 }
 

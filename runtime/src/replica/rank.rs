@@ -9,18 +9,18 @@ use shardwright_kernels::{Device, Element, Op, Tensor};
 use shardwright_planner::Plan;
 
 use super::Pulse;
-use crate::model::Checkpoint;
+use crate::model::Weights;
 
 pub enum Backend {
     Cpu(Cpu),
-    Cuda(Cuda),
+    Cuda(Box<Cuda>),
 }
 
 impl Backend {
     pub fn device(&mut self) -> &mut dyn Device {
         match self {
             Self::Cpu(cpu) => cpu,
-            Self::Cuda(cuda) => cuda,
+            Self::Cuda(cuda) => &mut **cuda,
         }
     }
 
@@ -57,10 +57,10 @@ impl Rank {
     }
 
     /// Reads this rank's slices, and no others. `loaded` is told the size of each chunk.
-    pub fn load(&mut self, checkpoint: &Checkpoint, loaded: impl Fn(u64)) -> Result<()> {
+    pub fn load(&mut self, source: &Weights, loaded: impl Fn(u64)) -> Result<()> {
         let (weights, device) = (&self.plan.ranks()[self.index].weights, self.backend.device());
         for slice in weights.slices() {
-            checkpoint.read(&slice, |offset, chunk| {
+            source.read(&slice, |offset, chunk| {
                 device.write(offset, chunk)?;
                 self.pulse.beat();
                 loaded(chunk.len() as u64);

@@ -113,6 +113,6 @@ impl Baseline {
 }
 
 fn fit(gpus: &[GpuUse], plan: &Plan) -> Result<Plan> {
-    plan.refit(|rank| (gpus[rank].room(), gpus[rank].held + SPARE))
+    plan.refit(|rank| (gpus[rank].room(), gpus[rank].held + plan.graph_memory() + SPARE))
         .map_err(|(rank, need)| gpus[rank].shortage(rank, need, plan.tightest_rank().reserve))
 }

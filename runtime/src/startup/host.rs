@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use shardwright_kernels::Error;
 use shardwright_kernels::cpu::Cpu;
-use shardwright_kernels::cuda::{self, Cuda, GpuInfo, Library, NcclId};
+use shardwright_kernels::cuda::{self, Cuda, GpuInfo, Library, NcclId, SmallProducts};
 use shardwright_planner::{Bytes, Gpu, GpuNode, Hardware, ModelConfig, Plan, Refusal, plan};
 
 use super::gpu_memory::Baseline;
-use crate::cli::{CollectiveChoice, DeviceChoice, ServeArgs};
+use crate::cli::{CollectiveChoice, DeviceChoice, MatmulChoice, ServeArgs};
 use crate::replica::{Backend, Replica};
 
 pub struct Host {
@@ -18,6 +18,7 @@ pub struct Host {
     gpus: Vec<GpuInfo>,
     threads: usize,
     uses_nccl: bool,
+    small_products: SmallProducts,
     shards: usize,
     stall_timeout: Duration,
 }
@@ -32,6 +33,7 @@ impl Host {
 
         if gpus.is_empty() {
             ensure!(arguments.collective != CollectiveChoice::Nccl, "--collective nccl needs --device cuda");
+            ensure!(arguments.matmul == MatmulChoice::Auto, "--matmul needs --device cuda");
             arguments.sizing.memory_fraction.inspect(|_| tracing::warn!("--memory-fraction has no effect on the CPU"));
             check_host_memory(&plan)?;
         } else {
@@ -41,6 +43,11 @@ impl Host {
         }
         let host = Self {
             uses_nccl: gpus.len() > 1 && choose_nccl(arguments.collective)?,
+            small_products: match arguments.matmul {
+                MatmulChoice::Auto => SmallProducts::Fastest,
+                MatmulChoice::Own => SmallProducts::Own,
+                MatmulChoice::Cublas => SmallProducts::Cublas,
+            },
             gpus,
             threads: arguments.threads.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get),
             shards,
@@ -51,6 +58,10 @@ impl Host {
 
     pub fn gpus(&self) -> &[GpuInfo] {
         &self.gpus
+    }
+
+    pub fn small_products(&self) -> SmallProducts {
+        self.small_products
     }
 
     pub fn hardware(&self) -> Hardware {
@@ -66,13 +77,14 @@ impl Host {
     }
 
     pub fn start_ranks(&self, plan: &Plan) -> Result<Replica> {
-        let (gpus, threads, shards, dtype) = (self.gpus.clone(), self.threads, self.shards, plan.model().dtype);
+        let (gpus, threads, shards) = (self.gpus.clone(), self.threads, self.shards);
+        let (dtype, head_dim) = (plan.model().dtype, plan.model().head_dim as usize);
         let name = |rank: usize| {
             gpus.get(rank).map_or_else(|| format!("rank {rank}"), |gpu| format!("rank {rank} ({})", gpu.uuid))
         };
         Replica::start(plan, (0..shards).map(name).collect(), self.stall_timeout, move |rank, peers| {
             if let Some(gpu) = gpus.get(rank) {
-                return Ok(Backend::Cuda(Cuda::new(gpu, dtype, peers)?));
+                return Ok(Backend::Cuda(Box::new(Cuda::new(gpu, dtype, head_dim, peers)?)));
             }
             let threads = (threads.saturating_add(rank) / shards).max(1);
             let cpu = Cpu::new(dtype, threads, peers)?;

@@ -16,8 +16,8 @@ use self::host::Host;
 use crate::cli::ServeArgs;
 use crate::engine::{Engine, Failure};
 use crate::http::Service;
-use crate::model::{Checkpoint, Source};
-use crate::replica::Replica;
+use crate::model::{Checkpoint, Source, Weights};
+use crate::replica::{Choice, Rank, Replica};
 use crate::status::{Phase, Status};
 use crate::text::Text;
 
@@ -29,7 +29,7 @@ pub async fn start(arguments: Arc<ServeArgs>, status: Arc<Status>) -> Result<(Se
         let arguments = arguments.clone();
         off_the_runtime(move || Host::find_and_plan(&arguments, &model)).await?
     };
-    let weight_names = source.weight_names().await?;
+    let weight_names = if arguments.random_weights { Default::default() } else { source.weight_names().await? };
 
     status.enter(Phase::Downloading);
     let text = Text::load(&source).await?;
@@ -40,14 +40,20 @@ pub async fn start(arguments: Arc<ServeArgs>, status: Arc<Status>) -> Result<(Se
 
     let commit = source.commit().map(str::to_owned);
     off_the_runtime(move || {
-        let checkpoint = Checkpoint::open(&paths, &plan)?;
-        let Proven { replica, plan, gpus, warmup } = prove(&host, plan, checkpoint, &status)?;
+        let weights = if arguments.random_weights {
+            tracing::warn!("the weights are random, so the output is nonsense");
+            Weights::random(plan.model().dtype)
+        } else {
+            Weights::Files(Checkpoint::open(&paths, &plan)?)
+        };
+        let Proven { replica, plan, gpus, matmul, warmup } = prove(&host, plan, weights, &status)?;
         let summary = plan.describe(&host.hardware());
         tracing::info!("{summary}");
         let info = json!({
             "version": env!("CARGO_PKG_VERSION"),
             "model": arguments.model,
             "commit": commit,
+            "randomWeights": arguments.random_weights,
             "device": host.device_name(),
             "collective": host.collective_name(),
             "plan": {
@@ -62,6 +68,7 @@ pub async fn start(arguments: Arc<ServeArgs>, status: Arc<Status>) -> Result<(Se
                 "message": summary,
             },
             "gpus": gpus,
+            "matmul": matmul,
             "warmup": warmup,
         });
         let (engine, failure) = Engine::start(replica, &plan, text.end_tokens.clone(), arguments.max_queued_requests)?;
@@ -74,16 +81,18 @@ struct Proven {
     replica: Replica,
     plan: Arc<Plan>,
     gpus: Vec<GpuUse>,
+    /// For each rank.
+    matmul: Vec<Vec<Choice>>,
     warmup: warmup::Report,
 }
 
 /// The arena is taken only once the libraries have taken all that they will, and that has been measured.
-fn prove(host: &Host, plan: Plan, checkpoint: Checkpoint, status: &Arc<Status>) -> Result<Proven> {
+fn prove(host: &Host, plan: Plan, weights: Weights, status: &Arc<Status>) -> Result<Proven> {
     status.enter(Phase::Checking);
     let mut warmup = warmup::Report::default();
     let baseline = Baseline::read(host.gpus(), &plan)?;
     let replica = host.start_ranks(&plan).context("cannot start the ranks")?;
-    warmup.check("kernels", || warmup::kernels_match_the_cpu(&replica))?;
+    warmup.check("kernels", || warmup::kernels_match_the_cpu(&replica, host.small_products()))?;
 
     let rehearsal = Arc::new(plan.rehearsal());
     adopt(&replica, &rehearsal)?;
@@ -96,13 +105,15 @@ fn prove(host: &Host, plan: Plan, checkpoint: Checkpoint, status: &Arc<Status>) 
     adopt(&replica, &plan)?;
 
     status.enter(Phase::Loading);
-    load(&replica, &plan, checkpoint, status.clone())?;
+    load(&replica, &plan, weights, status.clone())?;
 
     status.enter(Phase::WarmingUp);
+    let matmul = replica.each(Rank::tune_small_products).context("cannot time the matrix kernels")?;
+    replica.each(Rank::capture_decode_graphs).context("cannot capture the decode graphs")?;
     let outputs = warmup.check("largest step", || warmup::run_the_largest_steps(&replica, &plan))?;
     warmup.check("outputs", || warmup::outputs_are_sound(&replica, &outputs))?;
     let gpus = warmup.check("memory", || baseline.within_fraction(&replica, &plan))?;
-    Ok(Proven { replica, plan, gpus, warmup })
+    Ok(Proven { replica, plan, gpus, matmul, warmup })
 }
 
 fn adopt(replica: &Replica, plan: &Arc<Plan>) -> Result<()> {
@@ -110,11 +121,11 @@ fn adopt(replica: &Replica, plan: &Arc<Plan>) -> Result<()> {
     replica.each(move |rank| rank.adopt(plan.clone())).map(drop).context("cannot take the planned memory")
 }
 
-fn load(replica: &Replica, plan: &Plan, checkpoint: Checkpoint, status: Arc<Status>) -> Result<()> {
+fn load(replica: &Replica, plan: &Plan, weights: Weights, status: Arc<Status>) -> Result<()> {
     let slices = plan.ranks().iter().flat_map(|rank| rank.weights.matrices());
     let (total, done) = (slices.map(|matrix| matrix.region.bytes).sum(), AtomicU64::new(0));
     let loaded = move |bytes| status.advance("weights", done.fetch_add(bytes, Relaxed) + bytes, Some(total));
-    replica.each(move |rank| rank.load(&checkpoint, &loaded)).map(drop).context("cannot load the weights")
+    replica.each(move |rank| rank.load(&weights, &loaded)).map(drop).context("cannot load the weights")
 }
 
 /// Keeps the probes and the signals answered while `work` blocks.

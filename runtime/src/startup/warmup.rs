@@ -1,11 +1,13 @@
 //! The checks that stand between starting and being ready.
 
+use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hasher};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use shardwright_kernels::check::{Heads, against_cpu};
+use shardwright_kernels::cuda::SmallProducts;
 use shardwright_kernels::{Element, SampleRequest, SampleResult, Tensor};
 use shardwright_planner::{BLOCK_TOKENS, Plan};
 
@@ -32,13 +34,19 @@ impl Report {
     }
 }
 
-pub fn kernels_match_the_cpu(replica: &Replica) -> Result<()> {
-    let check = |rank: &mut Rank| {
+/// Leaves each GPU with `small_products` as its choice.
+pub fn kernels_match_the_cpu(replica: &Replica, small_products: SmallProducts) -> Result<()> {
+    let check = move |rank: &mut Rank| {
         let shard = &rank.plan.ranks()[rank.index].shard;
         let (heads, kv_heads) = (shard.heads.clone().count(), shard.kv_heads.clone().count());
         let heads =
             Heads { kv_heads: kv_heads.min(2), group: heads / kv_heads, head_dim: rank.plan.model().head_dim as usize };
-        Ok(against_cpu(rank.backend.device(), heads, 1)?)
+        let choose = |rank: &mut Rank, choice| rank.backend.cuda().map(|cuda| cuda.choose_small_products(choice));
+        // Large products check cuBLAS in any case, so small ones check our kernel if it may be used.
+        choose(rank, if small_products == SmallProducts::Cublas { small_products } else { SmallProducts::Own });
+        against_cpu(rank.backend.device(), heads, 1)?;
+        choose(rank, small_products);
+        Ok(())
     };
     replica.each(check).map(drop)
 }
@@ -59,10 +67,13 @@ pub fn ranks_sum_known_data(replica: &Replica) -> Result<()> {
         for tokens in [1, plan.max_batch_tokens() as usize] {
             let values = Tensor::new(workspace.partial, tokens, plan.model().hidden as usize, Element::F32)?;
             device.write(values.offset, bytemuck::cast_slice(&known(values.count(), rank.index + 1)))?;
-            device.all_reduce(values, workspace.exchange)?;
+            let parts = device.all_reduce(values, workspace.exchange)?;
+            let parts = device.read_floats(parts)?;
+            let (first, rest) = parts.split_at(values.count());
+            let mut sums = first.to_vec();
+            rest.iter().zip((0..first.len()).cycle()).for_each(|(part, index)| sums[index] += part);
             let expected = known(values.count(), ranks * (ranks + 1) / 2);
-            fault =
-                fault.or(device.read_floats(values)?.into_iter().zip(expected).find(|(got, expected)| got != expected));
+            fault = fault.or(sums.into_iter().zip(expected).find(|(got, expected)| got != expected));
         }
         fault.map_or(Ok(()), |(got, expected)| bail!("the sum over the ranks is {got} where it should be {expected}"))
     };
@@ -72,8 +83,9 @@ pub fn ranks_sum_known_data(replica: &Replica) -> Result<()> {
 /// cuBLAS and NCCL load code and take memory for each new shape, which must happen before measuring.
 pub fn rehearse_every_shape(replica: &Replica, plan: &Plan) -> Result<()> {
     let doubling = std::iter::successors(Some(1), |tokens| Some(tokens * 2));
-    let mut sizes = doubling.take_while(|tokens| *tokens < plan.max_batch_tokens()).chain([plan.max_batch_tokens()]);
-    sizes.try_for_each(|tokens| replica.forward(widest_step(plan, tokens)).map(drop))
+    let below_the_largest = doubling.take_while(|tokens| *tokens < plan.max_batch_tokens());
+    let sizes: BTreeSet<u64> = below_the_largest.chain([plan.max_batch_tokens()]).chain(plan.graph_sizes()).collect();
+    sizes.into_iter().try_for_each(|tokens| replica.begin(widest_step(plan, tokens))?.finish().map(drop))
 }
 
 pub struct Outputs {
@@ -86,11 +98,12 @@ pub fn run_the_largest_steps(replica: &Replica, plan: &Plan) -> Result<Vec<Outpu
     let run = |step: Step| {
         let tokens = step.tokens.len();
         Ok(Outputs {
-            draws: replica.forward(step)?,
+            draws: replica.begin(step)?.finish()?,
             hidden: replica.each(move |rank| hash_hidden_state(rank, tokens))?,
         })
     };
-    [widest_step(plan, plan.max_batch_tokens()), deepest_step(plan)].into_iter().map(run).collect()
+    let each_graph = plan.graph_sizes().into_iter().map(|size| widest_step(plan, size));
+    [widest_step(plan, plan.max_batch_tokens()), deepest_step(plan)].into_iter().chain(each_graph).map(run).collect()
 }
 
 pub fn outputs_are_sound(replica: &Replica, outputs: &[Outputs]) -> Result<()> {
