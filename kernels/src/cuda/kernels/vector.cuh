@@ -25,11 +25,10 @@ __device__ inline void store(float* target, Run<float, N> run) {
   *(Run<float, N>*)target = run;
 }
 
-template <u32 N>
-__device__ inline void store(half* target, Run<float, N> run) {
-  Run<half, N> bits;
-  for (u32 i = 0; i < N; i++) bits.at[i] = narrow(run.at[i]);
-  *(Run<half, N>*)target = bits;
+__device__ inline void store(half* target, Run<float, 1> run) { *target = narrow(run.at[0]); }
+
+__device__ inline void store(half* target, Run<float, 4> run) {
+  *(uint2*)target = {narrow_pair(run.at[0], run.at[1]), narrow_pair(run.at[2], run.at[3])};
 }
 
 template <u32 N>
