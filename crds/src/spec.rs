@@ -19,7 +19,8 @@ use crate::InferenceModelStatus;
     kind = "InferenceModel",
     shortname = "imodel",
     namespaced,
-    doc = "A language model, split over as many GPUs as it needs, behind an OpenAI-compatible Service of the same name.",
+    doc = "A language model, split over as many GPUs as it needs, behind an \
+           OpenAI-compatible Service of the same name.",
     status = "InferenceModelStatus",
     scale(
         spec_replicas_path = ".spec.replicas",

@@ -150,13 +150,16 @@ fn any_node() -> impl Strategy<Value = Node> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+    })]
 
     #[test]
     fn a_plan_holds_where_it_was_made_whatever_the_nodes_are_called(nodes in prop::collection::vec(any_node(), 0..10)) {
         let spec = spec(json!({}));
         let named = |name: fn(usize) -> usize| -> Vec<Node> {
-            nodes.iter().enumerate().map(|(index, node)| Node { name: name(index).to_string(), ..node.clone() }).collect()
+            let rename = |(index, node)| Node { name: name(index).to_string(), ..node };
+            nodes.iter().cloned().enumerate().map(rename).collect()
         };
         let (forwards, backwards) = (named(|index| index), named(|index| 9 - index));
         let verdict = plan(LLAMA_70B, &spec, &forwards);
@@ -166,7 +169,8 @@ proptest! {
             // Wherever the scheduler may put the pod, the model fits.
             for node in forwards.iter().filter(|node| node.meets(&plan.node_requirements)) {
                 if node.objection(&spec).is_none() && node.allocatable_gpus >= plan.shards {
-                    prop_assert_eq!(&self::plan(LLAMA_70B, &spec, std::slice::from_ref(node)).unwrap().ranks, &plan.ranks);
+                    let there = self::plan(LLAMA_70B, &spec, std::slice::from_ref(node)).unwrap();
+                    prop_assert_eq!(&there.ranks, &plan.ranks);
                 }
             }
         }

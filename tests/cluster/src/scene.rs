@@ -64,7 +64,8 @@ impl Scene {
     pub fn try_apply(&self, name: &str, repo: &str, mut spec: Value) -> Result<Model<'_>, String> {
         spec["model"]["huggingFace"]["repo"] = repo.into();
         let manifest = json!({
-            "apiVersion": "shardwright.dev/v1alpha1", "kind": "InferenceModel", "metadata": {"name": name}, "spec": spec,
+            "apiVersion": "shardwright.dev/v1alpha1", "kind": "InferenceModel",
+            "metadata": {"name": name}, "spec": spec,
         });
         self.try_kubectl("apply -f -", &manifest).map(|_| self.model(name))
     }

@@ -107,7 +107,9 @@ fn a_pod_downloads_a_gated_model_with_the_token_from_the_secret() {
     scene.cluster.hub.publish("serving/gated", folder).unwrap();
     scene.cluster.hub.gate("serving/gated", "hf_made_up");
     // As `--from-file` leaves it, with a line break.
-    let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "hf"}, "stringData": {"token": "hf_made_up\n"}});
+    let secret = json!({
+        "apiVersion": "v1", "kind": "Secret", "metadata": {"name": "hf"}, "stringData": {"token": "hf_made_up\n"},
+    });
     scene.try_kubectl("create -f -", &secret).unwrap();
 
     let fields = json!({"device": "cpu", "model": {"huggingFace": {"tokenSecretRef": {"name": "hf"}}}});
