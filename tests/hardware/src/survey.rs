@@ -1,0 +1,86 @@
+//! What this host offers: a driver, CUDA's libraries, and perhaps compute-sanitizer.
+
+use std::env::{join_paths, split_paths, var_os};
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use crate::driver::Driver;
+use crate::libraries::{CUBLAS, NCCL, NVRTC, Wanted, matches};
+use crate::report::Report;
+use crate::{Arguments, process};
+
+const ROOT_VARIABLES: [&str; 5] = ["LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"];
+/// Under `/`, and then under the home folder.
+const USUAL_ROOTS: [&str; 6] = ["usr/local/cuda", "usr/local/cuda-*", "usr/local", "usr", "opt/*", "*venv"];
+const HOME_ROOTS: [&str; 3] = [".local", "*venv", "*conda*"];
+const SANITIZER: &str = "compute-sanitizer";
+
+pub struct Host {
+    pub is_simulated: bool,
+    pub has_nccl: bool,
+    pub sanitizer: Option<PathBuf>,
+    /// `LD_LIBRARY_PATH` for our programs.
+    pub library_path: OsString,
+}
+
+/// Links the libraries into the folder `links`, and notes in the report what there is and is not.
+pub fn survey(arguments: &Arguments, links: &Path, report: &mut Report) -> Result<Host> {
+    let driver = Driver::load()?;
+    let kind = if driver.is_simulated { "SIMULATED" } else { "real" };
+    report.note("Driver", format!("{kind}, for CUDA {}.{}", driver.major, driver.minor));
+    report.is_simulated = driver.is_simulated;
+
+    let roots = roots(arguments);
+    let mut link = |wanted: Wanted| {
+        let file = wanted.find(&roots, driver.major);
+        report.note(wanted.title, place(file.as_deref()));
+        file.map_or(Ok(false), |file| wanted.link(&file, links).map(|()| true))
+    };
+    let (has_nvrtc, has_cublas, has_nccl) = (link(NVRTC)?, link(CUBLAS)?, link(NCCL)?);
+    ensure!(
+        has_nvrtc && has_cublas,
+        "NVRTC and cuBLAS are needed, of CUDA 12 or later but no newer than the driver; --search can name their place"
+    );
+
+    // The real tool cannot attach to the simulator.
+    let sanitizer = arguments.sanitizer.clone().or_else(|| find_sanitizer(&roots).filter(|_| !driver.is_simulated));
+    report.note(SANITIZER, place(sanitizer.as_deref()));
+    let library_path = join_paths([links.to_owned()].into_iter().chain(folders_in("LD_LIBRARY_PATH")))?;
+    Ok(Host { is_simulated: driver.is_simulated, has_nccl, sanitizer, library_path })
+}
+
+/// Where CUDA may be installed, with what the user has chosen first.
+fn roots(arguments: &Arguments) -> Vec<PathBuf> {
+    let mut roots = arguments.search.clone();
+    roots.extend(ROOT_VARIABLES.into_iter().flat_map(folders_in));
+    roots.extend(python_packages(&arguments.python));
+    roots.extend(USUAL_ROOTS.into_iter().flat_map(|pattern| matches(Path::new("/"), pattern)));
+    if let Some(home) = std::env::home_dir() {
+        roots.extend(HOME_ROOTS.into_iter().flat_map(|pattern| matches(&home, pattern)));
+    }
+    roots
+}
+
+fn python_packages(python: &Path) -> Vec<PathBuf> {
+    let mut ask = Command::new(python);
+    ask.args(["-c", r"import sys; print(*filter(None, sys.path), sep='\n')"]);
+    let answer = process::run(&ask, Duration::from_secs(10)).ok().filter(|ended| ended.failure.is_none());
+    answer.iter().flat_map(|ended| ended.output.lines()).map(PathBuf::from).collect()
+}
+
+fn find_sanitizer(roots: &[PathBuf]) -> Option<PathBuf> {
+    let in_toolkits = roots.iter().flat_map(|root| [root.join("bin"), root.join("nvidia/cu13/bin")]);
+    folders_in("PATH").into_iter().chain(in_toolkits).map(|folder| folder.join(SANITIZER)).find(|file| file.is_file())
+}
+
+fn folders_in(variable: &str) -> Vec<PathBuf> {
+    split_paths(&var_os(variable).unwrap_or_default()).filter(|folder| !folder.as_os_str().is_empty()).collect()
+}
+
+fn place(file: Option<&Path>) -> String {
+    file.map_or("absent".to_owned(), |file| file.display().to_string())
+}
