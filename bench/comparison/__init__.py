@@ -1,0 +1,1 @@
+"""Shardwright on the CPU, measured beside llama.cpp."""

@@ -1,0 +1,112 @@
+"""Measures Shardwright on the CPU, beside llama.cpp. Writes results.json, results.md and results.svg."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+
+from . import costs, plot, speed, tables
+from .costs import Finding
+from .servers import MODEL, OURS, SHARDED, THREADS, TITLES, Failure, Setup
+from .speed import RACES, Standing
+
+REPO = Path(__file__).resolve().parents[2]
+PARTS = [*RACES, "context", "queue", "idle", "memory", "ready", "quota"]
+NEED_OUR_SERVER = {"context", "queue", "idle", "memory"}
+
+
+def parse_arguments() -> argparse.Namespace:
+    target = Path(os.environ.get("CARGO_TARGET_DIR", REPO / "target"))
+    parser = argparse.ArgumentParser(prog="bench/compare", description=__doc__)
+    parser.add_argument("bin_dir", type=Path, help="the folder that holds `shardwright`, such as target/release")
+    parser.add_argument("--rounds", type=int, default=5, help="of each load on each server (default: 5)")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="what to measure (default: all)")
+    parser.add_argument("--servers", nargs="+", choices=TITLES, default=TITLES, help="whom to load (default: all)")
+    parser.add_argument("--output", type=Path, default=target / "bench", help="a folder (default: target/bench)")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if not os.access(arguments.bin_dir / "shardwright", os.X_OK):
+        parser.error(f"there is no program `shardwright` in {arguments.bin_dir}")
+    return arguments
+
+
+def install_tools() -> Path:
+    installer = REPO / "scripts/install-tools"
+    if subprocess.run([installer, "bench"]).returncode != 0:
+        raise Failure("llama.cpp or the model could not be installed")
+    return Path(subprocess.check_output([installer, "path"], text=True).strip()) / "bench"
+
+
+def measure(setup: Setup, parts: set[str], names: set[str], rounds: int) -> tuple[dict[str, Standing], list[Finding]]:
+    races = [race for race in RACES if race in parts]
+    racers = [name for name in TITLES if races and name in names]
+    findings = []
+    with ExitStack() as running:
+        wanted = dict.fromkeys(racers + ([OURS] if parts & NEED_OUR_SERVER else []))
+        servers = {name: running.enter_context(setup.serve(name)) for name in wanted}
+        for server in servers.values():
+            server.load(speed.WARM_UP)
+        standings = speed.run(races, {name: servers[name] for name in racers}, rounds)
+        if "context" in parts:
+            findings += costs.growth_with_context(setup, servers[OURS])
+        if "queue" in parts:
+            findings.append(costs.growth_with_queue(servers[OURS]))
+        if "idle" in parts:
+            findings.append(costs.idle_cpu(servers[OURS]))
+        if "memory" in parts:  # last, so that the peak is that of all the loads
+            findings += [costs.peak_memory(servers[name]) for name in (OURS, SHARDED) if name in servers]
+    if "ready" in parts:
+        findings.append(costs.time_to_ready(setup))
+    if "quota" in parts:
+        findings.append(costs.threads_under_quota(setup))
+    return standings, findings
+
+
+def describe_machine() -> str:
+    name = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return f"{len(os.sched_getaffinity(0))} cores of {name[1] if name else platform.machine()}"
+
+
+def write(folder: Path, rounds: int, standings: dict[str, Standing], findings: list[Finding]) -> str:
+    """Returns the Markdown."""
+    machine, races = describe_machine(), list(standings.values())
+    title = f"{MODEL}, {THREADS} threads, on {machine}"
+    results = {
+        "model": MODEL,
+        "threads": THREADS,
+        "machine": machine,
+        "targets": [asdict(finding) for finding in tables.ratios(races) + findings],
+        "rounds": {name: standing.rounds for name, standing in standings.items()},
+    }
+    markdown = tables.markdown(f"{title}. Speeds are medians; rounds: {rounds}.", races, findings)
+    (folder / "results.json").write_text(json.dumps(results, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    (folder / "results.md").write_text(markdown, encoding="utf-8")
+    (folder / "results.svg").write_text(plot.svg(title, races), encoding="utf-8")
+    return markdown
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    # As an exception, so that the servers are stopped on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    setup = Setup(arguments.bin_dir.resolve() / "shardwright", install_tools(), arguments.output)
+    standings, findings = measure(setup, set(arguments.parts), set(arguments.servers), arguments.rounds)
+    print(write(setup.output, arguments.rounds, standings, findings))
+    print(f"The results and the servers' logs are in {setup.output}", file=sys.stderr)
+
+
+try:
+    main()
+except (Failure, OSError) as error:
+    sys.exit(f"bench/compare: {error}")
+except KeyboardInterrupt:
+    sys.exit("bench/compare: interrupted")

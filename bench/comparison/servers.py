@@ -1,0 +1,123 @@
+"""Starts the servers under test, loads them, and reads what the kernel knows of them."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+MODEL = "SmolLM2-360M-Instruct"
+# Not just the first ids, which are bytes: the replies would then be broken characters, which llama.cpp holds back.
+VOCABULARY = 49152
+THREADS = 2
+PATIENCE_SECONDS = 300
+LLAMA_CPP_FLAGS = f"-t {THREADS} -np 16 -c 16384 -fa on --kv-unified --cache-ram 0"
+
+OURS, SHARDED = "ours", "sharded"
+PEERS = {"f16": "F16", "bf16": "BF16"}
+TITLES = {OURS: "Shardwright", SHARDED: "Shardwright, 2 shards"} | {
+    name: f"llama.cpp {weights}" for name, weights in PEERS.items()
+}
+
+WITHOUT_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Failure(Exception):
+    """Ends the run with a message, and no traceback."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """So many requests, all sent at once."""
+
+    streams: int
+    prompt_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class Server:
+    process: "subprocess.Popen[bytes]"
+    url: str
+    log: Path
+    client: Path
+
+    def load(self, load: Load) -> dict[str, Any]:
+        flags = (
+            f"--concurrency {load.streams} --requests {load.streams} --prompt-tokens {load.prompt_tokens}"
+            f" --output-tokens {load.output_tokens} --vocabulary {VOCABULARY} --output json"
+        )
+        run = subprocess.run([self.client, "bench", self.url, *flags.split()], capture_output=True, text=True)
+        if run.returncode != 0:
+            raise Failure(f"{run.stderr.strip()}\nThe server's log is {self.log}")
+        return dict(json.loads(run.stdout))
+
+    def get(self, path: str) -> Any:
+        with WITHOUT_PROXY.open(self.url + path, timeout=PATIENCE_SECONDS) as response:
+            return json.load(response)
+
+    def wait_for(self, path: str) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                self.get(path)
+                return
+            except OSError:
+                time.sleep(0.02)
+        raise Failure(f"a server did not become ready; {self.log} ends:\n{self.log.read_text()[-2000:]}")
+
+    def peak_memory_bytes(self) -> int:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+    def cpu_seconds(self) -> float:
+        after_name = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+        user, system = after_name[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Where things are: our program, what `install-tools bench` made, and the folder for results."""
+
+    shardwright: Path
+    tools: Path
+    output: Path
+
+    @property
+    def model(self) -> Path:
+        return self.tools / MODEL
+
+    def our_command(self, flags: str = "") -> list[str | Path]:
+        return [self.shardwright, "serve", self.model, "--device", "cpu", *flags.split()]
+
+    def command(self, name: str) -> list[str | Path]:
+        if name not in PEERS:
+            return self.our_command(f"--threads {THREADS} --shards {2 if name == SHARDED else 1}")
+        weights = self.tools / f"{MODEL}-{PEERS[name]}.gguf"
+        return [self.tools / "llama.cpp/bin/llama-server", "-m", weights, *LLAMA_CPP_FLAGS.split()]
+
+    @contextmanager
+    def serve(self, name: str, command: Sequence[str | Path] | None = None) -> Iterator[Server]:
+        """A server that is ready, and is gone afterwards."""
+        port, log = free_port(), self.output / f"{name}.log"
+        words = [*(command or self.command(name)), "--host", "127.0.0.1", "--port", str(port)]
+        with log.open("wb") as sink, subprocess.Popen(words, stdout=sink, stderr=sink) as process:
+            try:
+                server = Server(process, f"http://127.0.0.1:{port}", log, self.shardwright)
+                server.wait_for("/health" if name in PEERS else "/readyz")
+                yield server
+            finally:
+                process.kill()
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
