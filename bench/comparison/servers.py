@@ -56,7 +56,8 @@ class Server:
         run = subprocess.run([self.client, "bench", self.url, *flags.split()], capture_output=True, text=True)
         if run.returncode != 0:
             raise Failure(f"{run.stderr.strip()}\nThe server's log is {self.log}")
-        return dict(json.loads(run.stdout))
+        # The model's name is a local path, which has no place in results that get published.
+        return {name: figure for name, figure in json.loads(run.stdout).items() if name != "model"}
 
     def get(self, path: str) -> Any:
         with WITHOUT_PROXY.open(self.url + path, timeout=PATIENCE_SECONDS) as response:
