@@ -26,12 +26,13 @@ __device__ inline void rotate_token(float* qkv, const float* frequencies, const 
       store(source, first);
       store(source + pairs, second);
     } else {
+      const float* value = source + cache.kv_heads * cache.head_dim;
+      Run<float, N> first_value = load<N>(value), second_value = load<N>(value + pairs);
       half* key = cache.key(token, position, head - heads) + dim;
       store(key, first);
       store(key + pairs, second);
-      const float* value = source + cache.kv_heads * cache.head_dim;
-      store(cache.value_of(key), load<N>(value));
-      store(cache.value_of(key) + pairs, load<N>(value + pairs));
+      store(cache.value_of(key), first_value);
+      store(cache.value_of(key) + pairs, second_value);
     }
   }
 }

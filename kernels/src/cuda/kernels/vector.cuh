@@ -28,7 +28,8 @@ __device__ inline void store(float* target, Run<float, N> run) {
 __device__ inline void store(half* target, Run<float, 1> run) { *target = narrow(run.at[0]); }
 
 __device__ inline void store(half* target, Run<float, 4> run) {
-  *(uint2*)target = {narrow_pair(run.at[0], run.at[1]), narrow_pair(run.at[2], run.at[3])};
+  // As a pair of words, the compiler sometimes splits this store in two.
+  *(u64*)target = narrow_pair(run.at[0], run.at[1]) | (u64)narrow_pair(run.at[2], run.at[3]) << 32;
 }
 
 template <u32 N>
