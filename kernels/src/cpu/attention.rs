@@ -118,7 +118,11 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
                 let queries = from_fn(|row| &self.qkv[token(row) * op.qkv.columns + column(row)..]);
                 for (index, page) in pages().enumerate() {
                     let mut tile = Tile::<I, ROWS, 1>::new(isa);
-                    tile.accumulate::<F>(queries, Panels { starts: [page], stride: BLOCK }, head_dim);
+                    tile.accumulate::<F>(
+                        queries,
+                        Panels { starts: [page], stride: BLOCK, ahead: (BLOCK * head_dim, BLOCK) },
+                        head_dim,
+                    );
                     for row in 0..ROWS {
                         scores[row * padded + index * BLOCK..][..BLOCK].copy_from_slice(&tile.get::<F>(row, 0));
                     }
@@ -137,7 +141,8 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
                     let mut tile = Tile::<I, ROWS, 1>::new(isa);
                     for (index, page) in pages().enumerate() {
                         let weights = from_fn(|row| &scores[row * padded + index * BLOCK..]);
-                        let values = Panels { starts: [&page[BLOCK * head_dim + dim..]], stride: head_dim };
+                        let values =
+                            Panels { starts: [&page[BLOCK * head_dim + dim..]], stride: head_dim, ahead: (0, 0) };
                         tile.accumulate::<F>(weights, values, BLOCK.min(context - index * BLOCK));
                     }
                     for row in 0..ROWS {

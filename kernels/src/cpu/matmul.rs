@@ -4,16 +4,15 @@
 //! for one input. Rows left over at the end stay as they are.
 
 use std::array::from_fn;
-use std::ops::Range;
 
-use super::pool::Parts;
+use super::pool::{Parts, Pool};
 use super::simd::{Format, Isa, LANES};
 use super::tile::{MAX_ROWS, Panels, Tile, with_rows};
 use super::{Kernels, views};
 use crate::{Embed, MatMul, Tensor};
 
-/// A task's panels stay in the L2 cache while all the input rows pass over them.
-const PANELS_PER_TASK: usize = 4;
+/// How far ahead, in weights, a product that is bound by memory asks for them.
+const AHEAD: usize = 512;
 
 impl<I: Isa, F: Format> Kernels<'_, I, F> {
     pub fn pack(self, weights: Tensor) {
@@ -52,13 +51,13 @@ impl<I: Isa, F: Format> Kernels<'_, I, F> {
         views!(arena; input: f32 = op.input, weights: u16 = op.weights, output: f32 = op.output);
         let (depth, width) = (op.input.columns, op.output.columns);
         let product = Product { isa, input, weights, output: Parts::new(output), depth, width, format };
-        let panels = width / LANES;
-        pool.run(panels.div_ceil(PANELS_PER_TASK), &|task| {
-            let own = task * PANELS_PER_TASK..panels.min((task + 1) * PANELS_PER_TASK);
-            for row in (0..op.input.rows).step_by(MAX_ROWS) {
-                with_rows!(op.input.rows - row, product.rows(row, own.clone()));
-            }
-        });
+        // Few rows take several panels at once, to have enough sums in flight to hide the FMA's latency.
+        match op.input.rows {
+            1 => product.few_rows::<1, 4>(pool),
+            2 => product.few_rows::<2, 2>(pool),
+            3 => product.few_rows::<3, 2>(pool),
+            rows => product.many_rows(pool, rows),
+        }
         product.leftover_columns();
     }
 }
@@ -74,19 +73,41 @@ struct Product<'a, I, F> {
 }
 
 impl<I: Isa, F: Format> Product<'_, I, F> {
-    fn rows<const ROWS: usize>(&self, row: usize, panels: Range<usize>) {
-        // Few rows take more panels at once, to have enough sums in flight to hide the FMA's latency.
-        match (ROWS, panels.len()) {
-            (1, 4) => self.tile::<1, 4>(row, panels.start),
-            (2, 4) => panels.step_by(2).for_each(|panel| self.tile::<2, 2>(row, panel)),
-            _ => panels.for_each(|panel| self.tile::<ROWS, 1>(row, panel)),
-        }
+    fn few_rows<const ROWS: usize, const PANELS: usize>(&self, pool: &mut Pool) {
+        let (panels, ahead) = (self.width / LANES, (AHEAD, LANES));
+        pool.run_in_ranges(panels.div_ceil(PANELS), &|groups| {
+            for first in groups.map(|group| group * PANELS) {
+                if first + PANELS <= panels {
+                    self.tile::<ROWS, PANELS>(0, first, ahead);
+                } else {
+                    (first..panels).for_each(|panel| self.tile::<ROWS, 1>(0, panel, ahead));
+                }
+            }
+        });
     }
 
-    fn tile<const ROWS: usize, const PANELS: usize>(&self, row: usize, panel: usize) {
+    /// All rows pass over one panel while it is in the cache, and each pass fetches its share of the next panel.
+    fn many_rows(&self, pool: &mut Pool, rows: usize) {
+        let passes = rows.div_ceil(MAX_ROWS);
+        let pace = LANES.div_ceil(passes);
+        pool.run_in_ranges(self.width / LANES, &|panels| {
+            for (panel, pass) in panels.flat_map(|panel| (0..passes).map(move |pass| (panel, pass))) {
+                let (first, end) = (rows * pass / passes, rows * (pass + 1) / passes);
+                let ahead = (LANES + LANES * pass / passes) * self.depth;
+                with_rows!(end - first, self.one_panel(first, panel, (ahead, pace)));
+            }
+        });
+    }
+
+    fn one_panel<const ROWS: usize>(&self, row: usize, panel: usize, ahead: (usize, usize)) {
+        self.tile::<ROWS, 1>(row, panel, ahead);
+    }
+
+    fn tile<const ROWS: usize, const PANELS: usize>(&self, row: usize, panel: usize, ahead: (usize, usize)) {
         let Self { isa, input, weights, depth, width, .. } = *self;
         let rows = from_fn(|index| &input[(row + index) * depth..]);
-        let panels = Panels { starts: from_fn(|index| &weights[(panel + index) * LANES * depth..]), stride: LANES };
+        let panels =
+            Panels { starts: from_fn(|index| &weights[(panel + index) * LANES * depth..]), stride: LANES, ahead };
         isa.enable(
             #[inline(always)]
             || {

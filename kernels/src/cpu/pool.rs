@@ -1,6 +1,7 @@
 //! Fork and join, cheap enough for the hundreds of small ops in a decode step.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst};
@@ -39,6 +40,13 @@ impl Pool {
             spawned.map_err(|error| Error::Thread(error.to_string()))?;
         }
         Ok(pool)
+    }
+
+    /// Covers `0..items` in ranges that shrink: long ones keep a thread reading straight on, and short ones end all together.
+    pub fn run_in_ranges(&mut self, items: usize, run: &(dyn Fn(Range<usize>) + Sync)) {
+        let next = |start: &usize| (*start < items).then(|| start + (items - start).div_ceil(2 * self.threads));
+        let bounds: Vec<usize> = std::iter::successors(Some(0), next).collect();
+        self.run(bounds.len() - 1, &|task| run(bounds[task]..bounds[task + 1]));
     }
 
     /// As [`run`](Self::run), with `chunk` items to a task.

@@ -34,6 +34,8 @@ pub(super) trait Isa: Copy + Send + Sync {
 
     /// Runs `work` with the instruction set enabled. Only code that is inlined into it benefits.
     fn enable<T>(self, work: impl FnOnce() -> T) -> T;
+    /// Hints that `address` will be read soon. It need not be valid.
+    fn prefetch(self, _address: *const u16) {}
     fn zero(self) -> Self::Lanes;
     fn load<F: Format>(self, bits: &[u16; LANES]) -> Self::Lanes;
     /// `sum + factor × lanes`
@@ -107,6 +109,12 @@ mod avx2 {
             }
             // SAFETY: `self` proves that the processor has these features.
             unsafe { enabled(work) }
+        }
+
+        #[inline(always)]
+        fn prefetch(self, address: *const u16) {
+            // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+            unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
         }
 
         #[inline(always)]

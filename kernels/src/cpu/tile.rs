@@ -11,6 +11,8 @@ pub(super) struct Panels<'a, const PANELS: usize> {
     pub starts: [&'a [u16]; PANELS],
     /// The distance from one step's lanes to the next's.
     pub stride: usize,
+    /// What to fetch into the cache meanwhile: where it starts, from each panel's start, and how much at each step.
+    pub ahead: (usize, usize),
 }
 
 pub(super) struct Tile<I: Isa, const ROWS: usize, const PANELS: usize> {
@@ -33,6 +35,7 @@ impl<I: Isa, const ROWS: usize, const PANELS: usize> Tile<I, ROWS, PANELS> {
         let mut sums = self.sums;
         for step in 0..steps {
             for (index, panel) in panels.starts.iter().enumerate() {
+                self.isa.prefetch(panel.as_ptr().wrapping_add(panels.ahead.0 + step * panels.ahead.1));
                 // SAFETY: the panel holds the lanes of the last step, as asserted above.
                 let lanes = self.isa.load::<F>(unsafe { &*panel.as_ptr().add(step * panels.stride).cast() });
                 for (row, sums) in rows.iter().zip(&mut sums) {
