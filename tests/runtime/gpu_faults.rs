@@ -40,14 +40,14 @@ fn a_rank_that_computes_wrongly_is_named() {
 
 #[test]
 fn a_hung_rank_is_named() {
-    let cause = refusal(&TinyModel::default(), "--stall-timeout 10", "hang:1");
+    let cause = refusal(&TinyModel::default(), "--stall-timeout 20", "hang:1");
     assert_mentions(&cause, &["kernels check", "rank 1", "hung"]);
 }
 
 #[test]
 fn a_rank_that_hangs_while_serving_fails_its_requests_and_ends_the_process() {
     let folder = TinyModel::default().in_folder();
-    let launch = serve(folder.path(), &format!("{TWO_GPUS} --stall-timeout 10")).on("2xA10G");
+    let launch = serve(folder.path(), &format!("{TWO_GPUS} --stall-timeout 20")).on("2xA10G");
     let mut server = launch.env("GPUSIM_FAULT", "hang:1:1000").ready();
     let (status, reply) =
         server.post("/v1/completions", json!({"prompt": "go", "max_tokens": 200, "ignore_eos": true}));

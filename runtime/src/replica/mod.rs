@@ -54,6 +54,8 @@ impl Replica {
             std::thread::Builder::new().name(format!("rank-{index}")).spawn(move || {
                 let mut rank = None;
                 jobs.into_iter().for_each(|job| job(&mut rank));
+                // The process is about to exit, and freeing a GPU by hand would race with the driver's own teardown.
+                std::mem::forget(rank);
             })?;
             Ok((name, queue))
         };
