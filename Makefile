@@ -2,15 +2,14 @@
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 TOOLS := $(shell scripts/install-tools path)
 SIMULATED := LD_LIBRARY_PATH=$(TARGET)/gpusim GPUSIM_DEVICES=1xA10G
-SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*(ba)?sh$$' .ci images scripts tests)
+SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*(ba)?sh$$' .ci bench images scripts tests)
 
-.PHONY: demo test test-full test-gpu lint gpusim programs root
+.PHONY: demo test test-full test-gpu lint bench gpu-bundle gpusim programs release root
 .NOTPARALLEL:
 
 # A local cluster and the chart: a rejection, and then an answer from a running pod.
-demo: root
-	scripts/install-tools build cluster
-	cargo build --locked --release --workspace
+demo: root release
+	scripts/install-tools cluster
 	scripts/demo $(TARGET)/release
 
 test: root programs gpusim
@@ -33,8 +32,17 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	shellcheck $(SHELL_SCRIPTS)
-	$(TOOLS)/python/bin/ruff check --no-cache --line-length 120 tests
-	$(TOOLS)/python/bin/mypy --strict --ignore-missing-imports --cache-dir $(TARGET)/mypy tests/reference
+	$(TOOLS)/python/bin/ruff check --no-cache --line-length 120 bench tests
+	$(TOOLS)/python/bin/mypy --strict --ignore-missing-imports --cache-dir $(TARGET)/mypy bench tests
+
+# Our speed on the CPU beside llama.cpp's, which the first run compiles.
+bench: release
+	scripts/install-tools bench
+	bench/compare $(TARGET)/release --output $(TARGET)/bench
+
+# The hardware check, packed for a GPU host.
+gpu-bundle: release
+	tests/hardware/pack $(TARGET)/release
 
 # The simulated driver and the real NVRTC, in one folder for LD_LIBRARY_PATH.
 gpusim:
@@ -45,6 +53,10 @@ gpusim:
 programs:
 	scripts/install-tools build
 	cargo build --locked --workspace
+
+release:
+	scripts/install-tools build
+	cargo build --locked --release --workspace
 
 root:
 	@test "$$(id -u)" = 0 || { echo 'This starts a local Kubernetes, which needs root. Run: sudo -E env "PATH=$$PATH" make $(MAKECMDGOALS)' >&2; exit 1; }
