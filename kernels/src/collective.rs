@@ -2,11 +2,11 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use shardwright_planner::Region;
 
-use crate::cpu::Signal;
+use crate::cpu::{Signal, Tasks};
 use crate::{Device, Element, Error, Op, Result, Sum, Tensor};
 
 /// Up to this size, waiting for the peers costs more than copying, so all is exchanged in one round.
@@ -24,6 +24,8 @@ pub struct Peers {
 struct Group {
     /// A mailbox per rank, twice: rounds alternate, so a rank can post while a slower one still reads the last round.
     mailboxes: [Vec<Mailbox>; 2],
+    /// On the CPU, a rank that is early helps with the others' ops, which evens out an uneven split.
+    tasks: Vec<OnceLock<Arc<Tasks>>>,
     arrivals: AtomicUsize,
     broken: AtomicBool,
     changed: Signal,
@@ -34,6 +36,7 @@ impl Peers {
     pub fn group(ranks: usize) -> Vec<Self> {
         let group = Arc::new(Group {
             mailboxes: std::array::from_fn(|_| (0..ranks).map(|_| Mailbox::default()).collect()),
+            tasks: (0..ranks).map(|_| OnceLock::new()).collect(),
             arrivals: AtomicUsize::new(0),
             broken: AtomicBool::new(false),
             changed: Signal::default(),
@@ -47,6 +50,10 @@ impl Peers {
 
     pub(crate) fn count(&self) -> usize {
         self.group.mailboxes[0].len()
+    }
+
+    pub(crate) fn accept_help(&self, tasks: Arc<Tasks>) {
+        self.group.tasks[self.rank].get_or_init(|| tasks);
     }
 
     /// Where all ranks' values will lie, if they are few enough to be exchanged whole and left for the norm to add.
@@ -80,7 +87,7 @@ impl Peers {
 
     /// Posts `source`, waits until every rank has posted, and returns their mailboxes.
     fn round(&self, device: &mut dyn Device, source: Tensor) -> Result<&[Mailbox]> {
-        let Group { mailboxes, arrivals, broken, changed } = &*self.group;
+        let Group { mailboxes, tasks, arrivals, broken, changed } = &*self.group;
         let round = self.rounds.replace(self.rounds.get() + 1);
         let (mailboxes, complete) = (&mailboxes[round % 2], (round + 1) * self.count());
         {
@@ -91,7 +98,13 @@ impl Peers {
         if arrivals.fetch_add(1, SeqCst) + 1 == complete {
             changed.notify();
         }
-        changed.wait_until(|| arrivals.load(SeqCst) >= complete || broken.load(SeqCst));
+        let is_over = || arrivals.load(SeqCst) >= complete || broken.load(SeqCst);
+        let tasks = || tasks.iter().filter_map(OnceLock::get);
+        while !is_over() {
+            tasks().for_each(|tasks| tasks.work());
+            // New tasks wake no sleeper here: helping is worth a short wait, and no more.
+            changed.wait_until(|| is_over() || tasks().any(|tasks| tasks.are_waiting()));
+        }
         if arrivals.load(SeqCst) >= complete { Ok(mailboxes) } else { Err(Error::PeerStopped) }
     }
 }

@@ -18,6 +18,7 @@ use memmap2::{MmapMut, MmapOptions};
 use shardwright_planner::{Bytes, Dtype, Region};
 
 use self::pool::Pool;
+pub(crate) use self::pool::Tasks;
 pub(crate) use self::signal::Signal;
 use self::simd::{Format, Isa, Portable};
 use crate::tensor::span_within;
@@ -55,7 +56,13 @@ impl Cpu {
     }
 
     fn with(dtype: Dtype, instructions: Instructions, threads: usize, peers: Peers) -> Result<Self> {
-        Ok(Self { dtype, instructions, pool: Pool::new(threads)?, arena: map(Bytes(0))?, peers: Rc::new(peers) })
+        Ok(Self {
+            dtype,
+            instructions,
+            pool: Pool::new(threads, &peers)?,
+            arena: map(Bytes(0))?,
+            peers: Rc::new(peers),
+        })
     }
 
     pub fn instructions(&self) -> &'static str {

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst};
 
 use super::Signal;
-use crate::{Error, Result};
+use crate::{Error, Peers, Result};
 
 pub(super) struct Pool {
-    shared: Arc<Shared>,
+    tasks: Arc<Tasks>,
+    /// How many threads may take tasks, a guest included.
     threads: usize,
 }
 
@@ -19,8 +20,9 @@ struct Job<'a> {
     run: &'a (dyn Fn(usize) + Sync),
 }
 
+/// The tasks of the op that a pool is running. Any thread may take some.
 #[derive(Default)]
-struct Shared {
+pub(crate) struct Tasks {
     job: AtomicPtr<Job<'static>>,
     unclaimed: AtomicUsize,
     unfinished: AtomicUsize,
@@ -31,11 +33,12 @@ struct Shared {
 }
 
 impl Pool {
-    /// The caller of [`run`](Self::run) counts as one of the `threads`.
-    pub fn new(threads: usize) -> Result<Self> {
-        let pool = Self { shared: Arc::default(), threads: threads.max(1) };
+    /// The caller of [`run`](Self::run) counts as one of the `threads`. Peers lend theirs while they wait for this rank.
+    pub fn new(threads: usize, peers: &Peers) -> Result<Self> {
+        let pool = Self { tasks: Arc::default(), threads: threads.max(1) + usize::from(peers.count() > 1) };
+        peers.accept_help(pool.tasks.clone());
         for _ in 1..threads {
-            let shared = pool.shared.clone();
+            let shared = pool.tasks.clone();
             let spawned = std::thread::Builder::new().name("compute".into()).spawn(move || shared.serve());
             spawned.map_err(|error| Error::Thread(error.to_string()))?;
         }
@@ -59,7 +62,7 @@ impl Pool {
         if tasks <= 1 || self.threads == 1 {
             return (0..tasks).for_each(run);
         }
-        let (shared, job) = (&*self.shared, Job { tasks, run });
+        let (shared, job) = (&*self.tasks, Job { tasks, run });
         shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
         shared.unfinished.store(tasks, SeqCst);
         shared.unclaimed.store(tasks, SeqCst);
@@ -72,20 +75,24 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.shared.closed.store(true, SeqCst);
-        self.shared.posted.notify();
+        self.tasks.closed.store(true, SeqCst);
+        self.tasks.posted.notify();
     }
 }
 
-impl Shared {
+impl Tasks {
     fn serve(&self) {
         while !self.closed.load(SeqCst) {
             self.work();
-            self.posted.wait_until(|| self.unclaimed.load(SeqCst) > 0 || self.closed.load(SeqCst));
+            self.posted.wait_until(|| self.are_waiting() || self.closed.load(SeqCst));
         }
     }
 
-    fn work(&self) {
+    pub fn are_waiting(&self) -> bool {
+        self.unclaimed.load(SeqCst) > 0
+    }
+
+    pub fn work(&self) {
         while let Ok(left) = self.unclaimed.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) {
             // SAFETY: this thread holds an unfinished task, so `Pool::run` has not returned and its job is alive.
             let job = unsafe { &*self.job.load(SeqCst) };
