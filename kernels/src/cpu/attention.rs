@@ -15,6 +15,7 @@ use crate::op::{BLOCK, MAX_HEAD_DIM};
 use crate::{Attend, CopyBlocks, KvCache, Rotate};
 
 const _: () = assert!(BLOCK == LANES);
+const PAGES_AHEAD: usize = 2;
 
 /// Where the keys of one head start in a block. Its values follow them.
 fn keys_start(cache: &KvCache, block: u32, kv_head: usize) -> usize {
@@ -118,11 +119,11 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
                 let queries = from_fn(|row| &self.qkv[token(row) * op.qkv.columns + column(row)..]);
                 for (index, page) in pages().enumerate() {
                     let mut tile = Tile::<I, ROWS, 1>::new(isa);
-                    tile.accumulate::<F>(
-                        queries,
-                        Panels { starts: [page], stride: BLOCK, ahead: (BLOCK * head_dim, BLOCK) },
-                        head_dim,
-                    );
+                    // The processor cannot guess the next pages, so a later one is fetched meanwhile.
+                    let later = table.get(index + PAGES_AHEAD).unwrap_or(&table[index]);
+                    let [here, there] = [table[index], *later].map(|block| keys_start(&op.cache, block, kv_head));
+                    let keys = Panels { starts: [page], stride: BLOCK, ahead: (there.wrapping_sub(here), 2 * BLOCK) };
+                    tile.accumulate::<F>(queries, keys, head_dim);
                     for row in 0..ROWS {
                         scores[row * padded + index * BLOCK..][..BLOCK].copy_from_slice(&tile.get::<F>(row, 0));
                     }

@@ -35,7 +35,7 @@ impl<I: Isa, const ROWS: usize, const PANELS: usize> Tile<I, ROWS, PANELS> {
         let mut sums = self.sums;
         for step in 0..steps {
             for (index, panel) in panels.starts.iter().enumerate() {
-                self.isa.prefetch(panel.as_ptr().wrapping_add(panels.ahead.0 + step * panels.ahead.1));
+                self.isa.prefetch(panel.as_ptr().wrapping_add(panels.ahead.0).wrapping_add(step * panels.ahead.1));
                 // SAFETY: the panel holds the lanes of the last step, as asserted above.
                 let lanes = self.isa.load::<F>(unsafe { &*panel.as_ptr().add(step * panels.stride).cast() });
                 for (row, sums) in rows.iter().zip(&mut sums) {
