@@ -23,16 +23,17 @@ pub struct Source {
 
 enum Place {
     Folder(PathBuf),
-    Hub(Snapshot),
+    Hub(Box<Snapshot>),
 }
 
 impl Source {
     pub async fn open(model: &str, revision: Option<&str>, status: Arc<Status>) -> Result<Self> {
         let place = match as_folder(model, revision)? {
             Some(folder) => Place::Folder(folder),
-            None => Place::Hub(
-                Hub::from_env()?.snapshot(&Cache::from_env(), model, revision.unwrap_or(DEFAULT_REVISION)).await?,
-            ),
+            None => {
+                let (hub, revision) = (Hub::from_env()?, revision.unwrap_or(DEFAULT_REVISION));
+                Place::Hub(Box::new(hub.snapshot(&Cache::from_env(), model, revision).await?))
+            }
         };
         Ok(Self { name: model.to_owned(), place, status })
     }
