@@ -26,7 +26,8 @@ prop_compose! {
         half_head in 1..=64u64, vocab in 1..150_000u64, positions in 1..140_000u64, tied: bool,
     ) -> Value {
         json!({
-            "model_type": "llama", "hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": layers,
+            "model_type": "llama", "hidden_size": hidden, "intermediate_size": intermediate,
+            "num_hidden_layers": layers,
             "num_attention_heads": kv_heads * group, "num_key_value_heads": kv_heads, "head_dim": 2 * half_head,
             "vocab_size": vocab, "max_position_embeddings": positions, "tie_word_embeddings": tied,
         })
@@ -46,7 +47,9 @@ prop_compose! {
         max_batch_tokens in prop::option::of(1..9000u64),
         max_batch_sequences in prop::option::of(1..600u64),
     ) -> Request {
-        Request { shards, memory_fraction, max_context_tokens, min_concurrent_sequences, max_batch_tokens, max_batch_sequences }
+        Request {
+            shards, memory_fraction, max_context_tokens, min_concurrent_sequences, max_batch_tokens, max_batch_sequences
+        }
     }
 }
 
@@ -59,7 +62,9 @@ fn bytes_of(slice: &TensorSlice) -> u64 {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+    })]
 
     #[test]
     fn shards_tile_every_tensor_exactly(model in models(), shards in 1..20u32) {
@@ -95,16 +100,21 @@ proptest! {
     }
 
     #[test]
-    fn an_admitted_plan_is_within_its_budget(model in models(), request in requests(), count in 1..9u32, mib in 2000..150_000u64) {
+    fn an_admitted_plan_is_within_its_budget(
+        model in models(), request in requests(), count in 1..9u32, mib in 2000..150_000u64
+    ) {
         let Ok(plan) = plan(&model, &request, &node(count, mib)) else { return Ok(()) };
         prop_assert!(plan.shards() <= count && plan.full_sequences() >= request.min_concurrent_sequences.unwrap_or(1));
         for (rank, memory) in plan.ranks().iter().zip(plan.memory()) {
             prop_assert_eq!(rank.arena_bytes() + memory.reserve, memory.total());
-            prop_assert!(memory.total().0 as f64 <= ((mib - 640) << 20) as f64 * request.memory_fraction.unwrap_or(0.9));
+            prop_assert!(
+                memory.total().0 as f64 <= ((mib - 640) << 20) as f64 * request.memory_fraction.unwrap_or(0.9)
+            );
 
             let w = &rank.workspace;
             let workspace = [
-                w.frequencies, w.inputs, w.residual, w.partial, w.normed, w.projected, w.mixed, w.attention, w.sample_requests,
+                w.frequencies, w.inputs, w.residual, w.partial, w.normed, w.projected, w.mixed, w.attention,
+                w.sample_requests,
                 w.sample_results, w.exchange, w.blas,
             ];
             let weights = rank.weights.slices().map(|slice| Region { offset: slice.offset, bytes: bytes_of(&slice) });
@@ -119,7 +129,8 @@ proptest! {
 
     #[test]
     fn more_memory_never_turns_a_fit_into_a_rejection(
-        model in models(), request in requests(), count in 1..9u32, mib in 2000..90_000u64, more_mib in 0..9000u64, more_gpus in 0..4u32,
+        model in models(), request in requests(), count in 1..9u32, mib in 2000..90_000u64,
+        more_mib in 0..9000u64, more_gpus in 0..4u32,
     ) {
         if plan(&model, &request, &node(count, mib)).is_ok() {
             prop_assert!(plan(&model, &request, &node(count + more_gpus, mib + more_mib)).is_ok());
@@ -129,27 +140,35 @@ proptest! {
     }
 
     #[test]
-    fn a_pod_that_is_given_the_plan_as_flags_arrives_at_the_same_layout(model in models(), request in requests(), mib in 2000..90_000u64) {
+    fn a_pod_that_is_given_the_plan_as_flags_arrives_at_the_same_layout(
+        model in models(), request in requests(), mib in 2000..90_000u64
+    ) {
         let Ok(first) = plan(&model, &request, &node(8, mib)) else { return Ok(()) };
-        let flags = Request { shards: Some(first.shards()), max_context_tokens: Some(first.max_context_tokens()), ..request };
+        let flags =
+            Request { shards: Some(first.shards()), max_context_tokens: Some(first.max_context_tokens()), ..request };
         let second = plan(&model, &flags, &node(first.shards(), mib)).unwrap();
         prop_assert_eq!(first.ranks(), second.ranks());
     }
 
     #[test]
-    fn advice_fits_when_it_is_followed(model in models(), request in requests(), count in 1..9u32, mib in 2000..30_000u64) {
+    fn advice_fits_when_it_is_followed(
+        model in models(), request in requests(), count in 1..9u32, mib in 2000..30_000u64
+    ) {
         let Err(Refusal::DoesNotFit(rejection)) = plan(&model, &request, &node(count, mib)) else { return Ok(()) };
         for alternative in rejection.alternatives {
             let (mut request, mut hardware) = (request.clone(), node(count, mib));
             match alternative {
                 Alternative::Shards { shards } => request.shards = Some(shards),
                 Alternative::MemoryFraction { memory_fraction } => request.memory_fraction = Some(memory_fraction),
-                Alternative::MaxContextTokens { max_context_tokens } => request.max_context_tokens = Some(max_context_tokens),
-                Alternative::MinConcurrentSequences { min_concurrent_sequences: count } => request.min_concurrent_sequences = Some(count),
+                Alternative::MaxContextTokens { max_context_tokens } =>
+                    request.max_context_tokens = Some(max_context_tokens),
+                Alternative::MinConcurrentSequences { min_concurrent_sequences: count } =>
+                    request.min_concurrent_sequences = Some(count),
                 Alternative::Gpus { count, product, memory_fraction } => {
                     request.shards = Some(count);
                     request.memory_fraction = memory_fraction.or(request.memory_fraction);
-                    hardware = node(count, match product.as_str() { "Test" => mib, "NVIDIA-H200" => 143_771, _ => 81_559 });
+                    hardware =
+                        node(count, match product.as_str() { "Test" => mib, "NVIDIA-H200" => 143_771, _ => 81_559 });
                 }
                 other => prop_assert!(false, "untested: {other:?}"),
             }
@@ -161,7 +180,9 @@ proptest! {
     fn an_absurd_count_is_an_error_that_names_its_field(
         mut config in configs(),
         field in prop::sample::select(&COUNTS[..]),
-        value in prop::sample::select(vec![json!(0), json!(-1), json!(1.5), json!("8"), json!([]), json!(u64::MAX), json!(1e300)]),
+        value in prop::sample::select(vec![
+            json!(0), json!(-1), json!(1.5), json!("8"), json!([]), json!(u64::MAX), json!(1e300)
+        ]),
     ) {
         config[field] = value;
         let error = ModelConfig::parse(&config.to_string()).unwrap_err().to_string();

@@ -67,7 +67,11 @@ fn the_comparison_notices_a_broken_feature() {
 #[test]
 fn a_seed_gives_the_same_sample_at_any_shard_count_and_under_preemption() {
     let folder = TinyModel::default().with("torch_dtype", "float16").in_folder();
-    let request = |seed| json!({"prompt": "go", "seed": seed, "top_p": 0.8, "max_tokens": 240, "ignore_eos": true, "return_token_ids": true});
+    let request = |seed| {
+        json!({
+            "prompt": "go", "seed": seed, "top_p": 0.8, "max_tokens": 240, "ignore_eos": true, "return_token_ids": true
+        })
+    };
     let server = serve(folder.path(), "").ready();
     let alone: Vec<Value> = (0..12).map(|seed| server.complete(request(seed))["token_ids"].take()).collect();
     assert!(alone[0] != alone[1] && server.metric("preemptions_total") == 0.0);

@@ -50,7 +50,9 @@ fn f16_on_an_uneven_split_with_the_copy_collective_gives_the_same() {
 #[test]
 fn the_gpu_draws_what_the_cpu_draws() {
     let folder = TinyModel::default().with("torch_dtype", "float16").in_folder();
-    let request = json!({"prompt": "go", "seed": 5, "temperature": 1.3, "top_p": 0.7, "ignore_eos": true, "return_token_ids": true});
+    let request = json!({
+        "prompt": "go", "seed": 5, "temperature": 1.3, "top_p": 0.7, "ignore_eos": true, "return_token_ids": true
+    });
     let on_gpus =
         serve(folder.path(), &format!("{SMALL_STEPS} --shards 2")).on("2xL4").ready().complete(request.clone());
     assert_eq!(on_gpus, serve(folder.path(), "--device cpu").ready().complete(request));

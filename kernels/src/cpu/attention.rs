@@ -65,7 +65,8 @@ impl<I: Isa, F: Format> Kernels<'_, I, F> {
         let Self { isa, pool, arena, format } = self;
         views!(arena;
             qkv: f32 = op.qkv, output: f32 = op.output, blocks: u16 = op.cache.blocks,
-            positions: u32 = op.cache.positions, table_starts: u32 = op.cache.table_starts, tables: u32 = op.cache.tables);
+            positions: u32 = op.cache.positions, table_starts: u32 = op.cache.table_starts,
+            tables: u32 = op.cache.tables);
         let group = op.cache.heads(op.qkv) / op.cache.kv_heads;
 
         // The queries of one sequence and KV head read the same keys, so they are taken a tile at a time.

@@ -15,7 +15,8 @@ const MAX_NOISE: f32 = 17.0;
 impl<I: Isa, F: Format> Kernels<'_, I, F> {
     pub fn sample(self, op: Sample) {
         let Self { isa, pool, arena, .. } = self;
-        views!(arena; logits: f32 = op.logits, requests: SampleRequest = op.requests, results: SampleResult = op.results);
+        views!(arena;
+            logits: f32 = op.logits, requests: SampleRequest = op.requests, results: SampleResult = op.results);
         let results = Parts::new(results);
         let (width, parts) = (op.logits.columns, Sample::parts(op.logits.columns));
         pool.run(op.results.rows, &|task| {

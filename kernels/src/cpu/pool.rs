@@ -33,7 +33,7 @@ pub(crate) struct Tasks {
 }
 
 impl Pool {
-    /// The caller of [`run`](Self::run) counts as one of the `threads`. Peers lend theirs while they wait for this rank.
+    /// The caller of [`run`](Self::run) counts as one of the `threads`. Waiting peers lend theirs.
     pub fn new(threads: usize, peers: &Peers) -> Result<Self> {
         let pool = Self { tasks: Arc::default(), threads: threads.max(1) + usize::from(peers.count() > 1) };
         peers.accept_help(pool.tasks.clone());
@@ -45,7 +45,7 @@ impl Pool {
         Ok(pool)
     }
 
-    /// Covers `0..items` in ranges that shrink: long ones keep a thread reading straight on, and short ones end all together.
+    /// Covers `0..items` in ranges that shrink: long ones are read straight through, and short ones end together.
     pub fn run_in_ranges(&mut self, items: usize, run: &(dyn Fn(Range<usize>) + Sync)) {
         let next = |start: &usize| (*start < items).then(|| start + (items - start).div_ceil(2 * self.threads));
         let bounds: Vec<usize> = std::iter::successors(Some(0), next).collect();

@@ -48,7 +48,8 @@ impl Blas {
         unsafe {
             call!(cublas::cublasGemmEx(
                 self.0, CUBLAS_OP_T, CUBLAS_OP_N, width, count, depth,
-                from_ref(&1f32).cast(), arena.address(weights) as _, half, depth, arena.address(input) as _, half, depth,
+                from_ref(&1f32).cast(), arena.address(weights) as _, half, depth,
+                arena.address(input) as _, half, depth,
                 from_ref(&0f32).cast(), arena.address(output) as _, CUDA_R_32F, width,
                 cublasComputeType_t::CUBLAS_COMPUTE_32F, cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
             ))

@@ -41,7 +41,9 @@ struct NormArgument {
 /// Reads as a CUDA launch does. The arguments must have the types of the kernel's parameters.
 macro_rules! launch {
     ($cuda:expr, $kernel:expr, $grid:expr; $($argument:expr),+) => {
-        $cuda.module.launch(&$cuda.context, $kernel, $grid, &mut [$(std::ptr::from_ref(&($argument)).cast_mut().cast()),+])
+        $cuda.module.launch(
+            &$cuda.context, $kernel, $grid, &mut [$(std::ptr::from_ref(&($argument)).cast_mut().cast()),+]
+        )
     };
 }
 pub(super) use launch;

@@ -63,7 +63,8 @@ impl Library {
                 "cuStreamCreate", "cuStreamDestroy_v2", "cuStreamEndCapture", "cuStreamSynchronize",
             ],
             Self::Nvrtc => &[
-                "nvrtcCompileProgram", "nvrtcCreateProgram", "nvrtcDestroyProgram", "nvrtcGetCUBIN", "nvrtcGetCUBINSize",
+                "nvrtcCompileProgram", "nvrtcCreateProgram", "nvrtcDestroyProgram", "nvrtcGetCUBIN",
+                "nvrtcGetCUBINSize",
                 "nvrtcGetNumSupportedArchs", "nvrtcGetPTX", "nvrtcGetPTXSize", "nvrtcGetProgramLog",
                 "nvrtcGetProgramLogSize", "nvrtcGetSupportedArchs", "nvrtcVersion",
             ],

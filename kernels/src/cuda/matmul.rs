@@ -51,7 +51,7 @@ impl Cuda {
 
     /// Times `products` both ways, and keeps the faster for their shape. None if there is no choice to make.
     ///
-    /// They share a shape, and should have different weights, so that the L2 cache helps no more than it will in a step.
+    /// They share a shape, and should have different weights, so that the L2 cache helps no more than in a step.
     pub fn tune(&mut self, products: &[MatMul]) -> Result<Option<Timing>> {
         let Some(&first) =
             products.first().filter(|op| self.small_products == SmallProducts::Fastest && suits_own_kernel(**op))

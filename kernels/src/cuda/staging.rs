@@ -33,7 +33,7 @@ impl Staging {
     pub unsafe fn upload(&mut self, context: &Context, target: CUdeviceptr, data: &[u8]) -> Result<()> {
         for (chunk, target) in data.chunks(BUFFER_BYTES).zip((target..).step_by(BUFFER_BYTES)) {
             let pinned = self.reserve(context, chunk.len())?;
-            // SAFETY: the reserved bytes are ours until the stream has passed this copy; the caller vouches for `target`.
+            // SAFETY: the reserved bytes are ours until this copy is done; the caller vouches for `target`.
             unsafe {
                 pinned.copy_from_nonoverlapping(chunk.as_ptr(), chunk.len());
                 call!(driver::cuMemcpyHtoDAsync_v2(target, pinned.cast(), chunk.len(), context.stream))?;

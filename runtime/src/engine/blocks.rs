@@ -79,14 +79,17 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_write_never_shows_in_another_table_and_no_block_leaks(actions in prop::collection::vec((0..4, 0..4usize, 0..4usize), 0..80)) {
+        fn a_write_never_shows_in_another_table_and_no_block_leaks(
+            actions in prop::collection::vec((0..4, 0..4usize, 0..4usize), 0..80)
+        ) {
             let (mut blocks, mut memory) = (Blocks::new(10), [0; 10]);
             // Each table, and what its owner believes its blocks hold.
             let mut owners: [(Vec<u32>, Vec<usize>); 4] = Default::default();
             for (stamp, (action, own, other)) in actions.into_iter().enumerate() {
                 let (source, (table, contents)) = (owners[other].clone(), &mut owners[own]);
                 match action {
-                    0 if blocks.grow(table, contents.len() + 1) => contents.push(memory[table[contents.len()] as usize]),
+                    0 if blocks.grow(table, contents.len() + 1) =>
+                        contents.push(memory[table[contents.len()] as usize]),
                     1 if table.is_empty() => (*table, *contents) = (blocks.share(&source.0), source.1),
                     2 if other < table.len() => {
                         let mut copies = Vec::new();

@@ -158,14 +158,20 @@ mod tests {
                 prop_assert!(step < 20_000, "starved");
 
                 let shares = scheduler.schedule();
-                prop_assert!(!shares.is_empty() && shares.len() == scheduler.running.len() && shares.len() <= sequences);
+                prop_assert!(
+                    !shares.is_empty() && shares.len() == scheduler.running.len() && shares.len() <= sequences
+                );
                 prop_assert!(shares.iter().all(|share| *share > 0) && shares.iter().sum::<usize>() <= step_tokens);
-                prop_assert!(scheduler.running.iter().chain(&scheduler.waiting).is_sorted_by_key(|sequence| sequence.owner.id));
-                let held: HashSet<u32> = scheduler.running.iter().flat_map(|sequence| sequence.blocks.clone()).collect();
+                prop_assert!(
+                    scheduler.running.iter().chain(&scheduler.waiting).is_sorted_by_key(|sequence| sequence.owner.id)
+                );
+                let held: HashSet<u32> =
+                    scheduler.running.iter().flat_map(|sequence| sequence.blocks.clone()).collect();
                 prop_assert!(held.len() == scheduler.used_blocks() && held.iter().all(|block| *block < blocks));
 
                 for (sequence, share) in scheduler.running.iter_mut().zip(&shares) {
-                    let (slot, end) = (|position: usize| (sequence.blocks[position / 16], position % 16), sequence.cached + share);
+                    let (slot, end) =
+                        (|position: usize| (sequence.blocks[position / 16], position % 16), sequence.cached + share);
                     slots.extend((sequence.cached..end).map(|at| (slot(at), (sequence.owner.id, at))));
                     prop_assert!((0..end).all(|at| slots[&slot(at)] == (sequence.owner.id, at)));
                     sequence.owner.left -= usize::from(end == sequence.tokens.len());

@@ -52,9 +52,6 @@ impl Server {
 }
 
 pub fn routes(server: Arc<Server>) -> Router {
-    let refuse = |status| {
-        move |method: Method, uri: Uri| async move { ApiError::new(status, format!("there is no {method} {}", uri.path())) }
-    };
     Router::new()
         .route("/v1/completions", post(completions::text))
         .route("/v1/chat/completions", post(completions::chat))
@@ -63,8 +60,14 @@ pub fn routes(server: Arc<Server>) -> Router {
         .route("/livez", get(probes::live))
         .route("/info", get(probes::info))
         .route("/metrics", get(probes::metrics))
-        .fallback(refuse(StatusCode::NOT_FOUND))
-        .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
+        .fallback(async |method: Method, uri: Uri| no_route(StatusCode::NOT_FOUND, &method, &uri))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri)
+        })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(server)
+}
+
+fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> ApiError {
+    ApiError::new(status, format!("there is no {method} {}", uri.path()))
 }

@@ -30,7 +30,12 @@ pub async fn info(State(server): State<Arc<Server>>) -> Json<Value> {
 
 pub async fn models(State(server): State<Arc<Server>>) -> Json<Value> {
     let context = server.service.get().map(|service| service.plan.max_context_tokens());
-    let describe = |name| json!({"id": name, "object": "model", "created": server.started, "owned_by": "shardwright", "max_model_len": context});
+    let describe = |name| {
+        json!({
+            "id": name, "object": "model", "created": server.started, "owned_by": "shardwright",
+            "max_model_len": context,
+        })
+    };
     Json(json!({"object": "list", "data": server.model_names.iter().map(describe).collect::<Vec<_>>()}))
 }
 

@@ -243,12 +243,19 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn any_value_is_accepted_within_its_limits_or_refused_by_name(name in prop::sample::select(&NAMES[..]), value in values()) {
-            for (api, mut body) in [(Api::Text, json!({"prompt": "a"})), (Api::Chat, json!({"messages": [{"role": "user", "content": "a"}]}))] {
+        fn any_value_is_accepted_within_its_limits_or_refused_by_name(
+            name in prop::sample::select(&NAMES[..]), value in values()
+        ) {
+            for (api, mut body) in [
+                (Api::Text, json!({"prompt": "a"})),
+                (Api::Chat, json!({"messages": [{"role": "user", "content": "a"}]}))
+            ] {
                 body[name] = value.clone();
                 match Request::parse(api, body.to_string().as_bytes()) {
                     Ok(Request { sampling, max_tokens, .. }) => {
-                        prop_assert!((0.0..=2.0).contains(&sampling.temperature) && sampling.top_p <= 1.0 && max_tokens != Some(0));
+                        prop_assert!(
+                            (0.0..=2.0).contains(&sampling.temperature) && sampling.top_p <= 1.0 && max_tokens != Some(0)
+                        );
                     }
                     Err(error) => {
                         let param = error.body()["error"]["param"].as_str().unwrap().to_owned();

@@ -122,7 +122,8 @@ impl Source {
         for pickle in PICKLES {
             if self.has(pickle).await.unwrap_or(false) {
                 return anyhow::anyhow!(
-                    "{lack}: it holds pickled weights ({pickle}), which can run code and are never loaded. Convert them to safetensors"
+                    "{lack}: it holds pickled weights ({pickle}), which can run code and are never loaded. \
+                     Convert them to safetensors"
                 );
             }
         }

@@ -147,7 +147,7 @@ impl<T> Pending<'_, T> {
                 bail!("{} hung: timed out after {} s without progress", silent(), stall_timeout.as_secs());
             }
             match self.replies.recv_timeout(WATCH_INTERVAL) {
-                // The first error is the cause. The other ranks may be waiting for this one, so they are not waited for.
+                // The first error is the cause. The others may be stuck on this rank, so they are not waited for.
                 Ok((index, result)) => results[index] = Some(result.with_context(|| ranks[index].0.clone())?),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => bail!("{} crashed", silent()),

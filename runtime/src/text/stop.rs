@@ -55,7 +55,9 @@ mod tests {
         ) {
             let whole = pieces.concat();
             let prefixes = (0..=whole.len()).filter_map(|end| whole.get(..end));
-            let expected = prefixes.flat_map(|prefix| stops.iter().filter_map(|stop| prefix.strip_suffix(stop.as_str())).min()).next();
+            let expected = prefixes
+                .flat_map(|prefix| stops.iter().filter_map(|stop| prefix.strip_suffix(stop.as_str())).min())
+                .next();
 
             let (mut filter, mut sent, mut stopped) = (StopFilter::new(stops.clone()), String::new(), false);
             for piece in &pieces {

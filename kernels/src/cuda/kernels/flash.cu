@@ -10,7 +10,8 @@ constexpr u32 LEAST_SPLIT_KEYS = 2 * STAGE_KEYS;
 
 __device__ inline Keys from_block_start(Keys keys) { return {keys.begin / BLOCK_TOKENS * BLOCK_TOKENS, keys.end}; }
 
-// The grid's x covers the tokens from `first` to `end`, last first since those have the most keys. Its y is the KV head.
+// The grid's x covers the tokens from `first` to `end`, last first since those have the most keys.
+// Its y is the KV head.
 extern "C" __global__ void __launch_bounds__(PREFILL_WARPS * WARP) flash_prefill(Attention op, u32 first, u32 end) {
   using Tile = FlashTile<PREFILL_WARPS>;
   u32 most = Tile::ROWS / op.group();
@@ -72,7 +73,8 @@ extern "C" __global__ void flash_merge(Attention op) {
   for (u32 split = 0; split < used; split++) {
     const float* part = partial(op, token, head, split);
     float2 softmax = *(const float2*)(part + FLASH_DIM);
-    float new_max = fmaxf(max, softmax.x), kept = power_of_two(max - new_max), weight = power_of_two(softmax.x - new_max);
+    float new_max = fmaxf(max, softmax.x);
+    float kept = power_of_two(max - new_max), weight = power_of_two(softmax.x - new_max);
     max = new_max;
     total = total * kept + softmax.y * weight;
     mixed = mixed * kept + part[threadIdx.x] * weight;

@@ -10,7 +10,8 @@
 constexpr u32 IN_FLIGHT = 4;
 
 template <u32 TOKENS, typename Weights>
-__device__ __forceinline__ void small_product(const half* input, Weights weights, u32 tokens, u32 width, float* output) {
+__device__ __forceinline__ void small_product(const half* input, Weights weights, u32 tokens, u32 width,
+    float* output) {
   u32 warp = threadIdx.x / WARP, quad = threadIdx.x % WARP / 4, pair = threadIdx.x % 4;
   u32 first_row = blockIdx.x * MATMUL_ROWS, depth = weights.depth;
   float sums[MATMUL_ROWS / 16][TOKENS / 8][4] = {};
