@@ -58,12 +58,15 @@ __device__ __forceinline__ void small_product(const half* input, Weights weights
   }
 }
 
-extern "C" __global__ void __launch_bounds__(MATMUL_WARPS * WARP, 2)
+// Two blocks to a multiprocessor leave 128 registers a thread, and sm_120 needs a few more.
+constexpr u32 RESIDENT_BLOCKS = __CUDA_ARCH__ < 1200 ? 2 : 1;
+
+extern "C" __global__ void __launch_bounds__(MATMUL_WARPS * WARP, RESIDENT_BLOCKS)
     matmul_8(const half* input, const half* weights, u32 tokens, u32 width, u32 depth, float* output) {
   small_product<8>(input, HalfWeights{weights, depth}, tokens, width, output);
 }
 
-extern "C" __global__ void __launch_bounds__(MATMUL_WARPS * WARP, 2)
+extern "C" __global__ void __launch_bounds__(MATMUL_WARPS * WARP, RESIDENT_BLOCKS)
     matmul_16(const half* input, const half* weights, u32 tokens, u32 width, u32 depth, float* output) {
   small_product<16>(input, HalfWeights{weights, depth}, tokens, width, output);
 }
