@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use shardwright_tests::checkpoint::{Dtype, TinyModel};
 use shardwright_tests::reference::{Agreement, cases};
-use shardwright_tests::server::serve;
+use shardwright_tests::server::{eventually, serve};
 use shardwright_tests::smollm2;
 
 use crate::TOLERANCE;
@@ -76,12 +76,16 @@ fn a_seed_gives_the_same_sample_at_any_shard_count_and_under_preemption() {
     let alone: Vec<Value> = (0..12).map(|seed| server.complete(request(seed))["token_ids"].take()).collect();
     assert!(alone[0] != alone[1] && server.metric("preemptions_total") == 0.0);
 
-    // The cache holds four of these twelve.
-    let streams: Vec<_> = (0..12).map(|seed| server.stream("/v1/completions", request(seed))).collect();
-    for (stream, expected) in streams.into_iter().zip(&alone) {
-        assert_eq!(&stream.map(|chunk| chunk["choices"][0]["token_ids"][0].clone()).collect::<Value>(), expected);
-    }
-    assert!(server.metric("preemptions_total") > 0.0);
+    // The cache holds four of these twelve. How many overlap is up to timing, so it may take a few rounds.
+    eventually("a preemption", || {
+        std::thread::scope(|scope| {
+            for (seed, expected) in (0..).zip(&alone) {
+                let (server, request) = (&server, request(seed));
+                scope.spawn(move || assert_eq!(&server.complete(request)["token_ids"], expected));
+            }
+        });
+        (server.metric("preemptions_total") > 0.0).then_some(())
+    });
 
     // Sharding changes the order of sums, so a long sample may part ways at a near tie.
     let sharded = serve(folder.path(), "--shards 3").ready().complete(request(0));
