@@ -2,7 +2,7 @@
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 TOOLS := $(shell scripts/install-tools path)
 SIMULATED := LD_LIBRARY_PATH=$(TARGET)/gpusim GPUSIM_DEVICES=1xA10G
-SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*(ba)?sh$$' .ci bench images scripts tests)
+SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*(ba)?sh$$' .ci bench images scripts tests tools)
 
 .PHONY: demo test test-full test-gpu lint generate bench bench-operator gpu-bundle gpusim programs release root
 .NOTPARALLEL:
@@ -32,8 +32,8 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	shellcheck $(SHELL_SCRIPTS)
-	$(TOOLS)/python/bin/ruff check --no-cache --line-length 120 bench tests
-	$(TOOLS)/python/bin/mypy --strict --ignore-missing-imports --cache-dir $(TARGET)/mypy bench tests
+	$(TOOLS)/python/bin/ruff check --no-cache --line-length 120 bench tests tools
+	$(TOOLS)/python/bin/mypy --strict --ignore-missing-imports --cache-dir $(TARGET)/mypy bench tests tools
 
 # The CRD and its reference, from the types in crds/.
 generate:
@@ -51,12 +51,12 @@ bench-operator: root release
 
 # The hardware check, packed for a GPU host.
 gpu-bundle: release
-	tests/hardware/pack $(TARGET)/release
+	tools/hardware-check/pack $(TARGET)/release
 
 # The simulated driver and the real NVRTC, in one folder for LD_LIBRARY_PATH.
 gpusim:
 	scripts/install-tools build nvrtc
-	tests/gpusim/install
+	tools/gpusim/install
 	ln -sf $(TOOLS)/nvrtc/lib/libnvrtc.so.* $(TOOLS)/nvrtc/lib/libnvrtc-builtins.so.* $(TARGET)/gpusim/
 
 programs:

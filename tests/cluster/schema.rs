@@ -1,7 +1,7 @@
 //! What `kubectl apply` refuses.
 
 use serde_json::json;
-use shardwright_e2e::{Scene, assert_mentions, eventually};
+use shardwright_cluster::{Scene, assert_mentions, eventually};
 
 #[test]
 fn an_invalid_resource_is_refused_with_the_cause() {

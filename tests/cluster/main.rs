@@ -16,7 +16,7 @@ mod storage;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
-use shardwright_e2e::{Model, Scene};
+use shardwright_cluster::{Model, Scene};
 use shardwright_tests::checkpoint::TinyModel;
 
 /// A folder with a small model that really runs, and the image that runs it.

@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::json;
-use shardwright_e2e::{OPERATOR_NAMESPACE, RUNTIME_IMAGE, Scene, assert_mentions, eventually, manifest};
+use shardwright_cluster::{OPERATOR_NAMESPACE, RUNTIME_IMAGE, Scene, assert_mentions, eventually, manifest};
 
 use crate::serving_scene;
 

@@ -1,7 +1,7 @@
 //! The hub, and the token for it.
 
 use serde_json::json;
-use shardwright_e2e::{PrivateMirror, Scene, assert_mentions, eventually};
+use shardwright_cluster::{PrivateMirror, Scene, assert_mentions, eventually};
 use shardwright_hub_standin::Fault;
 
 use crate::{continuation, tiny_model};

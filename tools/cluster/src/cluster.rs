@@ -180,7 +180,7 @@ fn in_cluster(command: &str) -> Vec<&str> {
 }
 
 fn script_command(arguments: &[&str]) -> Command {
-    let mut command = Command::new(repository().join("tests/cluster/cluster"));
+    let mut command = Command::new(repository().join("tools/cluster/cluster"));
     command.args(arguments).env("CLUSTER_DIR", folder()).current_dir(repository());
     command
 }

@@ -3,8 +3,8 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use shardwright_e2e::nodes::{discovery_labels, gpu_node, karpenter_labels};
-use shardwright_e2e::{Scene, assert_mentions, built, eventually, is_write, manifest};
+use shardwright_cluster::nodes::{discovery_labels, gpu_node, karpenter_labels};
+use shardwright_cluster::{Scene, assert_mentions, built, eventually, is_write, manifest};
 
 use crate::with;
 

@@ -1,7 +1,7 @@
 //! A pod whose NCCL has to step down.
 
 use serde_json::json;
-use shardwright_e2e::{OPERATOR_NAMESPACE, eventually, is_write};
+use shardwright_cluster::{OPERATOR_NAMESPACE, eventually, is_write};
 
 use crate::rest::catch_up;
 use crate::{serving_scene, simulated, with};

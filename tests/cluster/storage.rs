@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::json;
-use shardwright_e2e::{Scene, assert_mentions, eventually, repository};
+use shardwright_cluster::{Scene, assert_mentions, eventually, repository};
 
 use crate::{continuation, serving_scene, tiny_model};
 

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use shardwright_e2e::Cluster;
+use shardwright_cluster::Cluster;
 
 const LONGEST_SILENCE: Duration = Duration::from_secs(300);
 

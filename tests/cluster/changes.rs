@@ -1,7 +1,7 @@
 //! Edits to a model, to its nodes and to what it owns.
 
 use serde_json::json;
-use shardwright_e2e::{Scene, assert_mentions, eventually};
+use shardwright_cluster::{Scene, assert_mentions, eventually};
 
 #[test]
 fn a_model_moves_only_when_its_nodes_are_gone() {

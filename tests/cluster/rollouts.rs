@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use serde_json::json;
-use shardwright_e2e::{Model, Scene, eventually};
+use shardwright_cluster::{Model, Scene, eventually};
 
 use crate::{continuation, serving_scene, simulated, with};
 

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use serde_json::json;
-use shardwright_e2e::{OPERATOR_NAMESPACE, Scene, assert_mentions, built, eventually, is_write, manifest};
+use shardwright_cluster::{OPERATOR_NAMESPACE, Scene, assert_mentions, built, eventually, is_write, manifest};
 
 /// Has the operator judge a model of another namespace, by when it has dealt with whatever came before.
 pub fn catch_up(scene: &Scene) {

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use serde_json::json;
-use shardwright_e2e::{OPERATOR_NAMESPACE, Scene, assert_mentions, built, eventually, is_write};
+use shardwright_cluster::{OPERATOR_NAMESPACE, Scene, assert_mentions, built, eventually, is_write};
 
 fn leader(scene: &Scene) -> Option<String> {
     let lease = scene.get(&format!("lease/shardwright-operator -n {OPERATOR_NAMESPACE}"));

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use shardwright_e2e::{Scene, assert_mentions, built, eventually};
+use shardwright_cluster::{Scene, assert_mentions, built, eventually};
 use shardwright_hub_standin::Fault;
 
 use crate::{continuation, serving_scene, simulated, with};

@@ -7,8 +7,8 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use shardwright_e2e::nodes::{discovery_labels, gpu_node};
-use shardwright_e2e::{CHART, Cluster, OPERATOR_NAMESPACE, is_write, manifest};
+use shardwright_cluster::nodes::{discovery_labels, gpu_node};
+use shardwright_cluster::{CHART, Cluster, OPERATOR_NAMESPACE, is_write, manifest};
 
 use crate::watch::Watch;
 

@@ -1,7 +1,7 @@
 //! Verdicts against nodes, with the real scheduler placing the pods.
 
 use serde_json::json;
-use shardwright_e2e::{Model, Scene, assert_mentions, eventually, nodes};
+use shardwright_cluster::{Model, Scene, assert_mentions, eventually, nodes};
 
 #[test]
 fn llama_70b_is_rejected_on_four_a10gs_and_gets_eight_shards_when_eight_join() {

@@ -1,7 +1,7 @@
 //! Pods that find less room on their simulated GPUs than was planned.
 
 use serde_json::{Value, json};
-use shardwright_e2e::{assert_mentions, eventually};
+use shardwright_cluster::{assert_mentions, eventually};
 
 use crate::{continuation, serving_scene, simulated, with};
 

@@ -4,7 +4,7 @@ use std::fs;
 
 use mlua::Lua;
 use serde_json::{Value, json};
-use shardwright_e2e::{OPERATOR_NAMESPACE, Scene, assert_mentions, eventually, repository};
+use shardwright_cluster::{OPERATOR_NAMESPACE, Scene, assert_mentions, eventually, repository};
 
 use crate::{continuation, serving_scene};
 
