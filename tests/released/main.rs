@@ -1,0 +1,3 @@
+//! What was released keeps working. These tests need no root, network, simulator or cluster.
+
+mod programs;
