@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
-use shardwright_planner::Region;
+use shardwright_ops::Region;
 
 use crate::cpu::{Signal, Tasks};
 use crate::{Device, Error, Op, Result, Sum, Tensor};

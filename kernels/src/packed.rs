@@ -2,11 +2,10 @@
 
 use std::array::from_fn;
 
-use shardwright_planner::{Code, Packing};
+use shardwright_ops::{Code, Packing};
 
-use crate::fp8;
+use crate::{PANEL, fp8};
 
-pub(crate) const PANEL: usize = Packing::PANEL_ROWS as usize;
 /// The column of each nibble of a word, lowest first. One mask then gives the GPU two neighbours.
 pub(crate) const NIBBLE_COLUMNS: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
 /// Adding this rounds an f32 to a whole number, which is left in its low bits. Unlike a cast, that vectorises.

@@ -4,7 +4,7 @@ use shardwright_kernels::Element::{F32, Half, U32};
 use shardwright_kernels::cpu::Cpu;
 use shardwright_kernels::cuda::{Cuda, gpus};
 use shardwright_kernels::{Attend, CopyBlocks, Device, Element, Heads, KvCache, Op, Peers, Queries, Rotate, Tensor};
-use shardwright_planner::{Bytes, Dtype, Region};
+use shardwright_ops::{Bytes, Dtype, Region};
 
 const CACHE_START: u64 = 1 << 20;
 

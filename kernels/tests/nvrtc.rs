@@ -5,7 +5,7 @@ use std::process::Command;
 
 use shardwright_kernels::Precision;
 use shardwright_kernels::cuda::{Library, Program, Variant};
-use shardwright_planner::{Dtype, KvCacheDtype};
+use shardwright_ops::{Dtype, KvCacheDtype};
 
 const ARCHITECTURES: [u32; 6] = [80, 86, 89, 90, 100, 120];
 

@@ -5,7 +5,7 @@ use shardwright_kernels::check::{Heads, against_cpu};
 use shardwright_kernels::cpu::Cpu;
 use shardwright_kernels::cuda::{Cuda, SmallProducts, gpus};
 use shardwright_kernels::{Combine, Device, Element, Error, MatMul, Op, Peers, Precision, Route, Routing, Sum, Tensor};
-use shardwright_planner::{Bytes, Dtype, KvCacheDtype, ROUTING_LISTS, Region};
+use shardwright_ops::{Bytes, Dtype, KvCacheDtype, ROUTING_LISTS, Region};
 
 type Open = fn(Dtype, usize, Peers) -> Box<dyn Device>;
 

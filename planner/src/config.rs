@@ -3,7 +3,10 @@ use serde_json::{Map, Value, json};
 use crate::family::Family;
 use crate::fields::{ConfigError, Fields};
 use crate::tensors::Tensors;
-use crate::{Bytes, EXPERT_RUN, Experts, KvCacheDtype, Matrix, Quantization, Rope, Scheme, Shard, Sliding, Weights};
+use crate::{
+    Activation, Bytes, Dtype, EXPERT_RUN, Experts, KvCacheDtype, Matrix, Quantization, Rope, Scheme, Shard, Sliding,
+    Weights,
+};
 
 // Far above any real model, and low enough that no tensor's size can overflow.
 const MAX_HIDDEN: u64 = 1 << 17;
@@ -15,32 +18,6 @@ const MAX_VOCAB: u64 = 1 << 22;
 const MAX_POSITIONS: u64 = 1 << 24;
 /// The attention kernels keep one head in a warp's registers.
 const MAX_HEAD_DIM: u64 = 256;
-
-/// The 16-bit format of the weights and the KV cache, unless they are quantised.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Dtype {
-    Bf16,
-    F16,
-}
-
-impl Dtype {
-    pub const BYTES: u64 = 2;
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Bf16 => "bf16",
-            Self::F16 => "f16",
-        }
-    }
-}
-
-/// What an MLP applies to its gate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activation {
-    Silu,
-    /// GELU, by its approximation with tanh.
-    GeluTanh,
-}
 
 /// The shape of a model that the runtime can run. Only [`ModelConfig::parse`] makes one.
 #[derive(Clone, Debug, PartialEq)]

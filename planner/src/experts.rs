@@ -1,12 +1,8 @@
+use crate::MAX_EXPERTS;
 use crate::fields::{ConfigError, Fields};
 
-/// The router's kernel has a thread for each expert.
-pub const MAX_EXPERTS: u64 = 1024;
 /// Keeps the choices of the largest step countable in 32 bits.
 const MAX_CHOSEN: u64 = 256;
-/// The experts' kernels load this many weights at a time, so each rank's rows are multiples of it.
-pub const EXPERT_RUN: u64 = 8;
-
 /// A mixture of experts in place of every layer's MLP.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]

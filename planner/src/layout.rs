@@ -2,18 +2,9 @@
 
 use crate::request::Limits;
 use crate::shard::width;
-use crate::{Bytes, Dtype, ModelConfig, Shard, Weights};
-
-/// Tokens in one block of the paged KV cache.
-pub const BLOCK_TOKENS: u64 = 16;
-/// The size of one sampling request, and of one result.
-pub const SAMPLE_RECORD_BYTES: u64 = 32;
-
-/// A row of logits is searched in up to this many parts, each with a result of its own.
-pub const SAMPLE_PARTS: u64 = 16;
-
-/// The lists in which a device sorts the choices of a router, each with a word for every choice.
-pub const ROUTING_LISTS: u64 = 6;
+use crate::{
+    BLOCK_TOKENS, Bytes, Dtype, ModelConfig, ROUTING_LISTS, Region, SAMPLE_PARTS, SAMPLE_RECORD_BYTES, Shard, Weights,
+};
 
 /// Attention has room for about this many partial results, which fills the largest GPU a few times over.
 const ATTENTION_PIECES: u64 = 2048;
@@ -26,19 +17,6 @@ const LEAST_SCRATCH: Bytes = Bytes(16 << 10);
 /// A larger matrix is widened a part at a time, each still large enough to fill a GPU.
 const MOST_WIDENED: Bytes = Bytes::mib(128);
 const WORD: Bytes = Bytes(4);
-
-/// A run of bytes in an arena.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Region {
-    pub offset: u64,
-    pub bytes: u64,
-}
-
-impl Region {
-    pub fn end(self) -> u64 {
-        self.offset.saturating_add(self.bytes)
-    }
-}
 
 /// Hands out consecutive, aligned regions.
 pub(crate) struct Cursor(Bytes);

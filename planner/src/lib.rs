@@ -4,7 +4,6 @@
 //! there is one formula. Nothing here does I/O.
 
 mod advice;
-mod bytes;
 mod config;
 mod essentials;
 mod experts;
@@ -25,18 +24,21 @@ mod verdict;
 mod weights;
 
 pub use advice::Alternative;
-pub use bytes::Bytes;
-pub use config::{Activation, Dtype, ModelConfig};
-pub use experts::{EXPERT_RUN, Experts, MAX_EXPERTS};
+pub use config::ModelConfig;
+pub use experts::Experts;
 pub use fields::ConfigError;
 pub use gpu::{Gpu, GpuNode, Hardware};
-pub use layout::{BLOCK_TOKENS, ROUTING_LISTS, RankLayout, Region, SAMPLE_PARTS, SAMPLE_RECORD_BYTES, Workspace};
+pub use layout::{RankLayout, Workspace};
 pub use plan::{Plan, RankMemory};
-pub use precision::{Code, KvCacheDtype, Packing, Quantization};
+pub use precision::Quantization;
 pub use request::{DEFAULT_MEMORY_FRACTION, Request};
 pub use rope::Rope;
 pub use scheme::{Activations, Method, Scheme};
 pub use shard::Shard;
+pub use shardwright_ops::{
+    Activation, BLOCK_TOKENS, Bytes, Code, Dtype, EXPERT_RUN, KvCacheDtype, MAX_EXPERTS, Packing, ROUTING_LISTS,
+    Region, SAMPLE_PARTS, SAMPLE_RECORD_BYTES,
+};
 pub use shortfall::Shortfall;
 pub use sliding::Sliding;
 pub use verdict::{Refusal, Rejection, plan};

@@ -19,6 +19,16 @@ pub struct Matrix {
     tensors: Stack,
 }
 
+impl Matrix {
+    pub fn tensor(self, dtype: Dtype) -> shardwright_ops::Result<shardwright_ops::Tensor> {
+        let (region, rows, columns) = (self.region, self.rows as usize, self.columns as usize);
+        match self.packing {
+            Some(packing) => shardwright_ops::Tensor::packed(region, rows, columns, dtype, packing),
+            None => shardwright_ops::Tensor::new(region, rows, columns, shardwright_ops::Element::Half(dtype)),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LayerWeights {

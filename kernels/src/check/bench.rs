@@ -2,11 +2,11 @@ use std::iter::repeat_with;
 use std::ops::Range;
 
 use bytemuck::Pod;
-use shardwright_planner::{ROUTING_LISTS, Region};
+use shardwright_ops::{ROUTING_LISTS, Region};
 
 use super::Heads;
+use crate::BLOCK;
 use crate::Element::{F32, Half, U32};
-use crate::op::BLOCK;
 use crate::{Device, Element, KvCache, Op, Result, Rms, Rotate, Route, Routing, Tensor};
 
 /// Builds a case's tensors on one device.

@@ -5,11 +5,11 @@ use std::iter::repeat_with;
 use std::num::NonZeroU32;
 
 use bytemuck::Zeroable;
-use shardwright_planner::{Activation, Region};
+use shardwright_ops::{Activation, Region};
 
 use super::bench::Bench;
+use crate::BLOCK;
 use crate::Element::{F32, Fp8, Half, U32};
-use crate::op::BLOCK;
 use crate::{
     Activate, Attend, Candidate, Combine, CopyBlocks, DRAWN, Draws, Edit, Embed, ExpertMatMul, LogitEdit, Mask, MatMul,
     Norm, Nucleus, Op, Queries, Result, Rotate, Sample, SampleRequest, SampleResult, Sum, Tensor, Top,

@@ -6,7 +6,7 @@ mod bench;
 mod cases;
 mod packed;
 
-use shardwright_planner::Bytes;
+use shardwright_ops::Bytes;
 
 use self::bench::Bench;
 use self::cases::CASES;

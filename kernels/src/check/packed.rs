@@ -2,12 +2,12 @@
 
 use std::iter::repeat_with;
 
-use shardwright_planner::{Code, Packing, Region};
+use shardwright_ops::{Code, Packing, Region};
 
 use super::bench::Bench;
 use super::cases::{Case, EXACT};
 use crate::Element::{F32, Half};
-use crate::packed::PANEL;
+use crate::PANEL;
 use crate::{Embed, ExpertMatMul, Grid, MatMul, Op, Packer, Result, Tensor};
 
 /// A rounding or two to bf16, which keeps 8 bits.

@@ -11,8 +11,8 @@ use super::rowwise::normalise;
 use super::simd::{Format, Half, Isa, LANES};
 use super::tile::{MAX_ROWS, Panels, Tile, with_rows};
 use super::{Kernels, views};
-use crate::op::{BLOCK, MAX_HEAD_DIM};
 use crate::{Attend, CopyBlocks, KvCache, Rotate};
+use crate::{BLOCK, MAX_HEAD_DIM};
 
 const _: () = assert!(BLOCK == LANES);
 const PAGES_AHEAD: usize = 2;

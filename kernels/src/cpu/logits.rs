@@ -6,7 +6,7 @@ use super::math::{exp, max_of, sum_of};
 use super::pool::Parts;
 use super::simd::{Half, Isa};
 use super::{Kernels, views};
-use crate::logits::MASKED_LOGIT;
+use crate::MASKED_LOGIT;
 use crate::{Candidate, DRAWN, Draws, Edit, Embed, LogitEdit, Mask, Nucleus, Sample, SampleRequest, SampleResult, Top};
 
 /// No value of [`gumbel`] is above this.

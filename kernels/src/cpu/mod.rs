@@ -20,13 +20,13 @@ use std::rc::Rc;
 
 use half::{bf16, f16};
 use memmap2::{MmapMut, MmapOptions};
-use shardwright_planner::{Bytes, Dtype, Region};
+use shardwright_ops::{Bytes, Dtype, Region};
 
 use self::pool::Pool;
 pub(crate) use self::pool::Tasks;
 pub(crate) use self::signal::Signal;
 use self::simd::{Fp8, Half, Isa, Portable};
-use crate::tensor::span_within;
+use crate::span_within;
 use crate::{Device, Element, Error, Op, Peers, Precision, Result, Tensor};
 
 pub struct Cpu {

@@ -6,15 +6,16 @@
 use std::array::from_fn;
 use std::marker::PhantomData;
 
-use shardwright_planner::{Code, Packing};
+use shardwright_ops::{Code, Packing};
 
 use super::math::{max_of, sum_of};
 use super::pool::{Parts, Pool};
 use super::simd::{Isa, LANES};
 use super::tile::{MAX_ROWS, with_rows};
 use super::words::Words;
+use crate::PANEL;
 use crate::fp8;
-use crate::packed::{Grid, NIBBLE_COLUMNS, PANEL, ROUNDER};
+use crate::packed::{Grid, NIBBLE_COLUMNS, ROUNDER};
 
 const _: () = assert!(PANEL == LANES);
 /// So many rows of the input are prepared at a time, which bounds the memory for them.

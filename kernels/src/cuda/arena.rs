@@ -1,9 +1,9 @@
 use cudarc::driver::sys::{CUdeviceptr, CUresult};
-use shardwright_planner::Bytes;
+use shardwright_ops::Bytes;
 
 use super::context::Context;
 use super::library::call;
-use crate::tensor::span_within;
+use crate::span_within;
 use crate::{Error, Result, Tensor};
 
 /// The one allocation that a rank makes on its GPU. Its context must be current whenever it is used or dropped.

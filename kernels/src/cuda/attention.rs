@@ -8,7 +8,7 @@ use super::launch::{CacheArgument, WARP, launch};
 use super::module::Grid;
 use super::overrides::tile_size;
 use super::{Cuda, Variant};
-use crate::split_kv::Lists;
+use crate::Lists;
 use crate::{Attend, Heads, Result};
 
 /// The rows of a tensor-core product, which one warp takes. A query group must fit them.

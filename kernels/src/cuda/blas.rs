@@ -8,7 +8,7 @@ use cudarc::cublas::sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
 use cudarc::cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t, cublasMath_t};
 use cudarc::cublaslt::sys as lt;
 use cudarc::driver::sys::CUdeviceptr;
-use shardwright_planner::{Dtype, Region};
+use shardwright_ops::{Dtype, Region};
 
 use super::arena::Arena;
 use super::context::Context;

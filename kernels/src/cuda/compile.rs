@@ -9,13 +9,13 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use cudarc::nvrtc::sys::nvrtcProgram;
 use sha2::{Digest, Sha256};
-use shardwright_planner::{Dtype, MAX_EXPERTS};
+use shardwright_ops::{Dtype, MAX_EXPERTS};
 
 use super::attention::Tile;
 use super::library::{Library, call};
 use super::{overrides, product};
-use crate::logits::MASKED_LOGIT;
-use crate::op::{BLOCK, MAX_HEAD_DIM};
+use crate::MASKED_LOGIT;
+use crate::{BLOCK, MAX_HEAD_DIM};
 use crate::{DRAWN, Element, Error, Precision, Result};
 
 macro_rules! embedded {

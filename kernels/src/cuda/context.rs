@@ -7,7 +7,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as MINOR,
 };
 use cudarc::driver::sys::{CUcontext, CUdevice, CUresult, CUstream, CUstream_flags, CUuuid};
-use shardwright_planner::Bytes;
+use shardwright_ops::Bytes;
 
 use super::library::{Library, call};
 use crate::{Error, Result};

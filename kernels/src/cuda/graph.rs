@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 use std::rc::Rc;
 
 use cudarc::driver::sys::{CUgraphExec, CUstreamCaptureMode};
-use shardwright_planner::Region;
+use shardwright_ops::Region;
 
 use super::Cuda;
 use super::context::Context;

@@ -17,7 +17,7 @@ use super::Cuda;
 use super::launch::{FloatsArgument, THREADS, WARP, launch};
 use super::module::Grid;
 use super::product::{MATMUL_8, MATMUL_FEW, MATMUL_MANY, STRIP, TILES, WIDEN, parts_and_threads};
-use crate::packed::PANEL;
+use crate::PANEL;
 use crate::{Device, MatMul, Op, Result, Tensor};
 
 /// With more tokens, widening quantised weights costs little beside the product.

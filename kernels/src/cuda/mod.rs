@@ -20,7 +20,7 @@ mod staging;
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
-use shardwright_planner::{Bytes, Region};
+use shardwright_ops::{Bytes, Region};
 
 use self::arena::Arena;
 use self::blas::Blas;

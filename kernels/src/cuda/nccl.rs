@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ptr::null_mut;
 
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
-use shardwright_planner::Dtype;
+use shardwright_ops::Dtype;
 
 use super::arena::Arena;
 use super::context::Context;

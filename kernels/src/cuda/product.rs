@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::sync::LazyLock;
 
 use cudarc::driver::sys::CUdeviceptr;
-use shardwright_planner::Code;
+use shardwright_ops::Code;
 
 use super::Cuda;
 use super::launch::WARP;
@@ -117,7 +117,7 @@ impl Cuda {
 
 #[cfg(test)]
 mod tests {
-    use shardwright_planner::{Dtype, KvCacheDtype};
+    use shardwright_ops::{Dtype, KvCacheDtype};
 
     use crate::Precision;
     use crate::cuda::{Program, Variant};

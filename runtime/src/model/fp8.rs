@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
+use shardwright_kernels::Tensor;
 use shardwright_kernels::cuda::{FP8_BLOCK, Fp8Scales, InputScale, WeightScales};
-use shardwright_kernels::{Precision, Tensor};
 use shardwright_planner::{Activations, Matrix, Plan, Scheme, TensorSlice};
 
 use super::Checkpoint;
@@ -32,10 +32,10 @@ pub fn fp8_scales(
             _ => bail!("the checkpoint's activations are not E4M3 with a scale for each tensor, token or 128 values"),
         };
         let weights = weight_scales(scheme, &slices, checkpoint)?;
-        Ok((Tensor::weights(matrix, model.dtype)?, Fp8Scales { input, weights }))
+        Ok((matrix.tensor(model.dtype)?, Fp8Scales { input, weights }))
     };
     // The inputs of the row-parallel products are smaller than the checkpoint expects, by this factor.
-    let headroom = Precision::of(model).headroom();
+    let headroom = model.precision().headroom();
     (0..model.layers)
         .map(|layer| weights.layer(layer))
         .flat_map(|layer| {

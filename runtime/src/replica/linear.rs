@@ -25,14 +25,14 @@ impl<'a> Linear<'a> {
 
     /// The normalised residual times this rank's rows of `matrix`.
     pub fn column_parallel(&self, matrix: Matrix, rows: usize) -> Result<MatMul> {
-        let (weights, workspace) = (Tensor::weights(matrix, self.model.dtype)?, &self.layout.workspace);
+        let (weights, workspace) = (matrix.tensor(self.model.dtype)?, &self.layout.workspace);
         let input = Tensor::new(workspace.normed, rows, weights.columns, self.operand)?;
         Ok(self.product(input, weights, Tensor::new(workspace.projected, rows, weights.rows, F32)?))
     }
 
     /// The output of attention or of the activation times this rank's columns of `matrix`.
     pub fn row_parallel(&self, matrix: Matrix) -> Result<MatMul> {
-        let weights = Tensor::weights(matrix, self.model.dtype)?;
+        let weights = matrix.tensor(self.model.dtype)?;
         let input = Tensor::new(self.layout.workspace.mixed, self.shape.tokens, weights.columns, self.operand)?;
         Ok(self.product(input, weights, self.partial))
     }

@@ -209,7 +209,7 @@ impl<'a> Pass<'a> {
     }
 
     fn weights(&self, matrix: Matrix) -> Result<Tensor> {
-        Tensor::weights(matrix, self.model.dtype)
+        matrix.tensor(self.model.dtype)
     }
 
     fn operand(&self, region: Region, rows: usize, columns: usize) -> Result<Tensor> {

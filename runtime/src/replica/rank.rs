@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use shardwright_kernels::cpu::Cpu;
 use shardwright_kernels::cuda::Cuda;
-use shardwright_kernels::{Device, Element, Op, Tensor};
+use shardwright_kernels::{Device, Element, Op};
 use shardwright_planner::{Code, Plan};
 
 use super::Pulse;
@@ -68,7 +68,7 @@ impl Rank {
             })?;
         }
         for matrix in weights.matrices() {
-            let (stacked, experts) = (Tensor::weights(matrix, device.dtype())?, matrix.experts as usize);
+            let (stacked, experts) = (matrix.tensor(device.dtype())?, matrix.experts as usize);
             (0..experts).try_for_each(|expert| device.run(Op::Pack(stacked.expert(expert, experts))))?;
             self.pulse.beat();
         }

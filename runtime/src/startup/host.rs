@@ -4,9 +4,9 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use shardwright_kernels::Error;
 use shardwright_kernels::cpu::Cpu;
 use shardwright_kernels::cuda::{self, Cuda, GpuInfo, Library, NcclId, SmallProducts};
-use shardwright_kernels::{Error, Precision};
 use shardwright_planner::{Bytes, Gpu, GpuNode, Hardware, ModelConfig, Plan, Refusal, plan};
 
 use super::collective::{Collective, StepDown};
@@ -112,13 +112,13 @@ impl Host {
 
     /// Not on the ranks, where slow compiling would pass for a hang.
     pub fn compile_kernels(&self, plan: &Plan) -> Result<()> {
-        let (precision, head_dim) = (Precision::of(plan.model()), plan.model().head_dim as usize);
+        let (precision, head_dim) = (plan.model().precision(), plan.model().head_dim as usize);
         Ok(self.gpus.iter().try_for_each(|gpu| Cuda::prepare(gpu, precision, head_dim))?)
     }
 
     pub fn start_ranks(&self, plan: &Plan) -> Result<Replica> {
         let (gpus, threads, shards) = (self.gpus.clone(), self.threads, self.shards);
-        let (precision, head_dim) = (Precision::of(plan.model()), plan.model().head_dim as usize);
+        let (precision, head_dim) = (plan.model().precision(), plan.model().head_dim as usize);
         let Self { uses_graphs, overlaps_launches, .. } = *self;
         let name = |rank: usize| {
             gpus.get(rank).map_or_else(|| format!("rank {rank}"), |gpu| format!("rank {rank} ({})", gpu.uuid))

@@ -9,15 +9,15 @@ use std::ffi::CStr;
 use std::ops::Range;
 
 use cudarc::driver::sys::CUdeviceptr;
-use shardwright_planner::Code;
+use shardwright_ops::Code;
 
 use super::{Shape, SmallProducts, equal_parts, from_column, shape};
+use crate::PANEL;
 use crate::cuda::Cuda;
 use crate::cuda::blas::{BlasLt, Fp8Matrix, Fp8Product, ScaleMode};
 use crate::cuda::launch::{RUN, THREADS, WARP, launch};
 use crate::cuda::module::Grid;
 use crate::cuda::product::STRIP;
-use crate::packed::PANEL;
 use crate::{Error, MatMul, Result, Tensor};
 
 /// `auto`, `always` or `never`.

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use shardwright_kernels::Element::F32;
 use shardwright_kernels::cuda::{Cuda, Fp8Scales, InputScale, WeightScales};
-use shardwright_kernels::{Device, Heads, MatMul, Op, Precision, Queries, SampleRequest, SplitKv, Tensor};
+use shardwright_kernels::{Device, Heads, MatMul, Op, Queries, SampleRequest, SplitKv, Tensor};
 use shardwright_planner::{BLOCK_TOKENS, Plan, Region, Request};
 
 use super::fill::Filler;
@@ -60,13 +60,13 @@ impl<'a> Layers<'a> {
         let plan = rig.plan(&config, &Request { max_context_tokens: Some(context), max_batch_tokens, ..request })?;
         let layout = &plan.ranks()[0];
 
-        let mut cuda = rig.open(Precision::of(plan.model()), config.head_dim as usize, alone())?;
+        let mut cuda = rig.open(plan.model().precision(), config.head_dim as usize, alone())?;
         cuda.allocate(layout.arena_bytes())?;
         cuda.lend_to_blas(layout.workspace.blas)?;
         cuda.write(layout.workspace.frequencies.offset, &F32.encode(config.rope.frequencies(context)))?;
         if let Some(scales) = fp8_scales(model.format) {
             let packed = layout.weights.matrices().filter(|matrix| matrix.packing.is_some());
-            let offers = packed.map(|matrix| Ok((Tensor::weights(matrix, config.dtype)?, scales.clone())));
+            let offers = packed.map(|matrix| Ok((matrix.tensor(config.dtype)?, scales.clone())));
             cuda.offer_fp8(offers.collect::<Result<_>>()?)?;
         }
         Ok(Self { cuda, rig, model, plan, step: Step(Vec::new()), split: None })

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use shardwright_kernels::Element::{F32, Half, U32};
 use shardwright_kernels::{
-    Activate, Attend, Combine, Draws, ExpertMatMul, KvCache, MatMul, Norm, Nucleus, Op, Precision, Rms, Rotate, Route,
-    Routing, Sample, SampleRequest, SampleResult, SplitKv, Tensor, Top,
+    Activate, Attend, Combine, Draws, ExpertMatMul, KvCache, MatMul, Norm, Nucleus, Op, Rms, Rotate, Route, Routing,
+    Sample, SampleRequest, SampleResult, SplitKv, Tensor, Top,
 };
 use shardwright_planner::{Experts, LayerWeights, Matrix, Plan, ROUTING_LISTS, RankLayout, Region};
 
@@ -30,8 +30,8 @@ impl<'a> Ops<'a> {
             (self.plan.model(), &self.layout().workspace, self.layout().weights.layer(layer));
         let (qkv, out) =
             (self.column_parallel(weights.qkv, self.tokens)?, self.row_parallel(weights.attention_output)?);
-        let rms = |matrix| {
-            Tensor::weights(matrix, model.dtype).map(|weight| Rms { weight, offset: 0.0, epsilon: model.norm_epsilon })
+        let rms = |matrix: Matrix| {
+            matrix.tensor(model.dtype).map(|weight| Rms { weight, offset: 0.0, epsilon: model.norm_epsilon })
         };
         let norm = Norm {
             residual: Tensor::new(workspace.residual, self.tokens, out.output.columns, F32)?,
@@ -104,8 +104,8 @@ impl<'a> Ops<'a> {
         let lists = Tensor::new(workspace.routing, ROUTING_LISTS as usize, shares.count(), U32)?;
         let routing = Routing { experts: experts.count as usize, shares, lists };
         let output = Tensor::new(workspace.partial, self.tokens, scoring.input.columns, F32)?;
-        let product = |input, gather_into, matrix| -> Result<ExpertMatMul> {
-            let weights = Tensor::weights(matrix, self.plan.model().dtype)?;
+        let product = |input, gather_into, matrix: Matrix| -> Result<ExpertMatMul> {
+            let weights = matrix.tensor(self.plan.model().dtype)?;
             let output = Tensor::new(workspace.projected, routing.choices(), weights.rows / routing.experts, F32)?;
             Ok(ExpertMatMul { input, gather_into, weights, routing, output })
         };
@@ -137,7 +137,7 @@ impl<'a> Ops<'a> {
     }
 
     fn product(self, rows: usize, from: Region, matrix: Matrix, to: Region) -> Result<MatMul> {
-        let weights = Tensor::weights(matrix, self.plan.model().dtype)?;
+        let weights = matrix.tensor(self.plan.model().dtype)?;
         let input = Tensor::new(from, rows, weights.columns, weights.element)?;
         let widened = weights.room_to_widen(self.layout().workspace.widened);
         Ok(MatMul { widened, ..MatMul::new(input, weights, Tensor::new(to, rows, weights.rows, F32)?) })
@@ -149,7 +149,7 @@ impl<'a> Ops<'a> {
         let words = Tensor::new(inputs, 1, inputs.bytes as usize / U32.bytes(), U32)?;
         let (count, size) = (self.plan.kv_blocks() as usize, KvCache::block_elements(kv_heads, head_dim));
         Ok(KvCache {
-            blocks: Tensor::new(self.layout().kv_cache(layer), count, size, Precision::of(model).cached())?,
+            blocks: Tensor::new(self.layout().kv_cache(layer), count, size, model.precision().cached())?,
             kv_heads,
             head_dim,
             positions: words.slice(0..rows)?,

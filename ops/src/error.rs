@@ -1,9 +1,8 @@
-use shardwright_planner::Bytes;
+use crate::Bytes;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error("cannot load {library}: {remedy}")]
     MissingLibrary { library: &'static str, remedy: &'static str },
@@ -34,7 +33,7 @@ pub enum Error {
 
 impl Error {
     /// Whether a library call failed with this status.
-    pub(crate) fn is(&self, status: impl std::fmt::Debug) -> bool {
+    pub fn is(&self, status: impl std::fmt::Debug) -> bool {
         matches!(self, Self::Call { code, .. } if *code == format!("{status:?}"))
     }
 }

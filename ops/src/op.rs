@@ -3,7 +3,7 @@
 use std::f32::consts::FRAC_2_PI;
 use std::num::NonZeroU32;
 
-use shardwright_planner::{Activation, BLOCK_TOKENS, Code, SAMPLE_PARTS};
+use crate::Code;
 
 use crate::Element::{F32, Fp8, Half, U32};
 use crate::{
@@ -11,8 +11,13 @@ use crate::{
     SplitKv, Tensor,
 };
 
-pub(crate) const BLOCK: usize = BLOCK_TOKENS as usize;
-pub(crate) const MAX_HEAD_DIM: usize = 256;
+/// Tokens in one block of the paged KV cache.
+pub const BLOCK_TOKENS: u64 = 16;
+/// A row of logits is searched in up to this many parts, each with a result of its own.
+pub const SAMPLE_PARTS: u64 = 16;
+/// [`BLOCK_TOKENS`], for indexing.
+pub const BLOCK: usize = BLOCK_TOKENS as usize;
+pub const MAX_HEAD_DIM: usize = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Op {
@@ -129,6 +134,14 @@ pub struct CopyBlocks {
     pub pairs: Tensor,
 }
 
+/// What an MLP applies to its gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    /// GELU, by its approximation with tanh.
+    GeluTanh,
+}
+
 /// `activation(gate) × up`, where each input row is the gate and then the up projection.
 #[derive(Clone, Copy, Debug)]
 pub struct Activate {
@@ -209,7 +222,7 @@ impl Nucleus {
 
 impl Activate {
     /// Every activation is `x × sigmoid(x × (linear + cubic × x²))`. These are the two coefficients.
-    pub(crate) fn coefficients(&self) -> (f32, f32) {
+    pub fn coefficients(&self) -> (f32, f32) {
         match self.activation {
             Activation::Silu => (1.0, 0.0),
             Activation::GeluTanh => {
@@ -226,7 +239,7 @@ impl Sample {
         (width / 1024).clamp(1, SAMPLE_PARTS as usize)
     }
 
-    pub(crate) fn parts_each(&self) -> usize {
+    pub fn parts_each(&self) -> usize {
         self.results.rows / self.logits.rows
     }
 }
@@ -238,7 +251,7 @@ impl KvCache {
     }
 
     /// The number of query heads in `qkv`.
-    pub(crate) fn heads(&self, qkv: Tensor) -> usize {
+    pub fn heads(&self, qkv: Tensor) -> usize {
         (qkv.columns / self.head_dim).saturating_sub(2 * self.kv_heads)
     }
 
@@ -259,14 +272,14 @@ impl KvCache {
             && tables.is(1, tables.columns, U32)
     }
 
-    pub(crate) fn tensors(&self) -> [Tensor; 4] {
+    pub fn tensors(&self) -> [Tensor; 4] {
         [self.blocks, self.positions, self.table_starts, self.tables]
     }
 }
 
 impl Op {
     /// Checks that the shapes agree, and that the tensors are not empty, lie in the arena and do not overlap.
-    pub(crate) fn validate(&self, device: &dyn Device, arena_bytes: usize) -> Result<()> {
+    pub fn validate(&self, device: &dyn Device, arena_bytes: usize) -> Result<()> {
         let mut tensors = self.tensors();
         tensors.sort_by_key(|tensor| tensor.offset);
         let placed = tensors.iter().all(|tensor| tensor.count() > 0 && tensor.span().end <= arena_bytes)

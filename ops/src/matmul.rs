@@ -1,7 +1,7 @@
 //! The dense matrix product.
 
 use crate::Element::Half;
-use crate::packed::PANEL;
+use crate::PANEL;
 use crate::{Device, Tensor};
 
 /// `output = input · weightsᵀ`, accumulated in f32.
@@ -20,11 +20,11 @@ impl MatMul {
         Self { input, weights, widened: None, output }
     }
 
-    pub(crate) fn tensors(&self) -> Vec<Tensor> {
+    pub fn tensors(&self) -> Vec<Tensor> {
         [self.input, self.weights, self.output].into_iter().chain(self.widened).collect()
     }
 
-    pub(crate) fn shapes_agree(&self, device: &dyn Device) -> bool {
+    pub fn shapes_agree(&self, device: &dyn Device) -> bool {
         let Self { input, weights, widened, output } = *self;
         let half = Half(device.dtype());
         input.is(output.rows, weights.columns, device.operand())

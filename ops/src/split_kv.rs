@@ -7,8 +7,8 @@ use std::cmp::Reverse;
 use std::num::NonZeroU32;
 use std::ops::Range;
 
+use crate::Region;
 use bytemuck::{Pod, Zeroable};
-use shardwright_planner::Region;
 
 use crate::Element::F32;
 use crate::op::BLOCK;
@@ -54,14 +54,14 @@ pub struct Queries<'a> {
 /// Where the lists for one window lie. If all tokens decode, that depends only on their number.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SplitKv {
-    pub(crate) decode: Lists,
-    pub(crate) prefill: Lists,
+    pub decode: Lists,
+    pub prefill: Lists,
     /// A row, or slot, has one token's partial results for every head. Prefill reuses those of decoding.
-    pub(crate) partials: Tensor,
+    pub partials: Tensor,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Lists {
+pub struct Lists {
     pub items: Tensor,
     pub merges: Tensor,
     /// The most tokens that a merge has.
@@ -152,12 +152,12 @@ impl Queries<'_> {
 }
 
 impl SplitKv {
-    pub(crate) fn tensors(&self) -> impl Iterator<Item = Tensor> {
+    pub fn tensors(&self) -> impl Iterator<Item = Tensor> {
         let lists = [self.decode, self.prefill].into_iter().flat_map(|lists| [lists.items, lists.merges]);
         lists.chain([self.partials]).filter(|tensor| tensor.count() > 0)
     }
 
-    pub(crate) fn suits(&self, heads: usize, head_dim: usize) -> bool {
+    pub fn suits(&self, heads: usize, head_dim: usize) -> bool {
         self.partials.columns == heads * (head_dim + SOFTMAX_FLOATS) && self.partials.is_aligned()
     }
 }

@@ -63,3 +63,16 @@ impl fmt::Display for Bytes {
         }
     }
 }
+
+/// A run of bytes in an arena.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Region {
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+impl Region {
+    pub fn end(self) -> u64 {
+        self.offset.saturating_add(self.bytes)
+    }
+}

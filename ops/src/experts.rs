@@ -2,10 +2,15 @@
 //!
 //! Between [`Route`] and [`Combine`] there is a row for each choice, sorted by expert and then by token.
 
-use shardwright_planner::{EXPERT_RUN, MAX_EXPERTS, ROUTING_LISTS};
-
 use crate::Element::{F32, U32};
 use crate::{Device, Tensor};
+
+/// The router's kernel has a thread for each expert.
+pub const MAX_EXPERTS: u64 = 1024;
+/// The experts' kernels load this many weights at a time, so each rank's rows are multiples of it.
+pub const EXPERT_RUN: u64 = 8;
+/// The lists in which a device sorts the choices of a router, each with a word for every choice.
+pub const ROUTING_LISTS: u64 = 6;
 
 /// What [`Route`] leaves on the device for the other ops.
 #[derive(Clone, Copy, Debug)]
@@ -62,22 +67,22 @@ impl Routing {
 }
 
 impl Route {
-    pub(crate) fn tensors(&self) -> Vec<Tensor> {
+    pub fn tensors(&self) -> Vec<Tensor> {
         vec![self.scores, self.routing.shares, self.routing.lists]
     }
 
-    pub(crate) fn shapes_agree(&self) -> bool {
+    pub fn shapes_agree(&self) -> bool {
         self.routing.suits(self.scores.rows) && self.scores.is(self.scores.rows, self.routing.experts, F32)
     }
 }
 
 impl ExpertMatMul {
-    pub(crate) fn tensors(&self) -> Vec<Tensor> {
+    pub fn tensors(&self) -> Vec<Tensor> {
         let Self { input, gather_into, weights, routing, output } = *self;
         [input, weights, routing.shares, routing.lists, output].into_iter().chain(gather_into).collect()
     }
 
-    pub(crate) fn shapes_agree(&self, device: &dyn Device) -> bool {
+    pub fn shapes_agree(&self, device: &dyn Device) -> bool {
         let Self { input, gather_into, weights, routing, output } = *self;
         let (tokens, depth) = (routing.shares.rows, weights.columns);
         routing.suits(tokens)
@@ -93,11 +98,11 @@ impl ExpertMatMul {
 }
 
 impl Combine {
-    pub(crate) fn tensors(&self) -> Vec<Tensor> {
+    pub fn tensors(&self) -> Vec<Tensor> {
         vec![self.rows, self.routing.shares, self.routing.lists, self.output]
     }
 
-    pub(crate) fn shapes_agree(&self, device: &dyn Device) -> bool {
+    pub fn shapes_agree(&self, device: &dyn Device) -> bool {
         let Self { rows, routing, output } = *self;
         routing.suits(output.rows)
             && rows.is(routing.choices(), output.columns, F32)

@@ -4,16 +4,19 @@
 //! depends only on a key and the token's id, so each rank can search its own part of the vocabulary,
 //! and the draw is the same at any shard count.
 
+use crate::Region;
 use bytemuck::{Pod, Zeroable};
-use shardwright_planner::{Region, SAMPLE_RECORD_BYTES};
 
 use crate::{Element, Result, Tensor};
+
+/// The size of one sampling request, and of one result.
+pub const SAMPLE_RECORD_BYTES: u64 = 32;
 
 /// Marks a token that the host does not know yet. The other bits are the row of [`Draws`] that has it.
 pub const DRAWN: u32 = 1 << 31;
 
 /// What a masked token's logit becomes. It is finite, so that a rank with all its tokens masked is not in error.
-pub(crate) const MASKED_LOGIT: f32 = -1e30;
+pub const MASKED_LOGIT: f32 = -1e30;
 
 /// A penalty and a bias for one token of one row. `logits.cu` has the same layout.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -49,14 +52,14 @@ pub struct SampleRequest {
     /// [`Nucleus`](crate::Nucleus) applies this, and turns it into the mass that the nucleus must reach.
     pub top_p: f32,
     /// The token whose logit is the floor, while it is being tested.
-    pub(crate) candidate: u32,
-    pub(crate) stage: u32,
+    pub candidate: u32,
+    pub stage: u32,
 }
 
 impl SampleRequest {
-    pub(crate) const FIRST_DRAW: u32 = 0;
-    pub(crate) const TESTING_CANDIDATE: u32 = 1;
-    pub(crate) const SETTLED: u32 = 2;
+    pub const FIRST_DRAW: u32 = 0;
+    pub const TESTING_CANDIDATE: u32 = 1;
+    pub const SETTLED: u32 = 2;
 
     pub fn new(key: u64, temperature: f32, floor: f32) -> Self {
         Self { key, temperature, floor, target: u32::MAX, top_p: 1.0, candidate: 0, stage: Self::FIRST_DRAW }
@@ -101,16 +104,16 @@ impl Draws {
         Tensor::records::<SampleResult>(Region { offset: own.offset, bytes: own.bytes() as u64 }, rows * self.parts)
     }
 
-    pub(crate) fn rank_stride(self) -> usize {
+    pub fn rank_stride(self) -> usize {
         self.results.columns * 4 / size_of::<SampleResult>()
     }
 
     /// The places of a row's results, in the order of the vocabulary.
-    pub(crate) fn places(self, row: usize) -> impl Iterator<Item = usize> {
+    pub fn places(self, row: usize) -> impl Iterator<Item = usize> {
         (0..self.results.rows).flat_map(move |rank| (rank * self.rank_stride() + row * self.parts..).take(self.parts))
     }
 
-    pub(crate) fn hold(self, rows: usize) -> bool {
+    pub fn hold(self, rows: usize) -> bool {
         let Self { results, parts } = self;
         results.is(results.rows, self.rank_stride() * size_of::<SampleResult>() / 4, Element::U32)
             && results.is_aligned()

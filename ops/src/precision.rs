@@ -1,4 +1,4 @@
-use shardwright_planner::{Dtype, KvCacheDtype, ModelConfig};
+use crate::{Dtype, KvCacheDtype};
 
 use crate::Element;
 
@@ -6,16 +6,12 @@ use crate::Element;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Precision {
     pub dtype: Dtype,
-    /// Whether weights may be quantised, in any [`Packing`](shardwright_planner::Packing).
+    /// Whether weights may be quantised, in any [`Packing`](crate::Packing).
     pub packed_weights: bool,
     pub kv_cache: KvCacheDtype,
 }
 
 impl Precision {
-    pub fn of(model: &ModelConfig) -> Self {
-        Self { dtype: model.dtype, packed_weights: model.has_packed_weights(), kv_cache: model.kv_cache_dtype }
-    }
-
     /// The power of two by which a sublayer is scaled down, from the input of its row-parallel product to the
     /// residual. An activation, or one rank's share of a sum, can pass f16's 65,504 where the whole sum does not.
     pub fn headroom(self) -> f32 {

@@ -2,7 +2,7 @@
 
 pub const LARGEST: f32 = 448.0;
 /// Where the seven bits of magnitude lie in an f32.
-pub(crate) const SHIFT: u32 = 20;
+pub const SHIFT: u32 = 20;
 /// An f32 with those bits is too small by this factor, the difference of the two formats' biases.
 const REBIAS: f32 = (1u128 << 120) as f32;
 

@@ -1,9 +1,9 @@
 use std::ops::Range;
 
+use crate::{Dtype, Packing, Region};
 use half::{bf16, f16};
-use shardwright_planner::{Dtype, Matrix, Packing, Region};
 
-use crate::packed::PANEL;
+use crate::PANEL;
 use crate::{Error, Precision, Result, fp8};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +65,6 @@ impl Element {
 
 /// A matrix in a device's arena: dense and row-major, unless it has a `packing`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Tensor {
     pub offset: u64,
     pub rows: usize,
@@ -88,15 +87,7 @@ impl Tensor {
         }
     }
 
-    pub fn weights(matrix: Matrix, dtype: Dtype) -> Result<Self> {
-        let (region, rows, columns) = (matrix.region, matrix.rows as usize, matrix.columns as usize);
-        match matrix.packing {
-            Some(packing) => Self::packed(region, rows, columns, dtype, packing),
-            None => Self::new(region, rows, columns, Element::Half(dtype)),
-        }
-    }
-
-    pub(crate) fn packed(region: Region, rows: usize, columns: usize, dtype: Dtype, packing: Packing) -> Result<Self> {
+    pub fn packed(region: Region, rows: usize, columns: usize, dtype: Dtype, packing: Packing) -> Result<Self> {
         let tensor =
             Self { offset: region.offset, rows, columns, element: Element::Half(dtype), packing: Some(packing) };
         let is_sound = Packing::GROUPS.contains(&packing.group)
@@ -132,18 +123,18 @@ impl Tensor {
         self.part(index * rows..(index + 1) * rows)
     }
 
-    pub(crate) fn part(self, rows: Range<usize>) -> Self {
+    pub fn part(self, rows: Range<usize>) -> Self {
         assert!(rows.end <= self.rows, "rows {rows:?} are not in {self:?}");
         assert!(self.can_split_at(rows.start), "row {} of {self:?} is within a panel", rows.start);
         Self { offset: self.offset + Self { rows: rows.start, ..self }.bytes() as u64, rows: rows.len(), ..self }
     }
 
-    pub(crate) fn can_split_at(self, row: usize) -> bool {
+    pub fn can_split_at(self, row: usize) -> bool {
         self.packing.is_none() || row.is_multiple_of(PANEL)
     }
 
     /// Stands in for an optional tensor that is absent.
-    pub(crate) fn emptied(self) -> Self {
+    pub fn emptied(self) -> Self {
         self.part(0..0)
     }
 
@@ -159,34 +150,34 @@ impl Tensor {
     }
 
     /// Whether it can be read 16 bytes at a time.
-    pub(crate) fn is_aligned(self) -> bool {
+    pub fn is_aligned(self) -> bool {
         self.offset.is_multiple_of(16)
     }
 
-    pub(crate) fn span(self) -> Range<usize> {
+    pub fn span(self) -> Range<usize> {
         self.offset as usize..self.offset as usize + self.bytes()
     }
 
-    pub(crate) fn holds<T>(self, count: usize) -> bool {
+    pub fn holds<T>(self, count: usize) -> bool {
         self.is(count, size_of::<T>() / 4, Element::U32) && self.is_aligned()
     }
 
-    pub(crate) fn is(self, rows: usize, columns: usize, element: Element) -> bool {
+    pub fn is(self, rows: usize, columns: usize, element: Element) -> bool {
         (self.rows, self.columns, self.element, self.packing) == (rows, columns, element, None)
     }
 
-    pub(crate) fn is_f32_or(self, element: Element) -> bool {
+    pub fn is_f32_or(self, element: Element) -> bool {
         self.packing.is_none() && [Element::F32, element].contains(&self.element)
     }
 
-    pub(crate) fn is_weights(self, rows: usize, columns: usize, precision: Precision) -> bool {
+    pub fn is_weights(self, rows: usize, columns: usize, precision: Precision) -> bool {
         Self { packing: None, ..self }.is(rows, columns, Element::Half(precision.dtype))
             && (self.packing.is_none() || precision.packed_weights)
     }
 }
 
 /// The bytes that a copy touches, if they lie in the arena.
-pub(crate) fn span_within(arena_bytes: usize, offset: u64, bytes: usize) -> Result<Range<usize>> {
+pub fn span_within(arena_bytes: usize, offset: u64, bytes: usize) -> Result<Range<usize>> {
     let end = (offset as usize).checked_add(bytes).filter(|end| *end <= arena_bytes);
     end.map(|end| offset as usize..end)
         .ok_or_else(|| Error::InvalidOp(format!("{bytes} bytes at {offset} lie outside an arena of {arena_bytes}")))
