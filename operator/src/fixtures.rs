@@ -37,6 +37,7 @@ pub fn subject(spec: &InferenceModelSpec) -> Subject<'_> {
         in_force: None,
         measurements: &[],
         default_image: "runtime:1",
+        needs_flags: false,
     }
 }
 

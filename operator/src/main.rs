@@ -19,6 +19,7 @@ mod index;
 mod leader;
 mod observe;
 mod owned;
+mod plan_v1;
 mod planning;
 mod pods;
 mod precision;

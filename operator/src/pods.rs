@@ -6,8 +6,10 @@ use std::net::IpAddr;
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod, PodCondition, PodTemplateSpec};
 use kube::{Resource, ResourceExt};
 use shardwright_planner::Shortfall;
+use shardwright_protocol::{ExitCause, ExitReport};
 
 use crate::build::{CONTAINER, INSPECTOR, MODEL_LABEL, RESTARTED_AT, TEMPLATE_DIGEST};
+use crate::plan_v1::refused_plan_flag;
 use crate::reason::{Cause, Reason};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -20,6 +22,8 @@ pub struct ModelPod {
     /// Why it is not ready, if it has failed.
     pub failure: Option<Cause>,
     pub shortfall: Option<Shortfall>,
+    /// Its runtime is too old for a plan document.
+    pub needs_flags: bool,
     /// Only while it is ready.
     pub process: Option<Process>,
     template: [Option<String>; 2],
@@ -74,7 +78,8 @@ impl From<&Pod> for ModelPod {
             stage,
             unschedulable: unschedulable(pod),
             failure: failure(pod).filter(|_| has_failed),
-            shortfall: last_words(pod).filter(|_| has_failed).and_then(|words| Shortfall::split(words).1),
+            shortfall: last_words(pod).filter(|_| has_failed).and_then(|words| ExitReport::read(words).shortfall),
+            needs_flags: container(pod).and_then(last_exit).is_some_and(refused_plan_flag),
             process: process(pod).filter(|_| stage == Stage::Ready),
             template: template_marks(pod.annotations()),
         }
@@ -147,13 +152,21 @@ fn container_failure(container: &ContainerStatus) -> Option<(Reason, String)> {
 }
 
 fn exit(ended: &ContainerStateTerminated) -> (Reason, String) {
+    if ended.reason.as_deref() == Some("OOMKilled") {
+        return (Reason::OutOfHostMemory, "ran out of node memory; raise resources.".to_owned());
+    }
+    if refused_plan_flag(ended) {
+        return (Reason::RuntimeFailed, "runs an image that is too old for a plan document.".to_owned());
+    }
     let exited = format!("exited with code {}", ended.exit_code);
-    match (ended.reason.as_deref(), ended.message.as_deref().map(Shortfall::split)) {
-        (Some("OOMKilled"), _) => (Reason::OutOfHostMemory, "ran out of node memory; raise resources.".to_owned()),
-        (_, Some((words, Some(Shortfall::OtherProcess { .. })))) => {
-            (Reason::GpuMemoryInUse, format!("{exited}: {words}"))
+    match ended.message.as_deref().map(ExitReport::read) {
+        Some(ExitReport { shortfall: Some(Shortfall::OtherProcess { .. }), message, .. }) => {
+            (Reason::GpuMemoryInUse, format!("{exited}: {message}"))
         }
-        (_, Some((words, _))) => (Reason::RuntimeFailed, format!("{exited}: {words}")),
-        (_, None) => (Reason::RuntimeFailed, format!("{exited}.")),
+        Some(ExitReport { cause: ExitCause::InvalidPlan, message, .. }) => {
+            (Reason::RuntimeFailed, format!("{exited}: {message}. Use the runtime image of the operator's release."))
+        }
+        Some(ExitReport { message, .. }) => (Reason::RuntimeFailed, format!("{exited}: {message}")),
+        None => (Reason::RuntimeFailed, format!("{exited}.")),
     }
 }

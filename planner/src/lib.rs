@@ -45,4 +45,4 @@ pub use verdict::{Refusal, Rejection, plan};
 pub use weights::{LayerWeights, Matrix, TensorSlice, Weights};
 
 /// Names the sizing rules. It goes up when a request that fitted under the old ones may no longer fit.
-pub const PLAN_VERSION: u32 = 1;
+pub const PLAN_VERSION: u32 = 2;

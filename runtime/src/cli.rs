@@ -7,6 +7,19 @@ use shardwright_planner::{KvCacheDtype, Quantization, Request};
 
 use crate::text::ToolFormat;
 
+/// The flags that `--plan` stands for.
+const REPLACED_BY_PLAN: [&str; 9] = [
+    "plan_version",
+    "shards",
+    "memory_fraction",
+    "max_context",
+    "min_concurrent_sequences",
+    "max_batch_tokens",
+    "max_batch_sequences",
+    "quantization",
+    "kv_cache_dtype",
+];
+
 #[derive(Parser)]
 #[command(name = "shardwright", version, about)]
 pub enum Command {
@@ -92,9 +105,12 @@ pub struct ServeArgs {
     /// How long the ranks may go without progress before the server exits
     #[arg(long, value_name = "SECONDS", default_value = "60")]
     pub stall_timeout: NonZeroU32,
-    /// A file that gets the cause of a failure, for Kubernetes to report
+    /// A file that gets the cause of a failure, for Kubernetes to report: as JSON with --plan, and otherwise as text
     #[arg(long, value_name = "FILE")]
     pub termination_log: Option<PathBuf>,
+    /// The operator's plan document, in place of the sizing flags
+    #[arg(long, value_name = "JSON", conflicts_with_all = REPLACED_BY_PLAN)]
+    pub plan: Option<String>,
     /// The version of the sizing rules by which the other flags were chosen; an unknown one is refused
     #[arg(long, value_name = "N")]
     pub plan_version: Option<u32>,
@@ -108,7 +124,7 @@ pub struct Sizing {
     /// The hub's branch, tag or commit [default: main]
     #[arg(long)]
     pub revision: Option<String>,
-    /// GPUs to split the model over [default: the fewest that fit]
+    /// The tensor-parallel size: GPUs to split the model over [default: the fewest that fit]
     #[arg(long, value_name = "N", visible_alias = "num-shard")]
     pub shards: Option<u32>,
     /// Caps all that the process holds on each GPU [default: 0.9]
@@ -135,6 +151,21 @@ pub struct Sizing {
 }
 
 impl Sizing {
+    /// The flags that make `request`.
+    pub fn new(request: Request, revision: Option<String>) -> Self {
+        Self {
+            revision,
+            shards: request.shards,
+            memory_fraction: request.memory_fraction,
+            max_context: request.max_context_tokens,
+            min_concurrent_sequences: request.min_concurrent_sequences,
+            max_batch_tokens: request.max_batch_tokens,
+            max_batch_sequences: request.max_batch_sequences,
+            quantization: request.quantization,
+            kv_cache_dtype: request.kv_cache_dtype,
+        }
+    }
+
     pub fn request(&self) -> Request {
         Request {
             shards: self.shards,

@@ -42,7 +42,7 @@ fn llama_70b_runs_on_four_a10gs_once_the_user_takes_the_advice_to_quantise() {
     assert_mentions(&model.becomes("Planned=True", "Fits"), "quantised to int4");
     let container = model.lands_on("four-for-int4")["spec"]["containers"][0].take();
     assert_eq!(container["resources"]["limits"]["nvidia.com/gpu"], "4");
-    assert_mentions(&container["args"].to_string(), r#""--quantization","int4","--kv-cache-dtype","fp8""#);
+    assert_mentions(&container["args"].to_string(), r#"\"quantization\":\"int4\",\"kvCacheDtype\":\"fp8\""#);
 }
 
 #[test]

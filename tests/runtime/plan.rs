@@ -79,7 +79,71 @@ fn a_server_refuses_a_plan_version_that_it_does_not_know() {
     assert_mentions(&cause, &["plan version 999 is unknown"]);
 
     let known = cause.split_whitespace().last().unwrap();
-    serve(folder.path(), &format!("--device cpu --plan-version {known}")).ready();
+    for version in ["1", known] {
+        serve(folder.path(), &format!("--device cpu --plan-version {version}")).ready();
+    }
+}
+
+/// `--plan`, with these fields changed.
+fn plan_flag(changes: Value) -> String {
+    let mut document = json!({
+        "version": 2, "shards": 1, "maxContextTokens": 48, "minConcurrentSequences": 1,
+        "maxBatchTokens": 16, "maxBatchSequences": 4,
+    });
+    document.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    format!("--plan {document}")
+}
+
+#[test]
+fn a_server_is_sized_by_a_plan_document_as_by_the_flags() {
+    let folder = TinyModel::default().in_folder();
+    let planned =
+        |flags: &str| serve(folder.path(), &format!("--device cpu {flags}")).ready().get("/info").1["plan"].take();
+    let by_document = planned(&plan_flag(json!({"shards": 2, "minConcurrentSequences": 3, "kvCacheDtype": "fp8"})));
+    let flags = "--shards 2 --max-context 48 --min-concurrent-sequences 3 --max-batch-tokens 16 \
+                 --max-batch-sequences 4 --kv-cache-dtype fp8";
+    assert_eq!(by_document["shards"], 2);
+    assert_eq!(by_document, planned(flags));
+}
+
+#[test]
+fn a_server_refuses_a_bad_plan_document_or_one_beside_sizing_flags() {
+    let folder = TinyModel::default().in_folder();
+    let termination_log = folder.path().join("termination");
+    let run = |flags: String| {
+        let mut command = Command::new(binary("shardwright"));
+        command.arg("serve").arg(folder.path()).args(["--port", "0", "--device", "cpu"]).args(flags.split(' '));
+        command.arg("--termination-log").arg(&termination_log).output().unwrap()
+    };
+    for (changes, code, words) in [
+        (json!({"version": 999}), 1, "plan version 999 is unknown"),
+        (json!({"stages": 2}), 1, "unknown field `stages`"),
+        (json!({"shards": 0}), 3, "shards must be from 1"),
+    ] {
+        assert_eq!(run(plan_flag(changes)).status.code(), Some(code), "{words}");
+        let report: Value = serde_json::from_slice(&std::fs::read(&termination_log).unwrap()).unwrap();
+        assert_eq!(report["cause"], "invalidPlan");
+        assert_mentions(report["message"].as_str().unwrap(), &[words]);
+    }
+    for (flag, value) in [("--max-context", "48"), ("--kv-cache-dtype", "auto"), ("--plan-version", "2")] {
+        let refused = run(format!("{} {flag} {value}", plan_flag(json!({}))));
+        assert_eq!(refused.status.code(), Some(2));
+        assert_mentions(&String::from_utf8_lossy(&refused.stderr), &["cannot be used with", flag]);
+    }
+}
+
+#[test]
+fn a_server_with_a_plan_document_reports_a_shortfall_as_data() {
+    let folder = TinyModel::default().with("max_position_embeddings", 4096).in_folder();
+    let plan = plan_flag(json!({"maxContextTokens": 4096, "minConcurrentSequences": 4500}));
+    for (fault, shortfall) in [("occupied:0:8000", "otherProcess"), ("smaller:0:4000", "gpuSize")] {
+        let server = serve(folder.path(), &format!("--device cuda {plan}")).on("1xA10G").env("GPUSIM_FAULT", fault);
+        let mut server = server.start();
+        assert_ne!(server.wait(), 0);
+        let report: Value = serde_json::from_str(&server.termination_message()).unwrap();
+        assert_eq!([&report["cause"], &report["shortfall"]["cause"]], ["doesNotFit", shortfall]);
+        assert!(!report["message"].as_str().unwrap().contains("shortfall="), "{report}");
+    }
 }
 
 /// Operators of other versions read this code, so it is spelt out here.

@@ -1,4 +1,4 @@
-//! The runtime's container. It gets the whole plan as flags, so that all replicas agree.
+//! The runtime's container. It gets the whole plan, so that all replicas agree.
 
 use std::collections::BTreeMap;
 
@@ -9,10 +9,13 @@ use k8s_openapi::api::core::v1::{
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use shardwright_crds::{Device, Resources, SecretKey};
+use shardwright_protocol::PlanDocument;
 
 use super::security::confined_container;
 use super::volumes::{HUB_CACHE_FOLDER, SCRATCH_FOLDER, model_folder};
 use super::{Blueprint, PORT, PORT_NAME, TERMINATION_LOG, unless_empty};
+use crate::plan_v1::{FLAGS_VERSION, sizing_flags};
+use crate::precision;
 use crate::quantity::rounded_up;
 
 pub const CONTAINER: &str = "runtime";
@@ -60,37 +63,39 @@ impl Blueprint<'_> {
     }
 
     fn arguments(&self) -> Vec<String> {
-        let plan = self.plan;
         let mut arguments = vec!["serve".to_owned()];
         arguments.extend(self.repo().or_else(|| self.spec.model.volume.as_ref().map(model_folder)));
-        let mut flag = |name: &str, value: &dyn ToString| arguments.extend([format!("--{name}"), value.to_string()]);
-        if let Some(commit) = &plan.commit {
-            flag("revision", commit);
+        let mut flags = Vec::from_iter(self.plan.commit.clone().map(|commit| ("revision", commit)));
+        let device = ("device", if self.spec.device == Device::Cuda { "cuda" } else { "cpu" }.to_owned());
+        let document = self.plan_document();
+        if document.version == FLAGS_VERSION {
+            // The order is part of the pod template, so changing it would replace the pods.
+            flags.extend([("plan-version", document.version.to_string()), device]);
+            flags.extend(sizing_flags(&document));
+        } else {
+            flags.extend([device, ("plan", document.to_string())]);
         }
-        flag("plan-version", &plan.version);
-        flag("device", &if self.spec.device == Device::Cuda { "cuda" } else { "cpu" });
-        flag("shards", &plan.shards);
-        if let Some(fraction) = &plan.memory_fraction {
-            flag("memory-fraction", fraction);
-        }
-        flag("max-context", &plan.max_context_tokens);
-        flag("min-concurrent-sequences", &plan.min_concurrent_sequences);
-        flag("max-batch-tokens", &plan.max_batch_tokens);
-        flag("max-batch-sequences", &plan.max_batch_sequences);
-        if let Some(quantization) = crate::precision::quantization(self.spec) {
-            flag("quantization", &quantization);
-        }
-        if let Some(dtype) = crate::precision::kv_cache_dtype(self.spec) {
-            flag("kv-cache-dtype", &dtype);
-        }
-        flag("host", &"0.0.0.0");
-        flag("port", &PORT);
-        for name in self.served_names() {
-            flag("served-model-name", &name);
-        }
-        flag("drain-timeout", &self.drain_seconds());
-        flag("termination-log", &TERMINATION_LOG);
+        flags.extend([("host", "0.0.0.0".to_owned()), ("port", PORT.to_string())]);
+        flags.extend(self.served_names().into_iter().map(|name| ("served-model-name", name)));
+        flags.push(("drain-timeout", self.drain_seconds().to_string()));
+        flags.push(("termination-log", TERMINATION_LOG.to_owned()));
+        arguments.extend(flags.into_iter().flat_map(|(name, value)| [format!("--{name}"), value]));
         arguments
+    }
+
+    fn plan_document(&self) -> PlanDocument {
+        let plan = self.plan;
+        PlanDocument {
+            version: plan.version,
+            shards: plan.shards,
+            memory_fraction: plan.memory_fraction,
+            max_context_tokens: plan.max_context_tokens,
+            min_concurrent_sequences: plan.min_concurrent_sequences,
+            max_batch_tokens: plan.max_batch_tokens,
+            max_batch_sequences: plan.max_batch_sequences,
+            quantization: precision::quantization(self.spec),
+            kv_cache_dtype: precision::kv_cache_dtype(self.spec),
+        }
     }
 
     fn served_names(&self) -> Vec<String> {

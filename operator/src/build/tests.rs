@@ -1,4 +1,6 @@
 use serde_json::{Value, json};
+use shardwright_crds::Plan;
+use shardwright_planner::PLAN_VERSION;
 
 use crate::fixtures::{LLAMA_8B, a10g, deployment, deployment_by, plan, spec};
 use crate::settings::Settings;
@@ -16,29 +18,49 @@ fn command_line(fields: Value) -> String {
     serde_json::from_value::<Vec<String>>(container(fields)["args"].take()).unwrap().join(" ")
 }
 
-#[test]
-fn the_whole_plan_becomes_flags() {
-    let fields = json!({
+fn all_sizes() -> Value {
+    json!({
         "shards": 2, "memoryFraction": 0.8, "maxContextTokens": 4096, "minConcurrentSequences": 3,
-        "batch": {"maxTokens": 512, "maxSequences": 16},
+        "batch": {"maxTokens": 512, "maxSequences": 16}, "quantization": "int4", "kvCacheDtype": "fp8",
+    })
+}
+
+#[test]
+fn the_whole_plan_becomes_one_document() {
+    let document = json!({
+        "version": PLAN_VERSION, "shards": 2, "memoryFraction": 0.8, "maxContextTokens": 4096,
+        "minConcurrentSequences": 3, "maxBatchTokens": 512, "maxBatchSequences": 16,
+        "quantization": "int4", "kvCacheDtype": "fp8",
     });
     assert_eq!(
-        command_line(fields),
+        command_line(all_sizes()),
+        format!(
+            "serve meta/llama --revision c0ffee --device cuda --plan {document} --host 0.0.0.0 --port 8000 \
+             --served-model-name llama --served-model-name meta/llama --drain-timeout 300 \
+             --termination-log /dev/termination-log"
+        )
+    );
+    assert!(command_line(json!({"servedModelNames": ["gpt"]})).contains("8000 --served-model-name gpt --drain"));
+}
+
+#[test]
+fn a_plan_of_version_1_becomes_flags() {
+    let spec = spec(all_sizes());
+    let plan = Plan { version: 1, ..plan(LLAMA_8B, &spec, &[a10g(4)]).unwrap() };
+    let arguments = deployment(&spec, &plan)["spec"]["template"]["spec"]["containers"][0]["args"].take();
+    assert_eq!(
+        serde_json::from_value::<Vec<String>>(arguments).unwrap().join(" "),
         "serve meta/llama --revision c0ffee --plan-version 1 --device cuda --shards 2 --memory-fraction 0.8 \
          --max-context 4096 --min-concurrent-sequences 3 --max-batch-tokens 512 --max-batch-sequences 16 \
-         --host 0.0.0.0 --port 8000 --served-model-name llama --served-model-name meta/llama --drain-timeout 300 \
-         --termination-log /dev/termination-log"
-            .replace("version 1", &format!("version {}", shardwright_planner::PLAN_VERSION))
+         --quantization int4 --kv-cache-dtype fp8 --host 0.0.0.0 --port 8000 --served-model-name llama \
+         --served-model-name meta/llama --drain-timeout 300 --termination-log /dev/termination-log"
     );
-    let narrow = command_line(json!({"quantization": "int4", "kvCacheDtype": "fp8"}));
-    assert!(narrow.contains("--quantization int4 --kv-cache-dtype fp8"), "{narrow}");
-    assert!(command_line(json!({"servedModelNames": ["gpt"]})).contains("8000 --served-model-name gpt --drain"));
 }
 
 #[test]
 fn a_cpu_pod_asks_for_nothing_of_a_gpu() {
     let pod = template(json!({"device": "cpu", "shards": 2})).to_string();
-    for trace in ["nvidia.com", "memory-fraction", "/dev/shm"] {
+    for trace in ["nvidia.com", "memoryFraction", "/dev/shm"] {
         assert!(!pod.contains(trace), "{trace} in {pod}");
     }
 }

@@ -92,6 +92,7 @@ async fn explain(
         in_force: observed.status.plan.as_ref(),
         measurements: &knowledge.measurements,
         default_image: "",
+        needs_flags: false,
     };
     let known = knowledge.source.as_ref().filter(|known| known.digest == subject.source_digest());
     let config = match (&arguments.model_folder, known, spec.model.hugging_face.clone()) {

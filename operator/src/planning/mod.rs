@@ -12,6 +12,7 @@ use shardwright_planner::{self as planner, Bytes, Hardware, ModelConfig, PLAN_VE
 
 use crate::digest::digest;
 use crate::fleet::{Fleet, Holding, Placement};
+use crate::plan_v1::{self, FLAGS_VERSION};
 use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason};
 use crate::source::Claim;
@@ -30,12 +31,14 @@ pub struct Subject<'a> {
     pub in_force: Option<&'a Plan>,
     pub measurements: &'a [Measurement],
     pub default_image: &'a str,
+    /// A pod of the plan in force has refused its plan document.
+    pub needs_flags: bool,
 }
 
 impl<'a> Subject<'a> {
     /// Whether neither the spec, the nodes nor a measurement calls `plan` into question. `pods` are those made from it.
     pub fn keeps(&self, plan: &Plan, fleet: &Fleet, pods: &[&ModelPod]) -> bool {
-        if plan.spec_digest != self.spec_digest() || self.refutes(plan) {
+        if plan.spec_digest != self.spec_digest() || self.refutes(plan) || self.needs_flags {
             return false;
         }
         // A cordon, a taint or a restart of the device plugin keeps new pods out, but is no reason to move these.
@@ -57,6 +60,17 @@ impl<'a> Subject<'a> {
     }
 
     pub fn plan(&self, source: &InspectedSource, fleet: &Fleet) -> Result<Plan, Cause> {
+        let remark = if self.version() == FLAGS_VERSION { plan_v1::REMARK } else { "" };
+        match self.place(source, fleet) {
+            Ok(plan) => Ok(Plan { summary: plan.summary + remark, ..plan }),
+            Err(Cause { reason: reason @ Reason::InsufficientGpuMemory, message }) => {
+                Err(reason.because(message + remark))
+            }
+            Err(cause) => Err(cause),
+        }
+    }
+
+    fn place(&self, source: &InspectedSource, fleet: &Fleet) -> Result<Plan, Cause> {
         let (config, on_cpu) = self.check(source)?;
         if self.spec.device == Device::Cpu {
             return Ok(self.record(source, &on_cpu));
@@ -77,6 +91,7 @@ impl<'a> Subject<'a> {
     /// The CPU refuses only what is wrong on any hardware, so that is reported whatever the nodes are.
     pub fn check(&self, source: &InspectedSource) -> Result<(ModelConfig, planner::Plan), Cause> {
         let config = ModelConfig::parse(&source.config).map_err(|error| Reason::UnsupportedModel.because(error))?;
+        let config = if self.version() == FLAGS_VERSION { plan_v1::without_sliding_windows(config) } else { config };
         let on_cpu = planner::plan(&config, &self.request(), &Hardware::Cpu);
         Ok((config, on_cpu.map_err(|refusal| Reason::InvalidSpec.because(refusal))?))
     }
@@ -146,10 +161,19 @@ impl<'a> Subject<'a> {
 
     /// A move to other nodes is no request for another runtime, unless the old one would refuse the new plan.
     fn image(&self) -> &str {
-        let unedited =
-            self.in_force.filter(|plan| plan.spec_digest == self.spec_digest() && plan.version == PLAN_VERSION);
+        let can_plan_for = |plan: &Plan| [FLAGS_VERSION, PLAN_VERSION].contains(&plan.version);
+        let unedited = self.in_force.filter(|plan| plan.spec_digest == self.spec_digest() && can_plan_for(plan));
         let kept = unedited.map(|plan| plan.runtime_image.as_str());
         self.spec.runtime_image.as_deref().or(kept).unwrap_or(self.default_image)
+    }
+
+    /// An image that took flags keeps getting them. A replan tries a document again, since a tag can move.
+    fn version(&self) -> u32 {
+        let same = |plan: &&Plan| plan.runtime_image == self.image() && plan.revision_digest == self.revision_digest();
+        match self.in_force.filter(same) {
+            Some(plan) if plan.version == FLAGS_VERSION || self.needs_flags => FLAGS_VERSION,
+            _ => PLAN_VERSION,
+        }
     }
 
     /// As on the CPU.
@@ -165,7 +189,7 @@ impl<'a> Subject<'a> {
         });
         Plan {
             summary: layout.describe(&Hardware::Cpu),
-            version: PLAN_VERSION,
+            version: self.version(),
             runtime_image: self.image().to_owned(),
             commit: source.commit.clone(),
             revision_digest: self.revision_digest(),

@@ -40,13 +40,14 @@ impl Pass<'_> {
         Ok(plan?)
     }
 
-    /// Also takes in what the plan's pods have measured.
+    /// Also takes in what the plan's pods have reported.
     fn still_holds(&mut self, plan: &Plan) -> bool {
         let template = self.blueprint(plan).pod_template();
         let pods: Vec<&ModelPod> = self.observed.pods.iter().filter(|pod| pod.is_made_from(&template)).collect();
         for (shortfall, product) in pods.iter().filter_map(|pod| pod.shortfall.zip(plan.gpu_product.as_ref())) {
             planning::learn(&mut self.knowledge.measurements, product, shortfall);
         }
+        self.needs_flags = pods.iter().any(|pod| pod.needs_flags);
         self.subject().keeps(plan, &self.context.watch.picture().fleet, &pods)
     }
 

@@ -46,6 +46,7 @@ struct Pass<'a> {
     notes: &'a mut Notes,
     spec: InferenceModelSpec,
     claim: Option<Claim>,
+    needs_flags: bool,
     retry_after: Option<Duration>,
 }
 
@@ -65,7 +66,8 @@ pub async fn reconcile(
     let (outcome, retry_after) = match prepare(&observed, context).await {
         Ok((spec, claim)) => {
             let (observed, knowledge) = (&mut observed, &mut knowledge);
-            let mut pass = Pass { context, observed, knowledge, notes, spec, claim, retry_after: None };
+            let mut pass =
+                Pass { context, observed, knowledge, notes, spec, claim, needs_flags: false, retry_after: None };
             (pass.run().await?, pass.retry_after)
         }
         Err(Unplanned { cause, retry_after }) => (Outcome::Unplanned(cause), retry_after),
@@ -136,6 +138,7 @@ impl Pass<'_> {
             in_force: self.observed.status.plan.as_ref(),
             measurements: &self.knowledge.measurements,
             default_image: &self.context.settings.runtime_image,
+            needs_flags: self.needs_flags,
         }
     }
 

@@ -91,12 +91,14 @@ fn a_crash_loop_reads_the_same_all_the_way_round() {
 fn each_way_that_a_pod_fails_has_its_reason() {
     let waiting = |reason| container(json!({"waiting": {"reason": reason, "message": "why"}}), json!({}));
     let crowded = format!("no room: {}", shardwright_planner::Shortfall::OtherProcess { held_bytes: 1 });
+    let report = shardwright_protocol::ExitReport::from_text(&crowded).to_json();
     for (pod, reason) in [
         (waiting("ImagePullBackOff"), "ImageUnavailable"),
         (waiting("CreateContainerConfigError"), "ContainerNotCreated"),
         (container(json!({"terminated": {"exitCode": 137, "reason": "OOMKilled"}}), json!({})), "OutOfHostMemory"),
         (container(json!({"terminated": {"exitCode": 1, "message": "é".repeat(4000)}}), json!({})), "RuntimeFailed"),
         (container(json!({"terminated": {"exitCode": 1, "message": crowded}}), json!({})), "GpuMemoryInUse"),
+        (container(json!({"terminated": {"exitCode": 1, "message": report}}), json!({})), "GpuMemoryInUse"),
         (json!({"phase": "Failed", "message": "The node was low on disk."}), "PodEvicted"),
     ] {
         let model = running(1, std::slice::from_ref(&pod));

@@ -4,6 +4,9 @@ mod serve;
 
 use std::io::Write;
 
+use shardwright_planner::Refusal;
+use shardwright_protocol::{ExitCause, ExitReport, PlanError};
+
 use crate::cli::Command;
 
 pub const FAILED: i32 = 1;
@@ -19,13 +22,15 @@ pub async fn run(command: Command) -> i32 {
             Err(error) => fail(&error, BAD_INPUT),
         },
         Command::Serve(arguments) => {
-            let termination_log = arguments.termination_log.clone();
+            let (termination_log, has_plan) = (arguments.termination_log.clone(), arguments.plan.is_some());
             let Err(error) = serve::run(*arguments).await else { return 0 };
-            if let Some(Err(failure)) = termination_log.map(|path| std::fs::write(path, format!("{error:#}"))) {
+            // An operator that passes flags is too old to read a report.
+            let message = if has_plan { exit_report(&error).to_json() } else { format!("{error:#}") };
+            if let Some(Err(failure)) = termination_log.map(|path| std::fs::write(path, message)) {
                 tracing::warn!("cannot write the termination log: {failure}");
             }
             tracing::error!("stopped by an error: {error:#}");
-            if error.is::<shardwright_planner::Refusal>() { DOES_NOT_FIT } else { FAILED }
+            if error.is::<Refusal>() { DOES_NOT_FIT } else { FAILED }
         }
         Command::Bench(arguments) => match shardwright_bench::run(arguments).await {
             Ok(report) => {
@@ -36,6 +41,17 @@ pub async fn run(command: Command) -> i32 {
         },
         Command::Libraries => libraries::run().map_or_else(|error| fail(&error, FAILED), |()| 0),
     }
+}
+
+fn exit_report(error: &anyhow::Error) -> ExitReport {
+    let report = ExitReport::from_text(&format!("{error:#}"));
+    let cause = match error.downcast_ref::<Refusal>() {
+        Some(Refusal::InvalidRequest(_)) => ExitCause::InvalidPlan,
+        Some(_) => ExitCause::DoesNotFit,
+        None if error.is::<PlanError>() => ExitCause::InvalidPlan,
+        None => report.cause,
+    };
+    ExitReport { cause, ..report }
 }
 
 pub fn fail(error: &anyhow::Error, code: i32) -> i32 {

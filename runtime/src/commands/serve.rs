@@ -4,14 +4,14 @@ use std::os::unix::process::CommandExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use shardwright_planner::PLAN_VERSION;
+use anyhow::{Context, Result};
+use shardwright_protocol::{PlanDocument, check_plan_version};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use crate::cli::ServeArgs;
+use crate::cli::{ServeArgs, Sizing};
 use crate::startup::StepDown;
 use crate::status::{Phase, Status};
 use crate::{http, startup};
@@ -19,9 +19,10 @@ use crate::{http, startup};
 /// How long the last responses get to reach their clients.
 const FLUSH: Duration = Duration::from_secs(2);
 
-pub async fn run(arguments: ServeArgs) -> Result<()> {
-    if let Some(unknown) = arguments.plan_version.filter(|version| *version != PLAN_VERSION) {
-        bail!("plan version {unknown} is unknown to this runtime, which runs version {PLAN_VERSION}");
+pub async fn run(mut arguments: ServeArgs) -> Result<()> {
+    arguments.plan_version.map(check_plan_version).transpose()?;
+    if let Some(json) = &arguments.plan {
+        arguments.sizing = Sizing::new(json.parse::<PlanDocument>()?.request(), arguments.sizing.revision);
     }
     let mut stop =
         StopSignals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };

@@ -1,0 +1,38 @@
+//! Plan version 1, for runtimes that are too old for `--plan`: they take flags, and size the KV cache by older rules.
+//!
+//! An image's name does not tell its age. So a new plan goes out as a document, and if a pod refuses the flag, the
+//! model is planned again with this version.
+
+use k8s_openapi::api::core::v1::ContainerStateTerminated;
+use shardwright_planner::ModelConfig;
+use shardwright_protocol::PlanDocument;
+
+pub const FLAGS_VERSION: u32 = 1;
+
+/// Added to the verdict, so that the fallback shows in the status and in an Event.
+pub const REMARK: &str = " This is by plan version 1, the latest that the runtime image is known to take.";
+
+pub fn sizing_flags(plan: &PlanDocument) -> impl Iterator<Item = (&'static str, String)> {
+    let flags = [
+        ("shards", Some(plan.shards.to_string())),
+        ("memory-fraction", plan.memory_fraction.map(|fraction| fraction.to_string())),
+        ("max-context", Some(plan.max_context_tokens.to_string())),
+        ("min-concurrent-sequences", Some(plan.min_concurrent_sequences.to_string())),
+        ("max-batch-tokens", Some(plan.max_batch_tokens.to_string())),
+        ("max-batch-sequences", Some(plan.max_batch_sequences.to_string())),
+        ("quantization", plan.quantization.map(|format| format.to_string())),
+        ("kv-cache-dtype", plan.kv_cache_dtype.map(|format| format.to_string())),
+    ];
+    flags.into_iter().filter_map(|(name, value)| Some((name, value?)))
+}
+
+/// Such a runtime keeps every token in every layer, so it is sized as if no layer had a sliding window.
+pub fn without_sliding_windows(mut config: ModelConfig) -> ModelConfig {
+    config.sliding = None;
+    config
+}
+
+/// Such a runtime exits with a usage error. It writes no termination log, so the kubelet reports the end of its output.
+pub fn refused_plan_flag(exit: &ContainerStateTerminated) -> bool {
+    exit.exit_code == 2 && exit.message.as_ref().is_some_and(|output| output.contains("unexpected argument '--plan'"))
+}

@@ -1,0 +1,127 @@
+//! The value of `shardwright serve --plan`.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
+use shardwright_planner::{KvCacheDtype, PLAN_VERSION, Quantization, Request};
+
+/// The sizes that the operator chose. None is left to the runtime, so all replicas of a model agree.
+///
+/// `Display` writes its JSON, and `FromStr` reads and checks it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct PlanDocument {
+    /// The operator's [`PLAN_VERSION`].
+    pub version: u32,
+    /// The tensor-parallel size.
+    pub shards: u32,
+    /// Absent on the CPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_fraction: Option<f64>,
+    pub max_context_tokens: u64,
+    pub min_concurrent_sequences: u64,
+    pub max_batch_tokens: u64,
+    pub max_batch_sequences: u64,
+    #[serde(default, deserialize_with = "by_name", skip_serializing_if = "Option::is_none")]
+    pub quantization: Option<Quantization>,
+    #[serde(default, deserialize_with = "by_name", skip_serializing_if = "Option::is_none")]
+    pub kv_cache_dtype: Option<KvCacheDtype>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PlanError {
+    #[error("plan version {0} is unknown to this runtime, which runs version 1 up to version {PLAN_VERSION}")]
+    UnknownVersion(u32),
+    #[error("the plan document cannot be read: {0}")]
+    Malformed(serde_json::Error),
+}
+
+/// Older versions are accepted: whatever fitted under their sizing rules still fits.
+pub fn check_plan_version(version: u32) -> Result<(), PlanError> {
+    if (1..=PLAN_VERSION).contains(&version) { Ok(()) } else { Err(PlanError::UnknownVersion(version)) }
+}
+
+impl PlanDocument {
+    /// The request for which the planner gives the operator's layout again.
+    pub fn request(&self) -> Request {
+        Request {
+            shards: Some(self.shards),
+            memory_fraction: self.memory_fraction,
+            max_context_tokens: Some(self.max_context_tokens),
+            min_concurrent_sequences: Some(self.min_concurrent_sequences),
+            max_batch_tokens: Some(self.max_batch_tokens),
+            max_batch_sequences: Some(self.max_batch_sequences),
+            quantization: self.quantization,
+            kv_cache_dtype: self.kv_cache_dtype.unwrap_or_default(),
+        }
+    }
+}
+
+impl FromStr for PlanDocument {
+    type Err = PlanError;
+
+    fn from_str(json: &str) -> Result<Self, PlanError> {
+        #[derive(Deserialize)]
+        #[serde(expecting = "a JSON object")]
+        struct Versioned {
+            version: u32,
+        }
+        // The version comes first: a later one may have new fields, and the error should name the real cause.
+        let Versioned { version } = serde_json::from_str(json).map_err(PlanError::Malformed)?;
+        check_plan_version(version)?;
+        serde_json::from_str(json).map_err(PlanError::Malformed)
+    }
+}
+
+impl Display for PlanDocument {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&serde_json::to_string(self).map_err(|_| fmt::Error)?)
+    }
+}
+
+/// Reads a format by the name that its flag takes.
+fn by_name<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    let parse = |name: String| name.parse().map_err(|why| D::Error::custom(format!("unknown format `{name}`: {why}")));
+    Option::<String>::deserialize(deserializer)?.map(parse).transpose()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const JSON: &str = r#"{"version":2,"shards":4,"memoryFraction":0.8,"maxContextTokens":4096,"minConcurrentSequences":3,"maxBatchTokens":512,"maxBatchSequences":16,"quantization":"int4","kvCacheDtype":"fp8"}"#;
+
+    #[test]
+    fn every_field_reaches_the_request_and_is_written_back() {
+        let document: PlanDocument = JSON.parse().unwrap();
+        let request = Request {
+            shards: Some(4),
+            memory_fraction: Some(0.8),
+            max_context_tokens: Some(4096),
+            min_concurrent_sequences: Some(3),
+            max_batch_tokens: Some(512),
+            max_batch_sequences: Some(16),
+            quantization: Some(Quantization::Int4),
+            kv_cache_dtype: KvCacheDtype::Fp8,
+        };
+        assert_eq!((document.request(), document.to_string().as_str()), (request, JSON));
+    }
+
+    #[test]
+    fn what_is_wrong_is_named() {
+        for (from, to, cause) in [
+            (r#""version":2"#, r#""version":999,"nodes":2"#, "plan version 999 is unknown"),
+            (r#""version":2"#, r#""version":0"#, "plan version 0 is unknown"),
+            (r#""version":2,"#, "", "missing field `version`"),
+            (r#""shards":4"#, r#""shards":4,"nodes":2"#, "unknown field `nodes`"),
+            (r#""shards":4,"#, "", "missing field `shards`"),
+            ("int4", "int3", "unknown format `int3`"),
+            ("}", "", "EOF"),
+        ] {
+            let error = JSON.replace(from, to).parse::<PlanDocument>().unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}
