@@ -2,9 +2,11 @@
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 TOOLS := $(shell scripts/install-tools path)
 SIMULATED := LD_LIBRARY_PATH=$(TARGET)/gpusim GPUSIM_DEVICES=1xA10G
+CARGO_TEST := cargo test --locked --workspace
 SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*(ba)?sh$$' .ci bench images scripts tests tools)
 
-.PHONY: demo test test-full test-gpu lint generate bench bench-operator gpu-bundle gpusim programs release root
+.PHONY: demo test test-quick test-simulator test-network test-cluster test-full test-gpu
+.PHONY: lint generate bench bench-operator gpu-bundle gpusim programs release root
 .NOTPARALLEL:
 
 # A local cluster and the chart: a rejection, and then an answer from a running pod.
@@ -12,9 +14,22 @@ demo: root release
 	scripts/install-tools cluster
 	scripts/demo $(TARGET)/release
 
-test: root programs gpusim
+# Plain `cargo test`, and then the suites that it leaves out, which are marked `test = false` in their manifests.
+test: root test-quick test-simulator test-network test-cluster
+
+test-quick:
+	scripts/install-tools build
+	$(CARGO_TEST) $(TEST_FLAGS)
+
+test-simulator: programs gpusim
+	$(SIMULATED) $(CARGO_TEST) --test simulator --test nvrtc --test gpu --test bundle $(TEST_FLAGS)
+
+test-network: programs gpusim
+	$(CARGO_TEST) --test network $(TEST_FLAGS)
+
+test-cluster: root programs gpusim
 	scripts/install-tools cluster
-	$(SIMULATED) cargo test --locked --workspace $(TEST_FLAGS)
+	$(SIMULATED) $(CARGO_TEST) --test cluster $(TEST_FLAGS)
 
 # Also the slow tests, and a build of both images.
 test-full: TEST_FLAGS = -- --include-ignored
@@ -25,12 +40,13 @@ test-full: test
 # Needs a real GPU, and cuBLAS on the library path.
 test-gpu:
 	scripts/install-tools build nvrtc
-	LD_LIBRARY_PATH=$(TOOLS)/nvrtc/lib:$$LD_LIBRARY_PATH cargo test --locked -p shardwright-kernels
+	LD_LIBRARY_PATH=$(TOOLS)/nvrtc/lib:$$LD_LIBRARY_PATH cargo test --locked -p shardwright-kernels --lib --test '*'
 
 lint:
 	scripts/install-tools build lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --test '*' -- -D warnings
 	shellcheck $(SHELL_SCRIPTS)
 	$(TOOLS)/python/bin/ruff check --no-cache --line-length 120 bench tests tools
 	$(TOOLS)/python/bin/mypy --strict --ignore-missing-imports --cache-dir $(TARGET)/mypy bench tests tools

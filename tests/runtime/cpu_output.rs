@@ -4,23 +4,12 @@ use serde_json::{Value, json};
 use shardwright_tests::checkpoint::{Dtype, TinyModel};
 use shardwright_tests::reference::{Agreement, cases};
 use shardwright_tests::server::{eventually, serve};
-use shardwright_tests::smollm2;
 
 use crate::TOLERANCE;
 
 fn agreement(model: &TinyModel, flags: &str, reference: &str) -> Agreement {
     let folder = model.in_folder();
     Agreement::batched(&serve(folder.path(), flags).ready(), &cases(reference))
-}
-
-#[test]
-fn smollm2_matches_the_reference_at_one_two_and_three_shards_alone_and_in_a_batch() {
-    let cases = cases("smollm2-135m-instruct");
-    for shards in 1..=3 {
-        let server = serve(smollm2(), &format!("--device cpu --shards {shards}")).ready();
-        Agreement::alone(&server, &cases).assert_within(TOLERANCE, 100);
-        Agreement::batched(&server, &cases).assert_within(TOLERANCE, 100);
-    }
 }
 
 /// Past 8 shards, the KV heads are replicated.

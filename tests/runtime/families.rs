@@ -1,42 +1,19 @@
-//! Every family gives what transformers gives, on the CPU and on simulated GPUs.
+//! Every family gives on the CPU what transformers gives.
 
 use serde_json::{Value, json};
 use shardwright_tests::checkpoint::TinyModel;
+use shardwright_tests::checks::families::{MEAN_TOLERANCE, assert_agrees, reference};
 use shardwright_tests::families::{NAMES, TRAINED_POSITIONS, family};
-use shardwright_tests::reference::{Agreement, Case, cases, saved_config};
+use shardwright_tests::reference::{Agreement, cases, saved_config};
 use shardwright_tests::server::serve;
 
 use crate::assert_mentions;
 
-/// The largest mean error allowed in the log-probabilities.
-const MEAN_TOLERANCE: f32 = 0.03;
 /// What is left is rounding, so it must shrink with the three more bits of f16.
 const F16_TOLERANCE: f32 = 0.005;
-/// Steps that take both kernels of the experts, and decode graphs with padding.
-const ON_GPUS: &str = "--device cuda --max-batch-tokens 64 --max-batch-sequences 8";
-
-/// LongRoPE goes by the context served, and transformers by the sequence, so they agree on those that are long enough.
-fn reference(name: &str) -> Vec<Case> {
-    let mut cases = cases(&format!("families/{name}"));
-    cases.retain(|case| name != "phi3" || case.prompt_ids.len() > TRAINED_POSITIONS);
-    cases
-}
 
 fn on_the_cpu(name: &str, model: &TinyModel, flags: &str) -> Agreement {
     Agreement::batched(&serve(model.in_folder().path(), flags).ready(), &reference(name))
-}
-
-#[track_caller]
-fn assert_agrees(what: &str, agreement: Agreement, tolerance: f32) {
-    println!("{what}: mean error {:.4}, {agreement:?}", agreement.mean_error());
-    let agrees = agreement.wrong_tokens == 0 && agreement.mean_error() < tolerance;
-    assert!(agrees && agreement.compared >= 48, "{what}: {agreement:?}");
-}
-
-fn assert_agrees_on_gpus(name: &str, shards: u32) {
-    let folder = family(name).in_folder();
-    let server = serve(folder.path(), &format!("{ON_GPUS} --shards {shards}")).on("3xA10G").ready();
-    assert_agrees(&format!("{name} on {shards} GPUs"), Agreement::batched(&server, &reference(name)), MEAN_TOLERANCE);
 }
 
 /// Phi has 3 KV heads and the others 8, so each is split evenly and unevenly.
@@ -57,23 +34,6 @@ fn every_family_matches_with_its_config_as_transformers_5_saves_it() {
     for name in NAMES {
         let model = TinyModel { config: saved_config(name), ..family(name) };
         assert_agrees(name, on_the_cpu(name, &model, ""), MEAN_TOLERANCE);
-    }
-}
-
-/// Between them, these use every op and every option of one.
-#[test]
-fn the_most_unlike_families_match_on_gpus() {
-    for (name, shards) in [("qwen2", 1), ("phi3", 2), ("gemma3", 2), ("mixtral", 3), ("qwen3-moe", 1)] {
-        assert_agrees_on_gpus(name, shards);
-    }
-}
-
-#[test]
-#[ignore = "slow: `make test-full` runs it"]
-fn every_family_matches_on_gpus_at_even_and_uneven_splits() {
-    for name in NAMES {
-        assert_agrees_on_gpus(name, 2);
-        assert_agrees_on_gpus(name, 3);
     }
 }
 

@@ -145,20 +145,3 @@ fn a_server_with_a_plan_document_reports_a_shortfall_as_data() {
         assert!(!report["message"].as_str().unwrap().contains("shortfall="), "{report}");
     }
 }
-
-/// Operators of other versions read this code, so it is spelt out here.
-#[test]
-fn a_server_with_too_little_memory_says_why_in_a_code() {
-    let folder = TinyModel::default().with("max_position_embeddings", 4096).in_folder();
-    let shortfall = |fault| {
-        let flags = "--device cuda --max-batch-tokens 16 --min-concurrent-sequences 4500 --max-context 4096";
-        let cause = serve(folder.path(), flags).on("1xA10G").env("GPUSIM_FAULT", fault).refusal();
-        serde_json::from_str::<Value>(cause.rsplit_once("shortfall=").unwrap().1).unwrap()
-    };
-    assert_eq!(shortfall("occupied:0:8000"), json!({"cause": "otherProcess", "heldBytes": 8000u64 << 20}));
-    let (smaller, larger) = (shortfall("smaller:0:4000"), shortfall("overhead:0:3000"));
-    assert_eq!([&smaller["cause"], &larger["cause"]], ["gpuSize", "overhead"]);
-    let mib = |bytes: &Value| bytes.as_u64().unwrap() >> 20;
-    assert_eq!(mib(&larger["gpuBytes"]) - mib(&smaller["gpuBytes"]), 4000);
-    assert!((2000..=3000).contains(&mib(&larger["extraBytes"])), "{larger}");
-}

@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 use shardwright_tests::checkpoint::TinyModel;
-use shardwright_tests::reference::{Agreement, cases};
+use shardwright_tests::checks::prompts::assert_cached_prompts_match;
 use shardwright_tests::server::{Server, serve};
 
-use crate::{TEXT, TOLERANCE, with};
+use crate::{TEXT, with};
 
 fn cached_tokens(server: &Server, prompt: &[u32], more: Value) -> u64 {
     let reply = server.reply(TEXT, with(json!({"prompt": prompt, "max_tokens": 1}), more));
@@ -45,14 +45,6 @@ fn a_reply_is_cached_for_the_next_turn() {
 }
 
 #[test]
-fn output_from_the_cache_matches_the_reference_on_the_cpu_and_on_gpus() {
-    let folder = TinyModel::default().in_folder();
-    for device in ["cpu", "cuda"] {
-        let server =
-            serve(folder.path(), &format!("--device {device} --shards 2 --max-batch-tokens 48")).on("2xA10G").ready();
-        for _ in 0..2 {
-            Agreement::batched(&server, &cases("tiny")).assert_within(TOLERANCE, 50);
-        }
-        assert!(server.metric("prefix_cache_hit_tokens_total") > 200.0);
-    }
+fn output_from_the_prefix_cache_matches_the_reference() {
+    assert_cached_prompts_match("cpu");
 }

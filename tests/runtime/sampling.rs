@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 use shardwright_tests::checkpoint::TinyModel;
-use shardwright_tests::reference::cases;
+use shardwright_tests::checks::prompts::assert_prompt_logprobs_match;
 use shardwright_tests::server::{Server, serve};
 
-use crate::{CHAT, TEXT, TOLERANCE, with};
+use crate::{CHAT, TEXT, with};
 
 fn on_three_shards() -> Server {
     let mut model = TinyModel::default();
@@ -104,22 +104,8 @@ fn a_bias_forces_or_bans_a_token_and_ends_can_be_added_or_put_off() {
 }
 
 #[test]
-fn a_prompt_s_log_probabilities_match_the_reference_on_the_cpu_and_on_gpus() {
-    let (folder, cases) = (TinyModel::default().in_folder(), cases("tiny"));
-    let prompts: Vec<_> = cases.iter().map(|case| [&case.prompt_ids[..], &case.ids].concat()).collect();
-    for device in ["cpu", "cuda"] {
-        let flags = format!("--device {device} --shards 2 --max-batch-tokens 48 --max-batch-sequences 13");
-        let server = serve(folder.path(), &flags).on("2xA10G").ready();
-        let reply = server.reply(TEXT, json!({"prompt": prompts, "echo": true, "logprobs": 1, "max_tokens": 0}));
-        for (case, choice) in cases.iter().zip(reply["choices"].as_array().unwrap()) {
-            let scores: Vec<f64> =
-                numbers(&choice["logprobs"]["token_logprobs"]).skip(case.prompt_ids.len() - 1).collect();
-            assert_eq!(scores.len(), case.ids.len());
-            let errors = scores.iter().zip(&case.logprobs).map(|(got, expected)| (*got as f32 - expected).abs());
-            assert!(errors.fold(0.0, f32::max) < TOLERANCE, "{scores:?}");
-        }
-        assert_eq!(reply["usage"]["completion_tokens"], 0);
-    }
+fn a_prompt_s_log_probabilities_match_the_reference() {
+    assert_prompt_logprobs_match("cpu");
 }
 
 #[test]

@@ -1,17 +1,36 @@
 //! Fixtures for the suites that drive the built binaries.
 
-pub mod checkpoint;
-pub mod families;
-pub mod quantized;
+pub mod checks;
 pub mod reference;
 pub mod server;
-mod tokenizer;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
+pub use shardwright_tiny_models::{checkpoint, families, quantized};
+
+pub const TEXT: &str = "/v1/completions";
+pub const CHAT: &str = "/v1/chat/completions";
+
+/// The largest error allowed in a log-probability. Beside the float32 reference, the KV cache is
+/// rounded to 16 bits, and on a GPU so are the inputs of the matrix products.
+pub const TOLERANCE: f32 = 0.1;
+
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+#[track_caller]
+pub fn assert_mentions(text: &str, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(text.contains(phrase), "no {phrase:?} in: {text}");
+    }
+}
+
+/// A request with more parameters.
+pub fn with(mut request: serde_json::Value, more: serde_json::Value) -> serde_json::Value {
+    request.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    request
+}
 
 /// Real weights, downloaded into the usual cache on first use.
 pub fn smollm2() -> &'static Path {

@@ -34,7 +34,7 @@ pub fn serve(model: impl AsRef<OsStr>, flags: &str) -> Launch {
     let (mut command, scratch) = (Command::new(binary("shardwright")), TempDir::new().unwrap());
     command.arg("serve").arg(model).args(["--port", "0"]).args(flags.split_whitespace());
     command.arg("--termination-log").arg(scratch.path().join("termination"));
-    command.env("HF_HOME", scratch.path()).env("XDG_CACHE_HOME", gpusim().with_file_name("tmp"));
+    command.env("HF_HOME", scratch.path()).env("XDG_CACHE_HOME", binary("shardwright").with_file_name("../tmp"));
     for inherited in [
         "HF_TOKEN",
         "HF_HUB_CACHE",
@@ -50,7 +50,8 @@ pub fn serve(model: impl AsRef<OsStr>, flags: &str) -> Launch {
     ] {
         command.env_remove(inherited);
     }
-    command.env("LD_LIBRARY_PATH", gpusim());
+    // A contributor's real GPU must not be picked by `--device auto`.
+    command.env_remove("LD_LIBRARY_PATH").env("CUDA_VISIBLE_DEVICES", "");
     Launch { command, scratch }
 }
 
@@ -60,11 +61,17 @@ impl Launch {
         self
     }
 
+    /// With the simulated driver, which has no GPU until [`Self::on`] gives it some.
+    pub fn with_driver(mut self) -> Self {
+        self.command.env_remove("CUDA_VISIBLE_DEVICES");
+        self.env("LD_LIBRARY_PATH", gpusim())
+    }
+
     /// On simulated GPUs, such as `2xA10G`.
     pub fn on(self, gpus: &str) -> Self {
         let report = self.scratch.path().join("gpus.json");
         let xids = self.scratch.path().join("xids");
-        self.env("GPUSIM_DEVICES", gpus).env("GPUSIM_REPORT", report).env("GPUSIM_XIDS", xids)
+        self.with_driver().env("GPUSIM_DEVICES", gpus).env("GPUSIM_REPORT", report).env("GPUSIM_XIDS", xids)
     }
 
     pub fn with_key(self, key: &str) -> Self {
@@ -192,6 +199,12 @@ impl Server {
             data.map(|data| (data != "[DONE]").then(|| serde_json::from_str(&data).unwrap()))
                 .expect("the stream was cut")
         })
+    }
+
+    /// The text of each chunk of a streamed text completion.
+    pub fn streamed_texts(&self, request: Value) -> Vec<String> {
+        let chunks = self.stream("/v1/completions", request);
+        chunks.map(|chunk| chunk["choices"][0]["text"].as_str().unwrap().to_owned()).collect()
     }
 
     pub fn metrics(&self) -> String {

@@ -1,9 +1,7 @@
 //! The KV cache past 2³¹ and 2³² elements, where a 32-bit offset would wrap.
 
 use shardwright_kernels::Element::{F32, Half, U32};
-use shardwright_kernels::cpu::Cpu;
-use shardwright_kernels::cuda::{Cuda, gpus};
-use shardwright_kernels::{Attend, CopyBlocks, Device, Element, Heads, KvCache, Op, Peers, Queries, Rotate, Tensor};
+use shardwright_kernels::{Attend, CopyBlocks, Device, Element, Heads, KvCache, Op, Queries, Rotate, Tensor};
 use shardwright_ops::{Bytes, Dtype, Region};
 
 const CACHE_START: u64 = 1 << 20;
@@ -16,7 +14,7 @@ fn put(device: &mut dyn Device, slot: u64, rows: usize, values: &[f32], element:
 }
 
 /// Each sequence stores one value in its block, and attention over one token must give that value back.
-fn far_blocks_keep_their_own_values(device: &mut dyn Device, head_dim: usize) {
+pub fn far_blocks_keep_their_own_values(device: &mut dyn Device, head_dim: usize) {
     let block = KvCache::block_elements(1, head_dim);
     let [past_31, past_32] = [1usize << 31, 1 << 32].map(|elements| (elements.div_ceil(block) + 1) as f32);
     let (count, half) = (past_32 as usize + 2, Half(Dtype::Bf16));
@@ -52,18 +50,5 @@ fn far_blocks_keep_their_own_values(device: &mut dyn Device, head_dim: usize) {
         let op = Attend { qkv, cache, scale: 0.01, window: None, split, output_scale: 1.0, output };
         device.run(Op::Attend(op)).unwrap();
         assert_eq!(device.read_floats(output).unwrap(), rows_of(head_dim));
-    }
-}
-
-#[test]
-fn on_the_cpu() {
-    far_blocks_keep_their_own_values(&mut Cpu::new(Dtype::Bf16, 1, Peers::group(1).remove(0)).unwrap(), 128);
-}
-
-#[test]
-fn on_the_gpu_by_the_flash_kernels_and_by_the_plain_one() {
-    let mut cuda = Cuda::new(&gpus().unwrap()[0], Dtype::Bf16, 128, Peers::group(1).remove(0)).unwrap();
-    for head_dim in [128, 24] {
-        far_blocks_keep_their_own_values(&mut cuda, head_dim);
     }
 }

@@ -1,9 +1,8 @@
 //! Writes the small checkpoints into the given folder, for the scripts in `tests/reference`.
 
-use shardwright_tests::checkpoint::TinyModel;
-use shardwright_tests::families::{NAMES, family};
-
-use shardwright_tests::quantized::{self, quantized};
+use shardwright_tiny_models::checkpoint::TinyModel;
+use shardwright_tiny_models::families::{NAMES, family};
+use shardwright_tiny_models::quantized::{self, quantized};
 
 fn main() {
     let folder = std::path::PathBuf::from(std::env::args_os().nth(1).expect("usage: tiny-models FOLDER"));

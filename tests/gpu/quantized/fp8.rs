@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 use shardwright_tests::checkpoint::TinyModel;
+use shardwright_tests::checks::quantized::TOLERANCE;
 use shardwright_tests::gpusim;
 use shardwright_tests::quantized::quantized;
 use shardwright_tests::reference::{Agreement, cases};
 use shardwright_tests::server::{Launch, Server, serve};
 
-use super::TOLERANCE;
 use crate::assert_mentions;
 
 const SETTING: &str = "SHARDWRIGHT_FP8_PRODUCTS";

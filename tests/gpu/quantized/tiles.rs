@@ -1,10 +1,11 @@
 //! The tiling of our own product kernels.
 
+use shardwright_tests::checks::quantized::TOLERANCE;
 use shardwright_tests::quantized::quantized;
 use shardwright_tests::reference::{Agreement, cases};
 use shardwright_tests::server::serve;
 
-use super::{ON_GPUS, TOLERANCE};
+use super::ON_GPUS;
 use crate::assert_mentions;
 
 const SETTING: &str = "SHARDWRIGHT_TILE_SIZES";

@@ -145,7 +145,7 @@ fn memory_that_others_hold_only_shrinks_a_cache_that_is_still_large_enough() {
 #[test]
 fn a_server_that_asked_for_gpus_never_serves_from_the_cpu() {
     let folder = TinyModel::default().in_folder();
-    assert_mentions(&serve(folder.path(), "--device cuda").refusal(), &["sees no GPU"]);
+    assert_mentions(&serve(folder.path(), "--device cuda").with_driver().refusal(), &["sees no GPU"]);
     assert_mentions(&serve(folder.path(), "--shards 4").on("2xA10G").refusal(), &["Needs 4 GPUs", "has 2"]);
     assert_mentions(&serve(folder.path(), "").on("1xT4").refusal(), &["T4", "sm_75"]);
 }

@@ -2,36 +2,15 @@
 
 use serde_json::{Value, json};
 use shardwright_tests::checkpoint::{Dtype, TinyModel};
+use shardwright_tests::checks::prompts::{assert_cached_prompts_match, assert_prompt_logprobs_match};
+use shardwright_tests::gpusim;
 use shardwright_tests::reference::{Agreement, cases};
 use shardwright_tests::server::{eventually, serve};
-use shardwright_tests::{gpusim, smollm2};
 use tempfile::TempDir;
 
 use crate::{TEXT, TOLERANCE, assert_mentions, with};
 
 const SMALL_STEPS: &str = "--device cuda --max-batch-tokens 48 --max-batch-sequences 8";
-
-#[test]
-fn smollm2_matches_the_reference_on_two_gpus() {
-    let server =
-        serve(smollm2(), "--device cuda --shards 2 --max-context 64 --max-batch-tokens 16").on("2xA10G").ready();
-    let short = cases("smollm2-135m-instruct").into_iter().filter(|case| case.prompt_ids.len() < 50);
-    Agreement::batched(&server, &short.map(|case| case.first(12)).collect::<Vec<_>>()).assert_within(TOLERANCE, 50);
-    assert_eq!(server.get("/info").1["collective"], "nccl");
-}
-
-#[test]
-#[ignore = "slow: `make test-full` runs it"]
-fn smollm2_matches_the_whole_reference_on_two_gpus() {
-    let flags = "--device cuda --shards 2 --max-context 1024 --max-batch-tokens 64 --max-batch-sequences 8";
-    let server = serve(smollm2(), flags).on("2xH100").ready();
-    let cases = cases("smollm2-135m-instruct");
-    Agreement::batched(&server, &cases).assert_within(TOLERANCE, 100);
-    // The longest prompt again, as a short turn on a cached prefix.
-    let longest = cases.into_iter().max_by_key(|case| case.prompt_ids.len()).unwrap();
-    Agreement::alone(&server, &[longest]).assert_within(TOLERANCE, 1);
-    assert!(server.metric("prefix_cache_hit_tokens_total") >= 752.0);
-}
 
 #[test]
 fn a_small_model_gives_the_same_on_one_four_and_eight_gpus_with_either_matrix_kernel() {
@@ -191,7 +170,7 @@ fn auto_takes_a_gpu_if_there_is_one_and_says_when_there_is_none() {
     let checks: Vec<_> = info["warmup"].as_array().unwrap().iter().map(|passed| passed["check"].clone()).collect();
     assert_eq!(checks, ["kernels", "all-reduce", "largest step", "outputs", "memory"]);
 
-    assert_mentions(&serve(folder.path(), "").ready().log(), &["using the CPU, as there is no GPU"]);
+    assert_mentions(&serve(folder.path(), "").with_driver().ready().log(), &["using the CPU, as there is no GPU"]);
 }
 
 #[test]
@@ -203,4 +182,14 @@ fn the_warmup_times_both_matrix_kernels_and_keeps_the_faster() {
         let own_is_faster = choice["ownSeconds"].as_f64() < choice["cublasSeconds"].as_f64();
         assert_eq!(choice["chosen"], if own_is_faster { "own" } else { "cublas" });
     }
+}
+
+#[test]
+fn output_from_the_prefix_cache_matches_the_reference() {
+    assert_cached_prompts_match("cuda");
+}
+
+#[test]
+fn a_prompt_s_log_probabilities_match_the_reference() {
+    assert_prompt_logprobs_match("cuda");
 }

@@ -10,7 +10,7 @@ fn run(module: &str, flags: &str) {
         serve(smollm2(), &format!("--served-model-name org/smol --max-context 1024 {flags}")).with_key("key").ready();
     let output = Command::new(python_with_clients())
         .args(["-B", "-m", "unittest", module])
-        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/clients"))
+        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/clients"))
         .envs([("SERVER_URL", server.address.as_str()), ("SERVER_KEY", "key"), ("NO_PROXY", "*")])
         .output()
         .unwrap();

@@ -1,0 +1,13 @@
+//! The `shardwright` binary on simulated GPUs. Run `make test-simulator`.
+
+mod beams;
+mod collectives;
+mod efficiency;
+mod families;
+mod faults;
+mod memory;
+mod output;
+mod overload;
+mod quantized;
+
+use shardwright_tests::{TEXT, TOLERANCE, assert_mentions, with};
