@@ -3,11 +3,16 @@
 #![allow(unsafe_code)]
 
 pub mod check;
-mod collective;
+mod communicator;
 pub mod cpu;
 pub mod cuda;
 mod packed;
+mod shared_memory;
+mod signal;
+mod task_queue;
 
-pub use collective::Peers;
-pub use packed::{Grid, Packer};
+pub use communicator::Communicator;
+pub use packed::{Packer, ScaleAndZero};
 pub use shardwright_ops::*;
+pub use shared_memory::{SharedMemoryCommunicator, single_rank};
+pub use task_queue::TaskQueue;

@@ -15,9 +15,9 @@ const INT4_STEPS: [f32; 6] = [14.5, 15.0, 15.5, 16.0, 16.5, 17.0];
 
 /// What a group's codes mean: `(code - zero) × scale`. The zero point takes the place of the scale's last 8 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Grid(pub(crate) u32);
+pub struct ScaleAndZero(pub(crate) u32);
 
-impl Grid {
+impl ScaleAndZero {
     pub(crate) const ZERO_BITS: u32 = 0xff;
     /// With a larger scale, a weight may not fit an f16.
     pub const LARGEST_SCALE: f32 = 128.0;
@@ -94,7 +94,7 @@ impl Packer {
     }
 
     /// Adds a row that is already quantised: a byte for each weight, and a grid for each group.
-    pub fn push(&mut self, codes: &[u8], grids: &[Grid]) {
+    pub fn push(&mut self, codes: &[u8], grids: &[ScaleAndZero]) {
         let (group_words, lane) = (self.packing.group_words() as usize, self.rows % PANEL);
         if lane == 0 {
             self.lines.resize(self.lines.len() + grids.len() * group_words, [0; PANEL]);
@@ -116,7 +116,7 @@ impl Packer {
     pub fn quantize(&mut self, values: &[f32]) {
         let (Packing { code, group }, mut codes) = (self.packing, vec![0; values.len()]);
         let groups = values.chunks_exact(group as usize).zip(codes.chunks_exact_mut(group as usize));
-        let grids: Vec<_> = groups.map(|(values, codes)| Grid::fit(code, values, codes)).collect();
+        let grids: Vec<_> = groups.map(|(values, codes)| ScaleAndZero::fit(code, values, codes)).collect();
         self.push(&codes, &grids);
     }
 
@@ -140,7 +140,7 @@ pub(crate) fn unpack_row(packing: Packing, lines: &[[u32; PANEL]], row: usize, v
             let columns = if bits == 4 { &NIBBLE_COLUMNS[..] } else { &[0, 1, 2, 3] };
             for (place, column) in columns.iter().enumerate() {
                 let code = (line[lane] >> (place * bits)) & ((1 << bits) - 1);
-                values[*column] = Grid(lines[0][lane]).value(packing.code, code as u8);
+                values[*column] = ScaleAndZero(lines[0][lane]).value(packing.code, code as u8);
             }
         }
     }

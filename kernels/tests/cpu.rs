@@ -4,12 +4,11 @@ mod common;
 
 use common::large_offsets::far_blocks_keep_their_own_values;
 use common::{
-    alone, assert_every_rank_gets_the_sum, assert_malformed_ops_are_refused, cpu, equals_the_reference, floats,
-    quantized,
+    assert_every_rank_gets_the_sum, assert_malformed_ops_are_refused, cpu, equals_the_reference, floats, quantized,
 };
 use shardwright_kernels::check::{Heads, against_cpu};
 use shardwright_kernels::cpu::Cpu;
-use shardwright_kernels::{Error, Peers};
+use shardwright_kernels::{Error, SharedMemoryCommunicator, single_rank};
 use shardwright_ops::{Bytes, Dtype, Region};
 
 #[test]
@@ -31,7 +30,7 @@ fn every_instruction_set_equals_the_reference_in_every_format() {
 
 #[test]
 fn a_rank_does_not_wait_for_a_peer_that_has_stopped() {
-    let mut device = cpu(Dtype::Bf16, 16, Peers::group(2).remove(0));
+    let mut device = cpu(Dtype::Bf16, 16, Box::new(SharedMemoryCommunicator::group(2).remove(0)));
     device.allocate(Bytes::mib(1)).unwrap();
     let outcome = device.all_reduce(floats(0, 1, 8), Region { offset: 256, bytes: 256 });
     assert!(matches!(outcome, Err(Error::PeerStopped)));
@@ -49,5 +48,5 @@ fn a_malformed_op_is_refused_before_it_runs() {
 
 #[test]
 fn the_kv_cache_holds_past_32_bit_offsets() {
-    far_blocks_keep_their_own_values(&mut Cpu::new(Dtype::Bf16, 1, alone()).unwrap(), 128);
+    far_blocks_keep_their_own_values(&mut Cpu::new(Dtype::Bf16, 1, single_rank()).unwrap(), 128);
 }

@@ -1,4 +1,4 @@
-use crate::{Bytes, Dtype, Element, Heads, Op, Precision, Region, Result, Tensor};
+use crate::{Bytes, Dtype, Element, Error, Heads, Op, Precision, Region, Result, Tensor};
 
 /// Where one rank computes. It stays on the thread that made it.
 ///
@@ -12,9 +12,9 @@ pub trait Device {
     }
 
     /// The format in which matrix products take their input.
-    fn operand(&self) -> Element;
+    fn activation_dtype(&self) -> Element;
 
-    /// The most tokens of a sequence that one block of [`Attend`] takes, if the device works from a [`SplitKv`].
+    /// The most tokens of a sequence that one block of [`PagedAttention`] takes, if the device works from a [`SplitKv`].
     fn attention_tile(&self, _heads: Heads) -> Option<usize> {
         None
     }
@@ -30,12 +30,20 @@ pub trait Device {
 
     /// Sums `values`, which are f32 or operands, over all ranks, with the same bits on each.
     ///
-    /// The result is one or more parts of the shape of `values`, stacked, which [`Norm`] adds up as it
+    /// The result is one or more parts of the shape of `values`, stacked, which [`FusedAddRmsNorm`] adds up as it
     /// reads them. `exchange` is scratch space, at least one element per rank larger than `values`.
     fn all_reduce(&mut self, values: Tensor, exchange: Region) -> Result<Tensor>;
 
+    /// Where [`all_reduce`](Self::all_reduce) leaves its result for these arguments. It does no work.
+    fn all_reduce_output(&self, values: Tensor, exchange: Region) -> Tensor;
+
     /// `rows` has one for each rank. Fills in those of the other ranks.
     fn all_gather(&mut self, rows: Tensor) -> Result<()>;
+
+    /// The GPU address of `tensor`, for a library such as NCCL. It is valid until the next [`allocate`](Self::allocate).
+    fn data_ptr(&self, tensor: Tensor) -> Result<u64> {
+        Err(Error::InvalidOp(format!("{tensor:?} is not on a GPU")))
+    }
 }
 
 impl dyn Device + '_ {

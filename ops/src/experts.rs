@@ -1,6 +1,6 @@
 //! The ops of a mixture of experts. Their shapes do not depend on what the router chooses, so a graph can hold them.
 //!
-//! Between [`Route`] and [`Combine`] there is a row for each choice, sorted by expert and then by token.
+//! Between [`TopkSoftmax`] and [`MoeSum`] there is a row for each choice, sorted by expert and then by token.
 
 use crate::Element::{F32, U32};
 use crate::{Device, Tensor};
@@ -12,19 +12,19 @@ pub const EXPERT_RUN: u64 = 8;
 /// The lists in which a device sorts the choices of a router, each with a word for every choice.
 pub const ROUTING_LISTS: u64 = 6;
 
-/// What [`Route`] leaves on the device for the other ops.
+/// What [`TopkSoftmax`] leaves on the device for the other ops.
 #[derive(Clone, Copy, Debug)]
 pub struct Routing {
     pub experts: usize,
     /// A row per token: the share of each expert that it chose, best first.
-    pub shares: Tensor,
+    pub topk_weights: Tensor,
     /// [`ROUTING_LISTS`] rows with a word for each choice. What they hold is the device's own affair.
     pub lists: Tensor,
 }
 
 /// Chooses the experts with each token's highest scores; of equals, the first. A share is the softmax of a score.
 #[derive(Clone, Copy, Debug)]
-pub struct Route {
+pub struct TopkSoftmax {
     pub scores: Tensor,
     /// The softmax is over the chosen experts, and not over all.
     pub renormalises: bool,
@@ -46,7 +46,7 @@ pub struct ExpertMatMul {
 
 /// Adds up the rows of each token's choices, by their shares.
 #[derive(Clone, Copy, Debug)]
-pub struct Combine {
+pub struct MoeSum {
     pub rows: Tensor,
     pub routing: Routing,
     /// f32, or operands.
@@ -56,19 +56,19 @@ pub struct Combine {
 impl Routing {
     /// Those of all tokens together.
     pub fn choices(&self) -> usize {
-        self.shares.count()
+        self.topk_weights.count()
     }
 
     fn suits(&self, tokens: usize) -> bool {
-        (self.shares.columns..=MAX_EXPERTS as usize).contains(&self.experts)
-            && self.shares.is(tokens, self.shares.columns, F32)
+        (self.topk_weights.columns..=MAX_EXPERTS as usize).contains(&self.experts)
+            && self.topk_weights.is(tokens, self.topk_weights.columns, F32)
             && self.lists.is(ROUTING_LISTS as usize, self.choices(), U32)
     }
 }
 
-impl Route {
+impl TopkSoftmax {
     pub fn tensors(&self) -> Vec<Tensor> {
-        vec![self.scores, self.routing.shares, self.routing.lists]
+        vec![self.scores, self.routing.topk_weights, self.routing.lists]
     }
 
     pub fn shapes_agree(&self) -> bool {
@@ -79,15 +79,19 @@ impl Route {
 impl ExpertMatMul {
     pub fn tensors(&self) -> Vec<Tensor> {
         let Self { input, gather_into, weights, routing, output } = *self;
-        [input, weights, routing.shares, routing.lists, output].into_iter().chain(gather_into).collect()
+        [input, weights, routing.topk_weights, routing.lists, output].into_iter().chain(gather_into).collect()
     }
 
     pub fn shapes_agree(&self, device: &dyn Device) -> bool {
         let Self { input, gather_into, weights, routing, output } = *self;
-        let (tokens, depth) = (routing.shares.rows, weights.columns);
+        let (tokens, depth) = (routing.topk_weights.rows, weights.columns);
         routing.suits(tokens)
             && depth.is_multiple_of(EXPERT_RUN as usize)
-            && input.is(if gather_into.is_some() { tokens } else { routing.choices() }, depth, device.operand())
+            && input.is(
+                if gather_into.is_some() { tokens } else { routing.choices() },
+                depth,
+                device.activation_dtype(),
+            )
             && input.is_aligned()
             && weights.is_weights(routing.experts * output.columns, depth, device.precision())
             && weights.can_split_at(output.columns)
@@ -97,15 +101,15 @@ impl ExpertMatMul {
     }
 }
 
-impl Combine {
+impl MoeSum {
     pub fn tensors(&self) -> Vec<Tensor> {
-        vec![self.rows, self.routing.shares, self.routing.lists, self.output]
+        vec![self.rows, self.routing.topk_weights, self.routing.lists, self.output]
     }
 
     pub fn shapes_agree(&self, device: &dyn Device) -> bool {
         let Self { rows, routing, output } = *self;
         routing.suits(output.rows)
             && rows.is(routing.choices(), output.columns, F32)
-            && output.is_f32_or(device.operand())
+            && output.is_f32_or(device.activation_dtype())
     }
 }

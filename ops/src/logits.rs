@@ -6,20 +6,21 @@
 
 use crate::Region;
 use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
 
 use crate::{Element, Result, Tensor};
 
 /// The size of one sampling request, and of one result.
 pub const SAMPLE_RECORD_BYTES: u64 = 32;
 
-/// Marks a token that the host does not know yet. The other bits are the row of [`Draws`] that has it.
-pub const DRAWN: u32 = 1 << 31;
+/// Marks a token that the host does not know yet. The other bits are the row of [`GatheredSamples`] that has it.
+pub const FUTURE_TOKEN: u32 = 1 << 31;
 
 /// What a masked token's logit becomes. It is finite, so that a rank with all its tokens masked is not in error.
 pub const MASKED_LOGIT: f32 = -1e30;
 
 /// A penalty and a bias for one token of one row. `logits.cu` has the same layout.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub struct LogitEdit {
     pub row: u32,
@@ -31,7 +32,7 @@ pub struct LogitEdit {
 }
 
 /// One of the likeliest tokens. `logits.cu` has the same layout.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Candidate {
     pub logit: f32,
@@ -39,7 +40,7 @@ pub struct Candidate {
 }
 
 /// How to draw from one row of logits. `draws.cuh` has the same layout.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub struct SampleRequest {
     pub key: u64,
@@ -49,7 +50,7 @@ pub struct SampleRequest {
     pub floor: f32,
     /// A token whose logit is wanted whatever is drawn, as for the log-probabilities of a prompt.
     pub target: u32,
-    /// [`Nucleus`](crate::Nucleus) applies this, and turns it into the mass that the nucleus must reach.
+    /// [`TopP`](crate::TopP) applies this, and turns it into the mass that the nucleus must reach.
     pub top_p: f32,
     /// The token whose logit is the floor, while it is being tested.
     pub candidate: u32,
@@ -65,14 +66,14 @@ impl SampleRequest {
         Self { key, temperature, floor, target: u32::MAX, top_p: 1.0, candidate: 0, stage: Self::FIRST_DRAW }
     }
 
-    /// Whether [`Nucleus`](crate::Nucleus) is done with its row.
+    /// Whether [`TopP`](crate::TopP) is done with its row.
     pub fn is_settled(&self) -> bool {
         self.stage == Self::SETTLED
     }
 }
 
 /// What was found in one part of one row. `draws.cuh` has the same layout.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub struct SampleResult {
     pub min: f32,
@@ -91,13 +92,13 @@ pub struct SampleResult {
 
 /// Every rank's results for a step, as an all-gather leaves them.
 #[derive(Clone, Copy, Debug)]
-pub struct Draws {
+pub struct GatheredSamples {
     /// A row for each rank, which starts with its [`SampleResult`]s: by row of logits, and then by part.
     pub results: Tensor,
     pub parts: usize,
 }
 
-impl Draws {
+impl GatheredSamples {
     /// Where `rank` puts its results for so many rows of logits.
     pub fn of_rank(self, rank: usize, rows: usize) -> Result<Tensor> {
         let own = self.results.part(rank..rank + 1);

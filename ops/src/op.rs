@@ -7,8 +7,8 @@ use crate::Code;
 
 use crate::Element::{F32, Fp8, Half, U32};
 use crate::{
-    Combine, Device, Draws, Error, ExpertMatMul, LogitEdit, MatMul, Result, Route, SampleRequest, SampleResult,
-    SplitKv, Tensor,
+    Device, Error, ExpertMatMul, GatheredSamples, LogitEdit, MatMul, MoeSum, Result, SampleRequest, SampleResult,
+    SplitKv, Tensor, TopkSoftmax,
 };
 
 /// Tokens in one block of the paged KV cache.
@@ -21,31 +21,31 @@ pub const MAX_HEAD_DIM: usize = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Op {
-    /// Rearranges freshly loaded 16-bit weights in place, into the order that [`Embed`] and [`MatMul`] read.
+    /// Rearranges freshly loaded 16-bit weights in place, into the order that [`Embedding`] and [`MatMul`] read.
     Pack(Tensor),
-    Embed(Embed),
-    /// The same, but a token may be given as [`DRAWN`](crate::DRAWN) plus the row in which it was drawn.
-    EmbedDrawn(Embed, Draws),
-    Norm(Norm),
+    Embedding(Embedding),
+    /// The same, but a token may be given as [`FUTURE_TOKEN`](crate::FUTURE_TOKEN) plus the row in which it was drawn.
+    EmbeddingOfSampled(Embedding, GatheredSamples),
+    FusedAddRmsNorm(FusedAddRmsNorm),
     MatMul(MatMul),
-    Rotate(Rotate),
-    Attend(Attend),
+    RopeAndCache(RopeAndCache),
+    PagedAttention(PagedAttention),
     CopyBlocks(CopyBlocks),
-    Activate(Activate),
-    Route(Route),
+    ActAndMul(ActAndMul),
+    TopkSoftmax(TopkSoftmax),
     ExpertMatMul(ExpertMatMul),
-    Combine(Combine),
+    MoeSum(MoeSum),
     Sum(Sum),
-    Edit(Edit),
-    Mask(Mask),
-    Top(Top),
+    ApplyPenalties(ApplyPenalties),
+    ApplyTokenBitmask(ApplyTokenBitmask),
+    TopLogits(TopLogits),
     Sample(Sample),
-    Nucleus(Nucleus),
+    TopP(TopP),
 }
 
 /// Looks tokens up in this rank's rows of the embedding. Other ranks' tokens get zeros.
 #[derive(Clone, Copy, Debug)]
-pub struct Embed {
+pub struct Embedding {
     pub tokens: Tensor,
     /// 16-bit, or packed as [`Code::Int8`].
     pub table: Tensor,
@@ -57,7 +57,7 @@ pub struct Embed {
 
 /// An RMSNorm, which ends by multiplying with `offset + weight`.
 #[derive(Clone, Copy, Debug)]
-pub struct Rms {
+pub struct RmsNorm {
     pub weight: Tensor,
     pub offset: f32,
     pub epsilon: f32,
@@ -65,19 +65,19 @@ pub struct Rms {
 
 /// Adds `update` to `residual`, and writes its RMSNorm as an operand.
 #[derive(Clone, Copy, Debug)]
-pub struct Norm {
+pub struct FusedAddRmsNorm {
     pub residual: Tensor,
     /// One or more parts of the residual's shape, stacked, as an all-reduce leaves them: f32, or operands.
     pub update: Tensor,
     /// Multiplies the update first.
     pub update_scale: f32,
     /// Normalises the update before it is added.
-    pub update_norm: Option<Rms>,
+    pub update_norm: Option<RmsNorm>,
     /// The residual holds nothing yet, and becomes the update.
     pub starts_residual: bool,
     /// Limits the op to these rows, in ascending order. Their outputs are packed together.
     pub rows: Option<Tensor>,
-    pub norm: Rms,
+    pub norm: RmsNorm,
     pub output: Tensor,
 }
 
@@ -97,13 +97,13 @@ pub struct KvCache {
 
 /// Applies RoPE: to the queries in place, and to the keys as they go into the cache with the values.
 #[derive(Clone, Copy, Debug)]
-pub struct Rotate {
+pub struct RopeAndCache {
     /// A row per token: its query heads, then its key heads, then its value heads.
     pub qkv: Tensor,
     /// Is added to every row first.
     pub bias: Option<Tensor>,
     /// Then each query head is normalised by the first half of these weights, and each key head by the second.
-    pub head_norms: Option<Rms>,
+    pub qk_norm: Option<RmsNorm>,
     /// One for each pair of dimensions that rotates. The rest of a head stays as it is.
     pub frequencies: Tensor,
     /// Multiplies the dimensions that rotate.
@@ -113,7 +113,7 @@ pub struct Rotate {
 
 /// Causal attention of the rotated queries over the cache.
 #[derive(Clone, Copy, Debug)]
-pub struct Attend {
+pub struct PagedAttention {
     pub qkv: Tensor,
     pub cache: KvCache,
     pub scale: f32,
@@ -144,7 +144,7 @@ pub enum Activation {
 
 /// `activation(gate) × up`, where each input row is the gate and then the up projection.
 #[derive(Clone, Copy, Debug)]
-pub struct Activate {
+pub struct ActAndMul {
     pub gate_up: Tensor,
     pub activation: Activation,
     /// Multiplies the output before it is rounded.
@@ -161,7 +161,7 @@ pub struct Sum {
 
 /// Applies [`LogitEdit`]s, at most one for each row and token. Those for other ranks' tokens are skipped.
 #[derive(Clone, Copy, Debug)]
-pub struct Edit {
+pub struct ApplyPenalties {
     pub logits: Tensor,
     pub first_token: u32,
     pub edits: Tensor,
@@ -169,7 +169,7 @@ pub struct Edit {
 
 /// Rules out tokens, as a grammar does.
 #[derive(Clone, Copy, Debug)]
-pub struct Mask {
+pub struct ApplyTokenBitmask {
     pub logits: Tensor,
     /// A bit per logit, lowest first, in whole words for each row.
     pub allowed: Tensor,
@@ -177,7 +177,7 @@ pub struct Mask {
 
 /// Lists each row's likeliest tokens as [`Candidate`](crate::Candidate)s: best first, and then by id.
 #[derive(Clone, Copy, Debug)]
-pub struct Top {
+pub struct TopLogits {
     pub logits: Tensor,
     pub first_token: u32,
     /// Two words for each candidate wanted.
@@ -185,7 +185,7 @@ pub struct Top {
 }
 
 /// Answers a [`SampleRequest`] for each row of this rank's logits, with a result for each of its equal parts.
-/// A row that [`Nucleus`] has settled keeps its results.
+/// A row that [`TopP`] has settled keeps its results.
 #[derive(Clone, Copy, Debug)]
 pub struct Sample {
     pub logits: Tensor,
@@ -200,12 +200,12 @@ pub struct Sample {
 /// candidate, and its floor rises to that logit. The next draw weighs the likelier tokens, and either confirms the
 /// candidate or replaces it. The noise stays the same, so the result is the nucleus's own best, with no sorting.
 #[derive(Clone, Copy, Debug)]
-pub struct Nucleus {
+pub struct TopP {
     pub requests: Tensor,
-    pub draws: Draws,
+    pub draws: GatheredSamples,
 }
 
-impl Nucleus {
+impl TopP {
     /// With so many more draws, the chance that a token from outside the nucleus is left is below one in 10⁸.
     pub fn redraws(top_p: f32, vocab: usize) -> usize {
         // Each draw leaves a uniform share of the mass above it, so those outside the nucleus number as Poisson's
@@ -220,7 +220,7 @@ impl Nucleus {
     }
 }
 
-impl Activate {
+impl ActAndMul {
     /// Every activation is `x × sigmoid(x × (linear + cubic × x²))`. These are the two coefficients.
     pub fn coefficients(&self) -> (f32, f32) {
         match self.activation {
@@ -263,7 +263,7 @@ impl KvCache {
             && self.heads(qkv) > 0
             && self.heads(qkv).is_multiple_of(kv_heads)
             && qkv.is(qkv.rows, (self.heads(qkv) + 2 * kv_heads) * head_dim, F32)
-            && blocks.is(blocks.rows, Self::block_elements(kv_heads, head_dim), device.precision().cached())
+            && blocks.is(blocks.rows, Self::block_elements(kv_heads, head_dim), device.precision().kv_cache_element())
             && (blocks.element != Fp8 || head_dim.is_multiple_of(16))
             && blocks.is_aligned()
             && qkv.is_aligned()
@@ -290,47 +290,47 @@ impl Op {
     fn tensors(&self) -> Vec<Tensor> {
         match *self {
             Self::Pack(weights) => vec![weights],
-            Self::Embed(op) => vec![op.tokens, op.table, op.output],
-            Self::EmbedDrawn(op, draws) => vec![op.tokens, op.table, op.output, draws.results],
-            Self::Norm(op) => {
+            Self::Embedding(op) => vec![op.tokens, op.table, op.output],
+            Self::EmbeddingOfSampled(op, draws) => vec![op.tokens, op.table, op.output, draws.results],
+            Self::FusedAddRmsNorm(op) => {
                 let optional = op.rows.into_iter().chain(op.update_norm.map(|rms| rms.weight));
                 optional.chain([op.residual, op.update, op.norm.weight, op.output]).collect()
             }
             Self::MatMul(op) => op.tensors(),
-            Self::Rotate(op) => {
-                let optional = op.bias.into_iter().chain(op.head_norms.map(|rms| rms.weight));
+            Self::RopeAndCache(op) => {
+                let optional = op.bias.into_iter().chain(op.qk_norm.map(|rms| rms.weight));
                 optional.chain([op.qkv, op.frequencies]).chain(op.cache.tensors()).collect()
             }
-            Self::Attend(op) => {
+            Self::PagedAttention(op) => {
                 let lists = op.split.iter().flat_map(SplitKv::tensors);
                 [op.qkv, op.output].into_iter().chain(lists).chain(op.cache.tensors()).collect()
             }
             Self::CopyBlocks(op) => vec![op.blocks, op.pairs],
-            Self::Edit(op) => vec![op.logits, op.edits],
-            Self::Mask(op) => vec![op.logits, op.allowed],
-            Self::Top(op) => vec![op.logits, op.output],
-            Self::Activate(op) => vec![op.gate_up, op.output],
-            Self::Route(op) => op.tensors(),
+            Self::ApplyPenalties(op) => vec![op.logits, op.edits],
+            Self::ApplyTokenBitmask(op) => vec![op.logits, op.allowed],
+            Self::TopLogits(op) => vec![op.logits, op.output],
+            Self::ActAndMul(op) => vec![op.gate_up, op.output],
+            Self::TopkSoftmax(op) => op.tensors(),
             Self::ExpertMatMul(op) => op.tensors(),
-            Self::Combine(op) => op.tensors(),
+            Self::MoeSum(op) => op.tensors(),
             Self::Sum(op) => vec![op.parts, op.output],
             Self::Sample(op) => vec![op.logits, op.requests, op.results],
-            Self::Nucleus(op) => vec![op.requests, op.draws.results],
+            Self::TopP(op) => vec![op.requests, op.draws.results],
         }
     }
 
     fn shapes_agree(&self, device: &dyn Device) -> bool {
-        let (precision, half, operand) = (device.precision(), Half(device.dtype()), device.operand());
+        let (precision, half, operand) = (device.precision(), Half(device.dtype()), device.activation_dtype());
         match *self {
             Self::Pack(weights) => weights.element == half,
-            Self::Embed(Embed { tokens, table, output, .. }) => {
+            Self::Embedding(Embedding { tokens, table, output, .. }) => {
                 tokens.is(1, output.rows, U32)
                     && table.is_weights(table.rows, output.columns, precision)
                     && table.packing.is_none_or(|packing| packing.code == Code::Int8)
                     && output.is_f32_or(operand)
             }
-            Self::EmbedDrawn(op, draws) => Self::Embed(op).shapes_agree(device) && draws.hold(1),
-            Self::Norm(Norm { residual, update, update_norm, rows, norm, output, .. }) => {
+            Self::EmbeddingOfSampled(op, draws) => Self::Embedding(op).shapes_agree(device) && draws.hold(1),
+            Self::FusedAddRmsNorm(FusedAddRmsNorm { residual, update, update_norm, rows, norm, output, .. }) => {
                 residual.element == F32
                     && update.is(update.rows.next_multiple_of(residual.rows), residual.columns, update.element)
                     && update.is_f32_or(operand)
@@ -339,35 +339,40 @@ impl Op {
                     && output.is(output.rows, residual.columns, operand)
             }
             Self::MatMul(op) => op.shapes_agree(device),
-            Self::Rotate(Rotate { qkv, bias, head_norms, frequencies, cache, .. }) => {
+            Self::RopeAndCache(RopeAndCache { qkv, bias, qk_norm, frequencies, cache, .. }) => {
                 cache.suits(qkv, device)
                     && bias.is_none_or(|bias| bias.is(1, qkv.columns, half))
-                    && head_norms.is_none_or(|rms| rms.weight.is(1, 2 * cache.head_dim, half))
+                    && qk_norm.is_none_or(|rms| rms.weight.is(1, 2 * cache.head_dim, half))
                     && frequencies.is(1, frequencies.columns.min(cache.head_dim / 2), F32)
             }
-            Self::Attend(Attend { qkv, cache, split, output, .. }) => {
+            Self::PagedAttention(PagedAttention { qkv, cache, split, output, .. }) => {
                 cache.suits(qkv, device)
                     && split.is_none_or(|split| split.suits(cache.heads(qkv), cache.head_dim))
                     && output.is(qkv.rows, cache.heads(qkv) * cache.head_dim, operand)
                     && output.is_aligned()
             }
             Self::CopyBlocks(CopyBlocks { blocks, pairs }) => {
-                blocks.is(blocks.rows, blocks.columns.next_multiple_of(16 / blocks.element.bytes()), precision.cached())
-                    && blocks.is_aligned()
+                blocks.is(
+                    blocks.rows,
+                    blocks.columns.next_multiple_of(16 / blocks.element.bytes()),
+                    precision.kv_cache_element(),
+                ) && blocks.is_aligned()
                     && pairs.is(pairs.rows, 2, U32)
             }
-            Self::Activate(Activate { gate_up, output, .. }) => {
+            Self::ActAndMul(ActAndMul { gate_up, output, .. }) => {
                 gate_up.is(output.rows, 2 * output.columns, F32) && output.element == operand
             }
-            Self::Route(op) => op.shapes_agree(),
+            Self::TopkSoftmax(op) => op.shapes_agree(),
             Self::ExpertMatMul(op) => op.shapes_agree(device),
-            Self::Combine(op) => op.shapes_agree(device),
+            Self::MoeSum(op) => op.shapes_agree(device),
             Self::Sum(Sum { parts, output }) => parts.is_f32_or(operand) && output.is(1, parts.columns, parts.element),
-            Self::Edit(Edit { logits, edits, .. }) => logits.element == F32 && edits.holds::<LogitEdit>(edits.rows),
-            Self::Mask(Mask { logits, allowed }) => {
+            Self::ApplyPenalties(ApplyPenalties { logits, edits, .. }) => {
+                logits.element == F32 && edits.holds::<LogitEdit>(edits.rows)
+            }
+            Self::ApplyTokenBitmask(ApplyTokenBitmask { logits, allowed }) => {
                 logits.element == F32 && allowed.is(logits.rows, logits.columns.div_ceil(32), U32)
             }
-            Self::Top(Top { logits, output, .. }) => {
+            Self::TopLogits(TopLogits { logits, output, .. }) => {
                 let count = (output.columns / 2).min(logits.columns);
                 logits.element == F32 && output.is(logits.rows, 2 * count, U32)
             }
@@ -377,7 +382,7 @@ impl Op {
                     && (1..=logits.columns.min(SAMPLE_PARTS as usize)).contains(&op.parts_each())
                     && results.holds::<SampleResult>(logits.rows * op.parts_each())
             }
-            Self::Nucleus(Nucleus { requests, draws }) => {
+            Self::TopP(TopP { requests, draws }) => {
                 requests.holds::<SampleRequest>(requests.rows) && draws.hold(requests.rows)
             }
         }

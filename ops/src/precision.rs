@@ -14,12 +14,12 @@ pub struct Precision {
 impl Precision {
     /// The power of two by which a sublayer is scaled down, from the input of its row-parallel product to the
     /// residual. An activation, or one rank's share of a sum, can pass f16's 65,504 where the whole sum does not.
-    pub fn headroom(self) -> f32 {
+    pub fn overflow_scale(self) -> f32 {
         if self.dtype == Dtype::F16 { 64.0 } else { 1.0 }
     }
 
     /// What the KV cache holds.
-    pub fn cached(self) -> Element {
+    pub fn kv_cache_element(self) -> Element {
         if self.kv_cache == KvCacheDtype::Fp8 { Element::Fp8 } else { Element::Half(self.dtype) }
     }
 }

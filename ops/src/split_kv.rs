@@ -54,14 +54,14 @@ pub struct Queries<'a> {
 /// Where the lists for one window lie. If all tokens decode, that depends only on their number.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SplitKv {
-    pub decode: Lists,
-    pub prefill: Lists,
+    pub decode: WorkLists,
+    pub prefill: WorkLists,
     /// A row, or slot, has one token's partial results for every head. Prefill reuses those of decoding.
     pub partials: Tensor,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Lists {
+pub struct WorkLists {
     pub items: Tensor,
     pub merges: Tensor,
     /// The most tokens that a merge has.
@@ -125,7 +125,7 @@ impl Queries<'_> {
                 merges.resize(tiles.most_merges(), Merge::zeroed());
             }
             let (items, merges) = (append(&mut bytes, room, &items)?, append(&mut bytes, room, &merges)?);
-            Ok::<_, crate::Error>(Lists { items, merges, merged_tokens })
+            Ok::<_, crate::Error>(WorkLists { items, merges, merged_tokens })
         };
         let mut splits = Vec::new();
         for &window in windows {

@@ -100,7 +100,7 @@ impl Tensor {
     }
 
     /// As many rows of these weights as `region` holds at 16 bits, if they are quantised and it holds a panel.
-    pub fn room_to_widen(self, region: Region) -> Option<Self> {
+    pub fn dequantize_buffer(self, region: Region) -> Option<Self> {
         let rows = region.bytes as usize / self.element.bytes() / self.columns;
         Self::new(region, rows, self.columns, self.element).ok().filter(|_| self.packing.is_some() && rows >= PANEL)
     }

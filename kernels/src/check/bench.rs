@@ -7,7 +7,7 @@ use shardwright_ops::{ROUTING_LISTS, Region};
 use super::Heads;
 use crate::BLOCK;
 use crate::Element::{F32, Half, U32};
-use crate::{Device, Element, KvCache, Op, Result, Rms, Rotate, Route, Routing, Tensor};
+use crate::{Device, Element, KvCache, Op, Result, RmsNorm, RopeAndCache, Routing, Tensor, TopkSoftmax};
 
 /// Builds a case's tensors on one device.
 pub struct Bench<'a> {
@@ -42,8 +42,8 @@ impl Bench<'_> {
         self.scaled(rows, columns, element, 1.0)
     }
 
-    pub fn operand(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
-        self.tensor(rows, columns, self.device.operand())
+    pub fn activation_dtype(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
+        self.tensor(rows, columns, self.device.activation_dtype())
     }
 
     pub fn packed(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
@@ -69,7 +69,7 @@ impl Bench<'_> {
     }
 
     /// A step with these positions of each sequence, over shuffled blocks that start full of stale values.
-    pub fn rotation(&mut self, sequences: &[Range<u32>], blocks: usize) -> Result<Rotate> {
+    pub fn rotation(&mut self, sequences: &[Range<u32>], blocks: usize) -> Result<RopeAndCache> {
         let Heads { kv_heads, group, head_dim } = self.heads;
         let mut free: Vec<u32> = (0..=blocks as u32).collect();
         self.random.shuffle(&mut free);
@@ -85,7 +85,7 @@ impl Bench<'_> {
             blocks: self.tensor(
                 blocks + 1,
                 KvCache::block_elements(kv_heads, head_dim),
-                self.device.precision().cached(),
+                self.device.precision().kv_cache_element(),
             )?,
             kv_heads,
             head_dim,
@@ -95,29 +95,30 @@ impl Bench<'_> {
         };
         let qkv = self.tensor(positions.len(), kv_heads * (group + 2) * head_dim, F32)?;
         let frequencies = self.tensor(1, head_dim / 2, F32)?;
-        Ok(Rotate { qkv, bias: None, head_norms: None, frequencies, magnitude: 1.0, cache })
+        Ok(RopeAndCache { qkv, bias: None, qk_norm: None, frequencies, magnitude: 1.0, cache })
     }
 
     /// The same step with all that a family can add to it, and with only `pairs` that rotate.
-    pub fn with_every_option(&mut self, plain: Rotate, pairs: usize) -> Result<Rotate> {
-        Ok(Rotate {
+    pub fn with_every_option(&mut self, plain: RopeAndCache, pairs: usize) -> Result<RopeAndCache> {
+        Ok(RopeAndCache {
             bias: Some(self.tensor(1, plain.qkv.columns, Half(self.device.dtype()))?),
-            head_norms: Some(self.rms(2 * plain.cache.head_dim, 0.25)?),
+            qk_norm: Some(self.rms(2 * plain.cache.head_dim, 0.25)?),
             frequencies: plain.frequencies.slice(0..pairs)?,
             magnitude: 1.125,
             ..plain
         })
     }
 
-    pub fn rms(&mut self, width: usize, offset: f32) -> Result<Rms> {
-        Ok(Rms { weight: self.tensor(1, width, Half(self.device.dtype()))?, offset, epsilon: 0.01 })
+    pub fn rms(&mut self, width: usize, offset: f32) -> Result<RmsNorm> {
+        Ok(RmsNorm { weight: self.tensor(1, width, Half(self.device.dtype()))?, offset, epsilon: 0.01 })
     }
 
     /// Routes by scores that take few values, so that there are ties.
     pub fn routed(&mut self, tokens: usize, experts: usize, chosen: usize, renormalises: bool) -> Result<Routing> {
-        let (scores, shares) = (self.scaled(tokens, experts, F32, 2.0)?, self.tensor(tokens, chosen, F32)?);
-        let routing = Routing { experts, shares, lists: self.place(ROUTING_LISTS as usize, shares.count(), U32)? };
-        self.device.run(Op::Route(Route { scores, renormalises, routing }))?;
+        let (scores, topk_weights) = (self.scaled(tokens, experts, F32, 2.0)?, self.tensor(tokens, chosen, F32)?);
+        let routing =
+            Routing { experts, topk_weights, lists: self.place(ROUTING_LISTS as usize, topk_weights.count(), U32)? };
+        self.device.run(Op::TopkSoftmax(TopkSoftmax { scores, renormalises, routing }))?;
         Ok(routing)
     }
 

@@ -11,8 +11,9 @@ use super::bench::Bench;
 use crate::BLOCK;
 use crate::Element::{F32, Fp8, Half, U32};
 use crate::{
-    Activate, Attend, Candidate, Combine, CopyBlocks, DRAWN, Draws, Edit, Embed, ExpertMatMul, LogitEdit, Mask, MatMul,
-    Norm, Nucleus, Op, Queries, Result, Rotate, Sample, SampleRequest, SampleResult, Sum, Tensor, Top,
+    ActAndMul, ApplyPenalties, ApplyTokenBitmask, Candidate, CopyBlocks, Embedding, ExpertMatMul, FUTURE_TOKEN,
+    FusedAddRmsNorm, GatheredSamples, LogitEdit, MatMul, MoeSum, Op, PagedAttention, Queries, Result, RopeAndCache,
+    Sample, SampleRequest, SampleResult, Sum, Tensor, TopLogits, TopP,
 };
 
 /// Two orders of summation in f32.
@@ -58,18 +59,19 @@ fn embed(bench: &mut Bench) -> Result<Vec<f32>> {
         let mut tokens: Vec<u32> = repeat_with(|| bench.random.u32(..rows + 2 * FIRST_TOKEN)).take(count).collect();
         tokens[0] = FIRST_TOKEN + rows - 1;
         // Three ranks have drawn for two rows, in two parts each, and with ties.
-        tokens[1] = DRAWN + 1;
+        tokens[1] = FUTURE_TOKEN + 1;
         let mut result = || {
             let (score, token) = (f32::from(bench.random.u8(..3)), FIRST_TOKEN + bench.random.u32(..rows));
             SampleResult { score, token, ..SampleResult::zeroed() }
         };
         let results: [[SampleResult; 4]; 3] = from_fn(|_| from_fn(|_| result()));
-        let (drawn, operand) = (Draws { results: bench.records(&results)?, parts: 2 }, bench.device.operand());
+        let (drawn, operand) =
+            (GatheredSamples { results: bench.records(&results)?, parts: 2 }, bench.device.activation_dtype());
         let (tokens, table) = (bench.indices(&tokens)?, bench.packed(rows as usize, width)?);
         let mut into = |element, scale| {
             let output = bench.tensor(count, width, element)?;
             bench.result(
-                Op::EmbedDrawn(Embed { tokens, table, first_token: FIRST_TOKEN, scale, output }, drawn),
+                Op::EmbeddingOfSampled(Embedding { tokens, table, first_token: FIRST_TOKEN, scale, output }, drawn),
                 &[output],
             )
         };
@@ -86,13 +88,22 @@ fn norm(bench: &mut Bench) -> Result<Vec<f32>> {
         let mut results = Vec::new();
         for (parts, element, update_norm, starts_residual, rows, norm) in [
             (1, F32, None, true, None, plain),
-            (3, bench.device.operand(), None, false, None, offset),
+            (3, bench.device.activation_dtype(), None, false, None, offset),
             (2, F32, Some(offset), false, Some(picked), plain),
         ] {
             let update = bench.tensor(parts * count, width, element)?;
-            let output = bench.operand(rows.map_or(count, Tensor::count), width)?;
-            let op = Norm { residual, update, update_scale: 1.5, update_norm, starts_residual, rows, norm, output };
-            results.extend(bench.result(Op::Norm(op), &[residual, output])?);
+            let output = bench.activation_dtype(rows.map_or(count, Tensor::count), width)?;
+            let op = FusedAddRmsNorm {
+                residual,
+                update,
+                update_scale: 1.5,
+                update_norm,
+                starts_residual,
+                rows,
+                norm,
+                output,
+            };
+            results.extend(bench.result(Op::FusedAddRmsNorm(op), &[residual, output])?);
         }
         Ok(results)
     })
@@ -100,7 +111,7 @@ fn norm(bench: &mut Bench) -> Result<Vec<f32>> {
 
 fn matmul(bench: &mut Bench, count: usize, depth: usize) -> Result<Vec<f32>> {
     let width = bench.size(150);
-    let (input, weights) = (bench.operand(count, depth)?, bench.packed(width, depth)?);
+    let (input, weights) = (bench.activation_dtype(count, depth)?, bench.packed(width, depth)?);
     let output = bench.tensor(count, width, F32)?;
     bench.result(Op::MatMul(MatMul::new(input, weights, output)), &[output])
 }
@@ -124,14 +135,14 @@ fn rotate(bench: &mut Bench) -> Result<Vec<f32>> {
     let mut results = Vec::new();
     for op in [plain, bench.with_every_option(plain, even)?, bench.with_every_option(plain, ragged)?] {
         let qkv = bench.tensor(op.qkv.rows, op.qkv.columns, F32)?;
-        let rows = bench.result(Op::Rotate(Rotate { qkv, ..op }), &[qkv])?;
+        let rows = bench.result(Op::RopeAndCache(RopeAndCache { qkv, ..op }), &[qkv])?;
         results.extend(rows.chunks(qkv.columns).flat_map(|row| &row[..queries]));
     }
     Ok(results)
 }
 
-/// The cache's order is each device's own, so it is filled by `Rotate`, which is thus checked too.
-fn filled_cache(bench: &mut Bench, lengths: [usize; 3], every_option: bool) -> Result<Rotate> {
+/// The cache's order is each device's own, so it is filled by `RopeAndCache`, which is thus checked too.
+fn filled_cache(bench: &mut Bench, lengths: [usize; 3], every_option: bool) -> Result<RopeAndCache> {
     let blocks = lengths.iter().map(|length| length.div_ceil(BLOCK)).sum();
     let mut rotation = bench.rotation(&lengths.map(|length| 0..length as u32), blocks)?;
     if every_option {
@@ -141,14 +152,14 @@ fn filled_cache(bench: &mut Bench, lengths: [usize; 3], every_option: bool) -> R
     // and only the magnitude is left, of which the products are exact.
     if rotation.cache.blocks.element == Fp8 {
         let frequencies = bench.scaled(1, rotation.frequencies.columns, F32, 0.0)?;
-        rotation = Rotate { frequencies, head_norms: None, ..rotation };
+        rotation = RopeAndCache { frequencies, qk_norm: None, ..rotation };
     }
-    bench.device.run(Op::Rotate(rotation))?;
+    bench.device.run(Op::RopeAndCache(rotation))?;
     Ok(rotation)
 }
 
 /// Attends with and without a window, and with room for splits and for none.
-fn attend(bench: &mut Bench, Rotate { qkv, cache, .. }: Rotate, decoding: usize) -> Result<Vec<f32>> {
+fn attend(bench: &mut Bench, RopeAndCache { qkv, cache, .. }: RopeAndCache, decoding: usize) -> Result<Vec<f32>> {
     let width = cache.heads(qkv) * cache.head_dim;
     // Scores this far apart make attention peaked, so that a wrong key changes the output.
     let scale = 4.0 / (cache.head_dim as f32).sqrt();
@@ -161,9 +172,9 @@ fn attend(bench: &mut Bench, Rotate { qkv, cache, .. }: Rotate, decoding: usize)
     let settings = [(None, Region::default()), (narrow, spare), (None, spare), (wide, spare)];
     for &(window, spare) in &settings[..if decoding == 0 { 2 } else { 4 }] {
         let (split, output) =
-            (queries.split(bench.device, &[window], room, spare)?.pop(), bench.operand(qkv.rows, width)?);
-        let op = Attend { qkv, cache, scale, window, split, output_scale: 0.75, output };
-        results.extend(bench.result(Op::Attend(op), &[output])?);
+            (queries.split(bench.device, &[window], room, spare)?.pop(), bench.activation_dtype(qkv.rows, width)?);
+        let op = PagedAttention { qkv, cache, scale, window, split, output_scale: 0.75, output };
+        results.extend(bench.result(Op::PagedAttention(op), &[output])?);
     }
     Ok(results)
 }
@@ -188,17 +199,19 @@ fn decode(bench: &mut Bench) -> Result<Vec<f32>> {
 
 fn copy_blocks(bench: &mut Bench) -> Result<Vec<f32>> {
     let size = 64 * bench.size(50);
-    let (blocks, pairs) =
-        (bench.tensor(5, size, bench.device.precision().cached())?, bench.records(&[[3u32, 0], [3, 4], [1, 2]])?);
+    let (blocks, pairs) = (
+        bench.tensor(5, size, bench.device.precision().kv_cache_element())?,
+        bench.records(&[[3u32, 0], [3, 4], [1, 2]])?,
+    );
     bench.result(Op::CopyBlocks(CopyBlocks { blocks, pairs }), &[blocks])
 }
 
 fn activate(bench: &mut Bench) -> Result<Vec<f32>> {
     both_widths(bench, 1500, |bench, width| {
         let count = bench.size(5);
-        let (gate_up, output) = (bench.scaled(count, 2 * width, F32, 8.0)?, bench.operand(count, width)?);
+        let (gate_up, output) = (bench.scaled(count, 2 * width, F32, 8.0)?, bench.activation_dtype(count, width)?);
         let mut with = |activation| {
-            bench.result(Op::Activate(Activate { gate_up, activation, output_scale: 0.5, output }), &[output])
+            bench.result(Op::ActAndMul(ActAndMul { gate_up, activation, output_scale: 0.5, output }), &[output])
         };
         Ok([with(Activation::Silu)?, with(Activation::GeluTanh)?].concat())
     })
@@ -215,7 +228,7 @@ fn route_and_combine(bench: &mut Bench) -> Result<Vec<f32>> {
         };
         let routing = bench.routed(tokens, experts, chosen, renormalises)?;
         let (rows, output) = (bench.tensor(routing.choices(), width, F32)?, bench.tensor(tokens, width, F32)?);
-        bench.result(Op::Combine(Combine { rows, routing, output }), &[routing.shares, output])
+        bench.result(Op::MoeSum(MoeSum { rows, routing, output }), &[routing.topk_weights, output])
     })
 }
 
@@ -226,7 +239,7 @@ fn expert_matmuls(bench: &mut Bench, tokens: usize, experts: usize, shapes: [[us
     for ([width, depth], gathers) in shapes.into_iter().zip([true, false]) {
         let weights = bench.tensor(experts * width, depth, Half(bench.device.dtype()))?;
         (0..experts).try_for_each(|expert| bench.device.run(Op::Pack(weights.expert(expert, experts))))?;
-        let input = bench.operand(if gathers { tokens } else { routing.choices() }, depth)?;
+        let input = bench.activation_dtype(if gathers { tokens } else { routing.choices() }, depth)?;
         let gather_into = gathers.then(|| bench.place(tokens, depth, F32)).transpose()?;
         let output = bench.tensor(routing.choices(), width, F32)?;
         let op = ExpertMatMul { input, gather_into, weights, routing, output };
@@ -253,17 +266,17 @@ fn large_expert_matmul(bench: &mut Bench) -> Result<Vec<f32>> {
 fn narrow_results(bench: &mut Bench) -> Result<Vec<f32>> {
     both_widths(bench, 70, |bench, width| {
         let (tokens, depth) = (16 + bench.size(20), 8 * bench.size(20));
-        let (input, weights) = (bench.operand(tokens, depth)?, bench.packed(width, depth)?);
-        let (output, routing) = (bench.operand(tokens, width)?, bench.routed(tokens, 3, 2, true)?);
+        let (input, weights) = (bench.activation_dtype(tokens, depth)?, bench.packed(width, depth)?);
+        let (output, routing) = (bench.activation_dtype(tokens, width)?, bench.routed(tokens, 3, 2, true)?);
         let rows = bench.tensor(routing.choices(), width, F32)?;
         let product = bench.result(Op::MatMul(MatMul::new(input, weights, output)), &[output])?;
-        Ok([product, bench.result(Op::Combine(Combine { rows, routing, output }), &[output])?].concat())
+        Ok([product, bench.result(Op::MoeSum(MoeSum { rows, routing, output }), &[output])?].concat())
     })
 }
 
 fn sum(bench: &mut Bench) -> Result<Vec<f32>> {
     let (ranks, width) = (bench.size(8), bench.size(700));
-    let operand = bench.device.operand();
+    let operand = bench.device.activation_dtype();
     // The sum of two such values needs no rounding at 16 bits.
     let mut of = |ranks, element| {
         let (parts, output) = (bench.tensor(ranks, width, element)?, bench.tensor(1, width, element)?);
@@ -277,19 +290,19 @@ fn edit_and_mask(bench: &mut Bench) -> Result<Vec<f32>> {
     let logits = bench.scaled(3, width, F32, 6.0)?;
     let edit = |token: u32| LogitEdit { row: token % 3, token, penalty: 1.5, bias: token as f32 / 64.0 - 2.0 };
     let edits = bench.records(&(0..width as u32 + 2 * FIRST_TOKEN).map(edit).collect::<Vec<_>>())?;
-    bench.device.run(Op::Edit(Edit { logits, first_token: FIRST_TOKEN, edits }))?;
+    bench.device.run(Op::ApplyPenalties(ApplyPenalties { logits, first_token: FIRST_TOKEN, edits }))?;
 
     let allowed = bench.place(3, width.div_ceil(32), U32)?;
     let words: Vec<u32> = repeat_with(|| bench.random.u32(..)).take(allowed.count()).collect();
     bench.device.write(allowed.offset, bytemuck::cast_slice(&words))?;
-    bench.result(Op::Mask(Mask { logits, allowed }), &[logits])
+    bench.result(Op::ApplyTokenBitmask(ApplyTokenBitmask { logits, allowed }), &[logits])
 }
 
 /// The logits take few values, so there are many ties.
 fn top(bench: &mut Bench) -> Result<Vec<f32>> {
     let width = bench.size(2500);
     let (logits, output) = (bench.scaled(2, width, F32, 6.0)?, bench.place(2, 2 * width.min(12), U32)?);
-    bench.device.run(Op::Top(Top { logits, first_token: FIRST_TOKEN, output }))?;
+    bench.device.run(Op::TopLogits(TopLogits { logits, first_token: FIRST_TOKEN, output }))?;
     Ok(bench.read_records(output)?.iter().flat_map(|best: &Candidate| [best.logit, best.token as f32]).collect())
 }
 
@@ -318,13 +331,13 @@ fn nucleus(bench: &mut Bench) -> Result<Vec<f32>> {
     );
     let (rows, width, requests) = (wanted.len(), 2 + bench.size(100), bench.records(&wanted)?);
     let halves = [bench.scaled(rows, width, F32, 3.0)?, bench.scaled(rows, width, F32, 3.0)?];
-    let draws = Draws { results: bench.records(&[[SampleResult::zeroed(); 16]; 2])?, parts: 2 };
+    let draws = GatheredSamples { results: bench.records(&[[SampleResult::zeroed(); 16]; 2])?, parts: 2 };
     for _ in 0..4 {
         for (rank, logits) in halves.into_iter().enumerate() {
             let (first_token, results) = ((rank * width) as u32, draws.of_rank(rank, rows)?);
             bench.device.run(Op::Sample(Sample { logits, first_token, requests, results }))?;
         }
-        bench.device.run(Op::Nucleus(Nucleus { requests, draws }))?;
+        bench.device.run(Op::TopP(TopP { requests, draws }))?;
     }
     let (results, requests) = (bench.read_records(draws.results)?, bench.read_records(requests)?);
     let found = results.iter().flat_map(|r: &SampleResult| [r.score, r.logit, r.token as f32]);

@@ -8,7 +8,7 @@ use super::bench::Bench;
 use super::cases::{Case, EXACT};
 use crate::Element::{F32, Half};
 use crate::PANEL;
-use crate::{Embed, ExpertMatMul, Grid, MatMul, Op, Packer, Result, Tensor};
+use crate::{Embedding, ExpertMatMul, MatMul, Op, Packer, Result, ScaleAndZero, Tensor};
 
 /// A rounding or two to bf16, which keeps 8 bits.
 const NARROWED: f32 = 1.5e-2;
@@ -31,7 +31,7 @@ fn weights(bench: &mut Bench, code: Code, rows: usize, depth: usize) -> Result<T
         let codes: Vec<u8> = codes.take(columns).collect();
         let grid = || {
             let zero = if code == Code::Fp8 { 0 } else { random.u8(..=top) };
-            Grid::new(0.5f32.powi(code.bits() as i32 + random.i32(0..3)), zero)
+            ScaleAndZero::new(0.5f32.powi(code.bits() as i32 + random.i32(0..3)), zero)
         };
         packer.push(&codes, &repeat_with(grid).take(columns / packing.group as usize).collect::<Vec<_>>());
     }
@@ -43,7 +43,7 @@ fn weights(bench: &mut Bench, code: Code, rows: usize, depth: usize) -> Result<T
 
 /// In every group the largest value is 127 steps, so the CPU loses nothing when it rounds them to 8 bits.
 fn input(bench: &mut Bench, rows: usize, weights: Tensor) -> Result<Tensor> {
-    let tensor = bench.place(rows, weights.columns, bench.device.operand())?;
+    let tensor = bench.place(rows, weights.columns, bench.device.activation_dtype())?;
     let mut values = Vec::new();
     for _ in 0..tensor.count() / Packing::LEAST_GROUP as usize {
         let mut steps: Vec<i8> = repeat_with(|| bench.random.i8(-127..)).take(Packing::LEAST_GROUP as usize).collect();
@@ -58,7 +58,7 @@ fn embed(bench: &mut Bench) -> Result<Vec<f32>> {
     let (table, tokens) =
         (weights(bench, Code::Int8, rows, depth)?, bench.indices(&Vec::from_iter(0..=rows as u32 + 1))?);
     let output = bench.tensor(tokens.count(), table.columns, F32)?;
-    bench.result(Op::Embed(Embed { tokens, table, first_token: 1, scale: 1.5, output }), &[output])
+    bench.result(Op::Embedding(Embedding { tokens, table, first_token: 1, scale: 1.5, output }), &[output])
 }
 
 /// A size of batch for each kernel, and one so large that a GPU widens the weights, in several parts.
@@ -72,9 +72,10 @@ fn products(bench: &mut Bench, code: Code) -> Result<Vec<f32>> {
     let mut results = Vec::new();
     for (tokens, width, depth, room) in shapes {
         let weights = weights(bench, code, width, depth)?;
-        let widened = room.map(|rows| bench.tensor(rows, weights.columns, Half(bench.device.dtype()))).transpose()?;
+        let dequantized =
+            room.map(|rows| bench.tensor(rows, weights.columns, Half(bench.device.dtype()))).transpose()?;
         let (input, output) = (input(bench, tokens, weights)?, bench.tensor(tokens, width, F32)?);
-        results.extend(bench.result(Op::MatMul(MatMul { input, weights, widened, output }), &[output])?);
+        results.extend(bench.result(Op::MatMul(MatMul { input, weights, dequantized, output }), &[output])?);
     }
     for tokens in [bench.size(10), 20 + bench.size(10)] {
         let (routing, width, depth) = (bench.routed(tokens, 3, 2, true)?, PANEL * bench.size(3), bench.size(130));
@@ -96,9 +97,9 @@ fn narrow_outputs(bench: &mut Bench) -> Result<Vec<f32>> {
                 Some(code) => weights(bench, code, width, 32)?,
                 None => bench.packed(width, 64)?,
             };
-            let widened = room.map(|rows| bench.tensor(rows, weights.columns, weights.element)).transpose()?;
-            let (input, output) = (input(bench, tokens, weights)?, bench.operand(tokens, width)?);
-            let op = MatMul { widened, ..MatMul::new(input, weights, output) };
+            let dequantized = room.map(|rows| bench.tensor(rows, weights.columns, weights.element)).transpose()?;
+            let (input, output) = (input(bench, tokens, weights)?, bench.activation_dtype(tokens, width)?);
+            let op = MatMul { dequantized, ..MatMul::new(input, weights, output) };
             results.extend(bench.result(Op::MatMul(op), &[output])?);
         }
     }

@@ -11,8 +11,8 @@ use super::rowwise::normalise;
 use super::simd::{Format, Half, Isa, LANES};
 use super::tile::{MAX_ROWS, Panels, Tile, with_rows};
 use super::{Kernels, views};
-use crate::{Attend, CopyBlocks, KvCache, Rotate};
 use crate::{BLOCK, MAX_HEAD_DIM};
+use crate::{CopyBlocks, KvCache, PagedAttention, RopeAndCache};
 
 const _: () = assert!(BLOCK == LANES);
 const PAGES_AHEAD: usize = 2;
@@ -23,11 +23,11 @@ fn keys_start(cache: &KvCache, block: u32, kv_head: usize) -> usize {
 }
 
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
-    pub fn rotate<C: Format>(self, op: Rotate) {
+    pub fn rotate<C: Format>(self, op: RopeAndCache) {
         let cache @ KvCache { kv_heads, head_dim, .. } = op.cache;
         let absent = op.qkv.emptied();
         views!(self.arena;
-            bias: u16 = op.bias.unwrap_or(absent), norms: u16 = op.head_norms.map_or(absent, |rms| rms.weight),
+            bias: u16 = op.bias.unwrap_or(absent), norms: u16 = op.qk_norm.map_or(absent, |rms| rms.weight),
             qkv: f32 = op.qkv, frequencies: f32 = op.frequencies, blocks: C::Bits = cache.blocks,
             positions: u32 = cache.positions, table_starts: u32 = cache.table_starts, tables: u32 = cache.tables);
         let mut turns = [(0.0, 0.0); MAX_HEAD_DIM / 2];
@@ -40,7 +40,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
             row.iter_mut().zip(&*bias).for_each(|(value, bias)| *value += F::widen(*bias));
             let (rotated, values) = row.split_at_mut(op.qkv.columns - kv_heads * head_dim);
             for (index, head) in rotated.chunks_exact_mut(head_dim).enumerate() {
-                if let Some(rms) = op.head_norms {
+                if let Some(rms) = op.qk_norm {
                     normalise::<F>(head, &norms[if index < cache.heads(op.qkv) { 0 } else { head_dim }..], rms);
                 }
                 let (first, second) = head.split_at_mut(frequencies.len());
@@ -68,7 +68,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         }
     }
 
-    pub fn attend<C: Format>(self, op: Attend) {
+    pub fn attend<C: Format>(self, op: PagedAttention) {
         let Self { isa, pool, arena, .. } = self;
         views!(arena;
             qkv: f32 = op.qkv, output: f32 = op.output, blocks: C::Bits = op.cache.blocks,
@@ -94,7 +94,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
 
 struct Attention<'a, I, F: Format> {
     isa: I,
-    op: Attend,
+    op: PagedAttention,
     group: usize,
     qkv: &'a [f32],
     blocks: &'a [F::Bits],

@@ -2,10 +2,10 @@
 
 use super::simd::{Half, Isa};
 use super::{Kernels, views};
-use crate::{Combine, ExpertMatMul, MatMul, Route, Routing};
+use crate::{ExpertMatMul, MatMul, MoeSum, Routing, TopkSoftmax};
 
 /// What the CPU keeps in [`Routing::lists`].
-struct Lists<'a> {
+struct WorkLists<'a> {
     /// For each choice, its expert and its row.
     experts: &'a mut [u32],
     rows: &'a mut [u32],
@@ -13,7 +13,7 @@ struct Lists<'a> {
     choices: &'a mut [u32],
 }
 
-impl<'a> Lists<'a> {
+impl<'a> WorkLists<'a> {
     fn new(words: &'a mut [u32], routing: Routing) -> Self {
         let (experts, rest) = words.split_at_mut(routing.choices());
         let (rows, rest) = rest.split_at_mut(routing.choices());
@@ -22,16 +22,17 @@ impl<'a> Lists<'a> {
 }
 
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
-    pub fn route(self, Route { scores, renormalises, routing }: Route) {
-        views!(self.arena; scores: f32 = scores, shares: f32 = routing.shares, lists: u32 = routing.lists);
-        let (Lists { experts, rows, choices }, chosen) = (Lists::new(lists, routing), routing.shares.columns);
-        let outputs = shares.chunks_exact_mut(chosen).zip(experts.chunks_exact_mut(chosen));
-        for (scores, (shares, experts)) in scores.chunks_exact(routing.experts).zip(outputs) {
+    pub fn route(self, TopkSoftmax { scores, renormalises, routing }: TopkSoftmax) {
+        views!(self.arena; scores: f32 = scores, topk_weights: f32 = routing.topk_weights, lists: u32 = routing.lists);
+        let (WorkLists { experts, rows, choices }, chosen) =
+            (WorkLists::new(lists, routing), routing.topk_weights.columns);
+        let outputs = topk_weights.chunks_exact_mut(chosen).zip(experts.chunks_exact_mut(chosen));
+        for (scores, (topk_weights, experts)) in scores.chunks_exact(routing.experts).zip(outputs) {
             let mut ranking: Vec<usize> = (0..scores.len()).collect();
             ranking.sort_by(|a, b| scores[*b].total_cmp(&scores[*a]));
             let weight = |expert: &usize| (scores[*expert] - scores[ranking[0]]).exp();
             let total: f32 = ranking[..if renormalises { chosen } else { scores.len() }].iter().map(weight).sum();
-            for ((share, expert), best) in shares.iter_mut().zip(experts).zip(&ranking) {
+            for ((share, expert), best) in topk_weights.iter_mut().zip(experts).zip(&ranking) {
                 (*share, *expert) = (weight(best) / total, *best as u32);
             }
         }
@@ -43,8 +44,8 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
     pub fn expert_matmul(self, op: ExpertMatMul) {
         let Self { isa, pool, arena, format } = self;
         views!(arena; lists: u32 = op.routing.lists);
-        let Lists { experts, choices, .. } = Lists::new(lists, op.routing);
-        let expert_and_token = |choice: usize| (experts[choice] as usize, choice / op.routing.shares.columns);
+        let WorkLists { experts, choices, .. } = WorkLists::new(lists, op.routing);
+        let expert_and_token = |choice: usize| (experts[choice] as usize, choice / op.routing.topk_weights.columns);
         let rows: Vec<_> = choices.iter().map(|choice| expert_and_token(*choice as usize)).collect();
 
         let mut first = 0;
@@ -64,13 +65,13 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         }
     }
 
-    pub fn combine(self, op: Combine) {
+    pub fn combine(self, op: MoeSum) {
         views!(self.arena;
-            values: f32 = op.rows, shares: f32 = op.routing.shares, lists: u32 = op.routing.lists,
+            values: f32 = op.rows, topk_weights: f32 = op.routing.topk_weights, lists: u32 = op.routing.lists,
             output: f32 = op.output);
-        let (width, chosen) = (op.output.columns, op.routing.shares.columns);
+        let (width, chosen) = (op.output.columns, op.routing.topk_weights.columns);
         output.fill(0.0);
-        for (choice, (row, share)) in Lists::new(lists, op.routing).rows.iter().zip(shares).enumerate() {
+        for (choice, (row, share)) in WorkLists::new(lists, op.routing).rows.iter().zip(topk_weights).enumerate() {
             let (sums, values) = (&mut output[choice / chosen * width..][..width], &values[*row as usize * width..]);
             sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += *share * value);
         }

@@ -7,7 +7,10 @@ use super::pool::Parts;
 use super::simd::{Half, Isa};
 use super::{Kernels, views};
 use crate::MASKED_LOGIT;
-use crate::{Candidate, DRAWN, Draws, Edit, Embed, LogitEdit, Mask, Nucleus, Sample, SampleRequest, SampleResult, Top};
+use crate::{
+    ApplyPenalties, ApplyTokenBitmask, Candidate, Embedding, FUTURE_TOKEN, GatheredSamples, LogitEdit, Sample,
+    SampleRequest, SampleResult, TopLogits, TopP,
+};
 
 /// No value of [`gumbel`] is above this.
 const MAX_NOISE: f32 = 17.0;
@@ -34,7 +37,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         });
     }
 
-    pub fn nucleus(self, Nucleus { requests, draws }: Nucleus) {
+    pub fn nucleus(self, TopP { requests, draws }: TopP) {
         views!(self.arena; requests: SampleRequest = requests, results: SampleResult = draws.results);
         for (row, request) in requests.iter_mut().enumerate().filter(|(_, request)| !request.is_settled()) {
             let found = merged(results, draws, row, request.temperature);
@@ -53,15 +56,15 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
     }
 
     /// Writes the drawn tokens into the list, and then embeds them all.
-    pub fn embed_drawn(self, op: Embed, draws: Draws) {
+    pub fn embed_drawn(self, op: Embedding, draws: GatheredSamples) {
         views!(self.arena; tokens: u32 = op.tokens, results: SampleResult = draws.results);
-        for token in tokens.iter_mut().filter(|token| **token >= DRAWN) {
-            *token = merged(results, draws, (*token - DRAWN) as usize, 0.0).token;
+        for token in tokens.iter_mut().filter(|token| **token >= FUTURE_TOKEN) {
+            *token = merged(results, draws, (*token - FUTURE_TOKEN) as usize, 0.0).token;
         }
         self.embed(op);
     }
 
-    pub fn edit(self, op: Edit) {
+    pub fn edit(self, op: ApplyPenalties) {
         views!(self.arena; logits: f32 = op.logits, edits: LogitEdit = op.edits);
         for LogitEdit { row, token, penalty, bias } in edits.iter().copied() {
             let row = &mut logits[row as usize * op.logits.columns..][..op.logits.columns];
@@ -71,7 +74,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         }
     }
 
-    pub fn mask(self, op: Mask) {
+    pub fn mask(self, op: ApplyTokenBitmask) {
         views!(self.arena; logits: f32 = op.logits, allowed: u32 = op.allowed);
         let runs = logits.chunks_exact_mut(op.logits.columns).flat_map(|row| row.chunks_mut(32));
         for (run, word) in runs.zip(&*allowed) {
@@ -82,7 +85,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         }
     }
 
-    pub fn top(self, op: Top) {
+    pub fn top(self, op: TopLogits) {
         views!(self.arena; logits: f32 = op.logits, output: Candidate = op.output);
         let (output, width, count) = (Parts::new(output), op.logits.columns, op.output.columns / 2);
         self.pool.run(op.logits.rows, &|row| {
@@ -93,7 +96,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
     }
 }
 
-fn merged(results: &[SampleResult], draws: Draws, row: usize, temperature: f32) -> SampleResult {
+fn merged(results: &[SampleResult], draws: GatheredSamples, row: usize, temperature: f32) -> SampleResult {
     let parts = draws.places(row).map(|place| results[place]);
     parts.reduce(|low, high| low.merge(high, temperature)).expect("the op was validated")
 }

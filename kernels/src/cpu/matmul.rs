@@ -10,7 +10,7 @@ use super::simd::{Half, Isa, LANES};
 use super::tile::{MAX_ROWS, Panels, Tile, with_rows};
 use super::{Kernels, packed, views};
 use crate::packed::unpack_row;
-use crate::{Embed, MatMul, Tensor};
+use crate::{Embedding, MatMul, Tensor};
 
 /// How far ahead, in weights, a product that is bound by memory asks for them.
 const AHEAD: usize = 512;
@@ -34,7 +34,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         });
     }
 
-    pub fn embed(self, op: Embed) {
+    pub fn embed(self, op: Embedding) {
         let (rows, depth) = (op.table.rows, op.table.columns);
         views!(self.arena; tokens: u32 = op.tokens, table: u16 = op.table, output: f32 = op.output);
         for (token, output) in tokens.iter().zip(output.chunks_exact_mut(depth)) {

@@ -8,7 +8,6 @@ mod matmul;
 mod packed;
 mod pool;
 mod rowwise;
-mod signal;
 mod simd;
 mod tile;
 mod words;
@@ -23,11 +22,9 @@ use memmap2::{MmapMut, MmapOptions};
 use shardwright_ops::{Bytes, Dtype, Region};
 
 use self::pool::Pool;
-pub(crate) use self::pool::Tasks;
-pub(crate) use self::signal::Signal;
 use self::simd::{Fp8, Half, Isa, Portable};
 use crate::span_within;
-use crate::{Device, Element, Error, Op, Peers, Precision, Result, Tensor};
+use crate::{Communicator, Device, Element, Error, Op, Precision, Result, Tensor, single_rank};
 
 pub struct Cpu {
     precision: Precision,
@@ -35,7 +32,7 @@ pub struct Cpu {
     pool: Pool,
     /// Anonymous pages cost nothing until they are written, so an unused cache is free.
     arena: MmapMut,
-    peers: Rc<Peers>,
+    communicator: Rc<dyn Communicator>,
 }
 
 #[derive(Clone, Copy)]
@@ -60,28 +57,38 @@ impl Instructions {
 
 impl Cpu {
     /// A rank that uses the best instructions of this processor.
-    pub fn new(precision: impl Into<Precision>, threads: usize, peers: Peers) -> Result<Self> {
-        Self::with(precision.into(), Instructions::available().pop().unwrap_or(Instructions::Portable), threads, peers)
+    pub fn new(precision: impl Into<Precision>, threads: usize, communicator: Box<dyn Communicator>) -> Result<Self> {
+        Self::with(
+            precision.into(),
+            Instructions::available().pop().unwrap_or(Instructions::Portable),
+            threads,
+            communicator,
+        )
     }
 
     /// One thread and no vector instructions: what every other device is checked against.
     pub fn reference(precision: impl Into<Precision>) -> Result<Self> {
-        Self::with(precision.into(), Instructions::Portable, 1, Peers::group(1).remove(0))
+        Self::with(precision.into(), Instructions::Portable, 1, single_rank())
     }
 
     /// One for each set of instructions that this processor has, so that tests reach them all.
     pub fn of_each_kind(precision: Precision, threads: usize) -> Result<Vec<Self>> {
-        let alone = |instructions| Self::with(precision, instructions, threads, Peers::group(1).remove(0));
+        let alone = |instructions| Self::with(precision, instructions, threads, single_rank());
         Instructions::available().into_iter().map(alone).collect()
     }
 
-    fn with(precision: Precision, instructions: Instructions, threads: usize, peers: Peers) -> Result<Self> {
+    fn with(
+        precision: Precision,
+        instructions: Instructions,
+        threads: usize,
+        communicator: Box<dyn Communicator>,
+    ) -> Result<Self> {
         Ok(Self {
             precision,
             instructions,
-            pool: Pool::new(threads, &peers)?,
+            pool: Pool::new(threads, &*communicator)?,
             arena: map(Bytes(0))?,
-            peers: Rc::new(peers),
+            communicator: communicator.into(),
         })
     }
 
@@ -118,7 +125,7 @@ impl Device for Cpu {
         self.precision
     }
 
-    fn operand(&self) -> Element {
+    fn activation_dtype(&self) -> Element {
         Element::F32
     }
 
@@ -151,11 +158,16 @@ impl Device for Cpu {
     }
 
     fn all_reduce(&mut self, values: Tensor, exchange: Region) -> Result<Tensor> {
-        self.peers.clone().all_reduce(self, values, exchange)
+        self.communicator.clone().all_reduce(self, values, exchange)?;
+        Ok(self.all_reduce_output(values, exchange))
+    }
+
+    fn all_reduce_output(&self, values: Tensor, exchange: Region) -> Tensor {
+        self.communicator.all_reduce_output(values, exchange)
     }
 
     fn all_gather(&mut self, rows: Tensor) -> Result<()> {
-        self.peers.clone().all_gather(self, rows)
+        self.communicator.clone().all_gather(self, rows)
     }
 }
 
@@ -171,25 +183,25 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
     fn run(self, op: Op) {
         match op {
             Op::Pack(weights) => self.pack(weights),
-            Op::Embed(op) => self.embed(op),
-            Op::EmbedDrawn(op, draws) => self.embed_drawn(op, draws),
-            Op::Norm(op) => self.norm(op),
+            Op::Embedding(op) => self.embed(op),
+            Op::EmbeddingOfSampled(op, draws) => self.embed_drawn(op, draws),
+            Op::FusedAddRmsNorm(op) => self.norm(op),
             Op::MatMul(op) => self.matmul(op),
-            Op::Rotate(op) if op.cache.blocks.element == Element::Fp8 => self.rotate::<Fp8>(op),
-            Op::Rotate(op) => self.rotate::<F>(op),
-            Op::Attend(op) if op.cache.blocks.element == Element::Fp8 => self.attend::<Fp8>(op),
-            Op::Attend(op) => self.attend::<F>(op),
-            Op::Activate(op) => self.activate(op),
-            Op::Route(op) => self.route(op),
+            Op::RopeAndCache(op) if op.cache.blocks.element == Element::Fp8 => self.rotate::<Fp8>(op),
+            Op::RopeAndCache(op) => self.rotate::<F>(op),
+            Op::PagedAttention(op) if op.cache.blocks.element == Element::Fp8 => self.attend::<Fp8>(op),
+            Op::PagedAttention(op) => self.attend::<F>(op),
+            Op::ActAndMul(op) => self.activate(op),
+            Op::TopkSoftmax(op) => self.route(op),
             Op::ExpertMatMul(op) => self.expert_matmul(op),
-            Op::Combine(op) => self.combine(op),
+            Op::MoeSum(op) => self.combine(op),
             Op::Sum(op) => self.sum(op),
             Op::CopyBlocks(op) => self.copy_blocks(op),
-            Op::Edit(op) => self.edit(op),
-            Op::Mask(op) => self.mask(op),
-            Op::Top(op) => self.top(op),
+            Op::ApplyPenalties(op) => self.edit(op),
+            Op::ApplyTokenBitmask(op) => self.mask(op),
+            Op::TopLogits(op) => self.top(op),
             Op::Sample(op) => self.sample(op),
-            Op::Nucleus(op) => self.nucleus(op),
+            Op::TopP(op) => self.nucleus(op),
         }
     }
 }

@@ -15,7 +15,7 @@ use super::tile::{MAX_ROWS, with_rows};
 use super::words::Words;
 use crate::PANEL;
 use crate::fp8;
-use crate::packed::{Grid, NIBBLE_COLUMNS, ROUNDER};
+use crate::packed::{NIBBLE_COLUMNS, ROUNDER, ScaleAndZero};
 
 const _: () = assert!(PANEL == LANES);
 /// So many rows of the input are prepared at a time, which bounds the memory for them.
@@ -280,8 +280,8 @@ impl<I: Isa, C: Coding> Tiles<'_, I, C> {
                     }
                     for panel in 0..PANELS {
                         let grids = line(panel, grid);
-                        let zeros = isa.and(grids, isa.splat(Grid::ZERO_BITS));
-                        let scales = isa.and(grids, isa.splat(!Grid::ZERO_BITS));
+                        let zeros = isa.and(grids, isa.splat(ScaleAndZero::ZERO_BITS));
+                        let scales = isa.and(grids, isa.splat(!ScaleAndZero::ZERO_BITS));
                         for row in 0..ROWS {
                             let sums = C::finish(isa, sums[panel][row], zeros, word(row, header + 1));
                             let scales = isa.multiply(scales, word(row, header));

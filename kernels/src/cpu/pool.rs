@@ -2,41 +2,22 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst};
 
-use super::Signal;
-use crate::{Error, Peers, Result};
+use crate::{Communicator, Error, Result, TaskQueue};
 
 pub(super) struct Pool {
-    tasks: Arc<Tasks>,
+    tasks: Arc<TaskQueue>,
     /// How many threads may take tasks, a guest included.
     threads: usize,
 }
 
-struct Job<'a> {
-    tasks: usize,
-    run: &'a (dyn Fn(usize) + Sync),
-}
-
-/// The tasks of the op that a pool is running. Any thread may take some.
-#[derive(Default)]
-pub(crate) struct Tasks {
-    job: AtomicPtr<Job<'static>>,
-    unclaimed: AtomicUsize,
-    unfinished: AtomicUsize,
-    panicked: AtomicBool,
-    closed: AtomicBool,
-    posted: Signal,
-    finished: Signal,
-}
-
 impl Pool {
     /// The caller of [`run`](Self::run) counts as one of the `threads`. Waiting peers lend theirs.
-    pub fn new(threads: usize, peers: &Peers) -> Result<Self> {
-        let pool = Self { tasks: Arc::default(), threads: threads.max(1) + usize::from(peers.count() > 1) };
-        peers.accept_help(pool.tasks.clone());
+    pub fn new(threads: usize, communicator: &dyn Communicator) -> Result<Self> {
+        let tasks = Arc::<TaskQueue>::default();
+        let is_helped = communicator.share_tasks(tasks.clone());
+        let pool = Self { tasks, threads: threads.max(1) + usize::from(is_helped) };
         for _ in 1..threads {
             let shared = pool.tasks.clone();
             let spawned = std::thread::Builder::new().name("compute".into()).spawn(move || shared.serve());
@@ -62,47 +43,14 @@ impl Pool {
         if tasks <= 1 || self.threads == 1 {
             return (0..tasks).for_each(run);
         }
-        let (shared, job) = (&*self.tasks, Job { tasks, run });
-        shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
-        shared.unfinished.store(tasks, SeqCst);
-        shared.unclaimed.store(tasks, SeqCst);
-        shared.posted.notify();
-        shared.work();
-        shared.finished.wait_until(|| shared.unfinished.load(SeqCst) == 0);
-        assert!(!shared.panicked.load(SeqCst), "a compute task panicked");
+        // SAFETY: only this pool runs jobs on its queue, and it is borrowed exclusively.
+        unsafe { self.tasks.run(tasks, run) }
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.tasks.closed.store(true, SeqCst);
-        self.tasks.posted.notify();
-    }
-}
-
-impl Tasks {
-    fn serve(&self) {
-        while !self.closed.load(SeqCst) {
-            self.work();
-            self.posted.wait_until(|| self.are_waiting() || self.closed.load(SeqCst));
-        }
-    }
-
-    pub fn are_waiting(&self) -> bool {
-        self.unclaimed.load(SeqCst) > 0
-    }
-
-    pub fn work(&self) {
-        while let Ok(left) = self.unclaimed.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) {
-            // SAFETY: this thread holds an unfinished task, so `Pool::run` has not returned and its job is alive.
-            let job = unsafe { &*self.job.load(SeqCst) };
-            if catch_unwind(AssertUnwindSafe(|| (job.run)(job.tasks - left))).is_err() {
-                self.panicked.store(true, SeqCst);
-            }
-            if self.unfinished.fetch_sub(1, SeqCst) == 1 {
-                self.finished.notify();
-            }
-        }
+        self.tasks.close();
     }
 }
 

@@ -4,19 +4,19 @@ use super::math::{exp, sum_of};
 use super::pool::Parts;
 use super::simd::{Half, Isa};
 use super::{Kernels, views};
-use crate::{Activate, Norm, Rms, Sum};
+use crate::{ActAndMul, FusedAddRmsNorm, RmsNorm, Sum};
 
 /// One row is less work than handing it to another thread.
 const NORMS_PER_TASK: usize = 16;
 
 #[inline(always)]
-pub(super) fn normalise<F: Half>(values: &mut [f32], weights: &[u16], Rms { offset, epsilon, .. }: Rms) {
+pub(super) fn normalise<F: Half>(values: &mut [f32], weights: &[u16], RmsNorm { offset, epsilon, .. }: RmsNorm) {
     let scale = (sum_of(values, |value| value * value) / values.len() as f32 + epsilon).sqrt().recip();
     values.iter_mut().zip(weights).for_each(|(value, weight)| *value = *value * scale * (offset + F::widen(*weight)));
 }
 
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
-    pub fn norm(self, op: Norm) {
+    pub fn norm(self, op: FusedAddRmsNorm) {
         let Self { isa, pool, arena, .. } = self;
         let absent = op.output.emptied();
         views!(arena;
@@ -52,7 +52,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         pool.run_in_chunks(op.output.rows, NORMS_PER_TASK, &one_row);
     }
 
-    pub fn activate(self, op: Activate) {
+    pub fn activate(self, op: ActAndMul) {
         let Self { isa, pool, arena, .. } = self;
         views!(arena; gate_up: f32 = op.gate_up, output: f32 = op.output);
         let (width, output) = (op.output.columns, Parts::new(output));

@@ -8,8 +8,8 @@ use super::launch::{CacheArgument, WARP, launch};
 use super::module::Grid;
 use super::overrides::tile_size;
 use super::{Cuda, Variant};
-use crate::Lists;
-use crate::{Attend, Heads, Result};
+use crate::WorkLists;
+use crate::{Heads, PagedAttention, Result};
 
 /// The rows of a tensor-core product, which one warp takes. A query group must fit them.
 const WARP_ROWS: usize = 16;
@@ -67,7 +67,8 @@ impl Tile {
     /// The size of `FlashTile::Shared`. For prefill at head size 256 this is exactly what sm_86 and sm_89 allow.
     pub fn shared_bytes(self) -> usize {
         let row = |element_bytes: usize| self.variant.flash_dim() * element_bytes + 16;
-        self.rows() * row(size_of::<u16>()) + 2 * self.stages * self.keys * row(self.variant.precision.cached().bytes())
+        self.rows() * row(size_of::<u16>())
+            + 2 * self.stages * self.keys * row(self.variant.precision.kv_cache_element().bytes())
     }
 
     fn rows(self) -> usize {
@@ -85,8 +86,8 @@ pub(super) fn tile_tokens(variant: Variant, Heads { group, head_dim, .. }: Heads
 }
 
 impl Cuda {
-    pub(super) fn attend(&self, op: Attend) -> Result<()> {
-        let Attend { qkv, cache, split, .. } = op;
+    pub(super) fn attend(&self, op: PagedAttention) -> Result<()> {
+        let PagedAttention { qkv, cache, split, .. } = op;
         let (heads, variant) = (cache.heads(qkv), self.module.variant);
         let argument = AttentionArgument {
             cache: self.cache_argument(cache),
@@ -102,7 +103,7 @@ impl Cuda {
             // SAFETY: the list follows the kernel's signature.
             return unsafe { launch!(self, c"attend", Grid::new(qkv.rows, heads, PLAIN_THREADS); argument) };
         };
-        let flash = |kernel: &CStr, tile: Tile, Lists { items, merges, merged_tokens }| {
+        let flash = |kernel: &CStr, tile: Tile, WorkLists { items, merges, merged_tokens }| {
             // SAFETY: each list follows its kernel's signature.
             unsafe {
                 if items.rows > 0 {

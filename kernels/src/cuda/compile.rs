@@ -16,7 +16,7 @@ use super::library::{Library, call};
 use super::{overrides, product};
 use crate::MASKED_LOGIT;
 use crate::{BLOCK, MAX_HEAD_DIM};
-use crate::{DRAWN, Element, Error, Precision, Result};
+use crate::{Element, Error, FUTURE_TOKEN, Precision, Result};
 
 macro_rules! embedded {
     ($($file:literal),+) => { &[$(($file, include_str!(concat!("kernels/", $file)))),+] };
@@ -150,12 +150,12 @@ fn options(variant: Variant) -> Result<Vec<String>> {
         "--ptxas-options=-v".to_owned(),
         format!("-DBF16={}", u8::from(precision.dtype == Dtype::Bf16)),
         format!("-DPACKED_WEIGHTS={}", u8::from(precision.packed_weights)),
-        format!("-DFP8_CACHE={}", u8::from(precision.cached() == Element::Fp8)),
+        format!("-DFP8_CACHE={}", u8::from(precision.kv_cache_element() == Element::Fp8)),
         format!("-DBLOCK_TOKENS={BLOCK}u"),
         format!("-DMAX_HEAD_DIM={MAX_HEAD_DIM}u"),
         format!("-DMAX_EXPERTS={MAX_EXPERTS}u"),
         format!("-DFLASH_DIM={}u", variant.flash_dim()),
-        format!("-DDRAWN={DRAWN}u"),
+        format!("-DDRAWN={FUTURE_TOKEN}u"),
         format!("-DMASKED_LOGIT={MASKED_LOGIT:e}f"),
     ];
     let tile_sizes = variant.tile_sizes();

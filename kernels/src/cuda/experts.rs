@@ -6,12 +6,12 @@ use super::Cuda;
 use super::launch::{MAX_THREADS, RUN, THREADS, WARP, launch};
 use super::module::Grid;
 use super::product::{EXPERTS_FEW, EXPERTS_MANY, TILES, parts_and_threads};
-use crate::{Combine, ExpertMatMul, Result, Route, Routing};
+use crate::{ExpertMatMul, MoeSum, Result, Routing, TopkSoftmax};
 
 /// `routing.cuh` has the same layout.
 #[repr(C)]
 struct RoutingArgument {
-    shares: CUdeviceptr,
+    topk_weights: CUdeviceptr,
     lists: CUdeviceptr,
     choices: u32,
     chosen: u32,
@@ -33,7 +33,7 @@ fn tile_size(routing: Routing) -> usize {
 }
 
 impl Cuda {
-    pub(super) fn route(&self, Route { scores, renormalises, routing }: Route) -> Result<()> {
+    pub(super) fn route(&self, TopkSoftmax { scores, renormalises, routing }: TopkSoftmax) -> Result<()> {
         let threads = |count: usize| count.next_multiple_of(WARP).min(MAX_THREADS);
         let argument = self.routing_argument(routing);
         // SAFETY: each list follows its kernel's signature.
@@ -62,7 +62,7 @@ impl Cuda {
         unsafe { launch!(self, kernel, Grid::new(tiles, parts, threads); argument, self.weights_argument(weights)) }
     }
 
-    pub(super) fn combine(&self, Combine { rows, routing, output }: Combine) -> Result<()> {
+    pub(super) fn combine(&self, MoeSum { rows, routing, output }: MoeSum) -> Result<()> {
         let grid = Grid::new(output.rows, output.columns.div_ceil(RUN * THREADS), THREADS);
         let (routing, from, to) =
             (self.routing_argument(routing), self.arena.address(rows), self.floats_argument(output));
@@ -72,10 +72,10 @@ impl Cuda {
 
     fn routing_argument(&self, routing: Routing) -> RoutingArgument {
         RoutingArgument {
-            shares: self.arena.address(routing.shares),
+            topk_weights: self.arena.address(routing.topk_weights),
             lists: self.arena.address(routing.lists),
             choices: routing.choices() as u32,
-            chosen: routing.shares.columns as u32,
+            chosen: routing.topk_weights.columns as u32,
         }
     }
 }

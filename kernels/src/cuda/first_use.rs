@@ -29,6 +29,6 @@ impl Cuda {
     fn barrier(&self) -> Result<()> {
         self.context.enter()?;
         self.context.synchronize()?;
-        self.peers.barrier()
+        self.communicator.barrier()
     }
 }

@@ -5,8 +5,8 @@ use cudarc::driver::sys::CUdeviceptr;
 use super::Cuda;
 use super::module::Grid;
 use crate::{
-    Activate, CopyBlocks, Draws, Edit, Element, Embed, KvCache, Mask, Norm, Nucleus, Op, Result, Rms, Rotate, Sample,
-    Sum, Tensor, Top,
+    ActAndMul, ApplyPenalties, ApplyTokenBitmask, CopyBlocks, Element, Embedding, FusedAddRmsNorm, GatheredSamples,
+    KvCache, Op, Result, RmsNorm, RopeAndCache, Sample, Sum, Tensor, TopLogits, TopP,
 };
 
 pub(super) const WARP: usize = 32;
@@ -75,7 +75,7 @@ struct RotateArgument {
     qkv: CUdeviceptr,
     bias: CUdeviceptr,
     frequencies: CUdeviceptr,
-    head_norms: RmsArgument,
+    qk_norm: RmsArgument,
     magnitude: f32,
     heads: u32,
     pairs: u32,
@@ -106,17 +106,17 @@ impl Cuda {
             match op {
                 Op::Pack(_) => Ok(()),
                 Op::MatMul(op) => self.multiply(op),
-                Op::Attend(op) => self.attend(op),
-                Op::Route(op) => self.route(op),
+                Op::PagedAttention(op) => self.attend(op),
+                Op::TopkSoftmax(op) => self.route(op),
                 Op::ExpertMatMul(op) => self.multiply_by_experts(op),
-                Op::Combine(op) => self.combine(op),
-                Op::Embed(op) => self.embed(op, None),
-                Op::EmbedDrawn(op, draws) => self.embed(op, Some(draws)),
-                Op::Norm(op) => {
+                Op::MoeSum(op) => self.combine(op),
+                Op::Embedding(op) => self.embed(op, None),
+                Op::EmbeddingOfSampled(op, draws) => self.embed(op, Some(draws)),
+                Op::FusedAddRmsNorm(op) => {
                     let threads = op.output.columns.div_ceil(RUN).next_multiple_of(WARP).min(MAX_THREADS);
                     launch!(self, c"rms_norm", Grid::new(op.output.rows, 1, threads); self.norm_argument(op))
                 }
-                Op::Rotate(op) => {
+                Op::RopeAndCache(op) => {
                     let team = op.cache.head_dim.div_ceil(2 * RUN).next_power_of_two();
                     launch!(self, c"rotate", covering(op.qkv.rows, op.qkv.columns / op.cache.head_dim * team);
                         self.rotate_argument(op, team))
@@ -124,7 +124,7 @@ impl Cuda {
                 Op::CopyBlocks(CopyBlocks { blocks, pairs }) =>
                     launch!(self, c"copy_blocks", a_block_per_row(pairs); 
                         at(blocks), (blocks.columns * blocks.element.bytes() / 16) as u32, at(pairs)),
-                Op::Activate(op @ Activate { gate_up, output, .. }) => {
+                Op::ActAndMul(op @ ActAndMul { gate_up, output, .. }) => {
                     let (linear, cubic) = op.coefficients();
                     launch!(self, c"activate", covering(output.rows, output.columns.div_ceil(RUN));
                         at(gate_up), width(output), linear, cubic, op.output_scale, at(output))
@@ -132,26 +132,30 @@ impl Cuda {
                 Op::Sum(Sum { parts, output }) =>
                     launch!(self, c"sum", Grid::new(parts.columns.div_ceil(THREADS), 1, THREADS);
                         floats(parts), parts.rows as u32, width(parts), floats(output)),
-                Op::Edit(Edit { logits, first_token, edits }) =>
+                Op::ApplyPenalties(ApplyPenalties { logits, first_token, edits }) =>
                     launch!(self, c"edit_logits", Grid::new(edits.rows.div_ceil(THREADS), 1, THREADS);
                         at(logits), width(logits), first_token, at(edits), edits.rows as u32),
-                Op::Mask(Mask { logits, allowed }) =>
+                Op::ApplyTokenBitmask(ApplyTokenBitmask { logits, allowed }) =>
                     launch!(self, c"mask_logits", covering(logits.rows, logits.columns);
                         at(logits), width(logits), at(allowed)),
-                Op::Top(Top { logits, first_token, output }) =>
+                Op::TopLogits(TopLogits { logits, first_token, output }) =>
                     launch!(self, c"top_logits", Grid::new(logits.rows, 1, MAX_THREADS);
                         at(logits), width(logits), first_token, width(output) / 2, at(output)),
                 Op::Sample(op @ Sample { logits, first_token, requests, results }) =>
                     launch!(self, c"sample", Grid::new(logits.rows, op.parts_each(), THREADS);
                         at(logits), width(logits), first_token, at(requests), at(results)),
-                Op::Nucleus(Nucleus { requests, draws }) =>
+                Op::TopP(TopP { requests, draws }) =>
                     launch!(self, c"nucleus", Grid::new(requests.rows.div_ceil(WARP), 1, WARP);
                         at(requests), requests.rows as u32, self.draws_argument(Some(draws))),
             }
         }
     }
 
-    fn embed(&self, Embed { tokens, table, first_token, scale, output }: Embed, drawn: Option<Draws>) -> Result<()> {
+    fn embed(
+        &self,
+        Embedding { tokens, table, first_token, scale, output }: Embedding,
+        drawn: Option<GatheredSamples>,
+    ) -> Result<()> {
         let (grid, tokens) = (Grid::new(output.rows, 1, THREADS), self.arena.address(tokens));
         let (drawn, table, output) =
             (self.draws_argument(drawn), self.weights_argument(table), self.floats_argument(output));
@@ -169,8 +173,8 @@ impl Cuda {
         FloatsArgument { start: self.arena.address(tensor), is_narrow: (tensor.element != Element::F32).into() }
     }
 
-    fn draws_argument(&self, draws: Option<Draws>) -> DrawsArgument {
-        let argument = |draws: Draws| DrawsArgument {
+    fn draws_argument(&self, draws: Option<GatheredSamples>) -> DrawsArgument {
+        let argument = |draws: GatheredSamples| DrawsArgument {
             results: self.arena.address(draws.results),
             ranks: draws.results.rows as u32,
             rank_stride: draws.rank_stride() as u32,
@@ -179,7 +183,7 @@ impl Cuda {
         draws.map(argument).unwrap_or_default()
     }
 
-    fn norm_argument(&self, op: Norm) -> NormArgument {
+    fn norm_argument(&self, op: FusedAddRmsNorm) -> NormArgument {
         let at = |tensor: Tensor| self.arena.address(tensor);
         NormArgument {
             residual: at(op.residual),
@@ -196,14 +200,14 @@ impl Cuda {
         }
     }
 
-    fn rotate_argument(&self, op: Rotate, team: usize) -> RotateArgument {
+    fn rotate_argument(&self, op: RopeAndCache, team: usize) -> RotateArgument {
         let at = |tensor: Tensor| self.arena.address(tensor);
         RotateArgument {
             cache: self.cache_argument(op.cache),
             qkv: at(op.qkv),
             bias: op.bias.map_or(0, at),
             frequencies: at(op.frequencies),
-            head_norms: self.rms_argument(op.head_norms),
+            qk_norm: self.rms_argument(op.qk_norm),
             magnitude: op.magnitude,
             heads: op.cache.heads(op.qkv) as u32,
             pairs: op.frequencies.columns as u32,
@@ -211,9 +215,9 @@ impl Cuda {
         }
     }
 
-    fn rms_argument(&self, rms: Option<Rms>) -> RmsArgument {
+    fn rms_argument(&self, rms: Option<RmsNorm>) -> RmsArgument {
         let argument =
-            |Rms { weight, offset, epsilon }| RmsArgument { weight: self.arena.address(weight), offset, epsilon };
+            |RmsNorm { weight, offset, epsilon }| RmsArgument { weight: self.arena.address(weight), offset, epsilon };
         rms.map(argument).unwrap_or_default()
     }
 }

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::CUdeviceptr;
+use serde::{Deserialize, Serialize};
 
 use self::fp8::Fp8Products;
 pub(super) use self::fp8::KERNELS as FP8_KERNELS;
@@ -35,7 +36,7 @@ struct ProductArgument {
 }
 
 /// What multiplies batches of up to 16 tokens, or up to 256 by quantised weights. Larger ones go to cuBLAS.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SmallProducts {
     /// What [`Cuda::tune`] found faster for the shape, and cuBLAS until then.
     #[default]
@@ -160,7 +161,7 @@ impl Cuda {
     }
 
     fn multiply_in_16_bits(&self, op: MatMul) -> Result<()> {
-        match op.widened {
+        match op.dequantized {
             _ if self.prefers_own(op) => self.multiply_in_registers(op),
             _ if op.weights.packing.is_none() => self.blas.multiply(&self.arena, op.input, op.weights, op.output),
             Some(room) => self.widen_and_multiply(op, room),

@@ -32,22 +32,21 @@ pub use self::library::Library;
 use self::library::call;
 pub use self::matmul::*;
 use self::module::Module;
-use self::nccl::Communicator;
+use self::nccl::NcclCommunicator;
 pub use self::nccl::NcclId;
 use self::staging::{Readback, Staging};
-use crate::{Device, Element, Heads, Op, Peers, Precision, Result, Tensor};
+use crate::{Communicator, Device, Element, Heads, Op, Precision, Result, Tensor};
 
 pub struct Cuda {
     products: Products,
     /// What [`at_first_use`](Self::at_first_use) has been given.
     used: HashSet<(&'static str, usize)>,
-    // Fields are dropped in this order: peers are released first, graphs before what they use, and the context last.
-    peers: Rc<Peers>,
+    // Fields are dropped in this order: graphs before what they use, and the context last.
     /// The finished segments of a capture that is under way.
     recording: Option<Vec<Segment>>,
     uses_graphs: bool,
     graphs: BTreeMap<usize, Rc<[Segment]>>,
-    nccl: Option<Communicator>,
+    communicator: Rc<dyn Communicator>,
     blas: Blas,
     module: Module,
     arena: Arena,
@@ -62,8 +61,13 @@ impl Cuda {
         Program::cached(Variant { compute: gpu.compute, precision, head_dim }).map(drop)
     }
 
-    /// Makes a context on `gpu`, and loads the kernels. Until [`join`](Self::join), ranks sum by the copy collective.
-    pub fn new(gpu: &GpuInfo, precision: impl Into<Precision>, head_dim: usize, peers: Peers) -> Result<Self> {
+    /// Makes a context on `gpu`, and loads the kernels. Ranks sum through `communicator` until [`join`](Self::join).
+    pub fn new(
+        gpu: &GpuInfo,
+        precision: impl Into<Precision>,
+        head_dim: usize,
+        communicator: Box<dyn Communicator>,
+    ) -> Result<Self> {
         let (context, mut driver) = (Context::new(gpu)?, 0);
         // SAFETY: the pointer is to a live integer.
         unsafe { call!(driver::cuDriverGetVersion(&mut driver)) }?;
@@ -72,11 +76,10 @@ impl Cuda {
         Ok(Self {
             products: Products::default(),
             used: HashSet::new(),
-            peers: Rc::new(peers),
             recording: None,
             uses_graphs: true,
             graphs: BTreeMap::new(),
-            nccl: None,
+            communicator: communicator.into(),
             module: Module::load(variant, driver).map_err(explain)?,
             blas: Blas::new(&context).map_err(explain)?,
             arena: Arena::default(),
@@ -89,17 +92,17 @@ impl Cuda {
     /// Sums by NCCL from now on. Every rank must call this.
     pub fn join(&mut self, id: NcclId) -> Result<()> {
         self.context.enter()?;
-        self.nccl = Some(Communicator::join(id, &self.peers)?);
+        self.communicator = Rc::new(NcclCommunicator::join(id, self.communicator.clone(), &self.context)?);
         Ok(())
     }
 
     pub fn uses_nccl(&self) -> bool {
-        self.nccl.is_some()
+        self.communicator.is_stream_ordered()
     }
 
     /// Whether a step, with a [read](Self::begin_read) of so many bytes, can be queued without waiting for the GPU.
     pub fn can_queue(&self, read_bytes: usize) -> bool {
-        (self.uses_nccl() || self.peers.count() == 1) && read_bytes <= Readback::BYTES
+        !self.sums_on_host() && read_bytes <= Readback::BYTES
     }
 
     /// Queues a copy of `tensor` to the host, which later work does not disturb. Two may be under way.
@@ -116,6 +119,16 @@ impl Cuda {
         self.readback.finish(data)
     }
 
+    /// Whether a collective makes the host wait for the GPU, which also keeps it out of a graph.
+    fn sums_on_host(&self) -> bool {
+        self.communicator.world_size() > 1 && !self.communicator.is_stream_ordered()
+    }
+
+    /// Whether decode steps are to be captured as CUDA graphs. It is so until [`disable_graphs`](Self::disable_graphs).
+    pub fn uses_graphs(&self) -> bool {
+        self.uses_graphs
+    }
+
     /// From now on, products are tuned without graphs, as the caller will run them.
     pub fn disable_graphs(&mut self) {
         self.uses_graphs = false;
@@ -127,7 +140,7 @@ impl Cuda {
     }
 
     /// Gives cuBLAS a part of the current arena, so that it takes no workspace of its own.
-    pub fn lend_to_blas(&mut self, workspace: Region) -> Result<()> {
+    pub fn set_cublas_workspace(&mut self, workspace: Region) -> Result<()> {
         self.context.enter()?;
         self.blas.set_workspace(&self.arena, workspace)
     }
@@ -149,7 +162,7 @@ impl Device for Cuda {
         self.module.variant.precision
     }
 
-    fn operand(&self) -> Element {
+    fn activation_dtype(&self) -> Element {
         Element::Half(self.dtype())
     }
 
@@ -192,22 +205,25 @@ impl Device for Cuda {
 
     fn all_reduce(&mut self, values: Tensor, exchange: Region) -> Result<Tensor> {
         self.context.enter()?;
-        match (&self.nccl, &mut self.recording) {
-            (Some(nccl), _) => nccl.all_reduce(&self.context, &self.arena, values).map(|()| values),
-            (None, Some(segments)) if self.peers.count() > 1 => {
-                graph::cut(segments, &self.context, values, exchange)?;
-                Ok(self.peers.stacked(values, exchange).unwrap_or(values))
-            }
-            (None, _) => self.peers.clone().all_reduce(self, values, exchange),
+        let sums_on_host = self.sums_on_host();
+        match &mut self.recording {
+            Some(segments) if sums_on_host => graph::cut(segments, &self.context, values, exchange)?,
+            _ => self.communicator.clone().all_reduce(self, values, exchange)?,
         }
+        Ok(self.all_reduce_output(values, exchange))
+    }
+
+    fn all_reduce_output(&self, values: Tensor, exchange: Region) -> Tensor {
+        self.communicator.all_reduce_output(values, exchange)
     }
 
     /// By the copy collective, this cannot be part of a graph.
     fn all_gather(&mut self, rows: Tensor) -> Result<()> {
         self.context.enter()?;
-        match &self.nccl {
-            Some(nccl) => nccl.all_gather(&self.context, &self.arena, &self.peers, rows),
-            None => self.peers.clone().all_gather(self, rows),
-        }
+        self.communicator.clone().all_gather(self, rows)
+    }
+
+    fn data_ptr(&self, tensor: Tensor) -> Result<u64> {
+        self.arena.checked_address(tensor.offset, tensor.bytes())
     }
 }

@@ -2,18 +2,20 @@
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
+use std::rc::Rc;
 
+use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
-use shardwright_ops::Dtype;
+use serde::{Deserialize, Serialize};
 
-use super::arena::Arena;
 use super::context::Context;
 use super::library::{Library, call, function};
-use crate::{Element, Error, Peers, Result, Tensor};
+use crate::{Communicator, Device, Dtype, Element, Error, Region, Result, Tensor};
 
 /// Names a communicator. One is made, and given to every rank.
-#[derive(Clone, Copy)]
-pub struct NcclId(ncclUniqueId);
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+// NCCL's 128 bytes, in rows, as serde knows arrays of up to 32.
+pub struct NcclId([[u8; 32]; 4]);
 
 impl NcclId {
     pub fn new() -> Result<Self> {
@@ -21,7 +23,7 @@ impl NcclId {
         let mut id = ncclUniqueId { internal: [0; 128] };
         // SAFETY: NCCL is loaded, and the pointer is to a live id.
         unsafe { call!(nccl::ncclGetUniqueId(&mut id)) }.map_err(explain)?;
-        Ok(Self(id))
+        Ok(Self(bytemuck::cast(id.internal)))
     }
 
     /// What NCCL last warned of in this process. Its status codes say next to nothing.
@@ -35,39 +37,67 @@ impl NcclId {
     }
 }
 
-/// Its context must be current whenever it is used or dropped.
-pub(super) struct Communicator(ncclComm_t);
+/// It belongs to one [`Cuda`](super::Cuda), whose context must be current whenever it is used or dropped, and which is
+/// the only device that it is given.
+pub(super) struct NcclCommunicator {
+    /// The communicator that the rank started with, for barriers. Dropping it first frees the ranks that wait in one.
+    host: Rc<dyn Communicator>,
+    handle: Handle,
+    stream: CUstream,
+}
 
-impl Communicator {
+struct Handle(ncclComm_t);
+
+impl NcclCommunicator {
     /// Returns once every rank has joined.
-    pub fn join(id: NcclId, peers: &Peers) -> Result<Self> {
-        let mut communicator = null_mut();
-        // SAFETY: `id` proves that NCCL is loaded, and the pointer is to a live handle.
-        unsafe { call!(nccl::ncclCommInitRank(&mut communicator, peers.count() as i32, id.0, peers.rank() as i32)) }
+    pub fn join(id: NcclId, host: Rc<dyn Communicator>, context: &Context) -> Result<Self> {
+        // The id may come from another process.
+        Library::Nccl.probe()?;
+        let (mut handle, id) = (null_mut(), ncclUniqueId { internal: bytemuck::cast(id.0) });
+        // SAFETY: NCCL is loaded, and the pointer is to a live handle.
+        unsafe { call!(nccl::ncclCommInitRank(&mut handle, host.world_size() as i32, id, host.rank() as i32)) }
             .map_err(explain)?;
-        Ok(Self(communicator))
+        Ok(Self { host, handle: Handle(handle), stream: context.stream })
+    }
+}
+
+impl Communicator for NcclCommunicator {
+    fn rank(&self) -> usize {
+        self.host.rank()
     }
 
-    pub fn all_reduce(&self, context: &Context, arena: &Arena, values: Tensor) -> Result<()> {
-        let address = arena.checked_address(values.offset, values.bytes())?;
+    fn world_size(&self) -> usize {
+        self.host.world_size()
+    }
+
+    fn barrier(&self) -> Result<()> {
+        self.host.barrier()
+    }
+
+    fn is_stream_ordered(&self) -> bool {
+        true
+    }
+
+    fn all_reduce(&self, device: &mut dyn Device, values: Tensor, _exchange: Region) -> Result<()> {
+        let address = device.data_ptr(values)?;
         let float = match values.element {
             Element::F32 => ncclDataType_t::ncclFloat32,
             Element::Half(Dtype::Bf16) => ncclDataType_t::ncclBfloat16,
             Element::Half(Dtype::F16) => ncclDataType_t::ncclFloat16,
             _ => return Err(Error::InvalidOp(format!("{values:?} cannot be summed"))),
         };
-        let (sum, stream) = (ncclRedOp_t::ncclSum, context.stream.cast());
+        let (sum, handle, stream) = (ncclRedOp_t::ncclSum, self.handle.0, self.stream.cast());
         // SAFETY: the communicator is alive, and the values lie in the arena.
-        unsafe { call!(nccl::ncclAllReduce(address as _, address as _, values.count(), float, sum, self.0, stream)) }
+        unsafe { call!(nccl::ncclAllReduce(address as _, address as _, values.count(), float, sum, handle, stream)) }
             .map_err(explain)
     }
 
-    pub fn all_gather(&self, context: &Context, arena: &Arena, peers: &Peers, rows: Tensor) -> Result<()> {
+    fn all_gather(&self, device: &mut dyn Device, rows: Tensor) -> Result<()> {
         let each = rows.columns * rows.element.bytes();
-        let all = arena.checked_address(rows.offset, each * peers.count())?;
-        let (own, byte) = (all + (each * peers.rank()) as u64, ncclDataType_t::ncclUint8);
+        let all = device.data_ptr(Tensor { rows: self.world_size(), ..rows })?;
+        let (own, byte) = (all + (each * self.rank()) as u64, ncclDataType_t::ncclUint8);
         // SAFETY: the communicator is alive, and a row for each rank lies in the arena.
-        unsafe { call!(nccl::ncclAllGather(own as _, all as _, each, byte, self.0, context.stream.cast())) }
+        unsafe { call!(nccl::ncclAllGather(own as _, all as _, each, byte, self.handle.0, self.stream.cast())) }
             .map_err(explain)
     }
 }
@@ -81,7 +111,7 @@ fn explain(error: Error) -> Error {
     }
 }
 
-impl Drop for Communicator {
+impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: the communicator is alive, and is not used again. Unlike destroying, aborting waits for no peer.
         let _ = unsafe { call!(nccl::ncclCommAbort(self.0)) };

@@ -1,7 +1,9 @@
 //! The KV cache past 2³¹ and 2³² elements, where a 32-bit offset would wrap.
 
 use shardwright_kernels::Element::{F32, Half, U32};
-use shardwright_kernels::{Attend, CopyBlocks, Device, Element, Heads, KvCache, Op, Queries, Rotate, Tensor};
+use shardwright_kernels::{
+    CopyBlocks, Device, Element, Heads, KvCache, Op, PagedAttention, Queries, RopeAndCache, Tensor,
+};
 use shardwright_ops::{Bytes, Dtype, Region};
 
 const CACHE_START: u64 = 1 << 20;
@@ -32,7 +34,9 @@ pub fn far_blocks_keep_their_own_values(device: &mut dyn Device, head_dim: usize
     let rows_of = |width: usize| [1.0, 2.0, 3.0].map(|value| vec![value; width]).concat();
     let (qkv, frequencies) =
         (put(device, 3, 3, &rows_of(3 * head_dim), F32), put(device, 4, 1, &vec![1.0; head_dim / 2], F32));
-    device.run(Op::Rotate(Rotate { qkv, bias: None, head_norms: None, frequencies, magnitude: 1.0, cache })).unwrap();
+    device
+        .run(Op::RopeAndCache(RopeAndCache { qkv, bias: None, qk_norm: None, frequencies, magnitude: 1.0, cache }))
+        .unwrap();
 
     let last_block = cache.blocks.slice(past_32 as usize * block..(past_32 as usize + 1) * block).unwrap();
     assert!(device.read_floats(last_block).unwrap().contains(&3.0));
@@ -40,15 +44,15 @@ pub fn far_blocks_keep_their_own_values(device: &mut dyn Device, head_dim: usize
     let pairs = put(device, 5, 1, &[past_32, past_32 + 1.0], U32);
     device.run(Op::CopyBlocks(CopyBlocks { blocks: cache.blocks, pairs })).unwrap();
     cache.tables = put(device, 2, 1, &[1.0, past_31, past_32 + 1.0], U32);
-    let operand = device.operand();
+    let operand = device.activation_dtype();
     for decoding in [0, 3] {
         let heads = Heads { kv_heads: 1, group: 1, head_dim };
         let queries = Queries { heads, positions: &[0; 3], table_starts: &[0, 1, 2], decoding };
         let room = Region { offset: 6 << 14, bytes: 1 << 14 };
         let split = queries.split(device, &[None], room, Region::default()).unwrap().pop();
         let output = put(device, 7, 3, &vec![0.0; 3 * head_dim], operand);
-        let op = Attend { qkv, cache, scale: 0.01, window: None, split, output_scale: 1.0, output };
-        device.run(Op::Attend(op)).unwrap();
+        let op = PagedAttention { qkv, cache, scale: 0.01, window: None, split, output_scale: 1.0, output };
+        device.run(Op::PagedAttention(op)).unwrap();
         assert_eq!(device.read_floats(output).unwrap(), rows_of(head_dim));
     }
 }

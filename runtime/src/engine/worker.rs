@@ -9,7 +9,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use shardwright_kernels::DRAWN;
+use shardwright_kernels::FUTURE_TOKEN;
 
 use super::Message;
 use super::client::Client;
@@ -87,7 +87,7 @@ impl Worker {
             let sequence = &job.sequences[share.sequence];
             let draws = share.rows().map(|position| job.owner.request(&sequence.tokens, position));
             let (drawn, tokens) =
-                (last_rows.get(&job.id).map(|row| [DRAWN + row]), &sequence.tokens[share.positions.clone()]);
+                (last_rows.get(&job.id).map(|row| [FUTURE_TOKEN + row]), &sequence.tokens[share.positions.clone()]);
             let tokens = drawn.as_ref().filter(|_| tokens == [UNDRAWN]).map_or(tokens, |drawn| drawn);
             step.push(tokens, share.positions.start, &sequence.table, draws);
             owners.extend(share.rows().map(|position| RowOwner { job: job.id, sequence: share.sequence, position }));

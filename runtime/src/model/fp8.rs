@@ -35,7 +35,7 @@ pub fn fp8_scales(
         Ok((matrix.tensor(model.dtype)?, Fp8Scales { input, weights }))
     };
     // The inputs of the row-parallel products are smaller than the checkpoint expects, by this factor.
-    let headroom = model.precision().headroom();
+    let headroom = model.precision().overflow_scale();
     (0..model.layers)
         .map(|layer| weights.layer(layer))
         .flat_map(|layer| {

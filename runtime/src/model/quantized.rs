@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use safetensors::Dtype as Type;
-use shardwright_kernels::{Grid, fp8};
+use shardwright_kernels::{ScaleAndZero, fp8};
 use shardwright_planner::{Code, Method, Scheme};
 
 use super::stored::{MISMATCH, Stored, Unclaimed};
@@ -117,13 +117,18 @@ impl Quantized {
         &self,
         (rows, columns): (Range<u64>, Range<u64>),
         group: u64,
-        mut take: impl FnMut(&[u8], &[Grid]),
+        mut take: impl FnMut(&[u8], &[ScaleAndZero]),
     ) -> Result<()> {
         let read = |table: &Table| table.read(&rows, &columns);
         let (all_codes, scales) = (read(&self.codes)?, read(&self.scales)?);
         let zeros = self.zeros.as_ref().map(read).transpose()?;
-        let is_sound = scales.words.iter().all(|scale| f32::from_bits(*scale).abs() <= Grid::LARGEST_SCALE);
-        ensure!(is_sound, "{} has scales that are NaN or above {}", self.scales.tensor.place(), Grid::LARGEST_SCALE);
+        let is_sound = scales.words.iter().all(|scale| f32::from_bits(*scale).abs() <= ScaleAndZero::LARGEST_SCALE);
+        ensure!(
+            is_sound,
+            "{} has scales that are NaN or above {}",
+            self.scales.tensor.place(),
+            ScaleAndZero::LARGEST_SCALE
+        );
 
         let (mut codes, mut grids) = (Vec::new(), Vec::new());
         for row in rows.clone() {
@@ -133,7 +138,7 @@ impl Quantized {
             grids.clear();
             grids.extend(columns.clone().step_by(group as usize).map(|column| {
                 let zero = self.zero(zeros.as_ref().map(|zeros| zeros.at(row, column)), row);
-                Grid::new(f32::from_bits(scales.at(row, column)), zero)
+                ScaleAndZero::new(f32::from_bits(scales.at(row, column)), zero)
             }));
             take(&codes, &grids);
         }

@@ -1,5 +1,5 @@
 use anyhow::Result;
-use shardwright_kernels::{Element, Grid, Packer, fp8};
+use shardwright_kernels::{Element, Packer, ScaleAndZero, fp8};
 use shardwright_planner::{Code, Dtype, Packing, TensorSlice};
 
 use super::Checkpoint;
@@ -52,7 +52,7 @@ fn random_panel(values: &[f32], packing: Packing) -> Packer {
             // One scale for all, which suits whatever the config says of them.
             let scale = RANDOM_SPREAD / fp8::LARGEST;
             let codes: Vec<u8> = row.iter().map(|value| fp8::narrow(value / scale)).collect();
-            packer.push(&codes, &[Grid::new(scale, 0); RANDOM_GROUPS]);
+            packer.push(&codes, &[ScaleAndZero::new(scale, 0); RANDOM_GROUPS]);
         } else {
             packer.quantize(row);
         }

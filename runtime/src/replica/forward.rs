@@ -102,7 +102,7 @@ impl Rank {
                 layout.kv_cache(layer),
                 self.plan.kv_blocks() as usize,
                 block,
-                device.precision().cached(),
+                device.precision().kv_cache_element(),
             )?;
             device.run(Op::CopyBlocks(CopyBlocks { blocks, pairs }))?;
         }

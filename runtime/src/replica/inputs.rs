@@ -37,7 +37,7 @@ impl Shape {
     /// The format in which the ranks write and sum their shares of a sublayer's output.
     pub fn summed(self, device: &dyn Device, plan: &Plan) -> Element {
         let is_narrow = plan.shards() > 1 && self.tokens >= LEAST_TOKENS_SUMMED_AT_16_BITS;
-        if is_narrow { device.operand() } else { F32 }
+        if is_narrow { device.activation_dtype() } else { F32 }
     }
 }
 

@@ -20,7 +20,7 @@ impl<'a> Linear<'a> {
         let (model, layout) = (plan.model(), &plan.ranks()[rank]);
         let partial =
             Tensor::new(layout.workspace.partial, shape.tokens, model.hidden as usize, shape.summed(device, plan))?;
-        Ok(Self { model, layout, shape, operand: device.operand(), partial })
+        Ok(Self { model, layout, shape, operand: device.activation_dtype(), partial })
     }
 
     /// The normalised residual times this rank's rows of `matrix`.
@@ -62,6 +62,6 @@ impl<'a> Linear<'a> {
     }
 
     fn product(&self, input: Tensor, weights: Tensor, output: Tensor) -> MatMul {
-        MatMul { input, weights, widened: weights.room_to_widen(self.layout.workspace.widened), output }
+        MatMul { input, weights, dequantized: weights.dequantize_buffer(self.layout.workspace.widened), output }
     }
 }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use bytemuck::Zeroable;
 use shardwright_kernels::Element::{F32, U32};
-use shardwright_kernels::{Candidate, Edit, LogitEdit, Mask, Op, SampleRequest, SampleResult, Tensor, Top};
+use shardwright_kernels::{
+    ApplyPenalties, ApplyTokenBitmask, Candidate, LogitEdit, Op, SampleRequest, SampleResult, Tensor, TopLogits,
+};
 use shardwright_planner::{RankLayout, Region};
 
 use super::{Pending, Rank, Replica, Step};
@@ -98,7 +100,7 @@ impl Rank {
         for some in edits.chunks(scratch.bytes as usize / size_of::<LogitEdit>()) {
             device.write(scratch.offset, bytemuck::cast_slice(some))?;
             let edits = Tensor::records::<LogitEdit>(scratch, some.len())?;
-            device.run(Op::Edit(Edit { logits, first_token, edits }))?;
+            device.run(Op::ApplyPenalties(ApplyPenalties { logits, first_token, edits }))?;
         }
         Ok(())
     }
@@ -111,7 +113,10 @@ impl Rank {
             let own = some.iter().flat_map(|(_, bits)| words_from(bits, first_token(layout) as usize).take(words));
             device.write(scratch.offset, bytemuck::cast_slice(&own.collect::<Vec<u32>>()))?;
             let logits = logits(layout, some[0].0..some[0].0 + some.len())?;
-            device.run(Op::Mask(Mask { logits, allowed: Tensor::new(scratch, some.len(), words, U32)? }))?;
+            device.run(Op::ApplyTokenBitmask(ApplyTokenBitmask {
+                logits,
+                allowed: Tensor::new(scratch, some.len(), words, U32)?,
+            }))?;
         }
         Ok(())
     }
@@ -124,7 +129,7 @@ impl Rank {
         for (start, some) in rows.step_by(at_a_time).zip(found.chunks_mut(at_a_time * count)) {
             let output = Tensor::new(scratch, some.len() / count, 2 * count, U32)?;
             let logits = logits(layout, start..start + output.rows)?;
-            device.run(Op::Top(Top { logits, first_token: first_token(layout), output }))?;
+            device.run(Op::TopLogits(TopLogits { logits, first_token: first_token(layout), output }))?;
             device.read(output.offset, bytemuck::cast_slice_mut(some))?;
         }
         Ok(found.chunks(count).map(<[_]>::to_vec).collect())

@@ -17,7 +17,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use shardwright_kernels::Peers;
+use shardwright_kernels::SharedMemoryCommunicator;
 use shardwright_planner::Plan;
 
 pub use self::inputs::{Shape, doubling_sizes, heads};
@@ -59,7 +59,7 @@ impl Replica {
         plan: &Plan,
         names: Vec<String>,
         stall_timeout: Duration,
-        open: impl Fn(usize, Peers) -> Result<Backend> + Send + Sync + 'static,
+        open: impl Fn(usize, SharedMemoryCommunicator) -> Result<Backend> + Send + Sync + 'static,
     ) -> Result<Self> {
         let spawn = |(index, name)| {
             let (queue, jobs) = mpsc::channel::<Job>();
@@ -76,13 +76,15 @@ impl Replica {
 
         let (open, plan) = (Arc::new(open), Arc::new(plan.clone()));
         replica
-            .dispatch(Peers::group(replica.ranks.len()).into_iter().enumerate().map(|(index, peers)| {
-                let (open, plan, pulse) = (open.clone(), plan.clone(), replica.pulse.clone());
-                move |slot: &mut Option<Rank>| {
-                    *slot = Some(Rank { index, backend: open(index, peers)?, plan, pulse });
-                    Ok(())
-                }
-            }))?
+            .dispatch(SharedMemoryCommunicator::group(replica.ranks.len()).into_iter().enumerate().map(
+                |(index, peers)| {
+                    let (open, plan, pulse) = (open.clone(), plan.clone(), replica.pulse.clone());
+                    move |slot: &mut Option<Rank>| {
+                        *slot = Some(Rank { index, backend: open(index, peers)?, plan, pulse });
+                        Ok(())
+                    }
+                },
+            ))?
             .wait()?;
         Ok(replica)
     }

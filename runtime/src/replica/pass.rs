@@ -4,8 +4,8 @@
 
 use shardwright_kernels::Element::{F32, U32};
 use shardwright_kernels::{
-    Activate, Attend, Combine, Device, Embed, ExpertMatMul, KvCache, MatMul, Norm, Op, Result, Rms, Rotate, Route,
-    Routing, Tensor,
+    ActAndMul, Device, Embedding, ExpertMatMul, FusedAddRmsNorm, KvCache, MatMul, MoeSum, Op, PagedAttention, Result,
+    RmsNorm, RopeAndCache, Routing, Tensor, TopkSoftmax,
 };
 use shardwright_planner::{Experts, LayerWeights, Matrix, ModelConfig, Plan, ROUTING_LISTS, RankLayout, Region};
 
@@ -60,7 +60,7 @@ impl<'a> Pass<'a> {
             is_queued,
             residual: Tensor::new(layout.workspace.residual, shape.tokens, model.hidden as usize, F32)?,
             residual_is_empty: true,
-            headroom: device.precision().headroom(),
+            headroom: device.precision().overflow_scale(),
             device,
         })
     }
@@ -85,8 +85,12 @@ impl<'a> Pass<'a> {
     fn embed(&mut self) -> Result<Update> {
         let (table, first_token) = (self.weights(self.layout.weights.embedding)?, self.layout.shard.vocab.start as u32);
         let (tokens, scale, output) = (self.inputs.tokens, self.model.embedding_scale, self.linear.partial);
-        let op = Embed { tokens, table, first_token, scale, output };
-        self.device.run(if self.is_queued { Op::EmbedDrawn(op, self.sampler.draws) } else { Op::Embed(op) })?;
+        let op = Embedding { tokens, table, first_token, scale, output };
+        self.device.run(if self.is_queued {
+            Op::EmbeddingOfSampled(op, self.sampler.draws)
+        } else {
+            Op::Embedding(op)
+        })?;
         Ok(Update { scale: 1.0, ..self.sum_over_ranks(None)? })
     }
 
@@ -98,17 +102,17 @@ impl<'a> Pass<'a> {
         let (rope, table) = sliding.map_or((&self.model.rope, workspace.frequencies), |sliding| {
             (&sliding.rope, workspace.sliding_frequencies)
         });
-        self.device.run(Op::Rotate(Rotate {
+        self.device.run(Op::RopeAndCache(RopeAndCache {
             qkv,
             bias: weights.qkv_bias.map(|bias| self.weights(bias)).transpose()?,
-            head_norms: weights.head_norms.map(|norms| self.rms(norms)).transpose()?,
+            qk_norm: weights.head_norms.map(|norms| self.rms(norms)).transpose()?,
             frequencies: Tensor::new(table, 1, rope.frequencies(self.context).len(), F32)?,
             magnitude: rope.magnitude,
             cache,
         }))?;
 
         let projection = self.linear.row_parallel(weights.attention_output)?;
-        self.device.run(Op::Attend(Attend {
+        self.device.run(Op::PagedAttention(PagedAttention {
             qkv,
             cache,
             scale: self.model.attention_scale,
@@ -138,22 +142,22 @@ impl<'a> Pass<'a> {
         let (workspace, partial) = (&self.layout.workspace, self.linear.partial);
         let shares = Tensor::new(workspace.shares, self.shape.tokens, experts.chosen as usize, F32)?;
         let lists = Tensor::new(workspace.routing, ROUTING_LISTS as usize, shares.count(), U32)?;
-        let routing = Routing { experts: experts.count as usize, shares, lists };
+        let routing = Routing { experts: experts.count as usize, topk_weights: shares, lists };
         let scoring = self.linear.column_parallel(router, self.shape.tokens)?;
         let scores = self.multiply(scoring)?;
-        self.device.run(Op::Route(Route { scores, renormalises: experts.renormalises, routing }))?;
+        self.device.run(Op::TopkSoftmax(TopkSoftmax { scores, renormalises: experts.renormalises, routing }))?;
 
         let scratch = Tensor::new(workspace.partial, partial.rows, partial.columns, F32)?;
         let gate_up = self.multiply_by_experts(scoring.input, Some(scratch), weights.gate_up, routing)?;
         let activated = self.activate(gate_up)?;
         let rows = self.multiply_by_experts(activated, None, weights.down, routing)?;
-        self.device.run(Op::Combine(Combine { rows, routing, output: partial }))
+        self.device.run(Op::MoeSum(MoeSum { rows, routing, output: partial }))
     }
 
     /// Opens a sublayer: adds the last one's update to the residual, and leaves the norm of that in `normed`.
     fn normalise(&mut self, update: Update, norm: Matrix, rows: Option<Tensor>) -> Result<()> {
         let (residual, normed) = (self.residual, self.layout.workspace.normed);
-        let op = Norm {
+        let op = FusedAddRmsNorm {
             residual,
             update: update.values,
             update_scale: update.scale,
@@ -163,7 +167,7 @@ impl<'a> Pass<'a> {
             norm: self.rms(norm)?,
             output: self.operand(normed, rows.map_or(residual.rows, Tensor::count), residual.columns)?,
         };
-        self.device.run(Op::Norm(op))
+        self.device.run(Op::FusedAddRmsNorm(op))
     }
 
     /// Closes a sublayer that has left this rank's share of its output in `partial`.
@@ -178,7 +182,7 @@ impl<'a> Pass<'a> {
     fn activate(&mut self, gate_up: Tensor) -> Result<Tensor> {
         let output = self.operand(self.layout.workspace.mixed, gate_up.rows, gate_up.columns / 2)?;
         self.device
-            .run(Op::Activate(Activate {
+            .run(Op::ActAndMul(ActAndMul {
                 gate_up,
                 activation: self.model.activation,
                 output_scale: self.headroom.recip(),
@@ -204,8 +208,8 @@ impl<'a> Pass<'a> {
         self.device.run(Op::ExpertMatMul(op)).map(|()| output)
     }
 
-    fn rms(&self, weight: Matrix) -> Result<Rms> {
-        Ok(Rms { weight: self.weights(weight)?, offset: self.model.norm_offset, epsilon: self.model.norm_epsilon })
+    fn rms(&self, weight: Matrix) -> Result<RmsNorm> {
+        Ok(RmsNorm { weight: self.weights(weight)?, offset: self.model.norm_offset, epsilon: self.model.norm_epsilon })
     }
 
     fn weights(&self, matrix: Matrix) -> Result<Tensor> {
@@ -213,13 +217,18 @@ impl<'a> Pass<'a> {
     }
 
     fn operand(&self, region: Region, rows: usize, columns: usize) -> Result<Tensor> {
-        Tensor::new(region, rows, columns, self.device.operand())
+        Tensor::new(region, rows, columns, self.device.activation_dtype())
     }
 
     fn cache(&self, layer: u64) -> Result<KvCache> {
         let (kv_heads, head_dim) = (self.layout.shard.kv_heads.clone().count(), self.model.head_dim as usize);
         let block = KvCache::block_elements(kv_heads, head_dim);
-        let blocks = Tensor::new(self.layout.kv_cache(layer), self.kv_blocks, block, self.device.precision().cached())?;
+        let blocks = Tensor::new(
+            self.layout.kv_cache(layer),
+            self.kv_blocks,
+            block,
+            self.device.precision().kv_cache_element(),
+        )?;
         let Inputs { positions, table_starts, tables, .. } = self.inputs;
         Ok(KvCache { blocks, kv_heads, head_dim, positions, table_starts, tables })
     }

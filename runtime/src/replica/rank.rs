@@ -50,7 +50,7 @@ impl Rank {
             device.write(region.offset, &Element::F32.encode(rope.frequencies(plan.max_context_tokens())))?;
         }
         if let Some(cuda) = self.backend.cuda() {
-            cuda.lend_to_blas(layout.workspace.blas)?;
+            cuda.set_cublas_workspace(layout.workspace.blas)?;
         }
         self.plan = plan;
         self.offer_fp8(None)

@@ -2,14 +2,14 @@
 
 use bytemuck::Zeroable;
 use shardwright_kernels::Element::{F32, U32};
-use shardwright_kernels::{Device, Draws, Nucleus, Op, Result, Sample, SampleRequest, SampleResult, Tensor};
+use shardwright_kernels::{Device, GatheredSamples, Op, Result, Sample, SampleRequest, SampleResult, Tensor, TopP};
 use shardwright_planner::Plan;
 
 /// Draws from the first so many rows of the logits that a pass leaves.
 pub struct Sampler {
     pub op: Sample,
     /// They lie alike in every step, so the next step can take its tokens from here.
-    pub draws: Draws,
+    pub draws: GatheredSamples,
     vocab: usize,
 }
 
@@ -18,7 +18,7 @@ impl Sampler {
         let (layout, ranks, vocab) = (&plan.ranks()[rank], plan.ranks().len(), plan.model().vocab as usize);
         let (workspace, parts) = (&layout.workspace, (Sample::parts(vocab) / ranks).max(1));
         let words = plan.max_batch_sequences() as usize * parts * size_of::<SampleResult>() / U32.bytes();
-        let draws = Draws { results: Tensor::new(workspace.sample_results, ranks, words, U32)?, parts };
+        let draws = GatheredSamples { results: Tensor::new(workspace.sample_results, ranks, words, U32)?, parts };
         let op = Sample {
             logits: Tensor::new(workspace.projected, rows, layout.weights.head.rows as usize, F32)?,
             first_token: layout.shard.vocab.start as u32,
@@ -41,7 +41,7 @@ impl Sampler {
         if least == 1.0 {
             return Ok(());
         }
-        let (redraws, mut states) = (Nucleus::redraws(least, self.vocab), requests.to_vec());
+        let (redraws, mut states) = (TopP::redraws(least, self.vocab), requests.to_vec());
         for round in 0..=redraws {
             if round > 0 {
                 self.draw(device, is_queued)?;
@@ -49,7 +49,7 @@ impl Sampler {
             if !is_queued {
                 device.all_gather(self.draws.results)?;
             }
-            device.run(Op::Nucleus(Nucleus { requests: self.op.requests, draws: self.draws }))?;
+            device.run(Op::TopP(TopP { requests: self.op.requests, draws: self.draws }))?;
             if !is_queued {
                 device.read(self.op.requests.offset, bytemuck::cast_slice_mut(&mut states))?;
                 if states.iter().all(SampleRequest::is_settled) {
@@ -77,7 +77,7 @@ impl Sampler {
 
 #[cfg(test)]
 mod tests {
-    use shardwright_kernels::Peers;
+    use shardwright_kernels::SharedMemoryCommunicator;
     use shardwright_kernels::cpu::Cpu;
     use shardwright_planner::{Hardware, ModelConfig, Request, plan};
 
@@ -103,7 +103,7 @@ mod tests {
         }));
         let on_rank = |rank: usize, peers| {
             let (mut cpu, sampler) =
-                (Cpu::new(plan.model().dtype, 1, peers).unwrap(), Sampler::new(&plan, rank, DRAWS).unwrap());
+                (Cpu::new(plan.model().dtype, 1, Box::new(peers)).unwrap(), Sampler::new(&plan, rank, DRAWS).unwrap());
             cpu.allocate(plan.ranks()[rank].arena_bytes()).unwrap();
             let own = plan.ranks()[rank].shard.vocab.clone().map(|token| PROBABILITIES[token as usize].ln() + 3.0);
             cpu.write(sampler.op.logits.offset, &F32.encode(&Vec::from_iter(own).repeat(DRAWS))).unwrap();
@@ -114,7 +114,8 @@ mod tests {
                 .unwrap();
             sampler.results(&requests, |bytes| cpu.read(sampler.op.results.offset, bytes)).unwrap()
         };
-        let [first, second] = <[Peers; 2]>::try_from(Peers::group(2)).ok().unwrap();
+        let [first, second] =
+            <[SharedMemoryCommunicator; 2]>::try_from(SharedMemoryCommunicator::group(2)).ok().unwrap();
         let (low, high) = std::thread::scope(|scope| {
             let high = scope.spawn(|| on_rank(1, second));
             (on_rank(0, first), high.join().unwrap())
@@ -148,6 +149,6 @@ mod tests {
 
     #[test]
     fn a_smaller_nucleus_gets_more_rounds_up_to_a_bound() {
-        assert_eq!([1.0, 0.95, 0.9, 0.5, 0.1, 0.0].map(|top_p| Nucleus::redraws(top_p, 128_256)), [0, 4, 5, 9, 15, 36]);
+        assert_eq!([1.0, 0.95, 0.9, 0.5, 0.1, 0.0].map(|top_p| TopP::redraws(top_p, 128_256)), [0, 4, 5, 9, 15, 36]);
     }
 }

@@ -125,7 +125,7 @@ impl Host {
         };
         Replica::start(plan, (0..shards).map(name).collect(), self.stall_timeout, move |rank, peers| {
             if let Some(gpu) = gpus.get(rank) {
-                let mut cuda = Cuda::new(gpu, precision, head_dim, peers)?;
+                let mut cuda = Cuda::new(gpu, precision, head_dim, Box::new(peers))?;
                 if !uses_graphs {
                     cuda.disable_graphs();
                 }
@@ -135,7 +135,7 @@ impl Host {
                 return Ok(Backend::Cuda(Box::new(cuda)));
             }
             let threads = (threads.saturating_add(rank) / shards).max(1);
-            let cpu = Cpu::new(precision, threads, peers)?;
+            let cpu = Cpu::new(precision, threads, Box::new(peers))?;
             tracing::info!("rank {rank}: {} kernels, threads: {threads}", cpu.instructions());
             Ok(Backend::Cpu(cpu))
         })

@@ -216,7 +216,7 @@ impl Cuda {
             WeightScales::Tensors(parts) => parts.iter().all(|rows| rows.start.is_multiple_of(PANEL)),
             _ => true,
         };
-        match op.widened.filter(|room| room.bytes() / 2 >= row_run * row_bytes + 2 * ALIGNMENT) {
+        match op.dequantized.filter(|room| room.bytes() / 2 >= row_run * row_bytes + 2 * ALIGNMENT) {
             _ if op.input.rows < LEAST_FP8_TOKENS => Err("the batch is small"),
             _ if scaling.is_by_group() && !is_hopper => Err("cuBLASLt scales groups and blocks only on sm_90"),
             _ if scaling.is_by_group() && packing.group != FP8_BLOCK as u64 => {

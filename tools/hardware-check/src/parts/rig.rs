@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use shardwright_kernels::cuda::{Cuda, GpuInfo};
-use shardwright_kernels::{Device, Peers, Precision};
+use shardwright_kernels::{Device, Precision, SharedMemoryCommunicator};
 use shardwright_planner::{Dtype, Gpu, GpuNode, Hardware, ModelConfig, Plan, Request, plan};
 
 use crate::switches::Switches;
@@ -31,8 +31,8 @@ impl Rig<'_> {
         Workload::of(self.size)
     }
 
-    pub fn open(self, precision: Precision, head_dim: usize, peers: Peers) -> Result<Cuda> {
-        let mut cuda = Cuda::new(self.gpu, precision, head_dim, peers)?;
+    pub fn open(self, precision: Precision, head_dim: usize, peers: SharedMemoryCommunicator) -> Result<Cuda> {
+        let mut cuda = Cuda::new(self.gpu, precision, head_dim, Box::new(peers))?;
         if self.switches.enforce_eager {
             cuda.disable_graphs();
         }
@@ -43,7 +43,7 @@ impl Rig<'_> {
     }
 
     /// With the kernels that the server uses, so that no others need compiling.
-    pub fn open_as_served(self, peers: Peers) -> Result<Cuda> {
+    pub fn open_as_served(self, peers: SharedMemoryCommunicator) -> Result<Cuda> {
         self.open(Dtype::Bf16.into(), self.workload().shape.head_dim as usize, peers)
     }
 
@@ -71,6 +71,6 @@ impl Recording<'_> {
     }
 }
 
-pub fn alone() -> Peers {
-    Peers::group(1).remove(0)
+pub fn alone() -> SharedMemoryCommunicator {
+    SharedMemoryCommunicator::group(1).remove(0)
 }

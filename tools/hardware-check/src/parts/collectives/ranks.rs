@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow, bail, ensure};
 use shardwright_kernels::cuda::Cuda;
-use shardwright_kernels::{Device, Element, Peers, Tensor};
+use shardwright_kernels::{Device, Element, SharedMemoryCommunicator, Tensor};
 use shardwright_planner::{Bytes, Region};
 
 use crate::parts::rig::Rig;
@@ -13,9 +13,9 @@ const SLOTS: u64 = 4;
 /// Known data repeats after so many elements, a prime.
 pub const PERIOD: usize = 251;
 
-pub fn on_each_rank(ranks: usize, work: impl Fn(usize, Peers) -> Result<()> + Sync) -> Result<()> {
+pub fn on_each_rank(ranks: usize, work: impl Fn(usize, SharedMemoryCommunicator) -> Result<()> + Sync) -> Result<()> {
     let mut failures: Vec<(usize, anyhow::Error)> = std::thread::scope(|scope| {
-        let (links, work) = (Peers::group(ranks).into_iter().enumerate(), &work);
+        let (links, work) = (SharedMemoryCommunicator::group(ranks).into_iter().enumerate(), &work);
         let threads = Vec::from_iter(links.map(|(rank, peers)| scope.spawn(move || work(rank, peers))));
         let outcomes = threads.into_iter().map(|thread| thread.join().unwrap_or(Err(anyhow!("it panicked"))));
         outcomes.enumerate().filter_map(|(rank, outcome)| Some((rank, outcome.err()?))).collect()
@@ -27,7 +27,7 @@ pub fn on_each_rank(ranks: usize, work: impl Fn(usize, Peers) -> Result<()> + Sy
     Ok(())
 }
 
-pub fn open(rig: Rig, peers: Peers) -> Result<Cuda> {
+pub fn open(rig: Rig, peers: SharedMemoryCommunicator) -> Result<Cuda> {
     let mut cuda = rig.open_as_served(peers)?;
     cuda.allocate(SLOT * SLOTS)?;
     Ok(cuda)

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use shardwright_kernels::cuda::{Cuda, FP8_BLOCK};
-use shardwright_kernels::{Device, Element, Grid, Packer, fp8};
+use shardwright_kernels::{Device, Element, Packer, ScaleAndZero, fp8};
 use shardwright_planner::{Code, Matrix, Packing, Region};
 
 use crate::model::Format;
@@ -31,7 +31,7 @@ impl Filler {
     }
 
     pub fn weights(&mut self, cuda: &mut Cuda, matrix: Matrix, format: Format) -> Result<()> {
-        let Some(packing) = matrix.packing else { return self.floats(cuda, matrix.region, cuda.operand()) };
+        let Some(packing) = matrix.packing else { return self.floats(cuda, matrix.region, cuda.activation_dtype()) };
         let kind = (matrix.columns, packing);
         if !self.panels.iter().any(|(made, _)| *made == kind) {
             self.panels.push((kind, self.packed(matrix.columns as usize, packing, format)));
@@ -51,7 +51,7 @@ impl Filler {
             }
             let scale = |group: usize| {
                 let which = if format == Format::Fp8ByBlock { row / FP8_BLOCK + group } else { row };
-                Grid::new(LARGEST / fp8::LARGEST * (1 + which % 3) as f32, 0)
+                ScaleAndZero::new(LARGEST / fp8::LARGEST * (1 + which % 3) as f32, 0)
             };
             let codes = Vec::from_iter(values.iter().map(|value| fp8::narrow(value / LARGEST * fp8::LARGEST)));
             packer.push(&codes, &Vec::from_iter((0..columns / packing.group as usize).map(scale)));

@@ -36,7 +36,8 @@ impl<'a> Layers<'a> {
 
         let first = |used: u64, all: u64, region: Region| Region { bytes: region.bytes / all * used, ..region };
         let blocks = most(steps, |step| step.sequences().map(|(_, context)| context.div_ceil(BLOCK_TOKENS)).sum());
-        let (workspace, operand, cached) = (&layout.workspace, cuda.operand(), cuda.precision().cached());
+        let (workspace, operand, cached) =
+            (&layout.workspace, cuda.activation_dtype(), cuda.precision().kv_cache_element());
         for layer in 0..plan.model().layers {
             filler.floats(cuda, first(blocks, plan.kv_blocks(), layout.kv_cache(layer)), cached)?;
         }
@@ -62,7 +63,7 @@ impl<'a> Layers<'a> {
 
         let mut cuda = rig.open(plan.model().precision(), config.head_dim as usize, alone())?;
         cuda.allocate(layout.arena_bytes())?;
-        cuda.lend_to_blas(layout.workspace.blas)?;
+        cuda.set_cublas_workspace(layout.workspace.blas)?;
         cuda.write(layout.workspace.frequencies.offset, &F32.encode(config.rope.frequencies(context)))?;
         if let Some(scales) = fp8_scales(model.format) {
             let packed = layout.weights.matrices().filter(|matrix| matrix.packing.is_some());
@@ -189,7 +190,7 @@ mod tests {
             // cuBLAS allocates at its first product, which it cannot do in a recording.
             let workspace = &layers.plan.ranks()[0].workspace;
             let [input, weights, output] = [workspace.normed, workspace.mixed, workspace.projected]
-                .map(|region| Tensor::new(region, 8, 8, layers.cuda.operand()).unwrap());
+                .map(|region| Tensor::new(region, 8, 8, layers.cuda.activation_dtype()).unwrap());
             layers.cuda.run(Op::MatMul(MatMul::new(input, weights, output))).unwrap();
             for step in &steps {
                 layers.begin(step).unwrap();

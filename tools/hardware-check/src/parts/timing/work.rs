@@ -15,23 +15,23 @@ fn of_one(op: Op, step: &Step) -> Work {
         Op::MatMul(op) => (moving(&[op.input, op.weights, op.output]), 2 * op.output.count() * op.input.columns),
         // Every expert is chosen, at the sizes that are timed.
         Op::ExpertMatMul(op) => (moving(&[op.input, op.weights, op.output]), 2 * op.output.count() * op.input.columns),
-        Op::Attend(op) => {
+        Op::PagedAttention(op) => {
             let each_key = 2 * op.cache.kv_heads * op.cache.head_dim * op.cache.blocks.element.bytes();
             let queries = op.output.count() * op.qkv.element.bytes();
             let bytes = queries + step.keys() as usize * each_key + op.output.bytes();
             (bytes, 4 * step.causal_pairs() as usize * op.output.columns)
         }
-        Op::Rotate(op) => {
+        Op::RopeAndCache(op) => {
             let cached = op.qkv.rows * 2 * op.cache.kv_heads * op.cache.head_dim;
             let queries = (op.qkv.count() - cached) * op.qkv.element.bytes();
             (op.qkv.bytes() + queries + cached * op.cache.blocks.element.bytes(), 0)
         }
-        Op::Norm(op) => (moving(&[op.residual, op.update, op.residual, op.output]), 0),
-        Op::Activate(op) => (moving(&[op.gate_up, op.output]), 0),
-        Op::Route(op) => (op.scores.bytes(), 0),
-        Op::Combine(op) => (moving(&[op.rows, op.output]), 0),
+        Op::FusedAddRmsNorm(op) => (moving(&[op.residual, op.update, op.residual, op.output]), 0),
+        Op::ActAndMul(op) => (moving(&[op.gate_up, op.output]), 0),
+        Op::TopkSoftmax(op) => (op.scores.bytes(), 0),
+        Op::MoeSum(op) => (moving(&[op.rows, op.output]), 0),
         Op::Sample(op) => (op.logits.bytes(), 0),
-        Op::Top(op) => (op.logits.bytes(), 0),
+        Op::TopLogits(op) => (op.logits.bytes(), 0),
         _ => (0, 0),
     };
     Work { bytes: bytes as f64, flops: flops as f64 }
@@ -40,7 +40,7 @@ fn of_one(op: Op, step: &Step) -> Work {
 #[cfg(test)]
 mod tests {
     use shardwright_kernels::Element::{F32, Half, U32};
-    use shardwright_kernels::{Attend, KvCache};
+    use shardwright_kernels::{KvCache, PagedAttention};
     use shardwright_planner::{Dtype, Region};
 
     use super::*;
@@ -50,7 +50,7 @@ mod tests {
         let tensor = |rows, columns, element| Tensor::new(Region { offset: 0, bytes: 1 << 30 }, rows, columns, element);
         let (list, half) = (tensor(1, 3, U32).unwrap(), Half(Dtype::Bf16));
         let blocks = tensor(100, KvCache::block_elements(8, 128), half).unwrap();
-        let attend = Attend {
+        let attend = PagedAttention {
             qkv: tensor(3, 48 * 128, F32).unwrap(),
             cache: KvCache { blocks, kv_heads: 8, head_dim: 128, positions: list, table_starts: list, tables: list },
             scale: 1.0,
@@ -59,7 +59,7 @@ mod tests {
             output_scale: 1.0,
             output: tensor(3, 32 * 128, half).unwrap(),
         };
-        let work = of(&[Op::Attend(attend)], &Step::even(1, 3, 1000));
+        let work = of(&[Op::PagedAttention(attend)], &Step::even(1, 3, 1000));
         assert_eq!(work.bytes, f64::from(1000 * 4096 + 3 * 4096 * (4 + 2)));
         assert_eq!(work.flops, f64::from((998 + 999 + 1000) * 4 * 4096));
     }

@@ -29,7 +29,7 @@ pub fn measure_yardsticks(rig: Rig) -> Result<()> {
     println!("a product of two random {side} × {side} matrices in bf16");
     let (mut cuda, bytes) = (rig.open_as_served(alone())?, 2 * side * side);
     cuda.allocate(Bytes(3 * bytes))?;
-    let element = cuda.operand();
+    let element = cuda.activation_dtype();
     Filler::new(rig.size).floats(&mut cuda, Region { offset: 0, bytes: 2 * bytes }, element)?;
     let matrix = |at: u64| Tensor::new(Region { offset: at * bytes, bytes }, side as usize, side as usize, element);
     let product = [Op::MatMul(MatMul::new(matrix(0)?, matrix(1)?, matrix(2)?))];

@@ -1,4 +1,6 @@
-//! The copy collective: collectives through host memory, which need no peer access.
+//! The copy collective: ranks that are threads of one process exchange data through host memory.
+//!
+//! It serves CPU ranks, and GPUs where NCCL is missing or does not work.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -6,8 +8,9 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use shardwright_ops::Region;
 
-use crate::cpu::{Signal, Tasks};
-use crate::{Device, Error, Op, Result, Sum, Tensor};
+use crate::signal::Signal;
+use crate::task_queue::TaskQueue;
+use crate::{Communicator, Device, Error, Op, Result, Sum, Tensor};
 
 /// Up to this size, waiting for the peers costs more than copying, so all is exchanged in one round.
 const ONE_ROUND_BYTES: usize = 256 << 10;
@@ -15,7 +18,7 @@ const ONE_ROUND_BYTES: usize = 256 << 10;
 type Mailbox = RwLock<Vec<u8>>;
 
 /// One rank's link to the others of its replica. Dropping it fails their waits, so that none hangs.
-pub struct Peers {
+pub struct SharedMemoryCommunicator {
     rank: usize,
     rounds: Cell<usize>,
     group: Arc<Group>,
@@ -25,13 +28,13 @@ struct Group {
     /// A mailbox per rank, twice: rounds alternate, so a rank can post while a slower one still reads the last round.
     mailboxes: [Vec<Mailbox>; 2],
     /// On the CPU, a rank that is early helps with the others' ops, which evens out an uneven split.
-    tasks: Vec<OnceLock<Arc<Tasks>>>,
+    tasks: Vec<OnceLock<Arc<TaskQueue>>>,
     arrivals: AtomicUsize,
     broken: AtomicBool,
     changed: Signal,
 }
 
-impl Peers {
+impl SharedMemoryCommunicator {
     /// A link for each rank, in order.
     pub fn group(ranks: usize) -> Vec<Self> {
         let group = Arc::new(Group {
@@ -44,52 +47,10 @@ impl Peers {
         (0..ranks).map(|rank| Self { rank, rounds: Cell::new(0), group: group.clone() }).collect()
     }
 
-    pub(crate) fn rank(&self) -> usize {
-        self.rank
-    }
-
-    pub(crate) fn count(&self) -> usize {
-        self.group.mailboxes[0].len()
-    }
-
-    pub(crate) fn accept_help(&self, tasks: Arc<Tasks>) {
-        self.group.tasks[self.rank].get_or_init(|| tasks);
-    }
-
     /// Where all ranks' values will lie, if they are few enough to be exchanged whole and left for the norm to add.
-    pub(crate) fn stacked(&self, values: Tensor, exchange: Region) -> Option<Tensor> {
-        let parts = Tensor::new(exchange, self.count() * values.rows, values.columns, values.element);
-        parts.ok().filter(|_| values.bytes() <= ONE_ROUND_BYTES)
-    }
-
-    pub(crate) fn all_reduce(&self, device: &mut dyn Device, values: Tensor, exchange: Region) -> Result<Tensor> {
-        let ranks = self.count();
-        if ranks == 1 {
-            return Ok(values);
-        }
-        let offered = self.round(device, values)?;
-        if let Some(parts) = self.stacked(values, exchange) {
-            return stack(device, offered, 0, parts).map(|()| parts);
-        }
-        // Each rank sums one segment and shares it, so the traffic does not grow with the ranks.
-        let segment = |rank: usize| values.slice(values.count() * rank / ranks..values.count() * (rank + 1) / ranks);
-        let own = segment(self.rank)?;
-        if own.count() > 0 {
-            let parts = Tensor::new(exchange, ranks, own.count(), values.element)?;
-            stack(device, offered, (own.offset - values.offset) as usize, parts)?;
-            device.run(Op::Sum(Sum { parts, output: own }))?;
-        }
-        self.share(device, segment).map(|()| values)
-    }
-
-    pub(crate) fn all_gather(&self, device: &mut dyn Device, rows: Tensor) -> Result<()> {
-        let row = |rank: usize| rows.slice(rank * rows.columns..(rank + 1) * rows.columns);
-        if self.count() == 1 { Ok(()) } else { self.share(device, row) }
-    }
-
-    /// Waits until every rank has come here.
-    pub(crate) fn barrier(&self) -> Result<()> {
-        self.meet(|_| Ok(())).map(drop)
+    fn stacked(&self, values: Tensor, exchange: Region) -> Option<Tensor> {
+        let parts = Tensor::new(exchange, self.world_size() * values.rows, values.columns, values.element);
+        parts.ok().filter(|_| self.world_size() > 1 && values.bytes() <= ONE_ROUND_BYTES)
     }
 
     /// Gives this rank's `part` to the others, and takes theirs.
@@ -110,7 +71,7 @@ impl Peers {
     fn meet(&self, post: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<&[Mailbox]> {
         let Group { mailboxes, tasks, arrivals, broken, changed } = &*self.group;
         let round = self.rounds.replace(self.rounds.get() + 1);
-        let (mailboxes, complete) = (&mailboxes[round % 2], (round + 1) * self.count());
+        let (mailboxes, complete) = (&mailboxes[round % 2], (round + 1) * self.world_size());
         post(&mut mailboxes[self.rank].write().unwrap_or_else(PoisonError::into_inner))?;
         if arrivals.fetch_add(1, SeqCst) + 1 == complete {
             changed.notify();
@@ -120,17 +81,70 @@ impl Peers {
         while !is_over() {
             tasks().for_each(|tasks| tasks.work());
             // New tasks wake no sleeper here: helping is worth a short wait, and no more.
-            changed.wait_until(|| is_over() || tasks().any(|tasks| tasks.are_waiting()));
+            changed.wait_until(|| is_over() || tasks().any(|tasks| tasks.has_tasks()));
         }
         if arrivals.load(SeqCst) >= complete { Ok(mailboxes) } else { Err(Error::PeerStopped) }
     }
 }
 
-impl Drop for Peers {
+impl Communicator for SharedMemoryCommunicator {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.group.mailboxes[0].len()
+    }
+
+    fn barrier(&self) -> Result<()> {
+        self.meet(|_| Ok(())).map(drop)
+    }
+
+    fn all_reduce(&self, device: &mut dyn Device, values: Tensor, exchange: Region) -> Result<()> {
+        let ranks = self.world_size();
+        if ranks == 1 {
+            return Ok(());
+        }
+        let offered = self.round(device, values)?;
+        if let Some(parts) = self.stacked(values, exchange) {
+            return stack(device, offered, 0, parts);
+        }
+        // Each rank sums one segment and shares it, so the traffic does not grow with the ranks.
+        let segment = |rank: usize| values.slice(values.count() * rank / ranks..values.count() * (rank + 1) / ranks);
+        let own = segment(self.rank)?;
+        if own.count() > 0 {
+            let parts = Tensor::new(exchange, ranks, own.count(), values.element)?;
+            stack(device, offered, (own.offset - values.offset) as usize, parts)?;
+            device.run(Op::Sum(Sum { parts, output: own }))?;
+        }
+        self.share(device, segment)
+    }
+
+    fn all_gather(&self, device: &mut dyn Device, rows: Tensor) -> Result<()> {
+        let row = |rank: usize| rows.slice(rank * rows.columns..(rank + 1) * rows.columns);
+        if self.world_size() == 1 { Ok(()) } else { self.share(device, row) }
+    }
+
+    fn all_reduce_output(&self, values: Tensor, exchange: Region) -> Tensor {
+        self.stacked(values, exchange).unwrap_or(values)
+    }
+
+    fn share_tasks(&self, queue: Arc<TaskQueue>) -> bool {
+        self.group.tasks[self.rank].get_or_init(|| queue);
+        self.world_size() > 1
+    }
+}
+
+impl Drop for SharedMemoryCommunicator {
     fn drop(&mut self) {
         self.group.broken.store(true, SeqCst);
         self.group.changed.notify();
     }
+}
+
+/// The communicator of a rank that has no others: its collectives do nothing.
+pub fn single_rank() -> Box<dyn Communicator> {
+    Box::new(SharedMemoryCommunicator::group(1).remove(0))
 }
 
 /// Fills `parts` with an equal run from each mailbox, in rank order.
