@@ -14,7 +14,7 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::backoff::Backoff;
-use crate::build::PORT;
+use crate::names::PORT;
 use crate::pods::Process;
 
 /// From the fastest to the slowest.

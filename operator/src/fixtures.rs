@@ -1,5 +1,6 @@
 //! Inputs for the unit tests.
 
+use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Node as KubeNode, Pod};
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
@@ -108,12 +109,17 @@ pub fn plan(config: &str, spec: &InferenceModelSpec, nodes: &[Value]) -> Result<
     subject(spec).plan(&source(config), &fleet(nodes))
 }
 
-pub fn deployment(spec: &InferenceModelSpec, plan: &Plan) -> Value {
+pub fn deployment(spec: &InferenceModelSpec, plan: &Plan) -> Deployment {
     deployment_by(&Settings { hub_endpoint: "http://mirror".to_owned(), ..Default::default() }, None, spec, plan)
 }
 
-pub fn deployment_by(settings: &Settings, live: Option<&Value>, spec: &InferenceModelSpec, plan: &Plan) -> Value {
+pub fn deployment_by(
+    settings: &Settings,
+    live: Option<&Deployment>,
+    spec: &InferenceModelSpec,
+    plan: &Plan,
+) -> Deployment {
     let model = &serde_json::from_value(json!({"name": "llama", "namespace": "ml", "uid": "u1"})).unwrap();
     let blueprint = Blueprint { model, spec, plan, claim: None, settings, live };
-    blueprint.deployment(spec.replicas, Advice::NewFirst.pace(None, None)).object
+    blueprint.deployment(spec.replicas, Advice::NewFirst.pace(None, None))
 }

@@ -17,6 +17,7 @@ mod fleet;
 mod health;
 mod index;
 mod leader;
+mod names;
 mod observe;
 mod owned;
 mod plan_v1;

@@ -1,12 +1,13 @@
 //! Reads one resource and what belongs to it. The resource is read afresh, so no decision rests on a stale plan.
 
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::Service;
 use kube::api::{ApiResource, DynamicObject, ObjectMeta};
 use kube::{Api, Client};
 use serde::Deserialize;
-use serde_json::Value;
 use shardwright_crds::{InferenceModel, InferenceModelSpec, InferenceModelStatus, REPLAN_ANNOTATION};
 
-use crate::owned::{Kind, belongs_to};
+use crate::owned::belongs_to;
 use crate::pods::ModelPod;
 use crate::watch::{Picture, key};
 
@@ -18,7 +19,7 @@ pub struct Observed {
     pub spec: Result<InferenceModelSpec, serde_json::Error>,
     pub status: InferenceModelStatus,
     /// The Deployment of the model's name, if the model owns it.
-    pub deployment: Option<Value>,
+    pub deployment: Option<Deployment>,
     pub has_service: bool,
     /// By name.
     pub pods: Vec<ModelPod>,
@@ -32,12 +33,11 @@ impl Observed {
     pub fn new(model: DynamicObject, picture: &Picture) -> Self {
         let key = key(&model);
         let DynamicObject { metadata, data, .. } = model;
-        let owned = |kind| picture.owned(kind, &key).filter(|object| belongs_to(object, &metadata));
         Self {
             spec: InferenceModelSpec::deserialize(&data["spec"]),
             status: InferenceModelStatus::deserialize(&data["status"]).unwrap_or_default(),
-            deployment: owned(Kind::Deployment),
-            has_service: owned(Kind::Service).is_some(),
+            deployment: picture.owned(&key).filter(|deployment| belongs_to(deployment, &metadata)),
+            has_service: picture.owned::<Service>(&key).is_some_and(|service| belongs_to(&service, &metadata)),
             pods: picture.pods.group(&key).cloned().collect(),
             metadata,
             key,

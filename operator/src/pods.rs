@@ -8,7 +8,7 @@ use kube::{Resource, ResourceExt};
 use shardwright_planner::Shortfall;
 use shardwright_protocol::{ExitCause, ExitReport};
 
-use crate::build::{CONTAINER, INSPECTOR, MODEL_LABEL, RESTARTED_AT, TEMPLATE_DIGEST};
+use crate::names::{INSPECT_CONTAINER, MODEL_LABEL, RESTARTED_AT, RUNTIME_CONTAINER, TEMPLATE_DIGEST};
 use crate::plan_v1::refused_plan_flag;
 use crate::reason::{Cause, Reason};
 
@@ -112,7 +112,7 @@ fn template_marks(annotations: &BTreeMap<String, String>) -> [Option<String>; 2]
 /// Ours, among those that admission may have added.
 fn container(pod: &Pod) -> Option<&ContainerStatus> {
     let statuses = pod.status.as_ref()?.container_statuses.as_ref()?;
-    statuses.iter().find(|status| [CONTAINER, INSPECTOR].contains(&status.name.as_str()))
+    statuses.iter().find(|status| [RUNTIME_CONTAINER, INSPECT_CONTAINER].contains(&status.name.as_str()))
 }
 
 fn last_exit(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {

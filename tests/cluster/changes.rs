@@ -65,6 +65,7 @@ fn kubectl_scale_and_hand_edits_end_in_what_the_spec_says() {
         "set image deployment/llama runtime=localhost/other:1",
         "set env deployment/llama ADDED=1",
         "scale deployment/llama --replicas 1",
+        "set serviceaccount deployment/llama other",
         "rollout pause deployment/llama",
         r#"patch service/llama -p {"spec":{"type":"NodePort","selector":{"added":"1"}}}"#,
         r#"patch pdb/llama --type json -p [{"op":"remove","path":"/spec/maxUnavailable"}]"#,
@@ -78,6 +79,34 @@ fn kubectl_scale_and_hand_edits_end_in_what_the_spec_says() {
     model.edit(json!({"podLabels": null}));
     model.becomes("Planned=True", "Fits");
     assert!(template()["metadata"]["labels"]["team"].is_null());
+}
+
+#[test]
+fn a_runtime_that_refuses_the_plan_document_gets_flags() {
+    let scene = Scene::new("older-runtime");
+    scene.cluster.publish_shape("changes/8b", "llama-3.1-8b");
+    scene.add_a10g_node("gpu", 1);
+    let model = scene.apply("llama", "changes/8b", json!({}));
+    let pod = model.lands_on("gpu");
+    let arguments = || model.deployment()["spec"]["template"]["spec"]["containers"][0]["args"].to_string();
+    assert_mentions(&arguments(), r#""--plan","#);
+
+    // The node has no kubelet. This is what one reports for such a runtime.
+    let output = "error: unexpected argument '--plan' found\n\n  tip: a similar argument exists: '--plan-version'\n";
+    let container = json!({
+        "name": "runtime", "image": "old", "imageID": "", "ready": false, "restartCount": 0,
+        "state": {"terminated": {"exitCode": 2, "reason": "Error", "message": output}},
+    });
+    let name = pod["metadata"]["name"].as_str().unwrap();
+    let patch = format!("patch pod {name} --subresource status --patch-file /dev/stdin");
+    scene.try_kubectl(&patch, &json!({"status": {"containerStatuses": [container]}})).unwrap();
+    scene.kubectl("wait imodel/llama --for jsonpath={.status.plan.version}=1 --timeout 3m");
+    assert_mentions(&model.becomes("Planned=True", "Fits"), "plan version 1");
+
+    model.edit(json!({"maxContextTokens": 512}));
+    model.becomes("Planned=True", "Fits");
+    assert_mentions(&arguments(), r#""--plan-version","1""#);
+    assert_mentions(&arguments(), r#""--max-context","512""#);
 }
 
 #[test]

@@ -1,3 +1,4 @@
+mod apply;
 mod changes;
 mod chart;
 mod collectives;

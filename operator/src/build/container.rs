@@ -13,12 +13,11 @@ use shardwright_protocol::PlanDocument;
 
 use super::security::confined_container;
 use super::volumes::{HUB_CACHE_FOLDER, SCRATCH_FOLDER, model_folder};
-use super::{Blueprint, PORT, PORT_NAME, TERMINATION_LOG, unless_empty};
+use super::{Blueprint, PORT_NAME, TERMINATION_LOG, unless_empty};
+use crate::names::{PORT, RUNTIME_CONTAINER};
 use crate::plan_v1::{FLAGS_VERSION, sizing_flags};
 use crate::precision;
 use crate::quantity::rounded_up;
-
-pub const CONTAINER: &str = "runtime";
 
 /// A stopping pod keeps serving for this long, until every proxy has dropped it.
 const DEREGISTER_SECONDS: i64 = 5;
@@ -46,7 +45,7 @@ impl Blueprint<'_> {
             // /livez answers from the start and follows progress, so loading needs no time limit.
             liveness_probe: Some(probe("/livez", 10, 6)),
             lifecycle: Some(Lifecycle { pre_stop: Some(deregister), ..Default::default() }),
-            ..confined_container(CONTAINER, &self.plan.runtime_image)
+            ..confined_container(RUNTIME_CONTAINER, &self.plan.runtime_image)
         }
     }
 

@@ -1,60 +1,58 @@
-use k8s_openapi::api::apps::v1::{Deployment, DeploymentSpec, DeploymentStrategy};
+//! The Deployment, and the record that keeps its pod template the same for as long as its plan is.
+
+use k8s_openapi::api::apps::v1::{Deployment, DeploymentSpec, DeploymentStrategy, RollingUpdateDeployment};
 use k8s_openapi::api::core::v1::PodTemplateSpec;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use kube::ResourceExt;
 
 use super::{Blueprint, owned_metadata};
-use crate::digest::digest;
-use crate::owned::{Kind, Wanted};
-use crate::rollout::{Advice, Pace};
+use crate::digest::{digest, to_json};
+use crate::names::RESTARTED_AT;
+use crate::rollout::Advice;
 
-/// To Kubernetes, no deadline. A download may take hours, and the runtime exits by itself if it stalls.
+/// Kubernetes reads this as no deadline. A download may take hours, and the runtime exits by itself if it stalls.
 const NO_DEADLINE: i32 = i32::MAX;
 
-/// The pod template as it was first built for a plan, and which plan that was. A later operator, or one with other
-/// settings, would build another template, and so replace pods that nobody asked it to.
+/// Annotations that record the pod template as it was first built, and for which plan. A newer operator, or one with
+/// other settings, might build a different template for the same plan, and that would restart the pods.
 const BUILT_TEMPLATE: &str = "shardwright.dev/built-template";
 const BUILT_FOR: &str = "shardwright.dev/built-for";
 
-/// Set by `kubectl rollout restart`: the one hand edit that stands.
-pub const RESTARTED_AT: &str = "kubectl.kubernetes.io/restartedAt";
-
-pub fn template_of(deployment: &Value) -> Option<PodTemplateSpec> {
-    PodTemplateSpec::deserialize(&deployment["spec"]["template"]).ok()
-}
-
 impl Blueprint<'_> {
-    pub fn deployment(&self, replicas: i32, pace: Pace) -> Wanted {
+    pub fn deployment(&self, replicas: i32, rolling_update: RollingUpdateDeployment) -> Deployment {
         let mut metadata = owned_metadata(self.model, self.name());
-        let record = [(BUILT_FOR, self.plan_digest()), (BUILT_TEMPLATE, json!(self.built_template()).to_string())];
+        let record = [(BUILT_FOR, self.plan_digest()), (BUILT_TEMPLATE, to_json(&self.built_template()))];
         metadata.annotations = Some(record.map(|(key, value)| (key.to_owned(), value)).into());
+        let strategy =
+            DeploymentStrategy { type_: Some("RollingUpdate".to_owned()), rolling_update: Some(rolling_update) };
         let spec = DeploymentSpec {
             replicas: Some(replicas),
             selector: self.selector(),
-            strategy: Some(DeploymentStrategy { type_: Some("RollingUpdate".to_owned()), rolling_update: Some(pace) }),
+            strategy: Some(strategy),
             progress_deadline_seconds: Some(NO_DEADLINE),
             template: self.pod_template(),
             ..Default::default()
         };
-        Wanted::new(Kind::Deployment, json!(Deployment { metadata, spec: Some(spec), status: None }))
+        Deployment { metadata, spec: Some(spec), status: None }
     }
 
-    /// From the live one's record alone, since the spec may no longer be the plan's.
-    pub fn repaired_deployment(&self, replicas: Option<i32>) -> Option<Wanted> {
+    /// Built from the live Deployment's record alone, because the spec may have been edited since the plan was made.
+    pub fn repaired_deployment(&self, replicas: Option<i32>) -> Option<Deployment> {
         let live = self.recorded_template().and(self.live)?;
-        let replicas = replicas.or_else(|| i32::deserialize(&live["spec"]["replicas"]).ok())?;
+        let replicas = replicas.or(live.spec.as_ref()?.replicas)?;
         Some(self.deployment(replicas, Advice::Keep.pace(None, self.live)))
     }
 
     pub fn pod_template(&self) -> PodTemplateSpec {
         let mut template = self.built_template();
-        let restart =
-            self.live.and_then(|live| live["spec"]["template"]["metadata"]["annotations"][RESTARTED_AT].as_str());
-        if let Some(time) = restart {
+        if let Some(time) = self.restarted_at() {
             let annotations = template.metadata.get_or_insert_default().annotations.get_or_insert_default();
-            annotations.entry(RESTARTED_AT.to_owned()).or_insert_with(|| time.to_owned());
+            annotations.entry(RESTARTED_AT.to_owned()).or_insert_with(|| time.clone());
         }
         template
+    }
+
+    fn restarted_at(&self) -> Option<&String> {
+        self.live?.spec.as_ref()?.template.metadata.as_ref()?.annotations.as_ref()?.get(RESTARTED_AT)
     }
 
     fn built_template(&self) -> PodTemplateSpec {
@@ -62,12 +60,11 @@ impl Blueprint<'_> {
     }
 
     fn recorded_template(&self) -> Option<PodTemplateSpec> {
-        let record = Some(&self.live?["metadata"]["annotations"]);
-        let record = record.filter(|record| record[BUILT_FOR] == self.plan_digest())?;
-        serde_json::from_str(record[BUILT_TEMPLATE].as_str()?).ok()
+        let record = Some(self.live?.annotations()).filter(|record| record.get(BUILT_FOR) == Some(&self.plan_digest()));
+        serde_json::from_str(record?.get(BUILT_TEMPLATE)?).ok()
     }
 
-    /// Of all that sets the pods of one plan apart from another's.
+    /// Covers every field in which the pods of two plans can differ.
     fn plan_digest(&self) -> String {
         let plan = self.plan;
         let (what, place) = ((&plan.runtime_image, &plan.commit), (&plan.gpu_request, &plan.node_selector_terms));

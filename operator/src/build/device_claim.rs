@@ -1,34 +1,36 @@
 //! Asks for GPUs through DRA.
 
 use k8s_openapi::api::core::v1::PodResourceClaim;
-use serde_json::json;
+use k8s_openapi::api::resource::v1beta2::{
+    CELDeviceSelector, DeviceClaim, DeviceRequest, DeviceSelector, ExactDeviceRequest, ResourceClaimSpec,
+    ResourceClaimTemplateSpec,
+};
+use kube::api::ObjectMeta;
 
 use super::{Blueprint, labels, owned_metadata};
 use crate::digest::digest;
-use crate::fleet::dra;
-use crate::owned::{Kind, Wanted};
+use crate::owned::ResourceClaimTemplate;
 
 const DEVICE_CLAIM: &str = "gpus";
 
 impl Blueprint<'_> {
-    pub fn claim_template(&self) -> Option<Wanted> {
-        let request = self.plan.gpu_request.as_ref()?;
-        let devices = json!({
-            "deviceClassName": request.name,
-            "allocationMode": "ExactCount",
-            "count": self.plan.shards,
-            "selectors": [{"cel": {"expression": request.device_selector.as_ref()?}}],
-        });
-        let template = json!({
-            "apiVersion": dra::API_VERSION,
-            "kind": "ResourceClaimTemplate",
-            "metadata": owned_metadata(self.model, &self.claim_template_name()),
-            "spec": {
-                "metadata": {"labels": labels(self.model)},
-                "spec": {"devices": {"requests": [{"name": DEVICE_CLAIM, "exactly": devices}]}},
-            },
-        });
-        Some(Wanted::new(Kind::ResourceClaimTemplate, template))
+    pub fn claim_template(&self) -> Option<ResourceClaimTemplate> {
+        let gpus = self.plan.gpu_request.as_ref()?;
+        let selector = CELDeviceSelector { expression: gpus.device_selector.clone()? };
+        let exactly = ExactDeviceRequest {
+            device_class_name: gpus.name.clone(),
+            allocation_mode: Some("ExactCount".to_owned()),
+            count: Some(self.plan.shards.into()),
+            selectors: Some(vec![DeviceSelector { cel: Some(selector) }]),
+            ..Default::default()
+        };
+        let request = DeviceRequest { name: DEVICE_CLAIM.to_owned(), exactly: Some(exactly), ..Default::default() };
+        let devices = DeviceClaim { requests: Some(vec![request]), ..Default::default() };
+        let spec = ResourceClaimTemplateSpec {
+            metadata: Some(ObjectMeta { labels: Some(labels(self.model)), ..Default::default() }),
+            spec: ResourceClaimSpec { devices: Some(devices) },
+        };
+        Some(ResourceClaimTemplate::new(owned_metadata(self.model, &self.claim_template_name()), spec))
     }
 
     pub(super) fn pod_claim(&self) -> Option<PodResourceClaim> {

@@ -1,13 +1,11 @@
 use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use serde_json::json;
 
 use super::{Blueprint, owned_metadata};
-use crate::owned::{Kind, Wanted};
 
 impl Blueprint<'_> {
     /// One replica at a time, so that neither a lone nor a failing one holds up a node's drain for ever.
-    pub fn disruption_budget(&self) -> Wanted {
+    pub fn disruption_budget(&self) -> PodDisruptionBudget {
         let spec = PodDisruptionBudgetSpec {
             selector: Some(self.selector()),
             max_unavailable: Some(IntOrString::Int(1)),
@@ -15,6 +13,6 @@ impl Blueprint<'_> {
             min_available: None,
         };
         let metadata = owned_metadata(self.model, self.name());
-        Wanted::new(Kind::PodDisruptionBudget, json!(PodDisruptionBudget { metadata, spec: Some(spec), status: None }))
+        PodDisruptionBudget { metadata, spec: Some(spec), status: None }
     }
 }

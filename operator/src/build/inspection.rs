@@ -4,18 +4,16 @@ use k8s_openapi::api::batch::v1::{Job, JobSpec};
 use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use serde_json::json;
 use shardwright_crds::{InferenceModelSpec, Volume};
 
 use super::security::{confined_container, confined_pod};
 use super::{TERMINATION_LOG, name_of, owned_metadata, unless_empty, volumes};
 use crate::digest::digest;
 use crate::fleet::tolerations;
-use crate::owned::{Kind, Wanted};
+use crate::names::INSPECT_CONTAINER;
 use crate::settings::Settings;
 use crate::source::Claim;
 
-pub const INSPECTOR: &str = "inspect";
 const DEADLINE_SECONDS: i64 = 600;
 /// Its pod keeps the claim from being deleted, so it does not stay for long.
 const LINGER_SECONDS: i32 = 30;
@@ -36,16 +34,16 @@ impl Inspection<'_> {
     }
 
     /// `node` is where the claim is mounted already, if it can be mounted nowhere else.
-    pub fn job(&self, node: Option<String>) -> Wanted {
+    pub fn job(&self, node: Option<String>) -> Job {
         let (volume, mount) = volumes::source(self.volume);
         let amounts = [("cpu", "100m"), ("memory", "128Mi")];
         let amounts = Some(amounts.map(|(name, amount)| (name.to_owned(), Quantity(amount.to_owned()))).into());
         let folder = volumes::model_folder(self.volume);
         let container = Container {
-            args: Some([INSPECTOR, &folder, TERMINATION_LOG].map(str::to_owned).into()),
+            args: Some(["inspect", &folder, TERMINATION_LOG].map(str::to_owned).into()),
             resources: Some(ResourceRequirements { requests: amounts.clone(), limits: amounts, claims: None }),
             volume_mounts: Some(vec![mount]),
-            ..confined_container(INSPECTOR, &self.settings.operator_image)
+            ..confined_container(INSPECT_CONTAINER, &self.settings.operator_image)
         };
         let pod = PodSpec {
             containers: vec![container],
@@ -68,7 +66,6 @@ impl Inspection<'_> {
             ttl_seconds_after_finished: Some(LINGER_SECONDS),
             ..Default::default()
         };
-        let job = Job { metadata: owned_metadata(self.model, &self.name()), spec: Some(spec), status: None };
-        Wanted::new(Kind::Job, json!(job))
+        Job { metadata: owned_metadata(self.model, &self.name()), spec: Some(spec), status: None }
     }
 }

@@ -14,22 +14,17 @@ mod volumes;
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta, OwnerReference};
 use kube::Resource;
-use serde_json::Value;
 use shardwright_crds::{InferenceModel, InferenceModelSpec, Plan};
 
+use crate::names::MODEL_LABEL;
 use crate::settings::Settings;
 use crate::source::Claim;
-pub use container::CONTAINER;
-pub use deployment::{RESTARTED_AT, template_of};
-pub use inspection::{INSPECTOR, Inspection};
-pub use pod::TEMPLATE_DIGEST;
+pub use inspection::Inspection;
 pub use service::endpoint;
 
-/// On everything that is made for a model; the value is the model's name.
-pub const MODEL_LABEL: &str = "shardwright.dev/model";
-pub const PORT: i32 = 8000;
 const PORT_NAME: &str = "http";
 const TERMINATION_LOG: &str = "/dev/termination-log";
 
@@ -39,8 +34,8 @@ pub struct Blueprint<'a> {
     pub plan: &'a Plan,
     pub claim: Option<&'a Claim>,
     pub settings: &'a Settings,
-    /// The Deployment as it is.
-    pub live: Option<&'a Value>,
+    /// The Deployment that is in the cluster now.
+    pub live: Option<&'a Deployment>,
 }
 
 pub fn selector(name: &str) -> String {

@@ -9,10 +9,9 @@ use super::security::confined_pod;
 use super::{Blueprint, labels, unless_empty};
 use crate::digest::digest;
 use crate::fleet::{is_empty_term, required_nodes, tolerations};
+use crate::names::TEMPLATE_DIGEST;
 use crate::source::Access;
 
-/// Tells the pods of the current template from those that a rollout will replace.
-pub const TEMPLATE_DIGEST: &str = "shardwright.dev/template-digest";
 /// On pods that must share a node, because they share a ReadWriteOnce claim.
 const CLAIM_LABEL: &str = "shardwright.dev/claim";
 const HOSTNAME: &str = "kubernetes.io/hostname";

@@ -12,9 +12,14 @@ const USER: i64 = 65532;
 
 pub(super) fn confined_pod(user: &PodSettings, settings: &Settings) -> PodSpec {
     let ours = settings.image_pull_secrets.iter().map(|name| LocalObjectReference { name: name.clone() });
-    let ours = ours.filter(|secret| !user.image_pull_secrets.contains(secret));
+    let mut secrets = Vec::new();
+    for secret in user.image_pull_secrets.iter().cloned().chain(ours) {
+        if !secrets.contains(&secret) {
+            secrets.push(secret);
+        }
+    }
     PodSpec {
-        image_pull_secrets: unless_empty(user.image_pull_secrets.iter().cloned().chain(ours).collect()),
+        image_pull_secrets: unless_empty(secrets),
         service_account_name: user.service_account_name.clone(),
         automount_service_account_token: Some(false),
         // Service links would let any Service's name set variables in the container.

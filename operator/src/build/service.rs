@@ -1,13 +1,12 @@
 use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::api::ObjectMeta;
-use serde_json::json;
 
-use super::{Blueprint, PORT, PORT_NAME, name_of, owned_metadata};
-use crate::owned::{Kind, Wanted};
+use super::{Blueprint, PORT_NAME, name_of, owned_metadata};
+use crate::names::PORT;
 
 impl Blueprint<'_> {
-    pub fn service(&self) -> Wanted {
+    pub fn service(&self) -> Service {
         let port = ServicePort {
             name: Some(PORT_NAME.to_owned()),
             port: PORT,
@@ -17,7 +16,7 @@ impl Blueprint<'_> {
         let spec =
             ServiceSpec { selector: Some(self.selector_labels()), ports: Some(vec![port]), ..Default::default() };
         let metadata = owned_metadata(self.model, self.name());
-        Wanted::new(Kind::Service, json!(Service { metadata, spec: Some(spec), status: None }))
+        Service { metadata, spec: Some(spec), status: None }
     }
 }
 

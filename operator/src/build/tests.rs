@@ -7,7 +7,7 @@ use crate::settings::Settings;
 
 fn template(fields: Value) -> Value {
     let spec = spec(fields);
-    deployment(&spec, &plan(LLAMA_8B, &spec, &[a10g(4)]).unwrap())["spec"]["template"].take()
+    json!(deployment(&spec, &plan(LLAMA_8B, &spec, &[a10g(4)]).unwrap()))["spec"]["template"].take()
 }
 
 fn container(fields: Value) -> Value {
@@ -47,7 +47,7 @@ fn the_whole_plan_becomes_one_document() {
 fn a_plan_of_version_1_becomes_flags() {
     let spec = spec(all_sizes());
     let plan = Plan { version: 1, ..plan(LLAMA_8B, &spec, &[a10g(4)]).unwrap() };
-    let arguments = deployment(&spec, &plan)["spec"]["template"]["spec"]["containers"][0]["args"].take();
+    let arguments = json!(deployment(&spec, &plan))["spec"]["template"]["spec"]["containers"][0]["args"].take();
     assert_eq!(
         serde_json::from_value::<Vec<String>>(arguments).unwrap().join(" "),
         "serve meta/llama --revision c0ffee --plan-version 1 --device cuda --shards 2 --memory-fraction 0.8 \
@@ -143,9 +143,11 @@ fn another_operator_keeps_the_template_of_a_plan_but_not_a_hand_edit() {
     let [first, edited] = [&first_spec, &edited_spec].map(|spec| plan(LLAMA_8B, spec, &[a10g(4)]).unwrap());
     let built = deployment(&first_spec, &first);
     let mut live = built.clone();
-    live["spec"]["template"]["spec"]["containers"][0]["image"] = "by-hand".into();
+    live.spec.as_mut().unwrap().template.spec.as_mut().unwrap().containers[0].image = Some("by-hand".to_owned());
 
     let later = Settings { hub_endpoint: "http://later".to_owned(), ..Default::default() };
     assert_eq!(deployment_by(&later, Some(&live), &first_spec, &first), built);
-    assert!(deployment_by(&later, Some(&live), &edited_spec, &edited)["spec"].to_string().contains("http://later"));
+    assert!(
+        json!(deployment_by(&later, Some(&live), &edited_spec, &edited))["spec"].to_string().contains("http://later")
+    );
 }

@@ -10,7 +10,6 @@ use super::offer::{compute, visible};
 use super::{Kind, Offer, Sharing};
 use crate::quantity;
 
-pub const API_VERSION: &str = "resource.k8s.io/v1";
 pub const DRIVER: &str = "gpu.nvidia.com";
 const MIG_CLASS: &str = "mig.nvidia.com";
 

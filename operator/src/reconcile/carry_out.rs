@@ -2,13 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use k8s_openapi::api::core::v1::{PodTemplateSpec, ResourceQuota};
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::{PodTemplateSpec, ResourceQuota, Service};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::Api;
-use serde_json::Value;
 use shardwright_crds::Plan;
 
 use super::Pass;
-use crate::owned::{Kind, Wanted, belongs_to, condition};
+use crate::owned::{Desired, Owned, ResourceClaimTemplate, belongs_to, replica_failure};
 use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason};
 use crate::rollout::{Advice, Situation, quota};
@@ -17,6 +18,32 @@ use crate::status::Outcome;
 /// The scheduler backs off for up to 10 s before it looks at a pod again.
 const SCHEDULER_PATIENCE: Duration = Duration::from_secs(20);
 
+/// How the API server begins its answer to an apply with two list items of one key. The code is 500, not 422.
+const MALFORMED_APPLY: &str = "failed to create typed patch object";
+
+/// The objects of one model. One that is `None` is left as it is.
+struct Objects {
+    claim_template: Option<ResourceClaimTemplate>,
+    deployment: Option<Deployment>,
+    service: Service,
+    budget: PodDisruptionBudget,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum ApplyError {
+    /// One of the names belongs to an object that the model does not own.
+    #[error(transparent)]
+    NameConflict(Cause),
+    #[error(transparent)]
+    Kube(#[from] kube::Error),
+}
+
+/// An object that the cache does not show as up to date, with what the API server has under its name.
+struct Stale<K> {
+    desired: Desired<K>,
+    live: Option<K>,
+}
+
 impl Pass<'_> {
     pub(super) async fn carry_out(&mut self, plan: Plan) -> kube::Result<Outcome> {
         let template = self.blueprint(&plan).pod_template();
@@ -24,25 +51,31 @@ impl Pass<'_> {
         let blueprint = self.blueprint(&plan);
         let deployment =
             blueprint.deployment(self.spec.replicas, advice.pace(self.spec.rollout.as_ref(), blueprint.live));
-        let objects = [deployment, blueprint.service(), blueprint.disruption_budget()];
-        let objects = blueprint.claim_template().into_iter().chain(objects).collect();
+        let objects = Objects {
+            claim_template: blueprint.claim_template(),
+            deployment: Some(deployment),
+            service: blueprint.service(),
+            budget: blueprint.disruption_budget(),
+        };
 
-        match self.write(objects).await {
-            Ok(None) => {
+        match self.apply_all(objects).await {
+            Ok(()) => {
                 let is_waiting = self.observed.pods.iter().any(|pod| pod.unschedulable.is_some());
                 let fleet = &self.context.watch.picture().fleet;
                 let shortage = is_waiting.then(|| self.subject().shortage(&plan, fleet)).flatten();
                 Ok(Outcome::Applied(plan, shortage))
             }
-            Ok(Some(conflict)) => Ok(Outcome::Blocked(plan, conflict)),
+            Err(ApplyError::NameConflict(conflict)) => Ok(Outcome::Blocked(plan, conflict)),
             // Only the API server knows all the rules for the fields that go to the pods.
-            Err(kube::Error::Api(refusal)) if refusal.is_invalid() => {
+            Err(ApplyError::Kube(kube::Error::Api(refusal)))
+                if refusal.is_invalid() || refusal.message.contains(MALFORMED_APPLY) =>
+            {
                 Ok(Outcome::Unplanned(Reason::InvalidSpec.because(refusal.message)))
             }
-            Err(kube::Error::Api(refusal)) if matches!(refusal.code, 400 | 403) => {
+            Err(ApplyError::Kube(kube::Error::Api(refusal))) if matches!(refusal.code, 400 | 403) => {
                 Ok(Outcome::Blocked(plan, Reason::AdmissionDenied.because(refusal.message)))
             }
-            Err(error) => Err(error),
+            Err(ApplyError::Kube(error)) => Err(error),
         }
     }
 
@@ -54,14 +87,20 @@ impl Pass<'_> {
             && self.unedited_plan().is_some_and(|plan| self.subject().refutes(plan))
             && !self.observed.pods.iter().any(ModelPod::is_ready);
         let blueprint = self.blueprint(plan);
-        let deployment = blueprint.repaired_deployment(is_hopeless.then_some(0));
-        let objects = deployment.into_iter().chain([blueprint.service(), blueprint.disruption_budget()]).collect();
-        self.write(objects).await.map(drop)
+        let objects = Objects {
+            claim_template: None,
+            deployment: blueprint.repaired_deployment(is_hopeless.then_some(0)),
+            service: blueprint.service(),
+            budget: blueprint.disruption_budget(),
+        };
+        match self.apply_all(objects).await {
+            Ok(()) | Err(ApplyError::NameConflict(_)) => Ok(()),
+            Err(ApplyError::Kube(error)) => Err(error),
+        }
     }
 
     async fn advice(&mut self, plan: &Plan, template: &PodTemplateSpec) -> kube::Result<Advice> {
-        let is_refused =
-            self.observed.deployment.as_ref().is_some_and(|live| condition(live, "ReplicaFailure").is_some());
+        let is_refused = self.observed.deployment.as_ref().and_then(replica_failure).is_some();
         let is_over_quota = is_refused && {
             let quotas = Api::<ResourceQuota>::namespaced(self.context.client.clone(), self.observed.namespace());
             quota::is_exhausted(&quotas.list(&Default::default()).await?.items, template)
@@ -80,37 +119,44 @@ impl Pass<'_> {
         Ok(if self.retry_after.is_some() { advice } else { Advice::OldFirst(missing) })
     }
 
-    /// Writes nothing if any of the names belongs to something else, and says so.
-    async fn write(&mut self, objects: Vec<Wanted>) -> kube::Result<Option<Cause>> {
-        let is_ours = |live: &Value| belongs_to(live, &self.observed.metadata);
-        let mut differing = Vec::new();
-        for wanted in objects {
-            let key = format!("{}/{}", self.observed.namespace(), wanted.name());
-            let seen = self.context.watch.picture().owned(wanted.kind, &key);
-            if seen.is_some_and(|seen| is_ours(&seen) && wanted.is_met_by(&seen)) {
-                continue;
-            }
-            let live = wanted.read(&self.context.client).await?;
-            if live.as_ref().is_some_and(|live| !is_ours(live)) {
-                return Ok(Some(Reason::NameConflict.because(format!(
-                    "A {:?} named {} exists that this resource does not own. Delete it, or choose another name.",
-                    wanted.kind,
-                    wanted.name()
-                ))));
-            }
-            differing.push((wanted, live));
+    /// All names are checked before the first write, so a conflict leaves nothing half made.
+    async fn apply_all(&mut self, objects: Objects) -> Result<(), ApplyError> {
+        let claim_template = self.if_stale(objects.claim_template).await?;
+        let deployment = self.if_stale(objects.deployment).await?;
+        let service = self.if_stale(Some(objects.service)).await?;
+        let budget = self.if_stale(Some(objects.budget)).await?;
+
+        apply(claim_template).await?;
+        if let Some(applied) = apply(deployment).await? {
+            self.observed.deployment = Some(applied);
         }
-        for (wanted, live) in differing {
-            let now = match live {
-                Some(live) if wanted.is_met_by(&live) => live,
-                live => wanted.write(&self.context.client, live.as_ref()).await?,
-            };
-            match wanted.kind {
-                Kind::Deployment => self.observed.deployment = Some(now),
-                Kind::Service => self.observed.has_service = true,
-                _ => {}
-            }
+        self.observed.has_service |= apply(service).await?.is_some();
+        apply(budget).await?;
+        Ok(())
+    }
+
+    async fn if_stale<K: Owned>(&self, object: Option<K>) -> Result<Option<Stale<K>>, ApplyError> {
+        let Some(desired) = object.map(|object| Desired::new(object, &self.context.client)) else { return Ok(None) };
+        let (name, is_ours) = (desired.name(), |live: &K| belongs_to(live, &self.observed.metadata));
+        let cached = self.context.watch.picture().owned(&format!("{}/{name}", self.observed.namespace()));
+        if cached.is_some_and(|cached| is_ours(&cached) && desired.matches(&cached)) {
+            return Ok(None);
         }
-        Ok(None)
+        match desired.get().await? {
+            Some(live) if !is_ours(&live) => Err(ApplyError::NameConflict(Reason::NameConflict.because(format!(
+                "A {} named {name} exists that this resource does not own. Delete it, or choose another name.",
+                K::KIND
+            )))),
+            live => Ok(Some(Stale { desired, live })),
+        }
+    }
+}
+
+/// Returns the object as it is afterwards. Nothing is written if only the cache was behind.
+async fn apply<K: Owned>(stale: Option<Stale<K>>) -> kube::Result<Option<K>> {
+    match stale {
+        None => Ok(None),
+        Some(Stale { desired, live: Some(live) }) if desired.matches(&live) => Ok(Some(live)),
+        Some(Stale { desired, live }) => desired.apply(live).await.map(Some),
     }
 }

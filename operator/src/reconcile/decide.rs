@@ -5,7 +5,6 @@ use shardwright_crds::{HuggingFace, InspectedSource, Plan};
 
 use super::Pass;
 use crate::build::Inspection;
-use crate::owned::Kind;
 use crate::planning;
 use crate::pods::ModelPod;
 use crate::reason::Reason;
@@ -83,7 +82,7 @@ impl Pass<'_> {
         let inspection =
             Inspection { model, spec: &self.spec, spec_digest, volume, claim, settings: &self.context.settings };
         let key = format!("{}/{}", self.observed.namespace(), inspection.name());
-        let job = self.context.watch.picture().owned(Kind::Job, &key);
+        let job = self.context.watch.picture().owned(&key);
         volume::inspect(&self.context.client, &inspection, job).await
     }
 

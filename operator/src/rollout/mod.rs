@@ -4,11 +4,9 @@ pub mod quota;
 #[cfg(test)]
 mod tests;
 
-use k8s_openapi::api::apps::v1::RollingUpdateDeployment;
+use k8s_openapi::api::apps::v1::{Deployment, RollingUpdateDeployment};
 use k8s_openapi::api::core::v1::{PodTemplateSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use serde::Deserialize;
-use serde_json::Value;
 use shardwright_crds::{Plan, Rollout};
 
 use crate::fleet::{Fleet, Holding, Node, Sharing};
@@ -43,7 +41,7 @@ pub struct Situation<'a> {
 
 impl Advice {
     /// What the spec says comes first.
-    pub fn pace(&self, asked: Option<&Rollout>, live: Option<&Value>) -> Pace {
+    pub fn pace(&self, asked: Option<&Rollout>, live: Option<&Deployment>) -> Pace {
         let asked = asked.cloned().unwrap_or_default();
         let beside = |other: &IntOrString| {
             IntOrString::Int([IntOrString::Int(0), IntOrString::String("0%".to_owned())].contains(other).into())
@@ -55,7 +53,7 @@ impl Advice {
             (None, None, Self::NewFirst) => (IntOrString::Int(1), IntOrString::Int(0)),
             (None, None, Self::OldFirst(missing)) => (IntOrString::Int(0), IntOrString::Int(*missing)),
             (None, None, Self::Keep | Self::Doubt(_)) => {
-                let kept = live.and_then(|live| Pace::deserialize(&live["spec"]["strategy"]["rollingUpdate"]).ok());
+                let kept = live.and_then(|live| live.spec.as_ref()?.strategy.as_ref()?.rolling_update.clone());
                 return kept.unwrap_or_else(|| Self::NewFirst.pace(None, None));
             }
         };

@@ -1,8 +1,7 @@
 use k8s_openapi::api::core::v1::Pod;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
-use crate::build::template_of;
 use crate::fixtures::{LLAMA_8B, a10g, deployment, fleet, labelled, named, plan, pod, running, spec, subject};
 use crate::source::Claim;
 
@@ -13,7 +12,7 @@ fn advice_with(access: Access, fields: Value, nodes: &[Value], pods: &[&str]) ->
     let nodes: Vec<Value> = ["a", "b"].iter().zip(nodes).map(|(name, node)| named(name, node.clone())).collect();
     let spec = spec(fields);
     let plan = plan(LLAMA_8B, &spec, &nodes).unwrap();
-    let template = template_of(&deployment(&spec, &plan)).unwrap();
+    let template = deployment(&spec, &plan).spec.unwrap().template;
     let make = |(index, words): (usize, &&str)| -> Pod {
         let words: Vec<&str> = words.split(' ').collect();
         let mut pod = json!(pod(&index.to_string(), "llama", words.get(2).unwrap_or(&""), 1));
@@ -97,7 +96,7 @@ fn the_spec_overrides_the_advice_and_never_leaves_both_at_zero() {
 #[test]
 fn a_quota_is_exhausted_only_if_the_new_pod_alone_would_fit_it() {
     let spec = spec(json!({"shards": 2}));
-    let template = template_of(&deployment(&spec, &plan(LLAMA_8B, &spec, &[a10g(4)]).unwrap())).unwrap();
+    let template = deployment(&spec, &plan(LLAMA_8B, &spec, &[a10g(4)]).unwrap()).spec.unwrap().template;
     let is_exhausted = |used: &str, hard: &str| {
         let status = json!({"used": {"requests.nvidia.com/gpu": used}, "hard": {"requests.nvidia.com/gpu": hard}});
         quota::is_exhausted(&[serde_json::from_value(json!({"metadata": {}, "status": status})).unwrap()], &template)

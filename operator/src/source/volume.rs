@@ -5,15 +5,15 @@ use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 use std::time::Duration;
 
+use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
-use serde_json::Value;
 use shardwright_planner::ModelConfig;
 
 use super::{Access, Claim, Unplanned, unfetched};
 use crate::build::Inspection;
-use crate::owned::condition;
+use crate::owned::{Desired, job_failure};
 use crate::pods::{ModelPod, has_ended, last_words};
 use crate::reason::{Cause, Reason};
 
@@ -58,7 +58,7 @@ fn unreadable(file: &Path, error: &io::Error) -> Cause {
 }
 
 /// Starts the Job unless `job` shows that it exists. An ended Job deletes itself, and so a failure is tried again.
-pub async fn inspect(client: &Client, inspection: &Inspection<'_>, job: Option<Value>) -> Result<String, Unplanned> {
+pub async fn inspect(client: &Client, inspection: &Inspection<'_>, job: Option<Job>) -> Result<String, Unplanned> {
     let pods = Api::<Pod>::namespaced(client.clone(), inspection.model.namespace.as_deref().unwrap_or_default());
     let report = match job {
         Some(job) => collect(&pods, inspection, &job).await,
@@ -78,7 +78,7 @@ async fn start(client: &Client, pods: &Api<Pod>, inspection: &Inspection<'_>) ->
         )));
     }
     let node = holder.and_then(|holder| holder.spec?.node_name);
-    match inspection.job(node).write(client, None).await {
+    match Desired::new(inspection.job(node), client).create().await {
         Err(kube::Error::Api(refusal)) if refusal.is_already_exists() => Ok(()),
         Err(kube::Error::Api(refusal)) if refusal.is_invalid() => Err(Reason::InvalidSpec.because(refusal.message)),
         written => written.map(drop).map_err(|error| unfetched("The Job", error)),
@@ -102,7 +102,7 @@ async fn holder(pods: &Api<Pod>, claim: &Claim) -> Result<Option<Pod>, Cause> {
     }
 }
 
-async fn collect(pods: &Api<Pod>, inspection: &Inspection<'_>, job: &Value) -> Report {
+async fn collect(pods: &Api<Pod>, inspection: &Inspection<'_>, job: &Job) -> Report {
     let of_job = ListParams::default().labels(&format!("batch.kubernetes.io/job-name={}", inspection.name()));
     let pods = pods.list(&of_job).await.map_err(|error| unfetched("The Job's pod", error))?.items;
     if let Some(report) = pods.iter().find_map(|pod| serde_json::from_str(last_words(pod)?).ok()) {
@@ -110,7 +110,7 @@ async fn collect(pods: &Api<Pod>, inspection: &Inspection<'_>, job: &Value) -> R
     }
     let stuck =
         pods.iter().map(ModelPod::from).find_map(|pod| pod.failure.map(|cause| cause.message).or(pod.unschedulable));
-    Err(match stuck.as_deref().or_else(|| condition(job, "Failed")) {
+    Err(match stuck.as_deref().or_else(|| job_failure(job)) {
         Some(why) => {
             Reason::SourceUnreachable.because(format!("Job {} cannot read the model: {why}", inspection.name()))
         }

@@ -1,8 +1,7 @@
 //! Counts a model's pods against its Deployment.
 
-use crate::build::template_of;
 use crate::observe::Observed;
-use crate::owned::condition;
+use crate::owned::replica_failure;
 use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason};
 
@@ -26,12 +25,12 @@ pub struct Count {
 impl Census {
     pub fn of(observed: &Observed) -> Self {
         let Some(deployment) = &observed.deployment else { return Self::default() };
-        let template = template_of(deployment).unwrap_or_default();
+        let Some(spec) = &deployment.spec else { return Self::default() };
         let (current, outdated): (Vec<&ModelPod>, _) =
-            observed.pods.iter().partition(|pod| pod.is_made_from(&template));
+            observed.pods.iter().partition(|pod| pod.is_made_from(&spec.template));
 
         let mut census = Self {
-            wanted: deployment["spec"]["replicas"].as_i64().unwrap_or(1) as i32,
+            wanted: spec.replicas.unwrap_or(1),
             current: Count::of(&current),
             outdated: Count::of(&outdated),
             unschedulable: current.iter().filter(|pod| pod.is_active()).find_map(|pod| pod.unschedulable.clone()),
@@ -40,7 +39,7 @@ impl Census {
         // An evicted pod lingers after it has been replaced.
         if census.current.ready < census.wanted {
             // A quota, an admission policy or a missing service account.
-            let refused = condition(deployment, "ReplicaFailure").map(|why| Reason::AdmissionDenied.because(why));
+            let refused = replica_failure(deployment).map(|why| Reason::AdmissionDenied.because(why));
             census.trouble = refused.or_else(|| current.iter().find_map(|pod| pod.failure.clone()));
         }
         census

@@ -9,8 +9,8 @@ use serde_json::json;
 use shardwright_crds::{InferenceModel, InferenceModelStatus};
 
 use super::{DEGRADED, PLANNED, READY, find};
+use crate::names::FIELD_MANAGER;
 use crate::observe::{Observed, models};
-use crate::owned::MANAGER;
 use crate::reason::Reason;
 
 pub async fn publish(client: &Client, observed: &Observed, status: InferenceModelStatus) -> kube::Result<()> {
@@ -32,7 +32,7 @@ pub async fn publish(client: &Client, observed: &Observed, status: InferenceMode
         {"op": "add", "path": "/status", "value": status},
     ]);
     let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(kube::Error::SerdeError)?);
-    let params = PatchParams { field_manager: Some(MANAGER.to_owned()), ..Default::default() };
+    let params = PatchParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..Default::default() };
     match models(client, namespace).patch_status(name, &params, &patch).await {
         Err(kube::Error::Api(refusal)) if refusal.is_not_found() => return Ok(()),
         written => written?,
@@ -41,7 +41,7 @@ pub async fn publish(client: &Client, observed: &Observed, status: InferenceMode
     for event in status.conditions.iter().filter_map(|now| news(find(&observed.status, &now.type_), now)) {
         tracing::info!("{namespace}/{name}: {}: {}", event.reason, event.note.as_deref().unwrap_or_default());
         // A recorder that is kept folds Events of one reason into the first, and so would lose a new message.
-        if let Err(error) = Recorder::new(client.clone(), MANAGER.into()).publish(&event, &model).await {
+        if let Err(error) = Recorder::new(client.clone(), FIELD_MANAGER.into()).publish(&event, &model).await {
             tracing::warn!("{namespace}/{name}: cannot record an Event: {error}");
         }
     }

@@ -10,7 +10,8 @@ fn running(replicas: i32, pods: &[Value]) -> (Observed, Outcome) {
     let spec = spec(json!({"replicas": replicas}));
     let plan = plan(LLAMA_8B, &spec, &[a10g(4)]).unwrap();
     let deployment = deployment(&spec, &plan);
-    let metadata = json!({"name": "p", "annotations": deployment["spec"]["template"]["metadata"]["annotations"]});
+    let metadata =
+        json!({"name": "p", "annotations": json!(deployment)["spec"]["template"]["metadata"]["annotations"]});
     let pods = pods.iter().map(|status| pod(json!({"metadata": metadata, "status": status}))).collect();
     let observed = Observed {
         key: String::new(),

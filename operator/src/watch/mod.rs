@@ -8,16 +8,19 @@ use std::collections::HashMap;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use futures::channel::mpsc::UnboundedSender;
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::{Node, Pod, Service};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::api::{ApiResource, DynamicObject};
 use kube::{Api, Client};
 use kube_runtime::watcher::Config;
-use serde_json::Value;
 
-use crate::build::MODEL_LABEL;
+use crate::digest::to_json;
 use crate::fleet::{Fleet, Holding, dra};
 use crate::index::Index;
-use crate::owned::{self, Kind};
+use crate::names::MODEL_LABEL;
+use crate::owned::{DRA_API_VERSION, Owned, ResourceClaimTemplate, trimmed};
 use crate::pods::{ModelPod, model_of};
 use follow::follow;
 pub use follow::key;
@@ -28,7 +31,7 @@ pub struct Picture {
     /// By model.
     pub pods: Index<ModelPod>,
     /// By kind and key: the object's model, and its JSON, which as text takes a fraction of the memory.
-    owned: HashMap<(Kind, String), (String, String)>,
+    owned: HashMap<(&'static str, String), (String, String)>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -49,15 +52,15 @@ pub struct Watch {
 }
 
 impl Picture {
-    pub fn owned(&self, kind: Kind, key: &str) -> Option<Value> {
-        serde_json::from_str(&self.owned.get(&(kind, key.to_owned()))?.1).ok()
+    pub fn owned<K: Owned>(&self, key: &str) -> Option<K> {
+        serde_json::from_str(&self.owned.get(&(K::KIND, key.to_owned()))?.1).ok()
     }
 }
 
 impl Watch {
     /// Follows the fleet and the pods. Returns once they are known: until then no model would seem to have a node.
     pub async fn start(client: Client, namespace: Option<String>, news: UnboundedSender<News>) -> anyhow::Result<Self> {
-        let has_dra = match client.list_api_group_resources(dra::API_VERSION).await {
+        let has_dra = match client.list_api_group_resources(DRA_API_VERSION).await {
             Err(kube::Error::Api(refusal)) if refusal.code == 404 => false,
             listed => listed.map(|_| true)?,
         };
@@ -67,30 +70,20 @@ impl Watch {
         if has_dra {
             watch.follow_dra().await?;
         } else {
-            tracing::info!("the cluster has no {}, so GPUs come only from the device plugin", dra::API_VERSION);
+            tracing::info!("the cluster has no {}, so GPUs come only from the device plugin", DRA_API_VERSION);
         }
         Ok(watch)
     }
 
     /// Also follows what has been made for the models.
     pub async fn follow_owned(&self) -> anyhow::Result<()> {
-        for kind in Kind::ALL.into_iter().filter(|kind| self.has_dra || *kind != Kind::ResourceClaimTemplate) {
-            let watch = self.clone();
-            follow(self.api(&kind.resource()), Config::default().labels(MODEL_LABEL), move |key, object| {
-                let now = object.and_then(|object| Some((model_of(&object)?, owned::abridged(object).to_string())));
-                watch.update(|picture| {
-                    let earlier = match &now {
-                        Some(now) => picture.owned.insert((kind, key.to_owned()), now.clone()),
-                        None => picture.owned.remove(&(kind, key.to_owned())),
-                    };
-                    let changed = [&earlier, &now].into_iter().flatten().filter(|_| earlier != now);
-                    changed.map(|(model, _)| News::Model(model.clone())).collect()
-                });
-                true
-            })
-            .await?;
+        if self.has_dra {
+            self.follow_kind::<ResourceClaimTemplate>().await?;
         }
-        Ok(())
+        self.follow_kind::<Deployment>().await?;
+        self.follow_kind::<Service>().await?;
+        self.follow_kind::<PodDisruptionBudget>().await?;
+        self.follow_kind::<Job>().await
     }
 
     pub fn picture(&self) -> RwLockReadGuard<'_, Picture> {
@@ -99,6 +92,27 @@ impl Watch {
 
     pub fn wake(&self, model: String) {
         _ = self.news.unbounded_send(News::Model(model));
+    }
+
+    async fn follow_kind<K: Owned>(&self) -> anyhow::Result<()> {
+        let (watch, client) = (self.clone(), self.client.clone());
+        let api: Api<K> = match &self.namespace {
+            Some(namespace) => Api::namespaced(client, namespace),
+            None => Api::all(client),
+        };
+        follow(api, Config::default().labels(MODEL_LABEL), move |key, object| {
+            let now = object.and_then(|object| Some((model_of(&object)?, to_json(&trimmed(object)))));
+            watch.update(|picture| {
+                let earlier = match &now {
+                    Some(now) => picture.owned.insert((K::KIND, key.to_owned()), now.clone()),
+                    None => picture.owned.remove(&(K::KIND, key.to_owned())),
+                };
+                let changed = [&earlier, &now].into_iter().flatten().filter(|_| earlier != now);
+                changed.map(|(model, _)| News::Model(model.clone())).collect()
+            });
+            true
+        })
+        .await
     }
 
     async fn follow_nodes(&self) -> anyhow::Result<()> {

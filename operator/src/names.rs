@@ -1,0 +1,18 @@
+//! Names that the operator writes into objects and reads back. Running pods carry them, so none may change.
+
+/// The operator's name in managed fields and Events.
+pub const FIELD_MANAGER: &str = "shardwright-operator";
+
+/// A label on everything that is made for a model. Its value is the model's name.
+pub const MODEL_LABEL: &str = "shardwright.dev/model";
+/// An annotation that tells the pods of the current template from those that a rollout will replace.
+pub const TEMPLATE_DIGEST: &str = "shardwright.dev/template-digest";
+/// The annotation that `kubectl rollout restart` sets. It is the only hand edit that the operator keeps.
+pub const RESTARTED_AT: &str = "kubectl.kubernetes.io/restartedAt";
+
+pub const RUNTIME_CONTAINER: &str = "runtime";
+/// The container of the Job that reads config.json from a volume.
+pub const INSPECT_CONTAINER: &str = "inspect";
+
+/// Where the runtime listens.
+pub const PORT: i32 = 8000;

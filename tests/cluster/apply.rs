@@ -1,0 +1,81 @@
+//! Server-side apply: who owns the fields of a model's objects, and that a dropped field goes away.
+
+use serde_json::{Value, json};
+use shardwright_cluster::{Model, OPERATOR_NAMESPACE, Scene, assert_mentions};
+
+use crate::rest::catch_up;
+
+/// The operations of the operator's entries in the object's managed fields.
+fn operations(scene: &Scene, object: &str) -> Vec<Value> {
+    let entries = scene.get(&format!("{object} --show-managed-fields"))["metadata"]["managedFields"].take();
+    let ours = entries.as_array().unwrap().iter().filter(|entry| entry["manager"] == "shardwright-operator");
+    ours.map(|entry| entry["operation"].clone()).collect()
+}
+
+fn optional_fields() -> Value {
+    json!({
+        "device": "cpu", "replicas": 0, "serviceAccountName": "models", "runtimeImage": "localhost/mine:latest",
+        "env": [{"name": "ADDED", "value": "1"}], "podLabels": {"team": "ml"}, "nodeSelector": {"rack": "7"},
+        "imagePullSecrets": [{"name": "registry"}, {"name": "registry"}], "resources": {"limits": {"cpu": 3}},
+    })
+}
+
+#[track_caller]
+fn assert_optional_fields_can_be_removed(model: &Model) {
+    let traces = ["serviceAccount", "Always\"", "ADDED", "team", "rack", "registry", "limits"];
+    let present = || {
+        let mut template = model.deployment()["spec"]["template"].take();
+        template["spec"]["restartPolicy"].take();
+        traces.into_iter().filter(|trace| template.to_string().contains(trace)).collect::<Vec<_>>()
+    };
+    assert_eq!(present(), traces);
+    let mut removal = optional_fields();
+    removal.as_object_mut().unwrap().retain(|field, _| field != "device" && field != "replicas");
+    removal.as_object_mut().unwrap().values_mut().for_each(|value| *value = Value::Null);
+    model.edit(removal);
+    model.becomes("Planned=True", "Fits");
+    assert_eq!(present(), [""; 0]);
+}
+
+#[test]
+fn objects_are_applied_and_a_field_that_leaves_the_spec_leaves_the_deployment() {
+    let scene = Scene::new("applied");
+    scene.cluster.publish_shape("apply/8b", "llama-3.1-8b");
+    let model = scene.apply("llama", "apply/8b", optional_fields());
+    model.becomes("Progressing=False", "ScaledToZero");
+    for object in ["deployment/llama", "service/llama", "pdb/llama"] {
+        assert_eq!(operations(&scene, object), ["Apply"], "{object}");
+    }
+    assert_optional_fields_can_be_removed(&model);
+
+    let spread = json!({"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"});
+    model.edit(json!({"topologySpreadConstraints": [spread, spread]}));
+    assert_mentions(&model.becomes("Planned=False", "InvalidSpec"), "topologySpreadConstraints");
+}
+
+#[test]
+fn a_deployment_that_an_older_operator_created_is_migrated_without_a_rollout() {
+    let scene = Scene::new("migrated");
+    scene.cluster.publish_shape("apply/8b", "llama-3.1-8b");
+    let models = ["scaled", "edited"].map(|name| scene.apply(name, "apply/8b", optional_fields()));
+    models.iter().for_each(|model| _ = model.becomes("Progressing=False", "ScaledToZero"));
+
+    // A create gives the manager an Update entry, which also owns the API server's defaults.
+    scene.upgrade("--set operator.replicas=0");
+    scene.kubectl(&format!("-n {OPERATOR_NAMESPACE} wait pods --all --for delete --timeout 3m"));
+    let deployments = scene.get("deployments");
+    scene.kubectl("delete deployments --all --cascade=foreground");
+    scene.try_kubectl("create --field-manager shardwright-operator -f -", &deployments).unwrap();
+    scene.upgrade("");
+    catch_up(&scene);
+    assert_eq!(operations(&scene, "deployment/scaled"), ["Update"]);
+
+    let [scaled, edited] = &models;
+    let template = scaled.deployment()["spec"]["template"].take();
+    scene.kubectl("scale imodel/scaled --replicas 1");
+    scene.kubectl("wait deployment/scaled --for jsonpath={.spec.replicas}=1 --timeout 3m");
+    assert_eq!(scaled.deployment()["spec"]["template"], template);
+    assert_eq!(operations(&scene, "deployment/scaled"), ["Apply"]);
+    assert_optional_fields_can_be_removed(scaled);
+    assert_optional_fields_can_be_removed(edited);
+}
