@@ -33,6 +33,7 @@ pub fn subject(spec: &InferenceModelSpec) -> Subject<'_> {
     Subject {
         key: "ml/llama",
         spec,
+        source: crate::source::of(&spec.model).unwrap(),
         replan: None,
         claim: None,
         in_force: None,
@@ -120,6 +121,7 @@ pub fn deployment_by(
     plan: &Plan,
 ) -> Deployment {
     let model = &serde_json::from_value(json!({"name": "llama", "namespace": "ml", "uid": "u1"})).unwrap();
-    let blueprint = Blueprint { model, spec, plan, claim: None, settings, live };
+    let source = crate::source::of(&spec.model).unwrap();
+    let blueprint = Blueprint { model, spec, source, plan, claim: None, settings, live };
     blueprint.deployment(spec.replicas, Advice::NewFirst.pace(None, None))
 }

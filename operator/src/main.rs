@@ -7,15 +7,18 @@
 
 mod backoff;
 mod build;
+mod claim;
 mod collective;
 mod controller;
 mod digest;
+mod env;
 mod explain;
 #[cfg(test)]
 mod fixtures;
 mod fleet;
 mod health;
 mod index;
+mod inspect;
 mod leader;
 mod names;
 mod observe;
@@ -95,7 +98,7 @@ fn main() -> ExitCode {
         Some(Command::Crd) => (print_definition().map(|()| 0), FAILED),
         Some(Command::Explain(explain)) => (explain_models(explain, &arguments.settings), BAD_INPUT),
         Some(Command::Inspect { folder, termination_log }) => {
-            (source::volume::answer(folder, termination_log).map(|()| 0), FAILED)
+            (inspect::folder::write_report(folder, termination_log).map(|()| 0), FAILED)
         }
         None => (operate(arguments).map(|()| 0), FAILED),
     };

@@ -16,3 +16,5 @@ pub const INSPECT_CONTAINER: &str = "inspect";
 
 /// Where the runtime listens.
 pub const PORT: i32 = 8000;
+/// The writable folder of the runtime's container, which is also its home.
+pub const SCRATCH_FOLDER: &str = "/cache";

@@ -5,7 +5,9 @@ use k8s_openapi::api::core::v1::Service;
 use kube::api::{ApiResource, DynamicObject, ObjectMeta};
 use kube::{Api, Client};
 use serde::Deserialize;
-use shardwright_crds::{InferenceModel, InferenceModelSpec, InferenceModelStatus, REPLAN_ANNOTATION};
+use shardwright_crds::{
+    InferenceModel, InferenceModelSpec, InferenceModelStatus, InspectedSource, Measurement, REPLAN_ANNOTATION,
+};
 
 use crate::owned::belongs_to;
 use crate::pods::ModelPod;
@@ -16,13 +18,20 @@ pub struct Observed {
     pub key: String,
     pub metadata: ObjectMeta,
     /// An error if the installed schema admitted what this operator cannot read.
-    pub spec: Result<InferenceModelSpec, serde_json::Error>,
+    pub spec: Result<InferenceModelSpec, String>,
     pub status: InferenceModelStatus,
     /// The Deployment of the model's name, if the model owns it.
     pub deployment: Option<Deployment>,
     pub has_service: bool,
     /// By name.
     pub pods: Vec<ModelPod>,
+}
+
+/// What has been found out about a model, and is kept in its status for later plans. A replan forgets it.
+#[derive(Clone, Default)]
+pub struct Knowledge {
+    pub source: Option<InspectedSource>,
+    pub measurements: Vec<Measurement>,
 }
 
 pub fn models(client: &Client, namespace: &str) -> Api<DynamicObject> {
@@ -34,7 +43,7 @@ impl Observed {
         let key = key(&model);
         let DynamicObject { metadata, data, .. } = model;
         Self {
-            spec: InferenceModelSpec::deserialize(&data["spec"]),
+            spec: InferenceModelSpec::deserialize(&data["spec"]).map_err(|error| error.to_string()),
             status: InferenceModelStatus::deserialize(&data["status"]).unwrap_or_default(),
             deployment: picture.owned(&key).filter(|deployment| belongs_to(deployment, &metadata)),
             has_service: picture.owned::<Service>(&key).is_some_and(|service| belongs_to(&service, &metadata)),
@@ -50,5 +59,15 @@ impl Observed {
 
     pub fn replan(&self) -> Option<&str> {
         self.metadata.annotations.as_ref()?.get(REPLAN_ANNOTATION).map(String::as_str)
+    }
+}
+
+impl Knowledge {
+    pub fn of(observed: &Observed) -> Self {
+        let status = &observed.status;
+        match status.observed_replan.as_deref() == observed.replan() {
+            true => Self { source: status.source.clone(), measurements: status.measurements.clone() },
+            false => Self::default(),
+        }
     }
 }

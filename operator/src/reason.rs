@@ -1,6 +1,7 @@
 //! The reasons that conditions give.
 
 use std::fmt::Display;
+use std::time::Duration;
 
 macro_rules! reasons {
     ($($name:ident),* $(,)?) => {
@@ -36,6 +37,34 @@ reasons! {
 pub struct Cause {
     pub reason: Reason,
     pub message: String,
+}
+
+/// Why there is no plan for the current spec.
+#[derive(Debug)]
+pub struct Unplanned {
+    pub cause: Cause,
+    /// Set if the cause can go away without a change that the operator watches.
+    pub retry_after: Option<Duration>,
+}
+
+impl Cause {
+    /// For a failed read. Only the API server's own message is passed on, because another error could quote a Secret.
+    pub fn not_fetched(what: &str, error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Reason::SourceUnreachable.because(status.message),
+            _ => Reason::SourceUnreachable.because(format!("{what} could not be fetched from the API server.")),
+        }
+    }
+
+    pub fn retry_after(self, delay: Duration) -> Unplanned {
+        Unplanned { cause: self, retry_after: Some(delay) }
+    }
+}
+
+impl From<Cause> for Unplanned {
+    fn from(cause: Cause) -> Self {
+        Self { cause, retry_after: None }
+    }
 }
 
 impl Reason {

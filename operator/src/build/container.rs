@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{
-    Container, ContainerPort, EnvVar, EnvVarSource, HTTPGetAction, Lifecycle, LifecycleHandler, Probe, ResourceClaim,
-    ResourceRequirements, SecretKeySelector, SleepAction, VolumeMount,
+    Container, ContainerPort, EnvVar, HTTPGetAction, Lifecycle, LifecycleHandler, Probe, ResourceClaim,
+    ResourceRequirements, SleepAction, VolumeMount,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use shardwright_crds::{Device, Resources, SecretKey};
+use shardwright_crds::{Device, Resources};
 use shardwright_protocol::PlanDocument;
 
 use super::security::confined_container;
-use super::volumes::{HUB_CACHE_FOLDER, SCRATCH_FOLDER, model_folder};
 use super::{Blueprint, PORT_NAME, TERMINATION_LOG, unless_empty};
-use crate::names::{PORT, RUNTIME_CONTAINER};
+use crate::env;
+use crate::names::{PORT, RUNTIME_CONTAINER, SCRATCH_FOLDER};
 use crate::plan_v1::{FLAGS_VERSION, sizing_flags};
 use crate::precision;
 use crate::quantity::rounded_up;
@@ -57,13 +57,8 @@ impl Blueprint<'_> {
         self.spec.rollout.as_ref().and_then(|rollout| rollout.drain_seconds).unwrap_or(DRAIN_SECONDS)
     }
 
-    fn repo(&self) -> Option<String> {
-        self.spec.model.hugging_face.as_ref().map(|hub| hub.repo.clone())
-    }
-
     fn arguments(&self) -> Vec<String> {
-        let mut arguments = vec!["serve".to_owned()];
-        arguments.extend(self.repo().or_else(|| self.spec.model.volume.as_ref().map(model_folder)));
+        let mut arguments = vec!["serve".to_owned(), self.source.location()];
         let mut flags = Vec::from_iter(self.plan.commit.clone().map(|commit| ("revision", commit)));
         let device = ("device", if self.spec.device == Device::Cuda { "cuda" } else { "cpu" }.to_owned());
         let document = self.plan_document();
@@ -100,23 +95,16 @@ impl Blueprint<'_> {
     fn served_names(&self) -> Vec<String> {
         let mut names = self.spec.served_model_names.clone();
         if names.is_empty() {
-            names = [self.name().to_owned()].into_iter().chain(self.repo()).collect();
+            names = [self.name()].into_iter().chain(self.source.served_name()).map(str::to_owned).collect();
         }
         names.dedup();
         names
     }
 
     fn environment(&self) -> Vec<EnvVar> {
-        let plain = |name: &str, value: &str| EnvVar { name: name.into(), value: Some(value.into()), value_from: None };
-        let mut variables = vec![plain("HOME", SCRATCH_FOLDER), plain("XDG_CACHE_HOME", SCRATCH_FOLDER)];
-        if let Some(hub) = &self.spec.model.hugging_face {
-            variables.push(plain("HF_HOME", &format!("{SCRATCH_FOLDER}/huggingface")));
-            variables.push(plain("HF_ENDPOINT", &self.settings.hub_endpoint));
-            variables.extend(self.settings.hub_variables.iter().map(|(name, value)| plain(name, value)));
-            variables.extend(hub.cache.as_ref().map(|_| plain("HF_HUB_CACHE", HUB_CACHE_FOLDER)));
-            variables.extend(hub.token_secret_ref.as_ref().map(|token| from_secret("HF_TOKEN", token)));
-        }
-        variables.extend(self.spec.api_key_secret_ref.as_ref().map(|key| from_secret("SHARDWRIGHT_API_KEY", key)));
+        let mut variables = vec![env::plain("HOME", SCRATCH_FOLDER), env::plain("XDG_CACHE_HOME", SCRATCH_FOLDER)];
+        variables.extend(self.source.env(self.settings));
+        variables.extend(self.spec.api_key_secret_ref.as_ref().map(|key| env::from_secret("SHARDWRIGHT_API_KEY", key)));
 
         let users = &self.spec.pod.env;
         variables.retain(|ours| users.iter().all(|theirs| theirs.name != ours.name));
@@ -143,13 +131,6 @@ impl Blueprint<'_> {
         let claims = self.pod_claim().map(|claim| vec![ResourceClaim { name: claim.name, request: None }]);
         ResourceRequirements { requests: unless_empty(requests), limits: unless_empty(limits), claims }
     }
-}
-
-fn from_secret(variable: &str, secret: &SecretKey) -> EnvVar {
-    let SecretKey { name, key, optional } = secret.clone();
-    let selector = SecretKeySelector { name, key, optional: Some(optional) };
-    let source = EnvVarSource { secret_key_ref: Some(selector), ..Default::default() };
-    EnvVar { name: variable.to_owned(), value: None, value_from: Some(source) }
 }
 
 fn probe(path: &str, period_seconds: i32, failure_threshold: i32) -> Probe {

@@ -4,15 +4,16 @@ use k8s_openapi::api::batch::v1::{Job, JobSpec};
 use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use shardwright_crds::{InferenceModelSpec, Volume};
+use shardwright_crds::InferenceModelSpec;
 
 use super::security::{confined_container, confined_pod};
-use super::{TERMINATION_LOG, name_of, owned_metadata, unless_empty, volumes};
+use super::{TERMINATION_LOG, name_of, owned_metadata, unless_empty};
+use crate::claim::Claim;
 use crate::digest::digest;
 use crate::fleet::tolerations;
 use crate::names::INSPECT_CONTAINER;
 use crate::settings::Settings;
-use crate::source::Claim;
+use crate::source::Source;
 
 const DEADLINE_SECONDS: i64 = 600;
 /// Its pod keeps the claim from being deleted, so it does not stay for long.
@@ -22,8 +23,8 @@ pub struct Inspection<'a> {
     pub model: &'a ObjectMeta,
     pub spec: &'a InferenceModelSpec,
     pub spec_digest: String,
-    pub volume: &'a Volume,
-    pub claim: &'a Claim,
+    pub source: &'a dyn Source,
+    pub claim: Option<&'a Claim>,
     pub settings: &'a Settings,
 }
 
@@ -35,19 +36,19 @@ impl Inspection<'_> {
 
     /// `node` is where the claim is mounted already, if it can be mounted nowhere else.
     pub fn job(&self, node: Option<String>) -> Job {
-        let (volume, mount) = volumes::source(self.volume);
+        let (volumes, mounts) = self.source.mount().into_iter().unzip();
         let amounts = [("cpu", "100m"), ("memory", "128Mi")];
         let amounts = Some(amounts.map(|(name, amount)| (name.to_owned(), Quantity(amount.to_owned()))).into());
-        let folder = volumes::model_folder(self.volume);
+        let folder = self.source.location();
         let container = Container {
             args: Some(["inspect", &folder, TERMINATION_LOG].map(str::to_owned).into()),
             resources: Some(ResourceRequirements { requests: amounts.clone(), limits: amounts, claims: None }),
-            volume_mounts: Some(vec![mount]),
+            volume_mounts: Some(mounts),
             ..confined_container(INSPECT_CONTAINER, &self.settings.operator_image)
         };
         let pod = PodSpec {
             containers: vec![container],
-            volumes: Some(vec![volume]),
+            volumes: Some(volumes),
             node_name: node,
             tolerations: unless_empty(tolerations(self.spec)),
             restart_policy: Some("Never".to_owned()),

@@ -19,9 +19,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta, 
 use kube::Resource;
 use shardwright_crds::{InferenceModel, InferenceModelSpec, Plan};
 
+use crate::claim::Claim;
 use crate::names::MODEL_LABEL;
 use crate::settings::Settings;
-use crate::source::Claim;
+use crate::source::Source;
 pub use inspection::Inspection;
 pub use service::endpoint;
 
@@ -31,6 +32,7 @@ const TERMINATION_LOG: &str = "/dev/termination-log";
 pub struct Blueprint<'a> {
     pub model: &'a ObjectMeta,
     pub spec: &'a InferenceModelSpec,
+    pub source: &'a dyn Source,
     pub plan: &'a Plan,
     pub claim: Option<&'a Claim>,
     pub settings: &'a Settings,

@@ -7,10 +7,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 
 use super::security::confined_pod;
 use super::{Blueprint, labels, unless_empty};
+use crate::claim::Access;
 use crate::digest::digest;
 use crate::fleet::{is_empty_term, required_nodes, tolerations};
 use crate::names::TEMPLATE_DIGEST;
-use crate::source::Access;
 
 /// On pods that must share a node, because they share a ReadWriteOnce claim.
 const CLAIM_LABEL: &str = "shardwright.dev/claim";

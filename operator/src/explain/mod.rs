@@ -15,12 +15,13 @@ use shardwright_crds::{Device, InspectedSource};
 use shardwright_hub::Hub;
 use shardwright_planner::Hardware;
 
+use crate::claim::Claim;
 use crate::fleet::Fleet;
-use crate::observe::{Observed, models};
+use crate::inspect::folder;
+use crate::observe::{Knowledge, Observed, models};
 use crate::planning::{Subject, Survey, Verdict};
 use crate::reason::Cause;
-use crate::reconcile::Knowledge;
-use crate::source::{Claim, hub, volume};
+use crate::source::{self, Clients, ConfigAccess};
 use crate::watch::Watch;
 
 #[derive(Args)]
@@ -82,11 +83,14 @@ async fn explain(
     watch: &Watch,
 ) -> Result<(String, bool)> {
     let spec = observed.spec.as_ref().map_err(|error| anyhow!("the spec cannot be read: {error}"))?;
-    let claim = Claim::of(spec, client, observed.namespace()).await.map_err(|unplanned| unplanned.cause)?;
+    let source = source::of(&spec.model)?;
+    let claim = Claim::get(source.claim(), spec.replicas, client, observed.namespace()).await;
+    let claim = claim.map_err(|unplanned| unplanned.cause)?;
     let knowledge = Knowledge::of(observed);
     let subject = Subject {
         key: &observed.key,
         spec,
+        source,
         replan: observed.replan(),
         claim: claim.as_ref(),
         in_force: observed.status.plan.as_ref(),
@@ -95,19 +99,17 @@ async fn explain(
         needs_flags: false,
     };
     let known = knowledge.source.as_ref().filter(|known| known.digest == subject.source_digest());
-    let config = match (&arguments.model_folder, known, spec.model.hugging_face.clone()) {
-        (Some(folder), ..) => volume::read(folder)?,
+    let clients = Clients { hub: hub.clone(), secrets: Api::namespaced(client.clone(), observed.namespace()) };
+    let config = match (&arguments.model_folder, known, source.config_access(subject.pinned_commit(), clients)) {
+        (Some(path), ..) => folder::read(path)?,
         (None, Some(known), _) => known.config.clone(),
-        (None, None, Some(mut wanted)) => {
-            wanted.revision = subject.pinned_commit().map_or(wanted.revision, str::to_owned);
-            hub::read(hub.clone(), wanted, Api::namespaced(client.clone(), observed.namespace())).await?.json
-        }
-        (None, None, None) => {
+        (None, None, ConfigAccess::Remote(fetch)) => fetch.await?.config,
+        (None, None, ConfigAccess::Mounted) => {
             bail!("only a pod could read the volume; give a copy of its config.json with --model-folder")
         }
     };
-    let source = InspectedSource { digest: String::new(), commit: None, config };
-    Ok(report(&subject, &source, &watch.picture().fleet)?)
+    let inspected = InspectedSource { digest: String::new(), commit: None, config };
+    Ok(report(&subject, &inspected, &watch.picture().fleet)?)
 }
 
 fn report(subject: &Subject, source: &InspectedSource, fleet: &Fleet) -> Result<(String, bool), Cause> {

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSele
 use shardwright_crds::{Device, InferenceModelSpec};
 
 use super::{CORDON, GPU_RESOURCE, Node};
-use crate::source::Claim;
+use crate::claim::Claim;
 
 /// What one model's pods demand of a node, GPUs aside.
 pub struct Placement<'a> {

@@ -10,12 +10,13 @@ mod tests;
 use shardwright_crds::{Device, InferenceModelSpec, InspectedSource, Measurement, Plan, RankMemory, Rollout};
 use shardwright_planner::{self as planner, Bytes, Hardware, ModelConfig, PLAN_VERSION, Request};
 
+use crate::claim::Claim;
 use crate::digest::digest;
 use crate::fleet::{Fleet, Holding, Placement};
 use crate::plan_v1::{self, FLAGS_VERSION};
 use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason};
-use crate::source::Claim;
+use crate::source::Source;
 pub use measurement::learn;
 pub use survey::{Survey, Verdict};
 
@@ -25,6 +26,7 @@ pub struct Subject<'a> {
     /// `NAMESPACE/NAME`.
     pub key: &'a str,
     pub spec: &'a InferenceModelSpec,
+    pub source: &'a dyn Source,
     /// The value of the replan annotation.
     pub replan: Option<&'a str>,
     pub claim: Option<&'a Claim>,
@@ -137,8 +139,7 @@ impl<'a> Subject<'a> {
     }
 
     fn revision_digest(&self) -> String {
-        let on_hub = self.spec.model.hugging_face.as_ref().map(|hub| (&hub.repo, &hub.revision));
-        digest(&(on_hub, &self.spec.model.volume, self.replan))
+        self.source.revision_digest(self.replan)
     }
 
     fn measurement(&self, product: &str) -> Option<&'a Measurement> {

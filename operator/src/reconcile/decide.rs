@@ -1,20 +1,22 @@
 //! Keeps the plan in force if it can, and otherwise makes another.
 
 use kube::Api;
-use shardwright_crds::{HuggingFace, InspectedSource, Plan};
+use shardwright_crds::{InspectedSource, Plan};
 
 use super::Pass;
 use crate::build::Inspection;
+use crate::digest::digest;
+use crate::inspect::job;
+use crate::inspect::remote::RemoteFetch;
 use crate::planning;
 use crate::pods::ModelPod;
-use crate::reason::Reason;
-use crate::source::hub::Lookup;
-use crate::source::{Unplanned, volume};
+use crate::reason::{Reason, Unplanned};
+use crate::source::{Clients, ConfigAccess, FetchConfig, FetchedConfig};
 use crate::status;
 
 impl Pass<'_> {
     pub(super) async fn decide(&mut self) -> Result<Plan, Unplanned> {
-        let earlier_lookup = self.notes.lookup.take();
+        let earlier_fetch = self.notes.fetch.take().map(|fetch| *fetch);
         if let Some(plan) = self.unedited_plan().cloned()
             && self.still_holds(&plan)
         {
@@ -28,11 +30,13 @@ impl Pass<'_> {
             }
         }
 
-        let inspected = match self.spec.model.hugging_face.clone() {
-            Some(wanted) => self.ask_hub(wanted, earlier_lookup.map(|lookup| *lookup)).await,
-            None => self.read_volume().await.map(|config| (None, config)),
+        let secrets = Api::namespaced(self.context.client.clone(), self.observed.namespace());
+        let clients = Clients { hub: self.context.hub.clone(), secrets };
+        let inspected = match self.source.config_access(self.subject().pinned_commit(), clients) {
+            ConfigAccess::Remote(fetch) => self.fetch_config(fetch, earlier_fetch).await,
+            ConfigAccess::Mounted => self.read_config_by_job().await,
         };
-        let (commit, config) = inspected.map_err(|unplanned| self.steadied(unplanned))?;
+        let FetchedConfig { commit, config } = inspected.map_err(|unplanned| self.steadied(unplanned))?;
         let source = InspectedSource { digest: source_digest, commit, config };
         let plan = self.subject().plan(&source, &self.context.watch.picture().fleet);
         self.knowledge.source = Some(source);
@@ -50,40 +54,36 @@ impl Pass<'_> {
         self.subject().keeps(plan, &self.context.watch.picture().fleet, &pods)
     }
 
-    /// If so, the hub is asked first: no pod is given up for one that an outage or an expired token would stop.
+    /// If so, the source is checked first, so that no pod is replaced by one that an outage or a bad token would stop.
     fn must_download_for(&self, plan: &Plan) -> bool {
-        let Some(hub) = &self.spec.model.hugging_face else { return false };
         let in_force = self.observed.status.plan.as_ref();
-        let is_cached = hub.cache.is_some() && in_force.is_some_and(|in_force| in_force.commit == plan.commit);
-        in_force != Some(plan) && !is_cached
+        in_force != Some(plan) && self.source.needs_download(plan, in_force)
     }
 
-    async fn ask_hub(
+    async fn fetch_config(
         &mut self,
-        mut wanted: HuggingFace,
-        earlier: Option<Lookup>,
-    ) -> Result<(Option<String>, String), Unplanned> {
-        if let Some(commit) = self.subject().pinned_commit() {
-            commit.clone_into(&mut wanted.revision);
-        }
-        let secrets = Api::namespaced(self.context.client.clone(), self.observed.namespace());
+        fetch: FetchConfig,
+        earlier: Option<RemoteFetch>,
+    ) -> Result<FetchedConfig, Unplanned> {
+        let mut remote = RemoteFetch::resume(earlier, digest(&(&self.spec.model, self.subject().pinned_commit())));
         let (watch, key) = (self.context.watch.clone(), self.observed.key.clone());
-        let mut lookup = Lookup::resume(earlier, wanted);
-        let answer = lookup.poll(&self.context.hub, secrets, move || watch.wake(key)).await;
-        self.notes.lookup = answer.is_err().then(|| Box::new(lookup));
-        answer.map(|pinned| (Some(pinned.commit), pinned.json))
+        let result = remote.poll(&self.source.location(), fetch, move || watch.wake(key)).await;
+        self.notes.fetch = result.is_err().then(|| Box::new(remote));
+        result
     }
 
-    async fn read_volume(&self) -> Result<String, Unplanned> {
-        let Some((volume, claim)) = self.spec.model.volume.as_ref().zip(self.claim.as_ref()) else {
-            return Err(Reason::InvalidSpec.because("model names no source.").into());
+    async fn read_config_by_job(&self) -> Result<FetchedConfig, Unplanned> {
+        let inspection = Inspection {
+            model: &self.observed.metadata,
+            spec: self.spec,
+            spec_digest: self.subject().spec_digest(),
+            source: self.source,
+            claim: self.claim.as_ref(),
+            settings: &self.context.settings,
         };
-        let (model, spec_digest) = (&self.observed.metadata, self.subject().spec_digest());
-        let inspection =
-            Inspection { model, spec: &self.spec, spec_digest, volume, claim, settings: &self.context.settings };
         let key = format!("{}/{}", self.observed.namespace(), inspection.name());
-        let job = self.context.watch.picture().owned(&key);
-        volume::inspect(&self.context.client, &inspection, job).await
+        let live = self.context.watch.picture().owned(&key);
+        Ok(FetchedConfig { commit: None, config: job::poll(&self.context.client, &inspection, live).await? })
     }
 
     /// What the source last answered stands while it is asked again, so that the status does not flicker.

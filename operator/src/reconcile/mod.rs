@@ -7,16 +7,17 @@ mod notes;
 use std::time::Duration;
 
 use kube::Client;
-use shardwright_crds::{InferenceModelSpec, InspectedSource, Measurement, Plan};
+use shardwright_crds::{InferenceModelSpec, Plan};
 use shardwright_hub::Hub;
 use tokio::sync::Semaphore;
 
 use crate::build::Blueprint;
-use crate::observe::{Observed, models};
+use crate::claim::Claim;
+use crate::observe::{Knowledge, Observed, models};
 use crate::planning::Subject;
-use crate::reason::Reason;
+use crate::reason::{Reason, Unplanned};
 use crate::settings::Settings;
-use crate::source::{Claim, Unplanned};
+use crate::source::{self, Source};
 use crate::status::{self, Outcome};
 use crate::watch::Watch;
 pub use notes::{Notebook, Notes};
@@ -32,19 +33,13 @@ pub struct Context {
     pub makers: Semaphore,
 }
 
-/// What has been found out about a model and is kept in its status. A replan forgets it.
-#[derive(Clone, Default)]
-pub struct Knowledge {
-    pub source: Option<InspectedSource>,
-    pub measurements: Vec<Measurement>,
-}
-
 struct Pass<'a> {
     context: &'a Context,
     observed: &'a mut Observed,
     knowledge: &'a mut Knowledge,
     notes: &'a mut Notes,
-    spec: InferenceModelSpec,
+    spec: &'a InferenceModelSpec,
+    source: &'a dyn Source,
     claim: Option<Claim>,
     needs_flags: bool,
     retry_after: Option<Duration>,
@@ -63,11 +58,21 @@ pub async fn reconcile(
     let mut observed = Observed::new(model, &context.watch.picture());
     let mut knowledge = Knowledge::of(&observed);
 
-    let (outcome, retry_after) = match prepare(&observed, context).await {
-        Ok((spec, claim)) => {
+    let spec = observed.spec.clone();
+    let (outcome, retry_after) = match prepare(&spec, observed.namespace(), context).await {
+        Ok((spec, source, claim)) => {
             let (observed, knowledge) = (&mut observed, &mut knowledge);
-            let mut pass =
-                Pass { context, observed, knowledge, notes, spec, claim, needs_flags: false, retry_after: None };
+            let mut pass = Pass {
+                context,
+                observed,
+                knowledge,
+                notes,
+                spec,
+                source,
+                claim,
+                needs_flags: false,
+                retry_after: None,
+            };
             (pass.run().await?, pass.retry_after)
         }
         Err(Unplanned { cause, retry_after }) => (Outcome::Unplanned(cause), retry_after),
@@ -90,21 +95,16 @@ pub async fn reconcile(
     Ok(retry_after)
 }
 
-async fn prepare(observed: &Observed, context: &Context) -> Result<(InferenceModelSpec, Option<Claim>), Unplanned> {
+async fn prepare<'a>(
+    spec: &'a Result<InferenceModelSpec, String>,
+    namespace: &str,
+    context: &Context,
+) -> Result<(&'a InferenceModelSpec, &'a dyn Source, Option<Claim>), Unplanned> {
     let unreadable = |error| Reason::InvalidSpec.because(format!("The spec cannot be read: {error}."));
-    let spec = observed.spec.as_ref().map_err(unreadable)?.clone();
-    let claim = Claim::of(&spec, &context.client, observed.namespace()).await?;
-    Ok((spec, claim))
-}
-
-impl Knowledge {
-    pub fn of(observed: &Observed) -> Self {
-        let status = &observed.status;
-        match status.observed_replan.as_deref() == observed.replan() {
-            true => Self { source: status.source.clone(), measurements: status.measurements.clone() },
-            false => Self::default(),
-        }
-    }
+    let spec = spec.as_ref().map_err(unreadable)?;
+    let source = source::of(&spec.model)?;
+    let claim = Claim::get(source.claim(), spec.replicas, &context.client, namespace).await?;
+    Ok((spec, source, claim))
 }
 
 impl Pass<'_> {
@@ -132,7 +132,8 @@ impl Pass<'_> {
     fn subject(&self) -> Subject<'_> {
         Subject {
             key: &self.observed.key,
-            spec: &self.spec,
+            spec: self.spec,
+            source: self.source,
             replan: self.observed.replan(),
             claim: self.claim.as_ref(),
             in_force: self.observed.status.plan.as_ref(),
@@ -145,7 +146,8 @@ impl Pass<'_> {
     fn blueprint<'a>(&'a self, plan: &'a Plan) -> Blueprint<'a> {
         Blueprint {
             model: &self.observed.metadata,
-            spec: &self.spec,
+            spec: self.spec,
+            source: self.source,
             plan,
             claim: self.claim.as_ref(),
             settings: &self.context.settings,

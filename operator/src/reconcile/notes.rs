@@ -7,13 +7,13 @@ use std::time::Instant;
 
 use crate::backoff::Backoff;
 use crate::collective::Inquiries;
-use crate::source::hub::Lookup;
+use crate::inspect::remote::RemoteFetch;
 
 #[derive(Default)]
 pub struct Notes {
     uid: Option<String>,
     pub backoff: Backoff,
-    pub(super) lookup: Option<Box<Lookup>>,
+    pub(super) fetch: Option<Box<RemoteFetch>>,
     pub(super) inquiries: Inquiries,
     /// Since when a rollout has seemed to be stuck.
     pub(super) doubt: Option<Instant>,

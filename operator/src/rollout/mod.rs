@@ -9,11 +9,11 @@ use k8s_openapi::api::core::v1::{PodTemplateSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use shardwright_crds::{Plan, Rollout};
 
+use crate::claim::Access;
 use crate::fleet::{Fleet, Holding, Node, Sharing};
 use crate::planning::Subject;
 use crate::pods::{ModelPod, Stage};
 use crate::quantity::amounts;
-use crate::source::Access;
 
 pub type Pace = RollingUpdateDeployment;
 

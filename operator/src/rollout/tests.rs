@@ -2,8 +2,8 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::claim::Claim;
 use crate::fixtures::{LLAMA_8B, a10g, deployment, fleet, labelled, named, plan, pod, running, spec, subject};
-use crate::source::Claim;
 
 /// The advice after an edit to `fields`, on the node `a`, and on `b` if there are two.
 ///

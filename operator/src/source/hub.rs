@@ -1,97 +1,79 @@
-//! Reads a model's config.json from the hub: in the background, so that a slow hub holds up no other resource,
-//! and after a failure seldom, however often the nodes change.
+//! `model.huggingFace`: a repository on the Hugging Face hub, or on a mirror.
 
-use std::time::{Duration, Instant};
-
-use k8s_openapi::api::core::v1::Secret;
+use futures::FutureExt;
+use k8s_openapi::api::core::v1::{EnvVar, Secret, Volume, VolumeMount};
 use kube::Api;
-use shardwright_crds::{HuggingFace, SecretKey};
-use shardwright_hub::{Error as HubError, Hub, Missing, PinnedConfig};
+use shardwright_crds::{HuggingFace, Plan, SecretKey};
+use shardwright_hub::{Error as HubError, Missing};
 use shardwright_planner::ModelConfig;
-use tokio::sync::oneshot;
 
-use super::{Unplanned, unfetched};
-use crate::backoff::Backoff;
+use super::traits::{Clients, ConfigAccess, FetchedConfig, Source};
+use crate::claim::ClaimRef;
+use crate::digest::digest;
+use crate::env;
+use crate::names::SCRATCH_FOLDER;
 use crate::reason::{Cause, Reason};
+use crate::settings::Settings;
 
-/// How long the first reconcile waits for the hub before it reports `Inspecting`.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// Where the cache claim is mounted.
+const CACHE_FOLDER: &str = "/hub";
 
-type Answer = Result<PinnedConfig, Cause>;
-
-/// One resource's question to the hub, until it has been answered well.
-pub struct Lookup {
-    wanted: HuggingFace,
-    /// The last failure stands while the next answer is fetched.
-    failure: Option<Cause>,
-    due: Instant,
-    backoff: Backoff,
-    pending: Option<oneshot::Receiver<Answer>>,
-}
-
-impl Lookup {
-    /// Goes on with `earlier`, if that was for the same thing.
-    pub fn resume(earlier: Option<Self>, wanted: HuggingFace) -> Self {
-        let earlier = earlier.filter(|earlier| earlier.wanted == wanted);
-        earlier.unwrap_or(Self {
-            wanted,
-            failure: None,
-            due: Instant::now(),
-            backoff: Backoff::default(),
-            pending: None,
-        })
+impl Source for HuggingFace {
+    fn location(&self) -> String {
+        self.repo.clone()
     }
 
-    /// Calls `wake` when an answer has come that this call did not wait for.
-    pub async fn poll(
-        &mut self,
-        hub: &Hub,
-        secrets: Api<Secret>,
-        wake: impl FnOnce() + Send + 'static,
-    ) -> Result<PinnedConfig, Unplanned> {
-        let mut patience = Duration::ZERO;
-        if self.pending.is_none() && self.due <= Instant::now() {
-            let (sender, receiver) = oneshot::channel();
-            let (reading, asked) = (read(hub.clone(), self.wanted.clone(), secrets), Instant::now());
-            patience = if self.failure.is_none() { PATIENCE } else { Duration::ZERO };
-            tokio::spawn(async move {
-                if sender.send(reading.await).is_ok() && asked.elapsed() >= patience / 2 {
-                    wake();
-                }
-            });
-            self.pending = Some(receiver);
-        }
-        if let Some(pending) = &mut self.pending
-            && let Ok(answer) = tokio::time::timeout(patience, pending).await
-        {
-            self.pending = None;
-            match answer.unwrap_or_else(|error| Err(Reason::SourceUnreachable.because(error))) {
-                Ok(config) => return Ok(config),
-                Err(failure) => (self.failure, self.due) = (Some(failure), Instant::now() + self.backoff.next_pause()),
-            }
-        }
-        let inspecting = || Reason::Inspecting.because(format!("Reading config.json of {}.", self.wanted.repo));
-        let retry_after = self.pending.is_none().then(|| self.due.saturating_duration_since(Instant::now()));
-        Err(Unplanned { cause: self.failure.clone().unwrap_or_else(inspecting), retry_after })
+    fn served_name(&self) -> Option<&str> {
+        Some(&self.repo)
+    }
+
+    fn env(&self, settings: &Settings) -> Vec<EnvVar> {
+        let home = format!("{SCRATCH_FOLDER}/huggingface");
+        let mut variables = vec![env::plain("HF_HOME", &home), env::plain("HF_ENDPOINT", &settings.hub_endpoint)];
+        variables.extend(settings.hub_variables.iter().map(|(name, value)| env::plain(name, value)));
+        variables.extend(self.cache.as_ref().map(|_| env::plain("HF_HUB_CACHE", CACHE_FOLDER)));
+        variables.extend(self.token_secret_ref.as_ref().map(|token| env::from_secret("HF_TOKEN", token)));
+        variables
+    }
+
+    fn mount(&self) -> Option<(Volume, VolumeMount)> {
+        Some(self.claim()?.mount("hub", CACHE_FOLDER))
+    }
+
+    fn claim(&self) -> Option<ClaimRef<'_>> {
+        Some(ClaimRef { name: &self.cache.as_ref()?.claim_name, read_only: false })
+    }
+
+    fn revision_digest(&self, replan: Option<&str>) -> String {
+        // Stored digests are of `[hub, volume, replan]`.
+        digest(&((&self.repo, &self.revision), (), replan))
+    }
+
+    fn needs_download(&self, plan: &Plan, in_force: Option<&Plan>) -> bool {
+        self.cache.is_none() || in_force.is_none_or(|in_force| in_force.commit != plan.commit)
+    }
+
+    fn config_access(&self, pinned_commit: Option<&str>, clients: Clients) -> ConfigAccess {
+        let revision = pinned_commit.unwrap_or(&self.revision).to_owned();
+        ConfigAccess::Remote(fetch_config(Self { revision, ..self.clone() }, clients).boxed())
     }
 }
 
-/// Gives only the essentials of config.json.
-pub async fn read(hub: Hub, wanted: HuggingFace, secrets: Api<Secret>) -> Answer {
+async fn fetch_config(wanted: HuggingFace, clients: Clients) -> Result<FetchedConfig, Cause> {
     let token = match &wanted.token_secret_ref {
-        Some(reference) => read_token(&secrets, reference).await?,
+        Some(reference) => read_token(&clients.secrets, reference).await?,
         None => None,
     };
     let remedy = token.is_none().then(|| token_remedy(wanted.token_secret_ref.as_ref()));
-    let pinned = hub.with_token(token).config(&wanted.repo, &wanted.revision).await;
+    let pinned = clients.hub.with_token(token).config(&wanted.repo, &wanted.revision).await;
     let pinned = pinned.map_err(|error| explain(&error, remedy))?;
     let config = ModelConfig::essentials(&pinned.json).map_err(|error| Reason::UnsupportedModel.because(error))?;
-    Ok(PinnedConfig { commit: pinned.commit, json: config })
+    Ok(FetchedConfig { commit: Some(pinned.commit), config })
 }
 
 async fn read_token(secrets: &Api<Secret>, reference: &SecretKey) -> Result<Option<String>, Cause> {
     let SecretKey { name, key, optional } = reference;
-    let secret = secrets.get_opt(name).await.map_err(|error| unfetched(&format!("Secret {name}"), error))?;
+    let secret = secrets.get_opt(name).await.map_err(|error| Cause::not_fetched(&format!("Secret {name}"), error))?;
     let denied = |problem: String| Reason::ModelAccessDenied.because(format!("Secret {name} {problem}."));
     match secret.map(|secret| secret.data.and_then(|mut data| data.remove(key))) {
         Some(Some(token)) => String::from_utf8(token.0).map(Some).map_err(|_| denied(format!("has no text in {key}"))),

@@ -1,39 +1,20 @@
-//! Reads a model's config.json, from the hub or from a volume.
+//! Where a model's files come from. Nothing outside this folder knows one kind of source from another.
+//!
+//! To add a kind, implement [`Source`] for its type from the CRD in a new file here, and add it to [`of`].
 
-mod claim;
-pub mod hub;
-pub mod volume;
+mod hub;
+mod traits;
+mod volume;
 
-use std::time::Duration;
-
-pub use claim::{Access, Claim};
+use shardwright_crds::ModelSource;
 
 use crate::reason::{Cause, Reason};
+pub use traits::{Clients, ConfigAccess, FetchConfig, FetchedConfig, Source};
 
-/// Why there is no plan for the spec as it stands.
-#[derive(Debug)]
-pub struct Unplanned {
-    pub cause: Cause,
-    /// Set if the cause can go away without a change that the operator would see.
-    pub retry_after: Option<Duration>,
-}
-
-impl Cause {
-    fn for_now(self, retry_after: Duration) -> Unplanned {
-        Unplanned { cause: self, retry_after: Some(retry_after) }
-    }
-}
-
-impl From<Cause> for Unplanned {
-    fn from(cause: Cause) -> Self {
-        Self { cause, retry_after: None }
-    }
-}
-
-/// Only the API server's own words are passed on: another error could quote a Secret.
-fn unfetched(what: &str, error: kube::Error) -> Cause {
-    match error {
-        kube::Error::Api(status) => Reason::SourceUnreachable.because(status.message),
-        _ => Reason::SourceUnreachable.because(format!("{what} could not be fetched from the API server.")),
+pub fn of(model: &ModelSource) -> Result<&dyn Source, Cause> {
+    match model {
+        ModelSource { hugging_face: Some(hub), .. } => Ok(hub),
+        ModelSource { volume: Some(volume), .. } => Ok(volume),
+        _ => Err(Reason::InvalidSpec.because("model names no source.")),
     }
 }

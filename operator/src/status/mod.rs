@@ -10,9 +10,8 @@ use k8s_openapi::jiff::Timestamp;
 use shardwright_crds::{InferenceModelStatus, Plan};
 
 use crate::build;
-use crate::observe::Observed;
+use crate::observe::{Knowledge, Observed};
 use crate::reason::{Cause, Reason};
-use crate::reconcile::Knowledge;
 use census::Census;
 pub use publish::publish;
 

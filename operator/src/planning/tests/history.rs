@@ -69,6 +69,14 @@ fn a_spec_has_the_digest_that_it_had_in_earlier_versions() {
     assert_eq!(first_plan().spec_digest, "b36c776c999ec1b0");
 }
 
+/// If this fails, the next edit of a stored model moves it to the newest commit of its branch.
+#[test]
+fn a_revision_has_the_digest_that_it_had_in_earlier_versions() {
+    let digest = |model: Value| subject(&spec(json!({"model": model}))).revision_digest();
+    assert_eq!(digest(json!({"huggingFace": {"repo": "meta/llama"}})), "f0ba39a53cebdaa7");
+    assert_eq!(digest(json!({"volume": {"claimName": "models", "path": "a"}})), "d226131e76938b2e");
+}
+
 #[test]
 fn what_another_process_holds_changes_no_plan() {
     let mut measurements = Vec::new();

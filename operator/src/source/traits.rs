@@ -1,0 +1,68 @@
+//! What planning and the builders ask of a source.
+
+use futures::future::BoxFuture;
+use k8s_openapi::api::core::v1::{EnvVar, Secret, Volume, VolumeMount};
+use kube::Api;
+use shardwright_crds::Plan;
+use shardwright_hub::Hub;
+
+use crate::claim::ClaimRef;
+use crate::reason::Cause;
+use crate::settings::Settings;
+
+pub trait Source: Sync {
+    /// The MODEL argument of `shardwright serve`: an id, or a folder in the container.
+    fn location(&self) -> String;
+
+    /// A default name by which requests may ask for the model, beside the resource's own.
+    fn served_name(&self) -> Option<&str> {
+        None
+    }
+
+    /// Variables for the runtime's container, such as an endpoint and credentials.
+    fn env(&self, _settings: &Settings) -> Vec<EnvVar> {
+        Vec::new()
+    }
+
+    fn mount(&self) -> Option<(Volume, VolumeMount)> {
+        None
+    }
+
+    /// The PersistentVolumeClaim behind [`Self::mount`], which may limit where pods can run.
+    fn claim(&self) -> Option<ClaimRef<'_>> {
+        None
+    }
+
+    /// A digest of `replan` and of the fields that choose the model's files. While it stays the same, the plan keeps
+    /// its commit. Plans store it, so how it is computed must never change.
+    fn revision_digest(&self, replan: Option<&str>) -> String;
+
+    /// Whether the pods of `plan` would have to fetch files over the network.
+    fn needs_download(&self, plan: &Plan, in_force: Option<&Plan>) -> bool;
+
+    /// How to read config.json: at `pinned_commit` if there is one, and otherwise at the revision in the spec.
+    fn config_access(&self, pinned_commit: Option<&str>, clients: Clients) -> ConfigAccess;
+}
+
+/// What a source may use to fetch config.json.
+pub struct Clients {
+    pub hub: Hub,
+    /// In the model's namespace.
+    pub secrets: Api<Secret>,
+}
+
+pub enum ConfigAccess {
+    /// The operator fetches it. No request is made until the future is polled.
+    Remote(FetchConfig),
+    /// Only a pod can read it, in the folder [`Source::location`] of [`Source::mount`].
+    Mounted,
+}
+
+pub type FetchConfig = BoxFuture<'static, Result<FetchedConfig, Cause>>;
+
+pub struct FetchedConfig {
+    /// What the revision resolved to, if the source has commits. Pods are pinned to it by `--revision`.
+    pub commit: Option<String>,
+    /// The fields of config.json that size the model.
+    pub config: String,
+}
