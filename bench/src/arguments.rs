@@ -33,10 +33,10 @@ pub struct Arguments {
     /// Repeats an earlier run's prompts, which the server may have cached [default: a new seed]
     #[arg(long, value_name = "N")]
     pub(crate) seed: Option<u64>,
-    /// How long the server may leave a request without a word
+    /// How long to wait for the next bytes of a response
     #[arg(long, value_name = "SECONDS", default_value = "600")]
     pub(crate) timeout: NonZeroU32,
-    /// Loads a Shardwright server for so long with mixed, abandoned and malformed requests, and checks that it holds
+    /// Loads a Shardwright server for this long with mixed, abandoned and malformed requests, and checks that none fails
     #[arg(long, value_name = "SECONDS", conflicts_with = "requests")]
     pub(crate) soak: Option<NonZeroU32>,
     #[arg(long, value_enum, default_value_t)]

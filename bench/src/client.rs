@@ -9,10 +9,9 @@ use reqwest::{RequestBuilder, Response, Url};
 use serde_json::{Value, json};
 
 use crate::Arguments;
-use crate::report::Load;
+use crate::error::error_message;
 use crate::stream::{self, Timing};
-
-const MAX_QUOTED_CHARACTERS: usize = 300;
+use crate::workload::Workload;
 
 #[derive(Clone)]
 pub struct Client {
@@ -40,9 +39,9 @@ impl Client {
         list["data"][0]["id"].as_str().map(str::to_owned).context("it lists no model")
     }
 
-    pub async fn complete(&self, load: &Load, body: &Value) -> Result<Timing> {
+    pub async fn complete(&self, workload: &Workload, body: &Value) -> Result<Timing> {
         let (body, sent) = (body.to_string(), Instant::now());
-        stream::time(self.successful(self.post(body).await?).await?, sent, load).await
+        stream::time(self.successful(self.post(body).await?).await?, sent, workload).await
     }
 
     /// Posts a completion, and returns whatever answer comes.
@@ -60,7 +59,7 @@ impl Client {
         let status = response.status();
         if !status.is_success() {
             let (server, path) = (self.server(), response.url().path().to_owned());
-            bail!("{server}{path} answered {status}: {}", complaint(&response.text().await.unwrap_or_default()));
+            bail!("{server}{path} answered {status}: {}", error_message(&response.text().await.unwrap_or_default()));
         }
         Ok(response)
     }
@@ -80,22 +79,16 @@ impl Client {
     }
 }
 
-pub fn streamed_request(load: &Load, prompt: Vec<u32>) -> Value {
+pub fn streamed_request(workload: &Workload, prompt: Vec<u32>) -> Value {
     json!({
-        "model": load.model,
+        "model": workload.model,
         "prompt": prompt,
-        "max_tokens": load.output_tokens,
+        "max_tokens": workload.output_tokens,
         "temperature": 0,
         "ignore_eos": true,
         "stream": true,
         "stream_options": {"include_usage": true},
     })
-}
-
-/// The message in an error of OpenAI's form, or else the start of whatever came.
-pub fn complaint(body: &str) -> String {
-    let json: Value = serde_json::from_str(body).unwrap_or_default();
-    json["error"]["message"].as_str().unwrap_or(body).trim().chars().take(MAX_QUOTED_CHARACTERS).collect()
 }
 
 fn api_root(text: &str) -> Result<Url> {

@@ -1,10 +1,10 @@
-//! Random token ids, so that a cache finds only the prefix that the load asks to share.
+//! Random token ids, so that a cache finds only the prefix that the workload asks to share.
 
 use std::iter::repeat_with;
 
 use fastrand::Rng;
 
-use crate::report::Load;
+use crate::workload::Workload;
 
 pub struct Prompts {
     shared: Vec<u32>,
@@ -13,10 +13,10 @@ pub struct Prompts {
 }
 
 impl Prompts {
-    pub fn new(load: &Load, vocabulary: u32) -> Self {
-        let mut random = Rng::with_seed(!load.seed);
-        let shared = repeat_with(|| random.u32(..vocabulary)).take(load.shared_tokens as usize).collect();
-        Self { shared, length: load.prompt_tokens as usize, vocabulary }
+    pub fn new(workload: &Workload, vocabulary: u32) -> Self {
+        let mut random = Rng::with_seed(!workload.seed);
+        let shared = repeat_with(|| random.u32(..vocabulary)).take(workload.shared_tokens as usize).collect();
+        Self { shared, length: workload.prompt_tokens as usize, vocabulary }
     }
 
     pub fn next(&self, random: &mut Rng) -> Vec<u32> {

@@ -1,33 +1,19 @@
-//! From the requests' timings to the figures.
+//! Throughput and latency percentiles, from the requests' timings.
 
 use std::fmt;
-use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::Arguments;
 use crate::stream::Timing;
+use crate::workload::Workload;
 
-/// What is asked of the server.
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Load {
-    pub model: String,
-    pub concurrency: usize,
-    pub requests: usize,
-    pub prompt_tokens: u32,
-    pub shared_tokens: u32,
-    pub output_tokens: u32,
-    pub seed: u64,
-}
-
-/// Rates are over the whole run, so the output rate pays for the prompts too.
+/// Rates are over the whole run, so the time for prefill lowers the output rate too.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
     #[serde(flatten)]
-    load: Load,
+    workload: Workload,
     seconds: f64,
     requests_per_second: f64,
     prompt_tokens_per_second: f64,
@@ -43,36 +29,19 @@ pub struct Percentiles {
     pub p99: f64,
 }
 
-impl Load {
-    pub fn new(arguments: &Arguments, model: String) -> Self {
-        let concurrency = arguments.concurrency.get();
-        let requests = arguments.requests.map_or(concurrency.saturating_mul(4), NonZeroUsize::get);
-        Self {
-            model,
-            concurrency: concurrency.min(requests),
-            requests,
-            prompt_tokens: arguments.prompt_tokens,
-            shared_tokens: arguments.shared_tokens,
-            output_tokens: arguments.output_tokens,
-            // Short enough to retype, and to survive JSON's doubles.
-            seed: arguments.seed.unwrap_or_else(|| fastrand::u32(..).into()),
-        }
-    }
-}
-
 impl Report {
-    pub fn new(load: Load, timings: &[Timing], elapsed: Duration) -> Self {
+    pub fn new(workload: Workload, timings: &[Timing], elapsed: Duration) -> Self {
         let requests_per_second = timings.len() as f64 / elapsed.as_secs_f64();
         let firsts = timings.iter().filter_map(|Timing(arrivals)| arrivals.first().copied());
         let gaps = timings.iter().flat_map(|Timing(arrivals)| arrivals.windows(2).map(|pair| pair[1] - pair[0]));
         Self {
             seconds: elapsed.as_secs_f64(),
             requests_per_second,
-            prompt_tokens_per_second: requests_per_second * f64::from(load.prompt_tokens),
-            output_tokens_per_second: requests_per_second * f64::from(load.output_tokens),
+            prompt_tokens_per_second: requests_per_second * f64::from(workload.prompt_tokens),
+            output_tokens_per_second: requests_per_second * f64::from(workload.output_tokens),
             time_to_first_token_ms: Percentiles::of(firsts.collect()),
             time_between_tokens_ms: Percentiles::of(gaps.collect()),
-            load,
+            workload,
         }
     }
 }
@@ -91,7 +60,8 @@ impl Percentiles {
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Load { model, concurrency, requests, prompt_tokens, shared_tokens, output_tokens, seed } = &self.load;
+        let Workload { model, concurrency, requests, prompt_tokens, shared_tokens, output_tokens, seed } =
+            &self.workload;
         let shared = if *shared_tokens > 0 { format!("{shared_tokens} of them shared, ") } else { String::new() };
         write!(out, "{model}: {requests} × ({prompt_tokens} tokens in, {shared}{output_tokens} out), ")?;
         writeln!(out, "{concurrency} at a time, in {:.2} s (seed {seed})\n", self.seconds)?;
@@ -125,7 +95,7 @@ mod tests {
 
     #[test]
     fn rates_cover_the_whole_run_and_gaps_stay_within_a_request() {
-        let load = Load {
+        let workload = Workload {
             model: "m".into(),
             concurrency: 2,
             requests: 2,
@@ -135,7 +105,7 @@ mod tests {
             seed: 0,
         };
         let timings = [[100, 110, 130], [400, 430, 470]].map(|times| Timing(times.map(Duration::from_millis).into()));
-        let report = Report::new(load, &timings, Duration::from_millis(500));
+        let report = Report::new(workload, &timings, Duration::from_millis(500));
         assert_eq!((report.prompt_tokens_per_second, report.output_tokens_per_second), (32.0, 12.0));
         assert_eq!(report.time_to_first_token_ms, Some(Percentiles { p50: 100.0, p99: 400.0 }));
         assert_eq!(report.time_between_tokens_ms, Some(Percentiles { p50: 20.0, p99: 40.0 }));

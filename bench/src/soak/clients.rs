@@ -11,49 +11,50 @@ use serde_json::{Value, json};
 
 use crate::client::{Client, streamed_request};
 use crate::prompts::Prompts;
-use crate::report::Load;
 use crate::stream;
+use crate::workload::Workload;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Tally {
+pub struct Counts {
     pub completed: u64,
     pub abandoned: u64,
     pub malformed: u64,
-    /// With 429.
+    /// Refused with 429.
     pub turned_away: u64,
 }
 
 /// No request starts after `end`.
-pub async fn run(client: &Client, load: &Load, prompts: &Prompts, end: Instant) -> Result<Tally> {
-    let tally = RefCell::new(Tally::default());
+pub async fn run(client: &Client, workload: &Workload, prompts: &Prompts, end: Instant) -> Result<Counts> {
+    let counts = RefCell::new(Counts::default());
     let one_client = async |mut random: Rng| {
         while Instant::now() < end {
-            let body = varied(streamed_request(load, prompts.next(&mut random)), &mut random);
-            let (sent, fate) = (Instant::now(), random.u8(..10));
-            let response = client.post(if fate == 0 { damaged(body, &mut random) } else { body.to_string() }).await?;
+            let body = varied(streamed_request(workload, prompts.next(&mut random)), &mut random);
+            let (sent, roll) = (Instant::now(), random.u8(..10));
+            let response = client.post(if roll == 0 { malformed(body, &mut random) } else { body.to_string() }).await?;
             if response.status() == StatusCode::TOO_MANY_REQUESTS {
-                tally.borrow_mut().turned_away += 1;
+                counts.borrow_mut().turned_away += 1;
                 tokio::time::sleep(retry_after(&response)?).await;
-            } else if fate == 0 {
+            } else if roll == 0 {
                 ensure!(response.status().is_client_error(), "a malformed request got {}", response.status());
-                tally.borrow_mut().malformed += 1;
-            } else if fate <= 2 {
-                abandon(client.successful(response).await?, load, &mut random).await?;
-                tally.borrow_mut().abandoned += 1;
+                counts.borrow_mut().malformed += 1;
+            } else if roll <= 2 {
+                abandon(client.successful(response).await?, workload, &mut random).await?;
+                counts.borrow_mut().abandoned += 1;
             } else {
-                stream::time(client.successful(response).await?, sent, load).await?;
-                tally.borrow_mut().completed += 1;
+                stream::time(client.successful(response).await?, sent, workload).await?;
+                counts.borrow_mut().completed += 1;
             }
         }
         Ok(())
     };
-    let mut random = Rng::with_seed(load.seed);
-    futures::future::try_join_all((0..load.concurrency).map(|_| one_client(random.fork()))).await?;
-    Ok(tally.into_inner())
+    let mut random = Rng::with_seed(workload.seed);
+    futures::future::try_join_all((0..workload.concurrency).map(|_| one_client(random.fork()))).await?;
+    Ok(counts.into_inner())
 }
 
-/// Half are plain, and the others take each path through the engine. All run to their full length.
+/// Leaves half of the requests greedy. The others get sampling, penalties, beam search or a grammar, in ways that
+/// never end a reply early.
 fn varied(mut body: Value, random: &mut Rng) -> Value {
     let extra = match random.u8(..8) {
         0 => json!({"temperature": 1, "top_p": 0.9, "top_k": 40}),
@@ -66,7 +67,7 @@ fn varied(mut body: Value, random: &mut Rng) -> Value {
     body
 }
 
-fn damaged(mut body: Value, random: &mut Rng) -> String {
+fn malformed(mut body: Value, random: &mut Rng) -> String {
     match random.u8(..7) {
         0 => return body.to_string().split_off(1),
         1 => return format!("{{\"prompt\": {}", "[".repeat(10_000)),
@@ -80,11 +81,11 @@ fn damaged(mut body: Value, random: &mut Rng) -> String {
 }
 
 /// Half leave within a second, most likely from the queue, and the others partway through the reply.
-async fn abandon(mut response: Response, load: &Load, random: &mut Rng) -> Result<()> {
+async fn abandon(mut response: Response, workload: &Workload, random: &mut Rng) -> Result<()> {
     if random.bool() {
         tokio::time::sleep(Duration::from_millis(random.u64(..1000))).await;
     } else {
-        for _ in 0..=random.u32(..=load.output_tokens / 2) {
+        for _ in 0..=random.u32(..=workload.output_tokens / 2) {
             response.chunk().await?;
         }
     }

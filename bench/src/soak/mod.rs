@@ -9,15 +9,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use self::clients::Tally;
-use self::watch::{Watched, metric, watch};
+use self::clients::Counts;
+use self::watch::{Samples, metric, watch};
 use crate::client::Client;
 use crate::prompts::Prompts;
-use crate::report::{Load, Percentiles};
+use crate::report::Percentiles;
+use crate::workload::Workload;
 
-/// For the server to notice the last disconnects.
-const SETTLING: Duration = Duration::from_secs(30);
-/// The run is cut into so many periods, and the report has the largest RSS in each.
+/// How long the server may take to notice the last disconnects.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// The run is cut into this many periods, and the report has the largest RSS in each.
 const PERIODS: usize = 10;
 
 #[derive(Serialize)]
@@ -27,7 +28,7 @@ pub struct Report {
     seconds: f64,
     seed: u64,
     #[serde(flatten)]
-    requests: Tally,
+    requests: Counts,
     preemptions: f64,
     probes: usize,
     probe_ms: Option<Percentiles>,
@@ -35,21 +36,21 @@ pub struct Report {
     resident_mebibytes: Vec<f64>,
 }
 
-pub async fn run(client: &Client, load: &Load, prompts: &Prompts, seconds: u32) -> Result<Report> {
+pub async fn run(client: &Client, workload: &Workload, prompts: &Prompts, seconds: u32) -> Result<Report> {
     let preemptions_before = metric(client, "shardwright_preemptions_total").await?;
     let (start, (stop, stopped)) = (Instant::now(), tokio::sync::oneshot::channel());
     // As a task of its own, so that the time for the clients' work is not counted as the server's.
     let watching = tokio::spawn(watch(client.clone(), stopped));
-    let requests = clients::run(client, load, prompts, start + Duration::from_secs(seconds.into())).await?;
+    let requests = clients::run(client, workload, prompts, start + Duration::from_secs(seconds.into())).await?;
     let (seconds, _) = (start.elapsed().as_secs_f64(), stop.send(()));
-    let Watched { probes, resident_bytes } = watching.await??;
+    let Samples { probes, resident_bytes } = watching.await??;
     expect_nothing_left(client).await?;
 
     let periods = resident_bytes.chunks(resident_bytes.len().div_ceil(PERIODS).max(1));
     Ok(Report {
-        clients: load.concurrency,
+        clients: workload.concurrency,
         seconds,
-        seed: load.seed,
+        seed: workload.seed,
         requests,
         preemptions: metric(client, "shardwright_preemptions_total").await? - preemptions_before,
         probes: probes.len(),
@@ -65,7 +66,7 @@ async fn expect_nothing_left(client: &Client) -> Result<()> {
     let start = Instant::now();
     for name in ["shardwright_requests_waiting", "shardwright_requests_running", "shardwright_kv_cache_usage_ratio"] {
         while let left @ f64::MIN_POSITIVE.. = metric(client, name).await? {
-            ensure!(start.elapsed() < SETTLING, "every client has gone, but {name} stays at {left}");
+            ensure!(start.elapsed() < SETTLE_TIMEOUT, "every client has gone, but {name} stays at {left}");
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     }
@@ -75,7 +76,7 @@ async fn expect_nothing_left(client: &Client) -> Result<()> {
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Self { clients, seconds, seed, requests, preemptions, probes, slowest_probe_ms, .. } = self;
-        let Tally { completed, abandoned, malformed, turned_away } = requests;
+        let Counts { completed, abandoned, malformed, turned_away } = requests;
         writeln!(
             out,
             "{clients} clients for {seconds:.0} s (seed {seed}): no request failed, and no KV block leaked\n"

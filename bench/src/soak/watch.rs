@@ -1,4 +1,4 @@
-//! What Kubernetes and Prometheus would see of the server meanwhile.
+//! Probes `/livez` and scrapes `/metrics` during a soak, as the kubelet and Prometheus would.
 
 use std::time::{Duration, Instant};
 
@@ -11,23 +11,23 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(50);
 const PROBES_PER_SCRAPE: usize = 10;
 
 #[derive(Default)]
-pub struct Watched {
+pub struct Samples {
     /// How long each `/livez` took, on a new connection.
     pub probes: Vec<Duration>,
     pub resident_bytes: Vec<f64>,
 }
 
-pub async fn watch(client: Client, mut stop: oneshot::Receiver<()>) -> Result<Watched> {
-    let mut watched = Watched::default();
+pub async fn watch(client: Client, mut stop: oneshot::Receiver<()>) -> Result<Samples> {
+    let mut samples = Samples::default();
     while tokio::time::timeout(PROBE_INTERVAL, &mut stop).await.is_err() {
-        if watched.probes.len() % PROBES_PER_SCRAPE == 0 {
-            watched.resident_bytes.push(metric(&client, "process_resident_memory_bytes").await?);
+        if samples.probes.len() % PROBES_PER_SCRAPE == 0 {
+            samples.resident_bytes.push(metric(&client, "process_resident_memory_bytes").await?);
         }
         let sent = Instant::now();
         client.get("../livez").await?;
-        watched.probes.push(sent.elapsed());
+        samples.probes.push(sent.elapsed());
     }
-    Ok(watched)
+    Ok(samples)
 }
 
 pub async fn metric(client: &Client, name: &str) -> Result<f64> {

@@ -105,6 +105,12 @@ impl Cluster {
         }
     }
 
+    /// `kubectl get`, parsed.
+    #[track_caller]
+    pub(crate) fn get(&self, namespace: &str, what: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("kubectl -n {namespace} get {what} -o json"))).unwrap()
+    }
+
     /// Like [`Self::run`], with standard input, and with standard error as the error.
     pub fn attempt(&self, command: &str, input: &str) -> Result<String, String> {
         script(&in_cluster(command), input)

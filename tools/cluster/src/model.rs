@@ -2,16 +2,17 @@
 
 use serde_json::Value;
 
-use crate::{Scene, eventually};
+use crate::{Cluster, eventually};
 
 pub struct Model<'a> {
-    pub(crate) scene: &'a Scene,
+    pub(crate) cluster: &'a Cluster,
+    pub(crate) namespace: &'a str,
     pub(crate) name: String,
 }
 
 impl Model<'_> {
     pub fn status(&self) -> Value {
-        self.scene.get(&format!("imodel/{}", self.name))["status"].take()
+        self.get(&format!("imodel/{}", self.name))["status"].take()
     }
 
     pub fn plan(&self) -> Value {
@@ -23,7 +24,7 @@ impl Model<'_> {
     pub fn becomes(&self, condition: &str, reason: &str) -> String {
         let (kind, status) = condition.split_once('=').unwrap();
         eventually(&format!("{} is {condition} for the reason {reason}", self.name), || {
-            let model = self.scene.get(&format!("imodel/{}", self.name));
+            let model = self.get(&format!("imodel/{}", self.name));
             let found = model["status"]["conditions"].as_array()?.iter().find(|each| each["type"] == kind)?;
             let is_current = found["observedGeneration"] == model["metadata"]["generation"];
             (is_current && found["status"] == status && found["reason"] == reason).then(|| text(&found["message"]))
@@ -34,21 +35,20 @@ impl Model<'_> {
     #[track_caller]
     pub fn event(&self, reason: &str) -> String {
         let events = format!("events --field-selector involvedObject.name={},reason={reason}", self.name);
-        eventually(&format!("there is an Event {reason}"), || {
-            self.scene.get(&events)["items"][0].get("message").map(text)
-        })
+        eventually(&format!("there is an Event {reason}"), || self.get(&events)["items"][0].get("message").map(text))
     }
 
     /// Merges these fields into the spec.
     #[track_caller]
     pub fn edit(&self, fields: Value) {
-        let patch = format!("patch imodel/{} --type merge --patch-file /dev/stdin", self.name);
-        self.scene.try_kubectl(&patch, &serde_json::json!({"spec": fields})).unwrap();
+        let patch =
+            format!("kubectl -n {} patch imodel/{} --type merge --patch-file /dev/stdin", self.namespace, self.name);
+        self.cluster.attempt(&patch, &serde_json::json!({"spec": fields}).to_string()).unwrap();
     }
 
     /// Those that are not being deleted.
     pub fn pods(&self) -> Vec<Value> {
-        let pods = self.scene.get(&format!("pods -l shardwright.dev/model={}", self.name));
+        let pods = self.get(&format!("pods -l shardwright.dev/model={}", self.name));
         let pods = pods["items"].as_array().unwrap().iter();
         pods.filter(|pod| pod["metadata"]["deletionTimestamp"].is_null()).cloned().collect()
     }
@@ -65,17 +65,17 @@ impl Model<'_> {
     }
 
     pub fn deployment(&self) -> Value {
-        self.scene.get(&format!("deployment/{}", self.name))
+        self.get(&format!("deployment/{}", self.name))
     }
 
     pub fn url(&self, path: &str) -> String {
-        let address = text(&self.scene.get(&format!("service/{}", self.name))["spec"]["clusterIP"]);
+        let address = text(&self.get(&format!("service/{}", self.name))["spec"]["clusterIP"]);
         format!("http://{address}:8000{path}")
     }
 
     /// A request through the Service: a GET, or with a body a POST. The error holds curl's words.
     pub fn request(&self, path: &str, body: Option<&Value>) -> Result<String, String> {
-        self.scene.cluster.curl(&self.url(path), body)
+        self.cluster.curl(&self.url(path), body)
     }
 
     /// Posts once the Service is reachable, which is a moment after the pod is ready.
@@ -83,6 +83,11 @@ impl Model<'_> {
     pub fn post(&self, path: &str, body: Value) -> Value {
         eventually("the Service forwards", || self.request("/readyz", None).ok());
         serde_json::from_str(&self.request(path, Some(&body)).unwrap()).unwrap()
+    }
+
+    #[track_caller]
+    fn get(&self, what: &str) -> Value {
+        self.cluster.get(self.namespace, what)
     }
 }
 

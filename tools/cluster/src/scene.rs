@@ -87,7 +87,7 @@ impl Scene {
 
     #[track_caller]
     pub fn get(&self, what: &str) -> Value {
-        serde_json::from_str(&self.kubectl(&format!("get {what} -o json"))).unwrap()
+        self.cluster.get(self.namespace, what)
     }
 
     pub fn add_a10g_node(&self, node: &str, gpus: u32) {
@@ -111,7 +111,7 @@ impl Scene {
     }
 
     pub fn model(&self, name: &str) -> Model<'_> {
-        Model { scene: self, name: name.to_owned() }
+        Model { cluster: self.cluster, namespace: self.namespace, name: name.to_owned() }
     }
 
     /// The Deployments, ReplicaSets, pods, Services and EndpointSlices of the namespace.
