@@ -34,9 +34,6 @@ const KNOWN: &[(&str, &[&str])] = &[
         ],
     ),
     ("runtime", &["engine::beams", "engine::draw", "engine::task"]),
-    ("tools/gpusim", &["collective", "context", "exec", "heap", "isa", "lazy_loading", "machine", "module", "queue"]),
-    ("tools/gpusim", &["isa::decoder", "isa::symbols"]),
-    ("tools/gpusim", &["queue::capture", "queue::stream", "queue::work"]),
 ];
 
 /// Modules that all reach each other, and the references between them.

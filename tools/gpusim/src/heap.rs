@@ -120,7 +120,7 @@ impl Heap {
                 return Ok((index, start..end));
             }
         }
-        Err(self.stray(address, size, nearest))
+        Err(self.out_of_bounds(address, size, nearest))
     }
 
     #[cold]
@@ -133,7 +133,7 @@ impl Heap {
     }
 
     #[cold]
-    fn stray(&self, address: u64, size: usize, nearest: Option<usize>) -> Error {
+    fn out_of_bounds(&self, address: u64, size: usize, nearest: Option<usize>) -> Error {
         let hint = nearest.map(|index| &self.allocations[index]).map_or_else(String::new, |allocation| {
             format!(" (offset {} from one of {} bytes)", address - allocation.base, allocation.bytes.len())
         });

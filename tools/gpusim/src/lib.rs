@@ -1,13 +1,14 @@
 //! A simulated CUDA driver, cuBLAS, NCCL and NVML, stricter than the real ones. See `docs/simulator.md`.
 //!
-//! A call enters through `api`, and acts on a `context` of one GPU of the `machine`. Work waits in a `queue`.
-//! A kernel is parsed by `ptx`, decoded by `isa` and run by `exec`.
+//! A call enters through `api`, and acts on a `context` of one GPU of the `machine`. Work waits in a `queue`, and
+//! then runs on the context's `device`. A kernel is parsed by `ptx`, decoded by `isa` and run by `exec`.
 
 #![allow(unsafe_code, reason = "the crate is a C library")]
 
 mod api;
 mod collective;
 mod context;
+mod device;
 mod e4m3;
 mod exec;
 mod format;
@@ -15,7 +16,6 @@ mod gemm;
 mod handles;
 mod heap;
 mod isa;
-mod lazy_loading;
 mod machine;
 mod matrix;
 mod module;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::MIB;
-use crate::context::Context;
+use crate::device::Device;
 use crate::handles::Handle;
 use crate::isa;
 use crate::machine::{Charge, Gpu};
@@ -22,12 +22,12 @@ pub struct Module {
 }
 
 impl Module {
-    pub fn load(context: &Context, text: &str) -> Result<Self> {
+    pub fn load(device: &Device, text: &str) -> Result<Self> {
         let source = ptx::parse(text)?;
-        check_compatible(&source, context.gpu)?;
-        let code = context.gpu.charge("a module", CODE_BYTES)?;
+        check_compatible(&source, device.gpu)?;
+        let code = device.gpu.charge("a module", CODE_BYTES)?;
         let mut module = Self { functions: HashMap::new(), variables: HashMap::new(), _code: code };
-        module.populate(context, &source).inspect_err(|_| module.unload(context))?;
+        module.populate(device, &source).inspect_err(|_| module.unload(device))?;
         Ok(module)
     }
 
@@ -36,27 +36,27 @@ impl Module {
         function.ok_or_else(|| Status::NotFound.because(format_args!("the module has no kernel `{name}`")))
     }
 
-    pub fn unload(&self, context: &Context) {
+    pub fn unload(&self, device: &Device) {
         // The caller never learns a variable's address and cannot remove a function, so both are still there.
         for &function in self.functions.values() {
-            let _ = context.functions.remove(function);
+            let _ = device.functions.remove(function);
         }
         for &address in self.variables.values() {
-            let _ = context.heap.lock().free(address);
+            let _ = device.heap.lock().free(address);
         }
     }
 
-    fn populate(&mut self, context: &Context, source: &ptx::Module) -> Result {
+    fn populate(&mut self, device: &Device, source: &ptx::Module) -> Result {
         for variable in source.variables.iter().filter(|variable| variable.space == Space::Global) {
-            let mut heap = context.heap.lock();
-            let address = heap.allocate(context.gpu, variable.size)?;
+            let mut heap = device.heap.lock();
+            let address = heap.allocate(device.gpu, variable.size)?;
             self.variables.insert(variable.name.to_owned(), address);
             heap.fill(address, variable.size, 0)?;
             heap.write(address, variable.initial.len())?.copy_from_slice(&variable.initial);
         }
         for entry in &source.entries {
             let kernel = isa::decode(source, entry, &self.variables)?;
-            self.functions.insert(entry.name.to_owned(), context.functions.insert(kernel));
+            self.functions.insert(entry.name.to_owned(), device.functions.insert(kernel));
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Page-locked host memory, which a copy touches only when its turn comes.
+//! Page-locked host memory, which a copy reads or writes only when its stream reaches it.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};

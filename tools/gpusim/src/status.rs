@@ -75,7 +75,7 @@ impl Status {
 }
 
 impl Error {
-    /// Turns a bad address into the fault of the running work that used it.
+    /// Turns an error about an address into `ILLEGAL_ADDRESS`, the sticky fault of the work that used it.
     pub fn illegal_in(self, work: impl Display) -> Self {
         Status::IllegalAddress.because(format_args!("{work}: {}", self.cause))
     }
@@ -92,6 +92,6 @@ macro_rules! require {
 pub(crate) use require;
 
 /// Prints a line in one write, so that ranks do not interleave. A closed stderr is no failure.
-pub fn complain(message: impl Display) {
+pub fn print_error(message: impl Display) {
     let _ = std::io::stderr().write_all(format!("gpusim: {message}\n").as_bytes());
 }

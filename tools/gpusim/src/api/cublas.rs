@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use super::{Out, driver, put};
 use crate::MIB;
 use crate::context::{BlasHandle, Context};
+use crate::device::Device;
 use crate::format::Format;
 use crate::gemm::{self, Element, Factor};
 use crate::handles::Handle;
@@ -95,7 +96,7 @@ extern "C" fn cublasSetWorkspace_v2(handle: Handle, address: u64, size: usize) -
         let handle = context.blas_handles.get(handle)?;
         require!(address.is_multiple_of(256), InvalidValue, "the workspace is not aligned to 256 bytes");
         if size > 0 {
-            context.heap.lock().check(address, size)?;
+            context.device.heap.lock().check(address, size)?;
         }
         *handle.workspace.lock() = Some((address, size));
         Ok(())
@@ -156,13 +157,13 @@ extern "C" fn cublasGemmEx(
             return Ok(());
         }
         let gpu = context.gpu;
-        gpu.charge_once(&context.blas_kernels, "loading cuBLAS", KERNEL_BYTES)?;
+        context.charge_once(&context.blas_kernels, "loading cuBLAS", KERNEL_BYTES)?;
         context.load_once(format_args!("{GEMM} for {element} into {output} at m {m}, n {n}, k {k}"))?;
         let workspace = *handle.workspace.lock();
         if workspace.is_none() {
-            gpu.charge_once(&handle.own_workspace, "the workspace of cuBLAS", OWN_WORKSPACE_BYTES)?;
+            context.charge_once(&handle.own_workspace, "the workspace of cuBLAS", OWN_WORKSPACE_BYTES)?;
         }
-        let multiply = move |on: &Context| {
+        let multiply = move |on: &Device| {
             let mut heap = on.heap.lock();
             if let Some((address, size @ 1..)) = workspace {
                 heap.check(address, size).map_err(|error| error.illegal_in("the workspace of cuBLAS"))?;

@@ -5,11 +5,11 @@ use std::ffi::c_uint;
 use super::{Out, driver, put};
 use crate::context::Context;
 use crate::handles::Handle;
-use crate::queue::{Capture, Executable, Mode, Work, forbid_during_capture};
+use crate::queue::{Capture, GraphExec, Mode, Work, forbid_during_capture};
 use crate::status::{Status, require};
 
 const NODE_BYTES: u64 = 4096;
-/// Freeing on launch and node priorities. Neither matters to a chain that allocates nothing.
+/// The flags for freeing on launch and for node priorities. Neither affects a linear graph without allocations.
 const INSTANTIATE_FLAGS: u64 = 0b1001;
 
 #[unsafe(no_mangle)]
@@ -48,7 +48,7 @@ extern "C" fn cuGraphInstantiateWithFlags(executable: Out<Handle>, graph: Handle
         forbid_during_capture("instantiating a graph")?;
         put(executable, || {
             let charge = context.gpu.charge("a graph", graph.len() as u64 * NODE_BYTES)?;
-            Ok(context.executables.insert(Executable { graph, _charge: charge }))
+            Ok(context.graph_execs.insert(GraphExec { graph, _charge: charge }))
         })
     })
 }
@@ -57,7 +57,7 @@ extern "C" fn cuGraphInstantiateWithFlags(executable: Out<Handle>, graph: Handle
 extern "C" fn cuGraphUpload(executable: Handle, stream: Handle) -> Status {
     driver("cuGraphUpload", || {
         let (context, stream) = Context::with_stream(stream)?;
-        context.executables.get(executable)?;
+        context.graph_execs.get(executable)?;
         stream.refuse_if_captured("uploading a graph")
     })
 }
@@ -66,7 +66,7 @@ extern "C" fn cuGraphUpload(executable: Handle, stream: Handle) -> Status {
 extern "C" fn cuGraphLaunch(executable: Handle, stream: Handle) -> Status {
     driver("cuGraphLaunch", || {
         let (context, stream) = Context::with_stream(stream)?;
-        let executable = context.executables.get(executable)?;
+        let executable = context.graph_execs.get(executable)?;
         stream.refuse_if_captured("launching a graph")?;
         context.submit(&stream, Work::GraphStart)?;
         executable.graph.iter().try_for_each(|node| stream.push(node.clone()))
@@ -78,7 +78,7 @@ extern "C" fn cuGraphExecDestroy(executable: Handle) -> Status {
     driver("cuGraphExecDestroy", || {
         let context = Context::current()?;
         forbid_during_capture("freeing a graph")?;
-        context.executables.remove(executable).map(drop)
+        context.graph_execs.remove(executable).map(drop)
     })
 }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 
 use super::{Out, driver, put, text};
 use crate::context::Context;
+use crate::device::Device;
 use crate::exec::{Kernel, Launch};
 use crate::handles::Handle;
 use crate::module::Module;
@@ -48,7 +49,7 @@ unsafe extern "C" fn cuModuleLoadData(module: Out<Handle>, image: *const c_char)
             return Err(Status::NoBinaryForGpu.quietly());
         }
         context.load("a module")?;
-        put(module, || Ok(context.modules.insert(Module::load(&context, &String::from_utf8_lossy(image))?)))
+        put(module, || Ok(context.modules.insert(Module::load(&context.device, &String::from_utf8_lossy(image))?)))
     })
 }
 
@@ -58,7 +59,7 @@ extern "C" fn cuModuleUnload(module: Handle) -> Status {
         let context = Context::current()?;
         forbid_during_capture("unloading a module")?;
         context.wait_for_all()?;
-        context.modules.remove(module)?.unload(&context);
+        context.modules.remove(module)?.unload(&context.device);
         Ok(())
     })
 }
@@ -79,7 +80,7 @@ unsafe extern "C" fn cuModuleGetFunction(function: Out<Handle>, module: Handle, 
 extern "C" fn cuFuncSetAttribute(function: Handle, attribute: c_uint, value: c_int) -> Status {
     driver("cuFuncSetAttribute", || {
         let context = Context::current()?;
-        let kernel = context.functions.get(function)?;
+        let kernel = context.device.functions.get(function)?;
         require!(attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES, NotSupported, "attribute {attribute} is not simulated");
         let (name, most) = (&kernel.name, context.gpu.model.max_shared().saturating_sub(kernel.static_shared));
         let fits = usize::try_from(value).is_ok_and(|value| value <= most);
@@ -127,7 +128,7 @@ unsafe extern "C" fn cuLaunchKernelEx(
 /// `config` has as many attributes as it says, and `arguments` suits [`gather`].
 unsafe fn launch(config: &LaunchConfig, function: Handle, arguments: *const *const u8, extra: *const c_void) -> Result {
     let (context, stream) = Context::with_stream(config.stream)?;
-    let kernel = context.functions.get(function)?;
+    let kernel = context.device.functions.get(function)?;
     require!(extra.is_null(), NotSupported, "arguments in `extra` are not simulated");
     let mut starts_early = false;
     for index in 0..config.attribute_count as usize {
@@ -147,7 +148,7 @@ unsafe fn launch(config: &LaunchConfig, function: Handle, arguments: *const *con
         starts_early,
     };
     launch.check_limits()?;
-    let run = move |on: &Context| {
+    let run = move |on: &Device| {
         let name = &launch.kernel.name;
         require!(on.functions.get(function).is_ok(), IllegalAddress, "the module of `{name}` was unloaded");
         launch.run(&mut on.heap.lock())

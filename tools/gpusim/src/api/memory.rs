@@ -5,12 +5,13 @@ use std::slice;
 
 use super::{Out, driver, put};
 use crate::context::Context;
+use crate::device::Device;
 use crate::handles::Handle;
 use crate::pinned::{self, Pinned};
 use crate::queue::{Work, forbid_during_capture};
 use crate::status::{Status, require};
 
-/// Portable, device-mapped and write-combined.
+/// The flags for portable, device-mapped and write-combined memory.
 const HOST_ALLOC_FLAGS: c_uint = 0b111;
 /// With more pageable bytes than this on their way, an upload waits for the stream.
 const STAGING_BYTES: usize = 64 << 20;
@@ -20,7 +21,7 @@ extern "C" fn cuMemAlloc_v2(address: Out<u64>, size: usize) -> Status {
     driver("cuMemAlloc", || {
         let context = Context::current()?;
         forbid_during_capture("allocating")?;
-        put(address, || context.heap.lock().allocate(context.gpu, size))
+        put(address, || context.device.heap.lock().allocate(context.gpu, size))
     })
 }
 
@@ -30,7 +31,7 @@ extern "C" fn cuMemFree_v2(address: u64) -> Status {
         let context = Context::current()?;
         forbid_during_capture("freeing")?;
         context.wait_for_all()?;
-        if address == 0 { Ok(()) } else { context.heap.lock().free(address) }
+        if address == 0 { Ok(()) } else { context.device.heap.lock().free(address) }
     })
 }
 
@@ -50,7 +51,7 @@ extern "C" fn cuMemsetD8Async(address: u64, value: u8, size: usize, stream: Hand
         if size == 0 {
             return Ok(());
         }
-        context.heap.lock().check(address, size)?;
+        context.device.heap.lock().check(address, size)?;
         context.submit(&stream, Work::transfer("a memset", move |on| on.heap.lock().fill(address, size, value)))
     })
 }
@@ -64,7 +65,7 @@ unsafe extern "C" fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, size: usize,
             return Ok(());
         }
         require!(!from.is_null(), InvalidValue, "the source is null");
-        context.heap.lock().check(to, size)?;
+        context.device.heap.lock().check(to, size)?;
         if let Some(from) = Pinned::find(from, size)? {
             return context.submit(&stream, Work::transfer(NAME, move |on| from.read(on.heap.lock().write(to, size)?)));
         }
@@ -72,7 +73,7 @@ unsafe extern "C" fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, size: usize,
         // SAFETY: the caller gives `size` readable bytes.
         let staged = unsafe { slice::from_raw_parts(from, size) }.to_vec();
         let is_full = stream.stage(size) > STAGING_BYTES;
-        let copy = move |on: &Context| on.heap.lock().write(to, size).map(|to| to.copy_from_slice(&staged));
+        let copy = move |on: &Device| on.heap.lock().write(to, size).map(|to| to.copy_from_slice(&staged));
         context.submit(&stream, Work::transfer(NAME, copy))?;
         if is_full { context.wait(&stream.end()) } else { Ok(()) }
     })
@@ -87,14 +88,14 @@ unsafe extern "C" fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, size: usize, s
             return Ok(());
         }
         require!(!to.is_null(), InvalidValue, "the destination is null");
-        context.heap.lock().check(from, size)?;
+        context.device.heap.lock().check(from, size)?;
         if let Some(to) = Pinned::find(to, size)? {
             return context.submit(&stream, Work::transfer(NAME, move |on| to.write(on.heap.lock().read(from, size)?)));
         }
         stream.refuse_if_captured("copying pageable memory")?;
         context.submit(&stream, Work::transfer(NAME, move |on| on.heap.lock().read(from, size).map(drop)))?;
         context.wait(&stream.end())?;
-        let heap = context.heap.lock();
+        let heap = context.device.heap.lock();
         // SAFETY: the caller gives `size` writable bytes, and no host pointer reaches device memory.
         unsafe { to.copy_from_nonoverlapping(heap.read(from, size)?.as_ptr(), size) };
         Ok(())
@@ -108,9 +109,9 @@ extern "C" fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, size: usize, stream: Hand
         if size == 0 {
             return Ok(());
         }
-        [from, to].into_iter().try_for_each(|address| context.heap.lock().check(address, size))?;
+        [from, to].into_iter().try_for_each(|address| context.device.heap.lock().check(address, size))?;
         require!(to.abs_diff(from) >= size as u64, InvalidValue, "the source and the destination overlap");
-        let copy = move |on: &Context| {
+        let copy = move |on: &Device| {
             let mut heap = on.heap.lock();
             let bytes = heap.read(from, size)?.to_vec();
             heap.write(to, size).map(|to| to.copy_from_slice(&bytes))

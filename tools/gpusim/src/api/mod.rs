@@ -16,7 +16,7 @@ use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::status::{Result, Status, complain, require};
+use crate::status::{Result, Status, print_error, require};
 
 static INITIALISED: AtomicBool = AtomicBool::new(false);
 
@@ -37,14 +37,14 @@ fn boundary(function: &str, body: impl FnOnce() -> Result) -> Status {
         Ok(()) => Status::Success,
         Err(error) => {
             if !error.cause.is_empty() {
-                complain(format_args!("{function}: {}", error.cause));
+                print_error(format_args!("{function}: {}", error.cause));
             }
             error.status
         }
     }
 }
 
-/// The boundary of a function that needs `cuInit` first.
+/// Like [`boundary`], for a function that needs `cuInit` first.
 fn driver(function: &str, body: impl FnOnce() -> Result) -> Status {
     boundary(function, || initialised().and_then(|()| body()))
 }

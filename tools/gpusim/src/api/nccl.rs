@@ -12,6 +12,7 @@ use super::{Out, boundary, initialised, put};
 use crate::MIB;
 use crate::collective::{Collective, Datatype, Group, Kind, Member};
 use crate::context::Context;
+use crate::device::Device;
 use crate::format::Format;
 use crate::handles::{Handle, Table};
 use crate::machine::{Charge, Gpu, Traffic};
@@ -73,7 +74,7 @@ impl From<Status> for NcclStatus {
     }
 }
 
-/// The boundary of an NCCL function, which keeps the cause of a refusal for `ncclGetLastError`.
+/// Runs the body of an NCCL function, and keeps the cause of an error for `ncclGetLastError`.
 fn nccl(function: &str, body: impl FnOnce() -> Result) -> NcclStatus {
     let remember = |error: &Error| {
         let cause = if error.cause.is_empty() { "the context has faulted" } else { &error.cause };
@@ -222,25 +223,25 @@ impl Communicator {
         }
         let (input, output) = (collective.input_bytes(), collective.output_bytes(self.member.group.ranks));
         require!((from | to).is_multiple_of(collective.datatype.size() as u64), InvalidValue, "a buffer is misaligned");
-        context.heap.lock().check(from, input)?;
-        context.heap.lock().check(to, output)?;
+        context.device.heap.lock().check(from, input)?;
+        context.device.heap.lock().check(to, output)?;
         // In place, an all-gather's input is this rank's part of the output.
         let own_part = if collective.kind == Kind::AllGather { self.member.rank * input } else { 0 };
         let apart = from + input as u64 <= to || to + output as u64 <= from;
         require!(apart || from == to + own_part as u64, InvalidValue, "the buffers overlap, and are not in place");
-        gpu.charge_once(&self.channels, "the first collective", CHANNEL_BYTES)?;
+        context.charge_once(&self.channels, "the first collective", CHANNEL_BYTES)?;
         // NCCL picks its algorithm and protocol, and so its kernel, by size.
         let (name, datatype, class) = (collective.kind.name(), collective.datatype, input.next_power_of_two());
         let launcher = stream.capture().is_none().then_some(&self.member);
         context.load_collective(format_args!("{name} for up to {class} bytes of {datatype}"), launcher)?;
         let member = self.member.clone();
-        let body = move |on: &Context| run(on, &member, collective, from, to);
+        let body = move |on: &Device| run(on, &member, collective, from, to);
         context.submit(&stream, Work::collective(self.member.clone(), collective, body))
     }
 }
 
-fn run(context: &Context, member: &Member, collective: Collective, from: u64, to: u64) -> Result<Traffic> {
-    let (faults, launches) = (&context.gpu.faults, context.gpu.counters().launches);
+fn run(device: &Device, member: &Member, collective: Collective, from: u64, to: u64) -> Result<Traffic> {
+    let (faults, launches) = (&device.gpu.faults, device.gpu.counters().launches);
     require!(faults.fail_collective_from.is_none_or(|first| launches < first), LaunchFailed, "an injected fault");
     if faults.hang_collective || (faults.broken_p2p && TRANSPORTS.p2p && member.group.ranks > 1) {
         loop {
@@ -248,9 +249,9 @@ fn run(context: &Context, member: &Member, collective: Collective, from: u64, to
         }
     }
     let illegal = |error: Error| error.illegal_in(collective.kind.name());
-    let input = context.heap.lock().read(from, collective.input_bytes()).map_err(illegal)?.to_vec();
+    let input = device.heap.lock().read(from, collective.input_bytes()).map_err(illegal)?.to_vec();
     let result = member.exchange(collective, input)?;
-    let mut heap = context.heap.lock();
+    let mut heap = device.heap.lock();
     let output = heap.write(to, result.len()).map_err(illegal)?;
     output.copy_from_slice(&result);
     if faults.wrong_collective {

@@ -21,14 +21,14 @@ const COMPUTE_INSTANCE: c_uint = 0;
 const FOREIGN_PID: c_uint = 1 << 23;
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Initialisations less shutdowns.
+/// Calls of `nvmlInit`, minus calls of `nvmlShutdown`.
 static USERS: AtomicUsize = AtomicUsize::new(0);
 static EVENT_SETS: Table<Mutex<EventSet>> = Table::new("an event set");
 
 #[derive(Default)]
 struct EventSet {
     gpus: Vec<&'static Gpu>,
-    /// Of those in `GPUSIM_XIDS`.
+    /// Counts lines of the file `GPUSIM_XIDS`.
     lines_read: usize,
 }
 
@@ -172,7 +172,7 @@ fn processes(gpu: &Gpu) -> Result<Vec<Process>> {
     let entries = match gpu.faults.process_list {
         ProcessList::Refused => return Err(Status::NotSupported.quietly()),
         ProcessList::Empty => Vec::new(),
-        // The worst that is documented: the MPS server stands for all of its clients.
+        // The hardest case that NVIDIA documents: NVML lists the MPS server, and none of its clients.
         _ if gpu.faults.mps_mib.is_some() => vec![(FOREIGN_PID, ours + others)],
         ProcessList::OwnPids => vec![(FOREIGN_PID, others), (pid, ours)],
         // On the host, another process has the id that this one has in its container.

@@ -1,7 +1,6 @@
 //! Streams and events.
 
 use std::ffi::c_uint;
-use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -12,7 +11,7 @@ use crate::queue::{Event, Stream, forbid_during_capture};
 use crate::status::{Status, require};
 
 const STREAM_NON_BLOCKING: c_uint = 1;
-/// Blocking synchronisation, and no timing.
+/// The flags for blocking synchronisation, and for disabling timing.
 const EVENT_FLAGS: c_uint = 0b11;
 
 #[unsafe(no_mangle)]
@@ -20,7 +19,7 @@ extern "C" fn cuStreamCreate(stream: Out<Handle>, flags: c_uint) -> Status {
     driver("cuStreamCreate", || {
         require!(flags <= STREAM_NON_BLOCKING, InvalidValue, "unknown flags {flags:#x}");
         let context = Context::current()?;
-        put(stream, || Ok(context.streams.insert(Stream::new(Arc::downgrade(&context), flags != STREAM_NON_BLOCKING))))
+        put(stream, || Ok(context.streams.insert(Stream::new(&context.device, flags != STREAM_NON_BLOCKING))))
     })
 }
 
@@ -66,9 +65,9 @@ extern "C" fn cuEventSynchronize(event: Handle) -> Status {
         let event = context.events.get(event)?.lock().clone();
         match event {
             Event::Unrecorded => forbid_during_capture("waiting"),
-            Event::After(mark) => forbid_during_capture("waiting").and_then(|()| context.wait(&mark)),
+            Event::After(position) => forbid_during_capture("waiting").and_then(|()| context.wait(&position)),
             Event::Captured(capture) => {
-                capture.spoil(Status::CapturedEvent, "waiting");
+                capture.invalidate(Status::CapturedEvent, "waiting");
                 Err(Status::CapturedEvent.because("the event was last recorded in a capture, so it marks no work"))
             }
         }

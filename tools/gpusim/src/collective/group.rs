@@ -7,8 +7,16 @@ use parking_lot::{Condvar, Mutex};
 
 use super::Collective;
 use crate::machine::Gpu;
-use crate::queue::Mark;
 use crate::status::{Error, Result, Status, require};
+
+/// A collective that waits in a rank's stream.
+pub trait Queued: Send + Sync {
+    /// Runs the stream through the collective, on this thread.
+    fn run(&self);
+
+    /// The same without waiting, for another rank: the stream's own thread may be idle, or waiting for that rank.
+    fn run_in_background(&self) -> Result;
+}
 
 pub struct Group {
     pub ranks: usize,
@@ -29,19 +37,19 @@ struct State {
     members: Vec<(usize, &'static Gpu)>,
     left: Vec<usize>,
     /// Each rank that waits for the next collective.
-    offers: Vec<Offer>,
+    contributions: Vec<Contribution>,
     rounds: u64,
     /// By rank, how many collectives it has queued.
-    announced: BTreeMap<usize, u64>,
+    enqueued: BTreeMap<usize, u64>,
     /// By round and rank, where the unfinished collectives lie in their streams.
-    queued: BTreeMap<(u64, usize), (Collective, Mark)>,
-    /// The result of the last round. It cannot be replaced before every rank has taken it and offered again.
+    queued: BTreeMap<(u64, usize), (Collective, Arc<dyn Queued>)>,
+    /// The result of the last round. It cannot be replaced before every rank has taken it and contributed again.
     result: Option<Result<Arc<[u8]>>>,
     /// Why no further round can finish.
     failure: Option<Error>,
 }
 
-struct Offer {
+struct Contribution {
     rank: usize,
     collective: Collective,
     input: Vec<u8>,
@@ -92,7 +100,7 @@ impl Member {
     /// The GPU of a peer that has queued a collective which this rank has not, and that collective.
     pub fn peer_ahead(&self) -> Option<(usize, Collective)> {
         let state = self.group.state.lock();
-        let next = state.announced.get(&self.rank).copied().unwrap_or(0);
+        let next = state.enqueued.get(&self.rank).copied().unwrap_or(0);
         let is_live = |rank| !state.left.contains(&rank);
         let mut ahead = state.queued.range((next, 0)..);
         let (&(_, peer), &(collective, _)) = ahead.find(|&(&(_, peer), _)| is_live(peer) && is_live(self.rank))?;
@@ -100,15 +108,15 @@ impl Member {
     }
 
     /// Notes that this rank has queued a collective, and starts its stream if another rank already waits for it.
-    pub fn announce(&self, collective: Collective, mark: Mark) -> Result {
+    pub fn enqueue(&self, collective: Collective, queued: Arc<dyn Queued>) -> Result {
         let mut state = self.group.state.lock();
-        let count = state.announced.entry(self.rank).or_default();
+        let count = state.enqueued.entry(self.rank).or_default();
         let round = std::mem::replace(count, *count + 1);
-        if round == state.rounds && !state.offers.is_empty() {
-            mark.hasten()?;
+        if round == state.rounds && !state.contributions.is_empty() {
+            queued.run_in_background()?;
         }
         if round >= state.rounds {
-            state.queued.insert((round, self.rank), (collective, mark));
+            state.queued.insert((round, self.rank), (collective, queued));
         }
         Ok(())
     }
@@ -119,14 +127,14 @@ impl Member {
         let mut state = state.lock();
         require!(!state.left.contains(&rank), LaunchFailed, "the communicator of rank {rank} is gone");
         let round = state.rounds;
-        state.offers.push(Offer { rank, collective, input });
-        if state.offers.len() == *ranks {
-            state.result = Some(combine(collective, std::mem::take(&mut state.offers)));
+        state.contributions.push(Contribution { rank, collective, input });
+        if state.contributions.len() == *ranks {
+            state.result = Some(combine(collective, std::mem::take(&mut state.contributions)));
             state.rounds += 1;
             state.queued = state.queued.split_off(&(round + 1, 0));
             changed.notify_all();
         }
-        state.queued.range(..(round + 1, 0)).try_for_each(|(_, (_, mark))| mark.hasten())?;
+        state.queued.range(..(round + 1, 0)).try_for_each(|(_, (_, queued))| queued.run_in_background())?;
         changed.wait_while(&mut state, |state| {
             state.rounds == round && !state.left.contains(&rank) && state.failure.is_none()
         });
@@ -143,9 +151,10 @@ impl Member {
     /// Runs this rank's stream through the collectives that it has queued.
     pub fn flush(&self) {
         let state = self.group.state.lock();
-        let last = state.queued.iter().rfind(|((_, rank), _)| *rank == self.rank).map(|(_, (_, mark))| mark.clone());
+        let last =
+            state.queued.iter().rfind(|((_, rank), _)| *rank == self.rank).map(|(_, (_, queued))| queued.clone());
         drop(state);
-        last.iter().for_each(Mark::reach);
+        last.iter().for_each(|queued| queued.run());
     }
 
     /// Ends this rank's wait, and fails its later collectives. As in NCCL, the others are not told.
@@ -155,14 +164,16 @@ impl Member {
     }
 }
 
-fn combine(collective: Collective, mut offers: Vec<Offer>) -> Result<Arc<[u8]>> {
-    offers.sort_by_key(|offer| offer.rank);
-    if offers.iter().any(|offer| offer.collective != collective) {
-        let calls: Vec<_> =
-            offers.iter().map(|offer| format!("rank {} calls {}", offer.rank, offer.collective)).collect();
+fn combine(collective: Collective, mut contributions: Vec<Contribution>) -> Result<Arc<[u8]>> {
+    contributions.sort_by_key(|contribution| contribution.rank);
+    if contributions.iter().any(|contribution| contribution.collective != collective) {
+        let calls: Vec<_> = contributions
+            .iter()
+            .map(|contribution| format!("rank {} calls {}", contribution.rank, contribution.collective))
+            .collect();
         return Err(
             Status::LaunchFailed.because(format_args!("the ranks of a collective disagree: {}", calls.join(", ")))
         );
     }
-    Ok(collective.combine(offers.into_iter().map(|offer| offer.input)).into())
+    Ok(collective.combine(contributions.into_iter().map(|contribution| contribution.input)).into())
 }

@@ -3,5 +3,5 @@
 mod group;
 mod operation;
 
-pub use group::{Group, Member};
+pub use group::{Group, Member, Queued};
 pub use operation::{Collective, Datatype, Kind};

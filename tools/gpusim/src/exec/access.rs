@@ -7,7 +7,7 @@ use crate::status::Status;
 /// The widest access, in bytes.
 pub const MAX_ACCESS: usize = 16;
 
-/// What each lane loads or stores, at the start of its place.
+/// What each lane loads or stores. A narrow value takes the first bytes of its lane's array.
 pub type Payload = [[u8; MAX_ACCESS]; LANES];
 
 const WINDOW_BITS: u32 = 32;

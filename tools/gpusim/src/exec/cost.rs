@@ -1,4 +1,4 @@
-//! What one access of a warp asks of a GPU's memory system.
+//! The cost of a warp's memory access: sectors in global memory, and bank conflicts in shared memory.
 
 use super::{Access, LANES, Mask, each_lane};
 
@@ -18,7 +18,7 @@ pub fn global_request(access: &Access) -> (u64, bool) {
     if !addresses.is_sorted() {
         addresses.sort_unstable();
     }
-    // Accesses are aligned, so two are the same or apart, and none straddles sectors.
+    // Accesses are aligned, so two either coincide or do not overlap, and none straddles sectors.
     let (mut places, mut sectors) = (1, 1);
     for pair in addresses.windows(2) {
         places += u64::from(pair[0] != pair[1]);
@@ -29,7 +29,7 @@ pub fn global_request(access: &Access) -> (u64, bool) {
 }
 
 /// The wavefronts that a shared access takes beyond one for each phase.
-/// A phase is the whole warp, or for 8 and 16 bytes a half and a quarter of it. Lanes that share a word share its turn.
+/// A phase is the whole warp, or for 8 and 16 bytes a half and a quarter of it. Lanes on the same word do not conflict.
 #[inline(always)]
 pub fn bank_conflicts(access: &Access) -> u64 {
     let unit_bits = access.size.max(BANK_BYTES).ilog2();

@@ -61,15 +61,15 @@ impl Predicate {
 }
 
 type Compute = dyn Fn(&mut Registers, Mask) + Send + Sync;
-type Touch = dyn Fn(&mut Registers, &mut Memory, Mask) -> Outcome + Send + Sync;
+type AccessRecord = dyn Fn(&mut Registers, &mut Memory, Mask) -> Outcome + Send + Sync;
 type Receive = dyn Fn(&mut Registers, Mask, &Row, Mask) + Send + Sync;
 
 pub enum Action {
     /// Works on registers alone, and cannot fail.
     Compute(Box<Compute>),
-    Access(Box<Touch>),
+    Access(Box<AccessRecord>),
     /// Needs all 32 lanes at this very instruction.
-    WholeWarp(Box<Touch>),
+    WholeWarp(Box<AccessRecord>),
     Exchange(Exchange),
     /// With `aligned`, a warp's lanes must all wait at the same instruction.
     Barrier {
@@ -80,10 +80,11 @@ pub enum Action {
     Exit,
 }
 
-/// An instruction at which lanes wait for their members, who may be at another one with the same opcode.
+/// A shuffle, a vote or a warp barrier. Each lane waits for those in its member mask, which may be at another
+/// instruction with the same opcode.
 pub struct Exchange {
     pub members: Register,
-    /// What each lane shows to the others.
+    /// The value that each lane offers to the others.
     pub offer: Register,
     /// Completes it for some lanes, given the offers and the lanes that made one.
     pub receive: Box<Receive>,

@@ -86,7 +86,7 @@ impl Memory<'_> {
         Ok(())
     }
 
-    /// By itself, this is for data that no kernel writes.
+    /// A load that skips the check for launch overlap, as `ld.global.nc` may: it is for data that no kernel writes.
     pub fn load_global(&mut self, access: &Access, payload: &mut Payload) -> Outcome {
         // One look-up usually serves the whole warp.
         let (start, length) = access.hull();

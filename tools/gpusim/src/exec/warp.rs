@@ -154,7 +154,7 @@ impl<'a> Warp<'a> {
         }
     }
 
-    /// When nothing can run, all that waits must wait at one barrier. A GPU would hang, or compute nonsense.
+    /// When no path can run, all must be at the same barrier. Otherwise a GPU would hang, or compute nonsense.
     fn check_barrier(&self) -> Result<(), Stop> {
         for path in &self.waiting {
             let cause = match self.program[path.at].action {
@@ -172,7 +172,7 @@ impl<'a> Warp<'a> {
     }
 }
 
-/// Tells shared memory of each group among `lanes` that has met.
+/// Tells the race detector of each group of `lanes` that has synchronised.
 fn order_memory(exchange: &Exchange, members: &Row, mut lanes: Mask, memory: &mut Memory) {
     while exchange.orders_memory && lanes != 0 {
         let group = members[lanes.trailing_zeros() as usize] as Mask;
@@ -181,7 +181,7 @@ fn order_memory(exchange: &Exchange, members: &Row, mut lanes: Mask, memory: &mu
     }
 }
 
-/// Whether a lane is among its own members, and its live members are all present with the same mask.
+/// Whether a lane is in its own member mask, and all live lanes of that mask have arrived with the same mask.
 fn agrees(members: &Row, lane: usize, live: Mask, present: Mask) -> bool {
     let mask = members[lane] as Mask;
     mask >> lane & 1 == 1

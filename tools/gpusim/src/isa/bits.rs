@@ -1,6 +1,6 @@
 //! Logic, shifts and bit fields.
 
-use super::decoder::unsupported;
+use super::error::unsupported;
 use super::{Decoded, Decoder};
 use crate::exec::Action;
 use crate::ptx::Type;

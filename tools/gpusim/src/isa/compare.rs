@@ -1,13 +1,13 @@
 //! Comparison and selection.
 
-use super::decoder::unsupported;
+use super::error::unsupported;
 use super::float::flush;
 use super::lanewise::with_integer;
 use super::{Decoded, Decoder};
 use crate::exec::Action;
 use crate::ptx::Type;
 
-// A comparison is the set of relations for which it holds.
+// Each way in which two values can relate is a bit, and a comparison is the mask of those for which it is true.
 const LESS: u64 = 1;
 const EQUAL: u64 = 2;
 const GREATER: u64 = 4;

@@ -2,8 +2,8 @@
 
 use half::{bf16, f16};
 
-use super::decoder::unsupported;
-use super::float::{Treatment, flush};
+use super::error::unsupported;
+use super::float::{Modifiers, flush};
 use super::lanewise::Pure;
 use super::rounding::Rounding;
 use super::{Decoded, Decoder};
@@ -29,10 +29,12 @@ pub fn convert(d: &mut Decoder) -> Decoded<Action> {
         (Type::F32, Type::F16) => d.unary(|bits| f16::from_bits(bits).to_f32_const()),
         (Type::F32, Type::Bf16) => d.unary(|bits: u32| bits << 16),
         (Type::F32, Type::F32) => {
-            let treat = Treatment { ftz: d.flag("ftz"), saturate: d.flag("sat") };
+            let modifiers = Modifiers { ftz: d.flag("ftz"), saturate: d.flag("sat") };
             match d.choice(&Rounding::TO_INTEGER) {
-                Some(rounding) => d.unary(move |a| treat.result(rounding.whole(flush(a, treat.ftz).into()) as f32)),
-                None => d.unary(move |a| treat.result(a)),
+                Some(rounding) => {
+                    d.unary(move |a| modifiers.result(rounding.whole(flush(a, modifiers.ftz).into()) as f32))
+                }
+                None => d.unary(move |a| modifiers.result(a)),
             }
         }
         (Type::F32, Type::F64) => {

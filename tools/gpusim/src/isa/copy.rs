@@ -1,6 +1,6 @@
 //! `cp.async`, from global to shared memory.
 
-use super::decoder::unsupported;
+use super::error::unsupported;
 use super::movement::PREFETCH_SIZES;
 use super::{Decoded, Decoder};
 use crate::exec::{Access, Action, Payload, each_lane};

@@ -1,15 +1,9 @@
 //! Takes one instruction apart: modifiers by name, operands in order.
 
+use super::error::Decoded;
 use super::symbols::{Symbol, Symbols};
 use crate::exec::{Address, Predicate, Preset, Register};
 use crate::ptx::{Instruction, Literal, Operand, Space, Type};
-
-/// The error says what is wrong; the caller adds the line and the opcode.
-pub type Decoded<T> = Result<T, String>;
-
-pub fn unsupported<T>() -> Decoded<T> {
-    Err("this form is not simulated".into())
-}
 
 pub struct Decoder<'a, 's> {
     symbols: &'s mut Symbols<'a>,

@@ -1,6 +1,6 @@
 //! Instructions through which the lanes of a warp pass values to each other.
 
-use super::decoder::unsupported;
+use super::error::unsupported;
 use super::{Decoded, Decoder};
 use crate::exec::{Action, Exchange, LANES, Mask};
 

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::decoder::unsupported;
+use super::error::unsupported;
 use super::lanewise::Pure;
 use super::rounding::Rounding;
 use super::{Decoded, Decoder};
@@ -18,12 +18,12 @@ pub fn flush(value: f32, ftz: bool) -> f32 {
 
 /// The modifiers `.ftz` and `.sat`.
 #[derive(Clone, Copy)]
-pub struct Treatment {
+pub struct Modifiers {
     pub ftz: bool,
     pub saturate: bool,
 }
 
-impl Treatment {
+impl Modifiers {
     #[inline(always)]
     pub fn result(self, value: f32) -> f32 {
         let value = flush(value, self.ftz);
@@ -55,47 +55,46 @@ impl Treatment {
 }
 
 pub fn single(name: &str, d: &mut Decoder) -> Decoded<Action> {
-    let treat = Treatment { ftz: d.flag("ftz"), saturate: false };
+    let modifiers = Modifiers { ftz: d.flag("ftz"), saturate: false };
     match name {
-        "add" | "sub" | "mul" | "mad" | "fma" => rounded(name, Treatment { saturate: d.flag("sat"), ..treat }, d),
-        "min" | "max" => extreme(name == "max", treat, d),
-        "abs" => treat.unary(d, f32::abs),
-        "neg" => treat.unary(d, |a| -a),
+        "add" | "sub" | "mul" | "mad" | "fma" => rounded(name, Modifiers { saturate: d.flag("sat"), ..modifiers }, d),
+        "min" | "max" => extreme(name == "max", modifiers, d),
+        "abs" => modifiers.unary(d, f32::abs),
+        "neg" => modifiers.unary(d, |a| -a),
         "copysign" => d.binary(|sign: f32, magnitude: f32| magnitude.copysign(sign)),
         _ => match (name, d.one_of(&["rn", "approx", "full"])) {
             // The manual defines this one as a product with a reciprocal, which is 0 for a divisor above 2^126.
-            ("div", Some("approx")) => {
-                treat.binary(d, |a, b| if b.abs() > 1.0 / f32::MIN_POSITIVE { a * 0.0f32.copysign(b) } else { a / b })
-            }
-            ("div", Some(_)) => treat.binary(d, |a, b| a / b),
-            ("rcp", Some("rn" | "approx")) => treat.unary(d, f32::recip),
-            ("sqrt", Some("rn" | "approx")) => treat.unary(d, f32::sqrt),
-            ("rsqrt", Some("approx")) => treat.unary(d, |a| f64::from(a).sqrt().recip() as f32),
-            ("ex2", Some("approx")) => treat.unary(d, f32::exp2),
-            ("lg2", Some("approx")) => treat.unary(d, f32::log2),
-            ("sin", Some("approx")) => treat.unary(d, f32::sin),
-            ("cos", Some("approx")) => treat.unary(d, f32::cos),
-            ("tanh", Some("approx")) => treat.unary(d, f32::tanh),
+            ("div", Some("approx")) => modifiers
+                .binary(d, |a, b| if b.abs() > 1.0 / f32::MIN_POSITIVE { a * 0.0f32.copysign(b) } else { a / b }),
+            ("div", Some(_)) => modifiers.binary(d, |a, b| a / b),
+            ("rcp", Some("rn" | "approx")) => modifiers.unary(d, f32::recip),
+            ("sqrt", Some("rn" | "approx")) => modifiers.unary(d, f32::sqrt),
+            ("rsqrt", Some("approx")) => modifiers.unary(d, |a| f64::from(a).sqrt().recip() as f32),
+            ("ex2", Some("approx")) => modifiers.unary(d, f32::exp2),
+            ("lg2", Some("approx")) => modifiers.unary(d, f32::log2),
+            ("sin", Some("approx")) => modifiers.unary(d, f32::sin),
+            ("cos", Some("approx")) => modifiers.unary(d, f32::cos),
+            ("tanh", Some("approx")) => modifiers.unary(d, f32::tanh),
             _ => unsupported(),
         },
     }
 }
 
-fn rounded(name: &str, treat: Treatment, d: &mut Decoder) -> Decoded<Action> {
+fn rounded(name: &str, modifiers: Modifiers, d: &mut Decoder) -> Decoded<Action> {
     match (name, d.choice(&Rounding::TO_FLOAT).unwrap_or(Rounding::Nearest)) {
-        ("add", Rounding::Nearest) => treat.binary(d, |a, b| a + b),
-        ("sub", Rounding::Nearest) => treat.binary(d, |a, b| a - b),
-        ("mul", Rounding::Nearest) => treat.binary(d, |a, b| a * b),
-        (_, Rounding::Nearest) => treat.ternary(d, f32::mul_add),
-        ("add", rounding) => treat.binary(d, move |a, b| rounding.fused(a, 1.0, b)),
-        ("sub", rounding) => treat.binary(d, move |a, b| rounding.fused(a, 1.0, -b)),
-        ("mul", rounding) => treat.binary(d, move |a, b| rounding.narrow(f64::from(a) * f64::from(b))),
-        (_, rounding) => treat.ternary(d, move |a, b, c| rounding.fused(a, b, c)),
+        ("add", Rounding::Nearest) => modifiers.binary(d, |a, b| a + b),
+        ("sub", Rounding::Nearest) => modifiers.binary(d, |a, b| a - b),
+        ("mul", Rounding::Nearest) => modifiers.binary(d, |a, b| a * b),
+        (_, Rounding::Nearest) => modifiers.ternary(d, f32::mul_add),
+        ("add", rounding) => modifiers.binary(d, move |a, b| rounding.fused(a, 1.0, b)),
+        ("sub", rounding) => modifiers.binary(d, move |a, b| rounding.fused(a, 1.0, -b)),
+        ("mul", rounding) => modifiers.binary(d, move |a, b| rounding.narrow(f64::from(a) * f64::from(b))),
+        (_, rounding) => modifiers.ternary(d, move |a, b, c| rounding.fused(a, b, c)),
     }
 }
 
 /// A NaN loses to any number, unless the instruction has `.NaN`. -0 is less than +0.
-fn extreme(largest: bool, treat: Treatment, d: &mut Decoder) -> Decoded<Action> {
+fn extreme(largest: bool, modifiers: Modifiers, d: &mut Decoder) -> Decoded<Action> {
     let nan_wins = d.flag("NaN");
     let pick = move |a: f32, b: f32| match (a.is_nan(), b.is_nan()) {
         (false, false) if a.total_cmp(&b).is_gt() == largest => a,
@@ -103,7 +102,11 @@ fn extreme(largest: bool, treat: Treatment, d: &mut Decoder) -> Decoded<Action> 
         (_, true) if !nan_wins => a,
         _ => b,
     };
-    if d.remaining().len() == 4 { treat.ternary(d, move |a, b, c| pick(pick(a, b), c)) } else { treat.binary(d, pick) }
+    if d.remaining().len() == 4 {
+        modifiers.ternary(d, move |a, b, c| pick(pick(a, b), c))
+    } else {
+        modifiers.binary(d, pick)
+    }
 }
 
 pub fn double(name: &str, d: &mut Decoder) -> Decoded<Action> {

@@ -1,6 +1,6 @@
 //! Integer arithmetic. Where the low bits of a result depend only on low bits, one 64-bit form serves every width.
 
-use super::decoder::unsupported;
+use super::error::unsupported;
 use super::lanewise::{Pure, with_integer};
 use super::{Decoded, Decoder};
 use crate::exec::Action;

@@ -46,7 +46,7 @@ macro_rules! with_integer {
                 type $T = $rust;
                 $body
             })+
-            _ => $crate::isa::decoder::unsupported(),
+            _ => $crate::isa::error::unsupported(),
         }
     };
 }

@@ -3,7 +3,7 @@
 //! A fragment is made of 8 × 8 tiles, spread over the warp: lane `l` holds row `l / 4` of a tile,
 //! columns `2 * (l % 4)` and the next. So the lanes, in order, hold the tile row by row.
 
-use super::decoder::unsupported;
+use super::error::unsupported;
 use super::{Decoded, Decoder};
 use crate::exec::{ALL_LANES, Action, LANES, Payload, Register, Registers, Row};
 use crate::gemm::Element;

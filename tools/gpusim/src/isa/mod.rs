@@ -9,6 +9,7 @@ mod control;
 mod convert;
 mod copy;
 mod decoder;
+mod error;
 mod exchange;
 mod float;
 mod integer;
@@ -20,7 +21,8 @@ mod symbols;
 
 use std::collections::HashMap;
 
-use decoder::{Decoded, Decoder};
+use decoder::Decoder;
+use error::Decoded;
 use symbols::Symbols;
 
 use crate::exec::{Action, Instruction, Kernel};

@@ -1,13 +1,13 @@
 //! Moves, loads and stores.
 
-use super::decoder::unsupported;
+use super::error::unsupported;
 use super::lanewise::lanewise;
 use super::{Decoded, Decoder};
 use crate::exec::{Action, Address, LANES, MAX_ACCESS, Memory, Payload, Register, window};
 use crate::ptx::{Operand, Space, Type};
 use crate::simd::vectorised;
 
-/// Warps take turns and there is no cache, so these change nothing.
+/// These modifiers change nothing here, as warps run one at a time and there is no cache.
 const HINTS: [&[&str]; 4] = [
     &["weak", "volatile"],
     &["ca", "cg", "cs", "lu", "cv", "wb", "wt"],

@@ -1,4 +1,4 @@
-//! One GPU, and the account of its memory.
+//! One GPU, and the accounting of its memory.
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -6,9 +6,7 @@ use super::catalogue::Model;
 use super::counters::Counters;
 use super::faults::Faults;
 use crate::MIB;
-use crate::context::Primary;
 use crate::handles::Handle;
-use crate::queue::forbid_during_capture;
 use crate::status::{Result, require};
 
 pub struct Gpu {
@@ -20,7 +18,6 @@ pub struct Gpu {
     pub handle: Handle,
     /// Stands in NVML for the whole GPU, if this is a MIG instance.
     pub parent: Option<Handle>,
-    pub primary: Mutex<Primary>,
     usage: Mutex<Usage>,
     counters: Mutex<Counters>,
 }
@@ -49,9 +46,9 @@ impl Drop for Charge {
 
 impl Gpu {
     pub(super) fn new(index: usize, model: &'static Model, faults: Faults) -> Self {
-        let (primary, usage, counters) = Default::default();
+        let (usage, counters) = Default::default();
         let parent = model.is_mig_instance().then(Handle::unique);
-        Self { index, model, faults, handle: Handle::unique(), parent, primary, usage, counters }
+        Self { index, model, faults, handle: Handle::unique(), parent, usage, counters }
     }
 
     pub fn uuid(&self) -> [u8; 16] {
@@ -105,16 +102,6 @@ impl Gpu {
         usage.peak_bytes = usage.peak_bytes.max(usage.bytes);
         usage.allocations += 1;
         Ok(Charge { gpu: self, bytes })
-    }
-
-    /// Charges for something that a library allocates at its first use.
-    pub fn charge_once(&'static self, slot: &Mutex<Option<Charge>>, purpose: &str, bytes: u64) -> Result {
-        let mut slot = slot.lock();
-        if slot.is_none() {
-            forbid_during_capture(&format!("allocating for {purpose}"))?;
-            *slot = Some(self.charge(purpose, bytes)?);
-        }
-        Ok(())
     }
 
     pub fn start_graph(&'static self) -> Result {

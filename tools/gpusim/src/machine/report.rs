@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::Gpu;
 use super::counters::KernelCounters;
-use crate::status::complain;
+use crate::status::print_error;
 
 const INTERVAL: Duration = Duration::from_millis(200);
 
@@ -37,7 +37,7 @@ pub fn start(gpus: &'static [Gpu]) {
             }
         });
         if let Err(error) = writer {
-            complain(format_args!("GPUSIM_REPORT: cannot start its thread: {error}"));
+            print_error(format_args!("GPUSIM_REPORT: cannot start its thread: {error}"));
         }
     });
 }
@@ -60,7 +60,7 @@ impl Report {
         if let Err(error) = self.write()
             && !std::mem::replace(&mut self.failed_before, true)
         {
-            complain(format_args!("GPUSIM_REPORT: cannot write {}: {error}", self.path.display()));
+            print_error(format_args!("GPUSIM_REPORT: cannot write {}: {error}", self.path.display()));
         }
     }
 

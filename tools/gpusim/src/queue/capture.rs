@@ -38,7 +38,7 @@ impl Capture {
     }
 
     /// Invalidates the capture, and gives the error for the call that did it.
-    pub fn spoil(&self, status: Status, action: &str) -> Error {
+    pub fn invalidate(&self, status: Status, action: &str) -> Error {
         *self.nodes.lock() = None;
         status.because(format_args!("{action} is not allowed while a stream is being captured"))
     }
@@ -56,12 +56,12 @@ impl Capture {
     }
 }
 
-/// Guards an action that a graph could not replay.
+/// Fails if a capture is in progress that forbids `action`, which a graph could not replay.
 pub fn forbid_during_capture(action: &str) -> Result {
     let mut outcome = Ok(());
     for capture in ACTIVE.lock().iter().filter_map(Weak::upgrade) {
         if capture.mode == Mode::Global || (capture.mode == Mode::ThreadLocal && capture.began_here()) {
-            outcome = Err(capture.spoil(Status::CaptureUnsupported, action));
+            outcome = Err(capture.invalidate(Status::CaptureUnsupported, action));
         }
     }
     outcome

@@ -5,8 +5,8 @@ mod stream;
 mod work;
 
 pub use capture::{Capture, Mode, forbid_during_capture};
-pub use stream::{Mark, Stream};
-pub use work::Work;
+pub use stream::{Position, Stream};
+pub use work::{Graph, Work};
 
 use std::sync::Arc;
 
@@ -16,14 +16,11 @@ use crate::machine::Charge;
 #[derive(Clone)]
 pub enum Event {
     Unrecorded,
-    After(Mark),
+    After(Position),
     Captured(Arc<Capture>),
 }
 
-/// A captured stream is a chain, so a graph is a list.
-pub type Graph = Vec<Work>;
-
-pub struct Executable {
+pub struct GraphExec {
     pub graph: Arc<Graph>,
     pub _charge: Charge,
 }

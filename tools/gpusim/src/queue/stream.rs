@@ -7,23 +7,30 @@ use std::thread;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{Capture, Work};
-use crate::collective::{Collective, Member};
-use crate::context::Context;
+use crate::collective::{Collective, Member, Queued};
+use crate::device::Device;
 use crate::status::{Result, Status};
 
 pub struct Stream {
-    context: Weak<Context>,
-    /// Whether it takes turns with the default stream.
+    device: Weak<Device>,
+    /// Whether it synchronises with the default stream.
     pub blocking: bool,
     pub capture: Mutex<Option<Arc<Capture>>>,
     state: Mutex<State>,
     advanced: Condvar,
 }
 
-/// Positions count items from the stream's creation.
+#[derive(Clone)]
+enum Item {
+    Work(Work),
+    /// Holds the stream until another has got this far.
+    Await(Position),
+}
+
+/// Indices count items from the stream's creation.
 #[derive(Default)]
 struct State {
-    queue: VecDeque<Work>,
+    queue: VecDeque<Item>,
     submitted: u64,
     /// Some thread is already taking the stream this far.
     wanted: u64,
@@ -31,48 +38,57 @@ struct State {
     running: bool,
     /// Bytes of pageable memory copied aside since the queue was last empty.
     staged: usize,
-    /// The launches, and the waits for other streams, that the host has not waited for, each with its position.
+    /// The launches, and the waits for other streams, that the host has not waited for, each with its index.
     /// On a GPU they could still be running, whether or not a peer's collective has made them run here.
-    in_flight: VecDeque<(u64, Work)>,
+    in_flight: VecDeque<(u64, Item)>,
 }
 
 /// A point in a stream.
 #[derive(Clone)]
-pub struct Mark {
+pub struct Position {
     stream: Arc<Stream>,
-    position: u64,
+    index: u64,
 }
 
 impl Stream {
-    pub fn new(context: Weak<Context>, blocking: bool) -> Self {
-        Self { context, blocking, capture: Mutex::default(), state: Mutex::default(), advanced: Condvar::new() }
+    pub fn new(device: &Arc<Device>, blocking: bool) -> Self {
+        let device = Arc::downgrade(device);
+        Self { device, blocking, capture: Mutex::default(), state: Mutex::default(), advanced: Condvar::new() }
     }
 
     pub fn capture(&self) -> Option<Arc<Capture>> {
         self.capture.lock().clone()
     }
 
-    /// Fails, and spoils the capture, if the stream is being captured.
+    /// Fails, and invalidates the capture, if the stream is being captured.
     pub fn refuse_if_captured(&self, action: &str) -> Result {
-        self.capture().map_or(Ok(()), |capture| Err(capture.spoil(Status::CaptureUnsupported, action)))
+        self.capture().map_or(Ok(()), |capture| Err(capture.invalidate(Status::CaptureUnsupported, action)))
     }
 
-    pub fn end(self: &Arc<Self>) -> Mark {
-        Mark { stream: self.clone(), position: self.state.lock().submitted }
+    pub fn end(self: &Arc<Self>) -> Position {
+        Position { stream: self.clone(), index: self.state.lock().submitted }
     }
 
     pub fn push(self: &Arc<Self>, work: Work) -> Result {
         let collective = work.as_collective();
+        let position = self.append(Item::Work(work));
+        collective.map_or(Ok(()), |(member, collective)| member.enqueue(collective, Arc::new(position)))
+    }
+
+    /// Makes later work wait until another stream has got to `other`.
+    pub fn wait_for(self: &Arc<Self>, other: Position) {
+        self.append(Item::Await(other));
+    }
+
+    fn append(self: &Arc<Self>, item: Item) -> Position {
         let mut state = self.state.lock();
         state.submitted += 1;
-        if matches!(work, Work::Launch { .. } | Work::Await(_)) {
-            let position = state.submitted;
-            state.in_flight.push_back((position, work.clone()));
+        let index = state.submitted;
+        if matches!(item, Item::Work(Work::Launch { .. }) | Item::Await(_)) {
+            state.in_flight.push_back((index, item.clone()));
         }
-        state.queue.push_back(work);
-        let mark = Mark { stream: self.clone(), position: state.submitted };
-        drop(state);
-        collective.map_or(Ok(()), |(member, collective)| member.announce(collective, mark))
+        state.queue.push_back(item);
+        Position { stream: self.clone(), index }
     }
 
     /// Notes bytes that wait in host memory, and gives their total.
@@ -83,19 +99,23 @@ impl Stream {
     }
 }
 
-impl Mark {
+impl Position {
     /// Runs the stream up to here. After a fault or a hang, its work is dropped.
-    pub fn reach(&self) {
-        let Stream { context, state, advanced, .. } = &*self.stream;
-        let Some(context) = context.upgrade() else { return };
+    pub fn run_to_here(&self) {
+        let Stream { device, state, advanced, .. } = &*self.stream;
+        let Some(device) = device.upgrade() else { return };
         let mut state = state.lock();
-        state.wanted = state.wanted.max(self.position);
-        while state.done < self.position {
+        state.wanted = state.wanted.max(self.index);
+        while state.done < self.index {
             if state.running {
                 advanced.wait(&mut state);
-            } else if let Some(work) = state.queue.pop_front() {
+            } else if let Some(item) = state.queue.pop_front() {
                 state.running = true;
-                MutexGuard::unlocked(&mut state, || context.execute(&work));
+                MutexGuard::unlocked(&mut state, || match &item {
+                    _ if !device.runs_work() => {}
+                    Item::Work(work) => work.execute(&device),
+                    Item::Await(other) => other.run_to_here(),
+                });
                 state.running = false;
                 state.done += 1;
                 advanced.notify_all();
@@ -103,16 +123,16 @@ impl Mark {
         }
     }
 
-    /// Notes that the host has waited for this point. True if that drained a stream: it retired launches, and left none.
+    /// Records that the host has waited for this position. True if that finished a stream's last launch.
     pub fn retire(&self) -> bool {
         let mut state = self.stream.state.lock();
-        let count = state.in_flight.partition_point(|(position, _)| *position <= self.position);
+        let count = state.in_flight.partition_point(|(index, _)| *index <= self.index);
         let retired: Vec<_> = state.in_flight.drain(..count).collect();
-        let is_idle = !state.in_flight.iter().any(|(_, work)| matches!(work, Work::Launch { .. }));
+        let is_idle = !state.in_flight.iter().any(|(_, item)| matches!(item, Item::Work(Work::Launch { .. })));
         drop(state);
         let mut drained = false;
-        for (_, work) in retired {
-            drained |= if let Work::Await(other) = work { other.retire() } else { is_idle };
+        for (_, item) in retired {
+            drained |= if let Item::Await(other) = item { other.retire() } else { is_idle };
         }
         drained
     }
@@ -120,18 +140,23 @@ impl Mark {
     /// The collectives before this point that the host has not waited for.
     pub fn collectives_in_flight(&self) -> Vec<(Member, Collective)> {
         let state = self.stream.state.lock();
-        let before = state.in_flight.iter().take_while(|(position, _)| *position <= self.position);
-        before.filter_map(|(_, work)| work.as_collective()).collect()
+        let before = state.in_flight.iter().take_while(|(index, _)| *index <= self.index);
+        before.filter_map(|(_, item)| if let Item::Work(work) = item { work.as_collective() } else { None }).collect()
+    }
+}
+
+impl Queued for Position {
+    fn run(&self) {
+        self.run_to_here();
     }
 
-    /// Sees to it that the stream gets here, without waiting: its own thread may be idle, or waiting for the caller's.
-    pub fn hasten(&self) -> Result {
+    fn run_in_background(&self) -> Result {
         let mut state = self.stream.state.lock();
-        if state.wanted < self.position {
-            let mark = self.clone();
-            let spawned = thread::Builder::new().name("gpusim-stream".into()).spawn(move || mark.reach());
+        if state.wanted < self.index {
+            let position = self.clone();
+            let spawned = thread::Builder::new().name("gpusim-stream".into()).spawn(move || position.run_to_here());
             spawned.map_err(|error| Status::Unknown.because(format_args!("cannot start a thread: {error}")))?;
-            state.wanted = self.position;
+            state.wanted = self.index;
         }
         Ok(())
     }

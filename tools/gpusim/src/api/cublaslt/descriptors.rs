@@ -158,7 +158,7 @@ unsafe extern "C" fn cublasLtMatmulPreferenceSetAttribute(
         let Preference { max_workspace_bytes, alignments } = &mut *preference.lock();
         match attribute {
             MAX_WORKSPACE_BYTES => *max_workspace_bytes = read(value)?,
-            // No product is split here, so every mask is met.
+            // The simulator never uses split-K, so any mask of reduction schemes is satisfied.
             REDUCTION_SCHEME_MASK => _ = read::<u32>(value)?,
             MIN_ALIGNMENT_A_BYTES..=MIN_ALIGNMENT_D_BYTES => {
                 alignments[(attribute - MIN_ALIGNMENT_A_BYTES) as usize] = read::<u32>(value)?.into();
@@ -198,7 +198,7 @@ fn not_simulated(attribute: c_uint) -> Error {
     Status::NotSupported.because(format_args!("attribute {attribute} is not simulated"))
 }
 
-/// To cuBLASLt, a bad descriptor is a bad value.
+/// cuBLASLt reports an unknown descriptor as an invalid value, not as an invalid handle.
 fn invalid(error: Error) -> Error {
     Error { status: Status::InvalidValue, ..error }
 }

@@ -14,6 +14,7 @@ use super::cublas::{BlasStatus, cublas};
 use super::{Out, put};
 use crate::MIB;
 use crate::context::Context;
+use crate::device::Device;
 use crate::handles::Handle;
 use crate::queue::{Work, forbid_during_capture};
 use crate::status::{Result, Status, require};
@@ -22,12 +23,12 @@ const MATMUL: &str = "cublasLtMatmul";
 /// 12.9.1. Scales for vectors and blocks came with 12.9.
 const VERSION: usize = 120901;
 const KERNEL_BYTES: u64 = 32 * MIB;
-/// What the algorithm asks for, if the preference allows that much.
+/// The workspace that the algorithm asks for, if the preference allows that much.
 const WORKSPACE_BYTES: u64 = MIB;
-/// What FP8 kernels need of every pointer and leading dimension.
+/// The alignment that FP8 kernels need of every pointer and leading dimension, in bytes.
 const ALIGNMENT: u64 = 16;
 
-/// A `cublasLtMatmulAlgo_t`, which is opaque to the caller. It holds the caller to the preference that chose it.
+/// A `cublasLtMatmulAlgo_t`, which is opaque to the caller. It records the preference, for a launch to check.
 #[repr(C)]
 struct Algorithm {
     signature: [u8; 8],
@@ -150,9 +151,9 @@ extern "C" fn cublasLtMatmul(
         algorithm.unwrap_or(&Algorithm::new(0, [ALIGNMENT; 4])).check([a, b, c, d], workspace_bytes)?;
         require!(workspace.is_multiple_of(256), InvalidValue, "the workspace is not aligned to 256 bytes");
         let product = problem.product([a, b, c, d], alpha, beta)?;
-        gpu.charge_once(&context.blas_lt_kernels, "loading cuBLASLt", KERNEL_BYTES)?;
+        context.charge_once(&context.blas_lt_kernels, "loading cuBLASLt", KERNEL_BYTES)?;
         context.load_once(format_args!("{MATMUL} for {problem}"))?;
-        let multiply = move |on: &Context| {
+        let multiply = move |on: &Device| {
             if gpu.faults.slow_fp8 {
                 thread::sleep(delay(problem.sizes));
             }

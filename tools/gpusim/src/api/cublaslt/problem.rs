@@ -15,7 +15,7 @@ use crate::status::{Result, Status, require};
 
 const R_8F_E4M3: c_uint = 28;
 
-/// A product that has a kernel, without the addresses of its matrices.
+/// The shapes and types of a product that cuBLASLt supports, without the addresses of its matrices.
 #[derive(Clone, Copy)]
 pub struct Problem {
     /// m, n and k.
@@ -83,7 +83,7 @@ impl Problem {
     }
 }
 
-/// Names all that selects a kernel.
+/// Prints everything that selects a kernel, so that the text identifies the kernel for lazy loading.
 impl Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (output, [m, n, k], modes) = (self.output, self.sizes, self.scales.map(|scales| scales.mode));

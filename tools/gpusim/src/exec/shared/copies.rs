@@ -27,7 +27,7 @@ impl Copies {
         each_lane(lanes).for_each(|lane| self.committed[lane] += 1);
     }
 
-    /// Ends all but the `spared` latest groups. `land` gets the site, lane, offset and size of each of their copies.
+    /// Completes all but the newest `spared` groups, and calls `land` with each copy's site, lane, offset and size.
     #[inline(always)]
     pub fn wait(&mut self, lanes: Mask, spared: u64, mut land: impl FnMut(Site, usize, usize, usize)) {
         self.pending.retain_mut(|copy| {

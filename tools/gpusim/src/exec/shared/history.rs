@@ -2,29 +2,29 @@
 
 use std::ops::Range;
 
-use super::order::{Order, Touch};
+use super::order::{AccessRecord, HappensBefore};
 use crate::exec::{MAX_ACCESS, Mask};
 
 /// The history of some adjacent bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Cell {
     /// It has several lanes if they wrote the same value, and none before the first write.
-    write: Touch,
-    read: Touch,
+    write: AccessRecord,
+    read: AccessRecord,
     /// The write is a `cp.async` for which nobody has waited yet.
     in_flight: bool,
 }
 
 pub enum Hazard {
     Unwritten,
-    InFlight(Touch),
-    AfterWrite(Touch),
-    AfterRead(Touch),
+    InFlight(AccessRecord),
+    AfterWrite(AccessRecord),
+    AfterRead(AccessRecord),
 }
 
 impl Cell {
     #[inline(always)]
-    pub fn read(&mut self, order: &Order, read: Touch) -> Result<(), Hazard> {
+    pub fn read(&mut self, order: &HappensBefore, read: AccessRecord) -> Result<(), Hazard> {
         match self.write.lanes {
             0 => return Err(Hazard::Unwritten),
             _ if self.in_flight => return Err(Hazard::InFlight(self.write)),
@@ -34,7 +34,7 @@ impl Cell {
         match order.unordered(&self.read, &read) {
             0 => self.read = read,
             others if self.read.site.warp == read.site.warp => self.read.lanes = others | read.lanes,
-            // The other warp's turn is over until the next barrier, so any write before then races with its read.
+            // The other warp has already run to the next barrier, so any write before that barrier races with its read.
             _ => {}
         }
         Ok(())
@@ -44,8 +44,8 @@ impl Cell {
     #[inline(always)]
     pub fn write(
         &mut self,
-        order: &Order,
-        mut write: Touch,
+        order: &HappensBefore,
+        mut write: AccessRecord,
         is_async: bool,
         is_same: impl Fn() -> bool,
     ) -> Result<(), Hazard> {
@@ -54,28 +54,28 @@ impl Cell {
         }
         let (readers, writers) = (order.unordered(&self.read, &write), order.unordered(&self.write, &write));
         if readers != 0 {
-            return Err(Hazard::AfterRead(Touch { lanes: readers, ..self.read }));
+            return Err(Hazard::AfterRead(AccessRecord { lanes: readers, ..self.read }));
         }
         if writers != 0 && !is_same() {
-            return Err(Hazard::AfterWrite(Touch { lanes: writers, ..self.write }));
+            return Err(Hazard::AfterWrite(AccessRecord { lanes: writers, ..self.write }));
         }
         if self.write.site.warp == write.site.warp {
             write.lanes |= writers;
         }
-        *self = Self { write, read: Touch::default(), in_flight: is_async };
+        *self = Self { write, read: AccessRecord::default(), in_flight: is_async };
         Ok(())
     }
 
-    /// A copy counts as written by its thread at the wait.
+    /// A `cp.async` counts as a write by its thread, at the moment that the thread waits for it.
     #[inline(always)]
-    pub fn land(&mut self, write: Touch) {
+    pub fn land(&mut self, write: AccessRecord) {
         let is_joint = !self.in_flight && (self.write.site.warp, self.write.time) == (write.site.warp, write.time);
         let partners: Mask = if is_joint { self.write.lanes } else { 0 };
-        (self.write, self.in_flight) = (Touch { lanes: write.lanes | partners, ..write }, false);
+        (self.write, self.in_flight) = (AccessRecord { lanes: write.lanes | partners, ..write }, false);
     }
 }
 
-/// As many bytes as the widest access has. Its cells are as large as the narrowest access to it so far.
+/// 16 bytes, the widest access. They are tracked in cells, each as large as the narrowest access to them so far.
 #[derive(Clone, Copy)]
 struct Chunk {
     first_cell: u32,

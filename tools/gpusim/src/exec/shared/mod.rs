@@ -6,12 +6,12 @@ mod order;
 
 use copies::Copies;
 use history::{Hazard, History};
-use order::{Order, Touch};
+use order::{AccessRecord, HappensBefore};
 
 use super::{Access, Fault, LANES, Mask, Outcome, Payload};
 use crate::status::Status;
 
-/// A warp at an instruction.
+/// Where an access comes from: a warp, and an instruction.
 #[derive(Clone, Copy, Default)]
 pub struct Site {
     pub warp: u32,
@@ -27,7 +27,7 @@ impl Site {
 pub struct Shared {
     bytes: Vec<u8>,
     history: History,
-    order: Order,
+    order: HappensBefore,
     /// By warp.
     copies: Vec<Copies>,
 }
@@ -35,12 +35,12 @@ pub struct Shared {
 impl Shared {
     pub fn new(size: usize, warps: usize) -> Self {
         let copies = (0..warps).map(|_| Copies::default()).collect();
-        Self { bytes: vec![0; size], history: History::default(), order: Order::new(warps), copies }
+        Self { bytes: vec![0; size], history: History::default(), order: HappensBefore::new(warps), copies }
     }
 
     pub fn start_block(&mut self) {
         self.history.reset(self.bytes.len());
-        self.order = Order::new(self.copies.len());
+        self.order = HappensBefore::new(self.copies.len());
         self.copies.fill_with(Copies::default);
     }
 
@@ -105,7 +105,7 @@ impl Shared {
 
 #[cold]
 fn explain(hazard: Hazard, verb: &str, offset: usize, lane: usize) -> Box<Fault> {
-    let origin = |Touch { site, lanes, .. }| {
+    let origin = |AccessRecord { site, lanes, .. }| {
         format!("thread {} at PTX line {}", site.thread(lanes.trailing_zeros() as usize), site.line)
     };
     let reason = match hazard {

@@ -1,41 +1,41 @@
-//! Which accesses of a block's threads are known to precede which.
+//! The happens-before order of the accesses of a block's threads.
 //!
 //! Time ticks at each barrier and `bar.warp.sync`. Shuffles and votes order no memory.
 
 use super::Site;
 use crate::exec::{ALL_LANES, LANES, Mask, each_lane};
 
-/// Some lanes of one warp touched a place.
+/// An access to shared memory by some lanes of one warp.
 #[derive(Clone, Copy, Default)]
-pub struct Touch {
+pub struct AccessRecord {
     pub site: Site,
     pub lanes: Mask,
     pub time: u32,
 }
 
-/// For each lane, the time up to which it has heard from each other lane.
-type Heard = [[u32; LANES]; LANES];
+/// A vector clock for each lane: `[a][b]` is the time before which the accesses of lane `b` precede those of lane `a`.
+type VectorClocks = [[u32; LANES]; LANES];
 
 #[derive(Clone, Default)]
-struct WarpOrder {
+struct WarpClocks {
     last_sync: u32,
-    /// Only once a part of the warp has synchronised without the rest.
-    heard: Option<Box<Heard>>,
+    /// Kept only after some lanes have synchronised without the rest of the warp.
+    clocks: Option<Box<VectorClocks>>,
 }
 
-pub struct Order {
+pub struct HappensBefore {
     now: u32,
     last_barrier: u32,
-    warps: Vec<WarpOrder>,
+    warps: Vec<WarpClocks>,
 }
 
-impl Order {
+impl HappensBefore {
     pub fn new(warps: usize) -> Self {
-        Self { now: 1, last_barrier: 1, warps: vec![WarpOrder::default(); warps] }
+        Self { now: 1, last_barrier: 1, warps: vec![WarpClocks::default(); warps] }
     }
 
-    pub fn touch(&self, site: Site, lanes: Mask) -> Touch {
-        Touch { site, lanes, time: self.now }
+    pub fn touch(&self, site: Site, lanes: Mask) -> AccessRecord {
+        AccessRecord { site, lanes, time: self.now }
     }
 
     pub fn barrier(&mut self) {
@@ -46,18 +46,18 @@ impl Order {
         let now = self.tick();
         let warp = &mut self.warps[warp];
         if members == ALL_LANES {
-            *warp = WarpOrder { last_sync: now, heard: None };
+            *warp = WarpClocks { last_sync: now, clocks: None };
             return;
         }
-        let heard = warp.heard.get_or_insert_default();
-        let latest = |lane: usize| each_lane(members).map(|member| heard[member][lane]).max().unwrap_or(0);
-        let pooled = std::array::from_fn(|lane| if members >> lane & 1 == 1 { now } else { latest(lane) });
-        each_lane(members).for_each(|member| heard[member] = pooled);
+        let clocks = warp.clocks.get_or_insert_default();
+        let latest = |lane: usize| each_lane(members).map(|member| clocks[member][lane]).max().unwrap_or(0);
+        let merged = std::array::from_fn(|lane| if members >> lane & 1 == 1 { now } else { latest(lane) });
+        each_lane(members).for_each(|member| clocks[member] = merged);
     }
 
-    /// The lanes of `earlier` that some lane of `later` is not known to follow.
+    /// The lanes of `earlier` whose access does not happen before that of every lane of `later`.
     #[inline(always)]
-    pub fn unordered(&self, earlier: &Touch, later: &Touch) -> Mask {
+    pub fn unordered(&self, earlier: &AccessRecord, later: &AccessRecord) -> Mask {
         if earlier.time < self.last_barrier {
             return 0;
         }
@@ -68,8 +68,8 @@ impl Order {
         if earlier.time < warp.last_sync {
             return 0;
         }
-        let strangers = if later.lanes.is_power_of_two() { earlier.lanes & !later.lanes } else { earlier.lanes };
-        warp.heard.as_deref().map_or(strangers, |heard| unheard(heard, strangers, earlier.time, later.lanes))
+        let others = if later.lanes.is_power_of_two() { earlier.lanes & !later.lanes } else { earlier.lanes };
+        warp.clocks.as_deref().map_or(others, |clocks| unordered_by_clocks(clocks, others, earlier.time, later.lanes))
     }
 
     fn tick(&mut self) -> u32 {
@@ -79,7 +79,7 @@ impl Order {
 }
 
 #[cold]
-fn unheard(heard: &Heard, speakers: Mask, time: u32, listeners: Mask) -> Mask {
-    let missed = |&speaker: &usize| each_lane(listeners).any(|listener| heard[listener][speaker] <= time);
-    each_lane(speakers).filter(missed).fold(0, |lanes, lane| lanes | 1 << lane)
+fn unordered_by_clocks(clocks: &VectorClocks, earlier: Mask, time: u32, later: Mask) -> Mask {
+    let missed = |&earlier_lane: &usize| each_lane(later).any(|later_lane| clocks[later_lane][earlier_lane] <= time);
+    each_lane(earlier).filter(missed).fold(0, |lanes, lane| lanes | 1 << lane)
 }

@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::Context;
 use crate::collective::Member;
-use crate::context::Context;
 use crate::status::{Result, Status};
 
 #[derive(Default)]
@@ -68,7 +68,7 @@ impl Context {
         let Some(conflict) = conflict else { return Ok(()) };
         let error = Status::LaunchFailed
             .because(format_args!("deadlock: GPU {} loads {code} while {conflict}", self.gpu.index));
-        self.fail(error.status);
+        self.device.fail(error.status);
         members.iter().for_each(|member| member.group.fail(&error));
         Err(error)
     }
