@@ -7,8 +7,8 @@ use kube::{CustomResourceExt, ResourceExt};
 
 use crate::InferenceModel;
 
-/// Fields with a Kubernetes type, whose manual would make up nine tenths of the definition.
-const BORROWED: [&str; 7] = [
+/// Fields with a built-in Kubernetes type. Their nested descriptions would make up nine tenths of the CRD.
+const BUILT_IN: [&str; 7] = [
     "affinity",
     "conditions",
     "env",
@@ -30,8 +30,8 @@ pub fn definition() -> CustomResourceDefinition {
     definition
 }
 
-/// Drops borrowed descriptions, and the formats for unsigned integers, which Kubernetes warns about.
-fn tidy(schema: &mut JSONSchemaProps, borrowed: bool) {
+/// Drops the descriptions under those fields, and turns `uint32` into `int32`, since Kubernetes warns about the former.
+fn tidy(schema: &mut JSONSchemaProps, is_built_in: bool) {
     if let Some(format) = &mut schema.format
         && format.starts_with("uint")
     {
@@ -43,9 +43,9 @@ fn tidy(schema: &mut JSONSchemaProps, borrowed: bool) {
     };
     let properties = schema.properties.iter_mut().flatten().map(|(name, property)| (name.as_str(), property));
     for (name, child) in properties.chain(items) {
-        if borrowed {
+        if is_built_in {
             child.description = None;
         }
-        tidy(child, borrowed || BORROWED.contains(&name));
+        tidy(child, is_built_in || BUILT_IN.contains(&name));
     }
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::{InferenceModelStatus, ModelSource, PodSettings, SecretKey};
 
-/// Any new value of this annotation has the model planned afresh, as if it had just been applied.
+/// Setting this annotation to a new value makes the operator plan the model again, as if it had just been created.
 pub const REPLAN_ANNOTATION: &str = "shardwright.dev/replan";
 
 /// The model, and how to size and place it.
@@ -82,7 +82,7 @@ pub struct InferenceModelSpec {
     #[schemars(range(min = 0))]
     pub replicas: i32,
 
-    /// GPUs per replica. Unset, the smallest split that fits is chosen.
+    /// The tensor-parallel size: the GPUs that one replica is split over. Unset, the smallest that fits is chosen.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 1024))]
     pub shards: Option<u32>,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct InferenceModelStatus {
-    /// The generation that this status answers.
+    /// The generation of the spec that this status describes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
 
@@ -29,12 +29,12 @@ pub struct InferenceModelStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<String>,
 
-    /// The plan that the pods run. It outlasts an edit that is rejected.
+    /// The plan that the pods run. If an edit is rejected, this stays as it was.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plan: Option<Plan>,
 
-    /// How the shards of the ready pods sum their results. From the fastest: nccl, nccl-no-nvls, nccl-no-p2p or copy.
-    /// Where pods differ, the slowest. Absent for one shard, and until a pod has said.
+    /// How the ready pods do their tensor-parallel all-reduce. From the fastest: nccl, nccl-no-nvls, nccl-no-p2p or
+    /// copy. Where pods differ, the slowest. Absent for one shard, and until a pod has reported it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub collective_mode: Option<String>,
 
@@ -42,11 +42,11 @@ pub struct InferenceModelStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<InspectedSource>,
 
-    /// What pods found on GPUs that had less room than was planned. Later plans go by it.
+    /// What pods measured on GPUs that had less memory than was planned. Later plans use these figures.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub measurements: Vec<Measurement>,
 
-    /// The value of the annotation `shardwright.dev/replan` that this status answers.
+    /// The last value of the annotation `shardwright.dev/replan` that the operator has acted on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_replan: Option<String>,
 
@@ -62,7 +62,7 @@ pub struct Plan {
     /// The plan in words.
     pub summary: String,
 
-    /// The version of the sizing rules. A runtime refuses one that it does not know.
+    /// The version of the sizing rules. With 1 the pods get flags, and with later ones a plan document.
     pub version: u32,
 
     /// The image of the pods. An upgrade of the operator keeps it.
@@ -78,7 +78,7 @@ pub struct Plan {
     /// A digest of the fields of the spec that decide the pods.
     pub spec_digest: String,
 
-    /// The parts that the model is split into; with device: cuda, the GPUs of one replica.
+    /// The tensor-parallel size; with device: cuda, the GPUs of one replica.
     pub shards: u32,
 
     /// The kind of GPU. Absent with device: cpu.
@@ -93,7 +93,7 @@ pub struct Plan {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub node_selector_terms: Vec<NodeSelectorTerm>,
 
-    /// The measurement that the plan allows for.
+    /// The measurement that this plan was made with.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub measurement: Option<Measurement>,
 
@@ -116,7 +116,7 @@ pub struct Plan {
     /// Tokens that the KV cache of one replica holds.
     pub kv_cache_tokens: u64,
 
-    /// The memory of each shard.
+    /// The memory of each tensor-parallel rank.
     pub ranks: Vec<RankMemory>,
 
     /// The node memory that a pod needs.
@@ -129,7 +129,7 @@ pub struct Plan {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RankMemory {
-    /// This shard's slice of the weights.
+    /// This rank's slice of the weights.
     pub weight_bytes: u64,
     /// Its part of the KV cache.
     pub kv_cache_bytes: u64,
@@ -137,7 +137,7 @@ pub struct RankMemory {
     pub workspace_bytes: u64,
     /// CUDA's context and libraries.
     pub reserve_bytes: u64,
-    /// What the four may add up to.
+    /// The most that the weights, KV cache, workspace and reserve may add up to.
     pub budget_bytes: u64,
 }
 

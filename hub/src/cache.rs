@@ -13,7 +13,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use crate::names::{Address, is_sha1};
+use crate::names::{FileRef, is_sha1};
 use crate::{Error, environment};
 
 #[derive(Debug, Clone)]
@@ -65,7 +65,8 @@ impl RepoStore {
         Some(text.trim().to_owned()).filter(|commit| is_sha1(commit))
     }
 
-    /// Writes nothing if the cache already says so, which lets a full or read-only one serve.
+    /// Records that `revision` is `commit`. Writes nothing if that is recorded already, so a full or read-only cache
+    /// works.
     pub fn pin(&self, revision: &str, commit: &str) -> Result<(), Error> {
         let snapshot = self.snapshot(commit);
         fs::create_dir_all(&snapshot).map_err(|cause| Error::io(&snapshot, cause))?;
@@ -81,18 +82,18 @@ impl RepoStore {
         })
     }
 
-    pub fn is_known_absent(&self, address: Address) -> bool {
-        self.absence(address).is_file()
+    pub fn is_known_absent(&self, file_ref: FileRef) -> bool {
+        self.absence(file_ref).is_file()
     }
 
-    /// Failing to remember costs one request next time, so it is no error.
-    pub fn remember_absent(&self, address: Address) {
-        if let Err(error) = create(&self.absence(address), |path| File::create(path)) {
+    /// A failure to write this only costs one request next time, so it is not an error.
+    pub fn remember_absent(&self, file_ref: FileRef) {
+        if let Err(error) = create(&self.absence(file_ref), |path| File::create(path)) {
             tracing::debug!("{error}");
         }
     }
 
-    /// The right to write and link a blob, until the file is dropped; `None` while another holds it.
+    /// Locks a blob for writing until the returned file is dropped. `None` if another process holds the lock.
     pub fn try_lock(&self, blob: &str) -> Result<Option<File>, Error> {
         create(&self.locks.join(format!("{blob}.lock")), |path| {
             let file = File::options().append(true).create(true).open(path)?;
@@ -105,9 +106,9 @@ impl RepoStore {
     }
 
     /// The link is relative, so that the cache can be moved, or mounted elsewhere.
-    pub fn link(&self, address: Address, blob: &str) -> Result<(), Error> {
-        let target = format!("{}blobs/{blob}", "../".repeat(address.file.split('/').count() + 1));
-        create(&self.snapshot(address.revision).join(address.file), |path| {
+    pub fn link(&self, file_ref: FileRef, blob: &str) -> Result<(), Error> {
+        let target = format!("{}blobs/{blob}", "../".repeat(file_ref.file.split('/').count() + 1));
+        create(&self.snapshot(file_ref.revision).join(file_ref.file), |path| {
             if path.is_file() {
                 return Ok(());
             }
@@ -122,8 +123,8 @@ impl RepoStore {
         self.folder.join("refs").join(revision)
     }
 
-    fn absence(&self, address: Address) -> PathBuf {
-        self.folder.join(".no_exist").join(address.revision).join(address.file)
+    fn absence(&self, file_ref: FileRef) -> PathBuf {
+        self.folder.join(".no_exist").join(file_ref.revision).join(file_ref.file)
     }
 }
 

@@ -9,13 +9,13 @@ use sha2::{Digest, Sha256};
 
 use crate::Error;
 use crate::cache::RepoStore;
-use crate::names::{Address, is_sha1, is_sha256};
-use crate::partial::Partial;
+use crate::names::{FileRef, is_sha1, is_sha256};
+use crate::partial::PartialFile;
 use crate::transport::{Metadata, Transport, header, unreachable};
 
 const LOCK_POLL: Duration = Duration::from_millis(100);
 
-/// Bytes of one file. `done` falls back to 0 when a download has to start again.
+/// The progress of one file, in bytes. `done` returns to 0 if the download has to start again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Progress {
     pub done: u64,
@@ -25,7 +25,7 @@ pub struct Progress {
 pub(crate) struct Download<'a> {
     transport: &'a Transport,
     store: &'a RepoStore,
-    address: Address<'a>,
+    file_ref: FileRef<'a>,
     blob: String,
     size: Option<u64>,
     progress: &'a (dyn Fn(Progress) + Sync),
@@ -35,14 +35,14 @@ impl<'a> Download<'a> {
     pub fn new(
         transport: &'a Transport,
         store: &'a RepoStore,
-        address: Address<'a>,
+        file_ref: FileRef<'a>,
         metadata: Metadata,
         progress: &'a (dyn Fn(Progress) + Sync),
     ) -> Self {
         // Only a hash is sure to be safe as a file name, and to differ between files.
         let hash = metadata.etag.filter(|etag| is_sha1(etag) || is_sha256(etag));
-        let blob = hash.unwrap_or_else(|| format!("{}-{:x}", address.revision, Sha256::digest(address.file)));
-        Self { transport, store, address, blob, size: metadata.size, progress }
+        let blob = hash.unwrap_or_else(|| format!("{}-{:x}", file_ref.revision, Sha256::digest(file_ref.file)));
+        Self { transport, store, file_ref, blob, size: metadata.size, progress }
     }
 
     pub async fn run(&self) -> Result<(), Error> {
@@ -51,10 +51,10 @@ impl<'a> Download<'a> {
             Some(length) if self.size.is_none_or(|size| size == length) => self.report(length),
             _ => self.write_blob().await.map_err(|error| self.with_bytes_needed(error))?,
         }
-        self.store.link(self.address, &self.blob)
+        self.store.link(self.file_ref, &self.blob)
     }
 
-    /// While another process downloads the same blob, its progress is ours.
+    /// Waits for the blob's lock. Meanwhile it reports the progress of the process that holds it.
     async fn lock(&self) -> Result<File, Error> {
         loop {
             if let Some(lock) = self.store.try_lock(&self.blob)? {
@@ -68,9 +68,9 @@ impl<'a> Download<'a> {
     }
 
     async fn write_blob(&self) -> Result<(), Error> {
-        let mut partial = Partial::open(self.store.partial_blob(&self.blob)).await?;
+        let mut partial = PartialFile::open(self.store.partial_blob(&self.blob)).await?;
         match self.complete(&mut partial).await {
-            // The damage may have been in what an earlier run left, so one fresh try is worth its time.
+            // The corrupt bytes may be from an earlier run's partial file, so one fresh download is tried.
             Err(error @ Error::Corrupt { .. }) => {
                 tracing::warn!("downloading again: {error}");
                 self.complete(&mut partial).await?;
@@ -80,24 +80,24 @@ impl<'a> Download<'a> {
         partial.finish_as(&self.store.blob(&self.blob)).await
     }
 
-    /// Receives the rest of the file, through interruptions, and discards it all if it is damaged.
-    async fn complete(&self, partial: &mut Partial) -> Result<(), Error> {
-        let mut backoff = self.transport.patience.backoff();
+    /// Downloads the rest of the file, with retries. If the result is corrupt, all of it is discarded.
+    async fn complete(&self, partial: &mut PartialFile) -> Result<(), Error> {
+        let mut backoff = self.transport.retry_policy.backoff();
         let mut furthest = partial.length();
         while let Err(error) = self.receive(partial).await {
             partial.flush().await?;
             if partial.length() > furthest {
                 furthest = partial.length();
-                backoff = self.transport.patience.backoff();
+                backoff = self.transport.retry_policy.backoff();
             }
             backoff.pause_after(error).await?;
         }
         let Some(damage) = self.damage(partial) else { return Ok(()) };
         partial.clear().await?;
-        Err(self.address.corrupt(damage))
+        Err(self.file_ref.corrupt(damage))
     }
 
-    async fn receive(&self, partial: &mut Partial) -> Result<(), Error> {
+    async fn receive(&self, partial: &mut PartialFile) -> Result<(), Error> {
         self.report(partial.length());
         if self.size.is_some_and(|size| partial.length() >= size) {
             return Ok(());
@@ -117,16 +117,16 @@ impl<'a> Download<'a> {
     }
 
     /// A response that continues `partial`, which is emptied if the server cannot resume.
-    async fn request_rest(&self, partial: &mut Partial) -> Result<Response, Error> {
+    async fn request_rest(&self, partial: &mut PartialFile) -> Result<Response, Error> {
         loop {
             let offset = partial.length();
-            let (_, response) = self.transport.get(self.address, offset).await?;
+            let (_, response) = self.transport.get(self.file_ref, offset).await?;
             let start = first_byte(&response);
             if start == Some(offset) {
                 return Ok(response);
             }
             if offset == 0 {
-                return Err(self.address.bad_response(format!("the hub answered {}", response.status())));
+                return Err(self.file_ref.bad_response(format!("the hub answered {}", response.status())));
             }
             partial.clear().await?;
             if start == Some(0) {
@@ -135,7 +135,7 @@ impl<'a> Download<'a> {
         }
     }
 
-    fn damage(&self, partial: &Partial) -> Option<String> {
+    fn damage(&self, partial: &PartialFile) -> Option<String> {
         if let Some(size) = self.size.filter(|&size| size != partial.length()) {
             return Some(format!("it is longer than the {size} bytes announced"));
         }

@@ -27,7 +27,7 @@ pub enum Error {
     #[error("access to {repo} is denied: {denial}")]
     AccessDenied { repo: String, denial: Denial },
 
-    /// May pass with time: the network, a 5xx or a 429.
+    /// A transient failure: the network, a 5xx or a 429.
     #[error("cannot reach the hub at {host}: {cause}; try again later, or check the endpoint and any proxy")]
     Unreachable { host: String, cause: String, retry_after: Option<Duration> },
 

@@ -7,20 +7,23 @@
 //! `X-Repo-Commit` header.
 
 mod cache;
+mod deprecated;
 mod download;
 mod environment;
 mod error;
+mod http_error;
 mod hub;
 mod names;
 mod partial;
-mod patience;
-mod refusal;
+mod retry;
 mod snapshot;
 mod transport;
 
 pub use cache::Cache;
+#[allow(deprecated)]
+pub use deprecated::Patience;
 pub use download::Progress;
 pub use error::{Denial, Error, Missing};
 pub use hub::{Hub, PinnedConfig};
-pub use patience::Patience;
+pub use retry::RetryPolicy;
 pub use snapshot::Snapshot;

@@ -4,13 +4,13 @@ use crate::Error;
 
 /// One file of one repository at one revision.
 #[derive(Debug, Clone, Copy)]
-pub struct Address<'a> {
+pub struct FileRef<'a> {
     pub repo: &'a str,
     pub revision: &'a str,
     pub file: &'a str,
 }
 
-impl<'a> Address<'a> {
+impl<'a> FileRef<'a> {
     pub fn new(repo: &'a str, revision: &'a str, file: &'a str) -> Result<Self, Error> {
         let invalid = |kind, value: &str, rule| Err(Error::InvalidId { kind, value: value.to_owned(), rule });
         if !is_repo_id(repo) {

@@ -9,15 +9,15 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{Error, cache};
 
-pub struct Partial {
+pub struct PartialFile {
     path: PathBuf,
     file: File,
     length: u64,
     hasher: Sha256,
 }
 
-impl Partial {
-    /// Takes up whatever an earlier download left at `path`.
+impl PartialFile {
+    /// Resumes from whatever an earlier download left at `path`.
     pub async fn open(path: PathBuf) -> Result<Self, Error> {
         let file =
             cache::create(&path, |path| std::fs::File::options().read(true).append(true).create(true).open(path))?;
@@ -57,7 +57,7 @@ impl Partial {
         Ok(())
     }
 
-    /// A blob is never checked again, so its bytes must reach the disk before its name does.
+    /// Syncs before the rename: a blob is never verified again, so a crash must not leave a short one under its name.
     pub async fn finish_as(mut self, blob: &Path) -> Result<(), Error> {
         self.flush().await?;
         self.file.sync_all().await.map_err(|cause| self.error(cause))?;

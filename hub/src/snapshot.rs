@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use crate::cache::RepoStore;
 use crate::download::Download;
-use crate::names::Address;
+use crate::names::FileRef;
 use crate::transport::{Metadata, Transport};
-use crate::{Error, Progress, refusal};
+use crate::{Error, Progress, http_error};
 
 #[derive(Clone)]
 pub struct Snapshot {
@@ -34,8 +34,8 @@ impl Snapshot {
 
     /// Whether the commit has the file, without downloading it.
     pub async fn has(&self, file: &str) -> Result<bool, Error> {
-        let address = Address::new(&self.repo, &self.commit, file)?;
-        Ok(self.folder.join(file).is_file() || self.describe(address).await?.is_some())
+        let file_ref = FileRef::new(&self.repo, &self.commit, file)?;
+        Ok(self.folder.join(file).is_file() || self.head(file_ref).await?.is_some())
     }
 
     /// The file's path, after downloading what the cache lacks of it; `None` if the commit has no such file.
@@ -43,22 +43,22 @@ impl Snapshot {
     /// `progress` is not called for a file that is already in the folder. Dropping the future keeps what has
     /// arrived, for the next call to resume from.
     pub async fn fetch(&self, file: &str, progress: &(dyn Fn(Progress) + Sync)) -> Result<Option<PathBuf>, Error> {
-        let address = Address::new(&self.repo, &self.commit, file)?;
+        let file_ref = FileRef::new(&self.repo, &self.commit, file)?;
         let path = self.folder.join(file);
         if !path.is_file() {
-            let Some(metadata) = self.describe(address).await? else { return Ok(None) };
-            Download::new(&self.transport, &self.store, address, metadata, progress).run().await?;
+            let Some(metadata) = self.head(file_ref).await? else { return Ok(None) };
+            Download::new(&self.transport, &self.store, file_ref, metadata, progress).run().await?;
         }
         Ok(Some(path))
     }
 
-    async fn describe(&self, address: Address<'_>) -> Result<Option<Metadata>, Error> {
-        if self.store.is_known_absent(address) {
+    async fn head(&self, file_ref: FileRef<'_>) -> Result<Option<Metadata>, Error> {
+        if self.store.is_known_absent(file_ref) {
             return Ok(None);
         }
-        match self.transport.patience.retry(|| self.transport.describe(address)).await {
-            Err(error) if refusal::is_absent_file(&error) => {
-                self.store.remember_absent(address);
+        match self.transport.retry_policy.retry(|| self.transport.head(file_ref)).await {
+            Err(error) if http_error::is_absent_file(&error) => {
+                self.store.remember_absent(file_ref);
                 Ok(None)
             }
             described => described.map(Some),

@@ -1,4 +1,4 @@
-//! One request to the hub, through its redirects. Nothing here tries twice.
+//! One request to the hub, following its redirects. Retries are up to the caller.
 
 use std::error::Error as _;
 use std::ops::Deref;
@@ -11,8 +11,8 @@ use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
-use crate::names::Address;
-use crate::{Denial, Error, Patience, environment, refusal};
+use crate::names::FileRef;
+use crate::{Denial, Error, RetryPolicy, environment, http_error};
 
 const MAX_REDIRECTS: usize = 10;
 
@@ -21,11 +21,11 @@ pub struct Transport {
     client: Client,
     endpoint: Url,
     pub token: Option<String>,
-    pub patience: Patience,
+    pub retry_policy: RetryPolicy,
 }
 
-/// What the hub says of a file. The first response to give a fact is believed: after a redirect,
-/// a storage host has ETags of its own.
+/// A file's metadata, from the response headers. The first response with a header wins, because the storage host that a
+/// redirect leads to has ETags of its own.
 #[derive(Default)]
 pub struct Metadata {
     pub commit: Option<String>,
@@ -46,7 +46,7 @@ impl Transport {
             .tls_backend_preconfigured(tls(trusted()?).map_err(|cause| invalid(cause.to_string()))?)
             .build()
             .map_err(|cause| invalid(root_cause(cause)))?;
-        Ok(Self { client, endpoint, token: None, patience: Patience::default() })
+        Ok(Self { client, endpoint, token: None, retry_policy: RetryPolicy::default() })
     }
 
     /// The endpoint without any password in it.
@@ -54,44 +54,49 @@ impl Transport {
         self.endpoint.origin().ascii_serialization()
     }
 
-    pub async fn describe(&self, address: Address<'_>) -> Result<Metadata, Error> {
-        Ok(self.follow(Method::HEAD, address, 0).await?.0)
+    pub async fn head(&self, file_ref: FileRef<'_>) -> Result<Metadata, Error> {
+        Ok(self.follow_redirects(Method::HEAD, file_ref, 0).await?.0)
     }
 
     /// Asks for the bytes from `offset` on. The answer may start elsewhere, or be a 416.
-    pub async fn get(&self, address: Address<'_>, offset: u64) -> Result<(Metadata, Response), Error> {
-        self.follow(Method::GET, address, offset).await
+    pub async fn get(&self, file_ref: FileRef<'_>, offset: u64) -> Result<(Metadata, Response), Error> {
+        self.follow_redirects(Method::GET, file_ref, offset).await
     }
 
     pub async fn next_chunk(&self, body: &mut Response) -> Result<Option<impl Deref<Target = [u8]> + use<>>, Error> {
         let url = body.url().clone();
-        self.unless_stalled(&url, body.chunk()).await
+        self.with_stall_timeout(&url, body.chunk()).await
     }
 
-    async fn follow(&self, method: Method, address: Address<'_>, offset: u64) -> Result<(Metadata, Response), Error> {
-        let mut url = self.url(address);
+    async fn follow_redirects(
+        &self,
+        method: Method,
+        file_ref: FileRef<'_>,
+        offset: u64,
+    ) -> Result<(Metadata, Response), Error> {
+        let mut url = self.url(file_ref);
         let mut metadata = Metadata::default();
         for _ in 0..MAX_REDIRECTS {
-            let mut response = self.send(method.clone(), &url, address, offset).await?;
+            let mut response = self.send(method.clone(), &url, file_ref, offset).await?;
             if method == Method::HEAD && lacks_head(&response) {
-                response = self.send(Method::GET, &url, address, offset).await?;
+                response = self.send(Method::GET, &url, file_ref, offset).await?;
             }
             let status = response.status();
             if status.as_u16() >= 400 && !(status == StatusCode::RANGE_NOT_SATISFIABLE && offset > 0) {
-                return Err(self.failure(address, &response));
+                return Err(self.failure(file_ref, &response));
             }
-            metadata.learn(&response, self.is_hub(&url));
+            metadata.update_from(&response, self.is_hub(&url));
             if !status.is_redirection() || (method == Method::HEAD && metadata.is_complete()) {
                 return Ok((metadata, response));
             }
             url = header(&response, "location")
                 .and_then(|location| url.join(location).ok())
-                .ok_or_else(|| address.bad_response("a redirect leads nowhere"))?;
+                .ok_or_else(|| file_ref.bad_response("a redirect leads nowhere"))?;
         }
-        Err(address.bad_response(format!("more than {MAX_REDIRECTS} redirects in a row")))
+        Err(file_ref.bad_response(format!("more than {MAX_REDIRECTS} redirects in a row")))
     }
 
-    async fn send(&self, method: Method, url: &Url, address: Address<'_>, offset: u64) -> Result<Response, Error> {
+    async fn send(&self, method: Method, url: &Url, file_ref: FileRef<'_>, offset: u64) -> Result<Response, Error> {
         // Lengths and ranges must count the file's own bytes.
         let mut request = self.client.request(method, url.clone()).header(ACCEPT_ENCODING, "identity");
         if offset > 0 {
@@ -99,52 +104,56 @@ impl Transport {
         }
         if let Some(token) = self.token.as_ref().filter(|_| self.is_hub(url)) {
             let mut bearer = HeaderValue::try_from(format!("Bearer {token}"))
-                .map_err(|_| Error::AccessDenied { repo: address.repo.to_owned(), denial: Denial::BadToken })?;
+                .map_err(|_| Error::AccessDenied { repo: file_ref.repo.to_owned(), denial: Denial::BadToken })?;
             bearer.set_sensitive(true);
             request = request.header(AUTHORIZATION, bearer);
         }
-        self.unless_stalled(url, request.send()).await
+        self.with_stall_timeout(url, request.send()).await
     }
 
-    async fn unless_stalled<T>(&self, url: &Url, step: impl Future<Output = reqwest::Result<T>>) -> Result<T, Error> {
-        let stall = self.patience.stall;
+    async fn with_stall_timeout<T>(
+        &self,
+        url: &Url,
+        step: impl Future<Output = reqwest::Result<T>>,
+    ) -> Result<T, Error> {
+        let stall = self.retry_policy.stall;
         match tokio::time::timeout(stall, step).await {
             Ok(result) => result.map_err(|cause| unreachable(url, root_cause(cause))),
             Err(_) => Err(unreachable(url, format!("nothing arrived for {stall:?}"))),
         }
     }
 
-    fn failure(&self, address: Address, response: &Response) -> Error {
+    fn failure(&self, file_ref: FileRef, response: &Response) -> Error {
         let (status, code) = (response.status(), header(response, "x-error-code"));
         let from_hub = self.is_hub(response.url());
-        // A storage host knows nothing of repositories: its 403 or 404 is a link gone stale.
-        if refusal::is_passing(status) || (!from_hub && code.is_none()) {
+        // A 403 or 404 from a storage host means that its signed URL has expired, so a retry may succeed.
+        if http_error::is_transient(status) || (!from_hub && code.is_none()) {
             return Error::Unreachable {
                 host: response.url().origin().ascii_serialization(),
                 cause: format!("it answered {status}"),
                 retry_after: number(response, "retry-after").map(Duration::from_secs),
             };
         }
-        refusal::explain(address, status, code, from_hub && self.token.is_some())
+        http_error::explain(file_ref, status, code, from_hub && self.token.is_some())
     }
 
     fn is_hub(&self, url: &Url) -> bool {
         url.origin() == self.endpoint.origin()
     }
 
-    fn url(&self, address: Address) -> Url {
+    fn url(&self, file_ref: FileRef) -> Url {
         let mut url = self.endpoint.clone();
         if let Ok(mut path) = url.path_segments_mut() {
             // A revision such as refs/pr/1 is one segment, with its slashes escaped.
-            path.pop_if_empty().extend(address.repo.split('/')).push("resolve").push(address.revision);
-            path.extend(address.file.split('/'));
+            path.pop_if_empty().extend(file_ref.repo.split('/')).push("resolve").push(file_ref.revision);
+            path.extend(file_ref.file.split('/'));
         }
         url
     }
 }
 
 impl Metadata {
-    fn learn(&mut self, response: &Response, from_hub: bool) {
+    fn update_from(&mut self, response: &Response, from_hub: bool) {
         let is_file = response.status() == StatusCode::OK;
         let commit = header(response, "x-repo-commit");
         let own_etag = header(response, "etag").filter(|_| is_file && (from_hub || commit.is_some()));

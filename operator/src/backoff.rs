@@ -10,7 +10,7 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    /// Up to a quarter shorter by chance, so that resources which failed together do not all retry together.
+    /// With up to 25% of jitter, so that models which failed together do not all retry together.
     pub fn next_pause(&mut self) -> Duration {
         let pause = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(self.failures)).min(LONGEST_PAUSE);
         self.failures = self.failures.saturating_add(1);

@@ -1,4 +1,4 @@
-//! Asks each sharded pod, once, which collective it has ended up with.
+//! Asks each tensor-parallel pod, once, which collective it uses, for `status.collectiveMode`.
 //!
 //! The answer is in the pod's `/readyz`, which needs no API key. So neither side needs a permission in the cluster.
 
@@ -15,31 +15,31 @@ use tokio::sync::watch;
 
 use crate::backoff::Backoff;
 use crate::names::PORT;
-use crate::pods::Process;
+use crate::pods::ContainerRun;
 
 /// From the fastest to the slowest.
 const MODES: [&str; 4] = ["nccl", "nccl-no-nvls", "nccl-no-p2p", "copy"];
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_BODY_BYTES: usize = 4096;
-/// After so many failures, the status no longer waits for a pod. It is still asked, at growing pauses.
-const PATIENT_ATTEMPTS: u32 = 3;
+/// After this many failures the status stops waiting for a pod. The pod is still asked, with backoff.
+const AWAITED_ATTEMPTS: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Answer {
     Awaited,
     /// From an older runtime, or a pod that cannot be reached.
     Nothing,
-    /// A place in [`MODES`].
+    /// An index into [`MODES`].
     Mode(usize),
 }
 
-/// The questions to one model's pods. They are put in the background, so that no pod can hold up a reconcile.
+/// The modes of one model's pods. Each pod is asked in a background task, so that none can hold up a reconcile.
 #[derive(Default)]
-pub struct Inquiries(HashMap<Process, watch::Receiver<Answer>>);
+pub struct CollectiveModes(HashMap<ContainerRun, watch::Receiver<Answer>>);
 
-impl Inquiries {
-    /// Asks those of `serving` that are new, and forgets all others. `wake` is called when an answer has come.
-    pub fn follow(&mut self, serving: HashSet<&Process>, model: &str, wake: impl Fn() + Clone + Send + 'static) {
+impl CollectiveModes {
+    /// Starts asking each new member of `serving`, and drops pods that have left it. `wake` is called on each answer.
+    pub fn track(&mut self, serving: HashSet<&ContainerRun>, model: &str, wake: impl Fn() + Clone + Send + 'static) {
         self.0.retain(|process, _| serving.contains(process));
         for process in serving {
             self.0.entry(process.clone()).or_insert_with(|| {
@@ -49,7 +49,7 @@ impl Inquiries {
                 tokio::spawn(async move {
                     tokio::select! {
                         () = sender.closed() => {}
-                        () = inquire(address, &name, &sender, wake) => {}
+                        () = probe_until_answered(address, &name, &sender, wake) => {}
                     }
                 });
                 receiver
@@ -62,7 +62,8 @@ impl Inquiries {
     }
 }
 
-/// What is `stored` stands in for an awaited answer, so that a restart of the operator writes nothing.
+/// Until a pod answers, the mode `stored` in the status counts for it, so that a restart of the operator writes
+/// nothing.
 fn slowest(answers: impl Iterator<Item = Answer>, stored: Option<&str>) -> Option<&'static str> {
     let places = answers.filter_map(|answer| match answer {
         Answer::Awaited => place(stored),
@@ -76,7 +77,7 @@ fn place(mode: Option<&str>) -> Option<usize> {
     MODES.iter().position(|known| Some(*known) == mode)
 }
 
-async fn inquire(address: SocketAddr, name: &str, answer: &watch::Sender<Answer>, wake: impl Fn()) {
+async fn probe_until_answered(address: SocketAddr, name: &str, answer: &watch::Sender<Answer>, wake: impl Fn()) {
     let mut backoff = Backoff::default();
     for attempt in 1..u32::MAX {
         match tokio::time::timeout(TIMEOUT, ask(address)).await.unwrap_or_else(|late| Err(late.into())) {
@@ -84,7 +85,7 @@ async fn inquire(address: SocketAddr, name: &str, answer: &watch::Sender<Answer>
                 answer.send_replace(said);
                 return wake();
             }
-            Err(error) if attempt == PATIENT_ATTEMPTS => {
+            Err(error) if attempt == AWAITED_ATTEMPTS => {
                 tracing::warn!("{name} does not say which collective it uses; is {address} closed to us? {error:#}");
                 answer.send_replace(Answer::Nothing);
                 wake();
@@ -95,7 +96,7 @@ async fn inquire(address: SocketAddr, name: &str, answer: &watch::Sender<Answer>
     }
 }
 
-/// Through no proxy, and following no redirect.
+/// Uses no proxy, and follows no redirect.
 async fn ask(address: SocketAddr) -> Result<Answer> {
     let client = Client::builder(TokioExecutor::new()).build_http::<Body>();
     let response = client.get(format!("http://{address}/readyz").parse()?).await?;

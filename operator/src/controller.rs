@@ -1,4 +1,4 @@
-//! Turns the news of the cluster into reconciles.
+//! The controller loop: turns changes in the cluster into reconciles.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -17,23 +17,23 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinError;
 
 use crate::health::Health;
-use crate::reconcile::{Context, Notebook, reconcile};
+use crate::reconcile::{Context, ModelStates, reconcile};
 use crate::settings::Settings;
-use crate::watch::{News, Watch, key};
+use crate::watch::{ClusterEvent, Watch, key};
 
 /// Only metadata is watched: it is small, and no malformed spec can break the stream for the other resources.
 type Watched = PartialObjectMeta<InferenceModel>;
 
 const CONCURRENT_RECONCILES: u16 = 16;
-const MAKERS: usize = 2;
-/// Gathers the bursts of changes that one edit sets off.
+const CONCURRENT_CREATIONS: usize = 2;
+/// One edit sets off a burst of changes, which should cause only one reconcile.
 const DEBOUNCE: Duration = Duration::from_millis(50);
 const RETRY_AFTER_PANIC: Duration = Duration::from_secs(60);
 
 pub async fn run(client: Client, hub: Hub, settings: Settings, health: Arc<Health>) -> anyhow::Result<()> {
-    let (sender, news) = mpsc::unbounded();
+    let (sender, events) = mpsc::unbounded();
     let watch = Watch::start(client.clone(), settings.watch_namespace.clone(), sender).await?;
-    watch.follow_owned().await?;
+    watch.watch_owned().await?;
     tracing::info!("watching InferenceModels; new ones run {}", settings.runtime_image);
 
     let models = match &settings.watch_namespace {
@@ -45,11 +45,12 @@ pub async fn run(client: Client, hub: Hub, settings: Settings, health: Arc<Healt
         (model.metadata.managed_fields, model.metadata.annotations) = (None, None);
     });
     let edits = edits.reflect(writer).touched_objects().map(|model| model.map(|model| ObjectRef::from_obj(&model)));
-    let queue = stream::select(edits, concerned(news, store.clone(), health.notebook.clone()).map(Ok));
+    let queue = stream::select(edits, affected_models(events, store.clone(), health.states.clone()).map(Ok));
 
-    let context = Arc::new(Context { client, hub, watch, settings, makers: Semaphore::new(MAKERS) });
-    // Each pass is a task, so that even a panic stays with its own resource.
-    let spawn = |model, context| tokio::spawn(pass(model, context, health.clone())).boxed();
+    let context =
+        Arc::new(Context { client, hub, watch, settings, creation_permits: Semaphore::new(CONCURRENT_CREATIONS) });
+    // Each reconcile is a task, so that a panic affects only its own model.
+    let spawn = |model, context| tokio::spawn(reconcile_model(model, context, health.clone())).boxed();
     let config = controller::Config::default().concurrency(CONCURRENT_RECONCILES).debounce(DEBOUNCE);
     let after_panic = |_, _: &JoinError, _| Action::requeue(RETRY_AFTER_PANIC);
     let mut results = controller::applier(spawn, after_panic, context, store, queue, config).boxed_local();
@@ -57,7 +58,7 @@ pub async fn run(client: Client, hub: Hub, settings: Settings, health: Arc<Healt
         match result {
             Ok(_) => {}
             Err(controller::Error::ObjectNotFound(gone)) => {
-                health.notebook.forget(&format!("{}/{}", gone.namespace.unwrap_or_default(), gone.name));
+                health.states.forget(&format!("{}/{}", gone.namespace.unwrap_or_default(), gone.name));
             }
             Err(error) => tracing::warn!("{error}"),
         }
@@ -65,32 +66,32 @@ pub async fn run(client: Client, hub: Hub, settings: Settings, health: Arc<Healt
     anyhow::bail!("the watch of InferenceModels ended")
 }
 
-async fn pass(model: Arc<Watched>, context: Arc<Context>, health: Arc<Health>) -> Action {
+async fn reconcile_model(model: Arc<Watched>, context: Arc<Context>, health: Arc<Health>) -> Action {
     let (key, started) = (key(&*model), Instant::now());
-    let mut notes = health.notebook.take(&key);
-    let result = reconcile(&model.namespace().unwrap_or_default(), &model.name_any(), &mut notes, &context).await;
+    let mut state = health.states.take(&key);
+    let result = reconcile(&model.namespace().unwrap_or_default(), &model.name_any(), &mut state, &context).await;
     health.count_reconcile(result.is_ok(), started.elapsed());
     let retry_after = result.unwrap_or_else(|error| {
         tracing::warn!("{key}: {error}");
-        Some(notes.backoff.next_pause())
+        Some(state.backoff.next_pause())
     });
-    health.notebook.put_back(key, notes);
+    health.states.put_back(key, state);
     retry_after.map_or_else(Action::await_change, Action::requeue)
 }
 
-/// The models that the news is for. A burst of news, as when many nodes join, names each model once.
-fn concerned(
-    news: UnboundedReceiver<News>,
+/// The models to reconcile for these events. A burst, as when many nodes join, yields each model once.
+fn affected_models(
+    events: UnboundedReceiver<ClusterEvent>,
     models: Store<Watched>,
-    notebook: Arc<Notebook>,
+    states: Arc<ModelStates>,
 ) -> impl Stream<Item = ObjectRef<Watched>> {
-    news.ready_chunks(4096).flat_map(move |burst| {
+    events.ready_chunks(4096).flat_map(move |burst| {
         let mut keys = HashSet::new();
-        for news in HashSet::<News>::from_iter(burst) {
-            match news {
-                News::Model(key) => keys.extend([key]),
-                News::Nodes => keys.extend(models.state().iter().map(|model| key(&**model))),
-                News::GpusFreed => keys.extend(notebook.waiting()),
+        for event in HashSet::<ClusterEvent>::from_iter(burst) {
+            match event {
+                ClusterEvent::Model(key) => keys.extend([key]),
+                ClusterEvent::Nodes => keys.extend(models.state().iter().map(|model| key(&**model))),
+                ClusterEvent::GpusFreed => keys.extend(states.waiting()),
             }
         }
         let reference =

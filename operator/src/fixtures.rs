@@ -6,11 +6,11 @@ use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 use shardwright_crds::{InferenceModelSpec, InspectedSource, Plan};
 
-use crate::build::Blueprint;
-use crate::fleet::{Fleet, Holding, Node};
-use crate::planning::Subject;
+use crate::build::Builder;
+use crate::fleet::{Allocation, Fleet, Node};
+use crate::planning::PlanInput;
 use crate::reason::Cause;
-use crate::rollout::Advice;
+use crate::rollout::Strategy;
 use crate::settings::Settings;
 
 pub const LLAMA_70B: &str = include_str!("../../planner/tests/configs/llama-2-70b.json");
@@ -29,14 +29,14 @@ pub fn spec(mut fields: Value) -> InferenceModelSpec {
 }
 
 /// A new resource named `llama` in the namespace `ml`.
-pub fn subject(spec: &InferenceModelSpec) -> Subject<'_> {
-    Subject {
+pub fn plan_input(spec: &InferenceModelSpec) -> PlanInput<'_> {
+    PlanInput {
         key: "ml/llama",
         spec,
         source: crate::source::of(&spec.model).unwrap(),
         replan: None,
         claim: None,
-        in_force: None,
+        current_plan: None,
         measurements: &[],
         default_image: "runtime:1",
         needs_flags: false,
@@ -97,7 +97,7 @@ pub fn pod(name: &str, model: &str, node: &str, gpus: u32) -> Pod {
 
 pub fn running(mut fleet: Fleet, pods: &[Pod]) -> Fleet {
     for pod in pods {
-        fleet.set_holding(pod.metadata.name.as_ref().unwrap(), Holding::of_pod(pod));
+        fleet.set_allocation(pod.metadata.name.as_ref().unwrap(), Allocation::of_pod(pod));
     }
     fleet
 }
@@ -107,7 +107,7 @@ pub fn source(config: &str) -> InspectedSource {
 }
 
 pub fn plan(config: &str, spec: &InferenceModelSpec, nodes: &[Value]) -> Result<Plan, Cause> {
-    subject(spec).plan(&source(config), &fleet(nodes))
+    plan_input(spec).plan(&source(config), &fleet(nodes))
 }
 
 pub fn deployment(spec: &InferenceModelSpec, plan: &Plan) -> Deployment {
@@ -122,6 +122,6 @@ pub fn deployment_by(
 ) -> Deployment {
     let model = &serde_json::from_value(json!({"name": "llama", "namespace": "ml", "uid": "u1"})).unwrap();
     let source = crate::source::of(&spec.model).unwrap();
-    let blueprint = Blueprint { model, spec, source, plan, claim: None, settings, live };
-    blueprint.deployment(spec.replicas, Advice::NewFirst.pace(None, None))
+    let builder = Builder { model, spec, source, plan, claim: None, settings, live };
+    builder.deployment(spec.replicas, Strategy::NewFirst.rolling_update(None, None))
 }

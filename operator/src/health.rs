@@ -10,11 +10,12 @@ use axum::http::StatusCode;
 use axum::routing::get;
 use prometheus::{Histogram, HistogramOpts, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
 
-use crate::reconcile::Notebook;
+use crate::reconcile::ModelStates;
 
 pub struct Health {
-    pub notebook: Arc<Notebook>,
-    /// It leads, or could take over. A standby must count as ready, or no upgrade would ever replace the leader.
+    pub states: Arc<ModelStates>,
+    /// Set for the leader, and for a standby that can reach the lease. If standbys were unready, a rolling update would
+    /// never replace the leader.
     is_ready: AtomicBool,
     registry: Registry,
     leader: IntGauge,
@@ -26,12 +27,12 @@ pub struct Health {
 impl Health {
     pub fn new() -> prometheus::Result<Self> {
         let health = Self {
-            notebook: Arc::default(),
+            states: Arc::default(),
             is_ready: AtomicBool::new(false),
             registry: Registry::new_custom(Some("shardwright_operator".to_owned()), None)?,
             leader: IntGauge::new("leader", "Whether this pod holds the lease.")?,
-            reconciles: IntCounterVec::new(Opts::new("reconciles_total", "Passes over a model."), &["result"])?,
-            durations: Histogram::with_opts(HistogramOpts::new("reconcile_seconds", "How long a pass takes."))?,
+            reconciles: IntCounterVec::new(Opts::new("reconciles_total", "Reconciles of a model."), &["result"])?,
+            durations: Histogram::with_opts(HistogramOpts::new("reconcile_seconds", "How long a reconcile takes."))?,
             models: IntGaugeVec::new(Opts::new("models", "Models, by the reason of Progressing."), &["reason"])?,
         };
         health.registry.register(Box::new(health.leader.clone()))?;
@@ -54,7 +55,7 @@ impl Health {
         self.durations.observe(duration.as_secs_f64());
     }
 
-    /// A leader that cannot renew its lease exits by itself, so to answer at all is to be alive.
+    /// `/livez` always succeeds: a leader that cannot renew its lease exits by itself.
     pub fn routes(self: Arc<Self>) -> Router {
         Router::new()
             .route("/livez", get(StatusCode::OK))
@@ -70,7 +71,7 @@ async fn ready(State(health): State<Arc<Health>>) -> StatusCode {
 
 async fn metrics(State(health): State<Arc<Health>>) -> Result<String, StatusCode> {
     health.models.reset();
-    for (reason, count) in health.notebook.census() {
+    for (reason, count) in health.states.count_by_reason() {
         health.models.with_label_values(&[reason]).set(count);
     }
     TextEncoder::new().encode_to_string(&health.registry.gather()).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)

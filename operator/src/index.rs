@@ -1,4 +1,4 @@
-//! Values by key, which can also be read a group at a time.
+//! A map whose entries each belong to a group, and can be listed by group.
 
 use std::collections::{BTreeMap, HashMap};
 

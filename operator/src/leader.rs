@@ -11,11 +11,11 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::health::Health;
 
-/// A lease that is seen not to change for this long is free.
-const TERM: Duration = Duration::from_secs(15);
+/// A lease that has not changed for this long, by our own clock, may be taken.
+const LEASE_DURATION: Duration = Duration::from_secs(15);
 /// A leader that has not renewed for this long stops, well before another could start.
-const RENEW_WITHIN: Duration = Duration::from_secs(10);
-const PERIOD: Duration = Duration::from_secs(2);
+const RENEW_DEADLINE: Duration = Duration::from_secs(10);
+const RETRY_PERIOD: Duration = Duration::from_secs(2);
 
 pub struct Election {
     leases: Api<Lease>,
@@ -33,31 +33,31 @@ impl Election {
         Self { leases: Api::default_namespaced(client), name, identity, seen: (None, now), renewed: now }
     }
 
-    pub async fn win(&mut self, health: &Health) {
+    pub async fn acquire(&mut self, health: &Health) {
         loop {
-            let attempt = self.attempt(Instant::now() + RENEW_WITHIN).await;
+            let attempt = self.attempt(Instant::now() + RENEW_DEADLINE).await;
             health.set_ready(attempt.is_some());
             if attempt == Some(true) {
                 tracing::info!("{} leads", self.identity);
                 return health.set_leading();
             }
-            sleep(PERIOD).await;
+            sleep(RETRY_PERIOD).await;
         }
     }
 
     /// Returns when the lease is lost.
-    pub async fn hold(&mut self) -> anyhow::Error {
+    pub async fn keep_renewing(&mut self) -> anyhow::Error {
         loop {
-            sleep(PERIOD).await;
-            let deadline = self.renewed + RENEW_WITHIN;
+            sleep(RETRY_PERIOD).await;
+            let deadline = self.renewed + RENEW_DEADLINE;
             if Instant::now() >= deadline || self.attempt(deadline).await == Some(false) {
                 return anyhow::anyhow!("lost the lease {}; stopping, so that only one operator acts", self.name);
             }
         }
     }
 
-    /// Lets a standby take over at once. If this fails, it does so when the term is up.
-    pub async fn resign(&self) {
+    /// Lets a standby take over at once. If this fails, the standby waits for the lease to expire.
+    pub async fn release(&self) {
         let release = async {
             let mut lease = self.leases.get(&self.name).await?;
             if lease.spec.get_or_insert_default().holder_identity.take_if(|holder| *holder == self.identity).is_some() {
@@ -65,13 +65,13 @@ impl Election {
             }
             kube::Result::<()>::Ok(())
         };
-        _ = timeout(PERIOD, release).await;
+        _ = timeout(RETRY_PERIOD, release).await;
     }
 
-    /// Whether the lease is ours, if the API server has said in time.
+    /// Whether the lease is ours; `None` if the API server did not answer in time.
     async fn attempt(&mut self, deadline: Instant) -> Option<bool> {
         let started = Instant::now();
-        let answer = timeout_at(deadline, self.claim()).await.ok()?;
+        let answer = timeout_at(deadline, self.acquire_or_renew()).await.ok()?;
         let is_ours =
             answer.inspect_err(|error| tracing::warn!("cannot claim the lease {}: {error}", self.name)).ok()?;
         if is_ours {
@@ -80,8 +80,8 @@ impl Election {
         Some(is_ours)
     }
 
-    /// Of two who write at once, the API server refuses one.
-    async fn claim(&mut self) -> kube::Result<bool> {
+    /// If two replicas write at once, the API server refuses one, by its resourceVersion.
+    async fn acquire_or_renew(&mut self) -> kube::Result<bool> {
         let existing = self.leases.get_opt(&self.name).await?;
         let metadata = ObjectMeta { name: Some(self.name.clone()), ..Default::default() };
         let mut lease = existing.unwrap_or(Lease { metadata, spec: None });
@@ -91,10 +91,10 @@ impl Election {
         let (spec, now) = (lease.spec.get_or_insert_default(), Some(MicroTime(Timestamp::now())));
         match spec.holder_identity.as_deref() {
             Some(holder) if holder == self.identity => {}
-            Some(holder) if !holder.is_empty() && self.seen.1.elapsed() < TERM => return Ok(false),
+            Some(holder) if !holder.is_empty() && self.seen.1.elapsed() < LEASE_DURATION => return Ok(false),
             _ => (spec.holder_identity, spec.acquire_time) = (Some(self.identity.clone()), now.clone()),
         }
-        (spec.renew_time, spec.lease_duration_seconds) = (now, Some(TERM.as_secs() as i32));
+        (spec.renew_time, spec.lease_duration_seconds) = (now, Some(LEASE_DURATION.as_secs() as i32));
         match lease.metadata.resource_version {
             Some(_) => self.leases.replace(&self.name, &PostParams::default(), &lease).await?,
             None => self.leases.create(&PostParams::default(), &lease).await?,

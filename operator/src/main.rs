@@ -1,9 +1,9 @@
-//! The controller for InferenceModels.
+//! The Kubernetes controller for InferenceModels.
 //!
-//! A [`watch`] keeps a picture of the [`fleet`] and the [`pods`], and the [`controller`] of the [`leader`] turns its news
-//! into passes of [`reconcile`]: [`observe`] the resource, read its [`source`], do the [`planning`], [`build`] what is
-//! [`owned`], pace its [`rollout`], and report the [`status`]. Planning, building, pacing and working out the status
-//! take no client.
+//! [`watch`] keeps a cache of the [`fleet`], the [`pods`] and the [`owned`] objects. In the [`leader`], the
+//! [`controller`] calls [`reconcile`] for each model that a change affects. A reconcile will [`observe`] the resource,
+//! [`inspect`] its [`source`], do the [`planning`], choose a [`rollout`] strategy, [`build`] and apply the objects, and
+//! write the [`status`]. Planning, rollout, building and computing the status make no API calls.
 
 mod backoff;
 mod build;
@@ -87,7 +87,7 @@ enum Command {
     Crd,
     /// Give a model's verdict for each pool of the cluster, and change nothing. Exits 0 if it fits, 3 if not, 2 on bad input
     Explain(explain::Arguments),
-    /// What the Job for a model on a volume runs
+    /// Read config.json, and write the result to the termination log. The inspection Job runs this
     #[command(hide = true)]
     Inspect { folder: PathBuf, termination_log: PathBuf },
 }
@@ -150,10 +150,10 @@ async fn operate(Arguments { settings, listen, lease, identity, .. }: Arguments)
     let identity = identity.unwrap_or_else(|| format!("process-{}-{:08x}", process::id(), fastrand::u32(..)));
     let mut election = Election::new(client.clone(), lease, identity);
     let lead = async {
-        election.win(&health).await;
+        election.acquire(&health).await;
         tokio::select! {
             stopped = controller::run(client, hub, settings, health.clone()) => stopped,
-            lost = election.hold() => Err(lost),
+            lost = election.keep_renewing() => Err(lost),
         }
     };
     // All state is in the cluster, so there is nothing to finish first.
@@ -162,6 +162,6 @@ async fn operate(Arguments { settings, listen, lease, identity, .. }: Arguments)
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };
-    election.resign().await;
+    election.release().await;
     stopped
 }

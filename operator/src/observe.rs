@@ -1,4 +1,5 @@
-//! Reads one resource and what belongs to it. The resource is read afresh, so no decision rests on a stale plan.
+//! One InferenceModel and what it owns, at the start of a reconcile. The resource comes from the API server and not
+//! from a cache, so that no decision rests on a stale plan.
 
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Service;
@@ -11,7 +12,7 @@ use shardwright_crds::{
 
 use crate::owned::belongs_to;
 use crate::pods::ModelPod;
-use crate::watch::{Picture, key};
+use crate::watch::{Cache, key};
 
 pub struct Observed {
     /// `NAMESPACE/NAME`.
@@ -23,13 +24,13 @@ pub struct Observed {
     /// The Deployment of the model's name, if the model owns it.
     pub deployment: Option<Deployment>,
     pub has_service: bool,
-    /// By name.
+    /// Sorted by name.
     pub pods: Vec<ModelPod>,
 }
 
 /// What has been found out about a model, and is kept in its status for later plans. A replan forgets it.
 #[derive(Clone, Default)]
-pub struct Knowledge {
+pub struct ModelFacts {
     pub source: Option<InspectedSource>,
     pub measurements: Vec<Measurement>,
 }
@@ -39,15 +40,15 @@ pub fn models(client: &Client, namespace: &str) -> Api<DynamicObject> {
 }
 
 impl Observed {
-    pub fn new(model: DynamicObject, picture: &Picture) -> Self {
+    pub fn new(model: DynamicObject, cache: &Cache) -> Self {
         let key = key(&model);
         let DynamicObject { metadata, data, .. } = model;
         Self {
             spec: InferenceModelSpec::deserialize(&data["spec"]).map_err(|error| error.to_string()),
             status: InferenceModelStatus::deserialize(&data["status"]).unwrap_or_default(),
-            deployment: picture.owned(&key).filter(|deployment| belongs_to(deployment, &metadata)),
-            has_service: picture.owned::<Service>(&key).is_some_and(|service| belongs_to(&service, &metadata)),
-            pods: picture.pods.group(&key).cloned().collect(),
+            deployment: cache.owned(&key).filter(|deployment| belongs_to(deployment, &metadata)),
+            has_service: cache.owned::<Service>(&key).is_some_and(|service| belongs_to(&service, &metadata)),
+            pods: cache.pods.group(&key).cloned().collect(),
             metadata,
             key,
         }
@@ -62,7 +63,7 @@ impl Observed {
     }
 }
 
-impl Knowledge {
+impl ModelFacts {
     pub fn of(observed: &Observed) -> Self {
         let status = &observed.status;
         match status.observed_replan.as_deref() == observed.replan() {

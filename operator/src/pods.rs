@@ -1,4 +1,4 @@
-//! A model's pod, reduced to what it says about itself.
+//! The few fields of a model's pod that the operator reads.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -17,21 +17,21 @@ pub struct ModelPod {
     pub name: String,
     pub node: Option<String>,
     pub stage: Stage,
-    /// The scheduler's words, if it finds no node.
+    /// The scheduler's message, if it finds no node.
     pub unschedulable: Option<String>,
     /// Why it is not ready, if it has failed.
     pub failure: Option<Cause>,
     pub shortfall: Option<Shortfall>,
     /// Its runtime is too old for a plan document.
     pub needs_flags: bool,
-    /// Only while it is ready.
-    pub process: Option<Process>,
+    /// Set only while the pod is ready.
+    pub process: Option<ContainerRun>,
     template: [Option<String>; 2],
 }
 
-/// One run of a pod's container. Pods' addresses are used again, and a container that restarts keeps its own.
+/// One run of a pod's container. The address alone would not identify it: addresses are reused, and survive a restart.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Process {
+pub struct ContainerRun {
     pub pod: String,
     pub address: IpAddr,
     restarts: i32,
@@ -42,15 +42,15 @@ pub enum Stage {
     Starting,
     Ready,
     /// Being deleted. It holds its GPUs until its requests are done.
-    Leaving,
-    /// Evicted. It lingers after it has been replaced.
-    Ended,
+    Terminating,
+    /// Evicted, or otherwise finished. The pod object stays after it has been replaced.
+    Finished,
 }
 
 impl ModelPod {
     pub fn is_made_from(&self, template: &PodTemplateSpec) -> bool {
         let annotations = template.metadata.as_ref().and_then(|metadata| metadata.annotations.as_ref());
-        annotations.is_some_and(|annotations| self.template == template_marks(annotations))
+        annotations.is_some_and(|annotations| self.template == template_annotations(annotations))
     }
 
     /// Whether it counts as a replica.
@@ -66,22 +66,24 @@ impl ModelPod {
 impl From<&Pod> for ModelPod {
     fn from(pod: &Pod) -> Self {
         let stage = match condition(pod, "Ready") {
-            _ if pod.metadata.deletion_timestamp.is_some() => Stage::Leaving,
-            _ if has_ended(pod) => Stage::Ended,
+            _ if pod.metadata.deletion_timestamp.is_some() => Stage::Terminating,
+            _ if has_finished(pod) => Stage::Finished,
             Some(ready) if ready.status == "True" => Stage::Ready,
             _ => Stage::Starting,
         };
-        let has_failed = matches!(stage, Stage::Starting | Stage::Ended);
+        let has_failed = matches!(stage, Stage::Starting | Stage::Finished);
         Self {
             name: pod.name_any(),
             node: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()),
             stage,
             unschedulable: unschedulable(pod),
             failure: failure(pod).filter(|_| has_failed),
-            shortfall: last_words(pod).filter(|_| has_failed).and_then(|words| ExitReport::read(words).shortfall),
+            shortfall: termination_message(pod)
+                .filter(|_| has_failed)
+                .and_then(|message| ExitReport::read(message).shortfall),
             needs_flags: container(pod).and_then(last_exit).is_some_and(refused_plan_flag),
             process: process(pod).filter(|_| stage == Stage::Ready),
-            template: template_marks(pod.annotations()),
+            template: template_annotations(pod.annotations()),
         }
     }
 }
@@ -91,25 +93,25 @@ pub fn model_of(object: &impl Resource) -> Option<String> {
     Some(format!("{}/{}", object.namespace()?, object.labels().get(MODEL_LABEL)?))
 }
 
-pub fn has_ended(pod: &Pod) -> bool {
+pub fn has_finished(pod: &Pod) -> bool {
     matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Failed" | "Succeeded"))
 }
 
 /// The termination message of the container's last run.
-pub fn last_words(pod: &Pod) -> Option<&str> {
+pub fn termination_message(pod: &Pod) -> Option<&str> {
     last_exit(container(pod)?)?.message.as_deref()
 }
 
-fn process(pod: &Pod) -> Option<Process> {
+fn process(pod: &Pod) -> Option<ContainerRun> {
     let address = pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?;
-    Some(Process { pod: pod.name_any(), address, restarts: container(pod)?.restart_count })
+    Some(ContainerRun { pod: pod.name_any(), address, restarts: container(pod)?.restart_count })
 }
 
-fn template_marks(annotations: &BTreeMap<String, String>) -> [Option<String>; 2] {
+fn template_annotations(annotations: &BTreeMap<String, String>) -> [Option<String>; 2] {
     [TEMPLATE_DIGEST, RESTARTED_AT].map(|key| annotations.get(key).cloned())
 }
 
-/// Ours, among those that admission may have added.
+/// The status of our container. Admission webhooks may have added others.
 fn container(pod: &Pod) -> Option<&ContainerStatus> {
     let statuses = pod.status.as_ref()?.container_statuses.as_ref()?;
     statuses.iter().find(|status| [RUNTIME_CONTAINER, INSPECT_CONTAINER].contains(&status.name.as_str()))
@@ -125,19 +127,20 @@ fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
 
 fn unschedulable(pod: &Pod) -> Option<String> {
     let message = condition(pod, "PodScheduled").filter(|scheduled| scheduled.status == "False")?.message.as_ref()?;
-    // The rest repeats the count for preemption.
+    // The rest of the message repeats the same counts for preemption.
     message.split(" preemption:").next().map(str::to_owned)
 }
 
 fn failure(pod: &Pod) -> Option<Cause> {
     let (reason, cause) = match &pod.status.as_ref()?.message {
-        Some(message) if has_ended(pod) => (Reason::PodEvicted, format!("was stopped by its node: {message}")),
+        Some(message) if has_finished(pod) => (Reason::PodEvicted, format!("was stopped by its node: {message}")),
         _ => container_failure(container(pod)?)?,
     };
     Some(reason.because(format!("Pod {} {}", pod.name_any(), cause.trim_end())))
 }
 
-/// Stays the same while the kubelet goes round its loop of trying and backing off.
+/// The result stays the same while the kubelet alternates between retrying and backing off, so the status does not
+/// flap.
 fn container_failure(container: &ContainerStatus) -> Option<(Reason, String)> {
     let waiting = container.state.as_ref().and_then(|state| state.waiting.as_ref());
     match waiting.and_then(|waiting| waiting.reason.as_deref()) {

@@ -1,4 +1,4 @@
-//! The spec's formats in the planner's terms, which are also those of the runtime's flags.
+//! Converts the CRD's number formats to the planner's.
 
 use shardwright_crds::{self as crds, InferenceModelSpec};
 use shardwright_planner::{KvCacheDtype, Quantization};

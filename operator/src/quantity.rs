@@ -1,4 +1,4 @@
-//! Kubernetes' amounts, such as `500m` and `24Gi`.
+//! Kubernetes resource quantities, such as `500m` and `24Gi`.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,7 @@ pub fn parse(text: &str) -> Option<f64> {
     let number = |digits: &str| digits.parse::<f64>().ok().filter(|number| number.is_finite());
     let binary =
         BINARY.iter().zip(1..).find_map(|(unit, power)| Some(number(text.strip_suffix(unit)?)? * 1024f64.powi(power)));
-    // As an exponent, so that `100m` and `0.1` round alike.
+    // The unit is parsed as an exponent, so that `100m` and `0.1` give the same float.
     let decimal = || DECIMAL.iter().find_map(|(unit, power)| number(&format!("{}e{power}", text.strip_suffix(unit)?)));
     binary.or_else(|| number(text)).or_else(decimal)
 }
@@ -24,7 +24,7 @@ pub fn amounts(list: Option<&BTreeMap<String, Quantity>>) -> Amounts {
     list.into_iter().flatten().filter_map(|(name, amount)| Some((name.clone(), parse(&amount.0)?))).collect()
 }
 
-/// To whole MiB, spelled as the API server will store it.
+/// Rounds up to whole MiB, in the API server's canonical form.
 pub fn rounded_up(bytes: u64) -> Quantity {
     let mib = bytes.div_ceil(1 << 20);
     Quantity(if mib.is_multiple_of(1024) { format!("{}Gi", mib / 1024) } else { format!("{mib}Mi") })

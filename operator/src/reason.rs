@@ -26,12 +26,12 @@ reasons! {
     Inspecting, SourceUnreachable,
     // The pods' progress.
     Starting, RollingOut, ScalingDown, WaitingForGpus, WaitingForNode, Unschedulable, Serving, Complete, ScaledToZero,
-    // What waiting will not mend.
+    // Failures that waiting will not fix.
     NoFailures, RuntimeFailed, GpuMemoryInUse, OutOfHostMemory, PodEvicted, ImageUnavailable, ContainerNotCreated,
     AdmissionDenied, NameConflict,
 }
 
-/// A reason, and its particulars.
+/// The `reason` and `message` of a condition.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, thiserror::Error)]
 #[error("{}: {message}", reason.name())]
 pub struct Cause {

@@ -29,7 +29,7 @@ pub struct Settings {
     #[arg(long, value_name = "NAMESPACE")]
     pub watch_namespace: Option<String>,
 
-    /// How the operator reaches the hub, and so how the pods will.
+    /// The operator's own proxy and CA settings, which are passed on to the pods.
     #[arg(skip = hub_variables())]
     pub hub_variables: Vec<(&'static str, String)>,
 }

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
-use shardwright_hub::{Error, Patience, Progress};
+use shardwright_hub::{Error, Progress, RetryPolicy};
 use shardwright_hub_standin::Fault;
 use tokio::sync::Notify;
 
@@ -53,7 +53,7 @@ async fn a_download_that_gets_nowhere_gives_up_and_keeps_its_bytes() {
 #[tokio::test]
 async fn a_stalled_download_is_resumed() {
     let mut f = Fixture::new();
-    f.hub = f.hub.with_patience(Patience { stall: Duration::from_secs(1), ..patience() });
+    f.hub = f.hub.with_retry_policy(RetryPolicy { stall: Duration::from_secs(1), ..retry_policy() });
     f.server.inject(WEIGHTS, Fault::StallAfter(1000));
     f.assert_weights_arrive().await;
     assert!(f.offsets().contains(&1000));

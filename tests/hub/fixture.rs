@@ -2,7 +2,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use shardwright_hub::{Cache, Error, Hub, Patience, Snapshot};
+use shardwright_hub::{Cache, Error, Hub, RetryPolicy, Snapshot};
 use shardwright_hub_standin::{Request, StandIn};
 use tempfile::TempDir;
 
@@ -28,7 +28,7 @@ pub struct Fixture {
 impl Fixture {
     pub fn new() -> Self {
         let server = StandIn::start().unwrap();
-        let hub = Hub::new(&server.endpoint(), None).unwrap().with_patience(patience());
+        let hub = Hub::new(&server.endpoint(), None).unwrap().with_retry_policy(retry_policy());
         let mut fixture = Self { server, hub, commit: String::new(), scratch: TempDir::new().unwrap() };
         fixture.commit = fixture.publish(REPO, &[(CONFIG, CONFIG_JSON.as_bytes()), (WEIGHTS, &weights())]);
         fixture
@@ -79,9 +79,9 @@ impl Fixture {
     }
 }
 
-pub fn patience() -> Patience {
+pub fn retry_policy() -> RetryPolicy {
     let pause = Duration::from_millis(1);
-    Patience { attempts: ATTEMPTS, first_pause: pause, longest_pause: pause, ..Patience::default() }
+    RetryPolicy { attempts: ATTEMPTS, first_pause: pause, longest_pause: pause, ..RetryPolicy::default() }
 }
 
 pub fn write(path: &Path, bytes: &[u8]) {

@@ -833,7 +833,7 @@ spec:
                 nullable: true
                 type: string
               shards:
-                description: GPUs per replica. Unset, the smallest split that fits is chosen.
+                description: "The tensor-parallel size: the GPUs that one replica is split over. Unset, the smallest that fits is chosen."
                 format: int32
                 maximum: 1024.0
                 minimum: 1.0
@@ -929,8 +929,8 @@ spec:
             properties:
               collectiveMode:
                 description: |-
-                  How the shards of the ready pods sum their results. From the fastest: nccl, nccl-no-nvls, nccl-no-p2p or copy.
-                  Where pods differ, the slowest. Absent for one shard, and until a pod has said.
+                  How the ready pods do their tensor-parallel all-reduce. From the fastest: nccl, nccl-no-nvls, nccl-no-p2p or
+                  copy. Where pods differ, the slowest. Absent for one shard, and until a pod has reported it.
                 nullable: true
                 type: string
               conditions:
@@ -970,8 +970,8 @@ spec:
                 type: string
               measurements:
                 description: >-
-                  What pods found on GPUs that had less room than was planned. Later plans go by
-                  it.
+                  What pods measured on GPUs that had less memory than was planned. Later plans
+                  use these figures.
                 items:
                   properties:
                     extraOverheadBytes:
@@ -994,16 +994,18 @@ spec:
                   type: object
                 type: array
               observedGeneration:
-                description: The generation that this status answers.
+                description: The generation of the spec that this status describes.
                 format: int64
                 nullable: true
                 type: integer
               observedReplan:
-                description: The value of the annotation `shardwright.dev/replan` that this status answers.
+                description: >-
+                  The last value of the annotation `shardwright.dev/replan` that the operator has
+                  acted on.
                 nullable: true
                 type: string
               plan:
-                description: The plan that the pods run. It outlasts an edit that is rejected.
+                description: The plan that the pods run. If an edit is rejected, this stays as it was.
                 nullable: true
                 properties:
                   commit:
@@ -1061,7 +1063,7 @@ spec:
                     minimum: 0.0
                     type: integer
                   measurement:
-                    description: The measurement that the plan allows for.
+                    description: The measurement that this plan was made with.
                     nullable: true
                     properties:
                       extraOverheadBytes:
@@ -1131,11 +1133,11 @@ spec:
                       type: object
                     type: array
                   ranks:
-                    description: The memory of each shard.
+                    description: The memory of each tensor-parallel rank.
                     items:
                       properties:
                         budgetBytes:
-                          description: What the four may add up to.
+                          description: The most that the weights, KV cache, workspace and reserve may add up to.
                           format: int64
                           minimum: 0.0
                           type: integer
@@ -1150,7 +1152,7 @@ spec:
                           minimum: 0.0
                           type: integer
                         weightBytes:
-                          description: This shard's slice of the weights.
+                          description: This rank's slice of the weights.
                           format: int64
                           minimum: 0.0
                           type: integer
@@ -1174,7 +1176,7 @@ spec:
                     description: The image of the pods. An upgrade of the operator keeps it.
                     type: string
                   shards:
-                    description: "The parts that the model is split into; with device: cuda, the GPUs of one replica."
+                    description: "The tensor-parallel size; with device: cuda, the GPUs of one replica."
                     format: int32
                     minimum: 0.0
                     type: integer
@@ -1185,7 +1187,9 @@ spec:
                     description: The plan in words.
                     type: string
                   version:
-                    description: The version of the sizing rules. A runtime refuses one that it does not know.
+                    description: >-
+                      The version of the sizing rules. With 1 the pods get flags, and with later ones
+                      a plan document.
                     format: int32
                     minimum: 0.0
                     type: integer

@@ -11,8 +11,8 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use shardwright_crds::{Device, Resources};
 use shardwright_protocol::PlanDocument;
 
-use super::security::confined_container;
-use super::{Blueprint, PORT_NAME, TERMINATION_LOG, unless_empty};
+use super::security::restricted_container;
+use super::{Builder, PORT_NAME, TERMINATION_LOG, unless_empty};
 use crate::env;
 use crate::names::{PORT, RUNTIME_CONTAINER, SCRATCH_FOLDER};
 use crate::plan_v1::{FLAGS_VERSION, sizing_flags};
@@ -30,7 +30,7 @@ const FLUSH_SECONDS: i64 = 3;
 const DISK_BESIDE_WEIGHTS: u64 = 256 << 20;
 const CPU_REQUEST: &str = "100m";
 
-impl Blueprint<'_> {
+impl Builder<'_> {
     pub(super) fn container(&self, mounts: Vec<VolumeMount>) -> Container {
         let port = ContainerPort { name: Some(PORT_NAME.to_owned()), container_port: PORT, ..Default::default() };
         let deregister =
@@ -42,10 +42,10 @@ impl Blueprint<'_> {
             resources: Some(self.resources()),
             volume_mounts: Some(mounts),
             readiness_probe: Some(probe("/readyz", 2, 3)),
-            // /livez answers from the start and follows progress, so loading needs no time limit.
+            // /livez answers from the start, and the runtime exits if loading stalls, so no startup probe is needed.
             liveness_probe: Some(probe("/livez", 10, 6)),
             lifecycle: Some(Lifecycle { pre_stop: Some(deregister), ..Default::default() }),
-            ..confined_container(RUNTIME_CONTAINER, &self.plan.runtime_image)
+            ..restricted_container(RUNTIME_CONTAINER, &self.plan.runtime_image)
         }
     }
 
@@ -119,7 +119,7 @@ impl Blueprint<'_> {
             ("memory", rounded_up(self.plan.host_memory_bytes)),
             ("ephemeral-storage", rounded_up(self.plan.download_bytes.saturating_add(DISK_BESIDE_WEIGHTS))),
         ]);
-        // As in any pod, a limit without a request is also the request.
+        // Kubernetes uses a limit as the request if there is none, so a resource that the user limits gets no request.
         for (resource, amount) in planned.into_iter().filter(|(resource, _)| !limits.contains_key(*resource)) {
             requests.entry(resource.to_owned()).or_insert(amount);
         }

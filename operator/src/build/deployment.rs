@@ -4,10 +4,10 @@ use k8s_openapi::api::apps::v1::{Deployment, DeploymentSpec, DeploymentStrategy,
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use kube::ResourceExt;
 
-use super::{Blueprint, owned_metadata};
+use super::{Builder, owned_metadata};
 use crate::digest::{digest, to_json};
 use crate::names::RESTARTED_AT;
-use crate::rollout::Advice;
+use crate::rollout::Strategy;
 
 /// Kubernetes reads this as no deadline. A download may take hours, and the runtime exits by itself if it stalls.
 const NO_DEADLINE: i32 = i32::MAX;
@@ -17,7 +17,7 @@ const NO_DEADLINE: i32 = i32::MAX;
 const BUILT_TEMPLATE: &str = "shardwright.dev/built-template";
 const BUILT_FOR: &str = "shardwright.dev/built-for";
 
-impl Blueprint<'_> {
+impl Builder<'_> {
     pub fn deployment(&self, replicas: i32, rolling_update: RollingUpdateDeployment) -> Deployment {
         let mut metadata = owned_metadata(self.model, self.name());
         let record = [(BUILT_FOR, self.plan_digest()), (BUILT_TEMPLATE, to_json(&self.built_template()))];
@@ -39,7 +39,7 @@ impl Blueprint<'_> {
     pub fn repaired_deployment(&self, replicas: Option<i32>) -> Option<Deployment> {
         let live = self.recorded_template().and(self.live)?;
         let replicas = replicas.or(live.spec.as_ref()?.replicas)?;
-        Some(self.deployment(replicas, Advice::Keep.pace(None, self.live)))
+        Some(self.deployment(replicas, Strategy::Keep.rolling_update(None, self.live)))
     }
 
     pub fn pod_template(&self) -> PodTemplateSpec {

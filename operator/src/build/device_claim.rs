@@ -7,13 +7,13 @@ use k8s_openapi::api::resource::v1beta2::{
 };
 use kube::api::ObjectMeta;
 
-use super::{Blueprint, labels, owned_metadata};
+use super::{Builder, labels, owned_metadata};
 use crate::digest::digest;
 use crate::owned::ResourceClaimTemplate;
 
 const DEVICE_CLAIM: &str = "gpus";
 
-impl Blueprint<'_> {
+impl Builder<'_> {
     pub fn claim_template(&self) -> Option<ResourceClaimTemplate> {
         let gpus = self.plan.gpu_request.as_ref()?;
         let selector = CELDeviceSelector { expression: gpus.device_selector.clone()? };

@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use shardwright_crds::InferenceModelSpec;
 
-use super::security::{confined_container, confined_pod};
+use super::security::{restricted_container, restricted_pod};
 use super::{TERMINATION_LOG, name_of, owned_metadata, unless_empty};
 use crate::claim::Claim;
 use crate::digest::digest;
@@ -16,8 +16,8 @@ use crate::settings::Settings;
 use crate::source::Source;
 
 const DEADLINE_SECONDS: i64 = 600;
-/// Its pod keeps the claim from being deleted, so it does not stay for long.
-const LINGER_SECONDS: i32 = 30;
+/// Short, because the finished pod blocks deletion of the claim.
+const TTL_SECONDS: i32 = 30;
 
 pub struct Inspection<'a> {
     pub model: &'a ObjectMeta,
@@ -44,7 +44,7 @@ impl Inspection<'_> {
             args: Some(["inspect", &folder, TERMINATION_LOG].map(str::to_owned).into()),
             resources: Some(ResourceRequirements { requests: amounts.clone(), limits: amounts, claims: None }),
             volume_mounts: Some(mounts),
-            ..confined_container(INSPECT_CONTAINER, &self.settings.operator_image)
+            ..restricted_container(INSPECT_CONTAINER, &self.settings.operator_image)
         };
         let pod = PodSpec {
             containers: vec![container],
@@ -52,9 +52,10 @@ impl Inspection<'_> {
             node_name: node,
             tolerations: unless_empty(tolerations(self.spec)),
             restart_policy: Some("Never".to_owned()),
-            ..confined_pod(&self.spec.pod, self.settings)
+            ..restricted_pod(&self.spec.pod, self.settings)
         };
-        // Policies and CSI drivers may want the user's marks. The model's own label would put the pod in its Service.
+        // Policies and CSI drivers may need the user's labels and annotations. The model's label is left out, because
+        // the Service would select the pod.
         let marks = ObjectMeta {
             labels: unless_empty(self.spec.pod.pod_labels.clone()),
             annotations: unless_empty(self.spec.pod.pod_annotations.clone()),
@@ -64,7 +65,7 @@ impl Inspection<'_> {
             template: PodTemplateSpec { metadata: Some(marks), spec: Some(pod) },
             backoff_limit: Some(0),
             active_deadline_seconds: Some(DEADLINE_SECONDS),
-            ttl_seconds_after_finished: Some(LINGER_SECONDS),
+            ttl_seconds_after_finished: Some(TTL_SECONDS),
             ..Default::default()
         };
         Job { metadata: owned_metadata(self.model, &self.name()), spec: Some(spec), status: None }

@@ -3,7 +3,7 @@
 mod container;
 mod deployment;
 mod device_claim;
-mod disruption;
+mod disruption_budget;
 mod inspection;
 mod pod;
 mod security;
@@ -29,7 +29,7 @@ pub use service::endpoint;
 const PORT_NAME: &str = "http";
 const TERMINATION_LOG: &str = "/dev/termination-log";
 
-pub struct Blueprint<'a> {
+pub struct Builder<'a> {
     pub model: &'a ObjectMeta,
     pub spec: &'a InferenceModelSpec,
     pub source: &'a dyn Source,
@@ -44,7 +44,7 @@ pub fn selector(name: &str) -> String {
     format!("{MODEL_LABEL}={name}")
 }
 
-impl Blueprint<'_> {
+impl Builder<'_> {
     fn name(&self) -> &str {
         name_of(self.model)
     }

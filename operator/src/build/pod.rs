@@ -5,8 +5,8 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 
-use super::security::confined_pod;
-use super::{Blueprint, labels, unless_empty};
+use super::security::restricted_pod;
+use super::{Builder, labels, unless_empty};
 use crate::claim::Access;
 use crate::digest::digest;
 use crate::fleet::{is_empty_term, required_nodes, tolerations};
@@ -16,13 +16,14 @@ use crate::names::TEMPLATE_DIGEST;
 const CLAIM_LABEL: &str = "shardwright.dev/claim";
 const HOSTNAME: &str = "kubernetes.io/hostname";
 
-impl Blueprint<'_> {
+impl Builder<'_> {
     pub(super) fn new_template(&self) -> PodTemplateSpec {
         let spec = self.pod_spec();
         let mut pod_labels = self.spec.pod.pod_labels.clone();
         pod_labels.extend(labels(self.model).into_iter().chain(self.claim_label()));
         let mut annotations = self.spec.pod.pod_annotations.clone();
-        // With the revision's digest, a replan replaces the pods even if nothing else differs: the files may.
+        // The revision's digest makes a replan replace the pods even if nothing else differs, as the files may have
+        // changed.
         let identity = digest(&(&spec, &pod_labels, &annotations, &self.plan.revision_digest));
         annotations.insert(TEMPLATE_DIGEST.to_owned(), identity);
         let metadata = ObjectMeta { labels: Some(pod_labels), annotations: Some(annotations), ..Default::default() };
@@ -44,7 +45,7 @@ impl Blueprint<'_> {
             priority_class_name: settings.priority_class_name,
             runtime_class_name: settings.runtime_class_name,
             termination_grace_period_seconds: Some(self.shutdown_seconds()),
-            ..confined_pod(&self.spec.pod, self.settings)
+            ..restricted_pod(&self.spec.pod, self.settings)
         }
     }
 
@@ -79,7 +80,7 @@ impl Blueprint<'_> {
         affinity
     }
 
-    /// The user's, narrowed to the planned pool. Terms are alternatives, so each is paired with each.
+    /// The user's terms, narrowed to the planned pool. A node must match any one term, so every pair is combined.
     fn node_terms(&self) -> Vec<NodeSelectorTerm> {
         let pool = &self.plan.node_selector_terms;
         let Some(user) = required_nodes(self.spec) else { return pool.clone() };

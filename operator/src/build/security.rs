@@ -10,7 +10,7 @@ use crate::settings::Settings;
 
 const USER: i64 = 65532;
 
-pub(super) fn confined_pod(user: &PodSettings, settings: &Settings) -> PodSpec {
+pub(super) fn restricted_pod(user: &PodSettings, settings: &Settings) -> PodSpec {
     let ours = settings.image_pull_secrets.iter().map(|name| LocalObjectReference { name: name.clone() });
     let mut secrets = Vec::new();
     for secret in user.image_pull_secrets.iter().cloned().chain(ours) {
@@ -29,7 +29,7 @@ pub(super) fn confined_pod(user: &PodSettings, settings: &Settings) -> PodSpec {
             run_as_user: Some(USER),
             run_as_group: Some(USER),
             fs_group: Some(USER),
-            // Otherwise each start would walk the whole of a cache.
+            // Otherwise the kubelet would change the owner of every file in a cache at each start.
             fs_group_change_policy: Some("OnRootMismatch".to_owned()),
             seccomp_profile: Some(SeccompProfile { type_: "RuntimeDefault".to_owned(), localhost_profile: None }),
             ..Default::default()
@@ -38,7 +38,7 @@ pub(super) fn confined_pod(user: &PodSettings, settings: &Settings) -> PodSpec {
     }
 }
 
-pub(super) fn confined_container(name: &str, image: &str) -> Container {
+pub(super) fn restricted_container(name: &str, image: &str) -> Container {
     Container {
         name: name.to_owned(),
         image: Some(image.to_owned()),

@@ -2,10 +2,10 @@ use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::api::ObjectMeta;
 
-use super::{Blueprint, PORT_NAME, name_of, owned_metadata};
+use super::{Builder, PORT_NAME, name_of, owned_metadata};
 use crate::names::PORT;
 
-impl Blueprint<'_> {
+impl Builder<'_> {
     pub fn service(&self) -> Service {
         let port = ServicePort {
             name: Some(PORT_NAME.to_owned()),

@@ -3,10 +3,10 @@
 use k8s_openapi::api::core::v1::{EmptyDirVolumeSource, Volume, VolumeMount};
 use shardwright_crds::Device;
 
-use super::Blueprint;
+use super::Builder;
 use crate::names::SCRATCH_FOLDER;
 
-impl Blueprint<'_> {
+impl Builder<'_> {
     pub(super) fn volumes(&self) -> Vec<(Volume, VolumeMount)> {
         let mut volumes = vec![empty_dir("cache", SCRATCH_FOLDER, None), empty_dir("tmp", "/tmp", None)];
         // NCCL needs more than the 64 MB that a container gets by default.

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
-/// Other kinds of object are passed over.
+/// Objects of other kinds are ignored.
 pub fn models(yaml: &str) -> Result<Vec<DynamicObject>> {
     let documents: Vec<Value> =
         serde_saphyr::from_multiple(yaml.trim_start_matches('\u{feff}')).context("it is not YAML")?;
@@ -25,7 +25,7 @@ pub fn models(yaml: &str) -> Result<Vec<DynamicObject>> {
     Ok(models)
 }
 
-/// A misspelt field would otherwise be passed over, and the verdict be for another model.
+/// Serde would ignore a misspelt field, and the verdict would then be for a different spec.
 fn check_names(value: &Value, schema: &Value, path: &str) -> Result<()> {
     for (index, item) in value.as_array().into_iter().flatten().enumerate() {
         check_names(item, &schema["items"], &format!("{path}[{index}]"))?;

@@ -18,8 +18,8 @@ use shardwright_planner::Hardware;
 use crate::claim::Claim;
 use crate::fleet::Fleet;
 use crate::inspect::folder;
-use crate::observe::{Knowledge, Observed, models};
-use crate::planning::{Subject, Survey, Verdict};
+use crate::observe::{ModelFacts, Observed, models};
+use crate::planning::{PlanInput, PoolRanking, PoolVerdict};
 use crate::reason::Cause;
 use crate::source::{self, Clients, ConfigAccess};
 use crate::watch::Watch;
@@ -51,7 +51,7 @@ pub async fn run(arguments: &Arguments, client: Client, hub: &Hub) -> Result<(St
         let namespace = arguments.namespace.as_deref().unwrap_or(client.default_namespace());
         model.metadata.namespace.get_or_insert_with(|| namespace.to_owned());
         let model = with_live_status(model, &client).await?;
-        let observed = Observed::new(model, &watch.picture());
+        let observed = Observed::new(model, &watch.cache());
         let (report, fits) = explain(&observed, arguments, &client, hub, &watch).await.context(observed.key.clone())?;
         reports.push(report);
         all_fit &= fits;
@@ -65,7 +65,7 @@ fn text(file: &Path) -> Result<String> {
     Ok(io::read_to_string(source)?)
 }
 
-/// If the manifest is an edit, the plan in force and what its pods measured bear on the verdict.
+/// If the model already exists, its current plan and its measurements affect the verdict.
 async fn with_live_status(mut model: DynamicObject, client: &Client) -> Result<DynamicObject> {
     let live = models(client, &model.namespace().unwrap_or_default()).get_opt(&model.name_any()).await?;
     model.data["status"] = live.as_ref().map(|live| live.data["status"].clone()).unwrap_or_default();
@@ -86,21 +86,21 @@ async fn explain(
     let source = source::of(&spec.model)?;
     let claim = Claim::get(source.claim(), spec.replicas, client, observed.namespace()).await;
     let claim = claim.map_err(|unplanned| unplanned.cause)?;
-    let knowledge = Knowledge::of(observed);
-    let subject = Subject {
+    let facts = ModelFacts::of(observed);
+    let input = PlanInput {
         key: &observed.key,
         spec,
         source,
         replan: observed.replan(),
         claim: claim.as_ref(),
-        in_force: observed.status.plan.as_ref(),
-        measurements: &knowledge.measurements,
+        current_plan: observed.status.plan.as_ref(),
+        measurements: &facts.measurements,
         default_image: "",
         needs_flags: false,
     };
-    let known = knowledge.source.as_ref().filter(|known| known.digest == subject.source_digest());
+    let known = facts.source.as_ref().filter(|known| known.digest == input.source_digest());
     let clients = Clients { hub: hub.clone(), secrets: Api::namespaced(client.clone(), observed.namespace()) };
-    let config = match (&arguments.model_folder, known, source.config_access(subject.pinned_commit(), clients)) {
+    let config = match (&arguments.model_folder, known, source.config_access(input.pinned_commit(), clients)) {
         (Some(path), ..) => folder::read(path)?,
         (None, Some(known), _) => known.config.clone(),
         (None, None, ConfigAccess::Remote(fetch)) => fetch.await?.config,
@@ -109,34 +109,34 @@ async fn explain(
         }
     };
     let inspected = InspectedSource { digest: String::new(), commit: None, config };
-    Ok(report(&subject, &inspected, &watch.picture().fleet)?)
+    Ok(report(&input, &inspected, &watch.cache().fleet)?)
 }
 
-fn report(subject: &Subject, source: &InspectedSource, fleet: &Fleet) -> Result<(String, bool), Cause> {
-    let (config, on_cpu) = subject.check(source)?;
-    if subject.spec.device == Device::Cpu {
-        return Ok((format!("{}: {}\n", subject.key, on_cpu.describe(&Hardware::Cpu)), true));
+fn report(input: &PlanInput, source: &InspectedSource, fleet: &Fleet) -> Result<(String, bool), Cause> {
+    let (config, on_cpu) = input.check(source)?;
+    if input.spec.device == Device::Cpu {
+        return Ok((format!("{}: {}\n", input.key, on_cpu.describe(&Hardware::Cpu)), true));
     }
-    let survey = Survey::new(subject, &config, fleet)?;
-    let choice = survey.choice(subject);
+    let ranking = PoolRanking::new(input, &config, fleet)?;
+    let choice = ranking.choice(input);
     let mut lines = vec![match &choice {
         Ok((chosen, layout)) => {
-            format!("{} would run on {} × {}.", subject.key, layout.shards(), chosen.pool.node.gpu.product)
+            format!("{} would run on {} × {}.", input.key, layout.shards(), chosen.pool.node.gpu.product)
         }
-        Err(cause) if survey.verdicts.is_empty() => format!("{} would be rejected: {cause}", subject.key),
-        Err(cause) => format!("{} would be rejected: {}.", subject.key, cause.reason.name()),
+        Err(cause) if ranking.verdicts.is_empty() => format!("{} would be rejected: {cause}", input.key),
+        Err(cause) => format!("{} would be rejected: {}.", input.key, cause.reason.name()),
     }];
-    for verdict in &survey.verdicts {
+    for verdict in &ranking.verdicts {
         let is_chosen = choice.as_ref().is_ok_and(|(chosen, _)| std::ptr::eq(*chosen, verdict));
-        lines.push(format!("\n{} {}\n  {}", if is_chosen { '*' } else { '-' }, heading(verdict), verdict.words()));
+        lines.push(format!("\n{} {}\n  {}", if is_chosen { '*' } else { '-' }, heading(verdict), verdict.describe()));
     }
-    if !survey.verdicts.is_empty() {
-        lines.extend(survey.left_out.iter().map(|objection| format!("\n- Left out: GPU nodes that {objection}.")));
+    if !ranking.verdicts.is_empty() {
+        lines.extend(ranking.left_out.iter().map(|exclusion| format!("\n- Left out: GPU nodes that {exclusion}.")));
     }
     Ok((lines.join("\n") + "\n", choice.is_ok()))
 }
 
-fn heading(verdict: &Verdict) -> String {
+fn heading(verdict: &PoolVerdict) -> String {
     let (pool, nodes) = (&verdict.pool, verdict.pool.members.len());
     let state = match (&verdict.layout, verdict.room) {
         (Err(_), _) => "can never fit".to_owned(),

@@ -3,8 +3,8 @@
 use k8s_openapi::api::core::v1::NodeSelectorRequirement;
 use shardwright_planner::Gpu;
 
-use super::offer::visible;
-use super::{Kind, Node, Sharing, is_mig_slice, requirement};
+use super::device_set::visible;
+use super::{GpuKind, Node, Sharing, is_mig_slice, requirement};
 
 const AWS_DOMAINS: [&str; 2] = ["karpenter.k8s.aws", "eks.amazonaws.com"];
 const GKE_ACCELERATOR: &str = "cloud.google.com/gke-accelerator";
@@ -12,7 +12,7 @@ const GKE_PARTITION: &str = "cloud.google.com/gke-gpu-partition-size";
 const GKE_SHARING: &str = "cloud.google.com/gke-gpu-sharing-strategy";
 const GKE_CLIENTS: &str = "cloud.google.com/gke-max-shared-clients-per-gpu";
 
-/// AWS calls both sizes `a100`. This many MiB lie between them.
+/// AWS calls both the 40 GB and the 80 GB model `a100`. This size, in MiB, tells them apart.
 const BETWEEN_A100S: u32 = 60_000;
 
 /// The planner's short name, AWS's name and GKE's names.
@@ -40,8 +40,8 @@ pub(super) fn installed(node: &Node) -> Option<u32> {
     node.number(&aws_key(aws_domain(node)?, "count"))
 }
 
-/// Fills in what GPU feature discovery has not said.
-pub(super) fn complete(kind: &mut Kind, node: &Node) {
+/// Fills in from the cloud's labels whatever GPU feature discovery has not labelled.
+pub(super) fn complete(kind: &mut GpuKind, node: &Node) {
     let aws = |fact| node.label(&aws_key(aws_domain(node)?, fact));
     let Some(name) = aws("name").or(node.label(GKE_ACCELERATOR)) else { return };
     if kind.product.is_none() {
@@ -58,11 +58,11 @@ pub(super) fn complete(kind: &mut Kind, node: &Node) {
     {
         *product = format!("{product}-MIG-{profile}");
         kind.memory = slice_mib(profile).and_then(visible);
-        kind.sharing = Sharing::Slice;
+        kind.sharing = Sharing::Mig;
     }
     match node.label(GKE_SHARING) {
-        Some("mps") => kind.sharing = Sharing::Parts(node.number(GKE_CLIENTS).unwrap_or(1).max(1)),
-        Some(_) => kind.sharing = Sharing::Turns,
+        Some("mps") => kind.sharing = Sharing::Mps(node.number(GKE_CLIENTS).unwrap_or(1).max(1)),
+        Some(_) => kind.sharing = Sharing::TimeSlicing,
         None => {}
     }
 }
@@ -74,7 +74,7 @@ fn slice_mib(profile: &str) -> Option<u64> {
 }
 
 /// Selects nodes like this one, if its cloud has labelled it.
-pub fn like(node: &Node, with_count: bool) -> Option<Requirements> {
+pub fn selector_for(node: &Node, with_count: bool) -> Option<Requirements> {
     let keys: Vec<String> = match aws_domain(node) {
         Some(domain) => {
             let facts = ["name", "memory"].into_iter().chain(with_count.then_some("count"));
@@ -87,7 +87,7 @@ pub fn like(node: &Node, with_count: bool) -> Option<Requirements> {
     Some(keys.iter().map(|key| requirement::equal(key, node.label(key))).collect())
 }
 
-/// Whether some cloud is known to have this type, which is a short name as the planner spells it or otherwise.
+/// Whether `gpu_type` is one of the short names in [`NAMES`], ignoring case.
 pub fn sells(gpu_type: &str) -> bool {
     NAMES.iter().any(|(name, ..)| name.eq_ignore_ascii_case(gpu_type))
 }
@@ -95,7 +95,7 @@ pub fn sells(gpu_type: &str) -> bool {
 /// For each cloud that may have `gpu_type`, what selects it there.
 pub fn selectors(gpu_type: &str, per_node: Option<u32>) -> Vec<Requirements> {
     let short_name = Gpu::short_name(gpu_type);
-    // A type that is newer than the table goes by the clouds' habits of naming.
+    // For a type that is not in the table, the names are derived from each cloud's usual pattern.
     let habitual = gpu_type.to_lowercase().trim_start_matches("nvidia-").to_owned();
     let on_gke = format!("nvidia-{habitual}");
     let (aws_name, gke_names) = match NAMES.iter().find(|(name, ..)| Some(*name) == short_name) {

@@ -2,8 +2,8 @@
 
 use shardwright_crds::GpuRequest;
 
-use super::offer::{compute, visible};
-use super::{GPU_RESOURCE, Kind, Node, Offer, Sharing, cloud, is_mig_slice};
+use super::device_set::{compute, visible};
+use super::{DeviceSet, GPU_RESOURCE, GpuKind, Node, Sharing, cloud, is_mig_slice};
 
 pub const PRODUCT: &str = "nvidia.com/gpu.product";
 pub const COUNT: &str = "nvidia.com/gpu.count";
@@ -17,22 +17,23 @@ const MIG_PREFIX: &str = "nvidia.com/mig-";
 /// The plugin can be told to add this to the name of a shared resource.
 const SHARED_SUFFIX: &str = ".shared";
 
-pub(super) fn offers(node: &Node) -> Vec<Offer> {
+pub(super) fn device_sets(node: &Node) -> Vec<DeviceSet> {
     let is_gpu = |resource: &str| stem(resource) == GPU_RESOURCE || resource.starts_with(MIG_PREFIX);
     let offered = node.allocatable.iter().filter(|(resource, count)| is_gpu(resource) && **count >= 1.0);
-    let mut offers: Vec<Offer> = offered.map(|(resource, count)| offer(node, resource, *count as u32)).collect();
+    let mut device_sets: Vec<DeviceSet> =
+        offered.map(|(resource, count)| read_resource(node, resource, *count as u32)).collect();
     // Labels are there before the plugin has started, and stay when it fails.
-    if offers.is_empty() {
-        offers.extend(Some(offer(node, GPU_RESOURCE, 0)).filter(|offer| offer.kind.product.is_some()));
+    if device_sets.is_empty() {
+        device_sets.extend(Some(read_resource(node, GPU_RESOURCE, 0)).filter(|devices| devices.kind.product.is_some()));
     }
-    offers
+    device_sets
 }
 
 fn stem(resource: &str) -> &str {
     resource.strip_suffix(SHARED_SUFFIX).unwrap_or(resource)
 }
 
-fn offer(node: &Node, resource: &str, allocatable: u32) -> Offer {
+fn read_resource(node: &Node, resource: &str, allocatable: u32) -> DeviceSet {
     let key = |suffix: &str| format!("{}.{suffix}", stem(resource));
     let slice = || {
         let profile = stem(resource).strip_prefix(MIG_PREFIX)?;
@@ -44,20 +45,20 @@ fn offer(node: &Node, resource: &str, allocatable: u32) -> Offer {
 
     // Each version of the plugin shows sharing in only some of these ways.
     let strategy = node.label(&key("sharing-strategy"));
-    let takes_turns = strategy == Some("time-slicing")
+    let is_time_sliced = strategy == Some("time-slicing")
         || replicas > 1
         || resource.ends_with(SHARED_SUFFIX)
         || installed.is_some_and(|installed| installed < allocatable)
         || product.as_ref().is_some_and(|product| product.ends_with("-SHARED"));
     let sharing = match product.as_deref() {
-        _ if strategy == Some("mps") => Sharing::Parts(replicas.max(1)),
-        _ if takes_turns => Sharing::Turns,
-        Some(product) if is_mig_slice(product) => Sharing::Slice,
-        _ => Sharing::Whole,
+        _ if strategy == Some("mps") => Sharing::Mps(replicas.max(1)),
+        _ if is_time_sliced => Sharing::TimeSlicing,
+        Some(product) if is_mig_slice(product) => Sharing::Mig,
+        _ => Sharing::Exclusive,
     };
 
     let labelled = |key: String| (key.clone(), node.label(&key).map(str::to_owned));
-    let mut kind = Kind {
+    let mut kind = GpuKind {
         memory: node.number(&key("memory")).and_then(|mib| visible(mib.into())),
         compute: node.number(COMPUTE_MAJOR).map(|major| compute(major, node.number(COMPUTE_MINOR).unwrap_or(0))),
         sharing,
@@ -70,5 +71,5 @@ fn offer(node: &Node, resource: &str, allocatable: u32) -> Offer {
     }
     cloud::complete(&mut kind, node);
     let installed = installed.unwrap_or(allocatable);
-    Offer { kind, installed, allocatable, ledger: node.name.clone(), units: vec![resource.to_owned()] }
+    DeviceSet { kind, installed, allocatable, allocation_key: node.name.clone(), units: vec![resource.to_owned()] }
 }

@@ -6,8 +6,8 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use serde_json::Value;
 use shardwright_crds::GpuRequest;
 
-use super::offer::{compute, visible};
-use super::{Kind, Offer, Sharing};
+use super::device_set::{compute, visible};
+use super::{DeviceSet, GpuKind, Sharing};
 use crate::quantity;
 
 pub const DRIVER: &str = "gpu.nvidia.com";
@@ -17,7 +17,7 @@ const MIG_CLASS: &str = "mig.nvidia.com";
 pub struct Slice {
     pool: String,
     generation: i64,
-    devices: Vec<(String, Kind)>,
+    devices: Vec<(String, GpuKind)>,
 }
 
 /// The Kubernetes types that the operator is built with are older than this API.
@@ -37,8 +37,8 @@ pub fn read_slice(slice: &DynamicObject) -> Option<(String, Slice)> {
     Some((spec["nodeName"].as_str()?.to_owned(), slice))
 }
 
-/// Of one node. A driver replaces a pool slice by slice, and only the newest generation counts.
-pub(super) fn offers(slices: Vec<&Slice>) -> Vec<Offer> {
+/// `slices` are those of one node. A driver replaces a pool slice by slice, and only the newest generation counts.
+pub(super) fn device_sets(slices: Vec<&Slice>) -> Vec<DeviceSet> {
     let is_outdated =
         |slice: &Slice| slices.iter().any(|other| other.pool == slice.pool && other.generation > slice.generation);
     let mut by_kind = BTreeMap::<_, Vec<String>>::new();
@@ -47,15 +47,21 @@ pub(super) fn offers(slices: Vec<&Slice>) -> Vec<Offer> {
             by_kind.entry((kind, &slice.pool)).or_default().push(name.clone());
         }
     }
-    let offer = |((kind, pool), units): ((&Kind, &String), Vec<String>)| {
+    let devices = |((kind, pool), units): ((&GpuKind, &String), Vec<String>)| {
         let count = units.len() as u32;
-        Offer { kind: kind.clone(), installed: count, allocatable: count, ledger: ledger(pool), units }
+        DeviceSet {
+            kind: kind.clone(),
+            installed: count,
+            allocatable: count,
+            allocation_key: allocation_key(pool),
+            units,
+        }
     };
-    by_kind.into_iter().map(offer).collect()
+    by_kind.into_iter().map(devices).collect()
 }
 
-/// Pools are often named as their nodes, whose ledgers are another matter.
-pub(super) fn ledger(pool: &str) -> String {
+/// Prefixed, because a pool often has its node's name, which is the device plugin's key.
+pub(super) fn allocation_key(pool: &str) -> String {
     format!("{DRIVER}/{pool}")
 }
 
@@ -63,7 +69,7 @@ fn is_tainted(device: &Value) -> bool {
     device["taints"].as_array().into_iter().flatten().any(|taint| taint["effect"] != "None")
 }
 
-fn kind(device: &Value) -> Option<Kind> {
+fn kind(device: &Value) -> Option<GpuKind> {
     // A name may be given with or without the driver's domain.
     let entry =
         |list: &str, name: &str| device[list].get(name).or_else(|| device[list].get(format!("{DRIVER}/{name}")));
@@ -75,9 +81,9 @@ fn kind(device: &Value) -> Option<Kind> {
     let (class, sharing) = match attribute("type", "string") {
         Some("mig") => {
             product = format!("{product}-MIG-{}", attribute("profile", "string").unwrap_or(memory));
-            (MIG_CLASS, Sharing::Slice)
+            (MIG_CLASS, Sharing::Mig)
         }
-        Some("gpu") | None => (DRIVER, Sharing::Whole),
+        Some("gpu") | None => (DRIVER, Sharing::Exclusive),
         Some(_) => return None,
     };
     let mut selector = format!(
@@ -92,7 +98,7 @@ fn kind(device: &Value) -> Option<Kind> {
         let mut parts = text.split('.').map(str::parse);
         Some(compute(parts.next()?.ok()?, parts.next()?.ok()?))
     };
-    Some(Kind {
+    Some(GpuKind {
         product: Some(product),
         memory: visible(quantity::parse(memory)? as u64 >> 20),
         compute: attribute("cudaComputeCapability", "version").and_then(version),

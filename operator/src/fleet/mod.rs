@@ -1,10 +1,10 @@
-//! The cluster's nodes and GPUs, and who holds them, reduced to what planning reads.
+//! The cluster's nodes, their GPUs, and which pods those are allocated to. Only what planning reads is kept.
 
+mod allocation;
 pub mod cloud;
 mod device_plugin;
+mod device_set;
 pub mod dra;
-mod holding;
-mod offer;
 mod placement;
 
 use std::collections::{BTreeMap, HashMap};
@@ -15,9 +15,9 @@ use shardwright_crds::Plan;
 
 use crate::index::Index;
 use crate::quantity::{Amounts, amounts};
+pub use allocation::Allocation;
 pub use device_plugin::{COUNT, PRODUCT, SHARING, SHARING_STRATEGIES};
-pub use holding::Holding;
-pub use offer::{Kind, Offer, Sharing, is_mig_slice, whole_gpus};
+pub use device_set::{DeviceSet, GpuKind, Sharing, is_mig_slice, whole_gpus};
 pub use placement::{Placement, is_empty_term, required_nodes, requirement, term, tolerations};
 
 pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
@@ -26,49 +26,49 @@ const CORDON: &str = "node.kubernetes.io/unschedulable";
 #[derive(Default)]
 pub struct Fleet {
     nodes: BTreeMap<String, Node>,
-    /// By node, as is what they offer together.
+    /// DRA's ResourceSlices by node, and below them the device sets that each node's slices add up to.
     slices: Index<dra::Slice>,
-    claimable: HashMap<String, Vec<Offer>>,
-    /// By [`Offer::ledger`].
-    holdings: Index<Holding>,
+    claimable: HashMap<String, Vec<DeviceSet>>,
+    /// By [`DeviceSet::allocation_key`].
+    allocations: Index<Allocation>,
 }
 
-/// Holds nothing that a heartbeat changes.
+/// Leaves out every field that a heartbeat changes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
     pub name: String,
     pub labels: BTreeMap<String, String>,
-    /// Those that keep new pods away. A cordon is one of them, as it is to the scheduler.
+    /// Only the taints that keep new pods away. A cordon counts as one, as it does for the scheduler.
     pub taints: Vec<core::Taint>,
     pub allocatable: Amounts,
-    /// Through the device plugin.
-    offers: Vec<Offer>,
+    /// The GPUs that the device plugin advertises.
+    device_sets: Vec<DeviceSet>,
 }
 
 impl Fleet {
-    /// Like the other setters, returns whether that is news.
+    /// Like the other setters, returns whether anything changed.
     pub fn set_node(&mut self, name: &str, node: Option<Node>) -> bool {
-        let is_news = self.nodes.get(name) != node.as_ref();
+        let has_changed = self.nodes.get(name) != node.as_ref();
         match node {
             Some(node) => self.nodes.insert(name.to_owned(), node),
             None => self.nodes.remove(name),
         };
-        is_news
+        has_changed
     }
 
     pub fn set_slice(&mut self, name: &str, slice: Option<(String, dra::Slice)>) -> bool {
         let nodes = self.slices.set(name, slice);
         for node in &nodes {
-            match dra::offers(self.slices.group(node).collect()) {
-                offers if offers.is_empty() => self.claimable.remove(node),
-                offers => self.claimable.insert(node.clone(), offers),
+            match dra::device_sets(self.slices.group(node).collect()) {
+                device_sets if device_sets.is_empty() => self.claimable.remove(node),
+                device_sets => self.claimable.insert(node.clone(), device_sets),
             };
         }
         !nodes.is_empty()
     }
 
-    pub fn set_holding(&mut self, key: &str, holding: Option<(String, Holding)>) -> bool {
-        !self.holdings.set(key, holding).is_empty()
+    pub fn set_allocation(&mut self, key: &str, allocation: Option<(String, Allocation)>) -> bool {
+        !self.allocations.set(key, allocation).is_empty()
     }
 
     pub fn node(&self, name: &str) -> Option<&Node> {
@@ -76,30 +76,31 @@ impl Fleet {
     }
 
     /// Where both the device plugin and DRA offer a node's GPUs, they count once, as the plugin's.
-    pub fn offers(&self) -> impl Iterator<Item = (&Node, &Offer)> {
+    pub fn device_sets(&self) -> impl Iterator<Item = (&Node, &DeviceSet)> {
         self.nodes.values().flat_map(|node| {
-            let has_plugin = node.offers.iter().any(|offer| offer.allocatable > 0);
-            let offers = self.claimable.get(&node.name).filter(|_| !has_plugin).unwrap_or(&node.offers);
-            offers.iter().map(move |offer| (node, offer))
+            let has_plugin = node.device_sets.iter().any(|devices| devices.allocatable > 0);
+            let device_sets = self.claimable.get(&node.name).filter(|_| !has_plugin).unwrap_or(&node.device_sets);
+            device_sets.iter().map(move |devices| (node, devices))
         })
     }
 
     /// Where a pod of `plan` could run if nothing else did.
-    pub fn homes<'a>(
+    pub fn feasible_nodes<'a>(
         &'a self,
         plan: &'a Plan,
         placement: &'a Placement,
-    ) -> impl Iterator<Item = (&'a Node, &'a Offer)> {
-        self.offers().filter(|(node, offer)| {
-            offer.serves(plan, node) && offer.usable() >= plan.shards && placement.objection(node).is_none()
+    ) -> impl Iterator<Item = (&'a Node, &'a DeviceSet)> {
+        self.device_sets().filter(|(node, devices)| {
+            devices.serves(plan, node) && devices.usable() >= plan.shards && placement.exclusion(node).is_none()
         })
     }
 
-    /// The GPUs of `offer` that nobody holds, or that are held by whoever `lets_go`.
-    pub fn free(&self, offer: &Offer, lets_go: impl Fn(&Holding) -> bool) -> u32 {
-        let holdings = self.holdings.group(&offer.ledger).filter(|holding| !lets_go(holding));
-        let held = holdings.flat_map(|holding| &holding.units).filter(|(unit, _)| offer.units.contains(unit));
-        held.fold(offer.allocatable, |free, (_, count)| free.saturating_sub(*count))
+    /// How many GPUs of `devices` are unallocated, counting allocations for which `is_released` holds as free.
+    pub fn free(&self, devices: &DeviceSet, is_released: impl Fn(&Allocation) -> bool) -> u32 {
+        let allocations = self.allocations.group(&devices.allocation_key).filter(|allocation| !is_released(allocation));
+        let held =
+            allocations.flat_map(|allocation| &allocation.units).filter(|(unit, _)| devices.units.contains(unit));
+        held.fold(devices.allocatable, |free, (_, count)| free.saturating_sub(*count))
     }
 }
 
@@ -128,9 +129,9 @@ impl From<core::Node> for Node {
             labels: node.metadata.labels.unwrap_or_default(),
             taints: taints.filter(|taint| taint.effect != "PreferNoSchedule").collect(),
             allocatable: amounts(node.status.and_then(|status| status.allocatable).as_ref()),
-            offers: Vec::new(),
+            device_sets: Vec::new(),
         };
-        node.offers = device_plugin::offers(&node);
+        node.device_sets = device_plugin::device_sets(&node);
         node
     }
 }

@@ -18,8 +18,8 @@ impl<'a> Placement<'a> {
         Self { spec, tolerations: tolerations(spec), claim }
     }
 
-    /// Why the pods cannot be scheduled on `node`, in words that follow "nodes that".
-    pub fn objection(&self, node: &Node) -> Option<String> {
+    /// Why the pods cannot be scheduled on `node`. The text completes "nodes that …".
+    pub fn exclusion(&self, node: &Node) -> Option<String> {
         let excludes = |selector: &NodeSelector| !node.matches_any(&selector.node_selector_terms);
         if !self.spec.pod.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value)) {
             return Some("do not match nodeSelector".to_owned());
@@ -58,7 +58,7 @@ pub mod requirement {
         NodeSelectorRequirement { key: key.to_owned(), operator: operator.to_owned(), values }
     }
 
-    /// The label has this value, or is absent as the value is.
+    /// Requires the label to have `value`, or to be absent if that is `None`.
     pub fn equal(key: &str, value: Option<&str>) -> NodeSelectorRequirement {
         match value {
             Some(value) => new(key, "In", &[value]),
@@ -80,7 +80,7 @@ pub fn is_empty_term(term: &NodeSelectorTerm) -> bool {
     term.match_expressions.iter().chain(&term.match_fields).all(Vec::is_empty)
 }
 
-/// The user's, and for a GPU pod the taint that keeps other pods off GPU nodes.
+/// The user's tolerations. A GPU pod also tolerates the taint that keeps other pods off GPU nodes.
 pub fn tolerations(spec: &InferenceModelSpec) -> Vec<Toleration> {
     let gpu_nodes = (spec.device == Device::Cuda).then(|| Toleration {
         key: Some(GPU_RESOURCE.to_owned()),
@@ -133,8 +133,8 @@ mod tests {
     use crate::fixtures::{node, spec};
 
     impl Node {
-        fn objection(&self, spec: &InferenceModelSpec) -> Option<String> {
-            Placement::new(spec, None).objection(self)
+        fn exclusion(&self, spec: &InferenceModelSpec) -> Option<String> {
+            Placement::new(spec, None).exclusion(self)
         }
     }
 
@@ -143,7 +143,7 @@ mod tests {
         let node = node(&json!({"metadata": {"name": "n1", "labels": {"zone": "a", "disks": "4"}}}));
         let matches = |terms: Value| {
             let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}});
-            node.objection(&spec(json!({"affinity": {"nodeAffinity": required}}))).is_none()
+            node.exclusion(&spec(json!({"affinity": {"nodeAffinity": required}}))).is_none()
         };
         let rule = |key, operator, values: &[&str]| json!({"key": key, "operator": operator, "values": values});
         for (rule, expected) in [
@@ -177,12 +177,12 @@ mod tests {
             (json!({"key": "other", "operator": "Exists"}), false),
             (json!({"operator": "Exists"}), true),
         ] {
-            let objection = tainted("team", "NoSchedule").objection(&spec(json!({"tolerations": [toleration]})));
-            assert_eq!(objection.is_none(), expected, "{toleration}");
+            let exclusion = tainted("team", "NoSchedule").exclusion(&spec(json!({"tolerations": [toleration]})));
+            assert_eq!(exclusion.is_none(), expected, "{toleration}");
         }
         let plain = spec(json!({}));
-        assert_eq!(tainted("team", "PreferNoSchedule").objection(&plain), None);
-        assert_eq!(tainted("nvidia.com/gpu", "NoSchedule").objection(&plain), None);
-        assert_eq!(node(&json!({"spec": {"unschedulable": true}})).objection(&plain).unwrap(), "are cordoned");
+        assert_eq!(tainted("team", "PreferNoSchedule").exclusion(&plain), None);
+        assert_eq!(tainted("nvidia.com/gpu", "NoSchedule").exclusion(&plain), None);
+        assert_eq!(node(&json!({"spec": {"unschedulable": true}})).exclusion(&plain).unwrap(), "are cordoned");
     }
 }

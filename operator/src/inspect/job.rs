@@ -11,7 +11,7 @@ use super::folder::Report;
 use crate::build::Inspection;
 use crate::claim::{Access, Claim};
 use crate::owned::{Desired, job_failure};
-use crate::pods::{ModelPod, has_ended, last_words};
+use crate::pods::{ModelPod, has_finished, termination_message};
 use crate::reason::{Cause, Reason, Unplanned};
 
 /// The Job is watched, but its pod is not, so the pod is polled.
@@ -60,7 +60,7 @@ async fn pod_using(pods: &Api<Pod>, claim: &Claim) -> Result<Option<Pod>, Cause>
     loop {
         let listed = pods.list(&page).await.map_err(|error| Cause::not_fetched("The pods", error))?;
         page.continue_token = listed.metadata.continue_.filter(|token| !token.is_empty());
-        let found = listed.items.into_iter().find(|pod| !has_ended(pod) && mounts_it(pod));
+        let found = listed.items.into_iter().find(|pod| !has_finished(pod) && mounts_it(pod));
         if found.is_some() || page.continue_token.is_none() {
             return Ok(found);
         }
@@ -70,7 +70,7 @@ async fn pod_using(pods: &Api<Pod>, claim: &Claim) -> Result<Option<Pod>, Cause>
 async fn collect(pods: &Api<Pod>, inspection: &Inspection<'_>, job: &Job) -> Report {
     let of_job = ListParams::default().labels(&format!("batch.kubernetes.io/job-name={}", inspection.name()));
     let pods = pods.list(&of_job).await.map_err(|error| Cause::not_fetched("The Job's pod", error))?.items;
-    if let Some(report) = pods.iter().find_map(|pod| serde_json::from_str(last_words(pod)?).ok()) {
+    if let Some(report) = pods.iter().find_map(|pod| serde_json::from_str(termination_message(pod)?).ok()) {
         return report;
     }
     let stuck =

@@ -1,4 +1,4 @@
-//! Takes in what a pod found on its GPUs.
+//! Records what pods measured on their GPUs, and corrects later plans by it.
 
 use shardwright_crds::Measurement;
 use shardwright_planner::{Bytes, Gpu, Shortfall};
@@ -6,7 +6,7 @@ use shardwright_planner::{Bytes, Gpu, Shortfall};
 /// An overhead is rounded up to this, or a pod that finds a little more would force yet another plan.
 const OVERHEAD_STEP: u64 = 64 << 20;
 
-/// Figures only ever get worse, so plans cannot go round in a circle.
+/// Keeps the worst figures seen, so that plans cannot alternate for ever.
 pub fn learn(measurements: &mut Vec<Measurement>, product: &str, shortfall: Shortfall) {
     // Integers in Kubernetes are signed, and these come from a pod.
     let within_range = |bytes: u64| bytes.min(1 << 60);
@@ -26,8 +26,8 @@ pub fn learn(measurements: &mut Vec<Measurement>, product: &str, shortfall: Shor
     }
 }
 
-/// Shrinks `gpu` until `fraction` of it leaves the arena what the pod found to be left.
-pub fn allow_for(measurement: &Measurement, gpu: &mut Gpu, fraction: f64) {
+/// Shrinks `gpu` to the measured size, and then so that its budget (`fraction` of it) falls by the extra overhead.
+pub fn apply_to(measurement: &Measurement, gpu: &mut Gpu, fraction: f64) {
     let overhead = Bytes((measurement.extra_overhead_bytes as f64 / fraction).ceil() as u64);
     gpu.memory = gpu.memory.min(Bytes(measurement.gpu_bytes)) - overhead;
 }

@@ -1,9 +1,9 @@
 //! Chooses where a model runs, or says why it cannot. Every size comes from the planner.
 
 mod measurement;
-mod pinning;
+mod node_affinity;
 mod pools;
-mod survey;
+mod ranking;
 #[cfg(test)]
 mod tests;
 
@@ -12,17 +12,17 @@ use shardwright_planner::{self as planner, Bytes, Hardware, ModelConfig, PLAN_VE
 
 use crate::claim::Claim;
 use crate::digest::digest;
-use crate::fleet::{Fleet, Holding, Placement};
+use crate::fleet::{Allocation, Fleet, Placement};
 use crate::plan_v1::{self, FLAGS_VERSION};
 use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason};
 use crate::source::Source;
 pub use measurement::learn;
-pub use survey::{Survey, Verdict};
+pub use ranking::{PoolRanking, PoolVerdict};
 
-/// A model to be planned, with its past.
+/// A model's spec, and what is known from its earlier plans.
 #[derive(Clone, Copy)]
-pub struct Subject<'a> {
+pub struct PlanInput<'a> {
     /// `NAMESPACE/NAME`.
     pub key: &'a str,
     pub spec: &'a InferenceModelSpec,
@@ -30,17 +30,18 @@ pub struct Subject<'a> {
     /// The value of the replan annotation.
     pub replan: Option<&'a str>,
     pub claim: Option<&'a Claim>,
-    pub in_force: Option<&'a Plan>,
+    /// From `status.plan`.
+    pub current_plan: Option<&'a Plan>,
     pub measurements: &'a [Measurement],
     pub default_image: &'a str,
-    /// A pod of the plan in force has refused its plan document.
+    /// A pod of the current plan has refused its plan document.
     pub needs_flags: bool,
 }
 
-impl<'a> Subject<'a> {
-    /// Whether neither the spec, the nodes nor a measurement calls `plan` into question. `pods` are those made from it.
-    pub fn keeps(&self, plan: &Plan, fleet: &Fleet, pods: &[&ModelPod]) -> bool {
-        if plan.spec_digest != self.spec_digest() || self.refutes(plan) || self.needs_flags {
+impl<'a> PlanInput<'a> {
+    /// Whether `plan` is still valid for the spec, the nodes and the measurements. `pods` are the pods of that plan.
+    pub fn can_keep(&self, plan: &Plan, fleet: &Fleet, pods: &[&ModelPod]) -> bool {
+        if plan.spec_digest != self.spec_digest() || self.has_worse_measurement(plan) || self.needs_flags {
             return false;
         }
         // A cordon, a taint or a restart of the device plugin keeps new pods out, but is no reason to move these.
@@ -51,12 +52,13 @@ impl<'a> Subject<'a> {
         }
         let is_waiting = pods.iter().any(|pod| pod.is_active() && pod.unschedulable.is_some());
         let placement = self.placement();
-        let mut homes = fleet.homes(plan, &placement);
-        homes.any(|(_, offer)| !is_waiting || fleet.free(offer, |holding| self.owns(holding)) >= plan.shards)
+        let mut feasible_nodes = fleet.feasible_nodes(plan, &placement);
+        feasible_nodes
+            .any(|(_, devices)| !is_waiting || fleet.free(devices, |allocation| self.owns(allocation)) >= plan.shards)
     }
 
-    /// Whether a pod has since found less room than `plan` counts on.
-    pub fn refutes(&self, plan: &Plan) -> bool {
+    /// Whether a pod has measured less GPU memory than `plan` assumed.
+    pub fn has_worse_measurement(&self, plan: &Plan) -> bool {
         let measurement = plan.gpu_product.as_ref().and_then(|product| self.measurement(product));
         measurement.is_some() && measurement != plan.measurement.as_ref()
     }
@@ -77,20 +79,21 @@ impl<'a> Subject<'a> {
         if self.spec.device == Device::Cpu {
             return Ok(self.record(source, &on_cpu));
         }
-        let survey = Survey::new(self, &config, fleet)?;
-        let (verdict, layout) = survey.choice(self)?;
+        let ranking = PoolRanking::new(self, &config, fleet)?;
+        let (verdict, layout) = ranking.choice(self)?;
         Ok(Plan {
-            summary: verdict.words(),
+            summary: verdict.describe(),
             gpu_product: Some(verdict.pool.node.gpu.product.clone()),
             gpu_request: Some(verdict.pool.request.clone()),
-            node_selector_terms: pinning::terms(&verdict.pool, self.spec, fleet),
+            node_selector_terms: node_affinity::terms(&verdict.pool, self.spec, fleet),
             measurement: verdict.measurement.cloned(),
             memory_fraction: Some(layout.memory_fraction()),
             ..self.record(source, layout)
         })
     }
 
-    /// The CPU refuses only what is wrong on any hardware, so that is reported whatever the nodes are.
+    /// Parses the config and plans for the CPU. That has no memory limit, so it fails only for a model or a request
+    /// that is wrong on any hardware, and the error does not depend on the nodes.
     pub fn check(&self, source: &InspectedSource) -> Result<(ModelConfig, planner::Plan), Cause> {
         let config = ModelConfig::parse(&source.config).map_err(|error| Reason::UnsupportedModel.because(error))?;
         let config = if self.version() == FLAGS_VERSION { plan_v1::without_sliding_windows(config) } else { config };
@@ -98,11 +101,11 @@ impl<'a> Subject<'a> {
         Ok((config, on_cpu.map_err(|refusal| Reason::InvalidSpec.because(refusal))?))
     }
 
-    /// Why a pod of `plan` finds no node, if that is for want of GPUs.
+    /// Why a pod of `plan` is unschedulable, if the cause is a lack of GPUs.
     pub fn shortage(&self, plan: &Plan, fleet: &Fleet) -> Option<Cause> {
         let gpus = format!("{} × {}", plan.shards, plan.gpu_product.as_ref()?);
         let placement = self.placement();
-        match fleet.homes(plan, &placement).map(|(_, offer)| fleet.free(offer, |_| false)).max() {
+        match fleet.feasible_nodes(plan, &placement).map(|(_, devices)| fleet.free(devices, |_| false)).max() {
             None => {
                 Some(Reason::WaitingForNode.because(format!("The model fits; a pod waits for a node with {gpus}.")))
             }
@@ -114,16 +117,16 @@ impl<'a> Subject<'a> {
         }
     }
 
-    /// The commit in force, for as long as the spec names the same repository and revision.
+    /// The current plan's commit, for as long as the spec names the same repository and revision.
     pub fn pinned_commit(&self) -> Option<&'a str> {
-        self.in_force.filter(|plan| plan.revision_digest == self.revision_digest())?.commit.as_deref()
+        self.current_plan.filter(|plan| plan.revision_digest == self.revision_digest())?.commit.as_deref()
     }
 
     pub fn source_digest(&self) -> String {
         digest(&(&self.spec.model, self.replan))
     }
 
-    /// Leaves out what replaces no pod.
+    /// A digest of the spec, without the fields that can change with no new pods.
     pub fn spec_digest(&self) -> String {
         let drain_seconds = self.spec.rollout.as_ref().and_then(|rollout| rollout.drain_seconds);
         let rollout = drain_seconds.map(|_| Rollout { drain_seconds, ..Default::default() });
@@ -134,8 +137,8 @@ impl<'a> Subject<'a> {
         Placement::new(self.spec, self.claim)
     }
 
-    pub fn owns(&self, holding: &Holding) -> bool {
-        holding.model.as_deref() == Some(self.key)
+    pub fn owns(&self, allocation: &Allocation) -> bool {
+        allocation.model.as_deref() == Some(self.key)
     }
 
     fn revision_digest(&self) -> String {
@@ -160,10 +163,11 @@ impl<'a> Subject<'a> {
         }
     }
 
-    /// A move to other nodes is no request for another runtime, unless the old one would refuse the new plan.
+    /// The image changes only on an edit or a replan, not on a move to other nodes. The exception is an image for whose
+    /// plan version this operator cannot plan.
     fn image(&self) -> &str {
         let can_plan_for = |plan: &Plan| [FLAGS_VERSION, PLAN_VERSION].contains(&plan.version);
-        let unedited = self.in_force.filter(|plan| plan.spec_digest == self.spec_digest() && can_plan_for(plan));
+        let unedited = self.current_plan.filter(|plan| plan.spec_digest == self.spec_digest() && can_plan_for(plan));
         let kept = unedited.map(|plan| plan.runtime_image.as_str());
         self.spec.runtime_image.as_deref().or(kept).unwrap_or(self.default_image)
     }
@@ -171,13 +175,13 @@ impl<'a> Subject<'a> {
     /// An image that took flags keeps getting them. A replan tries a document again, since a tag can move.
     fn version(&self) -> u32 {
         let same = |plan: &&Plan| plan.runtime_image == self.image() && plan.revision_digest == self.revision_digest();
-        match self.in_force.filter(same) {
+        match self.current_plan.filter(same) {
             Some(plan) if plan.version == FLAGS_VERSION || self.needs_flags => FLAGS_VERSION,
             _ => PLAN_VERSION,
         }
     }
 
-    /// As on the CPU.
+    /// `layout` as a `status.plan`, with the GPU fields left empty.
     fn record(&self, source: &InspectedSource, layout: &planner::Plan) -> Plan {
         // Integers in Kubernetes are signed.
         let bytes = |amount: Bytes| amount.0.min(i64::MAX as u64);

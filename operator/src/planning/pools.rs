@@ -1,12 +1,12 @@
-//! Sorts the GPUs that a model may use into pools of like GPUs.
+//! Groups the GPUs that a model may use into pools, one for each kind of GPU.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use shardwright_crds::{Gpu as WantedGpu, GpuRequest};
 use shardwright_planner::{Gpu, GpuNode};
 
-use super::Subject;
-use crate::fleet::{Fleet, GPU_RESOURCE, Kind, Node, Offer, PRODUCT, Sharing, is_mig_slice, whole_gpus};
+use super::PlanInput;
+use crate::fleet::{DeviceSet, Fleet, GPU_RESOURCE, GpuKind, Node, PRODUCT, Sharing, is_mig_slice, whole_gpus};
 use crate::quantity;
 use crate::reason::{Cause, Reason};
 
@@ -19,43 +19,43 @@ pub struct Pool<'a> {
     pub sharing: Sharing,
     pub request: GpuRequest,
     /// Empty if the pool is only described by the spec.
-    pub members: Vec<(&'a Node, &'a Offer)>,
+    pub members: Vec<(&'a Node, &'a DeviceSet)>,
 }
 
-/// The pools, in an order that does not depend on the nodes' names, and what is wrong with the other GPU nodes, in
-/// words that follow "nodes that".
-pub fn pools<'a>(subject: &Subject, fleet: &'a Fleet) -> Result<(Vec<Pool<'a>>, BTreeSet<String>), Cause> {
-    let (placement, wanted) = (subject.placement(), subject.spec.gpu.as_ref());
-    let mut by_kind = BTreeMap::<&Kind, Vec<_>>::new();
+/// Returns the pools, in an order that does not depend on node names, and why other GPU nodes were left out. Each
+/// reason completes "nodes that …".
+pub fn pools<'a>(input: &PlanInput, fleet: &'a Fleet) -> Result<(Vec<Pool<'a>>, BTreeSet<String>), Cause> {
+    let (placement, wanted) = (input.placement(), input.spec.gpu.as_ref());
+    let mut by_kind = BTreeMap::<&GpuKind, Vec<_>>::new();
     let mut left_out = BTreeSet::new();
-    for (node, offer) in fleet.offers() {
-        match placement.objection(node).or_else(|| objection(offer, wanted)) {
-            Some(objection) => _ = left_out.insert(objection),
-            None => by_kind.entry(&offer.kind).or_default().push((node, offer)),
+    for (node, devices) in fleet.device_sets() {
+        match placement.exclusion(node).or_else(|| exclusion(devices, wanted)) {
+            Some(exclusion) => _ = left_out.insert(exclusion),
+            None => by_kind.entry(&devices.kind).or_default().push((node, devices)),
         }
     }
     let mut pools = Vec::new();
     for (kind, members) in by_kind {
         match Pool::of(kind, members, wanted) {
             Ok(pool) => pools.push(pool),
-            Err(objection) => _ = left_out.insert(objection),
+            Err(exclusion) => _ = left_out.insert(exclusion),
         }
     }
     if let Some(wanted) = wanted.filter(|_| pools.is_empty()) {
-        pools.push(Pool::to_come(wanted)?);
+        pools.push(Pool::from_spec(wanted)?);
     }
     Ok((pools, left_out))
 }
 
-fn objection(offer: &Offer, wanted: Option<&WantedGpu>) -> Option<String> {
-    if wanted.and_then(|wanted| wanted.per_node).is_some_and(|count| count != offer.installed) {
+fn exclusion(devices: &DeviceSet, wanted: Option<&WantedGpu>) -> Option<String> {
+    if wanted.and_then(|wanted| wanted.per_node).is_some_and(|count| count != devices.installed) {
         return Some("do not match gpu.perNode".to_owned());
     }
-    (offer.allocatable == 0).then(|| format!("have no allocatable {GPU_RESOURCE}"))
+    (devices.allocatable == 0).then(|| format!("have no allocatable {GPU_RESOURCE}"))
 }
 
 impl<'a> Pool<'a> {
-    fn of(kind: &Kind, members: Vec<(&'a Node, &'a Offer)>, wanted: Option<&WantedGpu>) -> Result<Self, String> {
+    fn of(kind: &GpuKind, members: Vec<(&'a Node, &'a DeviceSet)>, wanted: Option<&WantedGpu>) -> Result<Self, String> {
         let product = kind.product.as_deref().ok_or_else(|| format!("lack the label {PRODUCT}"))?;
         if wanted.is_some_and(|wanted| !is_of_type(product, &wanted.r#type)) {
             return Err("do not match gpu.type".to_owned());
@@ -68,14 +68,14 @@ impl<'a> Pool<'a> {
             memory: memory.ok_or_else(|| format!("have {product} but no label for its memory (set gpu.memory)"))?,
             compute: kind.compute.or(Gpu::labelled(product, 0).compute),
         };
-        if let Sharing::Parts(parts) = kind.sharing {
-            gpu.memory.0 /= u64::from(parts);
+        if let Sharing::Mps(clients) = kind.sharing {
+            gpu.memory.0 /= u64::from(clients);
         }
-        let count = members.iter().map(|(_, offer)| offer.usable()).max().unwrap_or(0);
+        let count = members.iter().map(|(_, devices)| devices.usable()).max().unwrap_or(0);
         Ok(Self { node: GpuNode { gpu, count }, sharing: kind.sharing, request: kind.request.clone(), members })
     }
 
-    fn to_come(wanted: &WantedGpu) -> Result<Self, Cause> {
+    fn from_spec(wanted: &WantedGpu) -> Result<Self, Cause> {
         let name = &wanted.r#type;
         let gpu = memory_mib(wanted).map(|mib| Gpu::labelled(name, mib)).or_else(|| Gpu::known(name));
         let gpu = gpu.ok_or_else(|| {
@@ -84,8 +84,8 @@ impl<'a> Pool<'a> {
                 .because(format!("gpu.type {name} is on no node and is none of {known}; set gpu.memory."))
         })?;
         let (sharing, count) = match is_mig_slice(name) {
-            true => (Sharing::Slice, 1),
-            false => (Sharing::Whole, wanted.per_node.unwrap_or(LARGEST_NODE)),
+            true => (Sharing::Mig, 1),
+            false => (Sharing::Exclusive, wanted.per_node.unwrap_or(LARGEST_NODE)),
         };
         Ok(Self { node: GpuNode { gpu, count }, sharing, request: whole_gpus(), members: Vec::new() })
     }

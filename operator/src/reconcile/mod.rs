@@ -1,8 +1,8 @@
-//! One pass over one resource.
+//! One reconcile of one InferenceModel.
 
-mod carry_out;
-mod decide;
-mod notes;
+mod apply;
+mod plan;
+mod state;
 
 use std::time::Duration;
 
@@ -11,16 +11,16 @@ use shardwright_crds::{InferenceModelSpec, Plan};
 use shardwright_hub::Hub;
 use tokio::sync::Semaphore;
 
-use crate::build::Blueprint;
+use crate::build::Builder;
 use crate::claim::Claim;
-use crate::observe::{Knowledge, Observed, models};
-use crate::planning::Subject;
+use crate::observe::{ModelFacts, Observed, models};
+use crate::planning::PlanInput;
 use crate::reason::{Reason, Unplanned};
 use crate::settings::Settings;
 use crate::source::{self, Source};
 use crate::status::{self, Outcome};
 use crate::watch::Watch;
-pub use notes::{Notebook, Notes};
+pub use state::{ModelState, ModelStates};
 
 const RETRY_REPAIR: Duration = Duration::from_secs(30);
 
@@ -29,15 +29,15 @@ pub struct Context {
     pub hub: Hub,
     pub watch: Watch,
     pub settings: Settings,
-    /// Turns at making the objects of a new model.
-    pub makers: Semaphore,
+    /// Limits how many new models have their objects created at once.
+    pub creation_permits: Semaphore,
 }
 
-struct Pass<'a> {
+struct Reconciler<'a> {
     context: &'a Context,
     observed: &'a mut Observed,
-    knowledge: &'a mut Knowledge,
-    notes: &'a mut Notes,
+    facts: &'a mut ModelFacts,
+    state: &'a mut ModelState,
     spec: &'a InferenceModelSpec,
     source: &'a dyn Source,
     claim: Option<Claim>,
@@ -45,53 +45,53 @@ struct Pass<'a> {
     retry_after: Option<Duration>,
 }
 
-/// Returns how soon to look again, if no watch would tell.
+/// Returns when to requeue, if no watch would trigger the next reconcile.
 pub async fn reconcile(
     namespace: &str,
     name: &str,
-    notes: &mut Notes,
+    state: &mut ModelState,
     context: &Context,
 ) -> kube::Result<Option<Duration>> {
     let model = models(&context.client, namespace).get_opt(name).await?;
     let Some(model) = model.filter(|model| model.metadata.deletion_timestamp.is_none()) else { return Ok(None) };
-    notes.are_about(model.metadata.uid.as_deref());
-    let mut observed = Observed::new(model, &context.watch.picture());
-    let mut knowledge = Knowledge::of(&observed);
+    state.reset_if_replaced(model.metadata.uid.as_deref());
+    let mut observed = Observed::new(model, &context.watch.cache());
+    let mut facts = ModelFacts::of(&observed);
 
     let spec = observed.spec.clone();
     let (outcome, retry_after) = match prepare(&spec, observed.namespace(), context).await {
         Ok((spec, source, claim)) => {
-            let (observed, knowledge) = (&mut observed, &mut knowledge);
-            let mut pass = Pass {
+            let (observed, facts) = (&mut observed, &mut facts);
+            let mut reconciler = Reconciler {
                 context,
                 observed,
-                knowledge,
-                notes,
+                facts,
+                state,
                 spec,
                 source,
                 claim,
                 needs_flags: false,
                 retry_after: None,
             };
-            (pass.run().await?, pass.retry_after)
+            (reconciler.run().await?, reconciler.retry_after)
         }
         Err(Unplanned { cause, retry_after }) => (Outcome::Unplanned(cause), retry_after),
     };
-    let mut status = status::assess(&observed, &outcome, knowledge);
+    let mut status = status::assess(&observed, &outcome, facts);
     let is_sharded = status.plan.as_ref().is_some_and(|plan| plan.shards > 1);
     let serving = observed.pods.iter().filter(|_| is_sharded).filter_map(|pod| pod.process.as_ref());
     let (watch, key) = (context.watch.clone(), observed.key.clone());
-    notes.inquiries.follow(serving.collect(), &observed.key, move || watch.wake(key.clone()));
-    status.collective_mode = notes.inquiries.slowest(observed.status.collective_mode.as_deref());
-    notes.state = status::state(&status);
-    notes.is_waiting = observed.pods.iter().any(|pod| pod.unschedulable.is_some());
+    state.collective_modes.track(serving.collect(), &observed.key, move || watch.wake(key.clone()));
+    status.collective_mode = state.collective_modes.slowest(observed.status.collective_mode.as_deref());
+    state.progress_reason = status::progress_reason(&status);
+    state.is_waiting = observed.pods.iter().any(|pod| pod.unschedulable.is_some());
     status::publish(&context.client, &observed, status).await?;
 
-    // No watch tells when someone else's object, or a policy, is out of the way.
+    // No watch reports that a conflicting object or a policy has gone, so this is polled.
     if matches!(outcome, Outcome::Blocked(..)) {
-        return Ok(Some(notes.backoff.next_pause()));
+        return Ok(Some(state.backoff.next_pause()));
     }
-    notes.backoff = Default::default();
+    state.backoff = Default::default();
     Ok(retry_after)
 }
 
@@ -107,20 +107,20 @@ async fn prepare<'a>(
     Ok((spec, source, claim))
 }
 
-impl Pass<'_> {
+impl Reconciler<'_> {
     async fn run(&mut self) -> kube::Result<Outcome> {
-        match self.decide().await {
-            // The API server allots Service addresses one at a time, and in a burst the verdicts do not wait for that.
-            // Writing the status brings on the next pass, behind those that are waiting now.
+        match self.choose_plan().await {
+            // The API server allocates Service IPs one at a time, so creating objects is slow in a burst of new models.
+            // A model that gets no permit writes only its plan. That status write queues it again, behind the others.
             Ok(plan) if self.observed.status.plan.is_none() && self.observed.deployment.is_none() => {
-                let Ok(_turn) = self.context.makers.try_acquire() else { return Ok(Outcome::Queued(plan)) };
-                self.carry_out(plan).await
+                let Ok(_permit) = self.context.creation_permits.try_acquire() else { return Ok(Outcome::Queued(plan)) };
+                self.apply_plan(plan).await
             }
-            Ok(plan) => self.carry_out(plan).await,
+            Ok(plan) => self.apply_plan(plan).await,
             Err(Unplanned { cause, retry_after }) => {
                 self.retry_after = retry_after;
-                // The verdict is given even if a repair is refused.
-                if let Err(error) = self.maintain(!cause.reason.is_undecided()).await {
+                // The status is written even if the repair fails.
+                if let Err(error) = self.repair(!cause.reason.is_undecided()).await {
                     tracing::warn!("{}: {error}", self.observed.key);
                     self.retry_after = retry_after.or(Some(RETRY_REPAIR));
                 }
@@ -129,22 +129,22 @@ impl Pass<'_> {
         }
     }
 
-    fn subject(&self) -> Subject<'_> {
-        Subject {
+    fn plan_input(&self) -> PlanInput<'_> {
+        PlanInput {
             key: &self.observed.key,
             spec: self.spec,
             source: self.source,
             replan: self.observed.replan(),
             claim: self.claim.as_ref(),
-            in_force: self.observed.status.plan.as_ref(),
-            measurements: &self.knowledge.measurements,
+            current_plan: self.observed.status.plan.as_ref(),
+            measurements: &self.facts.measurements,
             default_image: &self.context.settings.runtime_image,
             needs_flags: self.needs_flags,
         }
     }
 
-    fn blueprint<'a>(&'a self, plan: &'a Plan) -> Blueprint<'a> {
-        Blueprint {
+    fn builder<'a>(&'a self, plan: &'a Plan) -> Builder<'a> {
+        Builder {
             model: &self.observed.metadata,
             spec: self.spec,
             source: self.source,
@@ -155,8 +155,8 @@ impl Pass<'_> {
         }
     }
 
-    /// The plan in force, if it was made for the spec as it stands.
+    /// The current plan, if the spec has not been edited since it was made.
     fn unedited_plan(&self) -> Option<&Plan> {
-        self.observed.status.plan.as_ref().filter(|plan| plan.spec_digest == self.subject().spec_digest())
+        self.observed.status.plan.as_ref().filter(|plan| plan.spec_digest == self.plan_input().spec_digest())
     }
 }

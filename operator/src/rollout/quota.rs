@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{PodTemplateSpec, ResourceQuota};
 
 use crate::quantity::amounts;
 
-/// Whether some quota has no room for one more pod now, though each would for this pod alone.
+/// True if a quota has no room for one more pod, but every quota would admit this pod if the old ones were gone.
 pub fn is_exhausted(quotas: &[ResourceQuota], template: &PodTemplateSpec) -> bool {
     let resources = super::resources(template).cloned().unwrap_or_default();
     let (requests, limits) = (amounts(resources.requests.as_ref()), amounts(resources.limits.as_ref()));

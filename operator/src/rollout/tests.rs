@@ -3,12 +3,12 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::claim::Claim;
-use crate::fixtures::{LLAMA_8B, a10g, deployment, fleet, labelled, named, plan, pod, running, spec, subject};
+use crate::fixtures::{LLAMA_8B, a10g, deployment, fleet, labelled, named, plan, plan_input, pod, running, spec};
 
-/// The advice after an edit to `fields`, on the node `a`, and on `b` if there are two.
+/// The strategy after an edit to `fields`, on the node `a`, and on `b` if there are two.
 ///
 /// `pods` are such as `old ready a`, `new starting b`, `old leaving a` and `new pending`. Each holds one GPU.
-fn advice_with(access: Access, fields: Value, nodes: &[Value], pods: &[&str]) -> Advice {
+fn strategy_with(access: Access, fields: Value, nodes: &[Value], pods: &[&str]) -> Strategy {
     let nodes: Vec<Value> = ["a", "b"].iter().zip(nodes).map(|(name, node)| named(name, node.clone())).collect();
     let spec = spec(fields);
     let plan = plan(LLAMA_8B, &spec, &nodes).unwrap();
@@ -29,68 +29,72 @@ fn advice_with(access: Access, fields: Value, nodes: &[Value], pods: &[&str]) ->
     let pods: Vec<Pod> = pods.iter().enumerate().map(make).collect();
     let (fleet, pods) = (&running(fleet(&nodes), &pods), &Vec::from_iter(pods.iter().map(ModelPod::from)));
     let claim = Claim { name: "models".to_owned(), access, nodes: None };
-    let subject = &Subject { claim: Some(&claim), ..subject(&spec) };
-    Situation { subject, plan: &plan, template: &template, pods, fleet, is_over_quota: false }.advice()
+    let input = &PlanInput { claim: Some(&claim), ..plan_input(&spec) };
+    RolloutState { input, plan: &plan, template: &template, pods, fleet, is_over_quota: false }.strategy()
 }
 
-fn advice(fields: Value, nodes: &[Value], pods: &[&str]) -> Advice {
-    advice_with(Access::AnyNode, fields, nodes, pods)
+fn strategy(fields: Value, nodes: &[Value], pods: &[&str]) -> Strategy {
+    strategy_with(Access::AnyNode, fields, nodes, pods)
 }
 
 #[test]
 fn a_rollout_surges_only_onto_free_gpus() {
-    assert_eq!(advice(json!({}), &[a10g(2)], &["old ready a"]), Advice::NewFirst);
-    assert_eq!(advice(json!({}), &[a10g(1)], &["old ready a"]), Advice::OldFirst(1));
-    assert_eq!(advice(json!({"shards": 2}), &[a10g(2), a10g(1)], &["old ready a"]), Advice::OldFirst(1));
-    let turns = labelled(a10g(4), &[("sharing-strategy", "time-slicing")]);
-    assert_eq!(advice(json!({}), &[turns], &["old ready a"]), Advice::OldFirst(1));
+    assert_eq!(strategy(json!({}), &[a10g(2)], &["old ready a"]), Strategy::NewFirst);
+    assert_eq!(strategy(json!({}), &[a10g(1)], &["old ready a"]), Strategy::OldFirst(1));
+    assert_eq!(strategy(json!({"shards": 2}), &[a10g(2), a10g(1)], &["old ready a"]), Strategy::OldFirst(1));
+    let time_sliced = labelled(a10g(4), &[("sharing-strategy", "time-slicing")]);
+    assert_eq!(strategy(json!({}), &[time_sliced], &["old ready a"]), Strategy::OldFirst(1));
 }
 
 #[test]
 fn a_surge_that_has_taken_the_spare_gpu_stops_no_pod() {
-    assert_eq!(advice(json!({}), &[a10g(2)], &["old ready a", "new starting a"]), Advice::Keep);
+    assert_eq!(strategy(json!({}), &[a10g(2)], &["old ready a", "new starting a"]), Strategy::Keep);
     let second_step = ["old leaving a", "old ready a", "new ready a", "new pending"];
-    assert_eq!(advice(json!({"replicas": 2}), &[a10g(3)], &second_step), Advice::Keep);
+    assert_eq!(strategy(json!({"replicas": 2}), &[a10g(3)], &second_step), Strategy::Keep);
     let second_edit = ["old ready a", "old starting a"];
-    assert_eq!(advice(json!({}), &[a10g(2)], &second_edit), Advice::NewFirst);
+    assert_eq!(strategy(json!({}), &[a10g(2)], &second_edit), Strategy::NewFirst);
 }
 
 #[test]
 fn as_many_old_pods_go_as_one_new_pod_needs_and_none_in_vain() {
     let (wider, nodes) = (json!({"replicas": 3, "shards": 2}), [a10g(3), a10g(1)]);
-    assert_eq!(advice(wider.clone(), &nodes, &["old ready a", "old ready a", "new pending"]), Advice::OldFirst(2));
+    assert_eq!(strategy(wider.clone(), &nodes, &["old ready a", "old ready a", "new pending"]), Strategy::OldFirst(2));
     let nothing_to_gain = ["new ready a", "new ready a", "old ready b", "new pending"];
-    assert_eq!(advice(wider, &nodes, &nothing_to_gain), Advice::NewFirst);
-    assert_eq!(advice(json!({"gpu": {"type": "H100"}}), &[a10g(1)], &["old ready a", "new pending"]), Advice::NewFirst);
+    assert_eq!(strategy(wider, &nodes, &nothing_to_gain), Strategy::NewFirst);
+    assert_eq!(
+        strategy(json!({"gpu": {"type": "H100"}}), &[a10g(1)], &["old ready a", "new pending"]),
+        Strategy::NewFirst
+    );
 }
 
 #[test]
 fn an_old_pod_gives_way_for_other_resources_only_where_the_new_one_could_run() {
     let asking = |memory| {
         let fields = json!({"device": "cpu", "resources": {"requests": {"memory": memory}}});
-        advice(fields, &[a10g(1)], &["old ready a", "new pending"])
+        strategy(fields, &[a10g(1)], &["old ready a", "new pending"])
     };
-    assert_eq!([asking("60Gi"), asking("1Ti")], [Advice::Doubt(1), Advice::NewFirst]);
+    assert_eq!([asking("60Gi"), asking("1Ti")], [Strategy::OldFirstIfStuck(1), Strategy::NewFirst]);
 }
 
 #[test]
 fn a_claim_limits_where_a_surge_can_go() {
-    let with = |access, first| advice_with(access, json!({}), &[a10g(first), a10g(1)], &["old ready a"]);
-    assert_eq!([with(Access::AnyNode, 1), with(Access::OneNode, 2)], [Advice::NewFirst, Advice::NewFirst]);
-    assert_eq!([with(Access::OneNode, 1), with(Access::OnePod, 2)], [Advice::OldFirst(1), Advice::OldFirst(1)]);
+    let with = |access, first| strategy_with(access, json!({}), &[a10g(first), a10g(1)], &["old ready a"]);
+    assert_eq!([with(Access::AnyNode, 1), with(Access::OneNode, 2)], [Strategy::NewFirst, Strategy::NewFirst]);
+    assert_eq!([with(Access::OneNode, 1), with(Access::OnePod, 2)], [Strategy::OldFirst(1), Strategy::OldFirst(1)]);
 }
 
 #[test]
-fn the_spec_overrides_the_advice_and_never_leaves_both_at_zero() {
-    let pace = |rollout| {
-        let pace = json!(Advice::OldFirst(3).pace(spec(json!({"rollout": rollout})).rollout.as_ref(), None));
-        json!([pace["maxSurge"], pace["maxUnavailable"]])
+fn the_spec_overrides_the_strategy_and_never_leaves_both_at_zero() {
+    let rolling_update = |rollout| {
+        let rolling_update =
+            json!(Strategy::OldFirst(3).rolling_update(spec(json!({"rollout": rollout})).rollout.as_ref(), None));
+        json!([rolling_update["maxSurge"], rolling_update["maxUnavailable"]])
     };
-    assert_eq!(pace(json!({"drainSeconds": 1})), json!([0, 3]));
-    assert_eq!(pace(json!({"maxSurge": "50%"})), json!(["50%", 0]));
-    assert_eq!(pace(json!({"maxSurge": "0%"})), json!(["0%", 1]));
-    assert_eq!(pace(json!({"maxUnavailable": 0})), json!([1, 0]));
-    assert_eq!(pace(json!({"maxSurge": 2, "maxUnavailable": 2})), json!([2, 2]));
+    assert_eq!(rolling_update(json!({"drainSeconds": 1})), json!([0, 3]));
+    assert_eq!(rolling_update(json!({"maxSurge": "50%"})), json!(["50%", 0]));
+    assert_eq!(rolling_update(json!({"maxSurge": "0%"})), json!(["0%", 1]));
+    assert_eq!(rolling_update(json!({"maxUnavailable": 0})), json!([1, 0]));
+    assert_eq!(rolling_update(json!({"maxSurge": 2, "maxUnavailable": 2})), json!([2, 2]));
 }
 
 #[test]

@@ -49,8 +49,8 @@ impl Source for HuggingFace {
         digest(&((&self.repo, &self.revision), (), replan))
     }
 
-    fn needs_download(&self, plan: &Plan, in_force: Option<&Plan>) -> bool {
-        self.cache.is_none() || in_force.is_none_or(|in_force| in_force.commit != plan.commit)
+    fn needs_download(&self, plan: &Plan, current_plan: Option<&Plan>) -> bool {
+        self.cache.is_none() || current_plan.is_none_or(|current_plan| current_plan.commit != plan.commit)
     }
 
     fn config_access(&self, pinned_commit: Option<&str>, clients: Clients) -> ConfigAccess {

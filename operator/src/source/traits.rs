@@ -38,7 +38,7 @@ pub trait Source: Sync {
     fn revision_digest(&self, replan: Option<&str>) -> String;
 
     /// Whether the pods of `plan` would have to fetch files over the network.
-    fn needs_download(&self, plan: &Plan, in_force: Option<&Plan>) -> bool;
+    fn needs_download(&self, plan: &Plan, current_plan: Option<&Plan>) -> bool;
 
     /// How to read config.json: at `pinned_commit` if there is one, and otherwise at the revision in the spec.
     fn config_access(&self, pinned_commit: Option<&str>, clients: Clients) -> ConfigAccess;

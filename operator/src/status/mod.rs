@@ -1,7 +1,7 @@
-//! Works out the status from what was observed and what was done about it.
+//! Computes the status from what a reconcile observed and did.
 
-mod census;
 mod publish;
+mod replicas;
 #[cfg(test)]
 mod tests;
 
@@ -10,16 +10,16 @@ use k8s_openapi::jiff::Timestamp;
 use shardwright_crds::{InferenceModelStatus, Plan};
 
 use crate::build;
-use crate::observe::{Knowledge, Observed};
+use crate::observe::{ModelFacts, Observed};
 use crate::reason::{Cause, Reason};
-use census::Census;
 pub use publish::publish;
+use replicas::ReplicaCounts;
 
 const PLANNED: &str = "Planned";
 const READY: &str = "Ready";
 const PROGRESSING: &str = "Progressing";
 const DEGRADED: &str = "Degraded";
-/// For kstatus, by which Flux and Helm wait. They are there only while True.
+/// For kstatus, which Flux and Helm use to wait. These two are present only while True.
 const RECONCILING: &str = "Reconciling";
 const STALLED: &str = "Stalled";
 
@@ -28,57 +28,57 @@ const MESSAGE_BYTES: usize = 1024;
 
 /// How far a reconcile got.
 pub enum Outcome {
-    /// With the want of GPUs, if that keeps a pod waiting.
+    /// The objects are up to date. The cause is set if a pod is waiting for GPUs.
     Applied(Plan, Option<Cause>),
-    /// The objects of this first plan are left to the next pass.
+    /// The model's first plan, whose objects the next reconcile will create.
     Queued(Plan),
     /// There is a plan, but its objects cannot be written.
     Blocked(Plan, Cause),
-    /// No pod that serves was touched.
+    /// There is no plan for the spec. Pods that serve were left alone.
     Unplanned(Cause),
 }
 
-/// A condition without its bookkeeping. The first part is `None` for Unknown.
-type Finding = (Option<bool>, Cause);
+/// A condition's status (`None` for Unknown), reason and message.
+type ConditionState = (Option<bool>, Cause);
 
-pub fn assess(observed: &Observed, outcome: &Outcome, knowledge: Knowledge) -> InferenceModelStatus {
-    let census = Census::of(observed);
-    let progress = progressing(outcome, &census);
+pub fn assess(observed: &Observed, outcome: &Outcome, facts: ModelFacts) -> InferenceModelStatus {
+    let counts = ReplicaCounts::of(observed);
+    let progress = progressing(outcome, &counts);
     let is_at_rest = matches!(progress.1.reason, Reason::Complete | Reason::ScaledToZero);
     let for_kstatus = if progress.0 == Some(true) { RECONCILING } else { STALLED };
     let findings = [
         (PLANNED, Some(planned(outcome))),
-        (READY, ready(outcome, &census)),
+        (READY, ready(outcome, &counts)),
         (PROGRESSING, Some(progress.clone())),
-        (DEGRADED, Some(degraded(outcome, &census))),
+        (DEGRADED, Some(degraded(outcome, &counts))),
         (for_kstatus, (!is_at_rest).then_some((Some(true), progress.1))),
     ];
     let conditions = findings.into_iter().filter_map(|(kind, finding)| Some(condition(kind, finding?, observed)));
     InferenceModelStatus {
         observed_generation: observed.metadata.generation,
         endpoint: observed.has_service.then(|| build::endpoint(&observed.metadata)),
-        replicas: census.current.existing + census.outdated.existing,
-        ready_replicas: census.current.ready + census.outdated.ready,
+        replicas: counts.current.existing + counts.outdated.existing,
+        ready_replicas: counts.current.ready + counts.outdated.ready,
         selector: observed.metadata.name.as_deref().map(build::selector),
         plan: match outcome {
             Outcome::Applied(plan, _) | Outcome::Queued(plan) | Outcome::Blocked(plan, _) => Some(plan.clone()),
             Outcome::Unplanned(_) => observed.status.plan.clone(),
         },
         collective_mode: observed.status.collective_mode.clone(),
-        source: knowledge.source,
-        measurements: knowledge.measurements,
+        source: facts.source,
+        measurements: facts.measurements,
         observed_replan: observed.replan().map(str::to_owned),
         conditions: conditions.collect(),
     }
 }
 
-/// One word for how the model is doing.
-pub fn state(status: &InferenceModelStatus) -> Option<String> {
+/// The reason of the Progressing condition.
+pub fn progress_reason(status: &InferenceModelStatus) -> Option<String> {
     find(status, PROGRESSING).map(|progressing| progressing.reason.clone())
 }
 
-/// The verdict that was last given, if nothing has been asked since.
-pub fn standing_verdict(observed: &Observed) -> Option<Cause> {
+/// The reason and message of the Planned condition, unless there has been an edit or a replan since.
+pub fn last_verdict(observed: &Observed) -> Option<Cause> {
     let status = &observed.status;
     let planned = find(status, PLANNED).filter(|_| {
         status.observed_generation == observed.metadata.generation
@@ -87,7 +87,7 @@ pub fn standing_verdict(observed: &Observed) -> Option<Cause> {
     Some(serde_json::from_value::<Reason>(planned.reason.as_str().into()).ok()?.because(&planned.message))
 }
 
-fn planned(outcome: &Outcome) -> Finding {
+fn planned(outcome: &Outcome) -> ConditionState {
     match outcome {
         Outcome::Applied(plan, _) | Outcome::Queued(plan) | Outcome::Blocked(plan, _) => {
             (Some(true), Reason::Fits.because(&plan.summary))
@@ -98,62 +98,63 @@ fn planned(outcome: &Outcome) -> Finding {
 
 /// Only pods of the current template count, so that waiting for Ready after an edit waits for that edit.
 ///
-/// A model that is scaled to zero has no such condition: it does not serve, yet to kstatus False means unfinished.
-fn ready(outcome: &Outcome, census: &Census) -> Option<Finding> {
-    let cause = match (outcome, &census.trouble) {
-        (Outcome::Blocked(_, trouble), _) => trouble.clone(),
-        (Outcome::Queued(_), _) => underway(outcome, census),
-        _ if census.current.ready > 0 => return Some((Some(true), Reason::Serving.because(census.headcount()))),
+/// A model that is scaled to zero has no Ready condition: it does not serve, but kstatus would read False as
+/// unfinished.
+fn ready(outcome: &Outcome, counts: &ReplicaCounts) -> Option<ConditionState> {
+    let cause = match (outcome, &counts.failure) {
+        (Outcome::Blocked(_, failure), _) => failure.clone(),
+        (Outcome::Queued(_), _) => in_progress(outcome, counts),
+        _ if counts.current.ready > 0 => return Some((Some(true), Reason::Serving.because(counts.summary()))),
         (Outcome::Unplanned(cause), _) | (_, Some(cause)) => cause.clone(),
-        _ if census.wanted == 0 => return None,
-        _ => underway(outcome, census),
+        _ if counts.wanted == 0 => return None,
+        _ => in_progress(outcome, counts),
     };
     Some((Some(false), cause))
 }
 
-fn progressing(outcome: &Outcome, census: &Census) -> Finding {
-    let (holds, cause) = match (outcome, trouble(outcome, census)) {
+fn progressing(outcome: &Outcome, counts: &ReplicaCounts) -> ConditionState {
+    let (holds, cause) = match (outcome, failure(outcome, counts)) {
         (Outcome::Unplanned(cause), _) => (cause.reason.is_undecided(), cause.clone()),
-        (Outcome::Queued(_), _) => (true, underway(outcome, census)),
-        (_, Some(trouble)) => (false, trouble.clone()),
-        _ if !census.is_complete() => (true, underway(outcome, census)),
-        _ if census.wanted == 0 => (false, Reason::ScaledToZero.because("No replica is wanted.")),
-        _ => (false, Reason::Complete.because(census.headcount())),
+        (Outcome::Queued(_), _) => (true, in_progress(outcome, counts)),
+        (_, Some(failure)) => (false, failure.clone()),
+        _ if !counts.is_complete() => (true, in_progress(outcome, counts)),
+        _ if counts.wanted == 0 => (false, Reason::ScaledToZero.because("No replica is wanted.")),
+        _ => (false, Reason::Complete.because(counts.summary())),
     };
     (Some(holds), cause)
 }
 
-fn degraded(outcome: &Outcome, census: &Census) -> Finding {
-    match trouble(outcome, census) {
-        Some(trouble) => (Some(true), trouble.clone()),
+fn degraded(outcome: &Outcome, counts: &ReplicaCounts) -> ConditionState {
+    match failure(outcome, counts) {
+        Some(failure) => (Some(true), failure.clone()),
         None => (Some(false), Reason::NoFailures.because("No pod is failing.")),
     }
 }
 
-fn trouble<'a>(outcome: &'a Outcome, census: &'a Census) -> Option<&'a Cause> {
+fn failure<'a>(outcome: &'a Outcome, counts: &'a ReplicaCounts) -> Option<&'a Cause> {
     match outcome {
-        Outcome::Blocked(_, trouble) => Some(trouble),
-        _ => census.trouble.as_ref(),
+        Outcome::Blocked(_, failure) => Some(failure),
+        _ => counts.failure.as_ref(),
     }
 }
 
-fn underway(outcome: &Outcome, census: &Census) -> Cause {
-    let headcount = census.headcount();
-    match (&census.unschedulable, outcome) {
+fn in_progress(outcome: &Outcome, counts: &ReplicaCounts) -> Cause {
+    let summary = counts.summary();
+    match (&counts.unschedulable, outcome) {
         (_, Outcome::Queued(_)) => {
             Reason::Starting.because("Its objects will be made after those of other new models.")
         }
         (Some(_), Outcome::Applied(_, Some(shortage))) => shortage.clone(),
         (Some(why), _) => Reason::Unschedulable.because(format!("A pod waits for a node: {why}")),
-        _ if census.outdated.existing > 0 => {
-            Reason::RollingOut.because(format!("{headcount} Earlier pods still serving: {}.", census.outdated.ready))
+        _ if counts.outdated.existing > 0 => {
+            Reason::RollingOut.because(format!("{summary} Earlier pods still serving: {}.", counts.outdated.ready))
         }
-        _ if census.current.existing > census.wanted => Reason::ScalingDown.because(headcount),
-        _ => Reason::Starting.because(format!("{headcount} A pod downloads, loads and warms up before it serves.")),
+        _ if counts.current.existing > counts.wanted => Reason::ScalingDown.because(summary),
+        _ => Reason::Starting.because(format!("{summary} A pod downloads, loads and warms up before it serves.")),
     }
 }
 
-fn condition(kind: &str, (holds, Cause { reason, mut message }): Finding, observed: &Observed) -> Condition {
+fn condition(kind: &str, (holds, Cause { reason, mut message }): ConditionState, observed: &Observed) -> Condition {
     let status = holds.map_or("Unknown", |holds| if holds { "True" } else { "False" });
     let unchanged = find(&observed.status, kind).filter(|earlier| earlier.status == status);
     message.truncate(message.floor_char_boundary(MESSAGE_BYTES));

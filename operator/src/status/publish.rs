@@ -1,4 +1,4 @@
-//! Writes a status that has changed, and tells the news as Events.
+//! Writes the status if it has changed, and records an Event for each notable change.
 
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
@@ -38,9 +38,9 @@ pub async fn publish(client: &Client, observed: &Observed, status: InferenceMode
         written => written?,
     };
 
-    for event in status.conditions.iter().filter_map(|now| news(find(&observed.status, &now.type_), now)) {
+    for event in status.conditions.iter().filter_map(|now| event_for(find(&observed.status, &now.type_), now)) {
         tracing::info!("{namespace}/{name}: {}: {}", event.reason, event.note.as_deref().unwrap_or_default());
-        // A recorder that is kept folds Events of one reason into the first, and so would lose a new message.
+        // A new Recorder each time: a reused one merges Events of the same reason, and would drop a new message.
         if let Err(error) = Recorder::new(client.clone(), FIELD_MANAGER.into()).publish(&event, &model).await {
             tracing::warn!("{namespace}/{name}: cannot record an Event: {error}");
         }
@@ -48,7 +48,7 @@ pub async fn publish(client: &Client, observed: &Observed, status: InferenceMode
     Ok(())
 }
 
-fn news(before: Option<&Condition>, now: &Condition) -> Option<Event> {
+fn event_for(before: Option<&Condition>, now: &Condition) -> Option<Event> {
     let flipped = before.is_none_or(|before| before.status != now.status);
     let reworded = before.is_none_or(|before| before.message != now.message);
     let (type_, action) = match (now.type_.as_str(), now.status.as_str()) {

@@ -30,7 +30,7 @@ fn pod(manifest: Value) -> ModelPod {
 }
 
 fn assess(observed: &Observed, outcome: &Outcome) -> InferenceModelStatus {
-    super::assess(observed, outcome, Knowledge::default())
+    super::assess(observed, outcome, ModelFacts::default())
 }
 
 fn serving() -> Value {

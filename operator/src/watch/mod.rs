@@ -1,8 +1,9 @@
-//! A small picture of the cluster, kept up to date, and the news of its changes.
+//! Watches the cluster into a [`Cache`], and sends a [`ClusterEvent`] for each change that matters.
 //!
-//! Each object is cut down to what the operator reads. What changes nothing of that, as a heartbeat, is no news.
+//! Unlike a kube-rs `Store`, the cache holds only the fields that the operator reads. That saves memory, and a change
+//! to any other field, such as a node's heartbeat, sends no event.
 
-mod follow;
+mod reflect;
 
 use std::collections::HashMap;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
@@ -17,26 +18,27 @@ use kube::{Api, Client};
 use kube_runtime::watcher::Config;
 
 use crate::digest::to_json;
-use crate::fleet::{Fleet, Holding, dra};
+use crate::fleet::{Allocation, Fleet, dra};
 use crate::index::Index;
 use crate::names::MODEL_LABEL;
 use crate::owned::{DRA_API_VERSION, Owned, ResourceClaimTemplate, trimmed};
 use crate::pods::{ModelPod, model_of};
-use follow::follow;
-pub use follow::key;
+pub use reflect::key;
+use reflect::reflect;
 
 #[derive(Default)]
-pub struct Picture {
+pub struct Cache {
     pub fleet: Fleet,
-    /// By model.
+    /// Grouped by the model's key.
     pub pods: Index<ModelPod>,
-    /// By kind and key: the object's model, and its JSON, which as text takes a fraction of the memory.
+    /// From kind and key to the key of the object's model, and the object. JSON text takes far less memory than the
+    /// struct.
     owned: HashMap<(&'static str, String), (String, String)>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
-pub enum News {
-    /// Of the model with this key.
+pub enum ClusterEvent {
+    /// Something changed for the model with this key.
     Model(String),
     Nodes,
     GpusFreed,
@@ -47,118 +49,123 @@ pub struct Watch {
     client: Client,
     namespace: Option<String>,
     has_dra: bool,
-    picture: Arc<RwLock<Picture>>,
-    news: UnboundedSender<News>,
+    cache: Arc<RwLock<Cache>>,
+    events: UnboundedSender<ClusterEvent>,
 }
 
-impl Picture {
+impl Cache {
     pub fn owned<K: Owned>(&self, key: &str) -> Option<K> {
         serde_json::from_str(&self.owned.get(&(K::KIND, key.to_owned()))?.1).ok()
     }
 }
 
 impl Watch {
-    /// Follows the fleet and the pods. Returns once they are known: until then no model would seem to have a node.
-    pub async fn start(client: Client, namespace: Option<String>, news: UnboundedSender<News>) -> anyhow::Result<Self> {
+    /// Watches nodes, pods and DRA. Returns after the initial lists, because before that no model would seem to have a
+    /// node.
+    pub async fn start(
+        client: Client,
+        namespace: Option<String>,
+        events: UnboundedSender<ClusterEvent>,
+    ) -> anyhow::Result<Self> {
         let has_dra = match client.list_api_group_resources(DRA_API_VERSION).await {
             Err(kube::Error::Api(refusal)) if refusal.code == 404 => false,
             listed => listed.map(|_| true)?,
         };
-        let watch = Self { client, namespace, has_dra, picture: Arc::default(), news };
-        watch.follow_nodes().await?;
-        watch.follow_pods().await?;
+        let watch = Self { client, namespace, has_dra, cache: Arc::default(), events };
+        watch.watch_nodes().await?;
+        watch.watch_pods().await?;
         if has_dra {
-            watch.follow_dra().await?;
+            watch.watch_dra().await?;
         } else {
             tracing::info!("the cluster has no {}, so GPUs come only from the device plugin", DRA_API_VERSION);
         }
         Ok(watch)
     }
 
-    /// Also follows what has been made for the models.
-    pub async fn follow_owned(&self) -> anyhow::Result<()> {
+    /// Also watches the objects that models own.
+    pub async fn watch_owned(&self) -> anyhow::Result<()> {
         if self.has_dra {
-            self.follow_kind::<ResourceClaimTemplate>().await?;
+            self.watch_kind::<ResourceClaimTemplate>().await?;
         }
-        self.follow_kind::<Deployment>().await?;
-        self.follow_kind::<Service>().await?;
-        self.follow_kind::<PodDisruptionBudget>().await?;
-        self.follow_kind::<Job>().await
+        self.watch_kind::<Deployment>().await?;
+        self.watch_kind::<Service>().await?;
+        self.watch_kind::<PodDisruptionBudget>().await?;
+        self.watch_kind::<Job>().await
     }
 
-    pub fn picture(&self) -> RwLockReadGuard<'_, Picture> {
-        self.picture.read().unwrap_or_else(PoisonError::into_inner)
+    pub fn cache(&self) -> RwLockReadGuard<'_, Cache> {
+        self.cache.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn wake(&self, model: String) {
-        _ = self.news.unbounded_send(News::Model(model));
+        _ = self.events.unbounded_send(ClusterEvent::Model(model));
     }
 
-    async fn follow_kind<K: Owned>(&self) -> anyhow::Result<()> {
+    async fn watch_kind<K: Owned>(&self) -> anyhow::Result<()> {
         let (watch, client) = (self.clone(), self.client.clone());
         let api: Api<K> = match &self.namespace {
             Some(namespace) => Api::namespaced(client, namespace),
             None => Api::all(client),
         };
-        follow(api, Config::default().labels(MODEL_LABEL), move |key, object| {
+        reflect(api, Config::default().labels(MODEL_LABEL), move |key, object| {
             let now = object.and_then(|object| Some((model_of(&object)?, to_json(&trimmed(object)))));
-            watch.update(|picture| {
+            watch.update(|cache| {
                 let earlier = match &now {
-                    Some(now) => picture.owned.insert((K::KIND, key.to_owned()), now.clone()),
-                    None => picture.owned.remove(&(K::KIND, key.to_owned())),
+                    Some(now) => cache.owned.insert((K::KIND, key.to_owned()), now.clone()),
+                    None => cache.owned.remove(&(K::KIND, key.to_owned())),
                 };
                 let changed = [&earlier, &now].into_iter().flatten().filter(|_| earlier != now);
-                changed.map(|(model, _)| News::Model(model.clone())).collect()
+                changed.map(|(model, _)| ClusterEvent::Model(model.clone())).collect()
             });
             true
         })
         .await
     }
 
-    async fn follow_nodes(&self) -> anyhow::Result<()> {
+    async fn watch_nodes(&self) -> anyhow::Result<()> {
         let watch = self.clone();
-        follow(Api::<Node>::all(self.client.clone()), Config::default(), move |name, node| {
-            watch.update(|picture| {
-                Vec::from_iter(picture.fleet.set_node(name, node.map(Into::into)).then_some(News::Nodes))
+        reflect(Api::<Node>::all(self.client.clone()), Config::default(), move |name, node| {
+            watch.update(|cache| {
+                Vec::from_iter(cache.fleet.set_node(name, node.map(Into::into)).then_some(ClusterEvent::Nodes))
             });
             true
         })
         .await
     }
 
-    async fn follow_pods(&self) -> anyhow::Result<()> {
+    async fn watch_pods(&self) -> anyhow::Result<()> {
         let (watch, client) = (self.clone(), self.client.clone());
         let pods: Api<Pod> = match &self.namespace {
             Some(namespace) => Api::namespaced(client, namespace),
             None => Api::all(client),
         };
-        follow(pods, Config::default(), move |key, pod| {
+        reflect(pods, Config::default(), move |key, pod| {
             let ours = pod.as_ref().and_then(|pod| Some((model_of(pod)?, ModelPod::from(pod))));
-            let holding = pod.as_ref().and_then(Holding::of_pod);
-            let matters = ours.is_some() || holding.is_some();
-            watch.update(|picture| {
-                let freed = hold(picture, &format!("pod/{key}"), holding);
-                picture.pods.set(key, ours).into_iter().map(News::Model).chain(freed).collect()
+            let allocation = pod.as_ref().and_then(Allocation::of_pod);
+            let matters = ours.is_some() || allocation.is_some();
+            watch.update(|cache| {
+                let freed = set_allocation(cache, &format!("pod/{key}"), allocation);
+                cache.pods.set(key, ours).into_iter().map(ClusterEvent::Model).chain(freed).collect()
             });
             matters
         })
         .await
     }
 
-    async fn follow_dra(&self) -> anyhow::Result<()> {
+    async fn watch_dra(&self) -> anyhow::Result<()> {
         let watch = self.clone();
         let slices = Api::<DynamicObject>::all_with(self.client.clone(), &dra::resource("ResourceSlice"));
-        follow(slices, Config::default().fields(&format!("spec.driver={}", dra::DRIVER)), move |name, slice| {
+        reflect(slices, Config::default().fields(&format!("spec.driver={}", dra::DRIVER)), move |name, slice| {
             let slice = slice.as_ref().and_then(dra::read_slice);
-            watch.update(|picture| Vec::from_iter(picture.fleet.set_slice(name, slice).then_some(News::Nodes)));
+            watch.update(|cache| Vec::from_iter(cache.fleet.set_slice(name, slice).then_some(ClusterEvent::Nodes)));
             true
         })
         .await?;
 
         let watch = self.clone();
-        follow(self.api(&dra::resource("ResourceClaim")), Config::default(), move |key, claim| {
-            let holding = claim.as_ref().and_then(Holding::of_claim);
-            watch.update(|picture| Vec::from_iter(hold(picture, &format!("claim/{key}"), holding)));
+        reflect(self.api(&dra::resource("ResourceClaim")), Config::default(), move |key, claim| {
+            let allocation = claim.as_ref().and_then(Allocation::of_claim);
+            watch.update(|cache| Vec::from_iter(set_allocation(cache, &format!("claim/{key}"), allocation)));
             true
         })
         .await
@@ -171,15 +178,15 @@ impl Watch {
         }
     }
 
-    fn update(&self, change: impl FnOnce(&mut Picture) -> Vec<News>) {
-        let news = change(&mut self.picture.write().unwrap_or_else(PoisonError::into_inner));
-        // Nobody need be listening.
-        news.into_iter().for_each(|news| _ = self.news.unbounded_send(news));
+    fn update(&self, change: impl FnOnce(&mut Cache) -> Vec<ClusterEvent>) {
+        let events = change(&mut self.cache.write().unwrap_or_else(PoisonError::into_inner));
+        // `explain` has no receiver, so a failure to send is fine.
+        events.into_iter().for_each(|event| _ = self.events.unbounded_send(event));
     }
 }
 
-/// GPUs that are taken are no news: a pod that then finds none is marked unschedulable, which is.
-fn hold(picture: &mut Picture, key: &str, holding: Option<(String, Holding)>) -> Option<News> {
-    let lets_go = holding.is_none();
-    (picture.fleet.set_holding(key, holding) && lets_go).then_some(News::GpusFreed)
+/// Only freed GPUs are an event. If GPUs are taken and one of our pods then finds none, that pod's own status changes.
+fn set_allocation(cache: &mut Cache, key: &str, allocation: Option<(String, Allocation)>) -> Option<ClusterEvent> {
+    let is_freed = allocation.is_none();
+    (cache.fleet.set_allocation(key, allocation) && is_freed).then_some(ClusterEvent::GpusFreed)
 }

@@ -23,7 +23,7 @@ fn a_pool_with_free_gpus_goes_before_a_smaller_one_that_others_hold() {
     let choose = |replicas: u32, holder: &str, small: u32, large: u32| {
         let pods = [pod("a", holder, "2xNVIDIA-A10G", small), pod("b", holder, "2xNVIDIA-A100-SXM4-80GB", large)];
         let fleet = running(fleet(&[a10g(2), a100(2)]), &pods);
-        placed(subject(&spec(json!({"replicas": replicas}))).plan(&source(LLAMA_8B), &fleet))
+        placed(plan_input(&spec(json!({"replicas": replicas}))).plan(&source(LLAMA_8B), &fleet))
     };
     assert_eq!(choose(1, "other", 1, 0), "1 x NVIDIA-A10G");
     assert_eq!(choose(2, "other", 1, 0), "1 x NVIDIA-A100-SXM4-80GB");
@@ -38,7 +38,7 @@ fn a_pod_holds_what_the_scheduler_counts_until_it_has_ended() {
         let mut holder = json!(pod("a", "other", "8xNVIDIA-A10G", 2));
         (holder["spec"]["initContainers"], holder["status"]["phase"]) = (init, phase.into());
         let fleet = running(fleet(&[a10g(8)]), &[serde_json::from_value(holder).unwrap()]);
-        fleet.free(fleet.offers().next().unwrap().1, |_| false)
+        fleet.free(fleet.device_sets().next().unwrap().1, |_| false)
     };
     let init = |gpus: &str, policy: Option<&str>| json!({"name": "i", "restartPolicy": policy, "resources": {"limits": {"nvidia.com/gpu": gpus}}});
     assert_eq!(free(json!([init("1", None)]), "Running"), 6);
@@ -91,7 +91,7 @@ proptest! {
         let verdict = plan(LLAMA_70B, &spec, &forwards);
         prop_assert_eq!(&verdict, &plan(LLAMA_70B, &spec, &backwards));
         if let Ok(plan) = verdict {
-            prop_assert!(subject(&spec).keeps(&plan, &fleet(&forwards), &[]));
+            prop_assert!(plan_input(&spec).can_keep(&plan, &fleet(&forwards), &[]));
             // Wherever the scheduler may put the pod, the model fits.
             for manifest in forwards.iter().filter(|node| admits(&plan, node) && node["spec"].is_null()) {
                 if node(manifest).allocatable["nvidia.com/gpu"] >= plan.shards.into() {

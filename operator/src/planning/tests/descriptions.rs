@@ -150,7 +150,7 @@ fn dra_devices_are_counted_by_node_and_newest_generation() {
             let slice = json!({"metadata": {}, "spec": {"driver": dra::DRIVER, "nodeName": "n", "pool": pool, "devices": devices}});
             fleet.set_slice(&index.to_string(), dra::read_slice(&serde_json::from_value(slice).unwrap()));
         }
-        subject(&spec(json!({}))).plan(&source(LLAMA_70B), &fleet)
+        plan_input(&spec(json!({}))).plan(&source(LLAMA_70B), &fleet)
     };
     assert_eq!(placed(with_slices(&[(1, 1, "9.0.0"), (1, 1, "9.0.0")])), "2 x NVIDIA-Z9");
     assert_rejected(with_slices(&[(1, 8, "9.0.0"), (2, 1, "9.0.0")]), Reason::InsufficientGpuMemory, "on 1 GPU");

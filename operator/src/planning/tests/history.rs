@@ -1,4 +1,4 @@
-//! What a plan in force means for the next.
+//! How the current plan affects the next.
 
 use proptest::prelude::*;
 use shardwright_planner::{Gpu, GpuNode, Shortfall};
@@ -12,8 +12,8 @@ fn first_plan() -> Plan {
 /// By an operator whose default image has changed since the first plan.
 fn next_plan(fields: Value, replan: Option<&str>, nodes: &[Value]) -> Result<Plan, Cause> {
     let (spec, first) = (spec(fields), first_plan());
-    let subject = Subject { in_force: Some(&first), replan, default_image: "runtime:2", ..subject(&spec) };
-    subject.plan(&source(LLAMA_70B), &fleet(nodes))
+    let input = PlanInput { current_plan: Some(&first), replan, default_image: "runtime:2", ..plan_input(&spec) };
+    input.plan(&source(LLAMA_70B), &fleet(nodes))
 }
 
 #[test]
@@ -38,7 +38,7 @@ fn a_plan_holds_until_the_spec_or_the_nodes_force_a_change() {
     let holds = |fields, nodes: &[Value], own: &[&str], others: u32| {
         let fleet = running(fleet(nodes), &[pod("other", "other", "8xNVIDIA-A10G", others)]);
         let pods: Vec<ModelPod> = own.iter().map(|node| (&pod("own", "llama", node, 8)).into()).collect();
-        subject(&spec(fields)).keeps(&first_plan(), &fleet, &Vec::from_iter(&pods))
+        plan_input(&spec(fields)).can_keep(&first_plan(), &fleet, &Vec::from_iter(&pods))
     };
     assert!(holds(json!({"replicas": 3, "rollout": {"maxSurge": 2}}), &[a10g(8), a100(8)], &[""], 0));
     assert!(holds(json!({}), &[cordoned(a10g(8)), a100(8)], &["8xNVIDIA-A10G"], 0));
@@ -52,8 +52,9 @@ fn a_plan_holds_until_the_spec_or_the_nodes_force_a_change() {
 #[test]
 fn the_commit_is_kept_until_the_revision_is_edited() {
     let first = first_plan();
-    let is_pinned =
-        |fields, replan| Subject { in_force: Some(&first), replan, ..subject(&spec(fields)) }.pinned_commit().is_some();
+    let is_pinned = |fields, replan| {
+        PlanInput { current_plan: Some(&first), replan, ..plan_input(&spec(fields)) }.pinned_commit().is_some()
+    };
     assert!(is_pinned(
         json!({"model": {"huggingFace": {"repo": "meta/llama", "tokenSecretRef": {"name": "hf"}}}}),
         None
@@ -72,7 +73,7 @@ fn a_spec_has_the_digest_that_it_had_in_earlier_versions() {
 /// If this fails, the next edit of a stored model moves it to the newest commit of its branch.
 #[test]
 fn a_revision_has_the_digest_that_it_had_in_earlier_versions() {
-    let digest = |model: Value| subject(&spec(json!({"model": model}))).revision_digest();
+    let digest = |model: Value| plan_input(&spec(json!({"model": model}))).revision_digest();
     assert_eq!(digest(json!({"huggingFace": {"repo": "meta/llama"}})), "f0ba39a53cebdaa7");
     assert_eq!(digest(json!({"volume": {"claimName": "models", "path": "a"}})), "d226131e76938b2e");
 }
@@ -95,13 +96,13 @@ proptest! {
         let mut measurements = Vec::new();
         learn(&mut measurements, "NVIDIA-A10G", Shortfall::Overhead { gpu_bytes: gpu.0, extra_bytes: extra.0 });
         let spec = spec(json!({"memoryFraction": fraction}));
-        let subject = Subject { measurements: &measurements, ..subject(&spec) };
-        prop_assert!(subject.refutes(&plan(LLAMA_8B, &spec, &[a10g(8)]).unwrap()));
-        let next = subject.plan(&source(LLAMA_8B), &fleet(&[a10g(8)])).unwrap();
-        prop_assert!(!subject.refutes(&next));
+        let input = PlanInput { measurements: &measurements, ..plan_input(&spec) };
+        prop_assert!(input.has_worse_measurement(&plan(LLAMA_8B, &spec, &[a10g(8)]).unwrap()));
+        let next = input.plan(&source(LLAMA_8B), &fleet(&[a10g(8)])).unwrap();
+        prop_assert!(!input.has_worse_measurement(&next));
 
         // As the runtime does with these flags.
-        let flags = Request { shards: Some(next.shards), max_context_tokens: Some(next.max_context_tokens), ..subject.request() };
+        let flags = Request { shards: Some(next.shards), max_context_tokens: Some(next.max_context_tokens), ..input.request() };
         let found = GpuNode { gpu: Gpu { product: String::new(), memory: gpu, compute: None }, count: next.shards };
         let layout = planner::plan(&ModelConfig::parse(LLAMA_8B).unwrap(), &flags, &Hardware::Gpus(found)).unwrap();
         prop_assert!(layout.refit(|_| (gpu.share(fraction), layout.tightest_rank().reserve + extra)).is_ok());

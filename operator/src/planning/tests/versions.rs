@@ -8,21 +8,21 @@ const GEMMA_4B: &str = include_str!("../../../../planner/tests/configs/gemma-3-4
 fn fallback(config: &str, fields: Value, nodes: &[Value]) -> Plan {
     let spec = spec(fields);
     let first = plan(config, &spec, nodes).unwrap();
-    let subject = Subject { in_force: Some(&first), needs_flags: true, ..subject(&spec) };
-    assert!(first.version == PLAN_VERSION && !subject.keeps(&first, &fleet(nodes), &[]));
-    subject.plan(&source(config), &fleet(nodes)).unwrap()
+    let input = PlanInput { current_plan: Some(&first), needs_flags: true, ..plan_input(&spec) };
+    assert!(first.version == PLAN_VERSION && !input.can_keep(&first, &fleet(nodes), &[]));
+    input.plan(&source(config), &fleet(nodes)).unwrap()
 }
 
 #[test]
 fn an_image_that_took_flags_keeps_getting_them_until_a_replan() {
     let old = fallback(LLAMA_8B, json!({}), &[a10g(4)]);
     assert!(old.version == 1 && old.summary.contains("plan version 1"), "{old:?}");
-    assert!(subject(&spec(json!({"replicas": 3}))).keeps(&old, &fleet(&[a10g(4)]), &[]));
+    assert!(plan_input(&spec(json!({"replicas": 3}))).can_keep(&old, &fleet(&[a10g(4)]), &[]));
 
     let version = |fields, replan, default_image| {
         let spec = spec(fields);
-        let subject = Subject { in_force: Some(&old), replan, default_image, ..subject(&spec) };
-        subject.plan(&source(LLAMA_8B), &fleet(&[a100(8)])).unwrap().version
+        let input = PlanInput { current_plan: Some(&old), replan, default_image, ..plan_input(&spec) };
+        input.plan(&source(LLAMA_8B), &fleet(&[a100(8)])).unwrap().version
     };
     assert_eq!(version(json!({}), None, "runtime:2"), 1);
     assert_eq!(version(json!({"shards": 2}), None, "runtime:1"), 1);

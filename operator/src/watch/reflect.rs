@@ -1,4 +1,4 @@
-//! Keeps up with one kind of object.
+//! Like a kube-rs reflector, but it hands each change to a callback instead of storing whole objects.
 
 use std::collections::HashSet;
 use std::fmt::Debug;
@@ -11,7 +11,7 @@ use kube_runtime::WatchStreamExt;
 use kube_runtime::watcher::{self, Event, watcher};
 use serde::de::DeserializeOwned;
 
-/// A page is in memory whole, and a pod is large.
+/// Objects in one page of a list. A whole page is held in memory, and pods are large.
 const PAGE: u32 = 100;
 
 /// `NAMESPACE/NAME`, or the name alone.
@@ -22,10 +22,11 @@ pub fn key(object: &impl Resource) -> String {
     }
 }
 
-/// Gives `record` each object by its key, and `None` when it is gone. `record` says whether it kept anything.
+/// Calls `record` with each object's key, and with the object, or `None` once it is deleted. `record` returns whether
+/// it stored anything, so that only stored keys are checked after a relist.
 ///
-/// Returns once all that exist have been recorded, and goes on in the background.
-pub async fn follow<K>(
+/// Returns after the initial list, and keeps watching in the background.
+pub async fn reflect<K>(
     api: Api<K>,
     config: watcher::Config,
     mut record: impl FnMut(&str, Option<K>) -> bool + Send + 'static,
@@ -39,7 +40,7 @@ where
     let mut take = move |event: Event<K>| {
         let (key, object) = match event {
             Event::Init => return unconfirmed.extend(mem::take(&mut kept)),
-            // What a fresh list lacks was deleted while nobody watched.
+            // An object that is missing from a relist was deleted while the watch was down.
             Event::InitDone => return unconfirmed.drain().for_each(|key| _ = record(&key, None)),
             Event::InitApply(object) | Event::Apply(object) => (key(&object), Some(object)),
             Event::Delete(object) => (key(&object), None),

@@ -1,14 +1,15 @@
-//! How long to wait, and how often to try again.
+//! Timeouts, and retries with exponential backoff.
 
 use std::time::Duration;
 
 use crate::Error;
 
+/// How a [`Hub`](crate::Hub) treats a slow or failing server.
 #[derive(Debug, Clone, Copy)]
-pub struct Patience {
-    /// The longest silence from the hub, before an answer or within one.
+pub struct RetryPolicy {
+    /// The read timeout: how long the hub may send nothing, before a response or within one.
     pub stall: Duration,
-    /// Tries in a row that may fail. A download that gets further starts a new row.
+    /// The most attempts that may fail in a row. A download that makes progress resets the count.
     pub attempts: u32,
     /// The pause after the first failure, which doubles with each further one.
     pub first_pause: Duration,
@@ -16,7 +17,7 @@ pub struct Patience {
     pub longest_pause: Duration,
 }
 
-impl Default for Patience {
+impl Default for RetryPolicy {
     fn default() -> Self {
         Self {
             stall: Duration::from_secs(30),
@@ -27,14 +28,14 @@ impl Default for Patience {
     }
 }
 
-impl Patience {
-    /// For callers with something better to do than wait: a verdict to report, or a cached copy to use.
-    pub(crate) fn brief(self) -> Self {
+impl RetryPolicy {
+    /// Few and quick retries, for callers that would rather report the error or use a cached copy than wait.
+    pub(crate) fn quick(self) -> Self {
         Self { attempts: self.attempts.min(3), longest_pause: self.first_pause, ..self }
     }
 
     pub(crate) fn backoff(self) -> Backoff {
-        Backoff { patience: self, failures: 0 }
+        Backoff { retry_policy: self, failures: 0 }
     }
 
     pub(crate) async fn retry<T, F>(self, attempt: impl Fn() -> F) -> Result<T, Error>
@@ -57,17 +58,17 @@ impl Patience {
 }
 
 pub(crate) struct Backoff {
-    patience: Patience,
+    retry_policy: RetryPolicy,
     failures: u32,
 }
 
 impl Backoff {
-    /// Waits before the next try, or hands the error back if there is to be none.
+    /// Waits before the next attempt. Returns the error if it is permanent, or if no attempts are left.
     pub async fn pause_after(&mut self, error: Error) -> Result<(), Error> {
         let Error::Unreachable { host, cause, retry_after } = &error else { return Err(error) };
-        let pause = self.patience.pause(self.failures, *retry_after);
+        let pause = self.retry_policy.pause(self.failures, *retry_after);
         self.failures += 1;
-        if self.failures >= self.patience.attempts {
+        if self.failures >= self.retry_policy.attempts {
             return Err(error);
         }
         tracing::warn!("{host}: {cause}; trying again in {pause:?}");
@@ -82,9 +83,9 @@ mod tests {
 
     #[test]
     fn pauses_double_and_heed_the_hub_up_to_a_bound() {
-        let patience = Patience::default();
+        let retry_policy = RetryPolicy::default();
         let millis =
-            |failures, asked: Option<u64>| patience.pause(failures, asked.map(Duration::from_secs)).as_millis();
+            |failures, asked: Option<u64>| retry_policy.pause(failures, asked.map(Duration::from_secs)).as_millis();
         assert_eq!([0, 1, 2, 99].map(|failures| millis(failures, None)), [250, 500, 1000, 60_000]);
         assert_eq!([7, u64::MAX].map(|asked| millis(0, Some(asked))), [7000, 60_000]);
     }

@@ -1,4 +1,4 @@
-//! The GPUs of one kind on one node, whatever described them.
+//! The GPUs of one kind on one node, whether the device plugin or DRA advertises them.
 
 use shardwright_crds::{GpuRequest, Plan};
 use shardwright_planner::{Bytes, Gpu};
@@ -6,20 +6,22 @@ use shardwright_planner::{Bytes, Gpu};
 use super::{GPU_RESOURCE, Node};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Offer {
-    pub kind: Kind,
-    /// Those that the node has, and those that pods may ask for, which on a shared GPU counts each turn.
+pub struct DeviceSet {
+    pub kind: GpuKind,
+    /// `installed` counts physical GPUs. `allocatable` is what pods may request, so it counts each replica of a shared
+    /// GPU.
     pub installed: u32,
     pub allocatable: u32,
-    /// Where pods' holdings of them are kept, and by what names: a resource's, or each device's.
-    pub(super) ledger: String,
+    /// Allocations of these GPUs are grouped under this key: a node's name, or a DRA pool's. Each lists `units`: the
+    /// name of an extended resource, or of DRA devices.
+    pub(super) allocation_key: String,
     pub(super) units: Vec<String>,
 }
 
-/// Offers of equal kind give a pod the same GPUs.
+/// Two device sets of equal kind are interchangeable for a pod.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Kind {
-    /// `None` if nothing says what they are.
+pub struct GpuKind {
+    /// `None` if no label or attribute names the product.
     pub product: Option<String>,
     /// What CUDA sees of one, if the node says.
     pub memory: Option<Bytes>,
@@ -32,20 +34,20 @@ pub struct Kind {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Sharing {
-    Whole,
+    Exclusive,
     /// A MIG slice, with memory of its own.
-    Slice,
-    /// MPS holds each of so many clients to an equal part of the memory.
-    Parts(u32),
-    /// Time-slicing, under which nothing keeps the others out of the memory.
-    Turns,
+    Mig,
+    /// MPS with this many clients, each limited to an equal share of the memory.
+    Mps(u32),
+    /// Memory is not isolated between the pods that share the GPU.
+    TimeSlicing,
 }
 
-impl Offer {
-    /// The GPUs that one pod can use together. Two turns at a shared GPU may be the same GPU, and CUDA gives a
+impl DeviceSet {
+    /// How many GPUs one pod can use together. Two replicas of a shared GPU may be the same GPU, and CUDA gives a
     /// process only one MIG slice.
     pub fn usable(&self) -> u32 {
-        if self.kind.sharing == Sharing::Whole { self.allocatable } else { self.allocatable.min(1) }
+        if self.kind.sharing == Sharing::Exclusive { self.allocatable } else { self.allocatable.min(1) }
     }
 
     /// Whether these are GPUs that the pods of `plan` ask for.
@@ -68,7 +70,7 @@ pub(super) fn visible(mib: u64) -> Option<Bytes> {
     (mib > 0).then(|| Gpu::labelled("", mib).memory)
 }
 
-/// As in sm_86.
+/// The compute capability as one number: 8.6 is 86.
 pub(super) fn compute(major: u32, minor: u32) -> u32 {
     major.saturating_mul(10).saturating_add(minor)
 }

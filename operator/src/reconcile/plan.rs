@@ -1,9 +1,9 @@
-//! Keeps the plan in force if it can, and otherwise makes another.
+//! Keeps the current plan if it is still valid, and otherwise makes a new one.
 
 use kube::Api;
 use shardwright_crds::{InspectedSource, Plan};
 
-use super::Pass;
+use super::Reconciler;
 use crate::build::Inspection;
 use crate::digest::digest;
 use crate::inspect::job;
@@ -14,17 +14,17 @@ use crate::reason::{Reason, Unplanned};
 use crate::source::{Clients, ConfigAccess, FetchConfig, FetchedConfig};
 use crate::status;
 
-impl Pass<'_> {
-    pub(super) async fn decide(&mut self) -> Result<Plan, Unplanned> {
-        let earlier_fetch = self.notes.fetch.take().map(|fetch| *fetch);
+impl Reconciler<'_> {
+    pub(super) async fn choose_plan(&mut self) -> Result<Plan, Unplanned> {
+        let earlier_fetch = self.state.fetch.take().map(|fetch| *fetch);
         if let Some(plan) = self.unedited_plan().cloned()
             && self.still_holds(&plan)
         {
             return Ok(plan);
         }
-        let source_digest = self.subject().source_digest();
-        if let Some(known) = self.knowledge.source.as_ref().filter(|known| known.digest == source_digest) {
-            let plan = self.subject().plan(known, &self.context.watch.picture().fleet)?;
+        let source_digest = self.plan_input().source_digest();
+        if let Some(known) = self.facts.source.as_ref().filter(|known| known.digest == source_digest) {
+            let plan = self.plan_input().plan(known, &self.context.watch.cache().fleet)?;
             if !self.must_download_for(&plan) {
                 return Ok(plan);
             }
@@ -32,32 +32,32 @@ impl Pass<'_> {
 
         let secrets = Api::namespaced(self.context.client.clone(), self.observed.namespace());
         let clients = Clients { hub: self.context.hub.clone(), secrets };
-        let inspected = match self.source.config_access(self.subject().pinned_commit(), clients) {
+        let inspected = match self.source.config_access(self.plan_input().pinned_commit(), clients) {
             ConfigAccess::Remote(fetch) => self.fetch_config(fetch, earlier_fetch).await,
             ConfigAccess::Mounted => self.read_config_by_job().await,
         };
-        let FetchedConfig { commit, config } = inspected.map_err(|unplanned| self.steadied(unplanned))?;
+        let FetchedConfig { commit, config } = inspected.map_err(|unplanned| self.keep_last_failure(unplanned))?;
         let source = InspectedSource { digest: source_digest, commit, config };
-        let plan = self.subject().plan(&source, &self.context.watch.picture().fleet);
-        self.knowledge.source = Some(source);
+        let plan = self.plan_input().plan(&source, &self.context.watch.cache().fleet);
+        self.facts.source = Some(source);
         Ok(plan?)
     }
 
-    /// Also takes in what the plan's pods have reported.
+    /// Whether `plan` can stay. First records what its pods have reported, since that may rule it out.
     fn still_holds(&mut self, plan: &Plan) -> bool {
-        let template = self.blueprint(plan).pod_template();
+        let template = self.builder(plan).pod_template();
         let pods: Vec<&ModelPod> = self.observed.pods.iter().filter(|pod| pod.is_made_from(&template)).collect();
         for (shortfall, product) in pods.iter().filter_map(|pod| pod.shortfall.zip(plan.gpu_product.as_ref())) {
-            planning::learn(&mut self.knowledge.measurements, product, shortfall);
+            planning::learn(&mut self.facts.measurements, product, shortfall);
         }
         self.needs_flags = pods.iter().any(|pod| pod.needs_flags);
-        self.subject().keeps(plan, &self.context.watch.picture().fleet, &pods)
+        self.plan_input().can_keep(plan, &self.context.watch.cache().fleet, &pods)
     }
 
     /// If so, the source is checked first, so that no pod is replaced by one that an outage or a bad token would stop.
     fn must_download_for(&self, plan: &Plan) -> bool {
-        let in_force = self.observed.status.plan.as_ref();
-        in_force != Some(plan) && self.source.needs_download(plan, in_force)
+        let current_plan = self.observed.status.plan.as_ref();
+        current_plan != Some(plan) && self.source.needs_download(plan, current_plan)
     }
 
     async fn fetch_config(
@@ -65,10 +65,10 @@ impl Pass<'_> {
         fetch: FetchConfig,
         earlier: Option<RemoteFetch>,
     ) -> Result<FetchedConfig, Unplanned> {
-        let mut remote = RemoteFetch::resume(earlier, digest(&(&self.spec.model, self.subject().pinned_commit())));
+        let mut remote = RemoteFetch::resume(earlier, digest(&(&self.spec.model, self.plan_input().pinned_commit())));
         let (watch, key) = (self.context.watch.clone(), self.observed.key.clone());
         let result = remote.poll(&self.source.location(), fetch, move || watch.wake(key)).await;
-        self.notes.fetch = result.is_err().then(|| Box::new(remote));
+        self.state.fetch = result.is_err().then(|| Box::new(remote));
         result
     }
 
@@ -76,20 +76,20 @@ impl Pass<'_> {
         let inspection = Inspection {
             model: &self.observed.metadata,
             spec: self.spec,
-            spec_digest: self.subject().spec_digest(),
+            spec_digest: self.plan_input().spec_digest(),
             source: self.source,
             claim: self.claim.as_ref(),
             settings: &self.context.settings,
         };
         let key = format!("{}/{}", self.observed.namespace(), inspection.name());
-        let live = self.context.watch.picture().owned(&key);
+        let live = self.context.watch.cache().owned(&key);
         Ok(FetchedConfig { commit: None, config: job::poll(&self.context.client, &inspection, live).await? })
     }
 
-    /// What the source last answered stands while it is asked again, so that the status does not flicker.
-    fn steadied(&self, unplanned: Unplanned) -> Unplanned {
+    /// While a source that failed is read again, the status keeps that failure instead of flapping to `Inspecting`.
+    fn keep_last_failure(&self, unplanned: Unplanned) -> Unplanned {
         use Reason::{Inspecting, ModelAccessDenied, ModelNotFound, SourceUnreachable, UnsupportedModel};
-        match (unplanned.cause.reason, status::standing_verdict(self.observed)) {
+        match (unplanned.cause.reason, status::last_verdict(self.observed)) {
             (Inspecting, Some(cause))
                 if matches!(cause.reason, ModelNotFound | ModelAccessDenied | UnsupportedModel | SourceUnreachable) =>
             {

@@ -6,14 +6,14 @@ use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason};
 
 #[derive(Default)]
-pub struct Census {
+pub struct ReplicaCounts {
     pub wanted: i32,
     /// Pods of the Deployment's template, and of earlier ones.
     pub current: Count,
     pub outdated: Count,
-    /// The scheduler's words, if it finds no node for a pod.
+    /// The scheduler's message, if it finds no node for a pod.
     pub unschedulable: Option<String>,
-    pub trouble: Option<Cause>,
+    pub failure: Option<Cause>,
 }
 
 #[derive(Default)]
@@ -22,34 +22,34 @@ pub struct Count {
     pub ready: i32,
 }
 
-impl Census {
+impl ReplicaCounts {
     pub fn of(observed: &Observed) -> Self {
         let Some(deployment) = &observed.deployment else { return Self::default() };
         let Some(spec) = &deployment.spec else { return Self::default() };
         let (current, outdated): (Vec<&ModelPod>, _) =
             observed.pods.iter().partition(|pod| pod.is_made_from(&spec.template));
 
-        let mut census = Self {
+        let mut counts = Self {
             wanted: spec.replicas.unwrap_or(1),
             current: Count::of(&current),
             outdated: Count::of(&outdated),
             unschedulable: current.iter().filter(|pod| pod.is_active()).find_map(|pod| pod.unschedulable.clone()),
-            trouble: None,
+            failure: None,
         };
-        // An evicted pod lingers after it has been replaced.
-        if census.current.ready < census.wanted {
+        // Failures count only while replicas are missing, because an evicted pod stays after it has been replaced.
+        if counts.current.ready < counts.wanted {
             // A quota, an admission policy or a missing service account.
             let refused = replica_failure(deployment).map(|why| Reason::AdmissionDenied.because(why));
-            census.trouble = refused.or_else(|| current.iter().find_map(|pod| pod.failure.clone()));
+            counts.failure = refused.or_else(|| current.iter().find_map(|pod| pod.failure.clone()));
         }
-        census
+        counts
     }
 
     pub fn is_complete(&self) -> bool {
         self.current.ready == self.wanted && self.current.existing == self.wanted && self.outdated.existing == 0
     }
 
-    pub fn headcount(&self) -> String {
+    pub fn summary(&self) -> String {
         format!("Replicas ready: {} of {}.", self.current.ready, self.wanted)
     }
 }

@@ -1,27 +1,27 @@
-//! The GPUs that a pod has been given.
+//! The GPUs that are allocated to a pod, by the device plugin or by DRA.
 
 use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 
 use super::dra;
-use crate::pods::{has_ended, model_of};
+use crate::pods::{has_finished, model_of};
 use crate::quantity::{Amounts, amounts};
 
 #[derive(Debug, PartialEq)]
-pub struct Holding {
+pub struct Allocation {
     /// `NAMESPACE/NAME` of the model that the pod serves, if any, and the pod's own name.
     pub model: Option<String>,
     pub pod: String,
     pub(super) units: Vec<(String, u32)>,
 }
 
-impl Holding {
-    /// With its ledger, as are the others. A pod that is being deleted holds its GPUs until it is gone.
+impl Allocation {
+    /// Returns the [`super::DeviceSet::allocation_key`] too. A terminating pod holds its GPUs until it is gone.
     pub fn of_pod(pod: &Pod) -> Option<(String, Self)> {
-        let spec = pod.spec.as_ref().filter(|_| !has_ended(pod))?;
+        let spec = pod.spec.as_ref().filter(|_| !has_finished(pod))?;
         let node = spec.node_name.clone()?;
-        // As the scheduler counts: sidecars run beside all that starts after them, and other init containers end.
+        // As the scheduler counts: a sidecar runs beside every later container, and other init containers run alone.
         let (mut running, mut peak) = (Amounts::new(), Amounts::new());
         let inits = spec.init_containers.iter().flatten().map(|init| (init, init.restart_policy.is_some()));
         for (container, stays) in inits.chain(spec.containers.iter().map(|container| (container, true))) {
@@ -40,15 +40,15 @@ impl Holding {
     pub fn of_claim(claim: &DynamicObject) -> Option<(String, Self)> {
         let status = &claim.data["status"];
         let results = status["allocation"]["devices"]["results"].as_array()?.iter();
-        // Admin access, as for monitoring, keeps nobody out.
+        // Admin access, as for monitoring, does not take a GPU from others.
         let gpus: Vec<_> =
             results.filter(|each| each["driver"] == dra::DRIVER && each["adminAccess"] != true).collect();
-        let holding = Self {
+        let allocation = Self {
             model: model_of(claim),
             pod: status["reservedFor"][0]["name"].as_str().unwrap_or_default().to_owned(),
             units: gpus.iter().filter_map(|gpu| Some((gpu["device"].as_str()?.to_owned(), 1))).collect(),
         };
-        Some((dra::ledger(gpus.first()?["pool"].as_str()?), holding))
+        Some((dra::allocation_key(gpus.first()?["pool"].as_str()?), allocation))
     }
 }
 

@@ -1,19 +1,19 @@
-//! What the hub means by an answer that is not a file.
+//! Turns the hub's HTTP errors into ours.
 
 use reqwest::StatusCode;
 
-use crate::names::Address;
+use crate::names::FileRef;
 use crate::{Denial, Error, Missing};
 
 /// Whether the same request may succeed later.
-pub fn is_passing(status: StatusCode) -> bool {
+pub fn is_transient(status: StatusCode) -> bool {
     status.is_server_error() || matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT)
 }
 
 /// `code` is the `X-Error-Code` header, which mirrors often leave out.
-pub fn explain(address: Address, status: StatusCode, code: Option<&str>, has_token: bool) -> Error {
-    let repo = || address.repo.to_owned();
-    let revision = || address.revision.to_owned();
+pub fn explain(file_ref: FileRef, status: StatusCode, code: Option<&str>, has_token: bool) -> Error {
+    let repo = || file_ref.repo.to_owned();
+    let revision = || file_ref.revision.to_owned();
     let denied = |denial| Error::AccessDenied { repo: repo(), denial };
     let not_found = |missing| Error::NotFound { repo: repo(), missing };
     match (status, code) {
@@ -26,7 +26,7 @@ pub fn explain(address: Address, status: StatusCode, code: Option<&str>, has_tok
         (StatusCode::UNAUTHORIZED, _) | (_, Some("RepoNotFound")) => not_found(Missing::Repo),
         (StatusCode::FORBIDDEN, _) => denied(Denial::Forbidden),
         (StatusCode::NOT_FOUND, _) => not_found(Missing::Unspecified(revision())),
-        _ => address.bad_response(format!("the hub answered {status}")),
+        _ => file_ref.bad_response(format!("the hub answered {status}")),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Brings the objects of a model into line with its plan.
+//! Applies the objects that a model's plan calls for.
 
 use std::time::{Duration, Instant};
 
@@ -8,15 +8,15 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::Api;
 use shardwright_crds::Plan;
 
-use super::Pass;
+use super::Reconciler;
 use crate::owned::{Desired, Owned, ResourceClaimTemplate, belongs_to, replica_failure};
 use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason};
-use crate::rollout::{Advice, Situation, quota};
+use crate::rollout::{RolloutState, Strategy, quota};
 use crate::status::Outcome;
 
-/// The scheduler backs off for up to 10 s before it looks at a pod again.
-const SCHEDULER_PATIENCE: Duration = Duration::from_secs(20);
+/// How long a new pod may be unschedulable before an old one is stopped for it. The scheduler's backoff is up to 10 s.
+const SCHEDULER_WAIT: Duration = Duration::from_secs(20);
 
 /// How the API server begins its answer to an apply with two list items of one key. The code is 500, not 422.
 const MALFORMED_APPLY: &str = "failed to create typed patch object";
@@ -44,29 +44,29 @@ struct Stale<K> {
     live: Option<K>,
 }
 
-impl Pass<'_> {
-    pub(super) async fn carry_out(&mut self, plan: Plan) -> kube::Result<Outcome> {
-        let template = self.blueprint(&plan).pod_template();
-        let advice = self.advice(&plan, &template).await?;
-        let blueprint = self.blueprint(&plan);
+impl Reconciler<'_> {
+    pub(super) async fn apply_plan(&mut self, plan: Plan) -> kube::Result<Outcome> {
+        let template = self.builder(&plan).pod_template();
+        let strategy = self.strategy(&plan, &template).await?;
+        let builder = self.builder(&plan);
         let deployment =
-            blueprint.deployment(self.spec.replicas, advice.pace(self.spec.rollout.as_ref(), blueprint.live));
+            builder.deployment(self.spec.replicas, strategy.rolling_update(self.spec.rollout.as_ref(), builder.live));
         let objects = Objects {
-            claim_template: blueprint.claim_template(),
+            claim_template: builder.claim_template(),
             deployment: Some(deployment),
-            service: blueprint.service(),
-            budget: blueprint.disruption_budget(),
+            service: builder.service(),
+            budget: builder.disruption_budget(),
         };
 
         match self.apply_all(objects).await {
             Ok(()) => {
                 let is_waiting = self.observed.pods.iter().any(|pod| pod.unschedulable.is_some());
-                let fleet = &self.context.watch.picture().fleet;
-                let shortage = is_waiting.then(|| self.subject().shortage(&plan, fleet)).flatten();
+                let fleet = &self.context.watch.cache().fleet;
+                let shortage = is_waiting.then(|| self.plan_input().shortage(&plan, fleet)).flatten();
                 Ok(Outcome::Applied(plan, shortage))
             }
             Err(ApplyError::NameConflict(conflict)) => Ok(Outcome::Blocked(plan, conflict)),
-            // Only the API server knows all the rules for the fields that go to the pods.
+            // Fields that are passed on to the pods are fully validated only here, by the API server.
             Err(ApplyError::Kube(kube::Error::Api(refusal)))
                 if refusal.is_invalid() || refusal.message.contains(MALFORMED_APPLY) =>
             {
@@ -79,19 +79,19 @@ impl Pass<'_> {
         }
     }
 
-    /// While the spec has no plan, what was made for the last one is kept in repair.
-    pub(super) async fn maintain(&mut self, is_rejected: bool) -> kube::Result<()> {
+    /// While the spec has no plan, this undoes hand edits to the objects of the last plan.
+    pub(super) async fn repair(&mut self, is_rejected: bool) -> kube::Result<()> {
         let (Some(plan), Some(_)) = (&self.observed.status.plan, &self.observed.deployment) else { return Ok(()) };
-        // Pods that have measured that they cannot fit would only crash for ever, and keep GPUs from others.
-        let is_hopeless = is_rejected
-            && self.unedited_plan().is_some_and(|plan| self.subject().refutes(plan))
+        // Pods that have measured too little GPU memory would crash for ever and hold GPUs, so they are scaled to 0.
+        let cannot_fit = is_rejected
+            && self.unedited_plan().is_some_and(|plan| self.plan_input().has_worse_measurement(plan))
             && !self.observed.pods.iter().any(ModelPod::is_ready);
-        let blueprint = self.blueprint(plan);
+        let builder = self.builder(plan);
         let objects = Objects {
             claim_template: None,
-            deployment: blueprint.repaired_deployment(is_hopeless.then_some(0)),
-            service: blueprint.service(),
-            budget: blueprint.disruption_budget(),
+            deployment: builder.repaired_deployment(cannot_fit.then_some(0)),
+            service: builder.service(),
+            budget: builder.disruption_budget(),
         };
         match self.apply_all(objects).await {
             Ok(()) | Err(ApplyError::NameConflict(_)) => Ok(()),
@@ -99,24 +99,25 @@ impl Pass<'_> {
         }
     }
 
-    async fn advice(&mut self, plan: &Plan, template: &PodTemplateSpec) -> kube::Result<Advice> {
+    async fn strategy(&mut self, plan: &Plan, template: &PodTemplateSpec) -> kube::Result<Strategy> {
         let is_refused = self.observed.deployment.as_ref().and_then(replica_failure).is_some();
         let is_over_quota = is_refused && {
             let quotas = Api::<ResourceQuota>::namespaced(self.context.client.clone(), self.observed.namespace());
             quota::is_exhausted(&quotas.list(&Default::default()).await?.items, template)
         };
-        // The pods and the GPUs that they hold must be of one moment.
-        let picture = self.context.watch.picture();
-        self.observed.pods = picture.pods.group(&self.observed.key).cloned().collect();
-        let (subject, pods, fleet) = (&self.subject(), &self.observed.pods, &picture.fleet);
-        let advice = Situation { subject, plan, template, pods, fleet, is_over_quota }.advice();
+        // The pods are read again, under the same lock as the GPU allocations, so that the two agree.
+        let cache = self.context.watch.cache();
+        self.observed.pods = cache.pods.group(&self.observed.key).cloned().collect();
+        let (input, pods, fleet) = (&self.plan_input(), &self.observed.pods, &cache.fleet);
+        let strategy = RolloutState { input, plan, template, pods, fleet, is_over_quota }.strategy();
 
-        let Advice::Doubt(missing) = advice else {
-            self.notes.doubt = None;
-            return Ok(advice);
+        let Strategy::OldFirstIfStuck(missing) = strategy else {
+            self.state.stuck_since = None;
+            return Ok(strategy);
         };
-        self.retry_after = SCHEDULER_PATIENCE.checked_sub(self.notes.doubt.get_or_insert_with(Instant::now).elapsed());
-        Ok(if self.retry_after.is_some() { advice } else { Advice::OldFirst(missing) })
+        self.retry_after =
+            SCHEDULER_WAIT.checked_sub(self.state.stuck_since.get_or_insert_with(Instant::now).elapsed());
+        Ok(if self.retry_after.is_some() { strategy } else { Strategy::OldFirst(missing) })
     }
 
     /// All names are checked before the first write, so a conflict leaves nothing half made.
@@ -138,7 +139,7 @@ impl Pass<'_> {
     async fn if_stale<K: Owned>(&self, object: Option<K>) -> Result<Option<Stale<K>>, ApplyError> {
         let Some(desired) = object.map(|object| Desired::new(object, &self.context.client)) else { return Ok(None) };
         let (name, is_ours) = (desired.name(), |live: &K| belongs_to(live, &self.observed.metadata));
-        let cached = self.context.watch.picture().owned(&format!("{}/{name}", self.observed.namespace()));
+        let cached = self.context.watch.cache().owned(&format!("{}/{name}", self.observed.namespace()));
         if cached.is_some_and(|cached| is_ours(&cached) && desired.matches(&cached)) {
             return Ok(None);
         }

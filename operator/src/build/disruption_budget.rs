@@ -1,10 +1,10 @@
 use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-use super::{Blueprint, owned_metadata};
+use super::{Builder, owned_metadata};
 
-impl Blueprint<'_> {
-    /// One replica at a time, so that neither a lone nor a failing one holds up a node's drain for ever.
+impl Builder<'_> {
+    /// Allows one eviction at a time, also of an only or an unhealthy replica, so that no node drain blocks for ever.
     pub fn disruption_budget(&self) -> PodDisruptionBudget {
         let spec = PodDisruptionBudgetSpec {
             selector: Some(self.selector()),

@@ -1,0 +1,74 @@
+//! What the operator keeps in memory about each model between reconciles. All of it can be rebuilt after a restart.
+
+use std::collections::{BTreeMap, HashMap};
+use std::mem;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use crate::backoff::Backoff;
+use crate::collective::CollectiveModes;
+use crate::inspect::remote::RemoteFetch;
+
+#[derive(Default)]
+pub struct ModelState {
+    uid: Option<String>,
+    pub backoff: Backoff,
+    pub(super) fetch: Option<Box<RemoteFetch>>,
+    pub(super) collective_modes: CollectiveModes,
+    /// When the rollout's new pod was first seen to be unschedulable.
+    pub(super) stuck_since: Option<Instant>,
+    /// A pod is unschedulable, so the model is reconciled whenever GPUs are freed.
+    pub(super) is_waiting: bool,
+    /// The reason of the Progressing condition.
+    pub(super) progress_reason: Option<String>,
+}
+
+/// By `NAMESPACE/NAME`.
+#[derive(Default)]
+pub struct ModelStates(Mutex<HashMap<String, ModelState>>);
+
+impl ModelState {
+    /// A new resource with an old name starts empty, so that it never sees what the old one's token fetched.
+    pub(super) fn reset_if_replaced(&mut self, uid: Option<&str>) {
+        if self.uid.as_deref() != uid {
+            *self = Self { uid: uid.map(str::to_owned), ..Self::default() };
+        }
+    }
+}
+
+impl ModelStates {
+    /// Takes the state out for a reconcile. Meanwhile the model counts as waiting, so that it misses no freed GPUs.
+    pub fn take(&self, key: &str) -> ModelState {
+        let mut states = self.lock();
+        let slot = states.entry(key.to_owned()).or_default();
+        mem::replace(
+            slot,
+            ModelState { is_waiting: true, progress_reason: slot.progress_reason.clone(), ..ModelState::default() },
+        )
+    }
+
+    pub fn put_back(&self, key: String, state: ModelState) {
+        self.lock().insert(key, state);
+    }
+
+    pub fn forget(&self, key: &str) {
+        self.lock().remove(key);
+    }
+
+    pub fn waiting(&self) -> Vec<String> {
+        self.lock().iter().filter(|(_, state)| state.is_waiting).map(|(key, _)| key.clone()).collect()
+    }
+
+    /// How many models have each reason of the Progressing condition.
+    pub fn count_by_reason(&self) -> BTreeMap<String, i64> {
+        let mut counts = BTreeMap::new();
+        for progress_reason in self.lock().values().filter_map(|state| state.progress_reason.clone()) {
+            *counts.entry(progress_reason).or_default() += 1;
+        }
+        counts
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<String, ModelState>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
