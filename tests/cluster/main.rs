@@ -7,6 +7,7 @@ mod fleets;
 mod leadership;
 mod measurements;
 mod planning;
+mod released;
 mod rest;
 mod rollouts;
 mod schema;

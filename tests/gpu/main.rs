@@ -9,5 +9,6 @@ mod memory;
 mod output;
 mod overload;
 mod quantized;
+mod released;
 
 use shardwright_tests::{TEXT, TOLERANCE, assert_mentions, with};

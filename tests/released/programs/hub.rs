@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use shardwright_hub::{Cache, Denial, Error, Hub, Missing, Patience, PinnedConfig, Progress, Snapshot};
+use shardwright_hub_standin::StandIn;
 
 const _TRAITS: fn() = || {
     implements!([Cache, Denial, Hub, Missing, Patience, PinnedConfig, Progress, Snapshot]: Clone + Debug + Send + Sync);
@@ -69,9 +70,11 @@ const _VARIANTS: fn(Error) = |error| match error {
 async fn a_program_tells_the_hubs_errors_apart() {
     assert!(matches!(Hub::new("not a URL", None), Err(Error::InvalidEndpoint { .. })));
 
-    // The id is refused before any request is made.
+    let stand_in = StandIn::start().unwrap();
     let patience = Patience { attempts: 1, ..Patience::default() };
-    let hub = Hub::new("http://hub.invalid", None).unwrap().with_patience(patience);
+    let hub = Hub::new(&stand_in.endpoint(), None).unwrap().with_patience(patience);
     let error = hub.config("not/a/repo", "main").await.unwrap_err();
     assert!(matches!(error, Error::InvalidId { kind: "repository id", .. }), "{error}");
+    let error = hub.config("org/absent", "main").await.unwrap_err();
+    assert!(matches!(error, Error::NotFound { missing: Missing::Repo, .. }), "{error}");
 }

@@ -31,7 +31,8 @@ impl Cluster {
             let cluster = Cluster::start();
             cluster.pack(OPERATOR_IMAGE, &built("shardwright-operator"), &[]);
             cluster.create_restricted_namespace(OPERATOR_NAMESPACE);
-            cluster.install_chart(CHART, "");
+            // An operator of another commit needs that commit's chart.
+            cluster.install_chart(std::env::var("SHARDWRIGHT_CHART").as_deref().unwrap_or(CHART), "");
             cluster
         });
         &CLUSTER

@@ -1,0 +1,51 @@
+# No images are published: build both, push them to your registry, and give their whole references here.
+operator:
+  image: localhost/shardwright-operator:0.1.0
+  # One leads, and the others stand by.
+  replicas: 1
+  resources:
+    requests:
+      cpu: 10m
+      memory: 64Mi
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  podAnnotations: {}
+
+runtime:
+  # What the pods of new and edited models run. Models that are running keep their image.
+  image: localhost/shardwright-runtime:0.1.0
+
+# As in a pod, for both images. Each namespace with models needs Secrets of these names too.
+imagePullSecrets: []
+
+# Serve only this namespace. Empty: all.
+watchNamespace: ""
+
+hub:
+  # The Hugging Face hub or a mirror of it. The operator and the model pods must both reach it.
+  endpoint: https://huggingface.co
+  # An HTTP proxy on the way there, and the hosts to reach without it, as in NO_PROXY.
+  proxy: ""
+  noProxy: ""
+  # PEM certificates to trust beside the images' own: --set-file hub.caBundle=ca.pem
+  caBundle: ""
+
+# Has the Prometheus Operator scrape the operator and all model pods.
+podMonitor:
+  enabled: false
+  interval: 15s
+  # Those by which your Prometheus selects PodMonitors.
+  labels: {}
+
+# Closes the operator, and the model pods of some namespaces, to all but the peers named here.
+networkPolicy:
+  enabled: false
+  # Default: watchNamespace, if that is set.
+  modelNamespaces: []
+  # NetworkPolicyPeers that may call the models.
+  clients:
+    - podSelector: {}
+  # Those that may scrape the operator and the models.
+  scrapers: []
