@@ -1,4 +1,4 @@
-//! The two back ends that run [`Op`]s: one for the CPU and one for CUDA.
+//! The two back ends that run [`Op`]s, one for the CPU and one for CUDA, and the [`Communicator`] between their ranks.
 
 #![allow(unsafe_code)]
 

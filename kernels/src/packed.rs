@@ -1,4 +1,4 @@
-//! Quantised weights on the host: making them from floats, and laying them out as [`Packing`] describes.
+//! Quantises weights on the host, and lays them out as [`Packing`] describes.
 
 use std::array::from_fn;
 
@@ -6,14 +6,16 @@ use shardwright_ops::{Code, Packing};
 
 use crate::{PANEL, fp8};
 
-/// The column of each nibble of a word, lowest first. One mask then gives the GPU two neighbours.
+/// The column of each nibble of a word, lowest first. In this order, one mask gives a GPU two adjacent columns.
 pub(crate) const NIBBLE_COLUMNS: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
 /// Adding this rounds an f32 to a whole number, which is left in its low bits. Unlike a cast, that vectorises.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
-/// Into how many steps a group's range may be cut. Beyond 15 its extremes are clipped, for the sake of the rest.
+/// The candidates for how many steps a group's range is cut into. Above 15 the extremes are clipped, and the other
+/// values get finer steps.
 const INT4_STEPS: [f32; 6] = [14.5, 15.0, 15.5, 16.0, 16.5, 17.0];
 
-/// What a group's codes mean: `(code - zero) × scale`. The zero point takes the place of the scale's last 8 bits.
+/// A group's scale and zero point: `weight = (code - zero) × scale`. The zero point replaces the f32 scale's lowest 8
+/// bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ScaleAndZero(pub(crate) u32);
 
@@ -31,14 +33,15 @@ impl ScaleAndZero {
         steps * f32::from_bits(self.0 & !Self::ZERO_BITS)
     }
 
-    /// Fills in `codes`, for the grid that is nearest to `values` in the least squares.
+    /// Quantises one group into `codes`, with the scale and zero point that give the least squared error.
     fn fit(kind: Code, values: &[f32], codes: &mut [u8]) -> Self {
-        let (low, high) = values.iter().fold((0.0, 0.0), |(low, high), value| (least(low, *value), most(high, *value)));
+        let (low, high) =
+            values.iter().fold((0.0, 0.0), |(low, high), value| (fast_min(low, *value), fast_max(high, *value)));
         if high - low < 1e-30 {
             codes.fill(0);
             return Self(0);
         }
-        let (top, candidates) = match kind {
+        let (max_code, candidates) = match kind {
             Code::Int4 => (15.0, &INT4_STEPS[..]),
             Code::Int8 => (255.0, &[255.0][..]),
             Code::Fp8 => {
@@ -48,35 +51,36 @@ impl ScaleAndZero {
             }
         };
         let trials = candidates.iter().map(|steps| {
-            let density = steps / (high - low);
-            let zero = most(0.0, least(top, top / 2.0 - (low + high) / 2.0 * density)).round();
-            let place = move |value: f32| most(-zero, least(top - zero, value * density)) + ROUNDER - ROUNDER;
-            let (along, length) = projection(values, place);
-            (along * (along / length), Self::new(along / length, zero as u8), zero, place)
+            let inverse_scale = steps / (high - low);
+            let zero = fast_max(0.0, fast_min(max_code, max_code / 2.0 - (low + high) / 2.0 * inverse_scale)).round();
+            let level =
+                move |value: f32| fast_max(-zero, fast_min(max_code - zero, value * inverse_scale)) + ROUNDER - ROUNDER;
+            let (dot, squares) = projection(values, level);
+            (dot * (dot / squares), Self::new(dot / squares, zero as u8), zero, level)
         });
-        let (_, grid, zero, place) = trials.max_by(|a, b| a.0.total_cmp(&b.0)).expect("there are candidates");
-        codes.iter_mut().zip(values).for_each(|(code, value)| *code = (place(*value) + zero + ROUNDER).to_bits() as u8);
-        grid
+        let (_, scale_zero, zero, level) = trials.max_by(|a, b| a.0.total_cmp(&b.0)).expect("there are candidates");
+        codes.iter_mut().zip(values).for_each(|(code, value)| *code = (level(*value) + zero + ROUNDER).to_bits() as u8);
+        scale_zero
     }
 }
 
-/// The sums of `value × place(value)` and of `place(value)²`, taken in lanes so that they vectorise.
-fn projection(values: &[f32], place: impl Fn(f32) -> f32) -> (f32, f32) {
-    let (mut along, mut length) = ([0.0; 8], [0.0; 8]);
+/// The sums of `value × level(value)` and of `level(value)²`, taken in lanes so that they vectorise.
+fn projection(values: &[f32], level: impl Fn(f32) -> f32) -> (f32, f32) {
+    let (mut dot, mut squares) = ([0.0; 8], [0.0; 8]);
     for run in values.as_chunks::<8>().0 {
-        let placed = run.map(&place);
-        along = from_fn(|lane| along[lane] + run[lane] * placed[lane]);
-        length = from_fn(|lane| length[lane] + placed[lane] * placed[lane]);
+        let levels = run.map(&level);
+        dot = from_fn(|lane| dot[lane] + run[lane] * levels[lane]);
+        squares = from_fn(|lane| squares[lane] + levels[lane] * levels[lane]);
     }
-    (along.iter().sum(), length.iter().sum())
+    (dot.iter().sum(), squares.iter().sum())
 }
 
-// Unlike `min` and `max`, which mind NaN, these are one instruction.
-fn least(a: f32, b: f32) -> f32 {
+// Each is one instruction. `f32::min` and `f32::max` take several, to handle NaN.
+fn fast_min(a: f32, b: f32) -> f32 {
     if a < b { a } else { b }
 }
 
-fn most(a: f32, b: f32) -> f32 {
+fn fast_max(a: f32, b: f32) -> f32 {
     if a > b { a } else { b }
 }
 
@@ -84,7 +88,7 @@ fn most(a: f32, b: f32) -> f32 {
 pub struct Packer {
     packing: Packing,
     rows: usize,
-    /// A word of each of a panel's rows.
+    /// Each line is the same word of each of a panel's rows.
     lines: Vec<[u32; PANEL]>,
 }
 
@@ -93,16 +97,17 @@ impl Packer {
         Self { packing, rows: 0, lines: Vec::new() }
     }
 
-    /// Adds a row that is already quantised: a byte for each weight, and a grid for each group.
-    pub fn push(&mut self, codes: &[u8], grids: &[ScaleAndZero]) {
+    /// Adds a row that is already quantised: a byte for each weight, and a scale and zero point for each group.
+    pub fn push(&mut self, codes: &[u8], scale_zeros: &[ScaleAndZero]) {
         let (group_words, lane) = (self.packing.group_words() as usize, self.rows % PANEL);
         if lane == 0 {
-            self.lines.resize(self.lines.len() + grids.len() * group_words, [0; PANEL]);
+            self.lines.resize(self.lines.len() + scale_zeros.len() * group_words, [0; PANEL]);
         }
         self.rows += 1;
-        let groups = self.lines.rchunks_exact_mut(group_words).take(grids.len()).rev();
-        for ((lines, codes), grid) in groups.zip(codes.chunks_exact(self.packing.group as usize)).zip(grids) {
-            lines[0][lane] = grid.0;
+        let groups = self.lines.rchunks_exact_mut(group_words).take(scale_zeros.len()).rev();
+        for ((lines, codes), scale_zero) in groups.zip(codes.chunks_exact(self.packing.group as usize)).zip(scale_zeros)
+        {
+            lines[0][lane] = scale_zero.0;
             let words = lines[1..].iter_mut().map(|line| &mut line[lane]);
             if self.packing.code == Code::Int4 {
                 words.zip(codes.as_chunks().0).for_each(|(word, codes)| *word = nibbles(codes));
@@ -116,8 +121,8 @@ impl Packer {
     pub fn quantize(&mut self, values: &[f32]) {
         let (Packing { code, group }, mut codes) = (self.packing, vec![0; values.len()]);
         let groups = values.chunks_exact(group as usize).zip(codes.chunks_exact_mut(group as usize));
-        let grids: Vec<_> = groups.map(|(values, codes)| ScaleAndZero::fit(code, values, codes)).collect();
-        self.push(&codes, &grids);
+        let scale_zeros: Vec<_> = groups.map(|(values, codes)| ScaleAndZero::fit(code, values, codes)).collect();
+        self.push(&codes, &scale_zeros);
     }
 
     /// The rows so far, with the last panel filled up with zeros.

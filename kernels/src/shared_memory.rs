@@ -8,16 +8,17 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use shardwright_ops::Region;
 
+use crate::communicator::Communicator;
 use crate::signal::Signal;
 use crate::task_queue::TaskQueue;
-use crate::{Communicator, Device, Error, Op, Result, Sum, Tensor};
+use crate::{Device, Error, Op, Result, Sum, Tensor};
 
-/// Up to this size, waiting for the peers costs more than copying, so all is exchanged in one round.
+/// Up to this size, waiting for the other ranks costs more than copying. So an all-reduce is then a single all-gather.
 const ONE_ROUND_BYTES: usize = 256 << 10;
 
 type Mailbox = RwLock<Vec<u8>>;
 
-/// One rank's link to the others of its replica. Dropping it fails their waits, so that none hangs.
+/// One rank's end of a group of threads. Dropping it makes the others' waits fail, so that none hangs.
 pub struct SharedMemoryCommunicator {
     rank: usize,
     rounds: Cell<usize>,
@@ -25,9 +26,10 @@ pub struct SharedMemoryCommunicator {
 }
 
 struct Group {
-    /// A mailbox per rank, twice: rounds alternate, so a rank can post while a slower one still reads the last round.
+    /// Two sets of mailboxes, with one for each rank. Rounds alternate between the sets, so a rank can post while a
+    /// slower one still reads the previous round.
     mailboxes: [Vec<Mailbox>; 2],
-    /// On the CPU, a rank that is early helps with the others' ops, which evens out an uneven split.
+    /// On the CPU, a rank that waits runs the other ranks' tasks, which makes up for an uneven split.
     tasks: Vec<OnceLock<Arc<TaskQueue>>>,
     arrivals: AtomicUsize,
     broken: AtomicBool,
@@ -35,7 +37,7 @@ struct Group {
 }
 
 impl SharedMemoryCommunicator {
-    /// A link for each rank, in order.
+    /// A communicator for each rank, in rank order.
     pub fn group(ranks: usize) -> Vec<Self> {
         let group = Arc::new(Group {
             mailboxes: std::array::from_fn(|_| (0..ranks).map(|_| Mailbox::default()).collect()),
@@ -47,32 +49,34 @@ impl SharedMemoryCommunicator {
         (0..ranks).map(|rank| Self { rank, rounds: Cell::new(0), group: group.clone() }).collect()
     }
 
-    /// Where all ranks' values will lie, if they are few enough to be exchanged whole and left for the norm to add.
-    fn stacked(&self, values: Tensor, exchange: Region) -> Option<Tensor> {
+    /// Where every rank's values go, as `[ranks × rows, columns]`, if they are small enough to be gathered whole. The
+    /// norm that reads them then does the sum.
+    fn gathered_parts(&self, values: Tensor, exchange: Region) -> Option<Tensor> {
         let parts = Tensor::new(exchange, self.world_size() * values.rows, values.columns, values.element);
         parts.ok().filter(|_| self.world_size() > 1 && values.bytes() <= ONE_ROUND_BYTES)
     }
 
-    /// Gives this rank's `part` to the others, and takes theirs.
-    fn share(&self, device: &mut dyn Device, part: impl Fn(usize) -> Result<Tensor>) -> Result<()> {
-        let mailboxes = self.round(device, part(self.rank)?)?.iter().enumerate();
+    /// Sends `part(rank)` to the other ranks, and writes each of theirs to its place on `device`.
+    fn gather_parts(&self, device: &mut dyn Device, part: impl Fn(usize) -> Result<Tensor>) -> Result<()> {
+        let mailboxes = self.post(device, part(self.rank)?)?.iter().enumerate();
         let mut others = mailboxes.filter(|(rank, _)| *rank != self.rank);
         others.try_for_each(|(rank, mailbox)| collect(device, mailbox, 0, part(rank)?))
     }
 
-    fn round(&self, device: &mut dyn Device, source: Tensor) -> Result<&[Mailbox]> {
-        self.meet(|own| {
+    /// Copies `source` into this rank's mailbox, and returns all the mailboxes once every rank has posted.
+    fn post(&self, device: &mut dyn Device, source: Tensor) -> Result<&[Mailbox]> {
+        self.rendezvous(|own| {
             own.resize(source.bytes(), 0);
             device.read(source.offset, own)
         })
     }
 
-    /// Has `post` fill this rank's mailbox, waits until every rank has posted, and returns their mailboxes.
-    fn meet(&self, post: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<&[Mailbox]> {
+    /// Calls `fill` on this rank's mailbox, waits until every rank has done so, and returns all the mailboxes.
+    fn rendezvous(&self, fill: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<&[Mailbox]> {
         let Group { mailboxes, tasks, arrivals, broken, changed } = &*self.group;
         let round = self.rounds.replace(self.rounds.get() + 1);
         let (mailboxes, complete) = (&mailboxes[round % 2], (round + 1) * self.world_size());
-        post(&mut mailboxes[self.rank].write().unwrap_or_else(PoisonError::into_inner))?;
+        fill(&mut mailboxes[self.rank].write().unwrap_or_else(PoisonError::into_inner))?;
         if arrivals.fetch_add(1, SeqCst) + 1 == complete {
             changed.notify();
         }
@@ -80,7 +84,7 @@ impl SharedMemoryCommunicator {
         let tasks = || tasks.iter().filter_map(OnceLock::get);
         while !is_over() {
             tasks().for_each(|tasks| tasks.work());
-            // New tasks wake no sleeper here: helping is worth a short wait, and no more.
+            // New tasks end this wait only while it spins. Once the thread sleeps, only the end of the round wakes it.
             changed.wait_until(|| is_over() || tasks().any(|tasks| tasks.has_tasks()));
         }
         if arrivals.load(SeqCst) >= complete { Ok(mailboxes) } else { Err(Error::PeerStopped) }
@@ -97,7 +101,7 @@ impl Communicator for SharedMemoryCommunicator {
     }
 
     fn barrier(&self) -> Result<()> {
-        self.meet(|_| Ok(())).map(drop)
+        self.rendezvous(|_| Ok(())).map(drop)
     }
 
     fn all_reduce(&self, device: &mut dyn Device, values: Tensor, exchange: Region) -> Result<()> {
@@ -105,28 +109,29 @@ impl Communicator for SharedMemoryCommunicator {
         if ranks == 1 {
             return Ok(());
         }
-        let offered = self.round(device, values)?;
-        if let Some(parts) = self.stacked(values, exchange) {
-            return stack(device, offered, 0, parts);
+        let posted = self.post(device, values)?;
+        if let Some(parts) = self.gathered_parts(values, exchange) {
+            return stack(device, posted, 0, parts);
         }
-        // Each rank sums one segment and shares it, so the traffic does not grow with the ranks.
+        // A reduce-scatter and then an all-gather: each rank sums one segment, so its traffic does not grow with the
+        // ranks.
         let segment = |rank: usize| values.slice(values.count() * rank / ranks..values.count() * (rank + 1) / ranks);
         let own = segment(self.rank)?;
         if own.count() > 0 {
             let parts = Tensor::new(exchange, ranks, own.count(), values.element)?;
-            stack(device, offered, (own.offset - values.offset) as usize, parts)?;
+            stack(device, posted, (own.offset - values.offset) as usize, parts)?;
             device.run(Op::Sum(Sum { parts, output: own }))?;
         }
-        self.share(device, segment)
+        self.gather_parts(device, segment)
     }
 
     fn all_gather(&self, device: &mut dyn Device, rows: Tensor) -> Result<()> {
         let row = |rank: usize| rows.slice(rank * rows.columns..(rank + 1) * rows.columns);
-        if self.world_size() == 1 { Ok(()) } else { self.share(device, row) }
+        if self.world_size() == 1 { Ok(()) } else { self.gather_parts(device, row) }
     }
 
     fn all_reduce_output(&self, values: Tensor, exchange: Region) -> Tensor {
-        self.stacked(values, exchange).unwrap_or(values)
+        self.gathered_parts(values, exchange).unwrap_or(values)
     }
 
     fn share_tasks(&self, queue: Arc<TaskQueue>) -> bool {
@@ -147,7 +152,7 @@ pub fn single_rank() -> Box<dyn Communicator> {
     Box::new(SharedMemoryCommunicator::group(1).remove(0))
 }
 
-/// Fills `parts` with an equal run from each mailbox, in rank order.
+/// Fills `parts` with an equal slice of each mailbox, from byte `start` on, in rank order.
 fn stack(device: &mut dyn Device, mailboxes: &[Mailbox], start: usize, parts: Tensor) -> Result<()> {
     let each = parts.count() / mailboxes.len();
     let mut ranks = mailboxes.iter().enumerate();

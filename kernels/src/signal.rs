@@ -1,9 +1,11 @@
+//! A condition variable that spins before it sleeps.
+
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 /// Longer than the gaps within a step, and short enough that an idle server sleeps at once.
-const PATIENCE: Duration = Duration::from_millis(1);
+const SPIN_TIME: Duration = Duration::from_millis(1);
 const SPINS_PER_YIELD: usize = 32;
 
 /// Waits by polling at first, since waking a thread takes longer than most ops of a decode step.
@@ -18,7 +20,7 @@ impl Signal {
     /// `ready` must read `SeqCst` atomics, and whoever changes them must then call [`notify`](Self::notify).
     pub fn wait_until(&self, ready: impl Fn() -> bool) {
         let start = Instant::now();
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < SPIN_TIME {
             for _ in 0..SPINS_PER_YIELD {
                 if ready() {
                     return;

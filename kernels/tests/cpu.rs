@@ -3,6 +3,7 @@
 mod common;
 
 use common::large_offsets::far_blocks_keep_their_own_values;
+use common::sliding_window::assert_freed_blocks_are_not_read;
 use common::{
     assert_every_rank_gets_the_sum, assert_malformed_ops_are_refused, cpu, equals_the_reference, floats, quantized,
 };
@@ -49,4 +50,11 @@ fn a_malformed_op_is_refused_before_it_runs() {
 #[test]
 fn the_kv_cache_holds_past_32_bit_offsets() {
     far_blocks_keep_their_own_values(&mut Cpu::new(Dtype::Bf16, 1, single_rank()).unwrap(), 128);
+}
+
+#[test]
+fn attention_reads_no_block_before_the_sliding_window() {
+    for head_dim in [32, 24] {
+        assert_freed_blocks_are_not_read(&mut *cpu(Dtype::Bf16, head_dim, single_rank()), head_dim);
+    }
 }

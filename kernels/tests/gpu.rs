@@ -4,6 +4,7 @@
 mod common;
 
 use common::large_offsets::far_blocks_keep_their_own_values;
+use common::sliding_window::assert_freed_blocks_are_not_read;
 use common::{
     Open, assert_every_rank_gets_the_sum, assert_malformed_ops_are_refused, cpu, equals_the_reference, floats,
     quantized,
@@ -124,5 +125,13 @@ fn the_kv_cache_holds_past_32_bit_offsets_by_the_flash_kernels_and_by_the_plain_
     let mut cuda = Cuda::new(&gpus().unwrap()[0], Dtype::Bf16, 128, single_rank()).unwrap();
     for head_dim in [128, 24] {
         far_blocks_keep_their_own_values(&mut cuda, head_dim);
+    }
+}
+
+/// Head size 32 takes the flash kernels, and 24 the plain one.
+#[test]
+fn attention_reads_no_block_before_the_sliding_window() {
+    for head_dim in [32, 24] {
+        assert_freed_blocks_are_not_read(&mut *gpu(Dtype::Bf16, head_dim, single_rank()), head_dim);
     }
 }

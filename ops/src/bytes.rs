@@ -1,3 +1,5 @@
+//! Amounts and ranges of memory.
+
 use std::fmt;
 use std::iter::Sum;
 use std::ops::{Add, Mul, Sub};
@@ -64,7 +66,7 @@ impl fmt::Display for Bytes {
     }
 }
 
-/// A run of bytes in an arena.
+/// A range of bytes in a device's arena.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Region {
     pub offset: u64,

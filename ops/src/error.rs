@@ -1,4 +1,6 @@
-use crate::Bytes;
+//! What can go wrong in a back end.
+
+use crate::bytes::Bytes;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -1,21 +1,22 @@
 //! FP8 in its E4M3 form: a sign, four bits of exponent and three of mantissa. `fp8.cuh` does the same on the GPU.
 
 pub const LARGEST: f32 = 448.0;
-/// Where the seven bits of magnitude lie in an f32.
+/// How far left the seven bits of exponent and mantissa move to become those of an f32.
 pub const SHIFT: u32 = 20;
-/// An f32 with those bits is too small by this factor, the difference of the two formats' biases.
+/// Shifting the bits keeps FP8's exponent bias, so the f32 is too small by this factor.
 const REBIAS: f32 = (1u128 << 120) as f32;
 
 pub fn is_nan(code: u8) -> bool {
     code & 0x7f == 0x7f
 }
 
+/// Converts to f32, exactly. The code must not be NaN.
 #[inline(always)]
 pub fn widen(code: u8) -> f32 {
     f32::from_bits(u32::from(code & 0x80) << 24 | u32::from(code & 0x7f) << SHIFT) * REBIAS
 }
 
-/// Rounds to nearest, ties to even. Larger values become the largest.
+/// Converts to FP8: rounds to nearest, ties to even, and saturates at ±448.
 #[inline(always)]
 pub fn narrow(value: f32) -> u8 {
     let bits = (value.abs().min(LARGEST) / REBIAS).to_bits();

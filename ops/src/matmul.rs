@@ -1,17 +1,21 @@
 //! The dense matrix product.
 
-use crate::Element::Half;
-use crate::PANEL;
-use crate::{Device, Tensor};
+use crate::packing::PANEL;
+use crate::tensor::Tensor;
+use crate::validate::{Formats, Validate};
 
-/// `output = input · weightsᵀ`, accumulated in f32.
+/// `output = input · weightsᵀ`, accumulated in f32. It is a linear layer, column-parallel or row-parallel: `weights` is
+/// this rank's slice, and a row-parallel product is followed by an all-reduce.
 #[derive(Clone, Copy, Debug)]
 pub struct MatMul {
+    /// `[tokens, in_features]`, in the activation dtype.
     pub input: Tensor,
+    /// `[out_features, in_features]`, 16-bit or quantised.
     pub weights: Tensor,
-    /// Room for some rows of quantised weights at 16 bits. With it, a GPU may leave the product to cuBLAS.
+    /// Scratch space for some rows of quantised weights at 16 bits. With it, a GPU can dequantise them there and call
+    /// cuBLAS.
     pub dequantized: Option<Tensor>,
-    /// f32, or the device's [operand](Device::activation_dtype) format, to which the finished sums are rounded.
+    /// `[tokens, out_features]`, f32 or the activation dtype.
     pub output: Tensor,
 }
 
@@ -19,18 +23,20 @@ impl MatMul {
     pub fn new(input: Tensor, weights: Tensor, output: Tensor) -> Self {
         Self { input, weights, dequantized: None, output }
     }
+}
 
-    pub fn tensors(&self) -> Vec<Tensor> {
+impl Validate for MatMul {
+    fn tensors(&self) -> Vec<Tensor> {
         [self.input, self.weights, self.output].into_iter().chain(self.dequantized).collect()
     }
 
-    pub fn shapes_agree(&self, device: &dyn Device) -> bool {
+    fn shapes_agree(&self, formats: Formats) -> bool {
         let Self { input, weights, dequantized, output } = *self;
-        let half = Half(device.dtype());
-        input.is(output.rows, weights.columns, device.activation_dtype())
-            && weights.is_weights(output.columns, input.columns, device.precision())
+        let half = formats.half();
+        input.is(output.rows, weights.columns, formats.activation)
+            && weights.is_weights(output.columns, input.columns, formats.precision)
             && (weights.packing.is_none() || input.is_aligned())
             && dequantized.is_none_or(|room| room.is(room.rows.max(PANEL), weights.columns, half) && room.is_aligned())
-            && output.is_f32_or(device.activation_dtype())
+            && output.is_f32_or(formats.activation)
     }
 }

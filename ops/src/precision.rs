@@ -1,8 +1,9 @@
-use crate::{Dtype, KvCacheDtype};
+//! The number formats of a model.
 
-use crate::Element;
+use crate::dtype::{Dtype, KvCacheDtype};
+use crate::element::Element;
 
-/// The formats that a device is made for. A GPU compiles no others.
+/// The formats that a device supports. A GPU compiles its kernels for these alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Precision {
     pub dtype: Dtype,
@@ -12,13 +13,14 @@ pub struct Precision {
 }
 
 impl Precision {
-    /// The power of two by which a sublayer is scaled down, from the input of its row-parallel product to the
-    /// residual. An activation, or one rank's share of a sum, can pass f16's 65,504 where the whole sum does not.
+    /// A power of two that keeps f16 from overflowing. The input of each row-parallel product is divided by it, and the
+    /// output is multiplied by it when it is added to the f32 residual. An activation, or one rank's partial sum, can
+    /// exceed f16's 65,504 even where the whole sum does not.
     pub fn overflow_scale(self) -> f32 {
         if self.dtype == Dtype::F16 { 64.0 } else { 1.0 }
     }
 
-    /// What the KV cache holds.
+    /// The format of the keys and values in the cache.
     pub fn kv_cache_element(self) -> Element {
         if self.kv_cache == KvCacheDtype::Fp8 { Element::Fp8 } else { Element::Half(self.dtype) }
     }

@@ -1,74 +1,53 @@
-//! Shares a step's attention out among a GPU's blocks, by splitting long runs of keys (flash-decoding's split-KV).
+//! Plans a step's attention for a GPU, on the host: flash-decoding's split-KV.
 //!
-//! A tile is some queries of one sequence. Each is split by its own length, into work items of about equal size, so
-//! the time follows the step's total keys and not its longest sequence. The lists are data, which a graph can replay.
+//! A tile is one decoding token, or some adjacent tokens of one prompt. Its keys are split into work items of about
+//! equal size, and a GPU block takes one item for one KV head. So the time depends on the step's total number of keys,
+//! and not on its longest sequence. The kernels read the lists from memory, so a CUDA graph can be replayed with new
+//! ones.
 
 use std::cmp::Reverse;
 use std::num::NonZeroU32;
 use std::ops::Range;
 
-use crate::Region;
 use bytemuck::{Pod, Zeroable};
 
-use crate::Element::F32;
-use crate::op::BLOCK;
-use crate::{Device, Result, Tensor};
+use crate::attention::{Heads, SOFTMAX_FLOATS, SplitKv, WorkLists};
+use crate::bytes::Region;
+use crate::device::Device;
+use crate::element::Element::F32;
+use crate::error::{Error, Result};
+use crate::kv_cache::{BLOCK, KvCache};
+use crate::tensor::Tensor;
 
-/// A partial result is a head's weighted values, and then its softmax's maximum and total, in a sector of their own.
-const SOFTMAX_FLOATS: usize = 8;
 /// The bytes that a GPU reads or writes at a time.
 const SECTOR: usize = 32;
-/// The slot of a tile that is not split, and so writes its output itself.
+/// The `first_slot` of a tile that is not split, and so writes its output directly.
 const WHOLE: u32 = u32::MAX;
-/// Merging takes a query's splits in turn, so more would cost more than they save.
+/// The merge reads a query's splits one after another, so more than this would cost more than they save.
 const MAX_SPLITS: usize = 128;
 /// A decode block is one warp, and a large GPU runs about this many at once.
-const DECODE: Goal = Goal { blocks: 2048, least_keys: 64 };
-const PREFILL: Goal = Goal { blocks: 256, least_keys: 256 };
+const DECODE: SplitTarget = SplitTarget { blocks: 2048, min_keys: 64 };
+const PREFILL: SplitTarget = SplitTarget { blocks: 256, min_keys: 256 };
 
 #[derive(Clone, Copy)]
-struct Goal {
+struct SplitTarget {
+    /// How many GPU blocks to aim for.
     blocks: usize,
-    /// A shorter split would spend more on its partial results than on its keys.
-    least_keys: usize,
+    /// A shorter split would spend more time on its partial result than on its keys.
+    min_keys: usize,
 }
 
-/// The shape of attention on one rank.
-#[derive(Clone, Copy, Debug)]
-pub struct Heads {
-    pub kv_heads: usize,
-    pub group: usize,
-    pub head_dim: usize,
-}
-
-/// A step's tokens, as [`KvCache`](crate::KvCache) lists them.
+/// A step's tokens, as [`KvCache`] lists them.
 #[derive(Clone, Copy)]
 pub struct Queries<'a> {
     pub heads: Heads,
     pub positions: &'a [u32],
     pub table_starts: &'a [u32],
-    /// The first so many tokens are each the only one of their sequence. This changes the speed, not the result.
+    /// How many tokens at the start of the step are decoding, one for each sequence. This affects speed only.
     pub decoding: usize,
 }
 
-/// Where the lists for one window lie. If all tokens decode, that depends only on their number.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct SplitKv {
-    pub decode: WorkLists,
-    pub prefill: WorkLists,
-    /// A row, or slot, has one token's partial results for every head. Prefill reuses those of decoding.
-    pub partials: Tensor,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct WorkLists {
-    pub items: Tensor,
-    pub merges: Tensor,
-    /// The most tokens that a merge has.
-    pub merged_tokens: usize,
-}
-
-/// A tile and some of its keys. One with no tokens is padding. `flash.cu` has the same layout.
+/// A tile with a range of its keys. An item with no tokens is padding. `flash.cu` has the same layout.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 struct WorkItem {
@@ -79,7 +58,8 @@ struct WorkItem {
     first_slot: u32,
 }
 
-/// A tile that is split. Its slots go by split, and then by token. `flash.cu` has the same layout.
+/// A tile that is split. From `first_slot` on, its partial results are `[splits, tokens]`. `flash.cu` has the same
+/// layout.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 struct Merge {
@@ -92,14 +72,15 @@ struct Merge {
 /// The tiles of one kernel.
 struct Tiles {
     tokens: Vec<Range<usize>>,
-    least_keys: usize,
+    min_keys: usize,
     /// How many work items splitting may add.
     extra: usize,
 }
 
 impl Queries<'_> {
-    /// Writes lists for each of `windows` into `room`. Partial results go into the rest of it, or into `spare` if
-    /// that is larger. There are none if the device has no kernel that works from them.
+    /// Plans the step for each of `windows`, and uploads the lists to `room`. Partial results go in the rest of `room`,
+    /// or in `spare` if that is larger. The result is empty if the device does not use split-KV, or if the lists do not
+    /// fit.
     pub fn split(
         self,
         device: &mut dyn Device,
@@ -110,7 +91,7 @@ impl Queries<'_> {
         let Some(tile_tokens) = device.attention_tile(self.heads) else { return Ok(Vec::new()) };
         let (decode, prefill) = self.tiles(tile_tokens);
         let each = decode.list_bytes() + prefill.list_bytes();
-        // Only tens of thousands of sequences fill the room with lists, and those fill a GPU without splitting.
+        // It takes tens of thousands of sequences for the lists not to fit, and those fill a GPU without any splitting.
         let Some(left) = room.bytes.checked_sub((windows.len() * each) as u64) else { return Ok(Vec::new()) };
         let scratch = if spare.bytes > left { spare } else { Region { offset: room.end() - left, bytes: left } };
         let slot_floats = self.heads.kv_heads * self.heads.group * (self.heads.head_dim + SOFTMAX_FLOATS);
@@ -121,11 +102,11 @@ impl Queries<'_> {
             let (mut items, mut merges) = tiles.split(self.positions, window, partials.rows);
             let merged_tokens = merges.iter().map(|merge| merge.tokens as usize).fold(1, usize::max);
             if is_padded {
-                items.resize(tiles.most_items(), WorkItem::zeroed());
-                merges.resize(tiles.most_merges(), Merge::zeroed());
+                items.resize(tiles.max_items(), WorkItem::zeroed());
+                merges.resize(tiles.max_merges(), Merge::zeroed());
             }
             let (items, merges) = (append(&mut bytes, room, &items)?, append(&mut bytes, room, &merges)?);
-            Ok::<_, crate::Error>(WorkLists { items, merges, merged_tokens })
+            Ok::<_, Error>(WorkLists { items, merges, merged_tokens })
         };
         let mut splits = Vec::new();
         for &window in windows {
@@ -136,46 +117,35 @@ impl Queries<'_> {
     }
 
     fn tiles(self, tile_tokens: usize) -> (Tiles, Tiles) {
-        let (mut prefill, mut start) = (Vec::new(), self.decoding);
-        for sequence in self.table_starts[self.decoding..].chunk_by(|a, b| a == b) {
-            let end = start + sequence.len();
+        let mut prefill = Vec::new();
+        for sequence in KvCache::sequences(&self.positions[self.decoding..], &self.table_starts[self.decoding..]) {
+            let (start, end) = (self.decoding + sequence.start, self.decoding + sequence.end);
             prefill.extend((start..end).step_by(tile_tokens).map(|first| first..end.min(first + tile_tokens)));
-            start = end;
         }
-        let with = |tokens: Vec<Range<usize>>, Goal { blocks, least_keys }| Tiles {
+        let with = |tokens: Vec<Range<usize>>, SplitTarget { blocks, min_keys }| Tiles {
             extra: blocks.div_ceil(self.heads.kv_heads).min(MAX_SPLITS * tokens.len()),
-            least_keys,
+            min_keys,
             tokens,
         };
         (with((0..self.decoding).map(|token| token..token + 1).collect(), DECODE), with(prefill, PREFILL))
     }
 }
 
-impl SplitKv {
-    pub fn tensors(&self) -> impl Iterator<Item = Tensor> {
-        let lists = [self.decode, self.prefill].into_iter().flat_map(|lists| [lists.items, lists.merges]);
-        lists.chain([self.partials]).filter(|tensor| tensor.count() > 0)
-    }
-
-    pub fn suits(&self, heads: usize, head_dim: usize) -> bool {
-        self.partials.columns == heads * (head_dim + SOFTMAX_FLOATS) && self.partials.is_aligned()
-    }
-}
-
 impl Tiles {
-    fn most_items(&self) -> usize {
+    fn max_items(&self) -> usize {
         self.tokens.len() + self.extra
     }
 
-    fn most_merges(&self) -> usize {
+    fn max_merges(&self) -> usize {
         self.tokens.len().min(self.extra)
     }
 
     fn list_bytes(&self) -> usize {
-        (self.most_items() * size_of::<WorkItem>() + self.most_merges() * size_of::<Merge>()).next_multiple_of(SECTOR)
+        (self.max_items() * size_of::<WorkItem>() + self.max_merges() * size_of::<Merge>()).next_multiple_of(SECTOR)
     }
 
-    /// The longest items come first, so that none of them starts when the GPU is nearly done.
+    /// Splits the tiles so that their partial results fit `slots`. The longest items come first, so that none of them
+    /// starts when the rest are nearly done.
     fn split(&self, positions: &[u32], window: Option<NonZeroU32>, slots: usize) -> (Vec<WorkItem>, Vec<Merge>) {
         let visible = |tokens: &Range<usize>| {
             let [first, last] = [tokens.start, tokens.end - 1].map(|token| positions[token] as usize + 1);
@@ -188,7 +158,7 @@ impl Tiles {
             counts.filter(|(_, splits)| *splits > 1).map(|(tokens, splits)| tokens * splits).sum::<usize>()
         };
         let total: usize = tiles().map(|(_, keys)| keys.len()).sum();
-        let mut size = self.least_keys.max(total.div_ceil(self.extra.max(1)));
+        let mut size = self.min_keys.max(total.div_ceil(self.extra.max(1)));
         while slots_at(size) > slots {
             size += size / 8;
         }
@@ -213,7 +183,7 @@ impl Tiles {
     }
 }
 
-/// Adds `records` to the `bytes` that will go to the start of `room`, and says where they will lie.
+/// Appends `records` to `bytes`, which will be uploaded to the start of `room`, and returns where they will be.
 fn append<T: Pod>(bytes: &mut Vec<u8>, room: Region, records: &[T]) -> Result<Tensor> {
     let used = bytes.len() as u64;
     bytes.extend(bytemuck::cast_slice(records));
@@ -252,7 +222,7 @@ mod tests {
             let mut ends = Vec::from_iter(contexts.iter().flat_map(|(cached, tokens)| cached + 1..=cached + tokens));
             let mut met = vec![0; ends.len()];
             for (tiles, items, merges) in split(&contexts, window, slots) {
-                assert!(items.len() <= tiles.most_items() && merges.len() <= tiles.most_merges());
+                assert!(items.len() <= tiles.max_items() && merges.len() <= tiles.max_merges());
                 let mut owners = vec![None; slots];
                 for item in &items {
                     assert!(item.first_key % 16 == 0 && item.first_key < item.end_key, "{item:?}");

@@ -1,67 +1,13 @@
+//! A view of a matrix in a device's memory.
+
 use std::ops::Range;
 
-use crate::{Dtype, Packing, Region};
-use half::{bf16, f16};
-
-use crate::PANEL;
-use crate::{Error, Precision, Result, fp8};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Element {
-    U32,
-    F32,
-    Half(Dtype),
-    Fp8,
-}
-
-impl Element {
-    pub fn bytes(self) -> usize {
-        match self {
-            Self::U32 | Self::F32 => 4,
-            Self::Half(_) => 2,
-            Self::Fp8 => 1,
-        }
-    }
-
-    /// Little-endian bytes, rounded to nearest.
-    pub fn encode(self, values: &[f32]) -> Vec<u8> {
-        let values = values.iter().copied();
-        match self {
-            Self::U32 => values.flat_map(|value| (value as u32).to_le_bytes()).collect(),
-            Self::F32 => values.flat_map(f32::to_le_bytes).collect(),
-            Self::Half(Dtype::Bf16) => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
-            Self::Half(Dtype::F16) => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
-            Self::Fp8 => values.map(fp8::narrow).collect(),
-        }
-    }
-
-    /// Whether no value in `bytes` is NaN or infinite.
-    pub fn all_finite(self, bytes: &[u8]) -> bool {
-        let exponent = match self {
-            Self::Fp8 => return !bytes.iter().copied().any(fp8::is_nan),
-            Self::U32 | Self::F32 => return self.decode(bytes).into_iter().all(f32::is_finite),
-            Self::Half(Dtype::Bf16) => bf16::INFINITY.to_bits(),
-            Self::Half(Dtype::F16) => f16::INFINITY.to_bits(),
-        };
-        // Without an early exit this is vectorised, and keeps up with the disk.
-        bytes
-            .as_chunks()
-            .0
-            .iter()
-            .fold(true, |finite, half| finite & (u16::from_le_bytes(*half) & exponent != exponent))
-    }
-
-    pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
-        let (words, halves) = (bytes.as_chunks().0.iter().copied(), bytes.as_chunks().0.iter().copied());
-        match self {
-            Self::U32 => words.map(|word| u32::from_le_bytes(word) as f32).collect(),
-            Self::F32 => words.map(f32::from_le_bytes).collect(),
-            Self::Half(Dtype::Bf16) => halves.map(|half| bf16::from_le_bytes(half).to_f32()).collect(),
-            Self::Half(Dtype::F16) => halves.map(|half| f16::from_le_bytes(half).to_f32()).collect(),
-            Self::Fp8 => bytes.iter().copied().map(fp8::widen).collect(),
-        }
-    }
-}
+use crate::bytes::Region;
+use crate::dtype::Dtype;
+use crate::element::Element;
+use crate::error::{Error, Result};
+use crate::packing::{PANEL, Packing};
+use crate::precision::Precision;
 
 /// A matrix in a device's arena: dense and row-major, unless it has a `packing`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +16,7 @@ pub struct Tensor {
     pub rows: usize,
     pub columns: usize,
     pub element: Element,
-    /// For quantised weights, whose `element` is what a GPU widens them to.
+    /// Given for quantised weights. `element` is then the format to which a GPU dequantises them.
     pub packing: Option<Packing>,
 }
 
@@ -79,7 +25,7 @@ impl Tensor {
     pub fn new(region: Region, rows: usize, columns: usize, element: Element) -> Result<Self> {
         let bytes = rows.checked_mul(columns).and_then(|count| count.checked_mul(element.bytes()));
         let fits = bytes.is_some_and(|bytes| bytes as u64 <= region.bytes) && region.end() < u64::MAX;
-        // The CUDA kernels take each dimension as 32 bits, though never their product.
+        // The CUDA kernels take each dimension as a u32, and compute offsets in 64 bits.
         if fits && region.offset.is_multiple_of(element.bytes() as u64) && rows.max(columns) <= u32::MAX as usize {
             Ok(Self { offset: region.offset, rows, columns, element, packing: None })
         } else {
@@ -87,6 +33,7 @@ impl Tensor {
         }
     }
 
+    /// A view of quantised weights at the start of `region`.
     pub fn packed(region: Region, rows: usize, columns: usize, dtype: Dtype, packing: Packing) -> Result<Self> {
         let tensor =
             Self { offset: region.offset, rows, columns, element: Element::Half(dtype), packing: Some(packing) };
@@ -99,7 +46,8 @@ impl Tensor {
         if is_sound { Ok(tensor) } else { Err(Error::InvalidOp(format!("{tensor:?} does not fit {region:?}"))) }
     }
 
-    /// As many rows of these weights as `region` holds at 16 bits, if they are quantised and it holds a panel.
+    /// A buffer in `region` for as many 16-bit rows of these weights as fit. None if the weights are not quantised, or
+    /// if less than a panel fits.
     pub fn dequantize_buffer(self, region: Region) -> Option<Self> {
         let rows = region.bytes as usize / self.element.bytes() / self.columns;
         Self::new(region, rows, self.columns, self.element).ok().filter(|_| self.packing.is_some() && rows >= PANEL)
@@ -117,23 +65,25 @@ impl Tensor {
         Self::new(rest, 1, elements.len(), self.element)
     }
 
-    /// One of the equal matrices that are stacked in this one.
+    /// One expert's matrix, out of `experts` that are stacked in this one.
     pub fn expert(self, index: usize, experts: usize) -> Self {
         let rows = self.rows / experts;
         self.part(index * rows..(index + 1) * rows)
     }
 
+    /// Some of the rows.
     pub fn part(self, rows: Range<usize>) -> Self {
         assert!(rows.end <= self.rows, "rows {rows:?} are not in {self:?}");
         assert!(self.can_split_at(rows.start), "row {} of {self:?} is within a panel", rows.start);
         Self { offset: self.offset + Self { rows: rows.start, ..self }.bytes() as u64, rows: rows.len(), ..self }
     }
 
+    /// Quantised weights can be split only between panels.
     pub fn can_split_at(self, row: usize) -> bool {
         self.packing.is_none() || row.is_multiple_of(PANEL)
     }
 
-    /// Stands in for an optional tensor that is absent.
+    /// A tensor with no rows, to stand in for an optional one that is absent.
     pub fn emptied(self) -> Self {
         self.part(0..0)
     }
@@ -154,10 +104,12 @@ impl Tensor {
         self.offset.is_multiple_of(16)
     }
 
+    /// Its bytes in the arena.
     pub fn span(self) -> Range<usize> {
         self.offset as usize..self.offset as usize + self.bytes()
     }
 
+    /// Whether it is `count` records of type `T`, as [`records`](Self::records) makes them.
     pub fn holds<T>(self, count: usize) -> bool {
         self.is(count, size_of::<T>() / 4, Element::U32) && self.is_aligned()
     }
@@ -176,7 +128,7 @@ impl Tensor {
     }
 }
 
-/// The bytes that a copy touches, if they lie in the arena.
+/// The range of `bytes` bytes at `offset`, or an error if it is not within the arena.
 pub fn span_within(arena_bytes: usize, offset: u64, bytes: usize) -> Result<Range<usize>> {
     let end = (offset as usize).checked_add(bytes).filter(|end| *end <= arena_bytes);
     end.map(|end| offset as usize..end)

@@ -11,10 +11,6 @@ use crate::workspace::{root, targets};
 
 /// Rings that are still to be broken: the start of the path of the crate's root file, and the modules.
 const KNOWN: &[(&str, &[&str])] = &[
-    ("kernels", &["cpu::simd", "cpu::words", "cpu::x86"]),
-    ("kernels", &["cuda::arena", "cuda::blas", "cuda::context", "cuda::library"]),
-    ("kernels", &["cuda::attention", "cuda::compile", "cuda::launch", "cuda::matmul", "cuda::module", "cuda::product"]),
-    ("ops", &["device", "experts", "matmul", "op", "split_kv"]),
     ("operator", &["build", "fleet", "owned", "planning", "pods", "rollout", "source"]),
     ("operator", &["reconcile", "status"]),
     (

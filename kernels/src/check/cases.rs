@@ -7,7 +7,7 @@ use std::num::NonZeroU32;
 use bytemuck::Zeroable;
 use shardwright_ops::{Activation, Region};
 
-use super::bench::Bench;
+use super::fixture::Fixture;
 use crate::BLOCK;
 use crate::Element::{F32, Fp8, Half, U32};
 use crate::{
@@ -16,25 +16,25 @@ use crate::{
     Sample, SampleRequest, SampleResult, Sum, Tensor, TopLogits, TopP,
 };
 
-/// Two orders of summation in f32.
+/// The tolerance for results that differ only in the order of an f32 sum.
 pub const EXACT: f32 = 1e-4;
-/// A rounding or two to bf16, which keeps 8 bits.
-const ROUNDED: f32 = 1.5e-2;
+/// The tolerance for one or two roundings to bf16, which keeps 8 bits.
+pub const ROUNDED: f32 = 1.5e-2;
 /// Stands for the rank's first row of the vocabulary.
 const FIRST_TOKEN: u32 = 7;
 
-pub type Case = fn(&mut Bench) -> Result<Vec<f32>>;
+pub type Case = fn(&mut Fixture) -> Result<Vec<f32>>;
 
 pub const CASES: [(&str, Case, f32); 18] = [
     ("embedding", embed, 0.0),
     ("RMSNorm", norm, ROUNDED),
     ("small matrix product", small_matmul, EXACT),
     ("large matrix product", large_matmul, EXACT),
-    ("RoPE", rotate, EXACT),
+    ("RoPE", rope_and_cache, EXACT),
     ("prefill attention", prefill, ROUNDED),
     ("decode attention", decode, ROUNDED),
     ("block copy", copy_blocks, 0.0),
-    ("activation", activate, ROUNDED),
+    ("activation", act_and_mul, ROUNDED),
     ("routing", route_and_combine, EXACT),
     ("small expert product", small_expert_matmul, EXACT),
     ("large expert product", large_expert_matmul, EXACT),
@@ -43,56 +43,60 @@ pub const CASES: [(&str, Case, f32); 18] = [
     ("logit editing", edit_and_mask, EXACT),
     ("top-k", top, 0.0),
     ("sampling", sample, EXACT),
-    ("top-p", nucleus, EXACT),
+    ("top-p", top_p, EXACT),
 ];
 
-/// Kernels move wide runs where a width allows, and single values where it is ragged.
-fn both_widths(bench: &mut Bench, most: usize, case: fn(&mut Bench, usize) -> Result<Vec<f32>>) -> Result<Vec<f32>> {
-    let (even, ragged) = (8 * bench.size(most / 8), bench.size(most) | 1);
-    Ok([case(bench, even)?, case(bench, ragged)?].concat())
+/// Runs a case at a width that allows vector loads, and at an odd one that does not.
+fn both_widths(
+    fixture: &mut Fixture,
+    most: usize,
+    case: fn(&mut Fixture, usize) -> Result<Vec<f32>>,
+) -> Result<Vec<f32>> {
+    let (even, ragged) = (8 * fixture.size(most / 8), fixture.size(most) | 1);
+    Ok([case(fixture, even)?, case(fixture, ragged)?].concat())
 }
 
-fn embed(bench: &mut Bench) -> Result<Vec<f32>> {
-    both_widths(bench, 300, |bench, width| {
-        let (count, rows) = (1 + bench.size(20), bench.size(70) as u32);
+fn embed(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    both_widths(fixture, 300, |fixture, width| {
+        let (count, rows) = (1 + fixture.size(20), fixture.size(70) as u32);
         // Some tokens lie on either side of this rank's rows.
-        let mut tokens: Vec<u32> = repeat_with(|| bench.random.u32(..rows + 2 * FIRST_TOKEN)).take(count).collect();
+        let mut tokens: Vec<u32> = repeat_with(|| fixture.random.u32(..rows + 2 * FIRST_TOKEN)).take(count).collect();
         tokens[0] = FIRST_TOKEN + rows - 1;
         // Three ranks have drawn for two rows, in two parts each, and with ties.
         tokens[1] = FUTURE_TOKEN + 1;
         let mut result = || {
-            let (score, token) = (f32::from(bench.random.u8(..3)), FIRST_TOKEN + bench.random.u32(..rows));
+            let (score, token) = (f32::from(fixture.random.u8(..3)), FIRST_TOKEN + fixture.random.u32(..rows));
             SampleResult { score, token, ..SampleResult::zeroed() }
         };
         let results: [[SampleResult; 4]; 3] = from_fn(|_| from_fn(|_| result()));
-        let (drawn, operand) =
-            (GatheredSamples { results: bench.records(&results)?, parts: 2 }, bench.device.activation_dtype());
-        let (tokens, table) = (bench.indices(&tokens)?, bench.packed(rows as usize, width)?);
+        let (drawn, activation_dtype) =
+            (GatheredSamples { results: fixture.records(&results)?, parts: 2 }, fixture.device.activation_dtype());
+        let (tokens, table) = (fixture.indices(&tokens)?, fixture.packed(rows as usize, width)?);
         let mut into = |element, scale| {
-            let output = bench.tensor(count, width, element)?;
-            bench.result(
+            let output = fixture.tensor(count, width, element)?;
+            fixture.result(
                 Op::EmbeddingOfSampled(Embedding { tokens, table, first_token: FIRST_TOKEN, scale, output }, drawn),
                 &[output],
             )
         };
-        Ok([into(F32, 1.5)?, into(operand, 2.0)?].concat())
+        Ok([into(F32, 1.5)?, into(activation_dtype, 2.0)?].concat())
     })
 }
 
-fn norm(bench: &mut Bench) -> Result<Vec<f32>> {
-    both_widths(bench, 4400, |bench, width| {
-        let count = bench.size(3) + 1;
+fn norm(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    both_widths(fixture, 4400, |fixture, width| {
+        let count = fixture.size(3) + 1;
         let (residual, plain, offset) =
-            (bench.tensor(count, width, F32)?, bench.rms(width, 0.0)?, bench.rms(width, 1.0)?);
-        let picked = bench.indices(&[0, count as u32 - 1])?;
+            (fixture.tensor(count, width, F32)?, fixture.rms(width, 0.0)?, fixture.rms(width, 1.0)?);
+        let picked = fixture.indices(&[0, count as u32 - 1])?;
         let mut results = Vec::new();
         for (parts, element, update_norm, starts_residual, rows, norm) in [
             (1, F32, None, true, None, plain),
-            (3, bench.device.activation_dtype(), None, false, None, offset),
+            (3, fixture.device.activation_dtype(), None, false, None, offset),
             (2, F32, Some(offset), false, Some(picked), plain),
         ] {
-            let update = bench.tensor(parts * count, width, element)?;
-            let output = bench.activation_dtype(rows.map_or(count, Tensor::count), width)?;
+            let update = fixture.tensor(parts * count, width, element)?;
+            let output = fixture.activations(rows.map_or(count, Tensor::count), width)?;
             let op = FusedAddRmsNorm {
                 residual,
                 update,
@@ -103,243 +107,244 @@ fn norm(bench: &mut Bench) -> Result<Vec<f32>> {
                 norm,
                 output,
             };
-            results.extend(bench.result(Op::FusedAddRmsNorm(op), &[residual, output])?);
+            results.extend(fixture.result(Op::FusedAddRmsNorm(op), &[residual, output])?);
         }
         Ok(results)
     })
 }
 
-fn matmul(bench: &mut Bench, count: usize, depth: usize) -> Result<Vec<f32>> {
-    let width = bench.size(150);
-    let (input, weights) = (bench.activation_dtype(count, depth)?, bench.packed(width, depth)?);
-    let output = bench.tensor(count, width, F32)?;
-    bench.result(Op::MatMul(MatMul::new(input, weights, output)), &[output])
+fn matmul(fixture: &mut Fixture, count: usize, depth: usize) -> Result<Vec<f32>> {
+    let width = fixture.size(150);
+    let (input, weights) = (fixture.activations(count, depth)?, fixture.packed(width, depth)?);
+    let output = fixture.tensor(count, width, F32)?;
+    fixture.result(Op::MatMul(MatMul::new(input, weights, output)), &[output])
 }
 
-fn small_matmul(bench: &mut Bench) -> Result<Vec<f32>> {
-    let (few, more, deep, shallow) = (bench.size(8), 8 + bench.size(8), 1024 + 8 * bench.size(40), 8 * bench.size(40));
-    Ok([matmul(bench, few, deep)?, matmul(bench, more, shallow)?].concat())
+fn small_matmul(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let (few, more, deep, shallow) =
+        (fixture.size(8), 8 + fixture.size(8), 1024 + 8 * fixture.size(40), 8 * fixture.size(40));
+    Ok([matmul(fixture, few, deep)?, matmul(fixture, more, shallow)?].concat())
 }
 
-fn large_matmul(bench: &mut Bench) -> Result<Vec<f32>> {
-    let (count, depth) = (16 + bench.size(20), bench.size(200));
-    matmul(bench, count, depth)
+fn large_matmul(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let (count, depth) = (16 + fixture.size(20), fixture.size(200));
+    matmul(fixture, count, depth)
 }
 
-fn rotate(bench: &mut Bench) -> Result<Vec<f32>> {
+fn rope_and_cache(fixture: &mut Fixture) -> Result<Vec<f32>> {
     // Far positions, where a careless range reduction would show.
-    let far = bench.random.u32(..131_072);
-    let plain = bench.rotation(&[0..2, far..far + 3], 3)?;
+    let far = fixture.random.u32(..131_072);
+    let plain = fixture.rope(&[0..2, far..far + 3], 3)?;
     let (pairs, queries) = (plain.frequencies.columns, plain.cache.heads(plain.qkv) * plain.cache.head_dim);
-    let (even, ragged) = (pairs.min(4 * bench.size(pairs.div_ceil(8))), bench.size(pairs));
+    let (even, ragged) = (pairs.min(4 * fixture.size(pairs.div_ceil(8))), fixture.size(pairs));
     let mut results = Vec::new();
-    for op in [plain, bench.with_every_option(plain, even)?, bench.with_every_option(plain, ragged)?] {
-        let qkv = bench.tensor(op.qkv.rows, op.qkv.columns, F32)?;
-        let rows = bench.result(Op::RopeAndCache(RopeAndCache { qkv, ..op }), &[qkv])?;
+    for op in [plain, fixture.with_every_option(plain, even)?, fixture.with_every_option(plain, ragged)?] {
+        let qkv = fixture.tensor(op.qkv.rows, op.qkv.columns, F32)?;
+        let rows = fixture.result(Op::RopeAndCache(RopeAndCache { qkv, ..op }), &[qkv])?;
         results.extend(rows.chunks(qkv.columns).flat_map(|row| &row[..queries]));
     }
     Ok(results)
 }
 
-/// The cache's order is each device's own, so it is filled by `RopeAndCache`, which is thus checked too.
-fn filled_cache(bench: &mut Bench, lengths: [usize; 3], every_option: bool) -> Result<RopeAndCache> {
+/// Each back end has its own cache layout, so the cache is filled by `RopeAndCache`. That checks its writes too.
+fn filled_cache(fixture: &mut Fixture, lengths: [usize; 3], every_option: bool) -> Result<RopeAndCache> {
     let blocks = lengths.iter().map(|length| length.div_ceil(BLOCK)).sum();
-    let mut rotation = bench.rotation(&lengths.map(|length| 0..length as u32), blocks)?;
+    let mut rope = fixture.rope(&lengths.map(|length| 0..length as u32), blocks)?;
     if every_option {
-        rotation = bench.with_every_option(rotation, rotation.frequencies.columns.div_ceil(2))?;
+        rope = fixture.with_every_option(rope, rope.frequencies.columns.div_ceil(2))?;
     }
-    // With three bits of mantissa, a last-place difference in f32 must not decide how a key rounds. So nothing turns,
-    // and only the magnitude is left, of which the products are exact.
-    if rotation.cache.blocks.element == Fp8 {
-        let frequencies = bench.scaled(1, rotation.frequencies.columns, F32, 0.0)?;
-        rotation = RopeAndCache { frequencies, qk_norm: None, ..rotation };
+    // FP8 has three bits of mantissa, so a tiny difference in f32 could change how a key rounds. With zero frequencies
+    // and no norm, RoPE only multiplies by the magnitude, which is exact.
+    if rope.cache.blocks.element == Fp8 {
+        let frequencies = fixture.scaled(1, rope.frequencies.columns, F32, 0.0)?;
+        rope = RopeAndCache { frequencies, qk_norm: None, ..rope };
     }
-    bench.device.run(Op::RopeAndCache(rotation))?;
-    Ok(rotation)
+    fixture.device.run(Op::RopeAndCache(rope))?;
+    Ok(rope)
 }
 
 /// Attends with and without a window, and with room for splits and for none.
-fn attend(bench: &mut Bench, RopeAndCache { qkv, cache, .. }: RopeAndCache, decoding: usize) -> Result<Vec<f32>> {
+fn attend(fixture: &mut Fixture, RopeAndCache { qkv, cache, .. }: RopeAndCache, decoding: usize) -> Result<Vec<f32>> {
     let width = cache.heads(qkv) * cache.head_dim;
     // Scores this far apart make attention peaked, so that a wrong key changes the output.
     let scale = 4.0 / (cache.head_dim as f32).sqrt();
-    let (narrow, wide) = (NonZeroU32::new(bench.size(20) as u32), NonZeroU32::new(100 + bench.size(30) as u32));
-    let (positions, table_starts) = (bench.read_records(cache.positions)?, bench.read_records(cache.table_starts)?);
-    let queries = Queries { heads: bench.heads, positions: &positions, table_starts: &table_starts, decoding };
+    let (narrow, wide) = (NonZeroU32::new(fixture.size(20) as u32), NonZeroU32::new(100 + fixture.size(30) as u32));
+    let (positions, table_starts) = (fixture.read_records(cache.positions)?, fixture.read_records(cache.table_starts)?);
+    let queries = Queries { heads: fixture.heads, positions: &positions, table_starts: &table_starts, decoding };
     let region = |tensor: Tensor| Region { offset: tensor.offset, bytes: tensor.bytes() as u64 };
-    let (room, spare) = (region(bench.place(1, 2048, U32)?), region(bench.tensor(12, width, F32)?));
+    let (room, spare) = (region(fixture.place(1, 2048, U32)?), region(fixture.tensor(12, width, F32)?));
     let mut results = Vec::new();
     let settings = [(None, Region::default()), (narrow, spare), (None, spare), (wide, spare)];
     for &(window, spare) in &settings[..if decoding == 0 { 2 } else { 4 }] {
         let (split, output) =
-            (queries.split(bench.device, &[window], room, spare)?.pop(), bench.activation_dtype(qkv.rows, width)?);
+            (queries.split(fixture.device, &[window], room, spare)?.pop(), fixture.activations(qkv.rows, width)?);
         let op = PagedAttention { qkv, cache, scale, window, split, output_scale: 0.75, output };
-        results.extend(bench.result(Op::PagedAttention(op), &[output])?);
+        results.extend(fixture.result(Op::PagedAttention(op), &[output])?);
     }
     Ok(results)
 }
 
-fn prefill(bench: &mut Bench) -> Result<Vec<f32>> {
-    let lengths = [33 + bench.size(40), 1, bench.size(12)];
-    let step = filled_cache(bench, lengths, false)?;
-    attend(bench, step, 0)
+fn prefill(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let lengths = [33 + fixture.size(40), 1, fixture.size(12)];
+    let step = filled_cache(fixture, lengths, false)?;
+    attend(fixture, step, 0)
 }
 
 /// Two sequences decode, and a third goes on with its long prompt in the same step.
-fn decode(bench: &mut Bench) -> Result<Vec<f32>> {
-    let lengths = [130 + bench.size(40), bench.size(17), 400 + bench.size(40)];
-    let mut step = filled_cache(bench, lengths, true)?;
+fn decode(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let lengths = [130 + fixture.size(40), fixture.size(17), 400 + fixture.size(40)];
+    let mut step = filled_cache(fixture, lengths, true)?;
     let [first, second, third] = lengths.map(|length| length as u32);
     let starts = [0, first.div_ceil(BLOCK as u32), first.div_ceil(BLOCK as u32) + second.div_ceil(BLOCK as u32)];
-    step.cache.positions = bench.indices(&[first - 1, second - 1, third - 3, third - 2, third - 1])?;
-    step.cache.table_starts = bench.indices(&[0, 1, 2, 2, 2].map(|sequence| starts[sequence]))?;
-    step.qkv = bench.tensor(5, step.qkv.columns, F32)?;
-    attend(bench, step, 2)
+    step.cache.positions = fixture.indices(&[first - 1, second - 1, third - 3, third - 2, third - 1])?;
+    step.cache.table_starts = fixture.indices(&[0, 1, 2, 2, 2].map(|sequence| starts[sequence]))?;
+    step.qkv = fixture.tensor(5, step.qkv.columns, F32)?;
+    attend(fixture, step, 2)
 }
 
-fn copy_blocks(bench: &mut Bench) -> Result<Vec<f32>> {
-    let size = 64 * bench.size(50);
+fn copy_blocks(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let size = 64 * fixture.size(50);
     let (blocks, pairs) = (
-        bench.tensor(5, size, bench.device.precision().kv_cache_element())?,
-        bench.records(&[[3u32, 0], [3, 4], [1, 2]])?,
+        fixture.tensor(5, size, fixture.device.precision().kv_cache_element())?,
+        fixture.records(&[[3u32, 0], [3, 4], [1, 2]])?,
     );
-    bench.result(Op::CopyBlocks(CopyBlocks { blocks, pairs }), &[blocks])
+    fixture.result(Op::CopyBlocks(CopyBlocks { blocks, pairs }), &[blocks])
 }
 
-fn activate(bench: &mut Bench) -> Result<Vec<f32>> {
-    both_widths(bench, 1500, |bench, width| {
-        let count = bench.size(5);
-        let (gate_up, output) = (bench.scaled(count, 2 * width, F32, 8.0)?, bench.activation_dtype(count, width)?);
+fn act_and_mul(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    both_widths(fixture, 1500, |fixture, width| {
+        let count = fixture.size(5);
+        let (gate_up, output) = (fixture.scaled(count, 2 * width, F32, 8.0)?, fixture.activations(count, width)?);
         let mut with = |activation| {
-            bench.result(Op::ActAndMul(ActAndMul { gate_up, activation, output_scale: 0.5, output }), &[output])
+            fixture.result(Op::ActAndMul(ActAndMul { gate_up, activation, output_scale: 0.5, output }), &[output])
         };
         Ok([with(Activation::Silu)?, with(Activation::GeluTanh)?].concat())
     })
 }
 
 /// Every row is different, so the sums also show which row each choice was given.
-fn route_and_combine(bench: &mut Bench) -> Result<Vec<f32>> {
-    both_widths(bench, 40, |bench, width| {
+fn route_and_combine(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    both_widths(fixture, 40, |fixture, width| {
         let renormalises = width % 2 == 0;
         let (tokens, experts, chosen) = if renormalises {
-            (70 + bench.size(60), 3 + bench.size(6), 2)
+            (70 + fixture.size(60), 3 + fixture.size(6), 2)
         } else {
-            (bench.size(6), 32 + bench.size(100), 8)
+            (fixture.size(6), 32 + fixture.size(100), 8)
         };
-        let routing = bench.routed(tokens, experts, chosen, renormalises)?;
-        let (rows, output) = (bench.tensor(routing.choices(), width, F32)?, bench.tensor(tokens, width, F32)?);
-        bench.result(Op::MoeSum(MoeSum { rows, routing, output }), &[routing.topk_weights, output])
+        let routing = fixture.routed(tokens, experts, chosen, renormalises)?;
+        let (rows, output) = (fixture.tensor(routing.choices(), width, F32)?, fixture.tensor(tokens, width, F32)?);
+        fixture.result(Op::MoeSum(MoeSum { rows, routing, output }), &[routing.topk_weights, output])
     })
 }
 
 /// Two choices to a token. One product gathers its input by token, and the next has it by choice.
-fn expert_matmuls(bench: &mut Bench, tokens: usize, experts: usize, shapes: [[usize; 2]; 2]) -> Result<Vec<f32>> {
-    let routing = bench.routed(tokens, experts, 2, true)?;
+fn expert_matmuls(fixture: &mut Fixture, tokens: usize, experts: usize, shapes: [[usize; 2]; 2]) -> Result<Vec<f32>> {
+    let routing = fixture.routed(tokens, experts, 2, true)?;
     let mut results = Vec::new();
     for ([width, depth], gathers) in shapes.into_iter().zip([true, false]) {
-        let weights = bench.tensor(experts * width, depth, Half(bench.device.dtype()))?;
-        (0..experts).try_for_each(|expert| bench.device.run(Op::Pack(weights.expert(expert, experts))))?;
-        let input = bench.activation_dtype(if gathers { tokens } else { routing.choices() }, depth)?;
-        let gather_into = gathers.then(|| bench.place(tokens, depth, F32)).transpose()?;
-        let output = bench.tensor(routing.choices(), width, F32)?;
+        let weights = fixture.tensor(experts * width, depth, Half(fixture.device.dtype()))?;
+        (0..experts).try_for_each(|expert| fixture.device.run(Op::Pack(weights.expert(expert, experts))))?;
+        let input = fixture.activations(if gathers { tokens } else { routing.choices() }, depth)?;
+        let gather_into = gathers.then(|| fixture.place(tokens, depth, F32)).transpose()?;
+        let output = fixture.tensor(routing.choices(), width, F32)?;
         let op = ExpertMatMul { input, gather_into, weights, routing, output };
-        results.extend(bench.result(Op::ExpertMatMul(op), &[output])?);
+        results.extend(fixture.result(Op::ExpertMatMul(op), &[output])?);
     }
     Ok(results)
 }
 
-/// First some experts go without a token, and then most have over eight.
-fn small_expert_matmul(bench: &mut Bench) -> Result<Vec<f32>> {
-    let deep = [[bench.size(40), 1024 + 8 * bench.size(40)], [bench.size(70), 8 * bench.size(40)]];
-    let shallow = [(); 2].map(|()| [bench.size(40), 8 * bench.size(20)]);
-    Ok([expert_matmuls(bench, 2, 5, deep)?, expert_matmuls(bench, 24, 4, shallow)?].concat())
+/// In the first product some experts get no token. In the second, most get more than eight.
+fn small_expert_matmul(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let deep = [[fixture.size(40), 1024 + 8 * fixture.size(40)], [fixture.size(70), 8 * fixture.size(40)]];
+    let shallow = [(); 2].map(|()| [fixture.size(40), 8 * fixture.size(20)]);
+    Ok([expert_matmuls(fixture, 2, 5, deep)?, expert_matmuls(fixture, 24, 4, shallow)?].concat())
 }
 
 /// Some expert has over 64 tokens.
-fn large_expert_matmul(bench: &mut Bench) -> Result<Vec<f32>> {
-    let shapes = [[bench.size(100), 128 + 8 * bench.size(12)], [128 + bench.size(20), 8 * bench.size(8)]];
-    let tokens = 96 + bench.size(10);
-    expert_matmuls(bench, tokens, 3, shapes)
+fn large_expert_matmul(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let shapes = [[fixture.size(100), 128 + 8 * fixture.size(12)], [128 + fixture.size(20), 8 * fixture.size(8)]];
+    let tokens = 96 + fixture.size(10);
+    expert_matmuls(fixture, tokens, 3, shapes)
 }
 
-/// What a large step writes for the ranks to sum.
-fn narrow_results(bench: &mut Bench) -> Result<Vec<f32>> {
-    both_widths(bench, 70, |bench, width| {
-        let (tokens, depth) = (16 + bench.size(20), 8 * bench.size(20));
-        let (input, weights) = (bench.activation_dtype(tokens, depth)?, bench.packed(width, depth)?);
-        let (output, routing) = (bench.activation_dtype(tokens, width)?, bench.routed(tokens, 3, 2, true)?);
-        let rows = bench.tensor(routing.choices(), width, F32)?;
-        let product = bench.result(Op::MatMul(MatMul::new(input, weights, output)), &[output])?;
-        Ok([product, bench.result(Op::MoeSum(MoeSum { rows, routing, output }), &[output])?].concat())
+/// The 16-bit outputs that a large step writes for its all-reduces.
+fn narrow_results(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    both_widths(fixture, 70, |fixture, width| {
+        let (tokens, depth) = (16 + fixture.size(20), 8 * fixture.size(20));
+        let (input, weights) = (fixture.activations(tokens, depth)?, fixture.packed(width, depth)?);
+        let (output, routing) = (fixture.activations(tokens, width)?, fixture.routed(tokens, 3, 2, true)?);
+        let rows = fixture.tensor(routing.choices(), width, F32)?;
+        let product = fixture.result(Op::MatMul(MatMul::new(input, weights, output)), &[output])?;
+        Ok([product, fixture.result(Op::MoeSum(MoeSum { rows, routing, output }), &[output])?].concat())
     })
 }
 
-fn sum(bench: &mut Bench) -> Result<Vec<f32>> {
-    let (ranks, width) = (bench.size(8), bench.size(700));
-    let operand = bench.device.activation_dtype();
+fn sum(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let (ranks, width) = (fixture.size(8), fixture.size(700));
+    let activation_dtype = fixture.device.activation_dtype();
     // The sum of two such values needs no rounding at 16 bits.
     let mut of = |ranks, element| {
-        let (parts, output) = (bench.tensor(ranks, width, element)?, bench.tensor(1, width, element)?);
-        bench.result(Op::Sum(Sum { parts, output }), &[output])
+        let (parts, output) = (fixture.tensor(ranks, width, element)?, fixture.tensor(1, width, element)?);
+        fixture.result(Op::Sum(Sum { parts, output }), &[output])
     };
-    Ok([of(ranks, F32)?, of(2, operand)?].concat())
+    Ok([of(ranks, F32)?, of(2, activation_dtype)?].concat())
 }
 
-fn edit_and_mask(bench: &mut Bench) -> Result<Vec<f32>> {
-    let width = bench.size(600);
-    let logits = bench.scaled(3, width, F32, 6.0)?;
+fn edit_and_mask(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let width = fixture.size(600);
+    let logits = fixture.scaled(3, width, F32, 6.0)?;
     let edit = |token: u32| LogitEdit { row: token % 3, token, penalty: 1.5, bias: token as f32 / 64.0 - 2.0 };
-    let edits = bench.records(&(0..width as u32 + 2 * FIRST_TOKEN).map(edit).collect::<Vec<_>>())?;
-    bench.device.run(Op::ApplyPenalties(ApplyPenalties { logits, first_token: FIRST_TOKEN, edits }))?;
+    let edits = fixture.records(&(0..width as u32 + 2 * FIRST_TOKEN).map(edit).collect::<Vec<_>>())?;
+    fixture.device.run(Op::ApplyPenalties(ApplyPenalties { logits, first_token: FIRST_TOKEN, edits }))?;
 
-    let allowed = bench.place(3, width.div_ceil(32), U32)?;
-    let words: Vec<u32> = repeat_with(|| bench.random.u32(..)).take(allowed.count()).collect();
-    bench.device.write(allowed.offset, bytemuck::cast_slice(&words))?;
-    bench.result(Op::ApplyTokenBitmask(ApplyTokenBitmask { logits, allowed }), &[logits])
+    let allowed = fixture.place(3, width.div_ceil(32), U32)?;
+    let words: Vec<u32> = repeat_with(|| fixture.random.u32(..)).take(allowed.count()).collect();
+    fixture.device.write(allowed.offset, bytemuck::cast_slice(&words))?;
+    fixture.result(Op::ApplyTokenBitmask(ApplyTokenBitmask { logits, allowed }), &[logits])
 }
 
 /// The logits take few values, so there are many ties.
-fn top(bench: &mut Bench) -> Result<Vec<f32>> {
-    let width = bench.size(2500);
-    let (logits, output) = (bench.scaled(2, width, F32, 6.0)?, bench.place(2, 2 * width.min(12), U32)?);
-    bench.device.run(Op::TopLogits(TopLogits { logits, first_token: FIRST_TOKEN, output }))?;
-    Ok(bench.read_records(output)?.iter().flat_map(|best: &Candidate| [best.logit, best.token as f32]).collect())
+fn top(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let width = fixture.size(2500);
+    let (logits, output) = (fixture.scaled(2, width, F32, 6.0)?, fixture.place(2, 2 * width.min(12), U32)?);
+    fixture.device.run(Op::TopLogits(TopLogits { logits, first_token: FIRST_TOKEN, output }))?;
+    Ok(fixture.read_records(output)?.iter().flat_map(|best: &Candidate| [best.logit, best.token as f32]).collect())
 }
 
-fn sample(bench: &mut Bench) -> Result<Vec<f32>> {
-    let width = bench.size(4000);
+fn sample(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let width = fixture.size(4000);
     let wanted =
         [(0.0, f32::NEG_INFINITY), (1.0, f32::NEG_INFINITY), (0.6, 2.0), (2.0, 100.0)].map(|(temperature, floor)| {
-            let mut request = SampleRequest::new(bench.random.u64(..), temperature, floor);
-            request.target = bench.random.u32(..width as u32 + 2 * FIRST_TOKEN);
+            let mut request = SampleRequest::new(fixture.random.u64(..), temperature, floor);
+            request.target = fixture.random.u32(..width as u32 + 2 * FIRST_TOKEN);
             request
         });
-    let (logits, requests) = (bench.scaled(wanted.len(), width, F32, 6.0)?, bench.records(&wanted)?);
-    let results = bench.records(&vec![SampleResult::zeroed(); wanted.len() * Sample::parts(width)])?;
-    bench.device.run(Op::Sample(Sample { logits, first_token: FIRST_TOKEN, requests, results }))?;
+    let (logits, requests) = (fixture.scaled(wanted.len(), width, F32, 6.0)?, fixture.records(&wanted)?);
+    let results = fixture.records(&vec![SampleResult::zeroed(); wanted.len() * Sample::parts(width)])?;
+    fixture.device.run(Op::Sample(Sample { logits, first_token: FIRST_TOKEN, requests, results }))?;
     let numbers = |r: &SampleResult| [r.min, r.max, r.total, r.mass, r.score, r.logit, r.target_logit, r.token as f32];
-    Ok(bench.read_records(results)?.iter().flat_map(numbers).collect())
+    Ok(fixture.read_records(results)?.iter().flat_map(numbers).collect())
 }
 
-/// One device plays two ranks, each with half of every row.
-fn nucleus(bench: &mut Bench) -> Result<Vec<f32>> {
+/// One device acts as two ranks, each with half of every row.
+fn top_p(fixture: &mut Fixture) -> Result<Vec<f32>> {
     let wanted = [(0.0, 0.5), (1.0, 1.0), (1.0, 0.0), (0.7, 0.2), (1.0, 0.5), (2.0, 0.6), (3.0, 0.9)].map(
         |(temperature, top_p)| SampleRequest {
             top_p,
-            ..SampleRequest::new(bench.random.u64(..), temperature, f32::NEG_INFINITY)
+            ..SampleRequest::new(fixture.random.u64(..), temperature, f32::NEG_INFINITY)
         },
     );
-    let (rows, width, requests) = (wanted.len(), 2 + bench.size(100), bench.records(&wanted)?);
-    let halves = [bench.scaled(rows, width, F32, 3.0)?, bench.scaled(rows, width, F32, 3.0)?];
-    let draws = GatheredSamples { results: bench.records(&[[SampleResult::zeroed(); 16]; 2])?, parts: 2 };
+    let (rows, width, requests) = (wanted.len(), 2 + fixture.size(100), fixture.records(&wanted)?);
+    let halves = [fixture.scaled(rows, width, F32, 3.0)?, fixture.scaled(rows, width, F32, 3.0)?];
+    let draws = GatheredSamples { results: fixture.records(&[[SampleResult::zeroed(); 16]; 2])?, parts: 2 };
     for _ in 0..4 {
         for (rank, logits) in halves.into_iter().enumerate() {
             let (first_token, results) = ((rank * width) as u32, draws.of_rank(rank, rows)?);
-            bench.device.run(Op::Sample(Sample { logits, first_token, requests, results }))?;
+            fixture.device.run(Op::Sample(Sample { logits, first_token, requests, results }))?;
         }
-        bench.device.run(Op::TopP(TopP { requests, draws }))?;
+        fixture.device.run(Op::TopP(TopP { requests, draws }))?;
     }
-    let (results, requests) = (bench.read_records(draws.results)?, bench.read_records(requests)?);
+    let (results, requests) = (fixture.read_records(draws.results)?, fixture.read_records(requests)?);
     let found = results.iter().flat_map(|r: &SampleResult| [r.score, r.logit, r.token as f32]);
     Ok(found.chain(requests.iter().flat_map(|r: &SampleRequest| [r.floor, r.top_p, r.stage as f32])).collect())
 }

@@ -2,14 +2,14 @@
 //!
 //! The warmup runs this on the very GPU that will serve; the tests run it with many seeds.
 
-mod bench;
 mod cases;
+mod fixture;
 mod packed;
 
 use shardwright_ops::Bytes;
 
-use self::bench::Bench;
 use self::cases::CASES;
+use self::fixture::Fixture;
 pub use crate::Heads;
 use crate::cpu::Cpu;
 use crate::{Device, Error, Result};
@@ -25,7 +25,7 @@ pub fn against_cpu(device: &mut dyn Device, heads: Heads, seed: u64) -> Result<(
     let packed_cases = if device.precision().packed_weights { &packed::CASES[..] } else { &[] };
     for &(kernel, case, tolerance) in CASES.iter().chain(packed_cases) {
         let run = |device: &mut dyn Device| {
-            case(&mut Bench { device, heads, random: fastrand::Rng::with_seed(seed), used: 0 })
+            case(&mut Fixture { device, heads, random: fastrand::Rng::with_seed(seed), used: 0 })
         };
         let pairs = run(device)?.into_iter().zip(run(&mut reference)?);
         let is_close =

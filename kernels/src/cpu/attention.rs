@@ -1,21 +1,34 @@
-//! The paged KV cache: RoPE with the write, and attention.
+//! `RopeAndCache`, `CopyBlocks` and `PagedAttention`.
 //!
-//! In a block, each KV head has its keys by dimension and then token, and its values by token and
-//! then dimension. Both products of attention are then runs of 16 lanes, as packed weights are.
+//! ```text
+//! RoPE:      (x[i], x[i + pairs]) is rotated by position × frequencies[i], and multiplied by magnitude
+//! attention: output[t][h] = output_scale × softmax(scale × q[t][h] · Kᵀ) · V, over the keys that token t sees
+//! ```
+//!
+//! Shapes: `qkv` is `[tokens, (heads + 2 × kv_heads) × head_dim]` and `output` is `[tokens, heads × head_dim]`, both
+//! f32.
+//! In a cache block, each KV head has its keys as `[head_dim][16 tokens]`, and then its values as `[16
+//! tokens][head_dim]`.
+//! So both products of attention read 16 adjacent values at a time, and share the inner loop of the matrix product.
+//!
+//! Tiling: RoPE and the copies run on the calling thread. In attention, a task takes up to 6 queries of one sequence
+//! that share a KV head. It computes all their scores, a cache block at a time, then the softmax, and then the output,
+//! 16 dimensions at a time.
 
 use std::array::from_fn;
 
+use super::disjoint::DisjointSlices;
+use super::format::{Format, Half};
+use super::kernels::{Kernels, views};
 use super::math::{exp, max_of, sum_of};
-use super::pool::Parts;
 use super::rowwise::normalise;
-use super::simd::{Format, Half, Isa, LANES};
+use super::simd::{Isa, LANES};
 use super::tile::{MAX_ROWS, Panels, Tile, with_rows};
-use super::{Kernels, views};
 use crate::{BLOCK, MAX_HEAD_DIM};
 use crate::{CopyBlocks, KvCache, PagedAttention, RopeAndCache};
 
 const _: () = assert!(BLOCK == LANES);
-const PAGES_AHEAD: usize = 2;
+const PREFETCH_BLOCKS: usize = 2;
 
 /// Where the keys of one head start in a block. Its values follow them.
 fn keys_start(cache: &KvCache, block: u32, kv_head: usize) -> usize {
@@ -23,19 +36,19 @@ fn keys_start(cache: &KvCache, block: u32, kv_head: usize) -> usize {
 }
 
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
-    pub fn rotate<C: Format>(self, op: RopeAndCache) {
+    pub fn rope_and_cache<C: Format>(self, op: RopeAndCache) {
         let cache @ KvCache { kv_heads, head_dim, .. } = op.cache;
         let absent = op.qkv.emptied();
         views!(self.arena;
             bias: u16 = op.bias.unwrap_or(absent), norms: u16 = op.qk_norm.map_or(absent, |rms| rms.weight),
             qkv: f32 = op.qkv, frequencies: f32 = op.frequencies, blocks: C::Bits = cache.blocks,
             positions: u32 = cache.positions, table_starts: u32 = cache.table_starts, tables: u32 = cache.tables);
-        let mut turns = [(0.0, 0.0); MAX_HEAD_DIM / 2];
+        let mut sin_cos = [(0.0, 0.0); MAX_HEAD_DIM / 2];
         for (token, row) in qkv.chunks_exact_mut(op.qkv.columns).enumerate() {
             let position = positions[token] as usize;
-            for (turn, frequency) in turns.iter_mut().zip(&*frequencies) {
+            for (pair, frequency) in sin_cos.iter_mut().zip(&*frequencies) {
                 let (sin, cos) = (position as f32 * frequency).sin_cos();
-                *turn = (sin * op.magnitude, cos * op.magnitude);
+                *pair = (sin * op.magnitude, cos * op.magnitude);
             }
             row.iter_mut().zip(&*bias).for_each(|(value, bias)| *value += F::widen(*bias));
             let (rotated, values) = row.split_at_mut(op.qkv.columns - kv_heads * head_dim);
@@ -44,7 +57,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
                     normalise::<F>(head, &norms[if index < cache.heads(op.qkv) { 0 } else { head_dim }..], rms);
                 }
                 let (first, second) = head.split_at_mut(frequencies.len());
-                for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(&turns) {
+                for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(&sin_cos) {
                     (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
                 }
             }
@@ -68,7 +81,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         }
     }
 
-    pub fn attend<C: Format>(self, op: PagedAttention) {
+    pub fn paged_attention<C: Format>(self, op: PagedAttention) {
         let Self { isa, pool, arena, .. } = self;
         views!(arena;
             qkv: f32 = op.qkv, output: f32 = op.output, blocks: C::Bits = op.cache.blocks,
@@ -78,13 +91,13 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
 
         // The queries of one sequence and KV head read the same keys, so they are taken a tile at a time.
         let mut tiles = Vec::new();
-        let mut first = 0;
-        for sequence in table_starts.chunk_by(|a, b| a == b) {
-            let end = first + sequence.len() * group;
-            tiles.extend((first..end).step_by(MAX_ROWS).map(|query| (query, end - query, sequence[0] as usize)));
-            first = end;
+        for tokens in KvCache::sequences(positions, table_starts) {
+            let (first, end, table_start) =
+                (tokens.start * group, tokens.end * group, table_starts[tokens.start] as usize);
+            tiles.extend((first..end).step_by(MAX_ROWS).map(|query| (query, end - query, table_start)));
         }
-        let attention = Attention::<I, C> { isa, op, group, qkv, blocks, positions, output: Parts::new(output) };
+        let attention =
+            Attention::<I, C> { isa, op, group, qkv, blocks, positions, output: DisjointSlices::new(output) };
         pool.run(op.cache.kv_heads * tiles.len(), &|task| {
             let (query, count, table_start) = tiles[task % tiles.len()];
             with_rows!(count, attention.tile(query, task / tiles.len(), &tables[table_start..]));
@@ -99,17 +112,18 @@ struct Attention<'a, I, F: Format> {
     qkv: &'a [f32],
     blocks: &'a [F::Bits],
     positions: &'a [u32],
-    output: Parts<'a, f32>,
+    output: DisjointSlices<'a, f32>,
 }
 
 impl<I: Isa, F: Format> Attention<'_, I, F> {
-    /// Queries are numbered by token, and then by head within the group.
+    /// Attention for `ROWS` queries, which are numbered by token and then by head within the group.
     fn tile<const ROWS: usize>(&self, first_query: usize, kv_head: usize, table: &[u32]) {
         let Self { isa, op, group, .. } = *self;
         let head_dim = op.cache.head_dim;
         let token = |row: usize| (first_query + row) / group;
         let column = |row: usize| (kv_head * group + (first_query + row) % group) * head_dim;
-        // Positions below count from the first block that any of these queries sees.
+        // From here on, positions count from the first block that any of these queries sees. Earlier blocks may be
+        // freed.
         let end = |row: usize| self.positions[token(row)] as usize + 1;
         let begin = |row: usize| op.window.map_or(0, |window| end(row).saturating_sub(window.get() as usize));
         let skipped = begin(0) / BLOCK * BLOCK;
@@ -126,8 +140,8 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
                 let queries = from_fn(|row| &self.qkv[token(row) * op.qkv.columns + column(row)..]);
                 for (index, page) in pages().enumerate() {
                     let mut tile = Tile::<I, ROWS, 1>::new(isa);
-                    // The processor cannot guess the next pages, so a later one is fetched meanwhile.
-                    let later = table.get(index + PAGES_AHEAD).unwrap_or(&table[index]);
+                    // The hardware prefetcher cannot follow a block table, so a later block is prefetched here.
+                    let later = table.get(index + PREFETCH_BLOCKS).unwrap_or(&table[index]);
                     let [here, there] = [table[index], *later].map(|block| keys_start(&op.cache, block, kv_head));
                     let keys = Panels { starts: [page], stride: BLOCK, ahead: (there.wrapping_sub(here), 2 * BLOCK) };
                     tile.accumulate::<F>(queries, keys, head_dim);
@@ -143,7 +157,7 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
 
                 // SAFETY: a task writes only the heads of its own queries, and uses one part at a time.
                 let output =
-                    |row: usize| unsafe { self.output.part(token(row) * op.output.columns + column(row), head_dim) };
+                    |row: usize| unsafe { self.output.slice(token(row) * op.output.columns + column(row), head_dim) };
                 let whole_lanes = head_dim / LANES * LANES;
                 for dim in (0..whole_lanes).step_by(LANES) {
                     let mut tile = Tile::<I, ROWS, 1>::new(isa);
@@ -175,6 +189,6 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
 fn softmax(scores: &mut [f32], scale: f32, total: f32) {
     let max = max_of(scores, |score| score);
     scores.iter_mut().for_each(|score| *score = exp((*score - max) * scale));
-    let share = total / sum_of(scores, |weight| weight);
-    scores.iter_mut().for_each(|weight| *weight *= share);
+    let normaliser = total / sum_of(scores, |weight| weight);
+    scores.iter_mut().for_each(|weight| *weight *= normaliser);
 }

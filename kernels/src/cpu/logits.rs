@@ -1,18 +1,32 @@
-//! The ops on logits.
+//! Logits processors and sampling.
+//!
+//! ```text
+//! ApplyPenalties:    logit = (logit > 0 ? logit / penalty : logit × penalty) + bias
+//! ApplyTokenBitmask: logit = MASKED_LOGIT where the token's bit is 0
+//! TopLogits:         each row's k largest logits, by insertion into a sorted list
+//! Sample:            token = argmax(logit + temperature × gumbel(key, token)), over the logits above the floor
+//! TopP:              one round of rejection sampling, as the op describes it
+//! ```
+//!
+//! Shapes: `logits` is `[rows, width]`, f32: this rank's slice of the vocabulary.
+//!
+//! Tiling: a task of `Sample` takes one part of a row, and a task of `TopLogits` a whole row. The other ops run on the
+//! calling thread.
 
 use bytemuck::Zeroable;
 
+use super::disjoint::DisjointSlices;
+use super::format::Half;
+use super::kernels::{Kernels, views};
 use super::math::{exp, max_of, sum_of};
-use super::pool::Parts;
-use super::simd::{Half, Isa};
-use super::{Kernels, views};
+use super::simd::Isa;
 use crate::MASKED_LOGIT;
 use crate::{
     ApplyPenalties, ApplyTokenBitmask, Candidate, Embedding, FUTURE_TOKEN, GatheredSamples, LogitEdit, Sample,
     SampleRequest, SampleResult, TopLogits, TopP,
 };
 
-/// No value of [`gumbel`] is above this.
+/// An upper bound on [`gumbel`]. A logit that cannot win even with this much noise needs none computed.
 const MAX_NOISE: f32 = 17.0;
 
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
@@ -20,7 +34,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         let Self { isa, pool, arena, .. } = self;
         views!(arena;
             logits: f32 = op.logits, requests: SampleRequest = op.requests, results: SampleResult = op.results);
-        let results = Parts::new(results);
+        let results = DisjointSlices::new(results);
         let (width, parts) = (op.logits.columns, op.parts_each());
         pool.run(op.results.rows, &|task| {
             let (row, part) = (task / parts, task % parts);
@@ -29,7 +43,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
             }
             let (start, end) = (width * part / parts, width * (part + 1) / parts);
             // SAFETY: each task takes its own result.
-            let result = unsafe { results.part(task, 1) };
+            let result = unsafe { results.slice(task, 1) };
             result[0] = isa.enable(
                 #[inline(always)]
                 || draw(&logits[row * width..][start..end], op.first_token + start as u32, requests[row]),
@@ -37,14 +51,14 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         });
     }
 
-    pub fn nucleus(self, TopP { requests, draws }: TopP) {
+    pub fn top_p(self, TopP { requests, draws }: TopP) {
         views!(self.arena; requests: SampleRequest = requests, results: SampleResult = draws.results);
         for (row, request) in requests.iter_mut().enumerate().filter(|(_, request)| !request.is_settled()) {
             let found = merged(results, draws, row, request.temperature);
             let is_first = request.stage == SampleRequest::FIRST_DRAW;
             request.stage = SampleRequest::SETTLED;
             if !is_first && found.mass < request.top_p {
-                // With this score, the candidate wins when the parts are merged.
+                // The candidate is in the nucleus. An infinite score makes it win when the parts are merged.
                 let first = &mut results[row * draws.parts];
                 (first.score, first.logit, first.token) = (f32::INFINITY, request.floor, request.candidate);
             } else if found.logit < found.max && !(is_first && request.top_p >= 1.0) {
@@ -55,16 +69,16 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         }
     }
 
-    /// Writes the drawn tokens into the list, and then embeds them all.
-    pub fn embed_drawn(self, op: Embedding, draws: GatheredSamples) {
+    /// Replaces each `FUTURE_TOKEN` by the token that was sampled, and then runs the embedding.
+    pub fn embedding_of_sampled(self, op: Embedding, draws: GatheredSamples) {
         views!(self.arena; tokens: u32 = op.tokens, results: SampleResult = draws.results);
         for token in tokens.iter_mut().filter(|token| **token >= FUTURE_TOKEN) {
             *token = merged(results, draws, (*token - FUTURE_TOKEN) as usize, 0.0).token;
         }
-        self.embed(op);
+        self.embedding(op);
     }
 
-    pub fn edit(self, op: ApplyPenalties) {
+    pub fn apply_penalties(self, op: ApplyPenalties) {
         views!(self.arena; logits: f32 = op.logits, edits: LogitEdit = op.edits);
         for LogitEdit { row, token, penalty, bias } in edits.iter().copied() {
             let row = &mut logits[row as usize * op.logits.columns..][..op.logits.columns];
@@ -74,7 +88,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         }
     }
 
-    pub fn mask(self, op: ApplyTokenBitmask) {
+    pub fn apply_token_bitmask(self, op: ApplyTokenBitmask) {
         views!(self.arena; logits: f32 = op.logits, allowed: u32 = op.allowed);
         let runs = logits.chunks_exact_mut(op.logits.columns).flat_map(|row| row.chunks_mut(32));
         for (run, word) in runs.zip(&*allowed) {
@@ -85,12 +99,12 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         }
     }
 
-    pub fn top(self, op: TopLogits) {
+    pub fn top_logits(self, op: TopLogits) {
         views!(self.arena; logits: f32 = op.logits, output: Candidate = op.output);
-        let (output, width, count) = (Parts::new(output), op.logits.columns, op.output.columns / 2);
+        let (output, width, count) = (DisjointSlices::new(output), op.logits.columns, op.output.columns / 2);
         self.pool.run(op.logits.rows, &|row| {
             // SAFETY: each task takes its own row.
-            let best = unsafe { output.part(row * count, count) };
+            let best = unsafe { output.slice(row * count, count) };
             find_best(&logits[row * width..][..width], op.first_token, best);
         });
     }
@@ -101,7 +115,7 @@ fn merged(results: &[SampleResult], draws: GatheredSamples, row: usize, temperat
     parts.reduce(|low, high| low.merge(high, temperature)).expect("the op was validated")
 }
 
-/// Few logits get past the worst of those kept, so most cost one comparison.
+/// Fills `best` with the largest logits, in order. Most logits cost one comparison, with the smallest kept so far.
 fn find_best(logits: &[f32], first_token: u32, best: &mut [Candidate]) {
     let mut kept = 0;
     for (token, &logit) in (first_token..).zip(logits) {

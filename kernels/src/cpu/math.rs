@@ -1,4 +1,4 @@
-//! Loops that the compiler can vectorise: no calls, and sums kept in separate lanes.
+//! `exp`, sums and maxima, written so that the compiler vectorises them: no calls, and a separate accumulator per lane.
 
 use std::f32::consts::LOG2_E;
 
@@ -8,7 +8,7 @@ use crate::packed::ROUNDER;
 /// `eˣ` to about 2 ulp. It is zero below -87, stops growing at 88, and keeps NaN.
 #[inline(always)]
 pub(super) fn exp(x: f32) -> f32 {
-    // ln 2 in two parts, the first so short that its multiples are exact.
+    // ln 2 is split in two. The first part has so few bits that its multiples are exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = -2.121_944_4e-4;
 

@@ -1,19 +1,31 @@
-//! Weights, and the ops that read them.
+//! The ops that read 16-bit weights: `Pack`, `Embedding` and `MatMul`.
 //!
-//! Packing transposes each run of 16 rows into a panel, so that one load gives 16 outputs' weights
-//! for one input. Rows left over at the end stay as they are.
+//! ```text
+//! Embedding: output[t] = scale × table[tokens[t] - first_token], or zeros for another rank's token
+//! MatMul:    output = input · weightsᵀ
+//! ```
+//!
+//! Shapes: `input` is `[rows, depth]` and `output` is `[rows, width]`, both f32. `weights` is `[width, depth]`. `Pack`
+//! transposes every 16 of its rows into a panel, `[depth][16]`, so that one load gives the weights of 16 outputs for
+//! one input. The last `width % 16` rows stay as they are.
+//!
+//! Tiling: a task takes a range of panels. It multiplies up to 6 rows of the input by up to 4 panels at a time, over
+//! the whole depth, with the sums in registers (`tile.rs`). The embedding runs on the calling thread.
 
 use std::array::from_fn;
 
-use super::pool::{Parts, Pool};
-use super::simd::{Half, Isa, LANES};
+use super::disjoint::DisjointSlices;
+use super::format::Half;
+use super::kernels::{Kernels, views};
+use super::packed;
+use super::pool::Pool;
+use super::simd::{Isa, LANES};
 use super::tile::{MAX_ROWS, Panels, Tile, with_rows};
-use super::{Kernels, packed, views};
 use crate::packed::unpack_row;
 use crate::{Embedding, MatMul, Tensor};
 
-/// How far ahead, in weights, a product that is bound by memory asks for them.
-const AHEAD: usize = 512;
+/// How many weights ahead `few_rows` prefetches.
+const PREFETCH_DISTANCE: usize = 512;
 
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
     pub fn pack(self, weights: Tensor) {
@@ -23,10 +35,10 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         let depth = weights.columns;
         let Self { pool, arena, .. } = self;
         views!(arena; values: u16 = weights);
-        let panels = Parts::new(values);
+        let panels = DisjointSlices::new(values);
         pool.run(weights.rows / LANES, &|index| {
             // SAFETY: each task takes its own panel.
-            let panel = unsafe { panels.part(index * LANES * depth, LANES * depth) };
+            let panel = unsafe { panels.slice(index * LANES * depth, LANES * depth) };
             let rows = panel.to_vec();
             for (step, lanes) in panel.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
                 *lanes = from_fn(|lane| rows[lane * depth + step]);
@@ -34,7 +46,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         });
     }
 
-    pub fn embed(self, op: Embedding) {
+    pub fn embedding(self, op: Embedding) {
         let (rows, depth) = (op.table.rows, op.table.columns);
         views!(self.arena; tokens: u32 = op.tokens, table: u16 = op.table, output: f32 = op.output);
         for (token, output) in tokens.iter().zip(output.chunks_exact_mut(depth)) {
@@ -65,8 +77,9 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         if let Some(packing) = op.weights.packing {
             return packed::multiply(isa, pool, (packing, bytemuck::cast_slice(weights), width), input, output);
         }
-        let product = Product { isa, input, weights, output: Parts::new(output), depth, width, format };
-        // Few rows take several panels at once, to have enough sums in flight to hide the FMA's latency.
+        let product = Product { isa, input, weights, output: DisjointSlices::new(output), depth, width, format };
+        // With few rows, several panels are taken at once, so that there are enough independent sums to hide the FMA's
+        // latency.
         match op.input.rows {
             1 => product.few_rows::<1, 4>(pool),
             2 => product.few_rows::<2, 2>(pool),
@@ -82,15 +95,16 @@ struct Product<'a, I, F> {
     isa: I,
     input: &'a [f32],
     weights: &'a [u16],
-    output: Parts<'a, f32>,
+    output: DisjointSlices<'a, f32>,
     depth: usize,
     width: usize,
     format: std::marker::PhantomData<F>,
 }
 
 impl<I: Isa, F: Half> Product<'_, I, F> {
+    /// For decoding, which is bound by memory bandwidth: one pass over the weights.
     fn few_rows<const ROWS: usize, const PANELS: usize>(&self, pool: &mut Pool) {
-        let (panels, ahead) = (self.width / LANES, (AHEAD, LANES));
+        let (panels, ahead) = (self.width / LANES, (PREFETCH_DISTANCE, LANES));
         pool.run_in_ranges(panels.div_ceil(PANELS), &|groups| {
             for first in groups.map(|group| group * PANELS) {
                 if first + PANELS <= panels {
@@ -102,14 +116,15 @@ impl<I: Isa, F: Half> Product<'_, I, F> {
         });
     }
 
-    /// All rows pass over some panels while those are in the cache, and each pass fetches its share of the next ones.
+    /// For prefill: every tile of rows passes over the same panels while those are in the CPU's cache. Each pass also
+    /// prefetches a part of the next panels.
     fn many_rows<const PANELS: usize>(&self, pool: &mut Pool, rows: usize) {
         let (panels, passes) = (self.width / LANES, rows.div_ceil(MAX_ROWS));
-        let pace = LANES.div_ceil(passes);
+        let prefetch_step = LANES.div_ceil(passes);
         pool.run_in_ranges(panels.div_ceil(PANELS), &|groups| {
             for (panel, pass) in groups.flat_map(|group| (0..passes).map(move |pass| (group * PANELS, pass))) {
                 let (first, end) = (rows * pass / passes, rows * (pass + 1) / passes);
-                let ahead = ((LANES * PANELS + LANES * pass / passes) * self.depth, pace);
+                let ahead = ((LANES * PANELS + LANES * pass / passes) * self.depth, prefetch_step);
                 if panel + PANELS <= panels {
                     with_rows!(end - first, self.tile::<PANELS>(first, panel, ahead));
                 } else {
@@ -131,7 +146,7 @@ impl<I: Isa, F: Half> Product<'_, I, F> {
                 tile.accumulate::<F>(rows, panels, depth);
                 for index in 0..ROWS {
                     // SAFETY: these are the columns of this task's own panels.
-                    let output = unsafe { self.output.part((row + index) * width + panel * LANES, PANELS * LANES) };
+                    let output = unsafe { self.output.slice((row + index) * width + panel * LANES, PANELS * LANES) };
                     for (part, lanes) in output.as_chunks_mut().0.iter_mut().enumerate() {
                         *lanes = tile.get::<F>(index, part);
                     }
@@ -140,12 +155,13 @@ impl<I: Isa, F: Half> Product<'_, I, F> {
         );
     }
 
+    /// The last `width % 16` columns of the output, whose weights are not in a panel.
     fn leftover_columns(self) {
         for column in self.width / LANES * LANES..self.width {
             let weights = &self.weights[column * self.depth..][..self.depth];
             for (row, input) in self.input.chunks_exact(self.depth).enumerate() {
                 // SAFETY: this takes `self` by value, so no task is running.
-                let output = unsafe { self.output.part(row * self.width + column, 1) };
+                let output = unsafe { self.output.slice(row * self.width + column, 1) };
                 output[0] = input.iter().zip(weights).map(|(value, bits)| value * F::widen(*bits)).sum();
             }
         }

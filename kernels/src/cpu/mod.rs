@@ -1,16 +1,19 @@
-//! The CPU back end. Weights and the KV cache stay in their narrow formats, and are widened in registers.
+//! The CPU back end. Weights and the KV cache stay in their stored formats, and are converted to f32 in registers.
 
 mod attention;
+mod disjoint;
 mod experts;
+mod format;
+mod kernels;
 mod logits;
 mod math;
 mod matmul;
 mod packed;
 mod pool;
+mod portable;
 mod rowwise;
 mod simd;
 mod tile;
-mod words;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -19,12 +22,15 @@ use std::rc::Rc;
 
 use half::{bf16, f16};
 use memmap2::{MmapMut, MmapOptions};
-use shardwright_ops::{Bytes, Dtype, Region};
 
+use self::format::{Fp8, Half};
+use self::kernels::Kernels;
 use self::pool::Pool;
-use self::simd::{Fp8, Half, Isa, Portable};
-use crate::span_within;
-use crate::{Communicator, Device, Element, Error, Op, Precision, Result, Tensor, single_rank};
+use self::portable::Portable;
+use self::simd::Isa;
+use crate::communicator::Communicator;
+use crate::shared_memory::single_rank;
+use crate::{Bytes, Device, Dtype, Element, Error, Op, Precision, Region, Result, Tensor, span_within};
 
 pub struct Cpu {
     precision: Precision,
@@ -39,16 +45,16 @@ pub struct Cpu {
 enum Instructions {
     Portable,
     #[cfg(target_arch = "x86_64")]
-    Avx2(simd::Avx2),
+    Avx2(x86::Avx2),
     #[cfg(target_arch = "x86_64")]
-    Avx512(simd::Avx512),
+    Avx512(x86::Avx512),
 }
 
 impl Instructions {
-    /// Those of this processor, best last.
+    /// The instruction sets that this processor has, best last.
     fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
-        let vectors = [simd::Avx2::detect().map(Self::Avx2), simd::Avx512::detect().map(Self::Avx512)];
+        let vectors = [x86::Avx2::detect().map(Self::Avx2), x86::Avx512::detect().map(Self::Avx512)];
         #[cfg(not(target_arch = "x86_64"))]
         let vectors = [None];
         [Self::Portable].into_iter().chain(vectors.into_iter().flatten()).collect()
@@ -71,7 +77,7 @@ impl Cpu {
         Self::with(precision.into(), Instructions::Portable, 1, single_rank())
     }
 
-    /// One for each set of instructions that this processor has, so that tests reach them all.
+    /// A device for each instruction set that this processor has, so that tests cover them all.
     pub fn of_each_kind(precision: Precision, threads: usize) -> Result<Vec<Self>> {
         let alone = |instructions| Self::with(precision, instructions, threads, single_rank());
         Instructions::available().into_iter().map(alone).collect()
@@ -114,7 +120,7 @@ impl Cpu {
 fn map(bytes: Bytes) -> Result<MmapMut> {
     let pages =
         MmapOptions::new().len(bytes.0 as usize).no_reserve_swap().map_anon().map_err(|_| Error::OutOfMemory(bytes))?;
-    // Decoding streams through all the weights, and small pages would miss the TLB all the way. This is only a hint.
+    // Decoding reads all the weights, and with small pages would keep missing the TLB. This is only a hint.
     #[cfg(target_os = "linux")]
     let _ = pages.advise(memmap2::Advice::HugePage);
     Ok(pages)
@@ -171,46 +177,29 @@ impl Device for Cpu {
     }
 }
 
-/// The ops, for one instruction set and one weight format. Each file adds its own.
-struct Kernels<'a, I, F> {
-    isa: I,
-    pool: &'a mut Pool,
-    arena: &'a mut [u8],
-    format: PhantomData<F>,
-}
-
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
     fn run(self, op: Op) {
         match op {
             Op::Pack(weights) => self.pack(weights),
-            Op::Embedding(op) => self.embed(op),
-            Op::EmbeddingOfSampled(op, draws) => self.embed_drawn(op, draws),
-            Op::FusedAddRmsNorm(op) => self.norm(op),
+            Op::Embedding(op) => self.embedding(op),
+            Op::EmbeddingOfSampled(op, draws) => self.embedding_of_sampled(op, draws),
+            Op::FusedAddRmsNorm(op) => self.fused_add_rms_norm(op),
             Op::MatMul(op) => self.matmul(op),
-            Op::RopeAndCache(op) if op.cache.blocks.element == Element::Fp8 => self.rotate::<Fp8>(op),
-            Op::RopeAndCache(op) => self.rotate::<F>(op),
-            Op::PagedAttention(op) if op.cache.blocks.element == Element::Fp8 => self.attend::<Fp8>(op),
-            Op::PagedAttention(op) => self.attend::<F>(op),
-            Op::ActAndMul(op) => self.activate(op),
-            Op::TopkSoftmax(op) => self.route(op),
+            Op::RopeAndCache(op) if op.cache.blocks.element == Element::Fp8 => self.rope_and_cache::<Fp8>(op),
+            Op::RopeAndCache(op) => self.rope_and_cache::<F>(op),
+            Op::PagedAttention(op) if op.cache.blocks.element == Element::Fp8 => self.paged_attention::<Fp8>(op),
+            Op::PagedAttention(op) => self.paged_attention::<F>(op),
+            Op::ActAndMul(op) => self.act_and_mul(op),
+            Op::TopkSoftmax(op) => self.topk_softmax(op),
             Op::ExpertMatMul(op) => self.expert_matmul(op),
-            Op::MoeSum(op) => self.combine(op),
+            Op::MoeSum(op) => self.moe_sum(op),
             Op::Sum(op) => self.sum(op),
             Op::CopyBlocks(op) => self.copy_blocks(op),
-            Op::ApplyPenalties(op) => self.edit(op),
-            Op::ApplyTokenBitmask(op) => self.mask(op),
-            Op::TopLogits(op) => self.top(op),
+            Op::ApplyPenalties(op) => self.apply_penalties(op),
+            Op::ApplyTokenBitmask(op) => self.apply_token_bitmask(op),
+            Op::TopLogits(op) => self.top_logits(op),
             Op::Sample(op) => self.sample(op),
-            Op::TopP(op) => self.nucleus(op),
+            Op::TopP(op) => self.top_p(op),
         }
     }
 }
-
-/// Borrows the tensors of a validated op as typed slices.
-macro_rules! views {
-    ($arena:expr; $($name:ident: $element:ty = $tensor:expr),+) => {
-        let [$($name),+] = $arena.get_disjoint_mut([$($tensor.span()),+]).expect("the op was validated");
-        $(let $name: &mut [$element] = bytemuck::cast_slice_mut($name);)+
-    };
-}
-use views;

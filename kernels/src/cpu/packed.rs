@@ -1,30 +1,44 @@
-//! Products with quantised weights.
+//! `MatMul` with quantised weights.
 //!
-//! For integer weights the input is rounded to 8 bits too, with a scale for each group, so that the sums within a
-//! group are of integers. FP8 weights are widened in registers.
+//! For integer weights the input is quantised to int8 too, with a scale for each group, so the inner loop is on
+//! integers:
+//!
+//! ```text
+//! output[t][n] = the sum over groups of input_scale × weight_scale × (Σ input_code × weight_code - zero × Σ
+//! input_code) ```
+//!
+//! FP8 weights are converted to f32 in registers, and the input stays f32.
+//!
+//! Shapes: `input` is `[rows, depth]` and `output` is `[rows, width]`, both f32. The weights are `[width, depth]`, laid
+//! out as [`Packing`] describes.
+//!
+//! Tiling: up to 256 rows of the input are quantised at a time. A task then takes a range of 16-row panels of the
+//! weights.
+//! It multiplies up to 6 rows of the input by one panel at a time, or by two with AVX-512, with the sums in registers.
 
 use std::array::from_fn;
 use std::marker::PhantomData;
 
 use shardwright_ops::{Code, Packing};
 
+use super::disjoint::DisjointSlices;
 use super::math::{max_of, sum_of};
-use super::pool::{Parts, Pool};
-use super::simd::{Isa, LANES};
+use super::pool::Pool;
+use super::simd::{Isa, LANES, QuantOps};
 use super::tile::{MAX_ROWS, with_rows};
-use super::words::Words;
 use crate::PANEL;
 use crate::fp8;
 use crate::packed::{NIBBLE_COLUMNS, ROUNDER, ScaleAndZero};
 
 const _: () = assert!(PANEL == LANES);
-/// So many rows of the input are prepared at a time, which bounds the memory for them.
-const SLAB_ROWS: usize = 256;
-/// How far ahead, in lines, a product that is bound by memory asks for weights.
-const AHEAD: usize = 32;
+/// The input is quantised this many rows at a time, which bounds the memory for the copy.
+const CHUNK_ROWS: usize = 256;
+/// How many lines of weights ahead a single pass prefetches.
+const PREFETCH_LINES: usize = 32;
 /// A prepared group of the input starts with its scale and the sum of its codes.
 const HEADER: usize = 2;
 
+/// The same word of each of the 16 rows of a panel.
 type Line = [u32; LANES];
 
 /// `output = input · weightsᵀ`, for weights of `width` rows.
@@ -36,8 +50,8 @@ pub(super) fn multiply<I: Isa>(
     output: &mut [f32],
 ) {
     let depth = input.len() / (output.len() / width);
-    for (input, output) in input.chunks(SLAB_ROWS * depth).zip(output.chunks_mut(SLAB_ROWS * width)) {
-        let (group, output) = (packing.group as usize, Parts::new(output));
+    for (input, output) in input.chunks(CHUNK_ROWS * depth).zip(output.chunks_mut(CHUNK_ROWS * width)) {
+        let (group, output) = (packing.group as usize, DisjointSlices::new(output));
         let product = Product { isa, weights, output, width, group, groups: depth / group };
         match packing.code {
             Code::Int4 => product.run::<Int4>(pool, input),
@@ -47,37 +61,38 @@ pub(super) fn multiply<I: Isa>(
     }
 }
 
-/// What differs between the codes.
-trait Coding: Sync {
-    /// The weights in a word, and the words of prepared input that they meet.
+/// The steps of the product that depend on the format of the weights.
+trait QuantFormat: Sync {
+    /// How many weights a word holds, and how many words of prepared input they are multiplied by.
     const COLUMNS: usize;
     const INPUT_WORDS: usize;
 
-    /// Fills in `words` for a group of the input, and returns its header.
+    /// Converts one group of the input into `words`, and returns its header.
     fn prepare(values: &[f32], words: &mut [u32]) -> [f32; HEADER];
     /// Adds a line's products with each row of the input, whose words `input(row, index)` gives.
-    fn add<I: Words, const ROWS: usize>(
+    fn add<I: QuantOps, const ROWS: usize>(
         isa: I,
         sums: [I::Vector; ROWS],
         line: I::Vector,
         input: impl Fn(usize, usize) -> I::Vector,
     ) -> [I::Vector; ROWS];
-    /// The sums as floats, as if the zero point had been taken off each weight.
-    fn finish<I: Words>(isa: I, sums: I::Vector, zeros: I::Vector, input_sum: I::Vector) -> I::Vector;
+    /// Converts a group's sums to floats, and subtracts `zero point × the input's sum`.
+    fn finish<I: QuantOps>(isa: I, sums: I::Vector, zeros: I::Vector, input_sum: I::Vector) -> I::Vector;
 }
 
 struct Int4;
 struct Int8;
 struct Fp8;
 
-impl Coding for Int4 {
+impl QuantFormat for Int4 {
     const COLUMNS: usize = 8;
     const INPUT_WORDS: usize = 2;
 
     #[inline(always)]
     fn prepare(values: &[f32], words: &mut [u32]) -> [f32; HEADER] {
         let header = Int8::prepare(values, words);
-        // First what meets the low nibble of each byte, and then what meets the high one.
+        // Reorders the bytes: first the four that multiply the low nibbles of a word of weights, then those for the
+        // high ones.
         for bytes in bytemuck::cast_slice_mut::<_, [u8; 8]>(words) {
             *bytes = from_fn(|index| bytes[NIBBLE_COLUMNS[index % 4 * 2 + index / 4]]);
         }
@@ -85,7 +100,7 @@ impl Coding for Int4 {
     }
 
     #[inline(always)]
-    fn add<I: Words, const ROWS: usize>(
+    fn add<I: QuantOps, const ROWS: usize>(
         isa: I,
         mut sums: [I::Vector; ROWS],
         line: I::Vector,
@@ -100,28 +115,28 @@ impl Coding for Int4 {
     }
 
     #[inline(always)]
-    fn finish<I: Words>(isa: I, sums: I::Vector, zeros: I::Vector, input_sum: I::Vector) -> I::Vector {
+    fn finish<I: QuantOps>(isa: I, sums: I::Vector, zeros: I::Vector, input_sum: I::Vector) -> I::Vector {
         isa.multiply_subtract(isa.to_floats(sums), isa.to_floats(zeros), input_sum)
     }
 }
 
-impl Coding for Int8 {
+impl QuantFormat for Int8 {
     const COLUMNS: usize = 4;
     const INPUT_WORDS: usize = 1;
 
     #[inline(always)]
     fn prepare(values: &[f32], words: &mut [u32]) -> [f32; HEADER] {
         let scale = max_of(values, f32::abs).max(1e-30) / 127.0;
-        let density = scale.recip();
+        let inverse = scale.recip();
         for (byte, value) in bytemuck::cast_slice_mut::<_, u8>(words).iter_mut().zip(values) {
-            *byte = (value * density + ROUNDER).to_bits() as u8;
+            *byte = (value * inverse + ROUNDER).to_bits() as u8;
         }
         // Summed as floats, so that a NaN reaches the output.
-        [scale, sum_of(values, |value| value * density + ROUNDER - ROUNDER)]
+        [scale, sum_of(values, |value| value * inverse + ROUNDER - ROUNDER)]
     }
 
     #[inline(always)]
-    fn add<I: Words, const ROWS: usize>(
+    fn add<I: QuantOps, const ROWS: usize>(
         isa: I,
         mut sums: [I::Vector; ROWS],
         line: I::Vector,
@@ -134,12 +149,12 @@ impl Coding for Int8 {
     }
 
     #[inline(always)]
-    fn finish<I: Words>(isa: I, sums: I::Vector, zeros: I::Vector, input_sum: I::Vector) -> I::Vector {
+    fn finish<I: QuantOps>(isa: I, sums: I::Vector, zeros: I::Vector, input_sum: I::Vector) -> I::Vector {
         Int4::finish(isa, sums, isa.add(zeros, isa.splat(I::BYTE_BIAS.wrapping_neg())), input_sum)
     }
 }
 
-impl Coding for Fp8 {
+impl QuantFormat for Fp8 {
     const COLUMNS: usize = 4;
     const INPUT_WORDS: usize = 4;
 
@@ -150,7 +165,7 @@ impl Coding for Fp8 {
     }
 
     #[inline(always)]
-    fn add<I: Words, const ROWS: usize>(
+    fn add<I: QuantOps, const ROWS: usize>(
         isa: I,
         mut sums: [I::Vector; ROWS],
         line: I::Vector,
@@ -166,14 +181,14 @@ impl Coding for Fp8 {
     }
 
     #[inline(always)]
-    fn finish<I: Words>(_: I, sums: I::Vector, _: I::Vector, _: I::Vector) -> I::Vector {
+    fn finish<I: QuantOps>(_: I, sums: I::Vector, _: I::Vector, _: I::Vector) -> I::Vector {
         sums
     }
 }
 
-/// As [`fp8::widen`], but never through a subnormal f32, which would stall the processor.
+/// Does [`fp8::widen`] on the top byte of each lane, but avoids subnormal f32s, which are slow.
 #[inline(always)]
-fn widen_top_byte<I: Words>(isa: I, words: I::Vector) -> I::Vector {
+fn widen_top_byte<I: QuantOps>(isa: I, words: I::Vector) -> I::Vector {
     let magnitude = isa.and(isa.shift_right(words, 24 - fp8::SHIFT), isa.splat(0x7f << fp8::SHIFT));
     let if_normal = isa.add(magnitude, isa.splat(120 << 23));
     // This is the smaller of the two exactly when the exponent is zero.
@@ -184,22 +199,22 @@ fn widen_top_byte<I: Words>(isa: I, words: I::Vector) -> I::Vector {
 struct Product<'a, I> {
     isa: I,
     weights: &'a [Line],
-    output: Parts<'a, f32>,
+    output: DisjointSlices<'a, f32>,
     width: usize,
     group: usize,
-    /// In a row.
+    /// The groups in a row.
     groups: usize,
 }
 
 impl<I: Isa> Product<'_, I> {
-    fn run<C: Coding>(self, pool: &mut Pool, input: &[f32]) {
+    fn run<C: QuantFormat>(self, pool: &mut Pool, input: &[f32]) {
         let (depth, lines) = (self.groups * self.group, self.group / C::COLUMNS);
         let (rows, group_words) = (input.len() / depth, HEADER + lines * C::INPUT_WORDS);
         let mut prepared = vec![0; rows * self.groups * group_words];
-        let parts = Parts::new(&mut prepared);
+        let parts = DisjointSlices::new(&mut prepared);
         pool.run_in_chunks(rows, 8, &|row| {
             // SAFETY: each row is taken once.
-            let words = unsafe { parts.part(row * self.groups * group_words, self.groups * group_words) };
+            let words = unsafe { parts.slice(row * self.groups * group_words, self.groups * group_words) };
             self.isa.enable(
                 #[inline(always)]
                 || {
@@ -211,33 +226,33 @@ impl<I: Isa> Product<'_, I> {
                 },
             );
         });
-        Tiles::<I, C> { product: self, input: &prepared, lines, coding: PhantomData }.run(pool, rows);
+        Tiles::<I, C> { product: self, input: &prepared, lines, format: PhantomData }.run(pool, rows);
     }
 }
 
 struct Tiles<'a, I, C> {
     product: Product<'a, I>,
     input: &'a [u32],
-    /// Those of a group's codes.
+    /// The lines that hold one group's codes.
     lines: usize,
-    coding: PhantomData<C>,
+    format: PhantomData<C>,
 }
 
-impl<I: Isa, C: Coding> Tiles<'_, I, C> {
-    /// All rows pass over the same panels while those are in the cache. Two panels share each load of the input.
+impl<I: Isa, C: QuantFormat> Tiles<'_, I, C> {
+    /// Every tile of rows passes over the same panels while those are in the CPU's cache. Two panels share each input
+    /// load.
     fn run(&self, pool: &mut Pool, rows: usize) {
         let (panels, passes) = (self.product.width.div_ceil(PANEL), rows.div_ceil(MAX_ROWS));
-        let together = if I::HAS_MANY_REGISTERS { 2 } else { 1 };
-        pool.run_in_ranges(panels.div_ceil(together), &|range| {
-            // The two lie far apart, so that each continues a stream of reads.
-            for (first, second) in range.map(|first| (first, first + panels.div_ceil(together))) {
+        let paired = if I::HAS_MANY_REGISTERS { 2 } else { 1 };
+        pool.run_in_ranges(panels.div_ceil(paired), &|range| {
+            // The two panels are half the matrix apart, so that each continues its own sequential stream of reads.
+            for (first, second) in range.map(|first| (first, first + panels.div_ceil(paired))) {
                 for pass in 0..passes {
                     let (row, end) = (rows * pass / passes, rows * (pass + 1) / passes);
-                    let share = (pass, passes);
                     if I::HAS_MANY_REGISTERS && second < panels {
-                        with_rows!(end - row, self.tile::<2>(row, [first, second], share));
+                        with_rows!(end - row, self.tile::<2>(row, [first, second], (pass, passes)));
                     } else {
-                        with_rows!(end - row, self.tile::<1>(row, [first], share));
+                        with_rows!(end - row, self.tile::<1>(row, [first], (pass, passes)));
                     }
                 }
             }
@@ -255,14 +270,14 @@ impl<I: Isa, C: Coding> Tiles<'_, I, C> {
         let row_words = groups * group_words;
         let weights = panels.map(|panel| weights[panel * panel_lines..][..panel_lines].as_ptr());
         let input = self.input[first_row * row_words..][..ROWS * row_words].as_ptr();
-        // A single pass fetches just ahead of itself. Several each fetch a share of the next panel.
-        let ahead = if passes == 1 { AHEAD } else { panel_lines + panel_lines * pass / passes };
-        let pace = size_of::<Line>().div_ceil(passes);
+        // A single pass prefetches just ahead of its reads. Several passes each prefetch a part of the next panel.
+        let ahead = if passes == 1 { PREFETCH_LINES } else { panel_lines + panel_lines * pass / passes };
+        let prefetch_step = size_of::<Line>().div_ceil(passes);
         isa.enable(
             #[inline(always)]
             || {
                 let line = |panel: usize, index: usize| {
-                    isa.prefetch(weights[panel].wrapping_add(ahead).wrapping_byte_add(index * pace).cast());
+                    isa.prefetch(weights[panel].wrapping_add(ahead).wrapping_byte_add(index * prefetch_step).cast());
                     // SAFETY: the loops below ask only for a panel's own lines.
                     isa.vector(unsafe { &*weights[panel].add(index) })
                 };
@@ -270,18 +285,19 @@ impl<I: Isa, C: Coding> Tiles<'_, I, C> {
                 let word = |row: usize, index: usize| isa.splat(unsafe { *input.add(row * row_words + index) });
 
                 let mut totals = [[isa.splat(0); ROWS]; PANELS];
-                for (grid, header) in (0..groups).map(|group| (group * (1 + self.lines), group * group_words)) {
+                for (first_line, header) in (0..groups).map(|group| (group * (1 + self.lines), group * group_words)) {
                     let mut sums = [[isa.splat(0); ROWS]; PANELS];
                     for step in 0..self.lines {
                         let start = header + HEADER + step * C::INPUT_WORDS;
                         for (panel, sums) in sums.iter_mut().enumerate() {
-                            *sums = C::add(isa, *sums, line(panel, grid + 1 + step), |row, at| word(row, start + at));
+                            *sums =
+                                C::add(isa, *sums, line(panel, first_line + 1 + step), |row, at| word(row, start + at));
                         }
                     }
                     for panel in 0..PANELS {
-                        let grids = line(panel, grid);
-                        let zeros = isa.and(grids, isa.splat(ScaleAndZero::ZERO_BITS));
-                        let scales = isa.and(grids, isa.splat(!ScaleAndZero::ZERO_BITS));
+                        let scale_zeros = line(panel, first_line);
+                        let zeros = isa.and(scale_zeros, isa.splat(ScaleAndZero::ZERO_BITS));
+                        let scales = isa.and(scale_zeros, isa.splat(!ScaleAndZero::ZERO_BITS));
                         for row in 0..ROWS {
                             let sums = C::finish(isa, sums[panel][row], zeros, word(row, header + 1));
                             let scales = isa.multiply(scales, word(row, header));
@@ -293,7 +309,7 @@ impl<I: Isa, C: Coding> Tiles<'_, I, C> {
                     for (row, total) in (first_row..).zip(totals) {
                         // SAFETY: these are the columns of this task's own panels.
                         let output =
-                            unsafe { self.product.output.part(row * width + column, PANEL.min(width - column)) };
+                            unsafe { self.product.output.slice(row * width + column, PANEL.min(width - column)) };
                         match output.first_chunk_mut() {
                             Some(whole) => *whole = isa.floats(*total),
                             None => output.copy_from_slice(&isa.floats(*total)[..width - column]),

@@ -1,19 +1,20 @@
-//! Fork and join, cheap enough for the hundreds of small ops in a decode step.
+//! A fork-join thread pool, with little enough overhead for the hundreds of small ops in a decode step.
 
-use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Communicator, Error, Result, TaskQueue};
+use crate::communicator::Communicator;
+use crate::task_queue::TaskQueue;
+use crate::{Error, Result};
 
 pub(super) struct Pool {
     tasks: Arc<TaskQueue>,
-    /// How many threads may take tasks, a guest included.
+    /// How many threads may take tasks. It counts one more if other ranks help.
     threads: usize,
 }
 
 impl Pool {
-    /// The caller of [`run`](Self::run) counts as one of the `threads`. Waiting peers lend theirs.
+    /// The caller of [`run`](Self::run) counts as one of the `threads`. Ranks that wait in a collective may help too.
     pub fn new(threads: usize, communicator: &dyn Communicator) -> Result<Self> {
         let tasks = Arc::<TaskQueue>::default();
         let is_helped = communicator.share_tasks(tasks.clone());
@@ -26,7 +27,8 @@ impl Pool {
         Ok(pool)
     }
 
-    /// Covers `0..items` in ranges that shrink: long ones are read straight through, and short ones end together.
+    /// Guided scheduling: covers `0..items` in ranges that shrink. The long ones read memory sequentially, and the
+    /// short ones let all threads finish together.
     pub fn run_in_ranges(&mut self, items: usize, run: &(dyn Fn(Range<usize>) + Sync)) {
         let next = |start: &usize| (*start < items).then(|| start + (items - start).div_ceil(2 * self.threads));
         let bounds: Vec<usize> = std::iter::successors(Some(0), next).collect();
@@ -51,31 +53,5 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         self.tasks.close();
-    }
-}
-
-/// A buffer of which each task writes its own parts.
-pub(super) struct Parts<'a, T> {
-    start: *mut T,
-    len: usize,
-    borrow: PhantomData<&'a mut [T]>,
-}
-
-// SAFETY: threads only reach the elements through `part`, whose callers keep their parts apart.
-unsafe impl<T: Send> Sync for Parts<'_, T> {}
-
-impl<'a, T> Parts<'a, T> {
-    pub fn new(buffer: &'a mut [T]) -> Self {
-        Self { start: buffer.as_mut_ptr(), len: buffer.len(), borrow: PhantomData }
-    }
-
-    /// # Safety
-    /// No other part that is in use may overlap this one.
-    #[expect(clippy::mut_from_ref, reason = "the caller guarantees that the part is exclusive")]
-    #[inline(always)]
-    pub unsafe fn part(&self, start: usize, len: usize) -> &mut [T] {
-        assert!(start <= self.len && len <= self.len - start);
-        // SAFETY: the range lies in the borrowed buffer, and the caller guarantees that it is exclusive.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
     }
 }

@@ -1,63 +1,11 @@
-//! Sixteen f32 lanes, in vector registers or in plain Rust. The kernels are written once, over [`Isa`].
+//! Vectors of 16 lanes. The kernels are written once over [`Isa`], which `x86.rs` and `portable.rs` implement.
 
-use bytemuck::Pod;
-use half::{bf16, f16};
-
-use super::words::Words;
-use crate::fp8;
+use super::format::Format;
 
 pub(super) const LANES: usize = 16;
 
-#[derive(PartialEq)]
-pub(super) enum Kind {
-    Bf16,
-    F16,
-    Fp8,
-}
-
-/// A narrow float format.
-pub(super) trait Format: Copy + Send + Sync {
-    type Bits: Pod + Sync;
-    const KIND: Kind;
-
-    fn widen(bits: Self::Bits) -> f32;
-    fn narrow(value: f32) -> Self::Bits;
-}
-
-/// One of 16 bits.
-pub(super) trait Half: Format<Bits = u16> {}
-impl<F: Format<Bits = u16>> Half for F {}
-
-#[derive(Clone, Copy)]
-pub(super) struct Fp8;
-
-macro_rules! formats {
-    ($($format:ty, $kind:ident, $bits:ty, $widen:expr, $narrow:expr;)+) => {$(
-        impl Format for $format {
-            type Bits = $bits;
-            const KIND: Kind = Kind::$kind;
-
-            #[inline(always)]
-            fn widen(bits: $bits) -> f32 {
-                $widen(bits)
-            }
-
-            #[inline(always)]
-            fn narrow(value: f32) -> $bits {
-                $narrow(value)
-            }
-        }
-    )+};
-}
-
-formats! {
-    bf16, Bf16, u16, |bits| f32::from_bits(u32::from(bits) << 16), |value| bf16::from_f32(value).to_bits();
-    f16, F16, u16, |bits| f16::from_bits(bits).to_f32_const(), |value| f16::from_f32(value).to_bits();
-    Fp8, Fp8, u8, fp8::widen, fp8::narrow;
-}
-
 /// An instruction set. Holding a value proves that this processor has it.
-pub(super) trait Isa: Words + Send + Sync {
+pub(super) trait Isa: QuantOps + Send + Sync {
     /// The lanes may be in any order, so long as `store` undoes what `load` did.
     type Lanes: Copy;
 
@@ -72,36 +20,36 @@ pub(super) trait Isa: Words + Send + Sync {
     fn store<F: Format>(self, lanes: Self::Lanes) -> [f32; LANES];
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Portable;
+/// The operations of the quantised products. A lane is 32 bits, which each method takes as an integer or as an f32.
+pub(super) trait QuantOps: Copy {
+    type Vector: Copy;
 
-impl Isa for Portable {
-    type Lanes = [f32; LANES];
+    /// Whether there are enough registers for the sums of several panels.
+    const HAS_MANY_REGISTERS: bool = false;
+    /// What [`add_byte_products`](Self::add_byte_products) subtracts from each unsigned byte before it multiplies.
+    const BYTE_BIAS: u32 = 0;
 
-    fn enable<T>(self, work: impl FnOnce() -> T) -> T {
-        work()
-    }
+    fn vector(self, words: &[u32; LANES]) -> Self::Vector;
+    fn floats(self, vector: Self::Vector) -> [f32; LANES];
+    fn splat(self, word: u32) -> Self::Vector;
+    fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn shift_left(self, vector: Self::Vector, bits: u32) -> Self::Vector;
+    fn shift_right(self, vector: Self::Vector, bits: u32) -> Self::Vector;
+    /// Adds the dot product of each lane's four bytes to `sum`, as VNNI does. No signed byte may be -128.
+    fn add_byte_products(self, sum: Self::Vector, unsigned: Self::Vector, signed: Self::Vector) -> Self::Vector;
 
+    /// Two such dot products, for unsigned bytes below 16. No bias is subtracted.
     #[inline(always)]
-    fn zero(self) -> Self::Lanes {
-        [0.0; LANES]
+    fn add_nibble_products(self, sum: Self::Vector, nibbles: [Self::Vector; 2], by: [Self::Vector; 2]) -> Self::Vector {
+        self.add_byte_products(self.add_byte_products(sum, nibbles[0], by[0]), nibbles[1], by[1])
     }
 
-    #[inline(always)]
-    fn load<F: Format>(self, bits: &[F::Bits; LANES]) -> Self::Lanes {
-        bits.map(F::widen)
-    }
-
-    #[inline(always)]
-    fn add_scaled(self, sum: Self::Lanes, factor: f32, lanes: Self::Lanes) -> Self::Lanes {
-        std::array::from_fn(|lane| sum[lane] + factor * lanes[lane])
-    }
-
-    #[inline(always)]
-    fn store<F: Format>(self, lanes: Self::Lanes) -> [f32; LANES] {
-        lanes
-    }
+    fn to_floats(self, integers: Self::Vector) -> Self::Vector;
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn multiply(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `sum + a × b`
+    fn multiply_add(self, sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `sum - a × b`
+    fn multiply_subtract(self, sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 }
-
-#[cfg(target_arch = "x86_64")]
-pub(super) use super::x86::{Avx2, Avx512};

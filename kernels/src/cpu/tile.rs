@@ -1,17 +1,27 @@
-//! The inner loop of every product on the CPU: a few f32 rows times a few 16-lane columns.
+//! The micro-kernel of the 16-bit matrix product and of attention.
+//!
+//! ```text
+//! sums[row][panel][lane] += rows[row][step] × panels[panel][step][lane], for each step
+//! ```
+//!
+//! Shapes: `ROWS` rows of `steps` f32 values, by `PANELS` panels of `[steps][16]` values in 16 or 8 bits.
+//!
+//! Tiling: all `ROWS × PANELS × 16` sums stay in registers. Each step loads 16 values of a panel, converts them to f32,
+//! and multiplies them by one broadcast value of each row.
 
-use super::simd::{Format, Isa, LANES};
+use super::format::Format;
+use super::simd::{Isa, LANES};
 
 /// With one panel, six rows fill twelve of AVX2's sixteen registers with sums.
 pub(super) const MAX_ROWS: usize = 6;
 
-/// `PANELS` runs of narrow values, each with 16 lanes at every step of the sum.
+/// The right-hand side of a product: `PANELS` panels, each with 16 adjacent values for every step.
 #[derive(Clone, Copy)]
 pub(super) struct Panels<'a, T, const PANELS: usize> {
     pub starts: [&'a [T]; PANELS],
     /// The distance from one step's lanes to the next's.
     pub stride: usize,
-    /// What to fetch into the cache meanwhile: where it starts, from each panel's start, and how much at each step.
+    /// What to prefetch, in elements: the offset from each panel's start, and how far that moves at each step.
     pub ahead: (usize, usize),
 }
 

@@ -4,7 +4,8 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::simd::{Format, Isa, Kind, LANES};
+use super::format::{Format, Kind};
+use super::simd::{Isa, LANES, QuantOps};
 
 /// AVX2 with FMA and F16C.
 #[derive(Clone, Copy)]
@@ -19,7 +20,7 @@ impl Avx2 {
 }
 
 impl Isa for Avx2 {
-    /// For bf16, the even and the odd lanes: a shift and a mask are the cheapest way to widen.
+    /// For bf16 these are the even and the odd lanes, because a shift and a mask are the cheapest conversion to f32.
     type Lanes = [__m256; 2];
 
     #[inline(always)]
@@ -156,6 +157,95 @@ const F16_REBIAS: f32 = 256.0;
 #[inline]
 #[target_feature(enable = "avx2")]
 fn fp8_as_f16(codes: __m128i) -> __m256i {
-    // Extending the sign leaves a copy of it in the exponent's highest bit.
+    // Sign extension leaves a copy of the sign in the exponent's highest bit, which the mask clears.
     _mm256_and_si256(_mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(codes)), _mm256_set1_epi16(!0x4000))
+}
+
+/// Defines methods that apply one expression to each of the `$registers` registers of a vector.
+macro_rules! by_register {
+    ($registers:literal; $($name:ident($($vector:ident),* $(; $number:ident)?) => $result:expr;)+) => {
+        #[inline(always)]
+        fn vector(self, words: &[u32; LANES]) -> Self::Vector {
+            cast(*words)
+        }
+
+        #[inline(always)]
+        fn floats(self, vector: Self::Vector) -> [f32; LANES] {
+            cast(vector)
+        }
+
+        $(#[inline(always)]
+        fn $name(self, $($vector: Self::Vector,)* $($number: u32)?) -> Self::Vector {
+            let mut results: Self::Vector = cast([0u32; LANES]);
+            for index in 0..$registers {
+                $(let $vector = cast($vector[index]);)*
+                // SAFETY: `self` proves that the processor has these instructions.
+                results[index] = cast(unsafe { $result });
+            }
+            results
+        })+
+    };
+}
+
+impl QuantOps for Avx2 {
+    type Vector = [__m256i; 2];
+
+    /// AVX2 adds pairs of byte products in 16 bits, which can overflow. With the weights centred on zero, it cannot.
+    const BYTE_BIAS: u32 = 128;
+
+    by_register! { 2;
+        splat(; word) => _mm256_set1_epi32(word as i32);
+        and(a, b) => _mm256_and_si256(a, b);
+        add(a, b) => _mm256_add_epi32(a, b);
+        shift_left(vector; bits) => _mm256_sll_epi32(vector, _mm_cvtsi32_si128(bits as i32));
+        shift_right(vector; bits) => _mm256_srl_epi32(vector, _mm_cvtsi32_si128(bits as i32));
+        add_byte_products(sum, unsigned, signed) => {
+            let centred = _mm256_xor_si256(unsigned, _mm256_set1_epi8(i8::MIN));
+            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(signed, centred));
+            _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+        };
+        to_floats(integers) => _mm256_cvtepi32_ps(integers);
+        min(a, b) => _mm256_min_ps(a, b);
+        multiply(a, b) => _mm256_mul_ps(a, b);
+        multiply_add(sum, a, b) => _mm256_fmadd_ps(a, b, sum);
+        multiply_subtract(sum, a, b) => _mm256_fnmadd_ps(a, b, sum);
+    }
+
+    #[inline(always)]
+    fn add_nibble_products(
+        self,
+        mut sum: Self::Vector,
+        [low, high]: [Self::Vector; 2],
+        [first, second]: [Self::Vector; 2],
+    ) -> Self::Vector {
+        for (index, sum) in sum.iter_mut().enumerate() {
+            // SAFETY: `self` proves that the processor has these instructions.
+            *sum = unsafe {
+                let low = _mm256_maddubs_epi16(low[index], first[index]);
+                let pairs = _mm256_add_epi16(low, _mm256_maddubs_epi16(high[index], second[index]));
+                _mm256_add_epi32(*sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+            };
+        }
+        sum
+    }
+}
+
+impl QuantOps for Avx512 {
+    type Vector = [__m512i; 1];
+
+    const HAS_MANY_REGISTERS: bool = true;
+
+    by_register! { 1;
+        splat(; word) => _mm512_set1_epi32(word as i32);
+        and(a, b) => _mm512_and_si512(a, b);
+        add(a, b) => _mm512_add_epi32(a, b);
+        shift_left(vector; bits) => _mm512_sll_epi32(vector, _mm_cvtsi32_si128(bits as i32));
+        shift_right(vector; bits) => _mm512_srl_epi32(vector, _mm_cvtsi32_si128(bits as i32));
+        add_byte_products(sum, unsigned, signed) => _mm512_dpbusd_epi32(sum, unsigned, signed);
+        to_floats(integers) => _mm512_cvtepi32_ps(integers);
+        min(a, b) => _mm512_min_ps(a, b);
+        multiply(a, b) => _mm512_mul_ps(a, b);
+        multiply_add(sum, a, b) => _mm512_fmadd_ps(a, b, sum);
+        multiply_subtract(sum, a, b) => _mm512_fnmadd_ps(a, b, sum);
+    }
 }

@@ -1,3 +1,5 @@
+//! A rank's GPU memory.
+
 use cudarc::driver::sys::{CUdeviceptr, CUresult};
 use shardwright_ops::Bytes;
 

@@ -4,18 +4,13 @@ use std::ffi::CStr;
 
 use cudarc::driver::sys::CUdeviceptr;
 
-use super::launch::{CacheArgument, WARP, launch};
+use super::launch::{CacheArgument, launch};
 use super::module::Grid;
-use super::overrides::tile_size;
-use super::{Cuda, Variant};
-use crate::WorkLists;
-use crate::{Heads, PagedAttention, Result};
+use super::state::Cuda;
+use super::variant::FlashTile;
+use crate::{PagedAttention, Result, WorkLists};
 
-/// The rows of a tensor-core product, which one warp takes. A query group must fit them.
-const WARP_ROWS: usize = 16;
 const PLAIN_THREADS: usize = 128;
-
-const PARAMETERS: [&str; 4] = ["WARPS", "STRIPS", "STAGES", "KEYS"];
 
 /// `attention.cuh` has the same layout.
 #[repr(C)]
@@ -30,63 +25,8 @@ struct AttentionArgument {
     output_scale: f32,
 }
 
-/// The parameters of `FlashTile`.
-#[derive(Clone, Copy)]
-pub(super) struct Tile {
-    name: &'static str,
-    warps: usize,
-    strips: usize,
-    stages: usize,
-    keys: usize,
-    variant: Variant,
-}
-
-impl Tile {
-    pub fn prefill(variant: Variant) -> Self {
-        // Two strips of a wider head would not fit the registers.
-        let strips = if variant.flash_dim() <= 128 { 2 } else { 1 };
-        Self::new("PREFILL", [4, strips, 2, 32], variant)
-    }
-
-    pub fn decode(variant: Variant) -> Self {
-        Self::new("DECODE", [1, 1, 3, 16], variant)
-    }
-
-    fn new(name: &'static str, defaults: [usize; 4], variant: Variant) -> Self {
-        let [warps, strips, stages, keys] =
-            std::array::from_fn(|at| tile_size(&format!("{name}_{}", PARAMETERS[at]), defaults[at]));
-        Self { name, warps, strips, stages, keys, variant }
-    }
-
-    /// By their names in `flash.cu`.
-    pub fn sizes(self) -> impl Iterator<Item = (String, usize)> {
-        let names = PARAMETERS.into_iter().map(move |parameter| format!("{}_{parameter}", self.name));
-        names.zip([self.warps, self.strips, self.stages, self.keys])
-    }
-
-    /// The size of `FlashTile::Shared`. For prefill at head size 256 this is exactly what sm_86 and sm_89 allow.
-    pub fn shared_bytes(self) -> usize {
-        let row = |element_bytes: usize| self.variant.flash_dim() * element_bytes + 16;
-        self.rows() * row(size_of::<u16>())
-            + 2 * self.stages * self.keys * row(self.variant.precision.kv_cache_element().bytes())
-    }
-
-    fn rows(self) -> usize {
-        self.warps * self.strips * WARP_ROWS
-    }
-
-    fn grid(self, blocks: [usize; 3]) -> Grid {
-        Grid { blocks, threads: self.warps * WARP, shared_bytes: self.shared_bytes() }
-    }
-}
-
-/// The tokens in a prefill tile, unless the flash kernels do not take these heads.
-pub(super) fn tile_tokens(variant: Variant, Heads { group, head_dim, .. }: Heads) -> Option<usize> {
-    (head_dim == variant.flash_dim() && group <= WARP_ROWS).then(|| Tile::prefill(variant).rows() / group)
-}
-
 impl Cuda {
-    pub(super) fn attend(&self, op: PagedAttention) -> Result<()> {
+    pub(super) fn paged_attention(&self, op: PagedAttention) -> Result<()> {
         let PagedAttention { qkv, cache, split, .. } = op;
         let (heads, variant) = (cache.heads(qkv), self.module.variant);
         let argument = AttentionArgument {
@@ -103,11 +43,12 @@ impl Cuda {
             // SAFETY: the list follows the kernel's signature.
             return unsafe { launch!(self, c"attend", Grid::new(qkv.rows, heads, PLAIN_THREADS); argument) };
         };
-        let flash = |kernel: &CStr, tile: Tile, WorkLists { items, merges, merged_tokens }| {
+        let flash = |kernel: &CStr, tile: FlashTile, WorkLists { items, merges, merged_tokens }| {
             // SAFETY: each list follows its kernel's signature.
             unsafe {
                 if items.rows > 0 {
-                    let grid = tile.grid([items.rows * cache.kv_heads, 1, 1]);
+                    let blocks = [items.rows * cache.kv_heads, 1, 1];
+                    let grid = Grid { blocks, threads: tile.threads(), shared_bytes: tile.shared_bytes() };
                     launch!(self, kernel, grid; argument, self.arena.address(items))?;
                 }
                 if merges.rows > 0 {
@@ -118,7 +59,7 @@ impl Cuda {
             }
             Ok(())
         };
-        flash(c"flash_decode", Tile::decode(variant), split.decode)?;
-        flash(c"flash_prefill", Tile::prefill(variant), split.prefill)
+        flash(c"flash_decode", FlashTile::decode(variant), split.decode)?;
+        flash(c"flash_prefill", FlashTile::prefill(variant), split.prefill)
     }
 }

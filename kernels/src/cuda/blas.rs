@@ -15,14 +15,6 @@ use super::context::Context;
 use super::library::{Library, call};
 use crate::{Element, Error, Result, Tensor};
 
-#[rustfmt::skip]
-pub(super) const LT_SYMBOLS: &[&str] = &[
-    "cublasLtCreate", "cublasLtDestroy", "cublasLtMatmul", "cublasLtMatmulAlgoGetHeuristic", "cublasLtMatmulDescCreate",
-    "cublasLtMatmulDescDestroy", "cublasLtMatmulDescSetAttribute", "cublasLtMatmulPreferenceCreate",
-    "cublasLtMatmulPreferenceDestroy", "cublasLtMatmulPreferenceSetAttribute", "cublasLtMatrixLayoutCreate",
-    "cublasLtMatrixLayoutDestroy",
-];
-
 /// Its context must be current whenever it is used or dropped.
 pub(super) struct Blas {
     handle: cublasHandle_t,

@@ -9,14 +9,11 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use cudarc::nvrtc::sys::nvrtcProgram;
 use sha2::{Digest, Sha256};
-use shardwright_ops::{Dtype, MAX_EXPERTS};
 
-use super::attention::Tile;
 use super::library::{Library, call};
-use super::{overrides, product};
-use crate::MASKED_LOGIT;
-use crate::{BLOCK, MAX_HEAD_DIM};
-use crate::{Element, Error, FUTURE_TOKEN, Precision, Result};
+use super::overrides;
+use super::variant::Variant;
+use crate::{BLOCK, Dtype, Element, Error, FUTURE_TOKEN, MASKED_LOGIT, MAX_EXPERTS, MAX_HEAD_DIM, Result};
 
 macro_rules! embedded {
     ($($file:literal),+) => { &[$(($file, include_str!(concat!("kernels/", $file)))),+] };
@@ -29,28 +26,6 @@ const FILES: &[(&str, &str)] = embedded![
     "activate.cu", "attend.cu", "copy_blocks.cu", "embed.cu", "experts.cu", "flash.cu", "logits.cu", "matmul.cu",
     "norm.cu", "rotate.cu", "route.cu", "sample.cu", "sum.cu"
 ];
-
-/// What the kernels are compiled for.
-#[derive(Clone, Copy, Debug)]
-pub struct Variant {
-    /// The GPU's, as in `sm_86`. An NVRTC that is too old for it takes the newest that it knows.
-    pub compute: u32,
-    pub precision: Precision,
-    pub head_dim: usize,
-}
-
-impl Variant {
-    /// Tensor cores take 16 dimensions at a time. Other head sizes go to the plain attention kernel.
-    pub(super) fn flash_dim(self) -> usize {
-        self.head_dim.clamp(1, MAX_HEAD_DIM).next_multiple_of(16)
-    }
-
-    /// Every tile size that `SHARDWRIGHT_TILE_SIZES` can change, with its value.
-    pub fn tile_sizes(self) -> Vec<(String, usize)> {
-        let attention = [Tile::prefill(self), Tile::decode(self)].into_iter().flat_map(Tile::sizes);
-        attention.chain(product::tile_sizes().into_iter().map(|(name, size)| (name.to_owned(), size))).collect()
-    }
-}
 
 /// The compiled kernels.
 #[derive(Debug, PartialEq, Eq)]
@@ -155,7 +130,7 @@ fn options(variant: Variant) -> Result<Vec<String>> {
         format!("-DMAX_HEAD_DIM={MAX_HEAD_DIM}u"),
         format!("-DMAX_EXPERTS={MAX_EXPERTS}u"),
         format!("-DFLASH_DIM={}u", variant.flash_dim()),
-        format!("-DDRAWN={FUTURE_TOKEN}u"),
+        format!("-DFUTURE_TOKEN={FUTURE_TOKEN}u"),
         format!("-DMASKED_LOGIT={MASKED_LOGIT:e}f"),
     ];
     let tile_sizes = variant.tile_sizes();

@@ -17,7 +17,7 @@ use crate::{Error, Result};
 #[non_exhaustive]
 pub struct GpuInfo {
     pub name: String,
-    /// As NVML writes it. NVML numbers GPUs differently, so this is how the two are matched.
+    /// In NVML's format. NVML and CUDA number GPUs differently, so they are matched by this.
     pub uuid: String,
     pub compute: u32,
     pub memory: Bytes,

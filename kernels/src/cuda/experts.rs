@@ -1,11 +1,12 @@
-//! Launches a mixture of experts. The grids cover the worst that the router could choose.
+//! Launches the ops of a mixture of experts. The grids cover the worst case of any routing.
 
 use cudarc::driver::sys::CUdeviceptr;
 
-use super::Cuda;
-use super::launch::{MAX_THREADS, RUN, THREADS, WARP, launch};
+use super::kernel_names::{EXPERTS_FEW, EXPERTS_MANY};
+use super::launch::{MAX_THREADS, THREADS, VEC, launch};
 use super::module::Grid;
-use super::product::{EXPERTS_FEW, EXPERTS_MANY, TILES, parts_and_threads};
+use super::state::Cuda;
+use super::variant::{TILES, WARP, blocks_and_threads};
 use crate::{ExpertMatMul, MoeSum, Result, Routing, TopkSoftmax};
 
 /// `routing.cuh` has the same layout.
@@ -27,20 +28,20 @@ struct ProductArgument {
     gathers: u32,
 }
 
-/// Small tiles while the average expert's rows leave room to spare in one.
+/// Small tiles are used as long as the average expert's rows fill at most three quarters of one.
 fn tile_size(routing: Routing) -> usize {
     if routing.choices() <= routing.experts * TILES.few_tile * 3 / 4 { TILES.few_tile } else { TILES.many_tile }
 }
 
 impl Cuda {
-    pub(super) fn route(&self, TopkSoftmax { scores, renormalises, routing }: TopkSoftmax) -> Result<()> {
+    pub(super) fn topk_softmax(&self, TopkSoftmax { scores, renormalises, routing }: TopkSoftmax) -> Result<()> {
         let threads = |count: usize| count.next_multiple_of(WARP).min(MAX_THREADS);
         let argument = self.routing_argument(routing);
         // SAFETY: each list follows its kernel's signature.
         unsafe {
             launch!(self, c"choose_experts", Grid::new(scores.rows, 1, threads(routing.experts));
                 argument, self.arena.address(scores), routing.experts as u32, u32::from(renormalises))?;
-            launch!(self, c"sort_choices", Grid::new(routing.experts, 1, threads(routing.choices().div_ceil(RUN)));
+            launch!(self, c"sort_choices", Grid::new(routing.experts, 1, threads(routing.choices().div_ceil(VEC)));
                 argument, tile_size(routing) as u32)
         }
     }
@@ -56,16 +57,16 @@ impl Cuda {
         };
         // As `first_tile` in `route.cu` counts them.
         let tiles = routing.choices().min(routing.experts + routing.choices() / tile_size(routing));
-        let (parts, threads) = parts_and_threads(tile_size(routing), output.columns, input.columns);
-        let kernel = if tile_size(routing) == TILES.few_tile { EXPERTS_FEW } else { EXPERTS_MANY }.reading(weights);
+        let (parts, threads) = blocks_and_threads(tile_size(routing), output.columns, input.columns);
+        let kernel = if tile_size(routing) == TILES.few_tile { EXPERTS_FEW } else { EXPERTS_MANY }.for_weights(weights);
         // SAFETY: the list follows the signature of all these kernels.
         unsafe { launch!(self, kernel, Grid::new(tiles, parts, threads); argument, self.weights_argument(weights)) }
     }
 
-    pub(super) fn combine(&self, MoeSum { rows, routing, output }: MoeSum) -> Result<()> {
-        let grid = Grid::new(output.rows, output.columns.div_ceil(RUN * THREADS), THREADS);
+    pub(super) fn moe_sum(&self, MoeSum { rows, routing, output }: MoeSum) -> Result<()> {
+        let grid = Grid::new(output.rows, output.columns.div_ceil(VEC * THREADS), THREADS);
         let (routing, from, to) =
-            (self.routing_argument(routing), self.arena.address(rows), self.floats_argument(output));
+            (self.routing_argument(routing), self.arena.address(rows), self.f32_or_half_argument(output));
         // SAFETY: the list follows the kernel's signature.
         unsafe { launch!(self, c"combine_experts", grid; routing, from, output.columns as u32, to) }
     }

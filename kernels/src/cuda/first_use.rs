@@ -1,10 +1,10 @@
-//! Keeps the libraries' loading of code apart from the collectives.
+//! Keeps the lazy loading of library code apart from the collectives, to avoid a deadlock.
 //!
 //! cuBLAS and NCCL load a kernel when it is first used. Loading waits for the GPU to be idle, and meanwhile holds a
-//! lock that the process's other GPUs need too. If that GPU spins in a collective whose peer needs the lock to join
-//! it, both wait for ever: see openxla/xla#38932.
+//! lock that the process's other GPUs need too. If that GPU is spinning in a collective, and its peer needs the lock to
+//! join the collective, both wait for ever: see openxla/xla#38932.
 
-use super::Cuda;
+use super::state::Cuda;
 use crate::Result;
 
 impl Cuda {

@@ -1,19 +1,14 @@
-//! Turns each op into a launch of its kernel.
+//! The `launch!` macro, and the argument structs that several kernels share.
 
 use cudarc::driver::sys::CUdeviceptr;
 
-use super::Cuda;
-use super::module::Grid;
-use crate::{
-    ActAndMul, ApplyPenalties, ApplyTokenBitmask, CopyBlocks, Element, Embedding, FusedAddRmsNorm, GatheredSamples,
-    KvCache, Op, Result, RmsNorm, RopeAndCache, Sample, Sum, Tensor, TopLogits, TopP,
-};
+use super::state::Cuda;
+use crate::{Element, KvCache, Tensor};
 
-pub(super) const WARP: usize = 32;
 pub(super) const THREADS: usize = 256;
 pub(super) const MAX_THREADS: usize = 1024;
-/// The values that a thread moves in one access, where the shape allows.
-pub(super) const RUN: usize = 4;
+/// How many values a thread moves in one vector access, where alignment allows.
+pub(super) const VEC: usize = 4;
 
 /// `kv_cache.cuh` has the same layout.
 #[repr(C)]
@@ -28,61 +23,22 @@ pub(super) struct CacheArgument {
 
 /// `vector.cuh` has the same layout.
 #[repr(C)]
-pub(super) struct FloatsArgument {
+pub(super) struct F32OrHalfArgument {
     start: CUdeviceptr,
-    is_narrow: u32,
+    is_half: u32,
 }
 
-/// `draws.cuh` has the same layout.
+/// `weights.cuh` has the same layout.
 #[repr(C)]
-#[derive(Default)]
-struct DrawsArgument {
-    results: CUdeviceptr,
-    ranks: u32,
-    rank_stride: u32,
-    parts: u32,
+pub(super) struct WeightsArgument {
+    start: CUdeviceptr,
+    rows: u32,
+    depth: u32,
+    group_shift: u32,
 }
 
-/// `rms.cuh` has the same layout.
-#[repr(C)]
-#[derive(Default)]
-struct RmsArgument {
-    weight: CUdeviceptr,
-    offset: f32,
-    epsilon: f32,
-}
-
-/// `norm.cu` has the same layout.
-#[repr(C)]
-struct NormArgument {
-    residual: CUdeviceptr,
-    update: FloatsArgument,
-    rows: CUdeviceptr,
-    output: CUdeviceptr,
-    update_norm: RmsArgument,
-    norm: RmsArgument,
-    part_stride: u64,
-    parts: u32,
-    width: u32,
-    starts_residual: u32,
-    update_scale: f32,
-}
-
-/// `rotate.cu` has the same layout.
-#[repr(C)]
-struct RotateArgument {
-    cache: CacheArgument,
-    qkv: CUdeviceptr,
-    bias: CUdeviceptr,
-    frequencies: CUdeviceptr,
-    qk_norm: RmsArgument,
-    magnitude: f32,
-    heads: u32,
-    pairs: u32,
-    team: u32,
-}
-
-/// Reads as a CUDA launch does. The arguments must have the types of the kernel's parameters.
+/// `launch!(cuda, kernel, grid; arguments)` is CUDA's `kernel<<<grid>>>(arguments)`. The arguments must have the types
+/// of the kernel's parameters.
 macro_rules! launch {
     ($cuda:expr, $kernel:expr, $grid:expr; $($argument:expr),+) => {
         $cuda.module.launch(
@@ -93,131 +49,22 @@ macro_rules! launch {
 pub(super) use launch;
 
 impl Cuda {
-    /// `op` must have been validated.
-    #[rustfmt::skip]
-    pub(super) fn launch(&self, op: Op) -> Result<()> {
-        let at = |tensor: Tensor| self.arena.address(tensor);
-        let floats = |tensor: Tensor| self.floats_argument(tensor);
-        let width = |tensor: Tensor| tensor.columns as u32;
-        let a_block_per_row = |tensor: Tensor| Grid::new(tensor.rows, 1, THREADS);
-        let covering = |rows: usize, columns: usize| Grid::new(rows, columns.div_ceil(THREADS), THREADS);
-        // SAFETY: each list follows its kernel's signature, and the values live to the end of their statement.
-        unsafe {
-            match op {
-                Op::Pack(_) => Ok(()),
-                Op::MatMul(op) => self.multiply(op),
-                Op::PagedAttention(op) => self.attend(op),
-                Op::TopkSoftmax(op) => self.route(op),
-                Op::ExpertMatMul(op) => self.multiply_by_experts(op),
-                Op::MoeSum(op) => self.combine(op),
-                Op::Embedding(op) => self.embed(op, None),
-                Op::EmbeddingOfSampled(op, draws) => self.embed(op, Some(draws)),
-                Op::FusedAddRmsNorm(op) => {
-                    let threads = op.output.columns.div_ceil(RUN).next_multiple_of(WARP).min(MAX_THREADS);
-                    launch!(self, c"rms_norm", Grid::new(op.output.rows, 1, threads); self.norm_argument(op))
-                }
-                Op::RopeAndCache(op) => {
-                    let team = op.cache.head_dim.div_ceil(2 * RUN).next_power_of_two();
-                    launch!(self, c"rotate", covering(op.qkv.rows, op.qkv.columns / op.cache.head_dim * team);
-                        self.rotate_argument(op, team))
-                }
-                Op::CopyBlocks(CopyBlocks { blocks, pairs }) =>
-                    launch!(self, c"copy_blocks", a_block_per_row(pairs); 
-                        at(blocks), (blocks.columns * blocks.element.bytes() / 16) as u32, at(pairs)),
-                Op::ActAndMul(op @ ActAndMul { gate_up, output, .. }) => {
-                    let (linear, cubic) = op.coefficients();
-                    launch!(self, c"activate", covering(output.rows, output.columns.div_ceil(RUN));
-                        at(gate_up), width(output), linear, cubic, op.output_scale, at(output))
-                }
-                Op::Sum(Sum { parts, output }) =>
-                    launch!(self, c"sum", Grid::new(parts.columns.div_ceil(THREADS), 1, THREADS);
-                        floats(parts), parts.rows as u32, width(parts), floats(output)),
-                Op::ApplyPenalties(ApplyPenalties { logits, first_token, edits }) =>
-                    launch!(self, c"edit_logits", Grid::new(edits.rows.div_ceil(THREADS), 1, THREADS);
-                        at(logits), width(logits), first_token, at(edits), edits.rows as u32),
-                Op::ApplyTokenBitmask(ApplyTokenBitmask { logits, allowed }) =>
-                    launch!(self, c"mask_logits", covering(logits.rows, logits.columns);
-                        at(logits), width(logits), at(allowed)),
-                Op::TopLogits(TopLogits { logits, first_token, output }) =>
-                    launch!(self, c"top_logits", Grid::new(logits.rows, 1, MAX_THREADS);
-                        at(logits), width(logits), first_token, width(output) / 2, at(output)),
-                Op::Sample(op @ Sample { logits, first_token, requests, results }) =>
-                    launch!(self, c"sample", Grid::new(logits.rows, op.parts_each(), THREADS);
-                        at(logits), width(logits), first_token, at(requests), at(results)),
-                Op::TopP(TopP { requests, draws }) =>
-                    launch!(self, c"nucleus", Grid::new(requests.rows.div_ceil(WARP), 1, WARP);
-                        at(requests), requests.rows as u32, self.draws_argument(Some(draws))),
-            }
-        }
-    }
-
-    fn embed(
-        &self,
-        Embedding { tokens, table, first_token, scale, output }: Embedding,
-        drawn: Option<GatheredSamples>,
-    ) -> Result<()> {
-        let (grid, tokens) = (Grid::new(output.rows, 1, THREADS), self.arena.address(tokens));
-        let (drawn, table, output) =
-            (self.draws_argument(drawn), self.weights_argument(table), self.floats_argument(output));
-        // SAFETY: the list follows the kernel's signature.
-        unsafe { launch!(self, c"embed", grid; tokens, drawn, table, first_token, scale, output) }
-    }
-
     pub(super) fn cache_argument(&self, cache: KvCache) -> CacheArgument {
         let [blocks, positions, table_starts, tables] = cache.tensors().map(|tensor| self.arena.address(tensor));
         let (kv_heads, head_dim) = (cache.kv_heads as u32, cache.head_dim as u32);
         CacheArgument { blocks, positions, table_starts, tables, kv_heads, head_dim }
     }
 
-    pub(super) fn floats_argument(&self, tensor: Tensor) -> FloatsArgument {
-        FloatsArgument { start: self.arena.address(tensor), is_narrow: (tensor.element != Element::F32).into() }
+    pub(super) fn f32_or_half_argument(&self, tensor: Tensor) -> F32OrHalfArgument {
+        F32OrHalfArgument { start: self.arena.address(tensor), is_half: (tensor.element != Element::F32).into() }
     }
 
-    fn draws_argument(&self, draws: Option<GatheredSamples>) -> DrawsArgument {
-        let argument = |draws: GatheredSamples| DrawsArgument {
-            results: self.arena.address(draws.results),
-            ranks: draws.results.rows as u32,
-            rank_stride: draws.rank_stride() as u32,
-            parts: draws.parts as u32,
-        };
-        draws.map(argument).unwrap_or_default()
-    }
-
-    fn norm_argument(&self, op: FusedAddRmsNorm) -> NormArgument {
-        let at = |tensor: Tensor| self.arena.address(tensor);
-        NormArgument {
-            residual: at(op.residual),
-            update: self.floats_argument(op.update),
-            rows: op.rows.map_or(0, at),
-            output: at(op.output),
-            update_norm: self.rms_argument(op.update_norm),
-            norm: self.rms_argument(Some(op.norm)),
-            part_stride: op.residual.count() as u64,
-            parts: (op.update.rows / op.residual.rows) as u32,
-            width: op.output.columns as u32,
-            starts_residual: op.starts_residual.into(),
-            update_scale: op.update_scale,
+    pub(super) fn weights_argument(&self, weights: Tensor) -> WeightsArgument {
+        WeightsArgument {
+            start: self.arena.address(weights),
+            rows: weights.rows as u32,
+            depth: weights.columns as u32,
+            group_shift: weights.packing.map_or(0, |packing| packing.group.ilog2()),
         }
-    }
-
-    fn rotate_argument(&self, op: RopeAndCache, team: usize) -> RotateArgument {
-        let at = |tensor: Tensor| self.arena.address(tensor);
-        RotateArgument {
-            cache: self.cache_argument(op.cache),
-            qkv: at(op.qkv),
-            bias: op.bias.map_or(0, at),
-            frequencies: at(op.frequencies),
-            qk_norm: self.rms_argument(op.qk_norm),
-            magnitude: op.magnitude,
-            heads: op.cache.heads(op.qkv) as u32,
-            pairs: op.frequencies.columns as u32,
-            team: team as u32,
-        }
-    }
-
-    fn rms_argument(&self, rms: Option<RmsNorm>) -> RmsArgument {
-        let argument =
-            |RmsNorm { weight, offset, epsilon }| RmsArgument { weight: self.arena.address(weight), offset, epsilon };
-        rms.map(argument).unwrap_or_default()
     }
 }

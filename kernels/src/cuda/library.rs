@@ -22,7 +22,7 @@ macro_rules! call {
     ($library:ident::$function:ident($($argument:expr),* $(,)?)) => {
         $crate::cuda::library::function!($library::$function($($argument),*)).and_then(|function| {
             let status = function($($argument),*);
-            // Each of the libraries means success by zero.
+            // In all these libraries, zero means success.
             if status as u32 == 0 {
                 Ok(())
             } else {
@@ -40,11 +40,11 @@ macro_rules! any_type {
 
 #[rustfmt::skip]
 macro_rules! library_of {
-    (driver) => { $crate::cuda::Library::Driver };
-    (nvrtc) => { $crate::cuda::Library::Nvrtc };
-    (cublas) => { $crate::cuda::Library::Cublas };
-    (cublaslt) => { $crate::cuda::Library::CublasLt };
-    (nccl) => { $crate::cuda::Library::Nccl };
+    (driver) => { $crate::cuda::library::Library::Driver };
+    (nvrtc) => { $crate::cuda::library::Library::Nvrtc };
+    (cublas) => { $crate::cuda::library::Library::Cublas };
+    (cublaslt) => { $crate::cuda::library::Library::CublasLt };
+    (nccl) => { $crate::cuda::library::Library::Nccl };
 }
 pub(super) use {any_type, call, function, library_of};
 
@@ -133,7 +133,12 @@ impl Library {
                 "cublasCreate_v2", "cublasDestroy_v2", "cublasGemmEx", "cublasSetMathMode", "cublasSetStream_v2",
                 "cublasSetWorkspace_v2",
             ],
-            Self::CublasLt => super::blas::LT_SYMBOLS,
+            Self::CublasLt => &[
+                "cublasLtCreate", "cublasLtDestroy", "cublasLtMatmul", "cublasLtMatmulAlgoGetHeuristic",
+                "cublasLtMatmulDescCreate", "cublasLtMatmulDescDestroy", "cublasLtMatmulDescSetAttribute",
+                "cublasLtMatmulPreferenceCreate", "cublasLtMatmulPreferenceDestroy",
+                "cublasLtMatmulPreferenceSetAttribute", "cublasLtMatrixLayoutCreate", "cublasLtMatrixLayoutDestroy",
+            ],
             Self::Nccl => &[
                 "ncclAllGather", "ncclAllReduce", "ncclCommAbort", "ncclCommInitRank", "ncclGetLastError",
                 "ncclGetUniqueId",
@@ -146,7 +151,8 @@ impl Library {
         self.symbols().iter().try_for_each(|symbol| self.address(symbol).map(drop))
     }
 
-    /// Such a library loads, and then fails with a code that does not name the cause.
+    /// Explains `error` if a CUDA 13 library is loaded on an older driver. Such a library loads, and then fails with a
+    /// code that does not name the cause.
     pub(super) fn blame_if_newer_than(driver: i32, error: Error) -> Error {
         let newer = [Self::Nvrtc, Self::Cublas].map(Self::file).into_iter().find(|file| file.ends_with(".13"));
         match newer.filter(|_| driver < 13_000 && matches!(error, Error::Call { .. })) {

@@ -1,229 +1,34 @@
-//! The CUDA back end, for sm_80 and newer.
+//! The CUDA back end, for sm_80 and newer. The kernels are in `kernels/`, and NVRTC compiles them at start-up.
 
 mod arena;
 mod attention;
 mod blas;
+mod capture;
 mod compile;
 mod context;
+mod device;
+mod dispatch;
 mod experts;
 mod first_use;
 mod graph;
+mod kernel_names;
 mod launch;
 mod library;
 mod matmul;
+mod matmul_choices;
 mod module;
 mod nccl;
 mod overrides;
 mod product;
 mod staging;
+mod state;
+mod variant;
 
-use std::collections::{BTreeMap, HashSet};
-use std::rc::Rc;
-
-use shardwright_ops::{Bytes, Region};
-
-use self::arena::Arena;
-use self::blas::Blas;
-pub use self::compile::{Program, Variant};
-use self::context::Context;
+pub use self::compile::Program;
 pub use self::context::{GpuInfo, gpus};
-use self::graph::Segment;
 pub use self::library::Library;
-use self::library::call;
-pub use self::matmul::*;
-use self::module::Module;
-use self::nccl::NcclCommunicator;
+pub use self::matmul::{FP8_BLOCK, Fp8Timing, LEAST_FP8_TOKENS, Timing};
+pub use self::matmul_choices::{Fp8Scales, InputScale, SmallProducts, WeightScales};
 pub use self::nccl::NcclId;
-use self::staging::{Readback, Staging};
-use crate::{Communicator, Device, Element, Heads, Op, Precision, Result, Tensor};
-
-pub struct Cuda {
-    products: Products,
-    /// What [`at_first_use`](Self::at_first_use) has been given.
-    used: HashSet<(&'static str, usize)>,
-    // Fields are dropped in this order: graphs before what they use, and the context last.
-    /// The finished segments of a capture that is under way.
-    recording: Option<Vec<Segment>>,
-    uses_graphs: bool,
-    graphs: BTreeMap<usize, Rc<[Segment]>>,
-    communicator: Rc<dyn Communicator>,
-    blas: Blas,
-    module: Module,
-    arena: Arena,
-    staging: Staging,
-    readback: Readback,
-    context: Context,
-}
-
-impl Cuda {
-    /// Compiles the kernels that [`new`](Self::new) will load, into the cache. On a busy node that can take long.
-    pub fn prepare(gpu: &GpuInfo, precision: Precision, head_dim: usize) -> Result<()> {
-        Program::cached(Variant { compute: gpu.compute, precision, head_dim }).map(drop)
-    }
-
-    /// Makes a context on `gpu`, and loads the kernels. Ranks sum through `communicator` until [`join`](Self::join).
-    pub fn new(
-        gpu: &GpuInfo,
-        precision: impl Into<Precision>,
-        head_dim: usize,
-        communicator: Box<dyn Communicator>,
-    ) -> Result<Self> {
-        let (context, mut driver) = (Context::new(gpu)?, 0);
-        // SAFETY: the pointer is to a live integer.
-        unsafe { call!(driver::cuDriverGetVersion(&mut driver)) }?;
-        let variant = Variant { compute: gpu.compute, precision: precision.into(), head_dim };
-        let explain = |error| Library::blame_if_newer_than(driver, error);
-        Ok(Self {
-            products: Products::default(),
-            used: HashSet::new(),
-            recording: None,
-            uses_graphs: true,
-            graphs: BTreeMap::new(),
-            communicator: communicator.into(),
-            module: Module::load(variant, driver).map_err(explain)?,
-            blas: Blas::new(&context).map_err(explain)?,
-            arena: Arena::default(),
-            staging: Staging::new()?,
-            readback: Readback::new()?,
-            context,
-        })
-    }
-
-    /// Sums by NCCL from now on. Every rank must call this.
-    pub fn join(&mut self, id: NcclId) -> Result<()> {
-        self.context.enter()?;
-        self.communicator = Rc::new(NcclCommunicator::join(id, self.communicator.clone(), &self.context)?);
-        Ok(())
-    }
-
-    pub fn uses_nccl(&self) -> bool {
-        self.communicator.is_stream_ordered()
-    }
-
-    /// Whether a step, with a [read](Self::begin_read) of so many bytes, can be queued without waiting for the GPU.
-    pub fn can_queue(&self, read_bytes: usize) -> bool {
-        !self.sums_on_host() && read_bytes <= Readback::BYTES
-    }
-
-    /// Queues a copy of `tensor` to the host, which later work does not disturb. Two may be under way.
-    pub fn begin_read(&mut self, tensor: Tensor) -> Result<()> {
-        self.context.enter()?;
-        let source = self.arena.checked_address(tensor.offset, tensor.bytes())?;
-        // SAFETY: the bytes lie in the arena.
-        unsafe { self.readback.begin(&self.context, source, tensor.bytes()) }
-    }
-
-    /// Waits for the oldest such copy, and not for the work behind it.
-    pub fn finish_read(&mut self, data: &mut [u8]) -> Result<()> {
-        self.context.enter()?;
-        self.readback.finish(data)
-    }
-
-    /// Whether a collective makes the host wait for the GPU, which also keeps it out of a graph.
-    fn sums_on_host(&self) -> bool {
-        self.communicator.world_size() > 1 && !self.communicator.is_stream_ordered()
-    }
-
-    /// Whether decode steps are to be captured as CUDA graphs. It is so until [`disable_graphs`](Self::disable_graphs).
-    pub fn uses_graphs(&self) -> bool {
-        self.uses_graphs
-    }
-
-    /// From now on, products are tuned without graphs, as the caller will run them.
-    pub fn disable_graphs(&mut self) {
-        self.uses_graphs = false;
-    }
-
-    /// From now on, no kernel starts before the one before it has ended.
-    pub fn disable_launch_overlap(&mut self) {
-        self.module.overlaps = false;
-    }
-
-    /// Gives cuBLAS a part of the current arena, so that it takes no workspace of its own.
-    pub fn set_cublas_workspace(&mut self, workspace: Region) -> Result<()> {
-        self.context.enter()?;
-        self.blas.set_workspace(&self.arena, workspace)
-    }
-
-    /// What nobody holds on this GPU, once the work given so far is done.
-    pub fn free_memory(&self) -> Result<Bytes> {
-        self.context.free_memory()
-    }
-}
-
-impl Drop for Cuda {
-    fn drop(&mut self) {
-        let _ = self.context.enter();
-    }
-}
-
-impl Device for Cuda {
-    fn precision(&self) -> Precision {
-        self.module.variant.precision
-    }
-
-    fn activation_dtype(&self) -> Element {
-        Element::Half(self.dtype())
-    }
-
-    fn attention_tile(&self, heads: Heads) -> Option<usize> {
-        attention::tile_tokens(self.module.variant, heads)
-    }
-
-    fn allocate(&mut self, bytes: Bytes) -> Result<()> {
-        self.context.enter()?;
-        self.context.synchronize()?;
-        self.graphs.clear();
-        self.blas.forget_workspace(&self.context)?;
-        // The old arena goes first: there may not be room for both.
-        self.arena = Arena::default();
-        if bytes.0 > 0 {
-            self.arena = Arena::zeroed(&self.context, bytes)?;
-        }
-        Ok(())
-    }
-
-    fn write(&mut self, offset: u64, data: &[u8]) -> Result<()> {
-        self.context.enter()?;
-        let target = self.arena.checked_address(offset, data.len())?;
-        // SAFETY: the bytes lie in the arena.
-        unsafe { self.staging.upload(&self.context, target, data) }
-    }
-
-    fn read(&mut self, offset: u64, data: &mut [u8]) -> Result<()> {
-        self.context.enter()?;
-        let source = self.arena.checked_address(offset, data.len())?;
-        // SAFETY: the bytes lie in the arena.
-        unsafe { self.staging.download(&self.context, source, data) }
-    }
-
-    fn run(&mut self, op: Op) -> Result<()> {
-        op.validate(self, self.arena.bytes())?;
-        self.context.enter()?;
-        self.launch(op)
-    }
-
-    fn all_reduce(&mut self, values: Tensor, exchange: Region) -> Result<Tensor> {
-        self.context.enter()?;
-        let sums_on_host = self.sums_on_host();
-        match &mut self.recording {
-            Some(segments) if sums_on_host => graph::cut(segments, &self.context, values, exchange)?,
-            _ => self.communicator.clone().all_reduce(self, values, exchange)?,
-        }
-        Ok(self.all_reduce_output(values, exchange))
-    }
-
-    fn all_reduce_output(&self, values: Tensor, exchange: Region) -> Tensor {
-        self.communicator.all_reduce_output(values, exchange)
-    }
-
-    /// By the copy collective, this cannot be part of a graph.
-    fn all_gather(&mut self, rows: Tensor) -> Result<()> {
-        self.context.enter()?;
-        self.communicator.clone().all_gather(self, rows)
-    }
-
-    fn data_ptr(&self, tensor: Tensor) -> Result<u64> {
-        self.arena.checked_address(tensor.offset, tensor.bytes())
-    }
-}
+pub use self::state::Cuda;
+pub use self::variant::Variant;

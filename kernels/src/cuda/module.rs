@@ -8,18 +8,12 @@ use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHA
 use cudarc::driver::sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
 use cudarc::driver::sys::{CUfunction, CUlaunchAttribute, CUlaunchAttributeValue, CUlaunchConfig, CUmodule, CUresult};
 
-use super::attention::Tile;
+use super::compile::Program;
 use super::context::Context;
+use super::kernel_names;
 use super::library::call;
-use super::{Program, Variant, product};
+use super::variant::{FlashTile, Variant};
 use crate::Result;
-
-#[rustfmt::skip]
-const KERNELS: [&CStr; 18] = [
-    c"activate", c"attend", c"choose_experts", c"combine_experts", c"copy_blocks", c"edit_logits", c"embed",
-    c"flash_decode", c"flash_merge", c"flash_prefill", c"mask_logits", c"nucleus", c"rms_norm", c"rotate",
-    c"sample", c"sort_choices", c"sum", c"top_logits",
-];
 
 /// Graphs can hold overlapping launches from CUDA 12.3.
 const FIRST_DRIVER_TO_OVERLAP: i32 = 12030;
@@ -30,7 +24,7 @@ pub(super) struct Module {
     module: CUmodule,
     functions: HashMap<&'static CStr, CUfunction>,
     pub variant: Variant,
-    /// Whether a kernel may start before the last has ended, as `overlap.cuh` describes.
+    /// Whether launches use programmatic dependent launch, which `overlap.cuh` describes.
     pub overlaps: bool,
 }
 
@@ -60,13 +54,15 @@ impl Module {
         }?;
         let mut this = Self { module, functions: HashMap::new(), variant, overlaps };
         // Looking a kernel up also loads it, so all are in memory before anything is measured.
-        for name in KERNELS.into_iter().chain(product::kernels(variant.precision.packed_weights)) {
+        for name in kernel_names::all(variant.precision.packed_weights) {
             let mut function = null_mut();
             // SAFETY: the module is loaded, and the name ends with a NUL.
             unsafe { call!(driver::cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
             this.functions.insert(name, function);
         }
-        for (kernel, tile) in [(c"flash_decode", Tile::decode(variant)), (c"flash_prefill", Tile::prefill(variant))] {
+        for (kernel, tile) in
+            [(c"flash_decode", FlashTile::decode(variant)), (c"flash_prefill", FlashTile::prefill(variant))]
+        {
             let (function, bytes) = (this.functions[kernel], tile.shared_bytes() as i32);
             // SAFETY: the function belongs to the loaded module.
             unsafe {

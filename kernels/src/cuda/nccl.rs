@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::context::Context;
 use super::library::{Library, call, function};
-use crate::{Communicator, Device, Dtype, Element, Error, Region, Result, Tensor};
+use crate::communicator::Communicator;
+use crate::{Device, Dtype, Element, Error, Region, Result, Tensor};
 
 /// Names a communicator. One is made, and given to every rank.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -1,117 +1,74 @@
-//! What dense and expert products share: the shapes of `product.cuh`, and a kernel for each format of weights.
+//! Launches the kernels of `matmul.cu`: our own dense product, and the dequantisation for cuBLAS.
 
-use std::ffi::CStr;
-use std::sync::LazyLock;
+use std::ops::Range;
 
 use cudarc::driver::sys::CUdeviceptr;
-use shardwright_ops::Code;
 
-use super::Cuda;
-use super::launch::WARP;
-use super::matmul::FP8_KERNELS;
-use super::overrides::tile_size;
-use crate::Tensor;
+use super::kernel_names::{MATMUL_8, MATMUL_FEW, MATMUL_MANY, WIDEN};
+use super::launch::{F32OrHalfArgument, THREADS, launch};
+use super::module::Grid;
+use super::state::Cuda;
+use super::variant::{STRIP, TILES, WARP, blocks_and_threads};
+use crate::{MatMul, PANEL, Result, Tensor};
 
-/// The rows of weights that a warp multiplies.
-pub(super) const STRIP: usize = 32;
+/// With fewer blocks than this a large GPU is partly idle, so smaller tiles are used, which make more blocks.
+const ENOUGH_BLOCKS: usize = 128;
 
-/// The tiling of `product.cuh`, which refuses what cannot work.
-pub(super) struct Tiles {
-    /// `few_rows`: the rows of the input in a tile, at most how many warps divide the depth, and how much of it each
-    /// takes at a time.
-    pub few_tile: usize,
-    few_warps: usize,
-    few_depth: usize,
-    /// `many_rows`: the rows of the input in a tile, and the warps that share them.
-    pub many_tile: usize,
-    many_warps: usize,
-    /// The length of its ring in shared memory, for quantised weights and for 16-bit ones.
-    many_stages: usize,
-    many_half_stages: usize,
-}
-
-pub(super) static TILES: LazyLock<Tiles> = LazyLock::new(|| Tiles {
-    few_tile: tile_size("FEW_TILE", 16),
-    few_warps: tile_size("FEW_WARPS", 8),
-    few_depth: tile_size("FEW_DEPTH", 128),
-    many_tile: tile_size("MANY_TILE", 64),
-    many_warps: tile_size("MANY_WARPS", 4),
-    many_stages: tile_size("MANY_STAGES", 4),
-    many_half_stages: tile_size("MANY_HALF_STAGES", 4),
-});
-
-/// By their names in `product.cuh`.
-pub(super) fn tile_sizes() -> Vec<(&'static str, usize)> {
-    vec![
-        ("FEW_TILE", TILES.few_tile),
-        ("FEW_WARPS", TILES.few_warps),
-        ("FEW_DEPTH", TILES.few_depth),
-        ("MANY_TILE", TILES.many_tile),
-        ("MANY_WARPS", TILES.many_warps),
-        ("MANY_STAGES", TILES.many_stages),
-        ("MANY_HALF_STAGES", TILES.many_half_stages),
-    ]
-}
-
-/// For tiles of this size, the blocks that cover `width` rows of weights, and the threads of each.
-pub(super) fn parts_and_threads(tile: usize, width: usize, depth: usize) -> (usize, usize) {
-    if tile == TILES.many_tile {
-        (width.div_ceil(STRIP * TILES.many_warps), WARP * TILES.many_warps)
-    } else {
-        (width.div_ceil(STRIP), WARP * depth.div_ceil(TILES.few_depth).min(TILES.few_warps))
-    }
-}
-
-/// A kernel in each of its versions: for 16-bit weights if it has one, and for Int4, Int8 and Fp8.
-#[derive(Clone, Copy)]
-pub(super) struct Versions(Option<&'static CStr>, [&'static CStr; 3]);
-
-pub(super) const MATMUL_8: Versions =
-    Versions(Some(c"matmul_8_half"), [c"matmul_8_int4", c"matmul_8_int8", c"matmul_8_fp8"]);
-pub(super) const MATMUL_FEW: Versions =
-    Versions(Some(c"matmul_few_half"), [c"matmul_few_int4", c"matmul_few_int8", c"matmul_few_fp8"]);
-pub(super) const MATMUL_MANY: Versions = Versions(None, [c"matmul_many_int4", c"matmul_many_int8", c"matmul_many_fp8"]);
-pub(super) const WIDEN: Versions = Versions(None, [c"widen_int4", c"widen_int8", c"widen_fp8"]);
-pub(super) const EXPERTS_FEW: Versions =
-    Versions(Some(c"experts_few_half"), [c"experts_few_int4", c"experts_few_int8", c"experts_few_fp8"]);
-pub(super) const EXPERTS_MANY: Versions =
-    Versions(Some(c"experts_many_half"), [c"experts_many_int4", c"experts_many_int8", c"experts_many_fp8"]);
-
-impl Versions {
-    pub fn reading(self, weights: Tensor) -> &'static CStr {
-        match weights.packing.map(|packing| packing.code) {
-            None => self.0.expect("cuBLAS takes the large products of 16-bit weights"),
-            Some(Code::Int4) => self.1[0],
-            Some(Code::Int8) => self.1[1],
-            Some(Code::Fp8) => self.1[2],
-        }
-    }
-}
-
-/// All that are compiled.
-pub(super) fn kernels(packed_weights: bool) -> impl Iterator<Item = &'static CStr> {
-    let all = [MATMUL_8, MATMUL_FEW, MATMUL_MANY, WIDEN, EXPERTS_FEW, EXPERTS_MANY].into_iter();
-    let packed = all.clone().flat_map(|Versions(_, packed)| packed).chain(FP8_KERNELS);
-    all.filter_map(|Versions(half, _)| half).chain(packed.filter(move |_| packed_weights))
-}
-
-/// `weights.cuh` has the same layout.
+/// `matmul.cu` has the same layout.
 #[repr(C)]
-pub(super) struct WeightsArgument {
-    start: CUdeviceptr,
-    rows: u32,
-    depth: u32,
-    group_shift: u32,
+struct ProductArgument {
+    input: CUdeviceptr,
+    output: F32OrHalfArgument,
+    tokens: u32,
+}
+
+/// A view of the same rows from `column` on. `columns` stays as it is, and serves as the row stride.
+pub(super) fn from_column(output: Tensor, column: usize) -> Tensor {
+    Tensor { offset: output.offset + (column * output.element.bytes()) as u64, ..output }
+}
+
+/// Cuts `0..count` into as few ranges of about equal length as it can. Each is at most `most` long, and starts at a
+/// multiple of `run`, which must not exceed `most`.
+pub(super) fn equal_parts(count: usize, most: usize, run: usize) -> impl Iterator<Item = Range<usize>> {
+    let parts = if count <= most { 1 } else { count.div_ceil(most / run * run) };
+    let size = count.div_ceil(parts).next_multiple_of(run);
+    (0..count).step_by(size).map(move |start| start..count.min(start + size))
 }
 
 impl Cuda {
-    pub(super) fn weights_argument(&self, weights: Tensor) -> WeightsArgument {
-        WeightsArgument {
-            start: self.arena.address(weights),
-            rows: weights.rows as u32,
-            depth: weights.columns as u32,
-            group_shift: weights.packing.map_or(0, |packing| packing.group.ilog2()),
+    pub(super) fn multiply_by_own_kernel(&self, MatMul { input, weights, output, .. }: MatMul) -> Result<()> {
+        let grid = |tile: usize| {
+            let (parts, threads) = blocks_and_threads(tile, weights.rows, weights.columns);
+            Grid::new(input.rows.div_ceil(tile) * parts, 1, threads)
+        };
+        let (few, many) = (TILES.few_tile, TILES.many_tile);
+        let (kernel, grid) = match input.rows {
+            ..=8 => (MATMUL_8, grid(8)),
+            rows if rows <= 2 * few || rows <= many && grid(many).blocks[0] < ENOUGH_BLOCKS => (MATMUL_FEW, grid(few)),
+            _ => (MATMUL_MANY, grid(many)),
+        };
+        let (from, to) = (self.arena.address(input), self.f32_or_half_argument(output));
+        let argument = ProductArgument { input: from, output: to, tokens: input.rows as u32 };
+        // SAFETY: the list follows the signature of all these kernels.
+        unsafe { launch!(self, kernel.for_weights(weights), grid; argument, self.weights_argument(weights)) }
+    }
+
+    /// Dequantises as many rows of the weights as fit `room`, multiplies by them with cuBLAS, and repeats.
+    pub(super) fn dequantize_and_multiply(
+        &self,
+        MatMul { input, weights, output, .. }: MatMul,
+        room: Tensor,
+    ) -> Result<()> {
+        for rows in equal_parts(weights.rows, room.rows, PANEL) {
+            let (first, part) = (rows.start, weights.part(rows));
+            let grid = Grid::new(part.rows.div_ceil(STRIP), part.columns.div_ceil(THREADS / WARP * STRIP), THREADS);
+            // SAFETY: the list follows the signature of all these kernels.
+            unsafe {
+                launch!(self, WIDEN.for_weights(part), grid; self.weights_argument(part), self.arena.address(room))
+            }?;
+            self.blas.multiply(&self.arena, input, room.part(0..part.rows), from_column(output, first))?;
         }
+        Ok(())
     }
 }
 

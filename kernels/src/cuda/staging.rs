@@ -1,4 +1,4 @@
-//! Copies between host and GPU, through pinned memory: at the bus's full speed, and uploads without waiting.
+//! Copies between host and GPU through pinned memory. They run at the full speed of the bus, and uploads do not block.
 
 use std::collections::VecDeque;
 use std::ptr::null_mut;
@@ -67,7 +67,7 @@ impl Staging {
         Ok(())
     }
 
-    /// Bytes that no copy in flight uses.
+    /// Returns `bytes` bytes of pinned memory that no copy in flight is using.
     fn reserve(&mut self, context: &Context, bytes: usize) -> Result<*mut u8> {
         if self.used + bytes > BUFFER_BYTES {
             // SAFETY: both events and the stream are alive.

@@ -1,6 +1,7 @@
 //! Checks that every back end must pass.
 
 pub mod large_offsets;
+pub mod sliding_window;
 
 use shardwright_kernels::check::{Heads, against_cpu};
 use shardwright_kernels::cpu::Cpu;

@@ -122,7 +122,7 @@ fn graphs_and_launch_overlap_can_be_turned_off() {
     // A kernel that does not wait for its turn is sound only if launches do not overlap.
     let (model, sources) = (TinyModel::default().in_folder(), TempDir::new().unwrap());
     let sum = include_str!("../../../kernels/src/cuda/kernels/sum.cu");
-    std::fs::write(sources.path().join("sum.cu"), sum.replace("take_turn();", "")).unwrap();
+    std::fs::write(sources.path().join("sum.cu"), sum.replace("pdl_launch_and_wait();", "")).unwrap();
     let edited =
         || serve(model.path(), "--max-batch-tokens 4").on("1xH100").env("SHARDWRIGHT_KERNEL_SOURCES", sources.path());
     crate::assert_mentions(&edited().refusal(), &["kernels check", "LAUNCH_FAILED"]);

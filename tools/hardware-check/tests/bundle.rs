@@ -245,12 +245,12 @@ fn the_switches_bisect_a_fault_without_a_rebuild(host: &Host) {
     assert_eq!(host.count("/graphLaunches"), 0);
 
     // A fault in one variant ends the others' work too, and only that one is blamed.
-    host.edit_kernel("sum.cu", "take_turn();", "take_turn(); if (FLASH_DIM == 256) __trap();");
+    host.edit_kernel("sum.cu", "pdl_launch_and_wait();", "pdl_launch_and_wait(); if (FLASH_DIM == 256) __trap();");
     host.check("", "--only kernels --kernel-sources gpu-bundle/kernels")
         .assert(1, &["1 of 4 sweeps fail; f16, head size 256"]);
 
     host.check("", "--only ranks --tile-sizes WARPS=2").assert(1, &["| compile | FAILED", "WARPS is none of"]);
-    host.edit_kernel("activate.cu", "take_turn();", "take_a_turn();");
+    host.edit_kernel("activate.cu", "pdl_launch_and_wait();", "take_a_turn();");
     host.check("", "--only ranks --kernel-sources gpu-bundle/kernels")
         .assert(1, &["variants do not compile: activate.cu(", "take_a_turn"]);
 }

@@ -1,21 +1,26 @@
+// PagedAttention without tensor cores. It takes the shapes that `flash.cu` does not: a head size that is no multiple
+// of 16, or more than 16 query heads for each KV head.
+//
+//   output[t][h] = output_scale * softmax(scale * q[t][h] . K^T) . V, over the keys that token t sees
+//
+// Shapes: see `attention.cuh`.
+// Tiling: the grid is (tokens, heads), and a block has 4 warps. Warp w takes every fourth key, starting at key w, and
+// keeps an online softmax. Lane l holds dimensions l, l + 32, ... of the query and of the weighted values. At the end
+// the four warps' results are merged through shared memory.
 #include "attention.cuh"
 
 constexpr u32 ATTEND_WARPS = 4;
 constexpr u32 DIMS_PER_LANE = MAX_HEAD_DIM / WARP;
 
-// Attention for the shapes that `flash.cu` does not take.
-//
-// A block per token and query head. The warps take turns at the keys, each keeping a running
-// softmax with the head spread over its lanes, and are merged at the end.
 extern "C" __global__ void attend(Attention op) {
-  take_turn();
+  pdl_launch_and_wait();
   const KvCache& cache = op.cache;
   u32 token = blockIdx.x, head = blockIdx.y, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
   u32 head_dim = cache.head_dim, kv_head = head / op.group();
   const float* source = op.query(token, head);
   Keys keys = op.visible_to(token);
 
-  float query[DIMS_PER_LANE], mixed[DIMS_PER_LANE] = {};
+  float query[DIMS_PER_LANE], acc[DIMS_PER_LANE] = {};
 #pragma unroll
   for (u32 i = 0; i < DIMS_PER_LANE; i++)
     query[i] = i * WARP + lane < head_dim ? source[i * WARP + lane] * op.scale : 0.0f;
@@ -26,23 +31,23 @@ extern "C" __global__ void attend(Attention op) {
     float score = 0.0f;
 #pragma unroll
     for (u32 i = 0; i < DIMS_PER_LANE; i++)
-      if (i * WARP + lane < head_dim) score += query[i] * widen(key[place_of(i * WARP + lane)]);
+      if (i * WARP + lane < head_dim) score += query[i] * widen(key[dim_offset(i * WARP + lane)]);
     score = warp_reduce(score, Add());
 
-    float new_max = fmaxf(max, score), kept = __expf(max - new_max), weight = __expf(score - new_max);
+    float new_max = fmaxf(max, score), rescale = __expf(max - new_max), weight = __expf(score - new_max);
     max = new_max;
-    total = total * kept + weight;
+    total = total * rescale + weight;
 #pragma unroll
     for (u32 i = 0; i < DIMS_PER_LANE; i++)
       if (i * WARP + lane < head_dim)
-        mixed[i] = mixed[i] * kept + weight * widen(cache.value_of(key)[place_of(i * WARP + lane)]);
+        acc[i] = acc[i] * rescale + weight * widen(cache.value_of(key)[dim_offset(i * WARP + lane)]);
   }
 
-  float kept = __expf(max - block_reduce(max, Max()));
-  float share = kept / block_reduce(lane == 0 ? total * kept : 0.0f, Add());
+  float rescale = __expf(max - block_reduce(max, Max()));
+  float normaliser = rescale / block_reduce(lane == 0 ? total * rescale : 0.0f, Add());
   __shared__ float of_warp[ATTEND_WARPS][MAX_HEAD_DIM];
 #pragma unroll
-  for (u32 i = 0; i < DIMS_PER_LANE; i++) of_warp[warp][i * WARP + lane] = mixed[i] * share;
+  for (u32 i = 0; i < DIMS_PER_LANE; i++) of_warp[warp][i * WARP + lane] = acc[i] * normaliser;
   __syncthreads();
   half* output = op.result(token, head);
   for (u32 dim = threadIdx.x; dim < head_dim; dim += blockDim.x) {

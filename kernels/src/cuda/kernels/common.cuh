@@ -1,4 +1,5 @@
-// What every kernel shares. NVRTC comes without the toolkit's headers, so the 16-bit formats are ours.
+// Number formats and reductions, for every kernel. NVRTC comes without the toolkit's headers, so the 16-bit formats are
+// defined here. `widen` converts a value to f32, and `narrow` rounds an f32 to 16 bits.
 #pragma once
 #include "overlap.cuh"
 
@@ -27,7 +28,7 @@ __device__ inline half narrow(float value) {
   return bits;
 }
 
-// Two values in one register, `low` first.
+// Rounds two values to 16 bits, and packs them into one register with `low` in the lower half.
 __device__ inline u32 narrow_pair(float low, float high) {
   u32 pair;
   if (BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -35,7 +36,7 @@ __device__ inline u32 narrow_pair(float low, float high) {
   return pair;
 }
 
-// `a * b + c`, for both values of each register.
+// `a * b + c` on registers that each hold two 16-bit values.
 __device__ inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   u32 pair;
   if (BF16) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
@@ -55,7 +56,7 @@ struct Max {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-// Every lane gets the result.
+// Reduces `value` over a warp. Every lane gets the result.
 template <typename Combine>
 __device__ inline float warp_reduce(float value, Combine combine) {
   for (u32 distance = WARP / 2; distance > 0; distance /= 2)
@@ -63,7 +64,7 @@ __device__ inline float warp_reduce(float value, Combine combine) {
   return value;
 }
 
-// Every thread gets the result. The block is a whole number of warps, and all of them must call this.
+// Reduces `value` over a block of whole warps. Every thread must call this, and gets the result.
 template <typename Combine>
 __device__ inline float block_reduce(float value, Combine combine) {
   __shared__ float of_warp[WARP];
@@ -75,7 +76,7 @@ __device__ inline float block_reduce(float value, Combine combine) {
   return warp_reduce(lane < blockDim.x / WARP ? of_warp[lane] : combine.neutral(), combine);
 }
 
-// The lowest `index` among the threads for which `wins` holds. A float holds any token id exactly.
+// The lowest `index` among the threads for which `wins` is true. It is reduced as a float, which is exact below 2^24.
 __device__ inline u32 warp_first(bool wins, u32 index) {
   return -warp_reduce(wins ? -(float)index : minus_infinity(), Max());
 }

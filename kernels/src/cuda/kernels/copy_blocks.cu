@@ -1,8 +1,13 @@
+// CopyBlocks: copies blocks of one layer's KV cache, for copy-on-write.
+//
+//   blocks[pairs[p][1]] = blocks[pairs[p][0]]
+//
+// Shapes: blocks is [cache blocks][chunks] in chunks of 16 bytes. pairs is u32 [copies][2].
+// Tiling: a thread block of 256 threads makes one copy, and a thread moves 16 bytes at a time.
 #include "common.cuh"
 
-// A thread block per pair. A KV block is a whole number of 16-byte chunks.
 extern "C" __global__ void copy_blocks(uint4* blocks, u32 chunks, const u32* pairs) {
-  take_turn();
+  pdl_launch_and_wait();
   const uint4* source = blocks + (u64)pairs[2 * blockIdx.x] * chunks;
   uint4* target = blocks + (u64)pairs[2 * blockIdx.x + 1] * chunks;
   for (u32 i = threadIdx.x; i < chunks; i += blockDim.x) target[i] = source[i];

@@ -1,7 +1,16 @@
-// Flash attention on tensor cores, straight from the paged cache.
+// One block of FlashAttention-2 on tensor cores, reading straight from the paged KV cache. For each stage of keys:
 //
-// A tile's rows are the queries that share a KV head: each head of the group, for each of some
-// tokens of one sequence. So a key is read once for all of them.
+//   S = Q . K^T, masked        max' = max(max, rowmax(c * S)), with c = scale * log2(e)
+//   P = 2^(c * S - max')       total = 2^(max - max') * total + rowsum(P)
+//                              acc = 2^(max - max') * acc + P . V
+//
+// The result is acc / total.
+//
+// Shapes: Q is [ROWS][FLASH_DIM], and a stage's K and V are [KEYS][FLASH_DIM]. Q's rows are the queries that share one
+// KV head, by token and then by head within the group. So a key is read once for the whole group.
+// Tiling: the block holds Q in shared memory, and streams K and V through a ring of STAGES buffers with `cp.async`. A
+// warp owns STRIPS strips of 16 rows, and multiplies them by every key. A thread holds a quarter of the columns of S
+// and acc, for 2 rows of each strip, as `mma` lays them out.
 #pragma once
 #include "attention.cuh"
 #include "tensor_core.cuh"
@@ -9,16 +18,17 @@
 
 // The elements of the cache in 16 bytes.
 constexpr u32 CHUNK = 16 / sizeof(cached);
-// The extra 16 bytes put the eight rows of a matrix in different banks.
+// Rows in shared memory are padded by 16 bytes, so that the eight rows of an `ldmatrix` are in different banks.
 constexpr u32 PITCH = FLASH_DIM + 8, CACHED_PITCH = FLASH_DIM + CHUNK;
 
-// Two right operands from the 16 x 16 elements at `corner`: keys by eights of their rows, values of their dimensions.
+// The B operands of two `mma`s, from the 16 keys x 16 dimensions at `corner`. For K, each has 8 of the keys. For V,
+// each has 8 of the dimensions.
 __device__ inline uint4 key_operands(const half* corner, u32 lane) {
-  return load_matrices(corner + (lane / 16 * 8 + lane % 8) * CACHED_PITCH + lane / 8 % 2 * 8);
+  return ldmatrix_x4(corner + (lane / 16 * 8 + lane % 8) * CACHED_PITCH + lane / 8 % 2 * 8);
 }
 
 __device__ inline uint4 value_operands(const half* corner, u32 lane) {
-  return load_matrices_transposed(corner + lane % 16 * CACHED_PITCH + lane / 16 * 8);
+  return ldmatrix_x4_trans(corner + lane % 16 * CACHED_PITCH + lane / 16 * 8);
 }
 
 __device__ inline uint4 widen_matrices(uint2 m) {
@@ -26,15 +36,14 @@ __device__ inline uint4 widen_matrices(uint2 m) {
 }
 
 __device__ inline uint4 key_operands(const fp8* corner, u32 lane) {
-  uint4 m = widen_matrices(load_two_matrices(corner + lane % 16 * CACHED_PITCH, false));
+  uint4 m = widen_matrices(ldmatrix_x2(corner + lane % 16 * CACHED_PITCH, false));
   return {m.x, m.z, m.y, m.w};
 }
 
 __device__ inline uint4 value_operands(const fp8* corner, u32 lane) {
-  return widen_matrices(load_two_matrices(corner + lane % 16 * CACHED_PITCH, true));
+  return widen_matrices(ldmatrix_x2(corner + lane % 16 * CACHED_PITCH, true));
 }
 
-// Each warp owns STRIPS of 16 rows. Keys and values pass through a ring of STAGES in shared memory, KEYS at a time.
 template <u32 WARPS, u32 STRIPS, u32 STAGES, u32 KEYS>
 struct FlashTile {
   static constexpr u32 ROWS = 16 * STRIPS * WARPS, THREADS = WARP * WARPS, OWN_ROWS = 2 * STRIPS;
@@ -44,13 +53,13 @@ struct FlashTile {
   struct Stage {
     cached keys[KEYS][CACHED_PITCH], values[KEYS][CACHED_PITCH];
   };
-  // `attention.rs` sizes the launch's shared memory for this.
+  // `variant.rs` computes the size of this for the launch.
   struct Shared {
     half queries[ROWS][PITCH];
     Stage stages[STAGES];
   };
 
-  // This lane's share of a warp's matrix of sums.
+  // This lane's accumulator fragments of a [16 * STRIPS][COLUMNS] matrix.
   template <u32 COLUMNS>
   struct Fragments {
     float at[STRIPS][COLUMNS / 8][4];
@@ -63,9 +72,9 @@ struct FlashTile {
   Shared& shared;
   u32 first_token, tokens, kv_head;
 
-  // For this lane's rows: the running softmax, in powers of two, and the weighted values.
+  // The online softmax of this lane's rows, in base 2: the running maximum, the running sum, and the weighted values.
   float max[OWN_ROWS], total[OWN_ROWS];
-  Fragments<FLASH_DIM> mixed;
+  Fragments<FLASH_DIM> acc;
 
   __device__ u32 lane() const { return threadIdx.x % WARP; }
   __device__ u32 first_row() const { return threadIdx.x / WARP * 16 * STRIPS; }
@@ -74,7 +83,7 @@ struct FlashTile {
   __device__ u32 token_of(u32 row) const { return first_token + min(row / op.group(), tokens - 1); }
   __device__ u32 head_of(u32 row) const { return kv_head * op.group() + row % op.group(); }
 
-  // `keys` must start at the start of a block.
+  // `keys` must start on a block boundary. No block-table entry before that block is read.
   __device__ __forceinline__ void attend(Keys keys) {
     const u32* table = op.cache.table(first_token);
     Keys seen_by_all = {op.visible_to(first_token + tokens - 1).begin, op.visible_to(first_token).end};
@@ -86,30 +95,30 @@ struct FlashTile {
     for (float& each : max) each = minus_infinity();
 
     for (u32 start = keys.begin, stage = 0; start < keys.end; start += KEYS, stage = (stage + 1) % STAGES) {
-      await_copies_but<STAGES - 2>();
-      __syncthreads();  // This stage has arrived, and all are done with the one before it.
+      cp_async_wait<STAGES - 2>();
+      __syncthreads();  // This stage has arrived, and every warp is done with the previous one.
       fetch((stage + STAGES - 1) % STAGES, table, {start + (STAGES - 1) * KEYS, keys.end});
       if (!is_used(first_row())) continue;
       Fragments<KEYS> scores = {};
-      score(scores, shared.stages[stage]);
-      if (start < seen_by_all.begin || start + KEYS > seen_by_all.end) hide_unseen(scores, {start, keys.end});
-      soften(scores);
-      mix(scores, shared.stages[stage]);
+      multiply_keys(scores, shared.stages[stage]);
+      if (start < seen_by_all.begin || start + KEYS > seen_by_all.end) mask(scores, {start, keys.end});
+      online_softmax(scores);
+      add_values(scores, shared.stages[stage]);
     }
 #pragma unroll
-    for (float& each : total) each = across_quad(each, Add());
+    for (float& each : total) each = quad_reduce(each, Add());
   }
 
-  // Goes through the queries' space, which is now free, so that the stores are 16 bytes wide.
+  // Stages the output in the queries' shared memory, which is now free, so that global stores are 16 bytes wide.
   __device__ __forceinline__ void write_results() {
     __syncwarp();
 #pragma unroll
     for (u32 own = 0; own < OWN_ROWS; own++) {
       half* row = &shared.queries[own_row(own)][lane() % 4 * 2];
-      float share = op.output_scale / total[own];
+      float normaliser = op.output_scale / total[own];
 #pragma unroll
       for (u32 i = 0; i < FLASH_DIM / 4; i += 2)
-        *(u32*)(row + 4 * i) = narrow_pair(mixed(own, i) * share, mixed(own, i + 1) * share);
+        *(u32*)(row + 4 * i) = narrow_pair(acc(own, i) * normaliser, acc(own, i + 1) * normaliser);
     }
     __syncthreads();
     constexpr u32 ROW_CHUNKS = FLASH_DIM / 8;
@@ -120,7 +129,7 @@ struct FlashTile {
     __syncthreads();
   }
 
-  // Slots past the end may hold anything, NaN too, so they arrive as zeros.
+  // Starts copying the first KEYS of `keys` into a stage. Cache slots past the end may hold NaN, so they become zeros.
   __device__ __forceinline__ void fetch(u32 stage, const u32* table, Keys keys) {
     constexpr u32 ROW_CHUNKS = FLASH_DIM / CHUNK, ITEMS = BLOCK_TOKENS * ROW_CHUNKS;
     if (keys.begin < keys.end) {
@@ -128,53 +137,55 @@ struct FlashTile {
       for (u32 first = 0; first < KEYS; first += BLOCK_TOKENS) {
         u32 position = min(keys.begin + first, keys.end - 1) / BLOCK_TOKENS * BLOCK_TOKENS;
         cached* block = op.cache.key(table, position, kv_head);
-        // Two strips leave no registers for unrolling this.
+        // With two strips there are no registers to spare for unrolling.
 #pragma unroll(STRIPS == 1 ? 8 : 1)
         for (u32 done = 0; done < ITEMS; done += THREADS) {
           u32 item = done + threadIdx.x % THREADS, row = first + item / ROW_CHUNKS, dim = item % ROW_CHUNKS * CHUNK;
           if (item >= ITEMS) break;
           bool wanted = keys.begin + row < keys.end;
-          copy_async(&shared.stages[stage].keys[row][dim], block + item * CHUNK, wanted);
-          copy_async(&shared.stages[stage].values[row][dim], block + (ITEMS + item) * CHUNK, wanted);
+          cp_async(&shared.stages[stage].keys[row][dim], block + item * CHUNK, wanted);
+          cp_async(&shared.stages[stage].values[row][dim], block + (ITEMS + item) * CHUNK, wanted);
         }
       }
     }
-    commit_copies();
+    cp_async_commit();
   }
 
-  // Several loads are under way before the first is stored.
+  // Rounds Q to 16 bits, into shared memory. Loads are issued in batches, to hide their latency.
   __device__ __forceinline__ void load_queries() {
-    constexpr u32 ROW_RUNS = FLASH_DIM / 4, TURNS = ROWS * ROW_RUNS / THREADS, TOGETHER = TURNS % 8 ? 2 : 8;
+    constexpr u32 ROW_VECS = FLASH_DIM / 4, LOADS = ROWS * ROW_VECS / THREADS, BATCH = LOADS % 8 ? 2 : 8;
 #pragma unroll 1
-    for (u32 turn = 0; turn < TURNS; turn += TOGETHER) {
-      Run<float, 4> runs[TOGETHER] = {};
+    for (u32 done = 0; done < LOADS; done += BATCH) {
+      Vec<float, 4> values[BATCH] = {};
 #pragma unroll
-      for (u32 i = 0; i < TOGETHER; i++) {
-        u32 item = (turn + i) * THREADS + threadIdx.x, row = item / ROW_RUNS;
-        if (is_used(row)) runs[i] = load<4>(op.query(token_of(row), head_of(row)) + item % ROW_RUNS * 4);
+      for (u32 i = 0; i < BATCH; i++) {
+        u32 item = (done + i) * THREADS + threadIdx.x, row = item / ROW_VECS;
+        if (is_used(row)) values[i] = load<4>(op.query(token_of(row), head_of(row)) + item % ROW_VECS * 4);
       }
 #pragma unroll
-      for (u32 i = 0; i < TOGETHER; i++) {
-        u32 item = (turn + i) * THREADS + threadIdx.x;
-        store(&shared.queries[item / ROW_RUNS][item % ROW_RUNS * 4], runs[i]);
+      for (u32 i = 0; i < BATCH; i++) {
+        u32 item = (done + i) * THREADS + threadIdx.x;
+        store(&shared.queries[item / ROW_VECS][item % ROW_VECS * 4], values[i]);
       }
     }
   }
 
-  __device__ __forceinline__ void score(Fragments<KEYS>& scores, const Stage& stage) {
+  // S = Q . K^T
+  __device__ __forceinline__ void multiply_keys(Fragments<KEYS>& scores, const Stage& stage) {
 #pragma unroll
     for (u32 dim = 0; dim < FLASH_DIM; dim += 16) {
       uint4 queries[STRIPS];
 #pragma unroll
       for (u32 strip = 0; strip < STRIPS; strip++)
-        queries[strip] = load_matrices(&shared.queries[first_row() + 16 * strip + lane() % 16][dim + lane() / 16 * 8]);
+        queries[strip] = ldmatrix_x4(&shared.queries[first_row() + 16 * strip + lane() % 16][dim + lane() / 16 * 8]);
 #pragma unroll
       for (u32 key = 0; key < KEYS; key += 16)
         accumulate(scores, key, queries, key_operands(&stage.keys[key][dim], lane()));
     }
   }
 
-  __device__ __forceinline__ void hide_unseen(Fragments<KEYS>& scores, Keys keys) {
+  // The causal and sliding-window masks.
+  __device__ __forceinline__ void mask(Fragments<KEYS>& scores, Keys keys) {
 #pragma unroll
     for (u32 own = 0; own < OWN_ROWS; own++) {
       Keys visible = op.visible_to(token_of(own_row(own)));
@@ -186,28 +197,28 @@ struct FlashTile {
     }
   }
 
-  // Turns scores into weights, and rescales what has been gathered so far to the new maximum.
-  __device__ __forceinline__ void soften(Fragments<KEYS>& scores) {
+  // Turns S into P, and rescales `total` and `acc` to the new maximum.
+  __device__ __forceinline__ void online_softmax(Fragments<KEYS>& scores) {
     float scale = op.scale * 1.44269504f;
 #pragma unroll
     for (u32 own = 0; own < OWN_ROWS; own++) {
       float highest = scores(own, 0);
 #pragma unroll
       for (u32 i = 1; i < KEYS / 4; i++) highest = fmaxf(highest, scores(own, i));
-      float new_max = fmaxf(max[own], across_quad(highest, Max()) * scale);
-      // A row that has seen no key yet would otherwise subtract infinity from itself.
-      float base = new_max == minus_infinity() ? 0.0f : new_max, kept = power_of_two(max[own] - base);
+      float new_max = fmaxf(max[own], quad_reduce(highest, Max()) * scale);
+      // While all of a row's keys are masked its maximum is -inf, and -inf - -inf would be NaN.
+      float base = new_max == minus_infinity() ? 0.0f : new_max, rescale = fast_exp2(max[own] - base);
       max[own] = new_max;
-      total[own] *= kept;
+      total[own] *= rescale;
 #pragma unroll
-      for (u32 i = 0; i < KEYS / 4; i++) total[own] += scores(own, i) = power_of_two(scores(own, i) * scale - base);
+      for (u32 i = 0; i < KEYS / 4; i++) total[own] += scores(own, i) = fast_exp2(scores(own, i) * scale - base);
 #pragma unroll
-      for (u32 i = 0; i < FLASH_DIM / 4; i++) mixed(own, i) *= kept;
+      for (u32 i = 0; i < FLASH_DIM / 4; i++) acc(own, i) *= rescale;
     }
   }
 
-  // Two neighbouring fragments of sums have the layout of one left operand, so the weights stay in registers.
-  __device__ __forceinline__ void mix(const Fragments<KEYS>& weights, const Stage& stage) {
+  // acc += P . V. Two adjacent accumulator fragments have the layout of one A operand, so P stays in registers.
+  __device__ __forceinline__ void add_values(const Fragments<KEYS>& weights, const Stage& stage) {
 #pragma unroll
     for (u32 key = 0; key < KEYS; key += 16) {
       uint4 operands[STRIPS];
@@ -219,23 +230,23 @@ struct FlashTile {
       }
 #pragma unroll
       for (u32 dim = 0; dim < FLASH_DIM; dim += 16)
-        accumulate(mixed, dim, operands, value_operands(&stage.values[key][dim], lane()));
+        accumulate(acc, dim, operands, value_operands(&stage.values[key][dim], lane()));
     }
   }
 
-  // Adds to 16 columns of every strip. Sharing `right` among the strips halves the reads of shared memory.
+  // Adds to 16 columns of every strip. The strips share `right`, so it is read from shared memory only once.
   template <u32 COLUMNS>
   __device__ static void accumulate(Fragments<COLUMNS>& sums, u32 column, const uint4 (&left)[STRIPS], uint4 right) {
 #pragma unroll
     for (u32 strip = 0; strip < STRIPS; strip++) {
-      multiply_add(sums.at[strip][column / 8], left[strip], right.x, right.y);
-      multiply_add(sums.at[strip][column / 8 + 1], left[strip], right.z, right.w);
+      mma(sums.at[strip][column / 8], left[strip], right.x, right.y);
+      mma(sums.at[strip][column / 8 + 1], left[strip], right.z, right.w);
     }
   }
 
-  // A row is spread over four neighbouring lanes.
+  // Reduces over a row, which four adjacent lanes hold.
   template <typename Combine>
-  __device__ static float across_quad(float value, Combine combine) {
+  __device__ static float quad_reduce(float value, Combine combine) {
     value = combine(value, __shfl_xor_sync(ALL_LANES, value, 1));
     return combine(value, __shfl_xor_sync(ALL_LANES, value, 2));
   }

@@ -1,4 +1,5 @@
-// FP8 in its E4M3 form, by shifts, as sm_80 and sm_86 have no instruction for it. `fp8.rs` does the same on the host.
+// Conversions to and from FP8 (E4M3). They use shifts, because sm_80 and sm_86 have no FP8 instructions.
+// `ops/src/fp8.rs` does the same on the host.
 #pragma once
 #include "common.cuh"
 
@@ -6,14 +7,14 @@ struct fp8 {
   unsigned char bits;
 };
 
-// An FP8's bits in the place of an f32's, or of a 16-bit float's, give a number that is too small by this factor.
+// Shifting an FP8's bits into a wider float keeps FP8's exponent bias. Multiplying by this factor corrects it.
 constexpr float F32_REBIAS = 0x1p120f, HALF_REBIAS = BF16 ? 0x1p120f : 0x1p8f;
 
 __device__ inline float widen(fp8 code) {
   return __uint_as_float((code.bits & 0x80u) << 24 | (code.bits & 0x7fu) << 20) * F32_REBIAS;
 }
 
-// Rounds to nearest, ties to even. Larger values become the largest.
+// Rounds to nearest, ties to even, and saturates at 448.
 __device__ inline fp8 narrow_to_fp8(float value) {
   u32 bits = __float_as_uint(fminf(fabsf(value), 448.0f) * (1.0f / F32_REBIAS));
   return {(unsigned char)(__float_as_uint(value) >> 24 & 0x80 | (bits + 0x7ffff + (bits >> 20 & 1)) >> 20)};

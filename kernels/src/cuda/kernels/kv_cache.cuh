@@ -1,4 +1,4 @@
-// One layer's paged cache, indexed by block, KV head, key or value, token and dimension.
+// One layer's paged KV cache. Its layout is [block][KV head][key or value][token in the block][dimension].
 #pragma once
 #include "fp8.cuh"
 #include "vector.cuh"
@@ -9,29 +9,30 @@ typedef fp8 cached;
 typedef half cached;
 #endif
 
-// Where a dimension lies in a key or value. In FP8, those that are 8 apart share 16 bits, which `ldmatrix` keeps whole.
-__device__ inline u32 place_of(u32 dim) { return FP8_CACHE ? dim / 16 * 16 + dim % 8 * 2 + dim / 8 % 2 : dim; }
+// Where a dimension is stored within a key or value. `ldmatrix` moves 16 bits at a time, so in FP8 dimensions d and
+// d + 8 are stored side by side. Each lane then gets the ones that `mma` expects.
+__device__ inline u32 dim_offset(u32 dim) { return FP8_CACHE ? dim / 16 * 16 + dim % 8 * 2 + dim / 8 % 2 : dim; }
 
 template <u32 N>
-__device__ inline void store_in_cache(half* slot, u32 dim, Run<float, N> run) {
-  store(slot + dim, run);
+__device__ inline void store_in_cache(half* slot, u32 dim, Vec<float, N> values) {
+  store(slot + dim, values);
 }
 
 template <u32 N>
-__device__ inline void store_in_cache(fp8* slot, u32 dim, Run<float, N> run) {
-  for (u32 i = 0; i < N; i++) slot[place_of(dim + i)] = narrow_to_fp8(run.at[i]);
+__device__ inline void store_in_cache(fp8* slot, u32 dim, Vec<float, N> values) {
+  for (u32 i = 0; i < N; i++) slot[dim_offset(dim + i)] = narrow_to_fp8(values.at[i]);
 }
 
 // `launch.rs` has the same layout.
 struct KvCache {
   cached* blocks;
-  const u32* positions;
-  const u32* table_starts;
+  const u32* positions;     // [tokens]
+  const u32* table_starts;  // [tokens]: where the block table of each token's sequence starts in `tables`.
   const u32* tables;
   u32 kv_heads;
   u32 head_dim;
 
-  // Only the host writes the lists, so a kernel may read them before its turn.
+  // No kernel writes the positions and block tables, so they may be read before `pdl_wait`.
   __device__ u32 position(u32 token) const { return __ldg(positions + token); }
   __device__ const u32* table(u32 token) const { return tables + __ldg(table_starts + token); }
 

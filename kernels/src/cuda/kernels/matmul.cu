@@ -1,25 +1,41 @@
-// Dense matrix products: all small ones, and those with quantised weights.
+// MatMul: the dense GEMM for small batches and for quantised weights. cuBLAS takes the rest.
+//
+//   output = input . W^T, accumulated in f32
+//
+// Shapes: input is 16-bit [tokens][depth]. W is [width][depth], 16-bit or quantised. output is f32 or 16-bit
+// [tokens][width].
+// Tiling: the grid is flat, with a block for each tile of tokens and block of columns. `product.cuh` says what warps
+// and threads do. By default:
+//
+//   kernel          tokens x columns of a block   main loop
+//   matmul_8_*      8 x 32                        few_rows
+//   matmul_few_*    16 x 32                       few_rows
+//   matmul_many_*   64 x 128                      many_rows; quantised weights only
+//
+// The other kernels here convert matrices for cuBLAS and cuBLASLt.
 #include "product.cuh"
 
-// `matmul.rs` has the same layout.
+// `product.rs` has the same layout.
 struct Product {
   const half* input;
-  Floats output;
+  F32OrHalf output;
   u32 tokens;
 
-  // Neighbouring blocks take the same part, so that the L2 cache serves its weights to all but the first.
+  // Consecutive blocks take the same columns, so all but the first find those weights in the L2 cache.
   __device__ Tile tile(u32 size, const Weights& weights) const {
-    let_next_kernel_start();
+    pdl_launch_dependents();
     u32 tiles = divide_up(tokens, size), start = blockIdx.x % tiles * size;
     u32 rows = min(size, tokens - start);
     return {input, nullptr, output, start, rows, 0, weights.rows, blockIdx.x / tiles};
   }
 };
 
-// Writes a strip of the weights as a plain matrix, for cuBLAS. The grid's y shares the depth.
+// widen_*: dequantises W into a row-major 16-bit [rows][depth] matrix, for cuBLAS.
+// The grid is (rows / 32, depth / 256). A warp takes 32 rows x 32 columns, and a thread 4 rows x 8 columns.
 template <typename Weights>
 __device__ inline void widen_strip(const Weights& weights, half* output) {
-  await_earlier_kernels();  // Nothing may start early: a library's kernel might read "weights" before its wait.
+  // The next kernel is not let in early: cuBLAS may take `output` for constant weights, and read it before its wait.
+  pdl_wait();
   u32 row = blockIdx.x * STRIP + threadIdx.x % WARP / 4 * 4;
   u32 depth = (blockIdx.y * blockDim.x + threadIdx.x) / WARP * STRIP + threadIdx.x % 4 * 8;
   if (depth >= weights.depth) return;
@@ -58,7 +74,7 @@ struct Quantize {
   enum Task : u32 { STATIC, TENSOR, TOKEN, GROUP, MEASURE };
   const half* input;  // [tokens][depth]
   fp8* codes;         // [tokens][depth]
-  // [tokens], or [depth / 128][tokens] if `by_group`. MEASURE leaves the tokens' largest values behind them.
+  // [tokens], or [depth / 128][tokens] if `by_group`. MEASURE stores each token's maximum after them.
   float* scales;
   u32 depth;
   Task task;
@@ -68,8 +84,8 @@ struct Quantize {
 
 __device__ inline bool is_finite(float value) { return (__float_as_uint(value) & 0x7f800000) != 0x7f800000; }
 
-// What is not finite is left out, so that it spoils no other token's scale.
-__device__ inline float largest_of(const Run<float, 8>& values) {
+// The largest magnitude. NaN and infinity are left out, so that they do not spoil a scale that other tokens share.
+__device__ inline float largest_of(const Vec<float, 8>& values) {
   float largest = 0.0f;
 #pragma unroll
   for (u32 i = 0; i < 8; i++) largest = fmaxf(largest, is_finite(values.at[i]) ? fabsf(values.at[i]) : 0.0f);
@@ -78,16 +94,18 @@ __device__ inline float largest_of(const Run<float, 8>& values) {
 
 __device__ inline float scale_for(float largest) { return fmaxf(largest, 1e-12f) / 448.0f; }
 
-__device__ inline Run<float, 8> load_eight(const half* source) {
+__device__ inline Vec<float, 8> load_eight(const half* source) {
   uint4 bits = *(const uint4*)source;
   auto low = [](u32 pair) { return widen((half)pair); };
   auto high = [](u32 pair) { return widen((half)(pair >> 16)); };
   return {low(bits.x), high(bits.x), low(bits.y), high(bits.y), low(bits.z), high(bits.z), low(bits.w), high(bits.w)};
 }
 
-// Rounds the input to FP8. A block takes a token, and a thread eight values at a time, so half a warp takes a group.
+// Quantises the input: codes = fp8(input / scale). The scale is static, or max|input| / 448 over the tensor, the token
+// or a group of 128 values. For the tensor, a launch with MEASURE first finds each token's maximum.
+// A block takes one token, and a thread 8 adjacent values at a time, so half a warp covers a group.
 extern "C" __global__ void quantize_fp8(Quantize op) {
-  take_turn();
+  pdl_launch_and_wait();
   u32 token = blockIdx.x, tokens = gridDim.x;
   const half* row = op.input + (u64)token * op.depth;
   float* largest_by_token = op.scales + (u64)max(op.depth / FP8_BLOCK, 1u) * tokens;
@@ -108,7 +126,7 @@ extern "C" __global__ void quantize_fp8(Quantize op) {
 
   for (u32 start = 0; start < op.depth; start += blockDim.x * 8) {
     u32 i = start + threadIdx.x * 8;
-    Run<float, 8> values = load_eight(row + min(i, op.depth - 8));
+    Vec<float, 8> values = load_eight(row + min(i, op.depth - 8));
     if (op.task == Quantize::GROUP) {
       largest = largest_of(values);
       for (u32 distance = 8; distance > 0; distance /= 2)
@@ -127,11 +145,12 @@ extern "C" __global__ void quantize_fp8(Quantize op) {
   }
 }
 
-// Writes the weights' codes as a plain matrix, and the scale of every `shared`th row: that of its first group, or of
-// each if there is a `group_stride`. A lane takes 16 columns of four rows. The grid's y shares the depth.
+// Copies packed FP8 weights into row-major codes [rows][depth] and f32 scales, for cuBLASLt. Every `shared`th row gives
+// a scale: one for each 128 columns if `group_stride` is not 0, and otherwise one for the row.
+// The grid is (rows / 32, depth / 512). A warp takes 32 rows x 64 columns, and a thread 4 rows x 16 columns.
 extern "C" __global__ void unpack_fp8(PackedWeights<Fp8> weights, fp8* codes, float* scales, u32 shared,
                                       u32 row_stride, u32 group_stride) {
-  await_earlier_kernels();  // Nothing may start early, as in `widen_strip`.
+  pdl_wait();  // The next kernel is not let in early, as in `widen_strip`.
   u32 first = blockIdx.x * STRIP + threadIdx.x % WARP / 4 * 4;
   u32 column = (blockIdx.y * blockDim.x + threadIdx.x) / WARP * 64 + threadIdx.x % 4 * 16;
   if (first >= weights.rows || column >= weights.depth) return;
@@ -144,19 +163,20 @@ extern "C" __global__ void unpack_fp8(PackedWeights<Fp8> weights, fp8* codes, fl
         of_row(left.words[0], i), of_row(left.words[1], i), of_row(right.words[0], i), of_row(right.words[1], i)};
     if (has_scale && (row & (shared - 1)) == 0)
       scales[(u64)(row / shared) * row_stride + (u64)(column / FP8_BLOCK) * group_stride] =
-          scale_of(of_row(left.grids, i));
+          scale_of(of_row(left.scale_zeros, i));
   }
 }
 
-// output[token][column] *= token_scales[token] * column_scales[column] * factor. The grid's x is the token.
-extern "C" __global__ void rescale_fp8(Floats output, u32 stride, u32 width, const float* token_scales,
+// output[token][column] *= token_scales[token] * column_scales[column] * factor.
+// The grid is (tokens, width / 1024), and a thread takes 4 adjacent columns.
+extern "C" __global__ void rescale_fp8(F32OrHalf output, u32 stride, u32 width, const float* token_scales,
                                        const float* column_scales, float factor) {
-  take_turn();
+  pdl_launch_and_wait();
   u32 column = (blockIdx.y * blockDim.x + threadIdx.x) * 4;
   if (column >= width) return;
-  Run<float, 4> scales = load<4>(column_scales + column) * (token_scales[blockIdx.x] * factor);
+  Vec<float, 4> scales = load<4>(column_scales + column) * (token_scales[blockIdx.x] * factor);
   u64 at = (u64)blockIdx.x * stride + column;
-  Run<float, 4> sums = output.read<4>(at);
+  Vec<float, 4> sums = output.read<4>(at);
   for (u32 i = 0; i < 4; i++) sums.at[i] *= scales.at[i];
   output.write(at, sums);
 }

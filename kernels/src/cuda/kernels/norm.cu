@@ -1,19 +1,30 @@
+// FusedAddRmsNorm: adds a sublayer's output to the residual stream, and normalises that for the next sublayer.
+//
+//   u = update_scale * (update[0] + ... + update[parts - 1]), which finishes an all-reduce that only gathered
+//   u = rms_norm(u), if there is an `update_norm`
+//   residual = starts_residual ? u : residual + u
+//   output = rms_norm(residual), where rms_norm(x) = x / sqrt(mean(x^2) + epsilon) * (offset + weight)
+//
+// Shapes: residual is f32 [tokens][width]. update is f32 or 16-bit [parts][tokens][width]. output is 16-bit, with a row
+// for each token, or for each one listed in `rows`.
+// Tiling: a block of up to 1024 threads takes one output row, and sums the squares with a block reduction. A thread
+// takes 4 adjacent columns at a time, or 1 if the rows are not aligned.
 #include "rms.cuh"
 
-// `launch.rs` has the same layout.
-struct Norm {
+// `dispatch.rs` has the same layout.
+struct FusedAddRmsNorm {
   float* residual;
-  Floats update;
+  F32OrHalf update;
   const u32* rows;  // May be null.
   half* output;
-  Rms update_norm, norm;
+  RmsNorm update_norm, norm;
   u64 part_stride;
   u32 parts, width, starts_residual;
   float update_scale;
 
   template <u32 N>
-  __device__ Run<float, N> update_at(u64 index) const {
-    Run<float, N> sum = update.read<N>(index);
+  __device__ Vec<float, N> update_at(u64 index) const {
+    Vec<float, N> sum = update.read<N>(index);
     for (u32 part = 1; part < parts; part++) sum = sum + update.read<N>(part * part_stride + index);
     return sum * update_scale;
   }
@@ -32,7 +43,7 @@ struct Norm {
     float squares = 0.0f, scale = update_norm.weight ? update_norm_scale<N>(start) : 1.0f;
 #pragma unroll 1
     for (u32 i = threadIdx.x * N; i < width; i += blockDim.x * N) {
-      Run<float, N> sum = update_at<N>(start + i);
+      Vec<float, N> sum = update_at<N>(start + i);
       if (update_norm.weight) sum = update_norm.apply(sum, scale, i);
       if (!starts_residual) sum = sum + load<N>(residual + start + i);
       store(residual + start + i, sum);
@@ -44,11 +55,11 @@ struct Norm {
   }
 };
 
-// A block per output row.
-extern "C" __global__ void __launch_bounds__(1024, 1) rms_norm(Norm op) {
-  let_next_kernel_start();
+extern "C" __global__ void __launch_bounds__(1024, 1) rms_norm(FusedAddRmsNorm op) {
+  pdl_launch_dependents();
   for (u32 i = threadIdx.x * 16; i < op.width; i += blockDim.x * 16) prefetch(op.norm.weight + i);
-  await_earlier_kernels();
-  bool wide = in_fours(op.width, op.residual, op.update.address(), op.update_norm.weight, op.norm.weight, op.output);
+  pdl_wait();
+  bool wide =
+      can_vectorize(op.width, op.residual, op.update.address(), op.update_norm.weight, op.norm.weight, op.output);
   wide ? op.run<4>() : op.run<1>();
 }

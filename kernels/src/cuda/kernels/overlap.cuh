@@ -1,26 +1,27 @@
-// From sm_90, a kernel starts while those before it still run: programmatic dependent launch. That hides the gaps
+// Programmatic dependent launch (PDL). From sm_90, a kernel can start while earlier ones still run. That hides the gaps
 // between a decode step's short kernels, and lets the next weights load meanwhile.
 //
-// Until its wait, a kernel may only read what no kernel writes, and must do that with `ld.global.nc`.
+// Every kernel must call `pdl_wait`. Before that it may read only memory that no kernel writes, with `ld.global.nc`.
 #pragma once
 
-__device__ inline void let_next_kernel_start() {
+// Lets the next kernel in the stream start.
+__device__ inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// This waits for the previous kernel alone. It covers the others only because every kernel calls it.
-__device__ inline void await_earlier_kernels() {
+// Waits until the previous kernel has finished. That covers all earlier ones only because each of them waited too.
+__device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Opens a kernel that has nothing to do early.
-__device__ inline void take_turn() {
-  let_next_kernel_start();
-  await_earlier_kernels();
+// The first line of a kernel that has nothing to load before its wait.
+__device__ inline void pdl_launch_and_wait() {
+  pdl_launch_dependents();
+  pdl_wait();
 }
 
 __device__ inline void prefetch(const void* address) {

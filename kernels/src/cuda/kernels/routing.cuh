@@ -1,14 +1,14 @@
-// What the router chose. A choice is one token's use of one expert, and has a row in the experts' products.
-// A tile is some neighbouring rows of one expert, which are multiplied together.
+// What the router chose. A choice is a pair of a token and one of its experts, numbered token * chosen + rank. The
+// grouped GEMMs have a row for each choice, sorted by expert. A tile is some adjacent rows of one expert.
 #pragma once
 #include "common.cuh"
 
 // `experts.rs` has the same layout.
 struct Routing {
-  float* shares;
-  u32* lists;
+  float* topk_weights;  // [tokens][chosen]
+  u32* lists;           // [6][choices]
   u32 choices;
-  u32 chosen;  // By each token.
+  u32 chosen;  // The experts per token: the k of top-k.
 
   __device__ u32& expert_of(u32 choice) const { return list(0)[choice]; }
   __device__ u32& row_of(u32 choice) const { return list(1)[choice]; }

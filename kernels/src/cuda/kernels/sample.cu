@@ -1,3 +1,12 @@
+// Sample and TopP: draw a token from each row of logits by the Gumbel-max trick, with no sorting.
+//
+//   token = argmax(logit + temperature * gumbel(key, token)), over the logits above the request's floor
+//
+// Shapes: logits is f32 [rows][row_width], this rank's slice of the vocabulary. requests is [rows], and results is
+// [rows][parts].
+// Tiling: the grid of `sample` is (rows, parts). A block of 256 threads takes one part of a row, and a thread every
+// 256th logit of it. A first pass finds the maximum and minimum, and a second the softmax's sums and the best score.
+// Whoever reads the results merges the parts.
 #include "draws.cuh"
 
 // Gumbel noise from output number `token` of SplitMix64. The CPU op computes the same.
@@ -9,10 +18,9 @@ __device__ inline float gumbel(u64 key, u32 token) {
   return -logf(-logf(uniform));
 }
 
-// The grid's x is the row, and its y cuts the row into parts, each with a result of its own.
 extern "C" __global__ void sample(const float* logits, u32 row_width, u32 first_token, const SampleRequest* requests,
                                   SampleResult* results) {
-  take_turn();
+  pdl_launch_and_wait();
   u32 start = row_width * blockIdx.y / gridDim.y, width = row_width * (blockIdx.y + 1) / gridDim.y - start;
   logits += (u64)blockIdx.x * row_width + start;
   first_token += start;
@@ -53,23 +61,24 @@ extern "C" __global__ void sample(const float* logits, u32 row_width, u32 first_
   if (threadIdx.x == 0) results[blockIdx.x * gridDim.y + blockIdx.y] = result;
 }
 
-// One round of top-p, as `op.rs` describes it. A thread per row.
-extern "C" __global__ void nucleus(SampleRequest* requests, u32 rows, Draws draws) {
-  take_turn();
+// TopP: one round of rejection sampling, as `ops/src/sampling.rs` describes it. A thread takes one row, and reads the
+// results of all its parts on all ranks.
+extern "C" __global__ void nucleus(SampleRequest* requests, u32 rows, GatheredSamples samples) {
+  pdl_launch_and_wait();
   u32 row = blockIdx.x * blockDim.x + threadIdx.x;
   if (row >= rows || requests[row].stage == SETTLED) return;
   SampleRequest& request = requests[row];
   float max = minus_infinity(), mass = 0.0f;
-  for (u32 i = 0; i < draws.count(); i++) max = fmaxf(max, draws.at(row, i).max);
-  for (u32 i = 0; i < draws.count() && request.temperature > 0.0f; i++)
-    mass += draws.at(row, i).mass * __expf((draws.at(row, i).max - max) / request.temperature);
+  for (u32 i = 0; i < samples.count(); i++) max = fmaxf(max, samples.at(row, i).max);
+  for (u32 i = 0; i < samples.count() && request.temperature > 0.0f; i++)
+    mass += samples.at(row, i).mass * __expf((samples.at(row, i).max - max) / request.temperature);
 
-  const SampleResult& found = draws.winner(row);
+  const SampleResult& found = samples.winner(row);
   bool is_first = request.stage == FIRST_DRAW;
   request.stage = SETTLED;
   if (!is_first && mass < request.top_p) {
-    // With this score, the candidate wins when the parts are merged.
-    SampleResult& first = draws.at(row, 0);
+    // The candidate is in the nucleus. An infinite score makes it win when the parts are merged.
+    SampleResult& first = samples.at(row, 0);
     first.score = -minus_infinity(), first.logit = request.floor, first.token = request.candidate;
   } else if (found.logit < max && !(is_first && request.top_p >= 1.0f)) {
     if (is_first) request.top_p *= mass;

@@ -1,18 +1,23 @@
-// How weights are stored. Kernels `fetch` eight columns of four rows, the first a multiple of four, and `decode`
-// each row to 16-bit floats. Or a warp can `stage` the same in shared memory, and `read` it from there later.
-// So another format is another struct with those four.
+// How the GEMM kernels read weights. Each format is a struct with the same four methods:
+//
+//   fetch    loads 4 rows x 8 columns into a thread's registers; the first row is a multiple of 4
+//   stage    starts copying the same into shared memory
+//   read     takes what was staged into registers
+//   decode   gives one of the 4 rows as eight 16-bit floats
+//
+// 16-bit weights are here, and quantised ones in `packed.cuh`.
 #pragma once
 #include "tensor_core.cuh"
 
-// `product.rs` has the same layout.
+// `launch.rs` has the same layout.
 struct Weights {
   const void* start;
   u32 rows, depth;
-  // Quantised columns share a scale in groups of two to this power. It is 0 for 16-bit weights.
+  // log2 of the columns that share a scale. It is 0 for 16-bit weights.
   u32 group_shift;
 };
 
-// What is read once is kept out of the L1 cache.
+// Bypasses the L1 cache, since each weight is read only once.
 __device__ inline uint4 load_once(const void* address) {
   uint4 bits;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -30,7 +35,7 @@ struct HalfWeights : Weights {
   };
   static constexpr u32 STAGES = MANY_HALF_STAGES;
 
-  // Rows past the last repeat it.
+  // A `row` past the end is clamped to the last.
   __device__ const half* at(u32 row, u32 column) const {
     return (const half*)start + (u64)min(row, rows - 1) * depth + column;
   }
@@ -46,7 +51,7 @@ struct HalfWeights : Weights {
   __device__ void stage(Staged& staged, u32 row, u32 column) const {
 #pragma unroll
     for (u32 i = 0; i < 4; i++)
-      copy_async(&staged.rows[i][threadIdx.x % WARP], at(row + i, min(column, depth - 8)), column < depth);
+      cp_async(&staged.rows[i][threadIdx.x % WARP], at(row + i, min(column, depth - 8)), column < depth);
   }
 
   __device__ static Fetched read(const Staged& staged) {

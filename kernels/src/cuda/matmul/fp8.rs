@@ -1,83 +1,33 @@
-//! Large products of FP8 weights by an input that is rounded to FP8 too, through cuBLASLt.
+//! W8A8 products through cuBLASLt: FP8 weights, by an input that is quantised to FP8 too.
 //!
-//! cuBLASLt takes plain matrices. So the input's codes, the weights' codes and the scales of both are first written to
-//! the room in which the weights would otherwise be widened.
+//! cuBLASLt takes row-major matrices. So the codes and scales of the input and of the weights are first written to
+//! [`MatMul::dequantized`], the scratch space that otherwise holds dequantised weights.
 
-use std::cell::{Cell, OnceCell};
-use std::collections::HashMap;
-use std::ffi::CStr;
 use std::ops::Range;
 
 use cudarc::driver::sys::CUdeviceptr;
-use shardwright_ops::Code;
 
-use super::{Shape, SmallProducts, equal_parts, from_column, shape};
-use crate::PANEL;
-use crate::cuda::Cuda;
 use crate::cuda::blas::{BlasLt, Fp8Matrix, Fp8Product, ScaleMode};
-use crate::cuda::launch::{RUN, THREADS, WARP, launch};
+use crate::cuda::launch::{THREADS, VEC, launch};
+use crate::cuda::matmul_choices::{Fp8Scales, InputScale, SmallProducts, WeightScales, shape};
 use crate::cuda::module::Grid;
-use crate::cuda::product::STRIP;
-use crate::{Error, MatMul, Result, Tensor};
+use crate::cuda::product::{equal_parts, from_column};
+use crate::cuda::state::Cuda;
+use crate::cuda::variant::{STRIP, WARP};
+use crate::{Code, Error, MatMul, PANEL, Result, Tensor};
 
 /// `auto`, `always` or `never`.
 const SETTING: &str = "SHARDWRIGHT_FP8_PRODUCTS";
 /// A smaller product is bound by reading the weights, which our kernel does once and this path twice.
 pub const LEAST_FP8_TOKENS: usize = 33;
 const FIRST_COMPUTE: u32 = 89;
-/// Only there does cuBLASLt take f32 scales other than one for each matrix.
+/// Only on this architecture does cuBLASLt take f32 scales at a finer grain than one for each matrix.
 const HOPPER: u32 = 90;
 /// The side of a block of weights, and the length of a group, that cuBLASLt can scale.
 pub const FP8_BLOCK: usize = 128;
 /// With groups or blocks, cuBLASLt takes tokens in multiples of this.
-const TOKEN_RUN: usize = 4;
+const TOKEN_MULTIPLE: usize = 4;
 const ALIGNMENT: usize = 256;
-
-pub(in crate::cuda) const KERNELS: [&CStr; 3] = [c"quantize_fp8", c"unpack_fp8", c"rescale_fp8"];
-
-/// What shares a scale in a product.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Fp8Scales {
-    pub input: InputScale,
-    pub weights: WeightScales,
-}
-
-/// All but a static scale are found from the largest value that they cover.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum InputScale {
-    Static(f32),
-    Tensor,
-    Token,
-    /// [`FP8_BLOCK`] values of one token.
-    Group,
-}
-
-/// Packed weights have a scale for each group of each row. This says which of those are equal.
-#[derive(Clone, Debug, PartialEq)]
-pub enum WeightScales {
-    /// The rows of each of the checkpoint's tensors that the matrix stacks.
-    Tensors(Vec<Range<usize>>),
-    Rows,
-    Groups,
-    /// Squares of [`FP8_BLOCK`].
-    Blocks,
-}
-
-#[derive(Default)]
-pub(super) struct Fp8Products {
-    library: Option<BlasLt>,
-    /// By the offset of the weights.
-    scales: HashMap<u64, Fp8Scales>,
-    pub is_forced: bool,
-    /// Shapes that have had no trial count as chosen.
-    is_assumed: bool,
-    /// The shapes that have passed their trial, and whether FP8 was chosen.
-    pub chosen: HashMap<Shape, bool>,
-    /// Why this GPU takes no product in FP8.
-    refusal: OnceCell<String>,
-    /// Whether the library takes a scale for each row, as it does from 12.9. The first try settles that.
-    takes_outer_vectors: Cell<Option<bool>>,
-}
 
 /// `matmul.cu` has the same values.
 #[derive(Clone, Copy)]
@@ -121,21 +71,21 @@ impl Scaling {
     }
 }
 
-/// A product that can be taken in FP8.
-pub(super) struct Route<'a> {
+/// How one product runs in FP8.
+pub(super) struct Fp8Plan<'a> {
     library: &'a BlasLt,
     pub scales: &'a Fp8Scales,
     scaling: Scaling,
     room: Tensor,
-    /// What a row of either operand takes of the room: codes, a scale for each group, and its largest value.
+    /// The scratch space for one row of the input or the weights: its codes, a scale for each group, and its maximum.
     row_bytes: usize,
     /// The weights are cut at multiples of so many rows.
-    row_run: usize,
+    row_multiple: usize,
 }
 
 impl Cuda {
-    /// Names the weights that may be multiplied in FP8, in place of any earlier ones. None is until it is
-    /// [tuned](Self::tune_fp8).
+    /// Lists the weights that may be multiplied in FP8, replacing any earlier list. FP8 is used for a shape only after
+    /// [`tune_fp8`](Self::tune_fp8) has chosen it.
     pub fn offer_fp8(&mut self, matrices: Vec<(Tensor, Fp8Scales)>) -> Result<()> {
         let setting = std::env::var_os(SETTING).unwrap_or_default();
         let (compute, fp8) = (self.module.variant.compute, &mut self.products.fp8);
@@ -167,19 +117,20 @@ impl Cuda {
         Ok(())
     }
 
-    /// Until the next offer, FP8 needs no trial. It mostly takes more launches, so graphs are measured with it.
+    /// Uses FP8 without a trial, until the next [`offer_fp8`](Self::offer_fp8). FP8 usually takes more launches, so
+    /// this is how the memory of graphs is measured.
     pub fn assume_fp8(&mut self) {
         self.products.fp8.is_assumed = true;
     }
 
-    /// For good. The first reason is kept.
+    /// Turns FP8 products off for good. The first reason given is the one reported.
     pub fn refuse_fp8(&self, reason: String) {
         self.products.fp8.refusal.get_or_init(|| reason);
     }
 
-    /// None if `op` is taken in FP8.
+    /// Why `op` does not run in FP8. None if it does.
     pub fn why_not_fp8(&self, op: MatMul) -> Option<&str> {
-        match (self.fp8_route(op), self.products.fp8.chosen.get(&shape(op))) {
+        match (self.fp8_plan(op), self.products.fp8.chosen.get(&shape(op))) {
             (Err(reason), _) => Some(reason),
             (Ok(_), None) if !self.products.fp8.is_assumed => Some("it has not been tried at this size"),
             (Ok(_), Some(false)) => Some("it is slower"),
@@ -192,7 +143,7 @@ impl Cuda {
         self.refuse_fp8(fault.to_string());
     }
 
-    pub(super) fn fp8_route(&self, op: MatMul) -> Result<Route<'_>, &str> {
+    pub(super) fn fp8_plan(&self, op: MatMul) -> Result<Fp8Plan<'_>, &str> {
         let (fp8, is_hopper) = (&self.products.fp8, self.module.variant.compute == HOPPER);
         if let Some(reason) = fp8.refusal.get() {
             return Err(reason);
@@ -210,13 +161,13 @@ impl Cuda {
             _ => Scaling::Afterwards,
         };
         let depth = op.weights.columns;
-        let (row_bytes, row_run) =
+        let (row_bytes, row_multiple) =
             (depth + 4 * ((depth / FP8_BLOCK).max(1) + 1), if scaling == Scaling::Blocks { FP8_BLOCK } else { PANEL });
         let starts_panels = match &scales.weights {
             WeightScales::Tensors(parts) => parts.iter().all(|rows| rows.start.is_multiple_of(PANEL)),
             _ => true,
         };
-        match op.dequantized.filter(|room| room.bytes() / 2 >= row_run * row_bytes + 2 * ALIGNMENT) {
+        match op.dequantized.filter(|room| room.bytes() / 2 >= row_multiple * row_bytes + 2 * ALIGNMENT) {
             _ if op.input.rows < LEAST_FP8_TOKENS => Err("the batch is small"),
             _ if scaling.is_by_group() && !is_hopper => Err("cuBLASLt scales groups and blocks only on sm_90"),
             _ if scaling.is_by_group() && packing.group != FP8_BLOCK as u64 => {
@@ -226,14 +177,14 @@ impl Cuda {
                 Err("cuBLASLt needs rows that are aligned to 16 bytes")
             }
             None => Err("the workspace is too small"),
-            Some(room) => Ok(Route { library, scales, scaling, room, row_bytes, row_run }),
+            Some(room) => Ok(Fp8Plan { library, scales, scaling, room, row_bytes, row_multiple }),
         }
     }
 
     pub(super) fn multiply_in_fp8(&self, op: MatMul) -> Result<()> {
-        let route = self.fp8_route(op).map_err(|reason| Error::InvalidOp(format!("{op:?} in FP8: {reason}")))?;
-        let (outcome, known) = (self.follow(&route, op), &self.products.fp8.takes_outer_vectors);
-        if route.scaling == Scaling::OuterVectors && known.get().is_none() {
+        let plan = self.fp8_plan(op).map_err(|reason| Error::InvalidOp(format!("{op:?} in FP8: {reason}")))?;
+        let (outcome, known) = (self.multiply_in_chunks(&plan, op), &self.products.fp8.takes_outer_vectors);
+        if plan.scaling == Scaling::OuterVectors && known.get().is_none() {
             known.set(Some(outcome.is_ok()));
             if let Err(error) = outcome {
                 tracing::warn!("cuBLASLt takes no scale for each row ({error}), so FP8 products are scaled afterwards");
@@ -243,38 +194,39 @@ impl Cuda {
         outcome
     }
 
-    /// As many tokens at a time as fill half the room, and as many rows of the weights as fill the rest.
-    fn follow(&self, route: &Route, op: MatMul) -> Result<()> {
+    /// Takes as many tokens at a time as fill half of the scratch space, and as many rows of the weights as fill the
+    /// rest.
+    fn multiply_in_chunks(&self, plan: &Fp8Plan, op: MatMul) -> Result<()> {
         let (all, depth) = (op.input.rows, op.input.columns);
-        let whole = if route.scaling.is_by_group() { all / TOKEN_RUN * TOKEN_RUN } else { all };
-        let (start, bytes) = (self.arena.address(route.room), route.room.bytes());
-        // Codes and then scales, for so many rows from this place in the room.
+        let whole = if plan.scaling.is_by_group() { all / TOKEN_MULTIPLE * TOKEN_MULTIPLE } else { all };
+        let (start, bytes) = (self.arena.address(plan.room), plan.room.bytes());
+        // Lays out the codes and then the scales of `rows` rows, from byte `at`. Also returns where they end.
         let place = |at: usize, rows: usize| {
             let codes = at.next_multiple_of(ALIGNMENT);
             let scales = (codes + rows * depth).next_multiple_of(ALIGNMENT);
             let matrix =
                 Fp8Matrix { codes: start + codes as u64, rows, scales: start + scales as u64, mode: ScaleMode::Scalar };
-            (matrix, scales + rows * (route.row_bytes - depth))
+            (matrix, scales + rows * (plan.row_bytes - depth))
         };
-        let rows_within = |bytes: usize| (bytes - 2 * ALIGNMENT) / route.row_bytes;
-        for tokens in equal_parts(whole, rows_within(bytes / 2), TOKEN_RUN) {
+        let rows_within = |bytes: usize| (bytes - 2 * ALIGNMENT) / plan.row_bytes;
+        for tokens in equal_parts(whole, rows_within(bytes / 2), TOKEN_MULTIPLE) {
             let (input, used) = place(0, tokens.len());
-            self.quantize(route, op.input.part(tokens.clone()), input)?;
-            for rows in equal_parts(op.weights.rows, rows_within(bytes - used), route.row_run) {
+            self.quantize(plan, op.input.part(tokens.clone()), input)?;
+            for rows in equal_parts(op.weights.rows, rows_within(bytes - used), plan.row_multiple) {
                 let (weights, _) = place(used, rows.len());
-                self.unpack(route.scaling, op.weights.part(rows.clone()), weights)?;
-                self.multiply_codes(route, [input, weights], depth, rows, op.output.part(tokens.clone()))?;
+                self.unpack(plan.scaling, op.weights.part(rows.clone()), weights)?;
+                self.multiply_codes(plan, [input, weights], depth, rows, op.output.part(tokens.clone()))?;
             }
         }
         if whole < all {
             let (input, output) = (op.input.part(whole..all), op.output.part(whole..all));
-            self.multiply_in_registers(MatMul { input, output, ..op })?;
+            self.multiply_by_own_kernel(MatMul { input, output, ..op })?;
         }
         Ok(())
     }
 
-    fn quantize(&self, route: &Route, input: Tensor, into: Fp8Matrix) -> Result<()> {
-        let (tasks, static_scale): (&[Quantize], f32) = match route.scales.input {
+    fn quantize(&self, plan: &Fp8Plan, input: Tensor, into: Fp8Matrix) -> Result<()> {
+        let (tasks, static_scale): (&[Quantize], f32) = match plan.scales.input {
             InputScale::Static(scale) => (&[Quantize::Static], scale),
             InputScale::Tensor => (&[Quantize::Measure, Quantize::Tensor], 0.0),
             InputScale::Token => (&[Quantize::Token], 0.0),
@@ -289,15 +241,15 @@ impl Cuda {
                 depth: input.columns as u32,
                 task,
                 static_scale,
-                by_group: route.scaling.is_by_group().into(),
+                by_group: plan.scaling.is_by_group().into(),
             };
-            // SAFETY: the list follows the kernel's signature, and `follow` has placed `into` in the room.
+            // SAFETY: the list follows the kernel's signature, and the caller has placed `into` in the scratch space.
             unsafe { launch!(self, c"quantize_fp8", Grid::new(input.rows, 1, threads); argument) }
         })
     }
 
     fn unpack(&self, scaling: Scaling, weights: Tensor, into: Fp8Matrix) -> Result<()> {
-        // The rows that share a scale, and how far apart those of neighbouring rows and groups lie.
+        // How many rows share a scale, and the strides of the scales by row and by group.
         let [shared, row_stride, group_stride] = match scaling {
             Scaling::Blocks => [FP8_BLOCK, (weights.columns / FP8_BLOCK).next_multiple_of(4), 1],
             Scaling::Groups => [1, 1, weights.rows],
@@ -305,7 +257,7 @@ impl Cuda {
         }
         .map(|count| count as u32);
         let grid = Grid::new(weights.rows.div_ceil(STRIP), weights.columns.div_ceil(THREADS / WARP * 64), THREADS);
-        // SAFETY: the list follows the kernel's signature, and `follow` has placed `into` in the room.
+        // SAFETY: the list follows the kernel's signature, and the caller has placed `into` in the scratch space.
         unsafe {
             launch!(self, c"unpack_fp8", grid;
                 self.weights_argument(weights), into.codes, into.scales, shared, row_stride, group_stride)
@@ -315,7 +267,7 @@ impl Cuda {
     /// Fills these `columns` of `output`, one for each row of the weights.
     fn multiply_codes(
         &self,
-        route: &Route,
+        plan: &Fp8Plan,
         [input, weights]: [Fp8Matrix; 2],
         depth: usize,
         columns: Range<usize>,
@@ -333,10 +285,10 @@ impl Cuda {
                 output_stride: output.columns,
                 element: output.element,
             };
-            // SAFETY: the operands are in the room, and the op was validated, so these columns are in the arena.
-            unsafe { route.library.multiply(&self.context, &self.blas, product) }
+            // SAFETY: the operands are in the scratch space, and the output is part of a validated op's.
+            unsafe { plan.library.multiply(&self.context, &self.blas, product) }
         };
-        match (route.scaling, &route.scales.weights) {
+        match (plan.scaling, &plan.scales.weights) {
             (Scaling::Scalars, WeightScales::Tensors(parts)) => parts
                 .iter()
                 .map(|part| part.start.max(columns.start)..part.end.min(columns.end))
@@ -346,15 +298,15 @@ impl Cuda {
             (Scaling::Groups, _) => multiply(columns.clone(), [ScaleMode::Groups; 2], 1.0),
             (Scaling::Blocks, _) => multiply(columns.clone(), [ScaleMode::Groups, ScaleMode::Blocks], 1.0),
             (Scaling::Afterwards | Scaling::Scalars, _) => {
-                // Divided by this, no sum of products of codes can overflow an f16.
-                let headroom = (4 * depth.next_power_of_two()) as f32;
-                multiply(columns.clone(), [ScaleMode::Unscaled; 2], headroom.recip())?;
-                let grid = Grid::new(input.rows, columns.len().div_ceil(RUN * THREADS), THREADS);
-                let sums = self.floats_argument(from_column(output, columns.start));
+                // cuBLASLt divides its sums by this, so that they cannot overflow an f16 output before they are scaled.
+                let overflow_scale = (4 * depth.next_power_of_two()) as f32;
+                multiply(columns.clone(), [ScaleMode::Unscaled; 2], overflow_scale.recip())?;
+                let grid = Grid::new(input.rows, columns.len().div_ceil(VEC * THREADS), THREADS);
+                let sums = self.f32_or_half_argument(from_column(output, columns.start));
                 // SAFETY: the list follows the kernel's signature, and it touches only what the product just did.
                 unsafe {
                     launch!(self, c"rescale_fp8", grid; sums, output.columns as u32,
-                        columns.len() as u32, input.scales, weights.scales, headroom)
+                        columns.len() as u32, input.scales, weights.scales, overflow_scale)
                 }
             }
         }

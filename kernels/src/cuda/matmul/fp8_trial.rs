@@ -3,19 +3,20 @@
 use std::iter::repeat_with;
 use std::time::Duration;
 
-use super::fp8::{FP8_BLOCK, InputScale};
-use super::shape;
-use crate::cuda::Cuda;
+use super::fp8::FP8_BLOCK;
+use crate::cuda::matmul_choices::{InputScale, shape};
+use crate::cuda::state::Cuda;
 use crate::{Device, MatMul, Op, Result, Tensor, fp8};
 
-/// The input repeats after so many tokens, a prime. Of the output, so many rows are compared.
+/// The test input repeats after this many tokens, a prime.
 const PERIOD: usize = 29;
+/// How many rows of the output are compared.
 const SAMPLED_ROWS: usize = 32;
-/// For the relative error of each row and each column. The input needs no rounding, so what is left is the rounding
-/// of widened weights and of outputs to 16 bits, which is under 1%.
+/// The largest relative error of any row or column. FP8 holds the input exactly, so the only error is from rounding
+/// dequantised weights and outputs to 16 bits, which is under 1%.
 const TOLERANCE: f32 = 0.03;
 
-/// The time of one product by each.
+/// The time of one product, in FP8 and without it.
 #[derive(Clone, Copy, Debug)]
 pub struct Fp8Timing {
     pub fp8: Duration,
@@ -23,10 +24,11 @@ pub struct Fp8Timing {
 }
 
 impl Cuda {
-    /// As [`tune`](Self::tune), which must come first, for FP8 against what that chose. It overwrites the input.
-    /// None if FP8 is out of the question or proves wrong, which [`why_not_fp8`](Self::why_not_fp8) explains.
+    /// Checks and times FP8 against the choice that [`tune`](Self::tune) made, and keeps the faster. It overwrites the
+    /// input.
+    /// None if FP8 cannot be used or gives a wrong result: [`why_not_fp8`](Self::why_not_fp8) says which.
     pub fn tune_fp8(&mut self, products: &[MatMul]) -> Result<Option<Fp8Timing>> {
-        let Some((first, scale)) = products.first().and_then(|op| Some((*op, self.fp8_route(*op).ok()?.scales.input)))
+        let Some((first, scale)) = products.first().and_then(|op| Some((*op, self.fp8_plan(*op).ok()?.scales.input)))
         else {
             return Ok(None);
         };
@@ -51,7 +53,7 @@ impl Cuda {
         Ok(Some(Fp8Timing { fp8, sixteen_bits }))
     }
 
-    /// FP8 codes times scales that differ wherever they may, so that a scale in the wrong place shows.
+    /// Writes an input that FP8 holds exactly. Its scales differ wherever they can, so that a misplaced scale shows.
     fn write_exact_input(&mut self, input: Tensor, scale: InputScale) -> Result<()> {
         let (mut random, mut values) = (fastrand::Rng::with_seed(1), Vec::new());
         for token in 0..PERIOD {
@@ -75,7 +77,8 @@ impl Cuda {
         })
     }
 
-    /// Reads rows from the first to the last, and leaves NaN in them, so that the next product must write its own.
+    /// Reads evenly spaced rows, and overwrites them with NaN, so that the next product cannot pass on this one's
+    /// output.
     fn take_sample(&mut self, output: Tensor) -> Result<Vec<f32>> {
         let (mut sample, blank) = (Vec::new(), output.element.encode(&vec![f32::NAN; output.columns]));
         for index in (0..SAMPLED_ROWS).map(|index| index * (output.rows - 1) / (SAMPLED_ROWS - 1)) {
@@ -87,7 +90,7 @@ impl Cuda {
     }
 }
 
-/// Over all rows and all columns, the norm of the difference relative to that of `expected`.
+/// The largest, over all rows and all columns, of `‖got - expected‖ / ‖expected‖`.
 fn largest_error(got: &[f32], expected: &[f32], width: usize) -> f32 {
     let (mut rows, mut columns) = (vec![[0.0; 2]; got.len() / width], vec![[0.0; 2]; width]);
     for (index, (got, expected)) in got.iter().zip(expected).enumerate() {

@@ -1,27 +1,31 @@
+//! Random inputs for the cases.
+
 use std::iter::repeat_with;
 use std::ops::Range;
 
 use bytemuck::Pod;
 use shardwright_ops::{ROUTING_LISTS, Region};
 
-use super::Heads;
 use crate::BLOCK;
 use crate::Element::{F32, Half, U32};
+use crate::Heads;
 use crate::{Device, Element, KvCache, Op, Result, RmsNorm, RopeAndCache, Routing, Tensor, TopkSoftmax};
 
 /// Builds a case's tensors on one device.
-pub struct Bench<'a> {
+pub struct Fixture<'a> {
     pub device: &'a mut dyn Device,
     pub heads: Heads,
     pub random: fastrand::Rng,
     pub used: u64,
 }
 
-impl Bench<'_> {
+impl Fixture<'_> {
+    /// A random size from 1 to `most`.
     pub fn size(&mut self, most: usize) -> usize {
         self.random.usize(1..=most)
     }
 
+    /// Allocates a tensor, and leaves its contents as they are.
     pub fn place(&mut self, rows: usize, columns: usize, element: Element) -> Result<Tensor> {
         let bytes = (rows * columns * element.bytes()) as u64;
         let region = Region { offset: self.used, bytes };
@@ -42,10 +46,11 @@ impl Bench<'_> {
         self.scaled(rows, columns, element, 1.0)
     }
 
-    pub fn activation_dtype(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
+    pub fn activations(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
         self.tensor(rows, columns, self.device.activation_dtype())
     }
 
+    /// Random 16-bit weights, after [`Op::Pack`].
     pub fn packed(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
         let weights = self.tensor(rows, columns, Half(self.device.dtype()))?;
         self.device.run(Op::Pack(weights))?;
@@ -69,7 +74,7 @@ impl Bench<'_> {
     }
 
     /// A step with these positions of each sequence, over shuffled blocks that start full of stale values.
-    pub fn rotation(&mut self, sequences: &[Range<u32>], blocks: usize) -> Result<RopeAndCache> {
+    pub fn rope(&mut self, sequences: &[Range<u32>], blocks: usize) -> Result<RopeAndCache> {
         let Heads { kv_heads, group, head_dim } = self.heads;
         let mut free: Vec<u32> = (0..=blocks as u32).collect();
         self.random.shuffle(&mut free);
@@ -98,7 +103,7 @@ impl Bench<'_> {
         Ok(RopeAndCache { qkv, bias: None, qk_norm: None, frequencies, magnitude: 1.0, cache })
     }
 
-    /// The same step with all that a family can add to it, and with only `pairs` that rotate.
+    /// The same step with a bias, a QK norm and a magnitude, and with only `pairs` pairs of dimensions rotated.
     pub fn with_every_option(&mut self, plain: RopeAndCache, pairs: usize) -> Result<RopeAndCache> {
         Ok(RopeAndCache {
             bias: Some(self.tensor(1, plain.qkv.columns, Half(self.device.dtype()))?),
@@ -113,7 +118,7 @@ impl Bench<'_> {
         Ok(RmsNorm { weight: self.tensor(1, width, Half(self.device.dtype()))?, offset, epsilon: 0.01 })
     }
 
-    /// Routes by scores that take few values, so that there are ties.
+    /// Runs the router on scores that take few distinct values, so that there are ties.
     pub fn routed(&mut self, tokens: usize, experts: usize, chosen: usize, renormalises: bool) -> Result<Routing> {
         let (scores, topk_weights) = (self.scaled(tokens, experts, F32, 2.0)?, self.tensor(tokens, chosen, F32)?);
         let routing =
@@ -122,6 +127,7 @@ impl Bench<'_> {
         Ok(routing)
     }
 
+    /// Runs `op`, and reads all of `outputs`.
     pub fn result(&mut self, op: Op, outputs: &[Tensor]) -> Result<Vec<f32>> {
         self.device.run(op)?;
         Ok(outputs.iter().map(|output| self.device.read_floats(*output)).collect::<Result<Vec<_>>>()?.concat())

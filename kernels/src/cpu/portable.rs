@@ -1,0 +1,102 @@
+//! The instruction set of any processor: plain Rust, and the reference for the others.
+
+use std::array::from_fn;
+
+use super::format::Format;
+use super::simd::{Isa, LANES, QuantOps};
+
+#[derive(Clone, Copy)]
+pub(super) struct Portable;
+
+impl Isa for Portable {
+    type Lanes = [f32; LANES];
+
+    fn enable<T>(self, work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    #[inline(always)]
+    fn zero(self) -> Self::Lanes {
+        [0.0; LANES]
+    }
+
+    #[inline(always)]
+    fn load<F: Format>(self, bits: &[F::Bits; LANES]) -> Self::Lanes {
+        bits.map(F::widen)
+    }
+
+    #[inline(always)]
+    fn add_scaled(self, sum: Self::Lanes, factor: f32, lanes: Self::Lanes) -> Self::Lanes {
+        from_fn(|lane| sum[lane] + factor * lanes[lane])
+    }
+
+    #[inline(always)]
+    fn store<F: Format>(self, lanes: Self::Lanes) -> [f32; LANES] {
+        lanes
+    }
+}
+
+type Plain = [u32; LANES];
+
+fn of_floats<const N: usize>(vectors: [Plain; N], combine: impl Fn([f32; N]) -> f32) -> Plain {
+    from_fn(|lane| combine(vectors.map(|vector| f32::from_bits(vector[lane]))).to_bits())
+}
+
+impl QuantOps for Portable {
+    type Vector = Plain;
+
+    fn vector(self, words: &Plain) -> Plain {
+        *words
+    }
+
+    fn floats(self, vector: Plain) -> [f32; LANES] {
+        vector.map(f32::from_bits)
+    }
+
+    fn splat(self, word: u32) -> Plain {
+        [word; LANES]
+    }
+
+    fn and(self, a: Plain, b: Plain) -> Plain {
+        from_fn(|lane| a[lane] & b[lane])
+    }
+
+    fn add(self, a: Plain, b: Plain) -> Plain {
+        from_fn(|lane| a[lane].wrapping_add(b[lane]))
+    }
+
+    fn shift_left(self, vector: Plain, bits: u32) -> Plain {
+        vector.map(|word| word << bits)
+    }
+
+    fn shift_right(self, vector: Plain, bits: u32) -> Plain {
+        vector.map(|word| word >> bits)
+    }
+
+    fn add_byte_products(self, sum: Plain, unsigned: Plain, signed: Plain) -> Plain {
+        from_fn(|lane| {
+            let pairs = unsigned[lane].to_le_bytes().into_iter().zip(signed[lane].to_le_bytes());
+            sum[lane].wrapping_add_signed(pairs.map(|(a, b)| i32::from(a) * i32::from(b as i8)).sum())
+        })
+    }
+
+    fn to_floats(self, integers: Plain) -> Plain {
+        integers.map(|word| (word as i32 as f32).to_bits())
+    }
+
+    fn min(self, a: Plain, b: Plain) -> Plain {
+        of_floats([a, b], |[a, b]| a.min(b))
+    }
+
+    fn multiply(self, a: Plain, b: Plain) -> Plain {
+        of_floats([a, b], |[a, b]| a * b)
+    }
+
+    fn multiply_add(self, sum: Plain, a: Plain, b: Plain) -> Plain {
+        of_floats([sum, a, b], |[sum, a, b]| sum + a * b)
+    }
+
+    fn multiply_subtract(self, sum: Plain, a: Plain, b: Plain) -> Plain {
+        of_floats([sum, a, b], |[sum, a, b]| sum - a * b)
+    }
+}

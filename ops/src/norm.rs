@@ -1,0 +1,53 @@
+//! RMSNorm.
+
+use crate::element::Element::{F32, U32};
+use crate::tensor::Tensor;
+use crate::validate::{Formats, Validate};
+
+/// The parameters of `x / sqrt(mean(x²) + epsilon) × (offset + weight)`.
+#[derive(Clone, Copy, Debug)]
+pub struct RmsNorm {
+    /// `[1, width]`, 16-bit.
+    pub weight: Tensor,
+    /// 1 for Gemma, and otherwise 0.
+    pub offset: f32,
+    pub epsilon: f32,
+}
+
+/// The residual add, fused into the next sublayer's norm: `residual += update`, and then `output = norm(residual)`.
+#[derive(Clone, Copy, Debug)]
+pub struct FusedAddRmsNorm {
+    /// `[tokens, hidden]`, f32.
+    pub residual: Tensor,
+    /// The previous sublayer's output as an all-reduce leaves it: `[parts × tokens, hidden]`, f32 or the activation
+    /// dtype. The parts are added up.
+    pub update: Tensor,
+    /// Multiplies the sum of the parts.
+    pub update_scale: f32,
+    /// Normalises the update before it is added, as Gemma does.
+    pub update_norm: Option<RmsNorm>,
+    /// For the first layer: the update replaces the residual instead of being added to it.
+    pub starts_residual: bool,
+    /// `[1, output rows]`, u32, ascending. If given, only these tokens are processed.
+    pub rows: Option<Tensor>,
+    pub norm: RmsNorm,
+    /// `[tokens, hidden]` in the activation dtype, or a row for each of `rows`.
+    pub output: Tensor,
+}
+
+impl Validate for FusedAddRmsNorm {
+    fn tensors(&self) -> Vec<Tensor> {
+        let optional = self.rows.into_iter().chain(self.update_norm.map(|rms| rms.weight));
+        optional.chain([self.residual, self.update, self.norm.weight, self.output]).collect()
+    }
+
+    fn shapes_agree(&self, formats: Formats) -> bool {
+        let Self { residual, update, update_norm, rows, norm, output, .. } = *self;
+        residual.element == F32
+            && update.is(update.rows.next_multiple_of(residual.rows), residual.columns, update.element)
+            && update.is_f32_or(formats.activation)
+            && rows.map_or(output.rows == residual.rows, |rows| rows.is(1, output.rows, U32))
+            && update_norm.into_iter().chain([norm]).all(|rms| rms.weight.is(1, residual.columns, formats.half()))
+            && output.is(output.rows, residual.columns, formats.activation)
+    }
+}
