@@ -6,7 +6,7 @@ CARGO_TEST := cargo test --locked --workspace
 SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*(ba)?sh$$' .ci bench images scripts tests tools)
 
 .PHONY: demo test test-quick test-simulator test-network test-cluster test-full test-gpu
-.PHONY: lint generate bench bench-operator gpu-bundle gpusim programs release root
+.PHONY: format lint generate bench bench-operator gpu-bundle gpusim programs release root
 .NOTPARALLEL:
 
 # A local cluster and the chart: a rejection, and then an answer from a running pod.
@@ -45,15 +45,21 @@ test-gpu:
 lint:
 	scripts/install-tools build lint
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 planner/src/models/*.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --workspace --test '*' -- -D warnings
 	shellcheck $(SHELL_SCRIPTS)
 	$(TOOLS)/python/bin/ruff check --no-cache --line-length 120 bench tests tools
 	$(TOOLS)/python/bin/mypy --strict --ignore-missing-imports --cache-dir $(TARGET)/mypy bench tests tools
 
-# The CRD and its reference, from the types in crds/.
+# A macro declares the model families, which hides their files from `cargo fmt`.
+format:
+	cargo fmt --all
+	rustfmt --edition 2024 planner/src/models/*.rs
+
+# The CRD and its reference, from the types in crds/; and the plans of a new PLAN_VERSION.
 generate:
-	SHARDWRIGHT_GENERATE=1 cargo test --locked --workspace --test definition
+	SHARDWRIGHT_GENERATE=1 cargo test --locked --workspace --test definition --test plan_version
 
 # Our speed on the CPU beside llama.cpp's, which the first run compiles.
 bench: release

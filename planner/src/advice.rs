@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::plan::last_that;
 use crate::request::Limits;
-use crate::verdict::{choose, counted, splits};
+use crate::splits::{choose, splits};
 use crate::{Gpu, GpuNode, KvCacheDtype, ModelConfig, Plan, Quantization};
 
 /// The most GPUs that nodes commonly have.
@@ -124,7 +124,7 @@ pub(crate) fn next_split(plan: &Plan, node: &GpuNode) -> Option<Alternative> {
     let limits = Limits { shards: None, batch_tokens: plan.limits.least_batch_tokens, ..plan.limits };
     let holds_more = |shards: &u32| {
         let larger = Plan::on_gpus(plan.model(), limits, *shards, &node.gpu);
-        larger.fits() && larger.filled().kv_blocks() > plan.kv_blocks()
+        larger.fits() && larger.filled().kv_cache_tokens() > plan.kv_cache_tokens()
     };
     let count = splits(plan.model(), limits, node.count.max(LARGEST_NODE))
         .filter(|shards| *shards > plan.shards())
@@ -153,4 +153,8 @@ fn least_fraction(model: &ModelConfig, limits: Limits, node: &GpuNode) -> Option
     let fraction = |spare_percent: u64| (100 - spare_percent) as f64 / 100.0;
     last_that(0..=99, |spare| choose(model, Limits { fraction: fraction(spare), ..limits }, node).is_some())
         .map(fraction)
+}
+
+pub(crate) fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -1,25 +1,22 @@
-use serde_json::{Map, Value, json};
+//! A parsed `config.json`.
 
-use crate::family::Family;
-use crate::fields::{ConfigError, Fields};
-use crate::tensors::Tensors;
-use crate::{
-    Activation, Bytes, Dtype, EXPERT_RUN, Experts, KvCacheDtype, Matrix, Quantization, Rope, Scheme, Shard, Sliding,
-    Weights,
-};
+use std::num::NonZeroU32;
+use std::sync::Arc;
 
-// Far above any real model, and low enough that no tensor's size can overflow.
-const MAX_HIDDEN: u64 = 1 << 17;
-const MAX_INTERMEDIATE: u64 = 1 << 20;
-const MAX_EXPERT_WIDTH: u64 = 1 << 17;
-const MAX_LAYERS: u64 = 1 << 10;
-const MAX_HEADS: u64 = 1 << 10;
-const MAX_VOCAB: u64 = 1 << 22;
-const MAX_POSITIONS: u64 = 1 << 24;
-/// The attention kernels keep one head in a warp's registers.
-const MAX_HEAD_DIM: u64 = 256;
+use serde_json::{Map, Value};
+use shardwright_ops::{Activation, Code, Dtype, EXPERT_RUN, KvCacheDtype, Packing};
 
-/// The shape of a model that the runtime can run. Only [`ModelConfig::parse`] makes one.
+use crate::family::MAX_POSITIONS;
+use crate::fields::{ConfigError, Fields, Parsed};
+use crate::models::family_of;
+use crate::quantization::Quantization;
+use crate::rope::Rope;
+use crate::scheme::Scheme;
+use crate::spec::{Dimensions, Experts, Ffn, LayerSpec, ModelSpec};
+
+/// A model that the runtime can run. Only [`ModelConfig::parse`] makes one.
+///
+/// The fields report what was parsed, and are not for editing. Where layers differ, they give the first layer's values.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ModelConfig {
@@ -42,6 +39,7 @@ pub struct ModelConfig {
     pub rope: Rope,
     pub sliding: Option<Sliding>,
     pub activation: Activation,
+    /// Those of the first layer that has any.
     pub experts: Option<Experts>,
     pub tied_embeddings: bool,
     pub dtype: Dtype,
@@ -52,7 +50,27 @@ pub struct ModelConfig {
     /// These two are the request's, in the model of a [`Plan`](crate::Plan).
     pub quantization: Option<Quantization>,
     pub kv_cache_dtype: KvCacheDtype,
-    pub(crate) tensors: &'static Tensors,
+    pub(crate) spec: Arc<ModelSpec>,
+    pub(crate) json: Json,
+}
+
+/// The attention of the layers that see only the latest tokens.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sliding {
+    /// How many tokens a query sees, itself included.
+    pub window: NonZeroU32,
+    pub rope: Rope,
+}
+
+/// The text that a model was parsed from. Two texts may give equal models, so it is not compared.
+#[derive(Clone, Debug)]
+pub(crate) struct Json(pub Arc<str>);
+
+impl PartialEq for Json {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl ModelConfig {
@@ -61,136 +79,132 @@ impl ModelConfig {
         let object: Map<String, Value> = serde_json::from_str(json.trim_start_matches('\u{feff}'))
             .map_err(|error| ConfigError::Syntax(error.to_string()))?;
         let file = Fields::new(&object);
-        let family = Family::of(&file)?;
+        let family = family_of(&file)?;
         let defaults = (family.defaults)();
-        let fields = match family.section {
+        let text_model = match family.section {
             Some(section) => file.nested(section)?.ok_or_else(|| file.missing(section))?.or(&defaults),
             None => file.clone().or(&defaults),
         };
-        let mut model = Self::as_llama(family, &file, &fields)?;
-        (family.adjust)(&fields, &mut model)?;
-        if model.experts.is_some() {
-            check_expert_shape(&fields, family)?;
-        }
-        if let Some(problem) = model.scheme.and(model.packing_problem()) {
-            return Err(file.unsupported("quantization_config", problem));
-        }
-        Ok(model)
-    }
+        let spec = Arc::new((family.read)(&text_model)?);
+        let tied_embeddings = file.flag("tie_word_embeddings")?.or(text_model.flag("tie_word_embeddings")?);
+        let (dtype, stored_as_f32) = dtype(&file)?.or(dtype(&text_model)?).unwrap_or((Dtype::Bf16, false));
 
-    /// What all families share. `fields` are those of the text model, and `file` is the whole config.
-    fn as_llama(family: &'static Family, file: &Fields, fields: &Fields) -> Result<Self, ConfigError> {
-        fields.refuse_unless("attention_bias", json!(false))?;
-        fields.refuse_unless("mlp_bias", json!(false))?;
-        let hidden = fields.required_count("hidden_size", MAX_HIDDEN)?;
-        let heads = fields.required_count("num_attention_heads", MAX_HEADS)?;
-        let kv_heads = fields.count("num_key_value_heads", MAX_HEADS)?.unwrap_or(heads);
-        if !heads.is_multiple_of(kv_heads) {
-            let problem = format!("({kv_heads}) must divide `num_attention_heads` ({heads})");
-            return Err(fields.invalid("num_key_value_heads", problem));
-        }
-        let head_dim = head_dim(fields, hidden, heads)?;
-        let max_positions = fields.required_count("max_position_embeddings", MAX_POSITIONS)?;
-        let rope = (family.rope)(fields, head_dim)?;
-        let tied_embeddings = file.flag("tie_word_embeddings")?.or(fields.flag("tie_word_embeddings")?);
-        let (dtype, stored_as_f32) = dtype(file)?.or(dtype(fields)?).unwrap_or((Dtype::Bf16, false));
-        Ok(Self {
+        let Dimensions { hidden, layers, heads, kv_heads, head_dim, vocab, max_positions } = spec.dimensions;
+        let (first, attentions) = (&spec.layers.kinds[0], || spec.layers.kinds.iter().map(LayerSpec::attention));
+        let rope = &attentions().find(|each| each.sliding_window.is_none()).unwrap_or(first.attention()).rope;
+        let model = Self {
             hidden,
-            intermediate: fields.required_count(family.width_field, MAX_INTERMEDIATE)?,
-            layers: fields.required_count("num_hidden_layers", MAX_LAYERS)?,
+            intermediate: first.ffn.mlp().width,
+            layers,
             heads,
             kv_heads,
             head_dim,
-            vocab: fields.required_count("vocab_size", MAX_VOCAB)?,
+            vocab,
             max_positions: rope.reach.unwrap_or(0).clamp(max_positions, MAX_POSITIONS),
-            norm_epsilon: fields.positive("rms_norm_eps")?.unwrap_or(1e-6),
-            norm_offset: 0.0,
-            embedding_scale: 1.0,
-            attention_scale: (head_dim as f32).sqrt().recip(),
-            rope,
-            sliding: None,
-            activation: activation(fields, family.activation_field)?,
-            experts: None,
+            norm_epsilon: first.input_norm.epsilon,
+            norm_offset: first.input_norm.offset,
+            embedding_scale: spec.embedding_scale,
+            attention_scale: first.attention().scale,
+            rope: rope.clone(),
+            sliding: attentions()
+                .find_map(|each| Some(Sliding { window: each.sliding_window?, rope: each.rope.clone() })),
+            activation: first.ffn.mlp().activation,
+            experts: spec.layers.kinds.iter().find_map(|layer| layer.ffn.experts()),
             tied_embeddings: tied_embeddings.unwrap_or(false),
             dtype,
             stored_as_f32,
-            scheme: Scheme::parse(file)?,
+            scheme: Scheme::parse(&file)?,
             quantization: None,
             kv_cache_dtype: KvCacheDtype::Auto,
-            tensors: &family.tensors,
-        })
+            spec: spec.clone(),
+            json: Json(json.into()),
+        };
+        match model.scheme.and(model.packing_problem()) {
+            Some(problem) => Err(file.unsupported("quantization_config", problem)),
+            None => Ok(model),
+        }
     }
 
     /// None if the layer attends to the whole context.
     pub fn sliding_at(&self, layer: u64) -> Option<&Sliding> {
-        self.sliding.as_ref().filter(|sliding| sliding.layers[layer as usize])
+        let slides = self.spec.layers.iter().nth(layer as usize)?.attention().sliding_window.is_some();
+        self.sliding.as_ref().filter(|_| slides)
     }
 
-    /// Those that are served, which leaves out a vision tower.
-    pub fn parameters(&self) -> u64 {
-        Weights::new(self, &Shard::new(self, 0, 1)).matrices().map(|matrix| matrix.rows * matrix.columns).sum()
-    }
-
-    /// The size of the weight files, which is what a download needs on disk.
-    pub fn checkpoint_bytes(&self) -> Bytes {
-        let float = Bytes(if self.stored_as_f32 { 4 } else { Dtype::BYTES });
-        let stored = |matrix: Matrix| match matrix.packing.filter(|_| self.scheme.is_some()) {
-            // Our grids take about as much as the file's scales and zero points. A little is added for its other lists.
-            Some(_) => Bytes(matrix.region.bytes + matrix.region.bytes / 64),
-            None => float * matrix.rows * matrix.columns,
-        };
-        let whole = Weights::new(self, &Shard::new(self, 0, 1));
-        float * self.tensors.unused_parameters + whole.matrices().map(stored).sum()
-    }
-
-    /// Every rank needs a query head, a part of the MLP and a vocabulary row of its own.
+    /// The largest tensor-parallel size. Every rank needs a query head, a part of each MLP and a vocabulary row.
     pub fn max_shards(&self) -> u32 {
-        self.heads.min(self.intermediate / self.least_mlp_part()).min(self.vocab) as u32
+        let mlp_parts =
+            self.spec.layers.kinds.iter().map(|layer| layer.ffn.mlp().width / self.least_mlp_part(&layer.ffn));
+        mlp_parts.fold(self.heads.min(self.vocab), u64::min) as u32
     }
 
-    pub(crate) fn least_mlp_part(&self) -> u64 {
-        let unpacked = if self.experts.is_some() { EXPERT_RUN } else { 1 };
-        self.layer_packing(self.intermediate).map_or(unpacked, |packing| packing.group)
-    }
-}
-
-fn check_expert_shape(fields: &Fields, family: &Family) -> Result<(), ConfigError> {
-    for field in ["hidden_size", family.width_field] {
-        if !fields.required_count(field, MAX_EXPERT_WIDTH)?.is_multiple_of(EXPERT_RUN) {
-            return Err(fields.unsupported(field, format!("with experts, multiples of {EXPERT_RUN}")));
+    /// The name of the format in which the layers' weights are held.
+    pub fn weight_format(&self) -> &'static str {
+        match self.layer_packing(self.hidden).map(|packing| packing.code) {
+            None => self.dtype.name(),
+            Some(Code::Int4) => "int4",
+            Some(Code::Int8) => "int8",
+            Some(Code::Fp8) => "fp8",
         }
     }
-    Ok(())
-}
 
-fn activation(fields: &Fields, field: &str) -> Result<Activation, ConfigError> {
-    match fields.text(field)? {
-        None | Some("silu" | "swish") => Ok(Activation::Silu),
-        Some("gelu_pytorch_tanh") => Ok(Activation::GeluTanh),
-        Some(_) => Err(fields.unsupported(field, "silu, gelu_pytorch_tanh")),
+    pub fn has_packed_weights(&self) -> bool {
+        self.scheme.is_some() || self.quantization.is_some()
     }
-}
 
-fn head_dim(fields: &Fields, hidden: u64, heads: u64) -> Result<u64, ConfigError> {
-    let head_dim = match fields.count("head_dim", MAX_HEAD_DIM)? {
-        Some(stated) => stated,
-        None if hidden.is_multiple_of(heads) => hidden / heads,
-        None => {
-            let problem = format!("({heads}) must divide `hidden_size` ({hidden}) when `head_dim` is not set");
-            return Err(fields.invalid("num_attention_heads", problem));
+    /// The same model, to be held in these formats. The error says why it cannot be.
+    pub(crate) fn held_as(
+        &self,
+        quantization: Option<Quantization>,
+        kv_cache_dtype: KvCacheDtype,
+    ) -> Result<Self, String> {
+        match (quantization, self.packing_problem()) {
+            (Some(asked), _) if self.scheme.is_some() => Err(format!(
+                "quantization {asked} is for 16-bit checkpoints, and this one is already quantised; leave it unset"
+            )),
+            (Some(asked), Some(problem)) => Err(format!("quantization {asked} is only for {problem}")),
+            _ if kv_cache_dtype == KvCacheDtype::Fp8 && !self.head_dim.is_multiple_of(16) => {
+                Err(format!("kvCacheDtype fp8 needs a head size that is a multiple of 16, not {}", self.head_dim))
+            }
+            _ => Ok(Self { quantization, kv_cache_dtype, ..self.clone() }),
         }
-    };
-    if head_dim > MAX_HEAD_DIM || !head_dim.is_multiple_of(2) {
-        let problem = format!(
-            "(by default `hidden_size` / `num_attention_heads`) must be even and at most {MAX_HEAD_DIM}, not {head_dim}"
-        );
-        return Err(fields.invalid("head_dim", problem));
     }
-    Ok(head_dim)
+
+    /// The same model, cut down to one layer of each kind.
+    pub(crate) fn with_one_layer_of_each_kind(&self) -> Self {
+        let spec = ModelSpec { layers: self.spec.layers.kinds.iter().cloned().collect(), ..(*self.spec).clone() };
+        Self { layers: spec.layers.count() as u64, spec: Arc::new(spec), ..self.clone() }
+    }
+
+    /// A rank's part of an MLP is a multiple of this width.
+    pub(crate) fn least_mlp_part(&self, ffn: &Ffn) -> u64 {
+        let unpacked = if ffn.experts().is_some() { EXPERT_RUN } else { 1 };
+        self.layer_packing(ffn.mlp().width).map_or(unpacked, |packing| packing.group)
+    }
+
+    /// For a layer's matrix whose columns come in runs of `unit`. It does not depend on the split, so neither do the
+    /// quantised values.
+    pub(crate) fn layer_packing(&self, unit: u64) -> Option<Packing> {
+        let Packing { code, group } =
+            self.scheme.map(Scheme::packing).or(self.quantization.map(Quantization::packing))?;
+        Packing::dividing(code, &[group, unit])
+    }
+
+    /// For the embedding and the head, which suffer more from 4 bits than the layers do.
+    pub(crate) fn vocabulary_packing(&self) -> Option<Packing> {
+        self.quantization.and(Packing::dividing(Code::Int8, &[self.hidden]))
+    }
+
+    fn packing_problem(&self) -> Option<String> {
+        let mlps = self.spec.layers.kinds.iter().map(|layer| ("MLP width", layer.ffn.mlp().width));
+        let mut widths = [("hidden size", self.hidden), ("head size", self.head_dim)].into_iter().chain(mlps);
+        let (name, width) = widths.find(|(_, width)| !width.is_multiple_of(Packing::LEAST_GROUP))?;
+        Some(format!("models whose {name} is a multiple of {}, not {width}", Packing::LEAST_GROUP))
+    }
 }
 
 /// The format to load, and whether the checkpoint is f32.
-fn dtype(fields: &Fields) -> Result<Option<(Dtype, bool)>, ConfigError> {
+fn dtype(fields: &Fields) -> Parsed<Option<(Dtype, bool)>> {
     let field = fields.either("dtype", "torch_dtype");
     match fields.text(field)? {
         None => Ok(None),

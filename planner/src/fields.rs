@@ -15,6 +15,8 @@ pub enum ConfigError {
     Unsupported { field: String, value: String, supported: String },
 }
 
+pub(crate) type Parsed<T> = Result<T, ConfigError>;
+
 #[derive(Clone)]
 pub(crate) struct Fields<'a> {
     object: &'a Map<String, Value>,
@@ -42,7 +44,7 @@ impl<'a> Fields<'a> {
         if self.get(name).is_some() { name } else { other }
     }
 
-    pub fn whole(&self, name: &str, range: RangeInclusive<u64>) -> Result<Option<u64>, ConfigError> {
+    pub fn whole(&self, name: &str, range: RangeInclusive<u64>) -> Parsed<Option<u64>> {
         let (least, most) = range.into_inner();
         self.read(name, &format!("a whole number from {least} to {most}"), |value| {
             let number = value.as_f64().filter(|number| number.fract() == 0.0)?;
@@ -50,51 +52,46 @@ impl<'a> Fields<'a> {
         })
     }
 
-    pub fn count(&self, name: &str, most: u64) -> Result<Option<u64>, ConfigError> {
+    pub fn count(&self, name: &str, most: u64) -> Parsed<Option<u64>> {
         self.whole(name, 1..=most)
     }
 
-    pub fn required_count(&self, name: &str, most: u64) -> Result<u64, ConfigError> {
+    pub fn required_count(&self, name: &str, most: u64) -> Parsed<u64> {
         self.count(name, most)?.ok_or_else(|| self.missing(name))
     }
 
-    pub fn positive(&self, name: &str) -> Result<Option<f32>, ConfigError> {
+    pub fn positive(&self, name: &str) -> Parsed<Option<f32>> {
         self.read(name, "a positive number", as_positive)
     }
 
-    pub fn required_positive(&self, name: &str) -> Result<f32, ConfigError> {
+    pub fn required_positive(&self, name: &str) -> Parsed<f32> {
         self.positive(name)?.ok_or_else(|| self.missing(name))
     }
 
-    pub fn flag(&self, name: &str) -> Result<Option<bool>, ConfigError> {
+    pub fn flag(&self, name: &str) -> Parsed<Option<bool>> {
         self.read(name, "true or false", Value::as_bool)
     }
 
-    pub fn text(&self, name: &str) -> Result<Option<&'a str>, ConfigError> {
+    pub fn text(&self, name: &str) -> Parsed<Option<&'a str>> {
         self.read(name, "a string", Value::as_str)
     }
 
-    pub fn list<T>(
-        &self,
-        name: &str,
-        of: &str,
-        convert: impl Fn(&'a Value) -> Option<T>,
-    ) -> Result<Option<Vec<T>>, ConfigError> {
+    pub fn list<T>(&self, name: &str, of: &str, convert: impl Fn(&'a Value) -> Option<T>) -> Parsed<Option<Vec<T>>> {
         self.read(name, &format!("a list of {of}"), |value| value.as_array()?.iter().map(&convert).collect())
     }
 
-    pub fn nested(&self, name: &str) -> Result<Option<Fields<'a>>, ConfigError> {
+    pub fn nested(&self, name: &str) -> Parsed<Option<Fields<'a>>> {
         let object = self.read(name, "an object", Value::as_object)?;
         Ok(object.map(|object| Fields { path: format!("{}{name}.", self.path), ..Fields::new(object) }))
     }
 
     /// For a feature that would change the output if it were ignored.
-    pub fn refuse_unless(&self, name: &str, off: Value) -> Result<(), ConfigError> {
+    pub fn refuse_unless(&self, name: &str, off: Value) -> Parsed<()> {
         self.only(name, std::slice::from_ref(&off), &off.to_string())
     }
 
     /// Refuses a field that is set to none of the `known` values.
-    pub fn only(&self, name: &str, known: &[Value], supported: &str) -> Result<(), ConfigError> {
+    pub fn only(&self, name: &str, known: &[Value], supported: &str) -> Parsed<()> {
         let is_known = self.get(name).is_none_or(|value| known.contains(value));
         if is_known { Ok(()) } else { Err(self.unsupported(name, supported)) }
     }
@@ -103,7 +100,7 @@ impl<'a> Fields<'a> {
         self.object.keys().map(String::as_str).collect()
     }
 
-    pub fn refuse_all_but(&self, known: &[&str]) -> Result<(), ConfigError> {
+    pub fn refuse_all_but(&self, known: &[&str]) -> Parsed<()> {
         let unknown = self.object.iter().find(|(name, value)| !value.is_null() && !known.contains(&name.as_str()));
         unknown.map_or(Ok(()), |(name, _)| Err(self.unsupported(name, "leaving it out")))
     }
@@ -121,12 +118,7 @@ impl<'a> Fields<'a> {
         ConfigError::Unsupported { field: format!("{}{name}", self.path), value, supported: supported.into() }
     }
 
-    fn read<T>(
-        &self,
-        name: &str,
-        expected: &str,
-        convert: impl Fn(&'a Value) -> Option<T>,
-    ) -> Result<Option<T>, ConfigError> {
+    fn read<T>(&self, name: &str, expected: &str, convert: impl Fn(&'a Value) -> Option<T>) -> Parsed<Option<T>> {
         let refuse = |value| self.invalid(name, format!("must be {expected}, not {}", excerpt(value)));
         self.get(name).map(|value| convert(value).ok_or_else(|| refuse(value))).transpose()
     }

@@ -5,44 +5,40 @@
 
 mod advice;
 mod config;
-mod essentials;
-mod experts;
+mod deprecated;
+mod describe;
 mod family;
 mod fields;
 mod gpu;
-mod layout;
+pub mod layout;
+mod models;
+mod parameter;
 mod plan;
-mod precision;
+mod prune;
+mod quantization;
 mod request;
 mod rope;
 mod scheme;
-mod shard;
 mod shortfall;
-mod sliding;
-mod tensors;
+mod spec;
+mod splits;
 mod verdict;
-mod weights;
+#[doc(hidden)]
+pub mod wire;
 
 pub use advice::Alternative;
-pub use config::ModelConfig;
-pub use experts::Experts;
+pub use config::{ModelConfig, Sliding};
 pub use fields::ConfigError;
 pub use gpu::{Gpu, GpuNode, Hardware};
-pub use layout::{RankLayout, Workspace};
 pub use plan::{Plan, RankMemory};
-pub use precision::Quantization;
+pub use quantization::Quantization;
 pub use request::{DEFAULT_MEMORY_FRACTION, Request};
 pub use rope::Rope;
 pub use scheme::{Activations, Method, Scheme};
-pub use shard::Shard;
-pub use shardwright_ops::{
-    Activation, BLOCK_TOKENS, Bytes, Code, Dtype, EXPERT_RUN, KvCacheDtype, MAX_EXPERTS, Packing, ROUTING_LISTS,
-    Region, SAMPLE_PARTS, SAMPLE_RECORD_BYTES,
-};
+pub use shardwright_ops::{Activation, BLOCK_TOKENS, Bytes, Code, Dtype, KvCacheDtype, MAX_EXPERTS};
 pub use shortfall::Shortfall;
-pub use sliding::Sliding;
+pub use spec::Experts;
 pub use verdict::{Refusal, Rejection, plan};
-pub use weights::{LayerWeights, Matrix, TensorSlice, Weights};
 
-/// Names the sizing rules. It goes up when a request that fitted under the old ones may no longer fit.
+/// Names the sizing rules. It goes up whenever they change, which `tests/plan_version.rs` enforces.
 pub const PLAN_VERSION: u32 = 2;

@@ -1,9 +1,15 @@
+//! A model laid out over its ranks, and how spare memory is spent.
+
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use shardwright_ops::{BLOCK_TOKENS, Bytes};
 
+use crate::config::ModelConfig;
+use crate::gpu::Gpu;
+use crate::layout::{Buffer, KvCacheGroup, KvCacheSpec, RankLayout, Shard, StepLimits};
 use crate::request::Limits;
-use crate::{BLOCK_TOKENS, Bytes, Gpu, ModelConfig, RankLayout};
 
 /// For the CUDA context, kernels and cuBLAS.
 const RESERVE_ALONE: Bytes = Bytes::mib(768);
@@ -19,6 +25,8 @@ const GRAPH_LAYER_WITH_EXPERTS: Bytes = Bytes(256 << 10);
 const HOST_BASE: Bytes = Bytes::mib(512);
 /// The host side of the driver, cuBLAS and NCCL.
 const HOST_PER_GPU: Bytes = Bytes::mib(1536);
+/// What the block manager keeps of one cached block. With one group, `HOST_BASE` covers it.
+const HOST_PER_BLOCK: Bytes = Bytes(160);
 /// Host memory has no fraction to fill, so the cache holds this many contexts unless more are asked for.
 const CPU_CONTEXTS: u64 = 4;
 /// A larger step than the least may cost one part in this many of the cache that the request does not need.
@@ -50,8 +58,8 @@ impl RankMemory {
 }
 
 /// What one GPU offers.
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Room {
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Room {
     budget: Bytes,
     reserve: Bytes,
 }
@@ -59,32 +67,78 @@ struct Room {
 /// A model laid out over its ranks.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
-    model: ModelConfig,
+    model: Arc<ModelConfig>,
     pub(crate) limits: Limits,
     ranks: Vec<RankLayout>,
     /// One for each rank on GPUs; none on the CPU.
-    rooms: Vec<Room>,
+    pub(crate) rooms: Vec<Room>,
 }
 
 impl Plan {
     pub(crate) fn on_cpu(model: &ModelConfig, limits: Limits, shards: u32) -> Self {
-        let contexts = limits.concurrent_sequences.max(CPU_CONTEXTS);
-        Self::least(model, limits, shards, Vec::new()).with_blocks(limits.blocks_per_sequence() * contexts)
+        let plan = Self::least(&Arc::new(model.clone()), limits, shards, Vec::new());
+        let (contexts, each) = (limits.concurrent_sequences.max(CPU_CONTEXTS), limits.blocks_per_sequence());
+        // The same tokens may come as a whole batch of shorter sequences, of which sliding layers free less.
+        let in_group = |group: &KvCacheGroup| {
+            let windows = contexts.max(limits.batch_sequences) * group.kept_blocks(each as usize) as u64;
+            (contexts * each).min(windows + limits.batch_tokens.div_ceil(BLOCK_TOKENS))
+        };
+        let blocks = plan.kv_spec().groups.iter().map(in_group).sum();
+        plan.with_blocks(blocks)
     }
 
     /// The least that the request needs on these GPUs, whether or not it [fits](Self::fits).
     pub(crate) fn on_gpus(model: &ModelConfig, limits: Limits, shards: u32, gpu: &Gpu) -> Self {
         let reserve = graph_memory(model, &limits) + if shards == 1 { RESERVE_ALONE } else { RESERVE_SHARDED };
         let room = Room { budget: gpu.memory.share(limits.fraction), reserve };
-        Self::least(model, limits, shards, vec![room; shards as usize])
+        Self::least(&Arc::new(model.clone()), limits, shards, vec![room; shards as usize])
     }
 
-    fn least(model: &ModelConfig, limits: Limits, shards: u32, rooms: Vec<Room>) -> Self {
-        let ranks = (0..shards).map(|rank| RankLayout::new(model, &limits, rank, shards)).collect();
-        Self { model: model.clone(), limits, ranks, rooms }.with_blocks(limits.needed_blocks())
+    fn least(model: &Arc<ModelConfig>, limits: Limits, shards: u32, rooms: Vec<Room>) -> Self {
+        let with = |kv_spec| Self::new(model, limits, shards, rooms.clone(), kv_spec);
+        let hybrid = with(KvCacheSpec::hybrid(&model.spec.layers, limits.context));
+        if !hybrid.frees_blocks() || hybrid.fits() {
+            return hybrid;
+        }
+        // If the context is barely longer than the window, padding the groups can cost more than freeing saves.
+        let uniform = with(KvCacheSpec::uniform(&model.spec.layers));
+        if uniform.tightest_rank().total() < hybrid.tightest_rank().total() { uniform } else { hybrid }
     }
 
-    fn with_blocks(mut self, blocks: u64) -> Self {
+    /// With the smallest cache that the request allows.
+    pub(crate) fn new(
+        model: &Arc<ModelConfig>,
+        limits: Limits,
+        shards: u32,
+        rooms: Vec<Room>,
+        kv_spec: KvCacheSpec,
+    ) -> Self {
+        let Limits { on_gpu, batch_tokens: tokens, batch_sequences: sequences, context, .. } = limits;
+        let (step, kv_spec) = (StepLimits { on_gpu, tokens, sequences, context }, Arc::new(kv_spec));
+        let ranks = (0..shards).map(|rank| RankLayout::new(model, step, &kv_spec, Shard::new(model, rank, shards)));
+        let plan = Self { model: model.clone(), limits, ranks: ranks.collect(), rooms };
+        let blocks = plan.needed_blocks();
+        plan.with_blocks(blocks)
+    }
+
+    fn kv_spec(&self) -> &KvCacheSpec {
+        &self.ranks[0].kv_spec
+    }
+
+    /// Whether some layers keep only their sliding window.
+    pub(crate) fn frees_blocks(&self) -> bool {
+        self.kv_spec().groups.iter().any(|group| *group != KvCacheGroup::Full)
+    }
+
+    fn blocks_for(&self, token_blocks: u64) -> u64 {
+        self.kv_spec().blocks_for(token_blocks, self.limits.blocks_per_sequence(), self.limits.batch_tokens)
+    }
+
+    fn needed_blocks(&self) -> u64 {
+        self.blocks_for(self.limits.blocks_per_sequence() * self.limits.concurrent_sequences)
+    }
+
+    pub(crate) fn with_blocks(mut self, blocks: u64) -> Self {
         self.ranks.iter_mut().for_each(|rank| rank.kv_blocks = blocks);
         self
     }
@@ -94,7 +148,9 @@ impl Plan {
     }
 
     pub(crate) fn fits(&self) -> bool {
-        let table_entries = self.limits.batch_sequences * self.limits.blocks_per_sequence();
+        let Limits { batch_sequences, batch_tokens, .. } = self.limits;
+        let table_entries =
+            self.kv_spec().table_entries(self.limits.blocks_per_sequence(), batch_sequences, batch_tokens);
         self.kv_blocks().max(table_entries) <= MAX_BLOCKS
             && self.memory().all(|rank| rank.total() <= rank.budget && rank.total() < Bytes(u64::MAX))
     }
@@ -107,12 +163,14 @@ impl Plan {
         let plan = at(last_that(context..=longest_context, |context| at(context).fits()).unwrap_or(context));
 
         let (limits, blocks) = (plan.limits, plan.most_blocks());
-        let kept = blocks - blocks.saturating_sub(limits.needed_blocks()) / SPARE_CACHE_PARTS;
+        let kept = blocks - blocks.saturating_sub(plan.needed_blocks()) / SPARE_CACHE_PARTS;
         let halving = std::iter::successors(Some(limits.most_batch_tokens), |tokens| Some(tokens / 2));
         let plan = halving
             .take_while(|tokens| *tokens > limits.batch_tokens)
             .map(|batch_tokens| self.with_limits(Limits { batch_tokens, ..limits }))
-            .find(|larger| larger.most_blocks() >= kept)
+            .find(|larger| {
+                larger.kv_spec() == plan.kv_spec() && larger.most_blocks() >= kept.max(larger.needed_blocks())
+            })
             .unwrap_or(plan);
         let blocks = plan.most_blocks();
         plan.with_blocks(blocks)
@@ -132,22 +190,32 @@ impl Plan {
     /// The first rank that cannot hold the context and sequences that were asked for, with what it needs.
     pub fn refit(&self, measured: impl Fn(usize) -> (Bytes, Bytes)) -> Result<Self, (usize, RankMemory)> {
         let rooms = (0..self.ranks.len()).map(measured).map(|(budget, reserve)| Room { budget, reserve }).collect();
-        let limits = Limits {
-            context: self.limits.least_context,
-            batch_tokens: self.limits.least_batch_tokens,
-            most_batch_tokens: self.limits.batch_tokens,
-            ..self.limits
-        };
-        let least = Self::least(&self.model, limits, self.shards(), rooms);
+        let least = Self::least(&self.model, self.least_limits(), self.shards(), rooms);
         let short = least.memory().enumerate().find(|(_, rank)| rank.total() > rank.budget);
         short.map_or_else(|| Ok(least.filled()), Err)
     }
 
-    /// A one-layer plan with the same step shapes, to warm the libraries before the arena is taken.
+    /// The smallest plan that [`refit`](Self::refit) could give.
+    pub fn with_least_cache(&self) -> Self {
+        self.with_limits(self.least_limits())
+    }
+
+    fn least_limits(&self) -> Limits {
+        Limits {
+            context: self.limits.least_context,
+            batch_tokens: self.limits.least_batch_tokens,
+            most_batch_tokens: self.limits.batch_tokens,
+            ..self.limits
+        }
+    }
+
+    /// A plan with one layer of each kind and the same step shapes, to warm the libraries before the arena is taken.
     pub fn rehearsal(&self) -> Self {
-        let model = ModelConfig { layers: 1, ..self.model.clone() };
-        let blocks = self.limits.batch_tokens.div_ceil(BLOCK_TOKENS) + self.limits.batch_sequences;
-        Self::least(&model, self.limits, self.shards(), self.rooms.clone()).with_blocks(blocks.min(self.kv_blocks()))
+        let model = Arc::new(self.model.with_one_layer_of_each_kind());
+        let wanted = self.limits.batch_tokens.div_ceil(BLOCK_TOKENS) + self.limits.batch_sequences;
+        let blocks = wanted.min(self.kv_blocks() / self.kv_spec().groups.len() as u64);
+        let kv_spec = KvCacheSpec::uniform(&model.spec.layers);
+        Self::new(&model, self.limits, self.shards(), self.rooms.clone(), kv_spec).with_blocks(blocks)
     }
 
     pub fn model(&self) -> &ModelConfig {
@@ -158,6 +226,7 @@ impl Plan {
         &self.ranks
     }
 
+    /// The tensor-parallel size.
     pub fn shards(&self) -> u32 {
         self.ranks.len() as u32
     }
@@ -192,17 +261,22 @@ impl Plan {
         graph_memory(&self.model, &self.limits)
     }
 
+    /// The blocks in the pool that all KV cache groups share.
     pub fn kv_blocks(&self) -> u64 {
         self.ranks[0].kv_blocks
     }
 
+    /// The tokens that the cache holds, in sequences of the whole context. If some layers slide, it holds fewer in
+    /// shorter ones.
     pub fn kv_cache_tokens(&self) -> u64 {
-        self.kv_blocks() * BLOCK_TOKENS
+        let most = self.kv_blocks().saturating_mul(self.limits.blocks_per_sequence()).min(u64::MAX >> 16);
+        last_that(0..=most, |token_blocks| self.blocks_for(token_blocks) <= self.kv_blocks()).unwrap_or(0)
+            * BLOCK_TOKENS
     }
 
     /// How many sequences of the whole context the cache holds at once.
     pub fn full_sequences(&self) -> u64 {
-        self.kv_blocks() / self.limits.blocks_per_sequence()
+        self.kv_cache_tokens() / BLOCK_TOKENS / self.limits.blocks_per_sequence()
     }
 
     /// Each rank's memory. On the CPU, the budget is the arena itself.
@@ -224,10 +298,11 @@ impl Plan {
     /// The host memory that the whole process needs, which is what its pod should request.
     pub fn host_memory(&self) -> Bytes {
         let rank_needs = |rank: &RankLayout| {
-            let mailboxes = Bytes(rank.workspace.partial.bytes) * if self.shards() > 1 { 2 } else { 0 };
+            let mailboxes = Bytes(rank.workspace.region(Buffer::Partial).bytes) * if self.shards() > 1 { 2 } else { 0 };
             mailboxes + if self.limits.on_gpu { HOST_PER_GPU } else { rank.arena_bytes() }
         };
-        HOST_BASE + self.ranks.iter().map(rank_needs).sum()
+        let further_blocks = self.kv_blocks() - self.kv_blocks() / self.kv_spec().groups.len() as u64;
+        HOST_BASE + HOST_PER_BLOCK * further_blocks + self.ranks.iter().map(rank_needs).sum()
     }
 }
 
@@ -240,8 +315,9 @@ fn graph_sizes(limits: &Limits) -> Vec<u64> {
 
 /// The embedding, the head and sampling count as one more layer.
 fn graph_memory(model: &ModelConfig, limits: &Limits) -> Bytes {
-    let layer = if model.experts.is_some() { GRAPH_LAYER_WITH_EXPERTS } else { GRAPH_LAYER };
-    layer * (model.layers + 1) * graph_sizes(limits).len() as u64
+    let each = |has_experts: bool| if has_experts { GRAPH_LAYER_WITH_EXPERTS } else { GRAPH_LAYER };
+    let layers: Bytes = model.spec.layers.iter().map(|layer| each(layer.ffn.experts().is_some())).sum();
+    (layers + each(model.experts.is_some())) * graph_sizes(limits).len() as u64
 }
 
 /// The last value for which `holds` is true, given that it is true up to some point and false after it.

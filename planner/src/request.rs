@@ -1,4 +1,10 @@
-use crate::{BLOCK_TOKENS, KvCacheDtype, ModelConfig, Quantization, Refusal};
+//! What the user asks of a plan.
+
+use serde::{Deserialize, Serialize};
+use shardwright_ops::{BLOCK_TOKENS, KvCacheDtype};
+
+use crate::config::ModelConfig;
+use crate::quantization::Quantization;
 
 pub const DEFAULT_MEMORY_FRACTION: f64 = 0.9;
 
@@ -13,6 +19,7 @@ const MAX_SEQUENCES: u64 = 1 << 16;
 /// What the user asks for. What is unset is chosen by the planner.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
+    /// The tensor-parallel size.
     pub shards: Option<u32>,
     /// Caps all that the process holds on each GPU. The CPU has no use for it.
     pub memory_fraction: Option<f64>,
@@ -26,7 +33,7 @@ pub struct Request {
 }
 
 /// A request that has been checked against the model, with its defaults filled in.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Limits {
     pub on_gpu: bool,
     pub shards: Option<u32>,
@@ -46,12 +53,11 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    pub fn new(request: &Request, model: &ModelConfig, on_gpu: bool) -> Result<Self, Refusal> {
+    /// The error says what is wrong with the request.
+    pub fn new(request: &Request, model: &ModelConfig, on_gpu: bool) -> Result<Self, String> {
         let fraction = request.memory_fraction.unwrap_or(DEFAULT_MEMORY_FRACTION);
         if !(fraction > 0.0 && fraction <= 1.0) {
-            return Err(Refusal::InvalidRequest(format!(
-                "memoryFraction must be above 0 and at most 1, not {fraction}"
-            )));
+            return Err(format!("memoryFraction must be above 0 and at most 1, not {fraction}"));
         }
         within(
             "shards",
@@ -92,17 +98,11 @@ impl Limits {
     pub fn blocks_per_sequence(&self) -> u64 {
         self.context.div_ceil(BLOCK_TOKENS)
     }
-
-    pub fn needed_blocks(&self) -> u64 {
-        self.blocks_per_sequence() * self.concurrent_sequences
-    }
 }
 
-fn within(field: &str, value: Option<u64>, most: u64, why: &str) -> Result<(), Refusal> {
+fn within(field: &str, value: Option<u64>, most: u64, why: &str) -> Result<(), String> {
     match value {
-        Some(value) if value == 0 || value > most => {
-            Err(Refusal::InvalidRequest(format!("{field} must be from 1 to {most}{why}, not {value}")))
-        }
+        Some(value) if value == 0 || value > most => Err(format!("{field} must be from 1 to {most}{why}, not {value}")),
         _ => Ok(()),
     }
 }

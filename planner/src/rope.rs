@@ -2,7 +2,7 @@ use std::f32::consts::TAU;
 
 use serde_json::Value;
 
-use crate::fields::{ConfigError, Fields, as_positive};
+use crate::fields::{Fields, Parsed, as_positive};
 
 /// Any other might change the output, so it is refused. `finetuned` is only a note.
 #[rustfmt::skip]
@@ -53,12 +53,12 @@ pub(crate) struct RopeFields<'a> {
 }
 
 impl<'a> RopeFields<'a> {
-    pub fn usual(config: &'a Fields) -> Result<Self, ConfigError> {
+    pub fn usual(config: &'a Fields) -> Parsed<Self> {
         let (parameters, scaling) = (config.nested("rope_parameters")?, config.nested("rope_scaling")?);
         Ok(Self { config, theta: "rope_theta", parameters, scaling, may_be_partial: false, longrope_aliases: &[] })
     }
 
-    pub fn read(&self, head_dim: u64) -> Result<Rope, ConfigError> {
+    pub fn read(&self, head_dim: u64) -> Parsed<Rope> {
         let mut theta = self.config.positive(self.theta)?.unwrap_or(10_000.0);
         let mut dims = self.rotated_dims(self.config, head_dim)?.unwrap_or(head_dim);
         for place in self.parameters.iter().chain(&self.scaling) {
@@ -86,7 +86,7 @@ impl<'a> RopeFields<'a> {
         Ok(rope)
     }
 
-    fn rotated_dims(&self, place: &Fields, head_dim: u64) -> Result<Option<u64>, ConfigError> {
+    fn rotated_dims(&self, place: &Fields, head_dim: u64) -> Parsed<Option<u64>> {
         const FIELD: &str = "partial_rotary_factor";
         // At full precision, so that it is rounded down as Python rounds it.
         let Some(share) = place.positive(FIELD)?.and(place.get(FIELD)).and_then(Value::as_f64) else { return Ok(None) };
@@ -112,7 +112,7 @@ struct Scaling<'a> {
 
 impl Scaling<'_> {
     /// Slows the long waves, keeps the short ones, and blends those between by how often they turn.
-    fn llama3(&self) -> Result<Rope, ConfigError> {
+    fn llama3(&self) -> Parsed<Rope> {
         let few = self.fields.required_positive("low_freq_factor")?;
         let many = self.fields.required_positive("high_freq_factor")?;
         if many <= few {
@@ -123,7 +123,7 @@ impl Scaling<'_> {
     }
 
     /// As llama3, but blends by the pair's number, and sharpens attention.
-    fn yarn(&self) -> Result<Rope, ConfigError> {
+    fn yarn(&self) -> Parsed<Rope> {
         let (fields, factor, trained) =
             (self.fields, self.fields.required_positive("factor")?, self.trained_positions()?);
         let pair_that_turns = |times: f32| self.dims as f32 / 2.0 * (trained / (times * TAU)).log(self.theta);
@@ -145,7 +145,7 @@ impl Scaling<'_> {
     }
 
     /// Each pair has a factor of its own.
-    fn longrope(&self) -> Result<Rope, ConfigError> {
+    fn longrope(&self) -> Parsed<Rope> {
         let slowed_by = |name: &str| {
             let factors = self.fields.list(name, "positive numbers", as_positive)?;
             let (factors, pairs) = (factors.ok_or_else(|| self.fields.missing(name))?, self.dims / 2);
@@ -172,7 +172,7 @@ impl Scaling<'_> {
         }))
     }
 
-    fn trained_positions(&self) -> Result<f32, ConfigError> {
+    fn trained_positions(&self) -> Parsed<f32> {
         const FIELD: &str = "original_max_position_embeddings";
         let stated = self.config.positive(FIELD)?.or(self.fields.positive(FIELD)?);
         stated.map_or_else(|| self.config.required_positive("max_position_embeddings"), Ok)

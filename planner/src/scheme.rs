@@ -1,9 +1,9 @@
 //! How a checkpoint was quantised, read from its `quantization_config`.
 
 use serde_json::Value;
+use shardwright_ops::{Code, Packing};
 
-use crate::fields::{ConfigError, Fields};
-use crate::{Code, Packing};
+use crate::fields::{Fields, Parsed};
 
 const MAX_GROUP: u64 = 1 << 20;
 /// The last part of the name of each matrix that a quantised checkpoint must have packed.
@@ -60,7 +60,7 @@ impl Scheme {
         Self { method, code, block, per_channel: false, activations: Activations::Unquantized }
     }
 
-    pub(crate) fn parse(config: &Fields) -> Result<Option<Self>, ConfigError> {
+    pub(crate) fn parse(config: &Fields) -> Parsed<Option<Self>> {
         let Some(fields) = config.nested("quantization_config")? else { return Ok(None) };
         let scheme = match fields.text("quant_method")? {
             Some("awq") => awq(&fields),
@@ -84,7 +84,7 @@ impl Scheme {
     }
 }
 
-fn awq(fields: &Fields) -> Result<Scheme, ConfigError> {
+fn awq(fields: &Fields) -> Parsed<Scheme> {
     fields.only("bits", &[4.into()], "4")?;
     fields.only("zero_point", &[true.into()], "true")?;
     fields.only("backend", &["auto".into(), "autoawq".into()], "autoawq")?;
@@ -94,7 +94,7 @@ fn awq(fields: &Fields) -> Result<Scheme, ConfigError> {
     Ok(Scheme::new(Method::Awq, Code::Int4, group(fields, Some(128))?))
 }
 
-fn gptq(fields: &Fields) -> Result<Scheme, ConfigError> {
+fn gptq(fields: &Fields) -> Parsed<Scheme> {
     let block = group(fields, Some(128))?;
     // With one group to a row, or with static groups, the order of quantising leaves no trace.
     if block.is_some() && fields.flag("static_groups")? != Some(true) {
@@ -110,7 +110,7 @@ fn gptq(fields: &Fields) -> Result<Scheme, ConfigError> {
     Ok(Scheme::new(method, integers(fields, "bits")?, block))
 }
 
-fn fp8(fields: &Fields) -> Result<Scheme, ConfigError> {
+fn fp8(fields: &Fields) -> Parsed<Scheme> {
     fields.only("fmt", &["e4m3".into()], "e4m3")?;
     let block = block(fields, "weight_block_size")?;
     let activations = match (fields.get("activation_scheme").map_or(Some("dynamic"), Value::as_str), block) {
@@ -122,7 +122,7 @@ fn fp8(fields: &Fields) -> Result<Scheme, ConfigError> {
     Ok(Scheme { activations, ..Scheme::new(Method::Fp8, Code::Fp8, block) })
 }
 
-fn compressed_tensors(fields: &Fields) -> Result<Scheme, ConfigError> {
+fn compressed_tensors(fields: &Fields) -> Parsed<Scheme> {
     let nothing = Value::Object(Default::default());
     fields.only("transform_config", std::slice::from_ref(&nothing), "no transforms")?;
     if let Some(sparsity) = fields.nested("sparsity_config")? {
@@ -176,7 +176,7 @@ fn input_activations(settings: &Value) -> Activations {
     }
 }
 
-fn integers(fields: &Fields, name: &str) -> Result<Code, ConfigError> {
+fn integers(fields: &Fields, name: &str) -> Parsed<Code> {
     match fields.required_count(name, 64)? {
         4 => Ok(Code::Int4),
         8 => Ok(Code::Int8),
@@ -185,7 +185,7 @@ fn integers(fields: &Fields, name: &str) -> Result<Code, ConfigError> {
 }
 
 /// A group is a block of one row. A size of -1 stands for the whole row.
-fn group(fields: &Fields, default: Option<u64>) -> Result<Option<(u64, u64)>, ConfigError> {
+fn group(fields: &Fields, default: Option<u64>) -> Parsed<Option<(u64, u64)>> {
     if fields.get("group_size") == Some(&Value::from(-1)) {
         return Ok(None);
     }
@@ -197,7 +197,7 @@ fn group(fields: &Fields, default: Option<u64>) -> Result<Option<(u64, u64)>, Co
     }
 }
 
-fn block(fields: &Fields, name: &str) -> Result<Option<(u64, u64)>, ConfigError> {
+fn block(fields: &Fields, name: &str) -> Parsed<Option<(u64, u64)>> {
     let Some(value) = fields.get(name) else { return Ok(None) };
     match serde_json::from_value(value.clone()) {
         Ok(block @ (1..=MAX_GROUP, columns @ 1..=MAX_GROUP)) if columns.is_multiple_of(Packing::LEAST_GROUP) => {

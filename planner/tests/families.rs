@@ -42,8 +42,8 @@ fn what_a_family_cannot_run_is_refused_by_name() {
         ("mixtral-8x7b", json!({"num_experts_per_tok": 9}), "`num_experts_per_tok` must be a whole number from 1 to 8"),
         ("mixtral-8x7b", json!({"num_local_experts": 2000}), "num_local_experts"),
         ("qwen3-30b-a3b", json!({"moe_intermediate_size": 100}), "`moe_intermediate_size` is 100"),
-        ("qwen3-30b-a3b", json!({"mlp_only_layers": [0]}), "mlp_only_layers"),
-        ("qwen3-30b-a3b", json!({"decoder_sparse_step": 2}), "decoder_sparse_step"),
+        ("qwen3-30b-a3b", json!({"mlp_only_layers": [-1]}), "mlp_only_layers"),
+        ("qwen3-30b-a3b", json!({"decoder_sparse_step": 0}), "decoder_sparse_step"),
         ("qwen3-30b-a3b", json!({"attention_bias": true}), "attention_bias"),
     ];
     for (name, changes, expected) in cases {
@@ -87,6 +87,14 @@ fn yarn_lengthens_the_context() {
 fn experts_are_not_split_finer_than_their_kernels_can_load() {
     let model = parse_with("qwen3-30b-a3b", json!({"moe_intermediate_size": 24})).unwrap();
     let on = |shards| plan(&model, &Request { shards: Some(shards), ..Request::default() }, &Hardware::Cpu);
-    assert_eq!(on(2).unwrap().ranks().iter().map(|rank| rank.shard.mlp.clone()).collect::<Vec<_>>(), [0..8, 8..24]);
+    assert_eq!(
+        on(2)
+            .unwrap()
+            .ranks()
+            .iter()
+            .map(|rank| rank.weights.slices().find(|slice| slice.name.contains("down_proj")).unwrap().columns)
+            .collect::<Vec<_>>(),
+        [0..8, 8..24]
+    );
     assert!(matches!(on(4), Err(Refusal::InvalidRequest(why)) if why.contains("from 1 to 3")));
 }

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
+use shardwright_ops::Region;
+use shardwright_planner::layout::{BatchShape, TensorSlice};
 use shardwright_planner::{
-    Alternative, Bytes, Gpu, GpuNode, Hardware, KvCacheDtype, ModelConfig, Quantization, Refusal, Region, Request,
-    TensorSlice, plan,
+    Alternative, Bytes, Gpu, GpuNode, Hardware, KvCacheDtype, ModelConfig, Quantization, Refusal, Request, plan,
 };
 
 const COUNTS: [&str; 8] = [
@@ -28,6 +29,7 @@ prop_compose! {
         hidden in 1..8192u64, intermediate in 1..30_000u64, layers in 1..40u64, kv_heads in 1..9u64, group in 1..8u64,
         half_head in 1..=64u64, vocab in 1..150_000u64, positions in 1..140_000u64, tied: bool,
         family in prop::sample::select(&FAMILIES[..]), experts in 2..5u64, can_be_quantized: bool,
+        sparse_step in 1..3u64, window in 1..9000u64,
     ) -> Value {
         let multiple = if can_be_quantized { 32 } else if matches!(family, "mixtral" | "qwen3_moe") { 8 } else { 1 };
         let half_head = half_head.next_multiple_of(if can_be_quantized { 16 } else { 1 });
@@ -37,6 +39,8 @@ prop_compose! {
             "moe_intermediate_size": intermediate, "num_experts": experts, "num_experts_per_tok": 2,
             "num_attention_heads": kv_heads * group, "num_key_value_heads": kv_heads, "head_dim": 2 * half_head,
             "vocab_size": vocab, "max_position_embeddings": positions, "tie_word_embeddings": tied,
+            "decoder_sparse_step": sparse_step.min(layers), "sliding_window": window, "use_sliding_window": tied,
+            "max_window_layers": layers / 3,
         })
     }
 }
@@ -112,7 +116,7 @@ proptest! {
     fn quantised_slices_are_whole_groups_and_start_whole_panels(model in models(), request in requests()) {
         let Ok(plan) = plan(&model, &request, &Hardware::Cpu) else { return Ok(()) };
         for weights in plan.ranks().iter().map(|rank| &rank.weights) {
-            prop_assert_eq!(weights.layer(0).down.packing.is_some(), request.quantization.is_some());
+            prop_assert_eq!(weights.slices().any(|slice| slice.packing.is_some()), request.quantization.is_some());
             for (slice, packing) in weights.slices().filter_map(|slice| slice.packing.map(|packing| (slice, packing))) {
                 prop_assert!(slice.columns.start % packing.group == 0 && slice.columns.end % packing.group == 0);
                 prop_assert!(slice.shape[0] == model.vocab || (slice.rows.end - slice.rows.start) % 16 == 0);
@@ -132,18 +136,29 @@ proptest! {
                 memory.total().0 as f64 <= ((mib - 640) << 20) as f64 * request.memory_fraction.unwrap_or(0.9)
             );
 
-            let w = &rank.workspace;
-            let workspace = [
-                w.frequencies, w.sliding_frequencies, w.inputs, w.residual, w.partial, w.normed, w.projected, w.mixed,
-                w.attention, w.shares, w.routing, w.sample_requests, w.sample_results, w.exchange, w.blas, w.widened,
-            ];
             let weights = rank.weights.slices().map(|slice| Region { offset: slice.offset, bytes: slice.bytes().0 });
             let mut used = 0;
-            for region in weights.chain(workspace).chain((0..model.layers).map(|layer| rank.kv_cache(layer))) {
+            let cache = rank.kv_cache_tensors().map(|each| Region { offset: each.offset, bytes: each.bytes() as u64 });
+            for region in weights.chain(rank.workspace.regions()).chain(cache) {
                 prop_assert!(region.offset >= used, "regions overlap");
                 used = region.end();
             }
             prop_assert_eq!(used, rank.arena_bytes().0);
+        }
+    }
+
+    #[test]
+    fn every_step_within_the_limits_lowers_into_the_workspace_and_a_larger_one_does_not(
+        model in models(), request in requests(), on_gpu: bool, tokens: prop::sample::Index, logits: prop::sample::Index,
+    ) {
+        let Ok(plan) = plan(&model, &request, &if on_gpu { node(8, 90_000) } else { Hardware::Cpu }) else { return Ok(()) };
+        let (most_tokens, most_logits) = (plan.max_batch_tokens() as usize, plan.max_batch_sequences() as usize);
+        let tokens = 1 + tokens.index(most_tokens);
+        let shape = BatchShape { tokens, decodes: 0, logits: logits.index(1 + most_logits.min(tokens)) };
+        for rank in plan.ranks() {
+            prop_assert!(rank.lower_to_inspect(shape).is_ok());
+            let too_large = BatchShape { tokens: most_tokens + 1, ..shape };
+            prop_assert!(rank.lower_to_inspect(too_large).is_err());
         }
     }
 
@@ -210,6 +225,7 @@ proptest! {
             json!(0), json!(-1), json!(1.5), json!("8"), json!([]), json!(u64::MAX), json!(1e300)
         ]),
     ) {
+        config["decoder_sparse_step"] = json!(1);
         let field = match (config["model_type"].as_str(), field) {
             (Some("qwen3_moe"), "intermediate_size") => "moe_intermediate_size",
             _ => field,
@@ -255,6 +271,7 @@ prop_compose! {
     fn sparse_models()(mut config in configs(), experts in 9..200u64, width in 1..20u64) -> ModelConfig {
         config["model_type"] = json!("qwen3_moe");
         config["num_experts"] = json!(experts);
+        config["decoder_sparse_step"] = json!(1);
         config["moe_intermediate_size"] = json!(32 * width);
         config["hidden_size"] = json!(config["hidden_size"].as_u64().unwrap().next_multiple_of(8));
         ModelConfig::parse(&config.to_string()).unwrap()

@@ -112,7 +112,11 @@ fn a_setting_that_does_not_suit_the_model_is_refused() {
 fn an_odd_number_of_groups_is_split_unevenly() {
     let request = Request { shards: Some(2), ..Request::default() };
     let plan = plan(&quantized(&gptq()).unwrap(), &request, &Hardware::Cpu).unwrap();
-    let parts: Vec<_> = plan.ranks().iter().map(|rank| rank.shard.mlp.clone()).collect();
+    let parts: Vec<_> = plan
+        .ranks()
+        .iter()
+        .map(|rank| rank.weights.slices().find(|slice| slice.name.contains("down_proj")).unwrap().columns)
+        .collect();
     assert_eq!(parts, [0..115 * 128, 115 * 128..231 * 128]);
 }
 
@@ -134,7 +138,7 @@ fn a_long_list_of_modules_is_not_among_the_essentials() {
     let routers = (0..500).map(|layer| format!("model.layers.{layer}.mlp.gate")).collect();
     let mut config: Value = serde_json::from_str(include_str!("configs/llama-2-70b.json")).unwrap();
     config["quantization_config"] = changed(compressed_tensors(), "ignore", routers);
-    let essentials = ModelConfig::essentials(&config.to_string()).unwrap();
+    let essentials = ModelConfig::prune_json(&config.to_string()).unwrap();
     assert!(essentials.len() < 600, "{essentials}");
     assert_eq!(ModelConfig::parse(&essentials), ModelConfig::parse(&config.to_string()));
 }

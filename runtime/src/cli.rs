@@ -1,11 +1,13 @@
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, ValueEnum};
+use shardwright_api::ApiConfig;
 use shardwright_planner::{KvCacheDtype, Quantization, Request};
-
-use crate::text::ToolFormat;
+use shardwright_text::ToolFormat;
+use shardwright_worker::startup::{CollectiveChoice, DeviceChoice, HostConfig, MatmulChoice};
 
 /// The flags that `--plan` stands for.
 const REPLACED_BY_PLAN: [&str; 9] = [
@@ -118,6 +120,23 @@ pub struct ServeArgs {
     pub sizing: Sizing,
 }
 
+impl ServeArgs {
+    pub fn api_config(&self) -> ApiConfig {
+        let names = Some(self.served_model_name.clone()).filter(|names| !names.is_empty());
+        ApiConfig {
+            model_names: names.unwrap_or_else(|| vec![self.model.clone()]),
+            api_key: self.api_key.clone(),
+            client_timeout: Duration::from_secs(self.client_timeout.get().into()),
+        }
+    }
+
+    pub fn host_config(&self) -> HostConfig {
+        let Self { device, threads, collective, matmul, enforce_eager, disable_launch_overlap, .. } = *self;
+        let stall_timeout = Duration::from_secs(self.stall_timeout.get().into());
+        HostConfig { device, threads, collective, matmul, enforce_eager, disable_launch_overlap, stall_timeout }
+    }
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "Sizing")]
 pub struct Sizing {
@@ -194,34 +213,4 @@ pub enum LogFormat {
     Auto,
     Text,
     Json,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
-pub enum DeviceChoice {
-    /// CUDA if there is a driver and a GPU, and otherwise the CPU
-    #[default]
-    Auto,
-    Cpu,
-    Cuda,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
-pub enum CollectiveChoice {
-    /// The first that passes its self-test: NCCL, NCCL without NVLS, NCCL without peer access, copies
-    #[default]
-    Auto,
-    /// The same, but never copies
-    Nccl,
-    /// Through host memory: slower, but needs neither NCCL nor peer access
-    Copy,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
-pub enum MatmulChoice {
-    /// Whichever the warmup finds faster, for each shape
-    #[default]
-    Auto,
-    /// Our kernel, for every shape whose depth is a multiple of 8
-    Own,
-    Cublas,
 }

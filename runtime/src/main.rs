@@ -1,21 +1,12 @@
 //! `shardwright`: plans a model, and serves it.
 //!
-//! A request goes from `http`, through `text`, to the `engine`, which batches it into steps for the
-//! `replica`'s ranks. `startup` builds all of these from a `model`, and proves that they work.
+//! This binary reads the flags, and wires up the libraries beside it. A request passes through them in this order, and
+//! each imports only later ones: `api`, `text`, `engine`, `worker`, `loader`.
 
 mod cli;
 mod commands;
-mod engine;
-mod http;
 mod logging;
-mod metrics;
-mod model;
-mod replica;
-mod startup;
-mod status;
-#[cfg(test)]
-mod testing;
-mod text;
+mod start;
 
 use clap::Parser;
 

@@ -17,7 +17,7 @@ fn assert_agrees_on_gpus(name: &str, shards: u32) {
 /// Between them, these use every op and every option of one.
 #[test]
 fn the_most_unlike_families_match_on_gpus() {
-    for (name, shards) in [("qwen2", 1), ("phi3", 2), ("gemma3", 2), ("mixtral", 3), ("qwen3-moe", 1)] {
+    for (name, shards) in [("qwen2", 1), ("phi3", 2), ("gemma3", 2), ("mixtral", 3), ("qwen3-moe-dense-first", 1)] {
         assert_agrees_on_gpus(name, shards);
     }
 }

@@ -56,8 +56,8 @@ fn a_model_that_cannot_run_is_refused_before_its_weights_are_downloaded() {
 #[test]
 fn an_unsupported_model_is_refused_by_name_before_its_weights_are_downloaded() {
     let gemma2 = family("gemma3").with("architectures", json!(["Gemma2ForCausalLM"]));
-    let partly_dense = family("qwen3-moe").with("mlp_only_layers", json!([0]));
-    for (model, name) in [(gemma2, "Gemma2ForCausalLM"), (partly_dense, "mlp_only_layers")] {
+    let biased = family("qwen3-moe").with("attention_bias", true);
+    for (model, name) in [(gemma2, "Gemma2ForCausalLM"), (biased, "attention_bias")] {
         let (hub, _, _folder) = publish(model);
         assert_mentions(&serve(REPO, "").env("HF_ENDPOINT", hub.endpoint()).refusal(), &[name, "not supported"]);
         let requests = format!("{:?}", hub.requests());

@@ -1,6 +1,7 @@
 //! Fixtures for the suites that drive the built binaries.
 
 pub mod checks;
+pub mod fuzz;
 pub mod reference;
 pub mod server;
 

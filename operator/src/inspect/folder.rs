@@ -34,7 +34,7 @@ pub fn read(folder: &Path) -> Report {
             Reason::UnsupportedModel.because(format!("config.json is larger than {} MiB.", MAX_CONFIG_BYTES >> 20))
         );
     }
-    ModelConfig::essentials(&json).map_err(|error| Reason::UnsupportedModel.because(error))
+    ModelConfig::prune_json(&json).map_err(|error| Reason::UnsupportedModel.because(error))
 }
 
 fn unreadable(file: &Path, error: &io::Error) -> Cause {

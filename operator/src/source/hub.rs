@@ -67,7 +67,7 @@ async fn fetch_config(wanted: HuggingFace, clients: Clients) -> Result<FetchedCo
     let remedy = token.is_none().then(|| token_remedy(wanted.token_secret_ref.as_ref()));
     let pinned = clients.hub.with_token(token).config(&wanted.repo, &wanted.revision).await;
     let pinned = pinned.map_err(|error| explain(&error, remedy))?;
-    let config = ModelConfig::essentials(&pinned.json).map_err(|error| Reason::UnsupportedModel.because(error))?;
+    let config = ModelConfig::prune_json(&pinned.json).map_err(|error| Reason::UnsupportedModel.because(error))?;
     Ok(FetchedConfig { commit: Some(pinned.commit), config })
 }
 

@@ -6,7 +6,7 @@ use shardwright_planner::{Alternative, Bytes, Gpu, GpuNode, Hardware, ModelConfi
 
 use super::print;
 use crate::cli::{Output, PlanArgs};
-use crate::model::Source;
+use shardwright_loader::ModelFiles;
 
 const BAR_CELLS: u64 = 48;
 const LEGEND: &str = "█ weights  ▓ KV cache  ▒ workspace  ░ reserve  │ budget";
@@ -29,7 +29,7 @@ struct Report {
 pub async fn run(arguments: &PlanArgs) -> Result<bool> {
     let hardware = Hardware::Gpus(GpuNode { gpu: gpu(arguments)?, count: arguments.gpus_per_node.get() });
     let model =
-        ModelConfig::parse(&Source::config_only(&arguments.model, arguments.sizing.revision.as_deref()).await?)?;
+        ModelConfig::parse(&ModelFiles::config_only(&arguments.model, arguments.sizing.revision.as_deref()).await?)?;
     let report = match plan(&model, &arguments.sizing.request(), &hardware) {
         Ok(plan) => admitted(&plan, &hardware),
         Err(Refusal::DoesNotFit(rejection)) => Report {

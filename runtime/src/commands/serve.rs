@@ -12,9 +12,10 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use crate::cli::{ServeArgs, Sizing};
-use crate::startup::StepDown;
-use crate::status::{Phase, Status};
-use crate::{http, startup};
+use crate::start::start;
+use shardwright_api::{Connections, Server};
+use shardwright_worker::startup::Fallback;
+use shardwright_worker::{Phase, Status};
 
 /// How long the last responses get to reach their clients.
 const FLUSH: Duration = Duration::from_secs(2);
@@ -35,19 +36,19 @@ pub async fn run(mut arguments: ServeArgs) -> Result<()> {
     let address = listener.local_addr()?;
     tracing::info!("listening on http://{address}");
 
-    let server = Arc::new(http::Server::new(&arguments)?);
+    let server = Arc::new(Server::new(arguments.api_config())?);
     let (close, closed) = oneshot::channel::<()>();
-    let listener = http::Connections { listener, patience: server.patience };
-    let answering =
-        axum::serve(listener, http::routes(server.clone())).with_graceful_shutdown(async { drop(closed.await) });
+    let listener = Connections { listener, client_timeout: server.client_timeout };
+    let answering = axum::serve(listener, shardwright_api::routes(server.clone()))
+        .with_graceful_shutdown(async { drop(closed.await) });
     let answering = tokio::spawn(answering.into_future());
 
     let outcome = serve(Arc::new(arguments), &server, &mut stop).await;
     if let Err(error) = &outcome
-        && let Some(step) = error.downcast_ref::<StepDown>()
+        && let Some(fallback) = error.downcast_ref::<Fallback>()
     {
-        tracing::warn!("restarting with {}, because {error:#}", step.setting());
-        return Err(restart(*step, address.port())).with_context(|| format!("{error:#}, and the restart failed"));
+        tracing::warn!("restarting with {}, because {error:#}", fallback.setting());
+        return Err(restart(*fallback, address.port())).with_context(|| format!("{error:#}, and the restart failed"));
     }
     server.status.enter(Phase::Stopped);
     drop(close);
@@ -56,22 +57,22 @@ pub async fn run(mut arguments: ServeArgs) -> Result<()> {
 }
 
 /// Replaces the process, which ends its hung threads and frees the GPUs. Returns only if it cannot.
-fn restart(step: StepDown, port: u16) -> std::io::Error {
+fn restart(fallback: Fallback, port: u16) -> std::io::Error {
     let mut words: Vec<_> = std::env::args_os().collect();
     let end_of_flags = words.iter().position(|word| word == "--").unwrap_or(words.len());
     words.insert(end_of_flags, format!("--port={port}").into());
     let mut command = std::process::Command::new("/proc/self/exe");
-    match step {
-        StepDown::Set { variable, value } => _ = command.env(variable, value),
-        StepDown::Copy => words.insert(end_of_flags, "--collective=copy".into()),
+    match fallback {
+        Fallback::Set { variable, value } => _ = command.env(variable, value),
+        Fallback::Copy => words.insert(end_of_flags, "--collective=copy".into()),
     }
     command.arg0(&words[0]).args(&words[1..]).exec()
 }
 
-async fn serve(arguments: Arc<ServeArgs>, server: &http::Server, stop: &mut StopSignals) -> Result<()> {
+async fn serve(arguments: Arc<ServeArgs>, server: &Server, stop: &mut StopSignals) -> Result<()> {
     let status: &Arc<Status> = &server.status;
     let (service, mut engine_failure) = tokio::select! {
-        started = startup::start(arguments.clone(), status.clone(), server.metrics.clone()) => started?,
+        started = start(arguments.clone(), status.clone(), server.metrics.clone()) => started?,
         () = stop.next() => return Ok(()),
     };
     let engine = &server.service.get_or_init(|| service).engine;

@@ -11,7 +11,18 @@ const WINDOW: usize = 24;
 /// The context that RoPE is stretched from.
 pub const TRAINED_POSITIONS: usize = 64;
 
-pub const NAMES: [&str; 8] = ["mistral", "qwen2", "qwen3", "phi3", "gemma3", "gemma3-vision", "mixtral", "qwen3-moe"];
+pub const NAMES: [&str; 10] = [
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "phi3",
+    "gemma3",
+    "gemma3-deep",
+    "gemma3-vision",
+    "mixtral",
+    "qwen3-moe",
+    "qwen3-moe-dense-first",
+];
 
 pub fn family(name: &str) -> TinyModel {
     match name {
@@ -20,9 +31,11 @@ pub fn family(name: &str) -> TinyModel {
         "qwen3" => qwen3(),
         "phi3" => phi3(),
         "gemma3" => gemma3(),
+        "gemma3-deep" => gemma3_deep(),
         "gemma3-vision" => gemma3_vision(),
         "mixtral" => mixtral(),
         "qwen3-moe" => qwen3_moe(),
+        "qwen3-moe-dense-first" => qwen3_moe_dense_first(),
         _ => panic!("there is no family {name}"),
     }
 }
@@ -87,6 +100,18 @@ fn gemma3() -> TinyModel {
     model
 }
 
+/// Two full layers and four sliding ones, so that each KV cache group has several, and they are not neighbours.
+fn gemma3_deep() -> TinyModel {
+    let shallow = gemma3();
+    let mut model = shallow.clone().with_all(json!({"num_hidden_layers": 6, "sliding_window_pattern": 3}));
+    for (name, tensor) in &shallow.tensors {
+        let Some(name) = name.strip_prefix("model.layers.0.") else { continue };
+        let spread = tensor.values.iter().copied().fold(0.0, f32::max);
+        model = model.in_layers(name, &tensor.shape, 0.0, 2f32.powf(spread.log2().ceil()));
+    }
+    model
+}
+
 /// Of the vision tower it has just one tensor.
 fn gemma3_vision() -> TinyModel {
     let text = gemma3();
@@ -119,6 +144,13 @@ fn qwen3_moe() -> TinyModel {
         }))
         .with_head_norms(1.25)
         .with_experts("mlp", ["gate_proj", "up_proj", "down_proj"], 12, 88)
+}
+
+/// A dense layer, and then one with experts of another width.
+fn qwen3_moe_dense_first() -> TinyModel {
+    let mut model = qwen3_moe().with("mlp_only_layers", json!([0])).without(&["layers.0.mlp."]);
+    model.tensors.extend(TinyModel::default().tensors.into_iter().filter(|(name, _)| name.contains("layers.0.mlp.")));
+    model
 }
 
 impl TinyModel {

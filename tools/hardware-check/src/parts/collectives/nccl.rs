@@ -3,8 +3,7 @@
 use anyhow::{Context, Result};
 use shardwright_kernels::Element::{F32, Half};
 use shardwright_kernels::cuda::{Cuda, GpuInfo, NcclId};
-use shardwright_kernels::{Device, Element, Error, Op, Sum, Tensor};
-use shardwright_planner::{Dtype, Region};
+use shardwright_kernels::{Device, Dtype, Element, Error, Op, Region, Sum, Tensor};
 
 use super::ranks::{expect, known, known_sum, on_each_rank, open, repeated, slot};
 use crate::figures::{self, Key, SHARDWRIGHT, Work};

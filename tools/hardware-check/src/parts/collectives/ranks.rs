@@ -2,8 +2,7 @@
 
 use anyhow::{Result, anyhow, bail, ensure};
 use shardwright_kernels::cuda::Cuda;
-use shardwright_kernels::{Device, Element, SharedMemoryCommunicator, Tensor};
-use shardwright_planner::{Bytes, Region};
+use shardwright_kernels::{Bytes, Device, Element, Region, SharedMemoryCommunicator, Tensor};
 
 use crate::parts::rig::Rig;
 

@@ -29,7 +29,7 @@ pub fn time_the_cliffs(rig: Rig) -> Result<()> {
             println!("{title}");
             time(&mut layers, case).context(title)?;
             if matches!(model.format, Format::Fp8ByRow | Format::Fp8ByBlock) {
-                refusals.extend(why_not_fp8(&layers)?);
+                refusals.extend(why_not_fp8(&layers));
             }
         }
     }
@@ -40,18 +40,18 @@ pub fn time_the_cliffs(rig: Rig) -> Result<()> {
 }
 
 /// For each of a layer's products.
-fn why_not_fp8(layers: &Layers) -> Result<Vec<Option<String>>> {
-    let product = |(_, op)| if let Op::MatMul(product) = op { Some(product) } else { None };
-    let products = layers.ops().layer(0)?.into_iter().filter_map(product);
-    Ok(products.map(|product| layers.cuda.why_not_fp8(product).map(str::to_owned)).collect())
+fn why_not_fp8(layers: &Layers) -> Vec<Option<String>> {
+    let product = |(_, alike): (_, Vec<Op>)| if let Op::MatMul(product) = alike[0] { Some(product) } else { None };
+    let products = layers.by_name().into_iter().filter_map(product);
+    products.map(|product| layers.cuda.why_not_fp8(product).map(str::to_owned)).collect()
 }
 
 fn time(layers: &mut Layers, case: &Case) -> Result<()> {
     layers.begin(&case.step)?;
-    let mut kinds = layers.by_kind()?;
+    let mut kinds = layers.by_name();
     match case.op {
-        GREEDY => return layers.time_drawing(GREEDY, 0.0, 1.0),
-        NUCLEUS => return layers.time_drawing(NUCLEUS, 1.0, TOP_P),
+        GREEDY => return layers.time_sampling(GREEDY, 0.0, 1.0),
+        NUCLEUS => return layers.time_sampling(NUCLEUS, 1.0, TOP_P),
         PRODUCTS => kinds.retain(|(_, alike)| matches!(alike[0], Op::MatMul(_))),
         MLP => kinds = kinds.into_iter().skip_while(|(name, _)| *name != MLP_NORM).skip(1).collect(),
         op => kinds.retain(|(name, _)| *name == op),

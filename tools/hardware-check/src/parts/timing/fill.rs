@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use shardwright_kernels::cuda::{Cuda, FP8_BLOCK};
-use shardwright_kernels::{Device, Element, Packer, ScaleAndZero, fp8};
-use shardwright_planner::{Code, Matrix, Packing, Region};
+use shardwright_kernels::{Code, Device, Element, Packer, Packing, Region, ScaleAndZero, fp8};
+use shardwright_planner::layout::Matrix;
 
 use crate::model::Format;
 use crate::workload::Size;
@@ -15,7 +15,7 @@ const PACKED_ROWS: usize = 3 * FP8_BLOCK;
 pub struct Filler {
     values: Vec<f32>,
     /// What `packed` has made, by the number of columns and the packing.
-    panels: Vec<((u64, Packing), Vec<u8>)>,
+    panels: Vec<((usize, Packing), Vec<u8>)>,
 }
 
 impl Filler {
@@ -31,13 +31,15 @@ impl Filler {
     }
 
     pub fn weights(&mut self, cuda: &mut Cuda, matrix: Matrix, format: Format) -> Result<()> {
-        let Some(packing) = matrix.packing else { return self.floats(cuda, matrix.region, cuda.activation_dtype()) };
-        let kind = (matrix.columns, packing);
+        let Some(packing) = matrix.tensor.packing else {
+            return self.floats(cuda, matrix.region(), cuda.activation_dtype());
+        };
+        let kind = (matrix.tensor.columns, packing);
         if !self.panels.iter().any(|(made, _)| *made == kind) {
-            self.panels.push((kind, self.packed(matrix.columns as usize, packing, format)));
+            self.panels.push((kind, self.packed(matrix.tensor.columns, packing, format)));
         }
         let mut panels = self.panels.iter().filter(|(made, _)| *made == kind);
-        panels.try_for_each(|(_, bytes)| repeat(cuda, matrix.region, bytes))
+        panels.try_for_each(|(_, bytes)| repeat(cuda, matrix.region(), bytes))
     }
 
     /// FP8 scales differ wherever the format lets them, so that the trial of an FP8 product sees one that is misplaced.

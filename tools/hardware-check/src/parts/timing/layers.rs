@@ -3,12 +3,13 @@
 use anyhow::{Result, ensure};
 use shardwright_kernels::Element::F32;
 use shardwright_kernels::cuda::{Cuda, Fp8Scales, InputScale, WeightScales};
-use shardwright_kernels::{Device, Heads, MatMul, Op, Queries, SampleRequest, SplitKv, Tensor};
-use shardwright_planner::{BLOCK_TOKENS, Plan, Region, Request};
+use shardwright_kernels::{BLOCK, Device, MatMul, Op, Region, SampleRequest};
+use shardwright_planner::layout::{Buffer, Instruction, RankLayout};
+use shardwright_planner::{BLOCK_TOKENS, Plan, Request};
+use shardwright_worker::{Batch, Sampler, allocate_arena, lower};
 
 use super::fill::Filler;
-use super::ops::Ops;
-use super::{timer, work};
+use super::{ops, timer, work};
 use crate::figures::{self, Key};
 use crate::model::{Format, Model};
 use crate::parts::rig::{Rig, alone};
@@ -23,7 +24,8 @@ pub struct Layers<'a> {
     model: Model,
     plan: Plan,
     step: Step,
-    split: Option<SplitKv>,
+    /// The forward pass of `step`.
+    pass: Vec<Instruction>,
 }
 
 impl<'a> Layers<'a> {
@@ -38,17 +40,15 @@ impl<'a> Layers<'a> {
         let blocks = most(steps, |step| step.sequences().map(|(_, context)| context.div_ceil(BLOCK_TOKENS)).sum());
         let (workspace, operand, cached) =
             (&layout.workspace, cuda.activation_dtype(), cuda.precision().kv_cache_element());
-        for layer in 0..plan.model().layers {
-            filler.floats(cuda, first(blocks, plan.kv_blocks(), layout.kv_cache(layer)), cached)?;
+        for cache in layout.kv_cache_tensors() {
+            let region = Region { offset: cache.offset, bytes: cache.bytes() as u64 };
+            filler.floats(cuda, first(blocks, plan.kv_blocks(), region), cached)?;
         }
         // Any op may be timed by itself, so each has an input from the start.
-        let inputs = [
-            (workspace.partial, F32),
-            (workspace.projected, F32),
-            (workspace.normed, operand),
-            (workspace.mixed, operand),
-        ];
-        for (region, element) in inputs {
+        let inputs =
+            [(Buffer::Partial, F32), (Buffer::Projected, F32), (Buffer::Normed, operand), (Buffer::Mixed, operand)];
+        for (buffer, element) in inputs {
+            let region = workspace.region(buffer);
             filler.floats(cuda, first(most(steps, Step::tokens), plan.max_batch_tokens(), region), element)?;
         }
         Ok(layers)
@@ -61,52 +61,44 @@ impl<'a> Layers<'a> {
         let plan = rig.plan(&config, &Request { max_context_tokens: Some(context), max_batch_tokens, ..request })?;
         let layout = &plan.ranks()[0];
 
-        let mut cuda = rig.open(plan.model().precision(), config.head_dim as usize, alone())?;
-        cuda.allocate(layout.arena_bytes())?;
-        cuda.set_cublas_workspace(layout.workspace.blas)?;
-        cuda.write(layout.workspace.frequencies.offset, &F32.encode(config.rope.frequencies(context)))?;
+        let mut cuda = rig.open(layout.precision(), config.head_dim as usize, alone())?;
+        allocate_arena(&mut cuda, layout)?;
+        cuda.set_cublas_workspace(layout.workspace.region(Buffer::Cublas))?;
         if let Some(scales) = fp8_scales(model.format) {
-            let packed = layout.weights.matrices().filter(|matrix| matrix.packing.is_some());
-            let offers = packed.map(|matrix| Ok((matrix.tensor(config.dtype)?, scales.clone())));
-            cuda.offer_fp8(offers.collect::<Result<_>>()?)?;
+            let packed = layout.weights.matrices().filter(|matrix| matrix.tensor.packing.is_some());
+            let offers = packed.map(|matrix| (matrix.tensor, scales.clone()));
+            cuda.offer_fp8(offers.collect())?;
         }
-        Ok(Self { cuda, rig, model, plan, step: Step(Vec::new()), split: None })
+        Ok(Self { cuda, rig, model, plan, step: Step(Vec::new()), pass: Vec::new() })
     }
 
-    /// Writes the step's positions, block tables and splits, and asks for draws at temperature 1.
+    /// Uploads the step as the server would, to be sampled at temperature 1, and lowers its forward pass.
     pub fn begin(&mut self, step: &Step) -> Result<()> {
-        let (mut positions, mut table_starts, mut blocks) = (Vec::new(), Vec::new(), 0);
-        for (tokens, context) in step.sequences() {
-            positions.extend((context - tokens) as u32..context as u32);
-            table_starts.resize(positions.len(), blocks);
-            blocks += context.div_ceil(BLOCK_TOKENS) as u32;
-        }
-        let (model, workspace) = (self.plan.model(), &self.plan.ranks()[0].workspace);
-        ensure!(u64::from(blocks) <= self.plan.kv_blocks(), "this GPU has no room for the cache of {step}");
-        let words = [&positions[..], &table_starts, &Vec::from_iter(0..blocks)].concat();
-        self.cuda.write(workspace.inputs.offset, bytemuck::cast_slice(&words))?;
-        let (kv_heads, head_dim) = (model.kv_heads as usize, model.head_dim as usize);
-        let queries = Queries {
-            heads: Heads { kv_heads, group: model.heads as usize / kv_heads, head_dim },
-            positions: &positions,
-            table_starts: &table_starts,
-            decoding: step.sequences().take_while(|(tokens, _)| *tokens == 1).count(),
-        };
-        self.split = queries.split(&mut self.cuda, &[None], workspace.attention, workspace.partial)?.pop();
         self.step = step.clone();
-        Ok(self.cuda.write(workspace.sample_requests.offset, bytemuck::cast_slice(&self.requests(1.0, 1.0)))?)
+        let (mut batch, mut blocks) = (Batch::default(), 0..self.plan.kv_blocks() as u32);
+        for ((tokens, context), request) in step.sequences().zip(self.requests(1.0, 1.0)) {
+            let (tokens, context) = (tokens as usize, context as usize);
+            let table = Vec::from_iter(blocks.by_ref().take(context.div_ceil(BLOCK)));
+            ensure!(table.len() * BLOCK >= context, "this GPU has no room for the cache of {step}");
+            batch.push(&vec![0; tokens], context - tokens, [(0, &table[..])].into_iter(), [request].into_iter());
+        }
+        let (layout, shape) = (&self.plan.ranks()[0], batch.shape());
+        let split_kv = batch.upload(&mut self.cuda, layout, shape)?;
+        self.pass = lower(&self.cuda, layout, shape, &split_kv, false)?;
+        Ok(())
     }
 
-    pub fn ops(&self) -> Ops<'_> {
-        let (tokens, sequences) = (self.step.tokens() as usize, self.step.sequences().count());
-        Ops { plan: &self.plan, tokens, sequences, split: self.split }
+    /// Each op of a layer by its name, with the same op of the other layers.
+    pub fn by_name(&self) -> Vec<(&'static str, Vec<Op>)> {
+        ops::by_name(&self.pass)
     }
 
-    /// Each op of a layer by its name, with its like in the other layers.
-    pub fn by_kind(&self) -> Result<Vec<(&'static str, Vec<Op>)>> {
-        let layers = (0..self.plan.model().layers).map(|layer| self.ops().layer(layer)).collect::<Result<Vec<_>>>()?;
-        let kinds = layers.first().into_iter().flatten().enumerate();
-        Ok(kinds.map(|(at, (name, _))| (*name, layers.iter().map(|ops| ops[at].1).collect())).collect())
+    pub fn head(&self) -> Vec<Op> {
+        ops::head(&self.pass)
+    }
+
+    pub fn top(&self) -> Result<Op> {
+        ops::top(self.layout(), self.step.sequences().count())
     }
 
     /// Chooses how to multiply, as the server's warmup does. Says whether our own kernel was a candidate.
@@ -129,15 +121,19 @@ impl<'a> Layers<'a> {
         figures::record(&self.key(name), by, seconds, work::of(&ops, &self.step).per(layers as u64))
     }
 
-    /// Top-p uses its requests up, so they are written before each draw, as they are in a step.
-    pub fn time_drawing(&mut self, name: &str, temperature: f32, top_p: f32) -> Result<()> {
-        let (requests, ops) = (self.requests(temperature, top_p), self.ops().drawing(top_p)?);
-        let offset = self.plan.ranks()[0].workspace.sample_requests.offset;
+    /// Top-p uses its requests up, so they are written before each sample, as they are in a step.
+    pub fn time_sampling(&mut self, name: &str, temperature: f32, top_p: f32) -> Result<()> {
+        let requests = self.requests(temperature, top_p);
+        let ops = ops::sampling(self.layout(), requests.len(), top_p)?;
+        let offset = Sampler::new(self.layout(), requests.len())?.op.requests.offset;
         let reset = |cuda: &mut Cuda| cuda.write(offset, bytemuck::cast_slice(&requests));
-        let head = self.ops().head()?;
-        self.cuda.run(Op::MatMul(head))?;
+        self.head().into_iter().try_for_each(|head| self.cuda.run(head))?;
         let seconds = timer::time_after(self.rig, &mut self.cuda, &reset, &ops)?;
         figures::record(&self.key(name), figures::SHARDWRIGHT, seconds, work::of(&ops[..1], &self.step))
+    }
+
+    fn layout(&self) -> &RankLayout {
+        &self.plan.ranks()[0]
     }
 
     fn key(&self, op: &str) -> Key {
@@ -170,6 +166,7 @@ fn fp8_scales(format: Format) -> Option<Fp8Scales> {
 #[cfg(test)]
 mod tests {
     use clap::Parser;
+    use shardwright_kernels::Tensor;
     use shardwright_kernels::cuda::gpus;
 
     use super::*;
@@ -189,17 +186,17 @@ mod tests {
             let mut layers = Layers::zeroed(rig, model, &steps).unwrap();
             // cuBLAS allocates at its first product, which it cannot do in a recording.
             let workspace = &layers.plan.ranks()[0].workspace;
-            let [input, weights, output] = [workspace.normed, workspace.mixed, workspace.projected]
-                .map(|region| Tensor::new(region, 8, 8, layers.cuda.activation_dtype()).unwrap());
+            let [input, weights, output] = [Buffer::Normed, Buffer::Mixed, Buffer::Projected]
+                .map(|buffer| Tensor::new(workspace.region(buffer), 8, 8, layers.cuda.activation_dtype()).unwrap());
             layers.cuda.run(Op::MatMul(MatMul::new(input, weights, output))).unwrap();
             for step in &steps {
                 layers.begin(step).unwrap();
-                let ops = layers.ops();
-                let mut all = Vec::from_iter(layers.by_kind().unwrap().into_iter().flat_map(|(_, alike)| alike));
-                all.extend([Op::MatMul(ops.head().unwrap()), ops.top().unwrap()]);
-                all.extend(ops.drawing(TOP_P).unwrap());
+                let mut all = Vec::from_iter(layers.by_name().into_iter().flat_map(|(_, alike)| alike));
+                all.extend(layers.head().into_iter().chain([layers.top().unwrap()]));
+                all.extend(ops::sampling(layers.layout(), step.sequences().count(), TOP_P).unwrap());
+                let is_split = all.iter().any(|op| matches!(op, Op::PagedAttention(op) if op.split.is_some()));
                 let recorded = layers.cuda.capture(0, |device| all.iter().try_for_each(|op| device.run(*op)));
-                assert!(recorded.is_ok() && layers.split.is_some(), "{model}, {step}: {recorded:?}");
+                assert!(recorded.is_ok() && is_split, "{model}, {step}: {recorded:?}");
             }
         }
     }

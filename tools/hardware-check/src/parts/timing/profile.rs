@@ -26,7 +26,7 @@ pub fn time_each_op(rig: Rig) -> Result<()> {
 
 fn time_step(layers: &mut Layers, step: &Step) -> Result<()> {
     layers.begin(step)?;
-    let kinds = layers.by_kind()?;
+    let kinds = layers.by_name();
     for (name, alike) in kinds.iter().filter(|(name, _)| *name != MLP_NORM) {
         time_alone(layers, name, alike)?;
     }
@@ -36,9 +36,9 @@ fn time_step(layers: &mut Layers, step: &Step) -> Result<()> {
     time_pinned(layers, PRODUCTS, SmallProducts::Cublas, &products)?;
     layers.time(LAYER, SHARDWRIGHT, &all)?;
 
-    let (head, top) = (layers.ops().head()?, layers.ops().top()?);
-    time_alone(layers, "head", &[Op::MatMul(head)])?;
-    layers.time_drawing("sampling", 1.0, 1.0)?;
+    let (head, top) = (layers.head(), layers.top()?);
+    time_alone(layers, "head", &head)?;
+    layers.time_sampling("sampling", 1.0, 1.0)?;
     time_alone(layers, "top 50", &[top])
 }
 

@@ -40,8 +40,7 @@ fn of_one(op: Op, step: &Step) -> Work {
 #[cfg(test)]
 mod tests {
     use shardwright_kernels::Element::{F32, Half, U32};
-    use shardwright_kernels::{KvCache, PagedAttention};
-    use shardwright_planner::{Dtype, Region};
+    use shardwright_kernels::{Dtype, KvCache, PagedAttention, Region};
 
     use super::*;
 

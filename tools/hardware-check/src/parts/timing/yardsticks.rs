@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use cudarc::driver::result::stream::{self, StreamKind};
 use cudarc::driver::result::{self, ctx, device, primary_ctx};
-use shardwright_kernels::{Device, MatMul, Op, Tensor};
-use shardwright_planner::{Bytes, Region};
+use shardwright_kernels::{Bytes, Device, MatMul, Op, Region, Tensor};
 
 use super::fill::Filler;
 use super::{timer, work};

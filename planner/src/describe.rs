@@ -1,0 +1,77 @@
+//! Puts a plan into words.
+
+use shardwright_ops::{BLOCK_TOKENS, Bytes};
+
+use crate::advice::{self, Alternative, counted};
+use crate::gpu::{GpuNode, Hardware};
+use crate::layout::Shard;
+use crate::plan::{Plan, RankMemory};
+
+/// Room for fewer full-length sequences than this is worth a warning.
+const FEW_SEQUENCES: u64 = 4;
+
+impl Plan {
+    /// The next larger split of the same GPUs, if a node could have that many.
+    pub fn alternatives(&self, hardware: &Hardware) -> Vec<Alternative> {
+        match hardware {
+            Hardware::Cpu => Vec::new(),
+            Hardware::Gpus(node) => advice::next_split(self, node).into_iter().collect(),
+        }
+    }
+
+    /// The verdict in a few sentences, with whatever the user would not expect.
+    pub fn describe(&self, hardware: &Hardware) -> String {
+        let (model, shards, context) = (self.model(), self.shards(), self.max_context_tokens());
+        let rank = self.tightest_rank();
+        let mut sentences = vec![match hardware {
+            Hardware::Cpu => {
+                format!("Runs on the CPU as {}, in {}.", counted(shards.into(), "shard"), self.host_memory())
+            }
+            Hardware::Gpus(GpuNode { gpu, .. }) => format!(
+                "Fits on {shards} × {}: {} of {} per GPU {}.",
+                gpu.product,
+                rank.total(),
+                rank.budget,
+                breakdown(&rank)
+            ),
+        }];
+        let sequences = counted(self.full_sequences(), "sequence");
+        sentences.push(format!("The KV cache holds {} tokens, or {sequences} of {context}.", self.kv_cache_tokens()));
+        if let Some(sliding) = model.sliding.as_ref().filter(|_| self.frees_blocks()) {
+            let short = self.kv_blocks() / self.ranks()[0].kv_cache_groups().len() as u64 * BLOCK_TOKENS;
+            let window = sliding.window;
+            sentences
+                .push(format!("Sliding layers keep only {window} tokens, so in shorter sequences it holds {short}."));
+        }
+        if !Shard::is_even(model, shards) {
+            sentences.push("The heads are split unevenly.".to_owned());
+        }
+        if context < model.max_positions && self.limits.context_is_open {
+            let why = if self.limits.on_gpu { "the longest that fits" } else { "the default on the CPU" };
+            sentences
+                .push(format!("The context is shortened from {} to {context} tokens, {why}.", model.max_positions));
+        }
+        if self.max_batch_tokens() > self.limits.least_batch_tokens {
+            sentences.push(format!("A step takes up to {} tokens, to keep the experts busy.", self.max_batch_tokens()));
+        }
+        if let Some(short) = model.rope.short_context().filter(|short| context > *short) {
+            sentences.push(format!("LongRoPE's long factors apply to all sequences, as the context is over {short}."));
+        }
+        if let Some(quantization) = model.quantization {
+            sentences.push(format!("The weights are quantised to {quantization} while they load."));
+        } else if model.stored_as_f32 {
+            sentences.push("The checkpoint is f32, and is planned and loaded as bf16.".to_owned());
+        }
+        if self.full_sequences() < FEW_SEQUENCES {
+            let next = self.alternatives(hardware).first().map(|next| format!("; the next split is {next}"));
+            sentences.push(format!("That is room for few full-length sequences{}.", next.unwrap_or_default()));
+        }
+        sentences.join(" ")
+    }
+}
+
+pub fn breakdown(rank: &RankMemory) -> String {
+    let [weights, kv_cache, workspace, reserve] =
+        [rank.weights, rank.kv_cache, rank.workspace, rank.reserve].map(Bytes::as_gib);
+    format!("(weights {weights:.1}, KV cache {kv_cache:.1}, workspace {workspace:.1}, reserve {reserve:.1})")
+}

@@ -1,0 +1,118 @@
+//! What a file in `models/` is made of, and the config fields that many families read alike.
+
+use std::num::NonZeroU32;
+
+use serde_json::{Value, json};
+use shardwright_ops::{Activation, EXPERT_RUN, MAX_EXPERTS, MAX_HEAD_DIM};
+
+use crate::fields::{Fields, Parsed};
+use crate::spec::{Dimensions, Experts, ModelSpec};
+
+// Far above any real model, and low enough that no tensor's size can overflow.
+const MAX_HIDDEN: u64 = 1 << 17;
+const MAX_MLP_WIDTH: u64 = 1 << 20;
+const MAX_EXPERT_WIDTH: u64 = 1 << 17;
+const MAX_LAYERS: u64 = 1 << 10;
+const MAX_HEADS: u64 = 1 << 10;
+const MAX_VOCAB: u64 = 1 << 22;
+pub const MAX_POSITIONS: u64 = 1 << 24;
+/// Keeps the choices of the largest step countable in 32 bits.
+const MAX_CHOSEN_EXPERTS: u64 = 256;
+
+/// One architecture of transformers.
+pub struct Family {
+    pub architecture: &'static str,
+    pub model_type: &'static str,
+    /// The object of `config.json` that describes the text model, if not the whole file.
+    pub section: Option<&'static str>,
+    /// What transformers assumes for the fields that a config leaves out.
+    pub defaults: fn() -> Value,
+    pub read: fn(&Fields) -> Parsed<ModelSpec>,
+}
+
+pub fn dimensions(config: &Fields) -> Parsed<Dimensions> {
+    let hidden = config.required_count("hidden_size", MAX_HIDDEN)?;
+    let heads = config.required_count("num_attention_heads", MAX_HEADS)?;
+    let kv_heads = config.count("num_key_value_heads", MAX_HEADS)?.unwrap_or(heads);
+    if !heads.is_multiple_of(kv_heads) {
+        let problem = format!("({kv_heads}) must divide `num_attention_heads` ({heads})");
+        return Err(config.invalid("num_key_value_heads", problem));
+    }
+    Ok(Dimensions {
+        hidden,
+        heads,
+        kv_heads,
+        head_dim: head_dim(config, hidden, heads)?,
+        max_positions: config.required_count("max_position_embeddings", MAX_POSITIONS)?,
+        layers: config.required_count("num_hidden_layers", MAX_LAYERS)?,
+        vocab: config.required_count("vocab_size", MAX_VOCAB)?,
+    })
+}
+
+fn head_dim(config: &Fields, hidden: u64, heads: u64) -> Parsed<u64> {
+    let head_dim = match config.count("head_dim", MAX_HEAD_DIM as u64)? {
+        Some(stated) => stated,
+        None if hidden.is_multiple_of(heads) => hidden / heads,
+        None => {
+            let problem = format!("({heads}) must divide `hidden_size` ({hidden}) when `head_dim` is not set");
+            return Err(config.invalid("num_attention_heads", problem));
+        }
+    };
+    if head_dim > MAX_HEAD_DIM as u64 || !head_dim.is_multiple_of(2) {
+        let problem = format!(
+            "(by default `hidden_size` / `num_attention_heads`) must be even and at most {MAX_HEAD_DIM}, not {head_dim}"
+        );
+        return Err(config.invalid("head_dim", problem));
+    }
+    Ok(head_dim)
+}
+
+pub fn activation(config: &Fields, field: &str) -> Parsed<Activation> {
+    match config.text(field)? {
+        None | Some("silu" | "swish") => Ok(Activation::Silu),
+        Some("gelu_pytorch_tanh") => Ok(Activation::GeluTanh),
+        Some(_) => Err(config.unsupported(field, "silu, gelu_pytorch_tanh")),
+    }
+}
+
+pub fn mlp_width(config: &Fields) -> Parsed<u64> {
+    config.refuse_unless("mlp_bias", json!(false))?;
+    config.required_count("intermediate_size", MAX_MLP_WIDTH)
+}
+
+/// Refuses the sizes that the experts' kernels cannot load.
+pub fn expert_width(config: &Fields, field: &str) -> Parsed<u64> {
+    config.refuse_unless("mlp_bias", json!(false))?;
+    let checked = |field| match config.required_count(field, MAX_EXPERT_WIDTH)? {
+        size if size.is_multiple_of(EXPERT_RUN) => Ok(size),
+        _ => Err(config.unsupported(field, format!("with experts, multiples of {EXPERT_RUN}"))),
+    };
+    checked("hidden_size").and(checked(field))
+}
+
+pub fn experts(config: &Fields) -> Parsed<Experts> {
+    let count = config.required_count(config.either("num_local_experts", "num_experts"), MAX_EXPERTS)?;
+    let chosen = config.required_count("num_experts_per_tok", count.min(MAX_CHOSEN_EXPERTS))?;
+    Ok(Experts { count, chosen, renormalises: config.flag("norm_topk_prob")?.unwrap_or(false) })
+}
+
+/// Each layer's sliding window. Where the config has no `layer_types`, `slides` says which layers have one.
+pub fn sliding_windows(config: &Fields, layers: u64, slides: impl Fn(u64) -> bool) -> Parsed<Vec<Option<NonZeroU32>>> {
+    let window = config.count("sliding_window", u32::MAX.into())?.and_then(|window| NonZeroU32::new(window as u32));
+    let is_sliding = |layer_type: &Value| match layer_type.as_str()? {
+        "sliding_attention" => Some(true),
+        "full_attention" => Some(false),
+        _ => None,
+    };
+    let sliding = config
+        .list("layer_types", "\"full_attention\" and \"sliding_attention\"", is_sliding)?
+        .unwrap_or_else(|| (0..layers).map(|layer| window.is_some() && slides(layer)).collect());
+    if sliding.len() as u64 != layers {
+        let problem = format!("has {} entries, but `num_hidden_layers` is {layers}", sliding.len());
+        return Err(config.invalid("layer_types", problem));
+    }
+    if window.is_none() && sliding.contains(&true) {
+        return Err(config.missing("sliding_window"));
+    }
+    Ok(sliding.into_iter().map(|slides| window.filter(|_| slides)).collect())
+}

@@ -1,0 +1,20 @@
+//! Where each tensor lies in a rank's arena, and the ops that run over them.
+//!
+//! These types pass data between Shardwright's own crates. They may change in any release.
+
+mod forward;
+mod kv_cache;
+mod rank;
+mod shard;
+mod sizing;
+mod weights;
+mod workspace;
+
+pub use forward::{Action, Instruction, Pass, Role};
+pub use kv_cache::KvCacheGroup;
+pub(crate) use kv_cache::KvCacheSpec;
+pub(crate) use rank::StepLimits;
+pub use rank::{BatchShape, Inputs, RankLayout};
+pub use shard::Shard;
+pub use weights::{Matrix, TensorSlice, Weights};
+pub use workspace::{Buffer, Workspace};

@@ -1,0 +1,56 @@
+//! Sends a plan to a rank in another process, for `#[serde(with)]`. Both ends must be of the same build.
+//!
+//! What travels is the config and the planner's choices. The layout follows from those.
+
+use std::sync::Arc;
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use shardwright_ops::KvCacheDtype;
+
+use crate::config::ModelConfig;
+use crate::layout::KvCacheSpec;
+use crate::plan::{Plan, Room};
+use crate::quantization::Quantization;
+use crate::request::Limits;
+
+#[derive(Serialize, Deserialize)]
+struct Choices {
+    config: String,
+    /// Fewer than the config's in a rehearsal.
+    layers: u64,
+    quantization: Option<Quantization>,
+    kv_cache_dtype: KvCacheDtype,
+    limits: Limits,
+    shards: u32,
+    rooms: Vec<Room>,
+    frees_blocks: bool,
+    kv_blocks: u64,
+}
+
+pub fn serialize<S: Serializer>(plan: &Arc<Plan>, serializer: S) -> Result<S::Ok, S::Error> {
+    let model = plan.model();
+    let choices = Choices {
+        config: model.json.0.to_string(),
+        layers: model.layers,
+        quantization: model.quantization,
+        kv_cache_dtype: model.kv_cache_dtype,
+        limits: plan.limits,
+        shards: plan.shards(),
+        rooms: plan.rooms.clone(),
+        frees_blocks: plan.frees_blocks(),
+        kv_blocks: plan.kv_blocks(),
+    };
+    choices.serialize(serializer)
+}
+
+pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Plan>, D::Error> {
+    let Choices { config, layers, quantization, kv_cache_dtype, limits, shards, rooms, frees_blocks, kv_blocks } =
+        Choices::deserialize(deserializer)?;
+    let whole = ModelConfig::parse(&config).map_err(Error::custom)?;
+    let whole = whole.held_as(quantization, kv_cache_dtype).map_err(Error::custom)?;
+    let model = Arc::new(if layers == whole.layers { whole } else { whole.with_one_layer_of_each_kind() });
+    let layers = &model.spec.layers;
+    let kv_spec = if frees_blocks { KvCacheSpec::hybrid(layers, limits.context) } else { KvCacheSpec::uniform(layers) };
+    Ok(Arc::new(Plan::new(&model, limits, shards, rooms, kv_spec).with_blocks(kv_blocks)))
+}

@@ -1,0 +1,78 @@
+//! The several ways in which clients ask for structured output.
+
+use serde_json::{Value, json};
+
+use super::fields::{Fields, embedded_json};
+use super::{ApiError, limits};
+use shardwright_text::Constraint;
+
+/// A constraint, and the parameter that asked for it.
+#[derive(Debug)]
+pub struct Asked {
+    pub param: &'static str,
+    pub constraint: Constraint,
+}
+
+impl Asked {
+    /// OpenAI's `response_format`, and vLLM's parameters, old and new. At most one may be given.
+    pub fn in_openai(fields: &mut Fields) -> Result<Option<Self>, ApiError> {
+        let mut all = Vec::from_iter(Self::in_format(fields, "response_format")?);
+        let mut structured = fields.nested("structured_outputs")?;
+        for (kind, old_name) in [("json", "guided_json"), ("regex", "guided_regex"), ("choice", "guided_choice")] {
+            all.extend(fields.take(old_name)?.map(|value| Self::new(old_name, kind, value)).transpose()?);
+            all.extend(structured.take(kind)?.map(|value| Self::new("structured_outputs", kind, value)).transpose()?);
+        }
+        structured.finish()?;
+        match &all[..] {
+            [first, second, ..] => {
+                Err(ApiError::invalid(second.param, format!("cannot be used with `{}`", first.param)))
+            }
+            _ => Ok(all.pop()),
+        }
+    }
+
+    /// An object with a `type`. OpenAI puts a schema in `json_schema`, and TGI in `value`.
+    pub fn in_format(fields: &mut Fields, param: &'static str) -> Result<Option<Self>, ApiError> {
+        if !fields.has(param) {
+            return fields.take::<()>(param).map(|_| None);
+        }
+        let mut format = fields.nested(param)?;
+        let (kind, value): (String, Option<Value>) = (format.require("type")?, format.take("value")?);
+        let asked = match (kind.as_str(), value) {
+            ("text", None) => None,
+            ("json_object", None) => Some(("json", format.take("schema")?.unwrap_or(json!({"type": "object"})))),
+            ("json_schema", None) => Some(("json", format.nested("json_schema")?.require("schema")?)),
+            ("json_schema", Some(mut named)) if named["schema"].is_object() => Some(("json", named["schema"].take())),
+            ("json" | "json_object" | "json_schema", Some(schema)) => Some(("json", schema)),
+            ("regex", Some(pattern)) => Some(("regex", pattern)),
+            _ => {
+                return Err(
+                    format.invalid("type", "must be text, json_object or json_schema, or json or regex with a `value`")
+                );
+            }
+        };
+        format.finish()?;
+        asked.map(|(kind, value)| Self::new(param, kind, value)).transpose()
+    }
+
+    fn new(param: &'static str, kind: &str, value: Value) -> Result<Self, ApiError> {
+        check_size(param, value.to_string().len())?;
+        let (constraint, expected) = match kind {
+            "regex" => (value.as_str().map(|pattern| Constraint::Regex(pattern.to_owned())), "a regex, as a string"),
+            "choice" => {
+                let choices = serde_json::from_value(value).ok().filter(|choices: &Vec<String>| !choices.is_empty());
+                (choices.map(Constraint::Choice), "a list of strings")
+            }
+            _ => {
+                let schema = if let Value::String(text) = &value { embedded_json(text) } else { Some(value) };
+                (schema.filter(Value::is_object).map(Constraint::Schema), "a JSON schema, as an object")
+            }
+        };
+        Ok(Self { param, constraint: constraint.ok_or_else(|| ApiError::invalid(param, format!("needs {expected}")))? })
+    }
+}
+
+pub fn check_size(param: &str, bytes: usize) -> Result<(), ApiError> {
+    let problem = || format!("has {bytes} bytes, and a grammar may have {}", limits::GRAMMAR_BYTES);
+    if bytes > limits::GRAMMAR_BYTES { Err(ApiError::invalid(param, problem())) } else { Ok(()) }
+}

@@ -1,0 +1,67 @@
+//! A chat's messages, in the form that templates expect.
+
+use serde_json::{Value, json};
+
+use crate::fields::{Fields, embedded_json};
+use crate::{ApiError, limits};
+use shardwright_text::Conversation;
+
+pub fn conversation(fields: &mut Fields) -> Result<Conversation, ApiError> {
+    let mut messages: Vec<Value> = fields.require("messages")?;
+    if messages.is_empty() {
+        return Err(ApiError::invalid("messages", "must not be empty"));
+    }
+    for (index, message) in messages.iter_mut().enumerate() {
+        normalise(message)
+            .map_err(|(field, problem)| ApiError::invalid(&format!("messages[{index}].{field}"), problem))?;
+    }
+    let continue_final_message = fields.flag("continue_final_message")?;
+    let add_generation_prompt = fields.take("add_generation_prompt")?.unwrap_or(!continue_final_message);
+    if continue_final_message && add_generation_prompt {
+        return Err(ApiError::invalid("continue_final_message", "cannot be used with `add_generation_prompt`"));
+    }
+    let (tools, variables) =
+        (fields.list("tools", limits::TOOLS)?, fields.take("chat_template_kwargs")?.unwrap_or_default());
+    Ok(Conversation { messages, tools, add_generation_prompt, continue_final_message, variables })
+}
+
+/// An error is a field, and its problem.
+fn normalise(message: &mut Value) -> Result<(), (&'static str, &'static str)> {
+    let no_role = ("role", "must be a string");
+    let fields = message.as_object_mut().ok_or(no_role)?;
+    // Clients send a reply back with all its empty fields, and templates only ask whether a field is there.
+    fields.retain(|name, value| !value.is_null() && (name != "tool_calls" || *value != json!([])));
+    let is_assistant = fields.get("role").and_then(Value::as_str).ok_or(no_role)? == "assistant";
+    let text = fields.get("content").map_or(is_assistant.then(String::new), text_of);
+    fields.insert("content".into(), text.ok_or(("content", "must be a string, or a list of text parts"))?.into());
+
+    let bad_calls = ("tool_calls", "must be a list of calls, each with a `function` that has a `name`");
+    for call in fields
+        .get_mut("tool_calls")
+        .map(|calls| calls.as_array_mut().ok_or(bad_calls))
+        .transpose()?
+        .into_iter()
+        .flatten()
+    {
+        let function = call.get_mut("function").filter(|function| function["name"].is_string()).ok_or(bad_calls)?;
+        // Arguments that a model left unfinished stay a string.
+        let parsed = match &function["arguments"] {
+            Value::String(text) if !text.is_empty() => embedded_json(text),
+            Value::String(_) | Value::Null => Some(json!({})),
+            _ => None,
+        };
+        if let Some(arguments) = parsed {
+            function["arguments"] = arguments;
+        }
+    }
+    Ok(())
+}
+
+fn text_of(content: &Value) -> Option<String> {
+    let Value::Array(parts) = content else { return content.as_str().map(str::to_owned) };
+    let texts = parts.iter().map(|part| match part["type"].as_str()? {
+        kind @ ("text" | "refusal") => part[kind].as_str(),
+        _ => None,
+    });
+    Some(texts.collect::<Option<Vec<_>>>()?.join("\n"))
+}

@@ -1,0 +1,48 @@
+//! The routes that describe the server.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use serde_json::{Value, json};
+
+use super::{ApiError, Server};
+use shardwright_worker::Phase;
+
+pub async fn ready(State(server): State<Arc<Server>>) -> impl IntoResponse {
+    let report = server.status.report();
+    let mut body = json!(report);
+    // The operator reads it here, where it needs no API key.
+    if let Some(mode) = server.service.get().and_then(|service| service.info["collectiveMode"].as_str()) {
+        body["collectiveMode"] = mode.into();
+    }
+    (if report.phase == Phase::Ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(body))
+}
+
+/// A stalled download or rank ends the process with its cause, so to answer at all is to be alive.
+pub async fn live(State(server): State<Arc<Server>>) -> impl IntoResponse {
+    Json(server.status.report())
+}
+
+pub async fn info(State(server): State<Arc<Server>>) -> Json<Value> {
+    let mut info = server.service.get().map_or_else(|| json!({}), |service| service.info.clone());
+    info["status"] = json!(server.status.report());
+    Json(info)
+}
+
+pub async fn metrics(State(server): State<Arc<Server>>) -> Result<impl IntoResponse, ApiError> {
+    server.metrics.ready.set((server.status.report().phase == Phase::Ready).into());
+    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], server.metrics.render().map_err(ApiError::internal)?))
+}
+
+pub async fn openapi() -> Result<Json<Value>, ApiError> {
+    openapi_document().map(Json)
+}
+
+pub fn openapi_document() -> Result<Value, ApiError> {
+    let mut document: Value = serde_saphyr::from_str(include_str!("openapi.yaml")).map_err(ApiError::internal)?;
+    document["info"]["version"] = env!("CARGO_PKG_VERSION").into();
+    Ok(document)
+}

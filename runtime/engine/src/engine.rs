@@ -1,0 +1,91 @@
+//! The handle through which requests reach the engine's thread.
+
+use std::sync::{Arc, mpsc};
+
+use anyhow::Result;
+use shardwright_planner::Plan;
+use shardwright_worker::Replica;
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+
+use crate::engine_core::{EngineCore, Message};
+use crate::metrics::Metrics;
+use crate::output::Event;
+use crate::prefill_budget::PrefillBudget;
+use crate::request::Request;
+use crate::request_state::RequestState;
+use crate::scheduler::{Scheduler, SchedulerConfig};
+use crate::sequence::SequenceGroup;
+
+pub struct Engine {
+    inbox: mpsc::Sender<Message>,
+    permits: Arc<Semaphore>,
+    metrics: Arc<Metrics>,
+    /// The sequences that the batch and the queue hold together.
+    pub max_permits: u32,
+    pub config: SchedulerConfig,
+}
+
+/// Gets the cause if the engine fails.
+pub type Failure = oneshot::Receiver<anyhow::Error>;
+
+/// Places in the batch or the queue, one for each sequence. They are held until the reply has been
+/// read, which bounds the memory that slow readers can tie up.
+pub type Permits = OwnedSemaphorePermit;
+
+impl Engine {
+    pub fn start(replica: Replica, plan: &Plan, max_queued: u32, metrics: Arc<Metrics>) -> Result<(Self, Failure)> {
+        let config = SchedulerConfig::of(plan);
+        let mut core = EngineCore {
+            scheduler: Scheduler::new(config.clone()),
+            prefill_budget: PrefillBudget::new(config.max_batch_tokens),
+            metrics: metrics.clone(),
+        };
+        let ((inbox, messages), (report, failure)) = (mpsc::channel(), oneshot::channel());
+        // The output streams close as the thread ends.
+        std::thread::Builder::new().name("engine".into()).spawn(move || {
+            if let Err(error) = core.run(&replica, &messages) {
+                let _ = report.send(error);
+            }
+        })?;
+        let max_permits = max_queued.saturating_add(config.max_batch_sequences as u32);
+        let permits = Arc::new(Semaphore::new(max_permits as usize));
+        Ok((Self { inbox, permits, metrics, max_permits, config }, failure))
+    }
+
+    /// None when the batch and the queue are too full.
+    pub fn try_acquire(&self, count: u32) -> Option<Permits> {
+        self.permits.clone().try_acquire_many_owned(count).ok()
+    }
+
+    /// Returns `outputs_each` output streams for each request, in order. Only a beam search has more than one.
+    ///
+    /// Dropping a stream cancels its sequence, and it closes early if the engine stops. It never
+    /// holds more than a context of tokens, and the engine never waits for its reader.
+    pub fn add_requests(
+        &self,
+        requests: impl Iterator<Item = Request>,
+        outputs_each: usize,
+    ) -> Vec<UnboundedReceiver<Event>> {
+        let mut receivers = Vec::new();
+        let group = |request: Request| {
+            let (senders, own): (Vec<_>, Vec<_>) = (0..outputs_each).map(|_| unbounded_channel()).unzip();
+            receivers.extend(own);
+            let (prompt, params, max_tokens) = (request.prompt.clone(), request.params.clone(), request.max_tokens);
+            let state = RequestState::new(request, senders, self.metrics.clone());
+            let width = params.beams.map_or(1, |beams| beams.width);
+            SequenceGroup::new(prompt, &params.cache_salt, max_tokens, width, params.prompt_logprobs, state)
+        };
+        let _ = self.inbox.send(Message::Add(requests.map(group).collect()));
+        receivers
+    }
+
+    /// Resolves when no request is left.
+    pub async fn drained(&self) {
+        let _ = self.permits.acquire_many(self.max_permits).await;
+    }
+
+    pub fn stop(&self) {
+        let _ = self.inbox.send(Message::Stop);
+    }
+}

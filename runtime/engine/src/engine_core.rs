@@ -1,0 +1,186 @@
+//! The engine's loop, on a thread of its own: schedule a step, run it, and hand out its tokens.
+//!
+//! On GPUs, scheduling is asynchronous: the next decode step is launched before this one's tokens are read, so the
+//! GPUs never wait for the host. That step takes its tokens from the device. If a sequence turns out to have ended, its
+//! extra token is thrown away.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use shardwright_kernels::FUTURE_TOKEN;
+use shardwright_worker::{Batch, Replica, RunningBatch, WATCH_INTERVAL};
+
+use crate::metrics::Metrics;
+use crate::prefill_budget::PrefillBudget;
+use crate::request_state::RequestState;
+use crate::sampler::{self, Outcome, RowRequest};
+use crate::scheduler::{Chunk, Scheduler, SchedulerOutput};
+use crate::sequence::{PLACEHOLDER, SequenceGroup};
+
+pub enum Message {
+    Add(Vec<SequenceGroup<RequestState>>),
+    Stop,
+}
+
+pub struct EngineCore {
+    pub scheduler: Scheduler<RequestState>,
+    pub prefill_budget: PrefillBudget,
+    pub metrics: Arc<Metrics>,
+}
+
+/// `B` is a [`Batch`] once the step is scheduled, and a [`RunningBatch`] once the ranks have been given it.
+struct Step<B> {
+    batch: B,
+    chunks: Vec<Chunk>,
+    /// One for each row of its logits.
+    owners: Vec<RowOwner>,
+}
+
+type RunningStep<'a> = Step<RunningBatch<'a>>;
+
+impl Step<Batch> {
+    fn launch(self, replica: &Replica) -> Result<RunningStep<'_>> {
+        Ok(Step { batch: RunningBatch::launch(replica, self.batch)?, chunks: self.chunks, owners: self.owners })
+    }
+}
+
+#[derive(Clone, Copy)]
+struct RowOwner {
+    group_id: u64,
+    sequence: usize,
+    position: usize,
+}
+
+impl EngineCore {
+    /// Returns when told to stop or when a rank fails.
+    pub fn run(&mut self, replica: &Replica, inbox: &Receiver<Message>) -> Result<()> {
+        let (is_async, mut launched) = (replica.is_async()?, None);
+        loop {
+            if self.scheduler.remove(RequestState::is_finished) {
+                self.update_metrics();
+            }
+            let awaited = (self.scheduler.is_idle() && launched.is_none()).then(|| wait(replica, inbox)).transpose()?;
+            for message in awaited.into_iter().chain(inbox.try_iter()) {
+                let Message::Add(groups) = message else { return Ok(()) };
+                self.scheduler.waiting.extend(groups);
+            }
+            let step = match launched {
+                Some(step) => step,
+                None => {
+                    let step = self.schedule(&[]).context("the scheduler has requests, and no step for them")?;
+                    let step = step.launch(replica)?;
+                    self.commit(&step.chunks);
+                    step
+                }
+            };
+            launched = self.finish(step, replica, is_async)?;
+        }
+    }
+
+    /// The next step, if there is one. `unread` owns the rows of a step whose tokens have not been read yet.
+    fn schedule(&mut self, unread: &[RowOwner]) -> Option<Step<Batch>> {
+        let SchedulerOutput { chunks, blocks_to_copy } = self.scheduler.schedule(self.prefill_budget.tokens());
+        if chunks.is_empty() {
+            return None;
+        }
+        let unread_rows: HashMap<u64, u32> = unread.iter().map(|owner| owner.group_id).zip(0..).collect();
+        let (mut batch, mut owners) = (Batch { blocks_to_copy, ..Batch::default() }, Vec::new());
+        for chunk in &chunks {
+            let group = &self.scheduler.running[chunk.group];
+            let sequence = &group.sequences[chunk.sequence];
+            let tokens = &sequence.tokens[chunk.positions.clone()];
+            let future = unread_rows.get(&group.id).filter(|_| tokens == [PLACEHOLDER]).map(|row| [FUTURE_TOKEN + row]);
+            batch.push(
+                future.as_ref().map_or(tokens, |future| future),
+                chunk.positions.start,
+                sequence.tables.iter().map(|table| (table.first, &table.blocks[..])),
+                chunk.logits_positions().map(|position| group.request.first_sample(&sequence.tokens, position)),
+            );
+            let owner = |position| RowOwner { group_id: group.id, sequence: chunk.sequence, position };
+            owners.extend(chunk.logits_positions().map(owner));
+        }
+        Some(Step { batch, chunks, owners })
+    }
+
+    /// This must wait until the step's tokens are known, since the prefix cache hashes them.
+    fn commit(&mut self, chunks: &[Chunk]) {
+        self.scheduler.commit(chunks);
+        chunks.iter().for_each(|chunk| self.scheduler.running[chunk.group].request.start(chunk.positions.start));
+        self.update_metrics();
+    }
+
+    /// Hands out a step's tokens, and returns the next step, if that could be launched meanwhile.
+    fn finish<'a>(
+        &mut self,
+        step: RunningStep<'a>,
+        replica: &'a Replica,
+        is_async: bool,
+    ) -> Result<Option<RunningStep<'a>>> {
+        let (Step { mut batch, chunks, owners }, begun) = (step, Instant::now());
+        let mut row = |&RowOwner { group_id, sequence, position }| {
+            let group = self.scheduler.running_group(group_id)?;
+            Some(group.request.row_request(&group.sequences[sequence].tokens, position))
+        };
+        let rows: Vec<RowRequest> = owners.iter().map(|owner| row(owner).unwrap_or_default()).collect();
+        let runs_ahead =
+            is_async && rows.iter().all(RowRequest::needs_only_first_sample) && self.scheduler.can_schedule_ahead();
+        let mut scheduled = runs_ahead.then(|| self.schedule(&owners)).flatten();
+        let mut next = None;
+        // A prefill has no graph. Its launches can fill the driver's queue, which would hold these tokens back.
+        if let Some(decode) = scheduled.take_if(|next| next.batch.shape().is_decode()) {
+            // A rank that fails to launch a step may leave the others waiting, so its error must be seen first.
+            batch.await_launch()?;
+            next.insert(decode.launch(replica)?).batch.await_launch()?;
+        }
+
+        let (logits, first_samples) = batch.finish()?;
+        let lengths = || chunks.iter().map(|chunk| chunk.positions.len());
+        self.prefill_budget.observe(lengths().sum(), lengths().filter(|length| *length > 1).sum(), begun.elapsed());
+        let outcomes = sampler::outcomes(logits, &first_samples, &rows)?;
+        let next = next.or(scheduled.map(|next| next.launch(replica)).transpose()?);
+        for (owner, outcome) in owners.into_iter().zip(outcomes) {
+            self.deliver(owner, outcome);
+        }
+        for index in 0..self.scheduler.running.len() {
+            let group = &mut self.scheduler.running[index];
+            if group.awaits_fork() && !group.request.is_finished() {
+                let continuations = group.request.choose_beams();
+                self.scheduler.fork(index, &continuations);
+            }
+        }
+        Ok(next.inspect(|next| self.commit(&next.chunks)))
+    }
+
+    fn deliver(&mut self, RowOwner { group_id, sequence, position }: RowOwner, outcome: Outcome) {
+        let Some(SequenceGroup { sequences, request, .. }) = self.scheduler.running_group(group_id) else { return };
+        match outcome {
+            Outcome::PromptLogprob(token) => request.send_prompt_logprob(token),
+            Outcome::Sampled(token) => {
+                sequences[sequence].tokens[position + 1] = token.id;
+                request.accept(token);
+            }
+            Outcome::Best(continuations) => request.add_continuations(sequence, continuations),
+            Outcome::Failed(cause) => request.fail(cause),
+        }
+    }
+
+    fn update_metrics(&self) {
+        let Self { scheduler, metrics, .. } = self;
+        metrics.running.set(scheduler.running.len() as i64);
+        metrics.waiting.set(scheduler.waiting.len() as i64);
+        metrics.cache_usage.set(scheduler.kv_cache_usage());
+        metrics.preemptions.inc_by(scheduler.preemptions - metrics.preemptions.get());
+    }
+}
+
+fn wait(replica: &Replica, inbox: &Receiver<Message>) -> Result<Message> {
+    loop {
+        match inbox.recv_timeout(WATCH_INTERVAL) {
+            Err(RecvTimeoutError::Timeout) => replica.health()?,
+            received => return Ok(received.unwrap_or(Message::Stop)),
+        }
+    }
+}

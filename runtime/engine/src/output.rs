@@ -1,0 +1,38 @@
+//! What the engine answers.
+
+/// One item of a sequence's output stream.
+#[derive(Clone)]
+pub enum Event {
+    Started {
+        cached_tokens: usize,
+    },
+    /// Each token of the prompt but the first, with `prompt_logprobs`.
+    PromptLogprob(Token),
+    /// There is no token only if none was asked for.
+    Generated(Option<Token>, Option<FinishReason>),
+    Failed(Box<str>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Token {
+    pub id: u32,
+    pub log_probability: f32,
+    /// The likeliest ids at its position, best first, with their log-probabilities.
+    pub alternatives: Box<[(u32, f32)]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FinishReason {
+    EndToken,
+    GrammarComplete,
+    /// Set by the API, since the engine sees no text.
+    StopString,
+    Length,
+}
+
+/// A token by which a beam could go on.
+pub struct Continuation {
+    /// Its log-probability with the edits.
+    pub score: f32,
+    pub token: Token,
+}

@@ -1,0 +1,276 @@
+use std::collections::{HashMap, HashSet};
+
+use proptest::prelude::*;
+use shardwright_kernels::BLOCK;
+use shardwright_planner::layout::KvCacheGroup::{self, Full};
+
+use super::{Scheduler, SchedulerConfig, SchedulerOutput};
+use crate::sequence::{PLACEHOLDER, SequenceGroup};
+
+#[derive(Clone, Debug)]
+struct Request {
+    id: usize,
+    prompt: Vec<u32>,
+    width: usize,
+    prompt_logprobs: bool,
+    tokens_left: usize,
+    /// The positions in the prompt whose logits it has had.
+    scored: Vec<usize>,
+}
+
+impl Request {
+    fn plain(prompt: Vec<u32>) -> Self {
+        Self { id: 0, prompt, width: 1, prompt_logprobs: false, tokens_left: 99, scored: Vec::new() }
+    }
+
+    fn join(self, scheduler: &mut Scheduler<Self>) {
+        let Self { width, tokens_left, prompt_logprobs, .. } = self;
+        scheduler.waiting.push_back(SequenceGroup::new(
+            self.prompt.clone(),
+            "",
+            tokens_left,
+            width,
+            prompt_logprobs,
+            self,
+        ));
+    }
+}
+
+/// Plays the model's part: a slot of the cache holds its KV cache group, and a digest of the tokens that led up to it.
+struct Model {
+    slots: HashMap<u32, [(usize, u64); BLOCK]>,
+    random: fastrand::Rng,
+}
+
+impl Model {
+    fn new() -> Self {
+        Self { slots: HashMap::new(), random: fastrand::Rng::with_seed(1) }
+    }
+
+    fn forward(
+        &mut self,
+        scheduler: &mut Scheduler<Request>,
+        SchedulerOutput { chunks, blocks_to_copy }: &SchedulerOutput,
+    ) {
+        let targets: HashSet<u32> = blocks_to_copy.iter().map(|[_, to]| *to).collect();
+        assert!(
+            targets.len() == blocks_to_copy.len() && blocks_to_copy.iter().all(|[from, _]| !targets.contains(from))
+        );
+        for [from, to] in blocks_to_copy {
+            self.slots.insert(*to, self.slots[from]);
+        }
+        // All chunks write before any reads, as in a layer.
+        for (chunk, is_reading) in
+            [false, true].into_iter().flat_map(|pass| chunks.iter().map(move |chunk| (chunk, pass)))
+        {
+            let sequence = &scheduler.running[chunk.group].sequences[chunk.sequence];
+            let digests = Vec::from_iter(sequence.tokens.iter().scan(0u64, |digest, token| {
+                *digest = digest.wrapping_mul(1_000_003).wrapping_add(u64::from(*token) + 1);
+                Some(*digest)
+            }));
+            for (index, (table, group)) in sequence.tables.iter().zip(&scheduler.config.kv_cache_groups).enumerate() {
+                let window = if let KvCacheGroup::SlidingWindow { window } = group { window.get() } else { u32::MAX };
+                let first_key = (chunk.positions.start + 1).saturating_sub(window as usize);
+                assert_eq!(table.first, first_key / BLOCK, "it holds blocks that have left the window");
+                for at in if is_reading { first_key } else { chunk.positions.start }..chunk.positions.end {
+                    let slot = &mut self.slots.entry(table.blocks[at / BLOCK - table.first]).or_default()[at % BLOCK];
+                    assert!(!is_reading || *slot == (index, digests[at]), "{chunk:?} reads a wrong slot");
+                    *slot = (index, digests[at]);
+                }
+            }
+        }
+        for chunk in chunks {
+            let request = &mut scheduler.running[chunk.group].request;
+            let prompt_end = request.prompt.len() - 1;
+            request.scored.extend(chunk.logits_positions().filter(|at| *at < prompt_end));
+        }
+        scheduler.commit(chunks);
+    }
+
+    fn sample(&mut self, scheduler: &mut Scheduler<Request>) {
+        for index in 0..scheduler.running.len() {
+            let group = &mut scheduler.running[index];
+            if let Some(gap @ &mut PLACEHOLDER) = group.sequences[0].tokens.last_mut() {
+                *gap = self.random.u32(..2);
+                group.request.tokens_left -= 1;
+            } else if group.awaits_fork() {
+                group.request.tokens_left -= 1;
+                // Half of the searches keep their beams apart, which takes the most blocks.
+                let (beams, is_apart) = (group.sequences.len(), group.request.id.is_multiple_of(2));
+                let continuation =
+                    |token| (if is_apart { token as usize % beams } else { self.random.usize(..beams) }, token);
+                let continuations: Vec<_> = (0..group.width as u32).map(continuation).collect();
+                scheduler.fork(index, &continuations);
+            }
+        }
+    }
+
+    /// The lengths of the chunks.
+    fn step(&mut self, scheduler: &mut Scheduler<Request>, prefill_tokens: usize) -> Vec<usize> {
+        let output = scheduler.schedule(prefill_tokens);
+        self.forward(scheduler, &output);
+        self.sample(scheduler);
+        output.chunks.iter().map(|chunk| chunk.positions.len()).collect()
+    }
+}
+
+fn sliding(window: u32) -> KvCacheGroup {
+    KvCacheGroup::SlidingWindow { window: window.try_into().unwrap() }
+}
+
+fn with_groups(groups: &[KvCacheGroup]) -> (Scheduler<Request>, Model) {
+    let config = SchedulerConfig {
+        max_batch_tokens: 256,
+        max_batch_sequences: 8,
+        max_context: 4096,
+        blocks: 100,
+        kv_cache_groups: groups.to_vec(),
+    };
+    (Scheduler::new(config), Model::new())
+}
+
+#[test]
+fn a_prompt_takes_the_whole_step_alone_and_only_its_budget_beside_a_decode() {
+    let (mut scheduler, mut model) = with_groups(&[Full]);
+    Request::plain(vec![1; 300]).join(&mut scheduler);
+    assert_eq!([(); 2].map(|()| model.step(&mut scheduler, 20)), [[256], [44]]);
+    Request::plain(vec![2; 50]).join(&mut scheduler);
+    assert_eq!([(); 4].map(|()| model.step(&mut scheduler, 20)), [[1, 20], [1, 20], [1, 10], [1, 1]]);
+}
+
+#[test]
+fn equal_prompts_that_come_together_are_computed_once_and_stored_once() {
+    let (mut scheduler, mut model) = with_groups(&[Full]);
+    (0..3).for_each(|_| Request::plain(vec![1; 67]).join(&mut scheduler));
+    assert_eq!([(); 2].map(|()| model.step(&mut scheduler, 256)), [vec![67], vec![1, 3, 3]]);
+    assert_eq!(scheduler.blocks.pool.used(), 4 + 3);
+}
+
+#[test]
+fn beams_share_their_prompt_and_decode_a_token_each() {
+    let (mut scheduler, mut model) = with_groups(&[Full]);
+    Request { width: 4, ..Request::plain(vec![1; 67]) }.join(&mut scheduler);
+    assert_eq!([(); 3].map(|()| model.step(&mut scheduler, 1)), [vec![67], vec![1; 4], vec![1; 4]]);
+    assert!(scheduler.blocks.pool.used() <= 4 + 4);
+}
+
+#[test]
+fn a_prompt_of_many_windows_passes_through_a_small_cache_and_its_twin_starts_at_its_end() {
+    let (mut scheduler, mut model) = with_groups(&[sliding(32), sliding(32)]);
+    (0..2).for_each(|_| Request::plain(vec![1; 4000]).join(&mut scheduler));
+    let steps = Vec::from_iter((0..17).map(|_| model.step(&mut scheduler, 256)));
+    assert_eq!(steps[14..], [vec![256], vec![160], vec![1, 16]]);
+    assert!(scheduler.blocks.pool.used() <= 2 * 3);
+}
+
+#[test]
+fn a_sequence_does_not_wait_for_blocks_that_an_older_one_has_freed() {
+    let (mut scheduler, mut model) = with_groups(&[sliding(32)]);
+    Request::plain(vec![1; 4000]).join(&mut scheduler);
+    (0..16).for_each(|_| drop(model.step(&mut scheduler, 256)));
+    Request::plain(vec![1; 100]).join(&mut scheduler);
+    assert_eq!(model.step(&mut scheduler, 256), [1, 100]);
+}
+
+fn assert_within(config: &SchedulerConfig, SchedulerOutput { chunks, .. }: &SchedulerOutput) {
+    assert!(chunks.iter().all(|chunk| chunk.positions.len() >= chunk.logits.max(1)));
+    assert!(chunks.iter().map(|chunk| chunk.positions.len()).sum::<usize>() <= config.max_batch_tokens);
+    assert!(chunks.iter().map(|chunk| chunk.logits).sum::<usize>() <= config.max_batch_sequences);
+    assert!(chunks.len() <= config.max_batch_sequences);
+}
+
+const CONTEXT: usize = 256;
+
+/// Prompts are runs of two tokens, so that many have a prefix in common.
+fn requests() -> impl Strategy<Value = Request> {
+    let (width, zeros) = (prop_oneof![Just(1), 1..5usize], prop_oneof![0..50usize, 0..200usize]);
+    (zeros, 1..20usize, width, prop::bool::weighted(0.2), 1..60usize).prop_map(
+        |(zeros, ones, width, prompt_logprobs, tokens_left)| Request {
+            width,
+            prompt_logprobs,
+            tokens_left,
+            ..Request::plain([vec![0; zeros], vec![1; ones]].concat())
+        },
+    )
+}
+
+prop_compose! {
+    /// With little more cache than the planner demands for one sequence.
+    fn configs()(
+        tokens in 1..50usize, sequences in 1..10usize, spare in 0..12usize, window in 1..70u32, shape in 0..4usize,
+    ) -> SchedulerConfig {
+        let (near, far) = (sliding(window), sliding(2 * window));
+        let groups = [&[Full][..], &[near], &[Full, near, near], &[Full, near, far]][shape].to_vec();
+        let least = |group: &KvCacheGroup| (CONTEXT / BLOCK).min(group.kept_blocks(CONTEXT / BLOCK) + tokens.div_ceil(BLOCK));
+        SchedulerConfig {
+            max_batch_tokens: tokens,
+            max_batch_sequences: sequences.min(tokens),
+            max_context: CONTEXT,
+            blocks: (groups.iter().map(least).sum::<usize>() + spare) as u32,
+            kv_cache_groups: groups,
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(shardwright_tests::fuzz::seeded())]
+
+    #[test]
+    fn every_request_finishes_within_the_limits_and_reads_only_what_its_own_tokens_made(
+        requests in prop::collection::vec(requests(), 1..8), config in configs(),
+        prefill_tokens in 1..50usize, cancelled in 0..15usize,
+    ) {
+        prop_assert_eq!(config.max_length(CONTEXT - 1, 1), CONTEXT);
+        let (mut scheduler, mut model) = (Scheduler::new(config.clone()), Model::new());
+        let mut arrivals = requests.into_iter().enumerate();
+        let (mut queued, mut looks_ahead): (Option<SchedulerOutput>, _) = (None, fastrand::Rng::with_seed(cancelled as u64));
+        for step in 0.. {
+            if let Some((id, request)) = arrivals.next() {
+                let (prompt, width) = (request.prompt.len(), request.width.min(config.max_batch_sequences));
+                let room = config.max_length(prompt, width).saturating_sub(prompt);
+                let (width, tokens_left) = if room == 0 { (1, 1) } else { (width, request.tokens_left.min(room)) };
+                Request { id, width, tokens_left, ..request }.join(&mut scheduler);
+            } else if scheduler.is_idle() {
+                break;
+            }
+            prop_assert!(step < 20_000, "starved");
+
+            if queued.is_none() {
+                let output = scheduler.schedule(prefill_tokens);
+                prop_assert_eq!(output.chunks.first().map(|chunk| chunk.group), Some(0));
+                assert_within(&config, &output);
+                model.forward(&mut scheduler, &output);
+            }
+            prop_assert!(scheduler.running.is_sorted_by(|a, b| a.id < b.id));
+            prop_assert!(scheduler.running.iter().chain(&scheduler.waiting).is_sorted_by_key(|group| group.request.id));
+            let tables = scheduler.running.iter().flat_map(|group| &group.sequences).flat_map(|sequence| &sequence.tables);
+            let held: HashSet<u32> = tables.flat_map(|table| &table.blocks).copied().collect();
+            prop_assert!(held.len() == scheduler.blocks.pool.used() && held.iter().all(|block| *block < config.blocks));
+
+            queued = (looks_ahead.bool() && scheduler.can_schedule_ahead()).then(|| {
+                let preemptions = scheduler.preemptions;
+                let next = scheduler.schedule(prefill_tokens);
+                assert!(next.blocks_to_copy.is_empty() && scheduler.preemptions == preemptions);
+                for chunk in &next.chunks {
+                    let SequenceGroup { sequences, request, .. } = &scheduler.running[chunk.group];
+                    let tokens = &sequences[chunk.sequence].tokens[chunk.positions.clone()];
+                    // A placeholder is the only token of its chunk, and never a request's last.
+                    assert!(!tokens.contains(&PLACEHOLDER) || (tokens.len() == 1 && request.tokens_left > 1));
+                }
+                next
+            });
+            model.sample(&mut scheduler);
+            queued = queued.filter(|next| !next.chunks.is_empty());
+            if let Some(next) = &queued {
+                assert_within(&config, next);
+                model.forward(&mut scheduler, next);
+            }
+            for SequenceGroup { request, .. } in scheduler.running.iter().filter(|group| group.request.tokens_left == 0) {
+                let expected = 0..if request.prompt_logprobs { request.prompt.len() - 1 } else { 0 };
+                prop_assert!(expected.eq(request.scored.iter().copied()));
+            }
+            scheduler.remove(|request| request.tokens_left == 0 || (step == 10 && request.id == cancelled));
+        }
+        prop_assert_eq!(scheduler.blocks.pool.used(), 0);
+    }
+}

@@ -1,0 +1,115 @@
+//! What the scheduler keeps of a request: its tokens, and their place in the KV cache.
+
+use std::ops::Range;
+
+use shardwright_kernels::BLOCK;
+
+use crate::block_manager::{BlockManager, BlockTable};
+use crate::block_pool::BlockHash;
+
+/// Stands for a token that is still being sampled.
+pub const PLACEHOLDER: u32 = u32::MAX;
+
+pub struct Sequence {
+    /// The prompt, and then what has been generated.
+    pub tokens: Vec<u32>,
+    /// How many of them have been through the model.
+    pub computed: usize,
+    /// One for each KV cache group, once it has started.
+    pub tables: Vec<BlockTable>,
+    /// The salt's root, and then the hash of each full block.
+    chain: Vec<BlockHash>,
+}
+
+impl Sequence {
+    fn new(tokens: Vec<u32>, salt: &str) -> Self {
+        let mut sequence = Self { tokens, computed: 0, tables: Vec::new(), chain: vec![BlockHash::root(salt)] };
+        sequence.hash_blocks(sequence.tokens.len() / BLOCK);
+        sequence
+    }
+
+    pub fn block_hashes(&self) -> &[BlockHash] {
+        &self.chain[1..]
+    }
+
+    pub fn uncomputed(&self) -> Range<usize> {
+        self.computed..self.tokens.len()
+    }
+
+    /// Notes that the tokens before `end` are computed.
+    pub fn commit(&mut self, end: usize, blocks: &mut BlockManager) {
+        self.hash_blocks(end / BLOCK);
+        blocks.commit(&mut self.tables, self.computed..end, &self.chain[1..]);
+        self.computed = end;
+    }
+
+    /// A continuation on the same blocks.
+    pub fn fork(&self, token: u32, blocks: &mut BlockManager) -> Self {
+        let tokens = [&self.tokens[..], &[token]].concat();
+        Self { tokens, computed: self.computed, tables: blocks.share(&self.tables), chain: self.chain.clone() }
+    }
+
+    pub fn free(&mut self, blocks: &mut BlockManager) {
+        blocks.free(&mut self.tables);
+        self.computed = 0;
+    }
+
+    fn hash_blocks(&mut self, count: usize) {
+        for index in self.block_hashes().len()..count {
+            self.chain.push(self.chain[index].then(&self.tokens[index * BLOCK..][..BLOCK]));
+        }
+    }
+}
+
+/// One sequence, or the beams of one search. It is admitted and preempted as a whole.
+pub struct SequenceGroup<T> {
+    pub sequences: Vec<Sequence>,
+    /// The most sequences that it will have.
+    pub width: usize,
+    /// The first position whose logits the request wants and has not had.
+    pub next_logits: usize,
+    /// The length at which it ends, if nothing ends it sooner.
+    max_length: usize,
+    /// Counts admissions. Unlike its place among the running groups, this does not change while it runs.
+    pub id: u64,
+    pub request: T,
+}
+
+impl<T> SequenceGroup<T> {
+    pub fn new(
+        prompt: Vec<u32>,
+        salt: &str,
+        max_tokens: usize,
+        width: usize,
+        prompt_logprobs: bool,
+        request: T,
+    ) -> Self {
+        let next_logits = if prompt_logprobs { 0 } else { prompt.len() - 1 };
+        let max_length = prompt.len() + max_tokens;
+        Self { sequences: vec![Sequence::new(prompt, salt)], width, next_logits, max_length, id: 0, request }
+    }
+
+    /// Whether every beam has had its logits, so that the next beams can be chosen.
+    pub fn awaits_fork(&self) -> bool {
+        self.sequences.iter().all(|sequence| sequence.uncomputed().is_empty())
+    }
+
+    /// Whether the token that is being sampled is sure to be its last.
+    pub fn is_ending(&self, sequence: &Sequence) -> bool {
+        sequence.tokens.last() == Some(&PLACEHOLDER) && sequence.tokens.len() >= self.max_length
+    }
+
+    /// The first position that needs logits.
+    pub fn first_logits(&self, sequence: &Sequence) -> usize {
+        self.next_logits.min(sequence.tokens.len() - 1)
+    }
+
+    /// The blocks that may come from the prefix cache: those that need no logits.
+    pub fn reusable<'a>(&self, sequence: &'a Sequence) -> &'a [BlockHash] {
+        &sequence.block_hashes()[..self.first_logits(sequence) / BLOCK]
+    }
+
+    pub fn free(&mut self, blocks: &mut BlockManager) {
+        self.sequences.iter_mut().for_each(|sequence| sequence.free(blocks));
+    }
+}

@@ -1,0 +1,134 @@
+//! The weight files, checked against the config, and read a slice at a time.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use shardwright_kernels::{Element, Packer, Packing};
+use shardwright_planner::layout::TensorSlice;
+use shardwright_planner::{Dtype, ModelConfig, Plan};
+
+use super::quantized::Quantized;
+use super::stored::{MISMATCH, Stored, Unclaimed};
+
+/// The weights that are read at a time, which bounds the host memory that loading needs.
+const CHUNK_WEIGHTS: u64 = 2 << 20;
+/// AWQ and GPTQ store a matrix transposed, so that fewer rows would mean very short reads.
+const QUANTIZED_CHUNK_WEIGHTS: u64 = 16 << 20;
+
+type Rectangle = (Range<u64>, Range<u64>);
+
+pub struct Checkpoint {
+    tensors: BTreeMap<String, StoredWeights>,
+    dtype: Dtype,
+}
+
+enum StoredWeights {
+    Floats(Stored),
+    Quantized(Box<Quantized>),
+}
+
+impl Checkpoint {
+    /// Fails unless the files hold exactly the tensors that the plan loads, in the right shapes.
+    pub fn open(paths: &[PathBuf], plan: &Plan) -> Result<Self> {
+        let (model, weights, mut stored) = (plan.model(), &plan.ranks()[0].weights, Unclaimed::list(paths)?);
+        // Tied weights may be stored under either name, or under both.
+        if let Some([embedding, head]) = weights.tied_names()
+            && let Some(head) = stored.0.remove(&head)
+        {
+            stored.0.entry(embedding).or_insert(head);
+        }
+        let mut tensors = BTreeMap::new();
+        for slice in weights.slices() {
+            if let Entry::Vacant(entry) = tensors.entry(slice.name.clone()) {
+                entry.insert(StoredWeights::claim(&mut stored, &slice, model)?);
+            }
+        }
+        for (name, tensor) in stored.0 {
+            let is_spare = weights.leaves_out(&name) || model.scheme.is_some() && Quantized::leaves_out(&tensor)?;
+            ensure!(is_spare, "{MISMATCH}: the model has no place for tensor {name}");
+        }
+        Ok(Self { tensors, dtype: model.dtype })
+    }
+
+    /// Hands `slice` to `store` in chunks, each with its arena offset and in the plan's format.
+    pub fn read(&self, slice: &TensorSlice, mut store: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+        let source = &self.tensors[&slice.name];
+        let most = if matches!(source, StoredWeights::Floats(_)) { CHUNK_WEIGHTS } else { QUANTIZED_CHUNK_WEIGHTS };
+        let rows = most.div_ceil(slice.columns.end - slice.columns.start).next_multiple_of(Packing::PANEL_ROWS);
+        let mut offset = slice.offset;
+        for first in slice.rows.clone().step_by(rows as usize) {
+            let part = (first..slice.rows.end.min(first + rows), slice.columns.clone());
+            let mut store = |chunk: &[u8]| store(offset, chunk).map(|()| chunk.len() as u64);
+            offset += match slice.packing {
+                Some(packing) => store(self.packed(source, part, packing)?.bytes()),
+                None => store(&self.halves(source, part)?),
+            }?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn quantized(&self, name: &str) -> Result<&Quantized> {
+        match self.tensors.get(name) {
+            Some(StoredWeights::Quantized(matrix)) => Ok(matrix),
+            _ => bail!("tensor {name} is not quantised"),
+        }
+    }
+
+    fn packed(&self, source: &StoredWeights, part: Rectangle, packing: Packing) -> Result<Packer> {
+        let (mut packer, width) = (Packer::new(packing), (part.1.end - part.1.start) as usize);
+        match source {
+            StoredWeights::Quantized(matrix) => {
+                matrix.read(part, packing.group, |codes, grids| packer.push(codes, grids))?
+            }
+            StoredWeights::Floats(_) => {
+                let halves = self.halves(source, part)?;
+                let rows = halves.chunks_exact(width * Dtype::BYTES as usize);
+                rows.for_each(|row| packer.quantize(&Element::Half(self.dtype).decode(row)));
+            }
+        }
+        Ok(packer)
+    }
+
+    fn halves(&self, source: &StoredWeights, (rows, columns): Rectangle) -> Result<Vec<u8>> {
+        let target = Element::Half(self.dtype);
+        match source {
+            StoredWeights::Floats(tensor) => {
+                let (element, stored) = (tensor.element()?, tensor.read(rows, columns)?);
+                let halves = if element == target { stored } else { target.encode(&element.decode(&stored)) };
+                // The warmup alone would miss a bad row of the embedding that it happens not to use.
+                let (place, dtype) = (tensor.place(), self.dtype.name());
+                ensure!(target.all_finite(&halves), "{place} has values that are NaN or infinite as {dtype}");
+                Ok(halves)
+            }
+            // Some checkpoints quantise the head or a router, for which the plan has 16 bits.
+            StoredWeights::Quantized(matrix) => {
+                let mut halves = Vec::new();
+                matrix.read((rows, columns), Packing::LEAST_GROUP, |codes, grids| {
+                    let groups = codes.chunks(Packing::LEAST_GROUP as usize).zip(grids);
+                    let values =
+                        groups.flat_map(|(codes, grid)| codes.iter().map(|code| grid.value(matrix.code(), *code)));
+                    halves.extend(target.encode(&values.collect::<Vec<_>>()));
+                })?;
+                Ok(halves)
+            }
+        }
+    }
+}
+
+impl StoredWeights {
+    fn claim(stored: &mut Unclaimed, slice: &TensorSlice, model: &ModelConfig) -> Result<Self> {
+        let TensorSlice { name, shape, packing, .. } = slice;
+        if let Some(scheme) = model.scheme {
+            match Quantized::claim(stored, name, shape, scheme)? {
+                Some(matrix) => return Ok(Self::Quantized(Box::new(matrix))),
+                None if packing.is_some() => bail!("{MISMATCH}: tensor {name} is not quantised"),
+                None => {}
+            }
+        }
+        let tensor = stored.claim(name)?.with_shape(shape)?;
+        tensor.element().map(|_| Self::Floats(tensor))
+    }
+}

@@ -1,0 +1,74 @@
+//! The scales with which an FP8 checkpoint's dense matrices may be multiplied in FP8.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail, ensure};
+use shardwright_kernels::Tensor;
+use shardwright_kernels::cuda::{FP8_BLOCK, Fp8Scales, InputScale, WeightScales};
+use shardwright_planner::layout::{BatchShape, RankLayout, Role, TensorSlice};
+use shardwright_planner::{Activations, Scheme};
+
+use super::Checkpoint;
+
+/// In place of a static scale, for random weights and for the rehearsal.
+const STAND_IN_SCALE: f32 = 1.0 / 16.0;
+
+/// Fails with the reason if the activations must keep 16 bits.
+pub fn fp8_scales(
+    layout: &RankLayout,
+    scheme: Scheme,
+    checkpoint: Option<&Checkpoint>,
+) -> Result<Vec<(Tensor, Fp8Scales)>> {
+    let slices: BTreeMap<u64, TensorSlice> = layout.weights.slices().map(|slice| (slice.offset, slice)).collect();
+    let describe = |matrix: Tensor, overflow_scale: f32| {
+        let slices: Vec<_> =
+            slices.range(matrix.offset..matrix.offset + matrix.bytes() as u64).map(|(_, slice)| slice).collect();
+        let input = match scheme.activations {
+            Activations::Unquantized => bail!("the checkpoint quantises only its weights"),
+            Activations::Static => InputScale::Static(static_scale(&slices, checkpoint)? / overflow_scale),
+            Activations::PerTensor => InputScale::Tensor,
+            Activations::PerToken => InputScale::Token,
+            Activations::PerGroup => InputScale::Group,
+            _ => bail!("the checkpoint's activations are not E4M3 with a scale for each tensor, token or 128 values"),
+        };
+        let weights = weight_scales(scheme, &slices, checkpoint)?;
+        Ok((matrix, Fp8Scales { input, weights }))
+    };
+    let overflow_scale = |role| match role {
+        Role::QkvProj | Role::GateUpProj => Some(1.0),
+        // The inputs of the row-parallel products are smaller than the checkpoint expects, by this factor.
+        Role::OProj | Role::DownProj => Some(layout.precision().overflow_scale()),
+        _ => None,
+    };
+    let pass = layout.lower_to_inspect(BatchShape::decode(1))?;
+    pass.iter().filter_map(|each| Some(describe(each.matmul()?.weights, overflow_scale(each.role)?))).collect()
+}
+
+/// Stacked tensors share their input, so it gets the largest of their scales.
+fn static_scale(slices: &[&TensorSlice], checkpoint: Option<&Checkpoint>) -> Result<f32> {
+    let Some(checkpoint) = checkpoint else { return Ok(STAND_IN_SCALE) };
+    slices.iter().try_fold(0.0, |largest, slice| Ok(checkpoint.quantized(&slice.name)?.input_scale()?.max(largest)))
+}
+
+fn weight_scales(scheme: Scheme, slices: &[&TensorSlice], checkpoint: Option<&Checkpoint>) -> Result<WeightScales> {
+    let is_whole = |rows: u64| rows.is_multiple_of(FP8_BLOCK as u64);
+    let has_whole_blocks = slices.iter().all(|slice| is_whole(slice.rows.start) && is_whole(slice.rows.end));
+    Ok(match scheme.block {
+        Some((rows, _)) if is_whole(rows) && has_whole_blocks => WeightScales::Blocks,
+        Some(_) => WeightScales::Groups,
+        None if scheme.per_channel => WeightScales::Rows,
+        None => {
+            let (mut parts, mut start) = (Vec::new(), 0);
+            for slice in slices {
+                if let Some(checkpoint) = checkpoint {
+                    let has_one = checkpoint.quantized(&slice.name)?.has_one_scale();
+                    ensure!(has_one, "{} has a scale for each row, and the config does not say so", slice.name);
+                }
+                let end = start + (slice.rows.end - slice.rows.start) as usize;
+                parts.push(start..end);
+                start = end;
+            }
+            WeightScales::Tensors(parts)
+        }
+    })
+}

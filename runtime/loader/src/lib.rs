@@ -1,0 +1,15 @@
+//! Model loading: where a model's files come from, and reading each rank's weights out of them.
+
+mod checkpoint;
+mod files;
+mod fp8;
+mod quantized;
+mod source;
+mod stored;
+mod weight_file;
+mod weights;
+
+pub use checkpoint::Checkpoint;
+pub use files::ModelFiles;
+pub use fp8::fp8_scales;
+pub use weights::{WeightReader, WeightSource};

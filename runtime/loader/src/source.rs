@@ -1,0 +1,88 @@
+//! Where a model's files come from. Each kind of place implements [`Source`], and [`open`] picks one.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use shardwright_hub::{Cache, Hub, Progress, Snapshot};
+
+pub const DEFAULT_REVISION: &str = "main";
+
+pub trait Source: Send + Sync {
+    /// The file's path on this machine, once it has been downloaded if need be. None if there is no such file.
+    fn fetch<'a>(
+        &'a self,
+        file: &'a str,
+        progress: &'a (dyn Fn(Progress) + Sync),
+    ) -> BoxFuture<'a, Result<Option<PathBuf>>>;
+
+    /// Downloads nothing.
+    fn has<'a>(&'a self, file: &'a str) -> BoxFuture<'a, Result<bool>>;
+
+    /// What the files are pinned to, if the place has versions.
+    fn commit(&self) -> Option<&str>;
+}
+
+pub async fn open(model: &str, revision: Option<&str>) -> Result<Box<dyn Source>> {
+    Ok(match as_folder(model, revision)? {
+        Some(folder) => Box::new(Folder(folder)),
+        None => {
+            Box::new(Hub::from_env()?.snapshot(&Cache::from_env(), model, revision.unwrap_or(DEFAULT_REVISION)).await?)
+        }
+    })
+}
+
+struct Folder(PathBuf);
+
+impl Folder {
+    /// A link that leads nowhere counts, so that reading it says what is wrong.
+    fn find(&self, file: &str) -> Option<PathBuf> {
+        Some(self.0.join(file)).filter(|path| path.symlink_metadata().is_ok())
+    }
+}
+
+impl Source for Folder {
+    fn fetch<'a>(&'a self, file: &'a str, _: &'a (dyn Fn(Progress) + Sync)) -> BoxFuture<'a, Result<Option<PathBuf>>> {
+        async { Ok(self.find(file)) }.boxed()
+    }
+
+    fn has<'a>(&'a self, file: &'a str) -> BoxFuture<'a, Result<bool>> {
+        async { Ok(self.find(file).is_some()) }.boxed()
+    }
+
+    fn commit(&self) -> Option<&str> {
+        None
+    }
+}
+
+impl Source for Snapshot {
+    fn fetch<'a>(
+        &'a self,
+        file: &'a str,
+        progress: &'a (dyn Fn(Progress) + Sync),
+    ) -> BoxFuture<'a, Result<Option<PathBuf>>> {
+        async { Ok(Snapshot::fetch(self, file, progress).await?) }.boxed()
+    }
+
+    fn has<'a>(&'a self, file: &'a str) -> BoxFuture<'a, Result<bool>> {
+        async { Ok(Snapshot::has(self, file).await?) }.boxed()
+    }
+
+    fn commit(&self) -> Option<&str> {
+        Some(Snapshot::commit(self))
+    }
+}
+
+pub fn as_folder(model: &str, revision: Option<&str>) -> Result<Option<PathBuf>> {
+    let path = Path::new(model);
+    if path.is_dir() {
+        ensure!(revision.is_none(), "--revision is for a hub id, and {model} is a folder");
+        return Ok(Some(path.to_owned()));
+    }
+    if path.exists() {
+        bail!("{model} is a file; give the folder that holds config.json and the safetensors files");
+    }
+    ensure!(!model.starts_with(['/', '.', '~']), "there is no folder {model}");
+    Ok(None)
+}

@@ -1,0 +1,105 @@
+//! From a model's name to an engine that is ready.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use shardwright_api::Service;
+use shardwright_engine::{Engine, Failure, Metrics};
+use shardwright_loader::{ModelFiles, WeightSource};
+use shardwright_planner::ModelConfig;
+use shardwright_text::Text;
+use shardwright_worker::startup::{Collective, GpuMemorySample, Host, ReadyReplica, start_replica};
+use shardwright_worker::{Phase, Status};
+
+use crate::cli::ServeArgs;
+
+/// All that can be refused cheaply is refused before the weights are downloaded.
+pub async fn start(
+    arguments: Arc<ServeArgs>,
+    status: Arc<Status>,
+    metrics: Arc<Metrics>,
+) -> Result<(Service, Failure)> {
+    let downloads = status.clone();
+    let on_download = Box::new(move |file: &str, done, total| downloads.advance(file, done, total));
+    let files = ModelFiles::open(&arguments.model, arguments.sizing.revision.as_deref(), on_download).await?;
+    let model = ModelConfig::parse(&files.config().await?)?;
+    let (host, plan) = {
+        let arguments = arguments.clone();
+        off_the_runtime(move || Host::find_and_plan(&arguments.host_config(), &model, &arguments.sizing.request()))
+            .await?
+    };
+    let weight_names = if arguments.random_weights { Default::default() } else { files.weight_names().await? };
+
+    status.enter(Phase::Downloading);
+    let text = Text::load(&files, plan.model().vocab as usize, arguments.tool_call_parser).await?;
+    let mut paths = Vec::new();
+    for name in &weight_names {
+        paths.push(files.require(name).await?);
+    }
+
+    let commit = files.commit().map(str::to_owned);
+    off_the_runtime(move || {
+        let weights = if arguments.random_weights {
+            tracing::warn!("the weights are random, so the output is nonsense");
+            WeightSource::Random
+        } else {
+            WeightSource::Files(paths)
+        };
+        let gauges = metrics.clone();
+        let ready = start_replica(&host, plan, weights, &status, move |sample| record(&gauges, sample))?;
+        tracing::info!("{}", ready.plan.describe(&host.hardware()));
+        let (info, ReadyReplica { replica, plan, .. }) = (info(&arguments, commit, &host, &ready), ready);
+        if let Some(collective) = host.collective() {
+            metrics.collective.with_label_values(&[collective.mode()]).set(1);
+        }
+        let (engine, failure) = Engine::start(replica, &plan, arguments.max_queued_requests, metrics)?;
+        Ok((Service { engine, text: Arc::new(text), plan, info }, failure))
+    })
+    .await
+}
+
+/// What `/info` answers.
+fn info(arguments: &ServeArgs, commit: Option<String>, host: &Host, ready: &ReadyReplica) -> Value {
+    let ReadyReplica { plan, gpus, matmul, warmup, .. } = ready;
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "model": arguments.model,
+        "commit": commit,
+        "randomWeights": arguments.random_weights,
+        "device": host.device_name(),
+        "collective": host.collective().map(Collective::name),
+        "collectiveMode": host.collective().map(Collective::mode),
+        "plan": {
+            "shards": plan.shards(),
+            "dtype": plan.model().dtype.name(),
+            "weights": plan.model().weight_format(),
+            "kvCacheDtype": plan.model().kv_cache_dtype,
+            "kvCacheTokens": plan.kv_cache_tokens(),
+            "maxContextTokens": plan.max_context_tokens(),
+            "maxBatchTokens": plan.max_batch_tokens(),
+            "maxBatchSequences": plan.max_batch_sequences(),
+            "hostMemoryBytes": plan.host_memory(),
+            "ranks": plan.memory().collect::<Vec<_>>(),
+            "message": plan.describe(&host.hardware()),
+        },
+        "gpus": gpus,
+        "matmul": matmul,
+        "warmup": warmup,
+        // Clients of TGI read these.
+        "model_id": arguments.model,
+        "max_total_tokens": plan.max_context_tokens(),
+        "max_input_tokens": plan.max_context_tokens() - 1,
+    })
+}
+
+fn record(metrics: &Metrics, GpuMemorySample { uuid, rank, used_bytes, total_bytes }: GpuMemorySample) {
+    let labels = [uuid.to_owned(), rank.to_string()];
+    metrics.gpu_memory_used.with_label_values(&labels).set(used_bytes as i64);
+    metrics.gpu_memory_total.with_label_values(&labels).set(total_bytes as i64);
+}
+
+/// Keeps the probes and the signals answered while `work` blocks.
+async fn off_the_runtime<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}

@@ -1,0 +1,84 @@
+//! Cuts a stream of text at the first stop string.
+
+use std::sync::Arc;
+
+/// Holds back only what could still turn out to start a stop string.
+#[derive(Clone)]
+pub struct StopFilter {
+    stops: Arc<[String]>,
+    /// The stop string is part of the text, so that nothing need be held back.
+    includes_stop: bool,
+    /// The end of the text, as far as it could start a stop string.
+    held: String,
+}
+
+impl StopFilter {
+    pub fn new(mut stops: Vec<String>, includes_stop: bool) -> Self {
+        stops.retain(|stop| !stop.is_empty());
+        Self { stops: stops.into(), includes_stop, held: String::new() }
+    }
+
+    /// Returns the text that can be sent, and whether a stop string has ended it.
+    pub fn push(&mut self, text: &str) -> (String, bool) {
+        let sent = if self.includes_stop { self.held.len() } else { 0 };
+        self.held.push_str(text);
+        // The stop that is complete first wins, so the result does not depend on how the text was cut up.
+        let found = self.stops.iter().filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)));
+        if let Some((end, start)) = found.min() {
+            let held = std::mem::take(&mut self.held);
+            return (held[sent..if self.includes_stop { end } else { start }].to_owned(), true);
+        }
+        let could_start_a_stop = |start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[*start..]));
+        let safe = self.held.char_indices().map(|(start, _)| start).find(could_start_a_stop).unwrap_or(self.held.len());
+        let released: String = self.held.drain(..safe).collect();
+        (if self.includes_stop { text.to_owned() } else { released }, false)
+    }
+
+    /// What was held back, for when the text has ended without a stop string.
+    pub fn flush(&mut self) -> String {
+        if self.includes_stop { String::new() } else { std::mem::take(&mut self.held) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::StopFilter;
+
+    #[test]
+    fn only_the_possible_start_of_a_stop_is_held() {
+        let mut filter = StopFilter::new(vec!["END".into()], false);
+        assert_eq!(filter.push("the EN"), ("the ".into(), false));
+        assert_eq!(filter.push("VY E"), ("ENVY ".into(), false));
+        assert_eq!(filter.push("ND and on"), (String::new(), true));
+    }
+
+    proptest! {
+        #![proptest_config(shardwright_tests::fuzz::seeded())]
+
+        #[test]
+        fn pieces_give_what_the_whole_text_would(
+            pieces in prop::collection::vec("[abé]{0,3}", 0..12), stops in prop::collection::vec("[abé]{1,4}", 0..3),
+            includes_stop: bool,
+        ) {
+            let whole = pieces.concat();
+            let mut prefixes = (0..=whole.len()).filter_map(|end| whole.get(..end));
+            let expected = prefixes.find_map(|prefix| {
+                let without = stops.iter().filter_map(|stop| prefix.strip_suffix(stop.as_str())).min()?;
+                Some(if includes_stop { prefix } else { without })
+            });
+
+            let mut filter = StopFilter::new(stops.clone(), includes_stop);
+            let (mut sent, mut stopped) = (String::new(), false);
+            for piece in &pieces {
+                if !stopped {
+                    let (text, hit) = filter.push(piece);
+                    (sent, stopped) = (sent + &text, hit);
+                }
+            }
+            prop_assert_eq!(stopped, expected.is_some());
+            prop_assert_eq!(sent + &filter.flush(), expected.unwrap_or(&whole));
+        }
+    }
+}

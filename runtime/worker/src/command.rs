@@ -1,0 +1,125 @@
+//! All that a rank can be told, and all that it can answer.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use shardwright_kernels::cuda::{NcclId, SmallProducts};
+use shardwright_kernels::{Bytes, Candidate, LogitEdit, SampleRequest, SampleResult};
+use shardwright_loader::WeightSource;
+use shardwright_planner::layout::BatchShape;
+use shardwright_planner::{Plan, wire};
+
+use crate::backend::DeviceConfig;
+use crate::batch::Batch;
+use crate::tuning::MatmulTiming;
+
+/// Every rank gets the same command. Those that concern only GPUs do nothing on the CPU.
+///
+/// Floats may be infinite, so the format must be a binary one.
+#[derive(Serialize, Deserialize)]
+pub enum Command {
+    /// Comes first. `devices` has an entry for each rank.
+    InitDevice {
+        #[serde(with = "wire")]
+        plan: Arc<Plan>,
+        devices: Vec<DeviceConfig>,
+    },
+    JoinNccl(NcclId),
+    /// Takes the arena that the plan lays out, in place of any other. The weights start as zeros.
+    AllocateArena(#[serde(with = "wire")] Arc<Plan>),
+    FreeArena,
+    /// Tries to take an arena of this size, to find the process in NVML's list.
+    AllocateProbe(Bytes),
+    /// Answers with [`Reply::Bytes`].
+    MeasureFreeMemory,
+    LoadWeights(WeightSource),
+
+    /// Compares every op with its plain CPU version, and leaves the GPU with this choice of matmul.
+    CheckKernels(SmallProducts),
+    CheckAllReduce {
+        tokens: usize,
+    },
+    CheckAllGather,
+    /// Has cuBLAS and NCCL load what a batch of this shape needs.
+    LoadLibraries(BatchShape),
+    /// Multiplies in FP8 wherever it might, so that graphs are measured at their largest.
+    AssumeFp8,
+    /// Answers with [`Reply::Timings`].
+    TuneMatmuls,
+    CaptureGraphs,
+    /// Answers with the [`Reply::Hash`] of the residual stream that the last batch left.
+    HashResidual {
+        tokens: usize,
+    },
+
+    /// Answers with a [`Reply::Flag`]: whether a batch may be launched before the last one's samples are read.
+    IsAsync,
+    /// Launches the forward pass, and the first sample of each row of logits.
+    ExecuteModel(Batch),
+    /// Answers with the [`Reply::Samples`] of the oldest batch that has not had them read.
+    ReadSamples,
+    /// Samples the last logits again, and answers with [`Reply::Samples`].
+    Sample(Vec<SampleRequest>),
+    /// Applies penalties to the last `rows` of logits, and to some of the rows a bitmask of allowed tokens.
+    EditLogits {
+        rows: usize,
+        edits: Vec<LogitEdit>,
+        bitmasks: Vec<(usize, Vec<u32>)>,
+    },
+    /// Answers with the [`Reply::Candidates`] of each row.
+    TopLogits {
+        rows: Range<usize>,
+        count: usize,
+    },
+}
+
+macro_rules! replies {
+    ($($variant:ident($content:ty),)*) => {
+        /// Samples and candidates cover the rank's own part of the vocabulary.
+        #[derive(Serialize, Deserialize)]
+        pub enum Reply {
+            $($variant($content),)*
+        }
+
+        $(impl From<$content> for Reply {
+            fn from(content: $content) -> Self {
+                Self::$variant(content)
+            }
+        }
+
+        impl TryFrom<Reply> for $content {
+            type Error = anyhow::Error;
+
+            fn try_from(reply: Reply) -> anyhow::Result<Self> {
+                let Reply::$variant(content) = reply else { anyhow::bail!("it answered another command") };
+                Ok(content)
+            }
+        })*
+    };
+}
+
+replies! {
+    Done(()),
+    Flag(bool),
+    Bytes(Bytes),
+    Hash(u64),
+    Timings(Vec<MatmulTiming>),
+    Samples(Vec<SampleResult>),
+    Candidates(Vec<Vec<Candidate>>),
+}
+
+/// Why a command failed.
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct RankError {
+    pub message: String,
+    pub is_out_of_memory: bool,
+}
+
+impl From<anyhow::Error> for RankError {
+    fn from(error: anyhow::Error) -> Self {
+        let is_out_of_memory = matches!(error.downcast_ref(), Some(shardwright_kernels::Error::OutOfMemory(_)));
+        Self { message: format!("{error:#}"), is_out_of_memory }
+    }
+}

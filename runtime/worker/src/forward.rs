@@ -1,0 +1,134 @@
+//! Running a batch on one rank: by replaying a CUDA graph where there is one, and otherwise op by op.
+
+use std::iter::{once, repeat_n};
+
+use anyhow::{Context, Result};
+use shardwright_kernels::Element::U32;
+use shardwright_kernels::{CopyBlocks, Device, Op, SampleRequest, SampleResult, SplitKv, Tensor};
+use shardwright_planner::layout::{Action, BatchShape, Buffer, Instruction, Pass, RankLayout, Role};
+
+use crate::backend::Backend;
+use crate::batch::Batch;
+use crate::model_runner::ModelRunner;
+use crate::sampler::Sampler;
+
+/// The forward pass of a batch of this shape, as `device` must run it.
+pub fn lower(
+    device: &dyn Device,
+    layout: &RankLayout,
+    shape: BatchShape,
+    split_kv: &[SplitKv],
+    is_async: bool,
+) -> shardwright_kernels::Result<Vec<Instruction>> {
+    let all_reduce_output = &|values, exchange| device.all_reduce_output(values, exchange);
+    layout.lower(Pass { shape, split_kv, is_async, all_reduce_output })
+}
+
+fn run(device: &mut dyn Device, instruction: &Instruction) -> shardwright_kernels::Result<()> {
+    match instruction.action {
+        Action::Run(op) => device.run(op),
+        Action::AllReduce { values, exchange } => device.all_reduce(values, exchange).map(drop),
+        Action::AllGather(rows) => device.all_gather(rows),
+    }
+}
+
+impl ModelRunner {
+    /// Whether a batch is only queued on the device, so that the next can follow before its samples are read.
+    pub fn is_async(&self) -> Result<bool> {
+        let (largest, _) = self.plan.ranks()[self.rank].sampler(self.plan.max_batch_sequences() as usize)?;
+        Ok(matches!(&self.backend, Backend::Cuda(cuda) if cuda.can_queue(largest.results.bytes())))
+    }
+
+    pub fn execute_model(&mut self, batch: &Batch) -> Result<()> {
+        let (shape, is_async) = (batch.shape(), self.is_async()?);
+        let graph = self.backend.cuda().filter(|_| shape.is_decode());
+        let graph = graph.and_then(|cuda| cuda.captured_at_least(shape.tokens));
+        if graph.is_none() && self.backend.cuda().is_some_and(|cuda| cuda.uses_nccl()) {
+            self.load_libraries(shape)?;
+        }
+        self.copy_blocks(&batch.blocks_to_copy)?;
+        let layout = &self.plan.ranks()[self.rank];
+        let split_kv = batch.upload(self.backend.device(), layout, graph.map_or(shape, BatchShape::decode))?;
+        if let Some((cuda, size)) = self.backend.cuda().zip(graph) {
+            cuda.replay(size)?;
+        } else {
+            for instruction in &lower(self.backend.device(), layout, shape, &split_kv, is_async)? {
+                run(self.backend.device(), instruction)?;
+                self.progress.heartbeat();
+            }
+        }
+        let sampler = Sampler::new(layout, shape.logits)?;
+        sampler.apply_top_p(self.backend.device(), &batch.samples, is_async)?;
+        self.unread.push_back(batch.samples.clone());
+        Ok(self.backend.cuda().filter(|_| is_async).map_or(Ok(()), |cuda| cuda.begin_read(sampler.op.results))?)
+    }
+
+    pub fn read_samples(&mut self) -> Result<Vec<SampleResult>> {
+        let (requests, is_async) = (self.unread.pop_front().context("it has run no batch")?, self.is_async()?);
+        let sampler = Sampler::new(&self.plan.ranks()[self.rank], requests.len())?;
+        Ok(sampler.results(&requests, |bytes| match &mut self.backend {
+            Backend::Cuda(cuda) if is_async => cuda.finish_read(bytes),
+            backend => backend.device().read(sampler.op.results.offset, bytes),
+        })?)
+    }
+
+    pub fn sample_again(&mut self, requests: &[SampleRequest]) -> Result<Vec<SampleResult>> {
+        let (layout, device) = self.layout_and_device();
+        let sampler = Sampler::new(layout, requests.len())?;
+        device.write(sampler.op.requests.offset, bytemuck::cast_slice(requests))?;
+        sampler.sample(device, false)?;
+        sampler.apply_top_p(device, requests, false)?;
+        Ok(sampler.results(requests, |bytes| device.read(sampler.op.results.offset, bytes))?)
+    }
+
+    /// One for each of the plan's decode batch sizes.
+    pub fn capture_graphs(&mut self) -> Result<()> {
+        let (is_async, plan, mut batch) = (self.is_async()?, self.plan.clone(), Batch::default());
+        let layout = &plan.ranks()[self.rank];
+        let tables = repeat_n((0, &[0][..]), layout.kv_cache_groups().len());
+        batch.push(&[0], 0, tables, once(SampleRequest::new(0, 0.0, 0.0)));
+        for shape in plan.graph_sizes().into_iter().map(|size| BatchShape::decode(size as usize)) {
+            self.load_libraries(shape)?;
+            let Some(cuda) = self.backend.cuda() else { break };
+            let split_kv = batch.upload(cuda, layout, shape)?;
+            let pass = lower(cuda, layout, shape, &split_kv, is_async)?;
+            let record = |device: &mut dyn Device| pass.iter().try_for_each(|instruction| run(device, instruction));
+            cuda.between_barriers(|cuda| cuda.capture(shape.tokens, record))?;
+            self.progress.heartbeat();
+        }
+        Ok(())
+    }
+
+    /// Has cuBLAS and NCCL load what a batch of this shape needs, while no rank is in a collective. The workspace is
+    /// overwritten, but for the last batch's samples.
+    pub fn load_libraries(&mut self, shape: BatchShape) -> Result<()> {
+        let Some(cuda) = self.backend.cuda() else { return Ok(()) };
+        let layout = &self.plan.ranks()[self.rank];
+        let pass = layout.lower_each_kind_of_layer(shape)?;
+        let matmuls = |is_head: bool| {
+            pass.iter().filter(move |each| (each.role == Role::LmHead) == is_head).filter_map(Instruction::matmul)
+        };
+        cuda.at_first_use("layers", shape.tokens, |cuda| matmuls(false).try_for_each(|each| cuda.preload(each)))?;
+        cuda.at_first_use("head", shape.logits, |cuda| matmuls(true).try_for_each(|each| cuda.preload(each)))?;
+        if cuda.uses_nccl() {
+            let (mut sums, (_, gathered)) =
+                (pass.iter().filter(|each| each.role == Role::AllReduce), layout.sampler(0)?);
+            cuda.at_first_use("all-reduce", shape.tokens, |cuda| sums.next().map_or(Ok(()), |sum| run(cuda, sum)))?;
+            cuda.at_first_use("all-gather", gathered.results.columns, |cuda| cuda.all_gather(gathered.results))?;
+        }
+        Ok(())
+    }
+
+    fn copy_blocks(&mut self, copies: &[[u32; 2]]) -> Result<()> {
+        let (layout, device) = self.layout_and_device();
+        let scratch = layout.workspace.region(Buffer::Partial);
+        for some in copies.chunks(scratch.bytes as usize / size_of::<[u32; 2]>()) {
+            let pairs = Tensor::new(scratch, some.len(), 2, U32)?;
+            device.write(pairs.offset, bytemuck::cast_slice(some))?;
+            layout
+                .kv_cache_tensors()
+                .try_for_each(|blocks| device.run(Op::CopyBlocks(CopyBlocks { blocks, pairs })))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,80 @@
+//! The model runner: one rank's device with the model on it. This file fills its arena; `forward.rs` runs batches.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use anyhow::Result;
+use shardwright_kernels::{Device, Element, Op, SampleRequest};
+use shardwright_loader::{Checkpoint, WeightSource, fp8_scales};
+use shardwright_planner::layout::{Buffer, Matrix, RankLayout};
+use shardwright_planner::{Code, Plan};
+
+use crate::backend::Backend;
+use crate::progress::Progress;
+
+pub struct ModelRunner {
+    pub rank: usize,
+    pub backend: Backend,
+    pub plan: Arc<Plan>,
+    pub progress: Arc<Progress>,
+    /// How each batch that has been launched is sampled, until its samples are read. Oldest first.
+    pub unread: VecDeque<Vec<SampleRequest>>,
+}
+
+impl ModelRunner {
+    pub fn new(rank: usize, backend: Backend, plan: Arc<Plan>, progress: Arc<Progress>) -> Self {
+        Self { rank, backend, plan, progress, unread: VecDeque::new() }
+    }
+
+    pub fn layout_and_device(&mut self) -> (&RankLayout, &mut dyn Device) {
+        (&self.plan.ranks()[self.rank], self.backend.device())
+    }
+
+    pub fn allocate(&mut self, plan: Arc<Plan>) -> Result<()> {
+        let layout = &plan.ranks()[self.rank];
+        allocate_arena(self.backend.device(), layout)?;
+        if let Some(cuda) = self.backend.cuda() {
+            cuda.set_cublas_workspace(layout.workspace.region(Buffer::Cublas))?;
+        }
+        self.plan = plan;
+        self.offer_fp8(None)
+    }
+
+    /// Reads this rank's slices, and no others.
+    pub fn load_weights(&mut self, source: &WeightSource) -> Result<()> {
+        let (reader, progress) = (source.open(&self.plan)?, self.progress.clone());
+        let (layout, device) = self.layout_and_device();
+        for slice in layout.weights.slices() {
+            reader.read(&slice, |offset, chunk| {
+                device.write(offset, chunk)?;
+                progress.add_loaded_bytes(chunk.len() as u64);
+                Ok(())
+            })?;
+        }
+        for Matrix { tensor, experts } in layout.weights.matrices() {
+            (0..experts).try_for_each(|expert| device.run(Op::Pack(tensor.expert(expert, experts))))?;
+            progress.heartbeat();
+        }
+        self.offer_fp8(reader.checkpoint())
+    }
+
+    /// Tells a GPU how an FP8 checkpoint scales its products. Without the checkpoint, that is enough to rehearse them.
+    fn offer_fp8(&mut self, checkpoint: Option<&Checkpoint>) -> Result<()> {
+        let scheme = self.plan.model().scheme.filter(|scheme| scheme.code == Code::Fp8);
+        let (Some(cuda), Some(scheme)) = (self.backend.cuda(), scheme) else { return Ok(()) };
+        match fp8_scales(&self.plan.ranks()[self.rank], scheme, checkpoint) {
+            Ok(matrices) => cuda.offer_fp8(matrices)?,
+            Err(reason) => cuda.refuse_fp8(format!("{reason:#}")),
+        }
+        Ok(())
+    }
+}
+
+/// Gives `device` the arena of `layout`, in place of any other, with RoPE's frequencies in it.
+pub fn allocate_arena(device: &mut dyn Device, layout: &RankLayout) -> Result<()> {
+    device.allocate(layout.arena_bytes())?;
+    for (region, frequencies) in layout.rope_frequencies() {
+        device.write(region.offset, &Element::F32.encode(frequencies))?;
+    }
+    Ok(())
+}

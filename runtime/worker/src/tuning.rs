@@ -1,0 +1,136 @@
+//! Times the ways to multiply against each other, on this GPU and this model's shapes.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use shardwright_kernels::MatMul;
+use shardwright_kernels::cuda::{Cuda, LEAST_FP8_TOKENS, Timing};
+use shardwright_planner::Code;
+use shardwright_planner::layout::{BatchShape, RankLayout, Role};
+
+use crate::batch::doubling_sizes;
+use crate::model_runner::ModelRunner;
+
+/// Enough layers' weights to overflow any L2 cache.
+const TIMED_LAYERS: usize = 8;
+
+/// What was measured and chosen for one matrix at one batch size.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MatmulTiming {
+    matrix: Cow<'static, str>,
+    tokens: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    own_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cublas_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fp8_seconds: Option<f64>,
+    /// What FP8 was timed against: the choice without it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    without_fp8_seconds: Option<f64>,
+    chosen: Cow<'static, str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    why_not_fp8: Option<String>,
+}
+
+impl ModelRunner {
+    /// The GPU keeps the fastest for each shape. Nothing is timed on the CPU, or if the choice is pinned.
+    pub fn tune_matmuls(&mut self) -> Result<Vec<MatmulTiming>> {
+        let Some(cuda) = self.backend.cuda() else { return Ok(Vec::new()) };
+        let mut choices = Vec::new();
+        for tokens in self.plan.graph_sizes() {
+            for (matrix, products) in like_matmuls(&self.plan.ranks()[self.rank], tokens as usize, tokens as usize)? {
+                if let Some(Timing { own, cublas }) = cuda.tune(&products)? {
+                    let (own_seconds, cublas_seconds) = (Some(own.as_secs_f64()), Some(cublas.as_secs_f64()));
+                    let (matrix, chosen) = (matrix.into(), without_fp8(cuda, products[0]));
+                    choices.push(MatmulTiming {
+                        matrix,
+                        tokens,
+                        own_seconds,
+                        cublas_seconds,
+                        chosen,
+                        ..MatmulTiming::default()
+                    });
+                }
+                self.progress.heartbeat();
+            }
+        }
+        if self.plan.model().scheme.is_some_and(|scheme| scheme.code == Code::Fp8) {
+            self.tune_fp8_matmuls(&mut choices)?;
+        }
+        Ok(choices)
+    }
+
+    /// At each power of two and at the largest step. A trial stands for the sizes down to the one before it.
+    fn tune_fp8_matmuls(&mut self, choices: &mut Vec<MatmulTiming>) -> Result<()> {
+        let Some(cuda) = self.backend.cuda() else { return Ok(()) };
+        let mut trials = Vec::new();
+        for tokens in doubling_sizes(&self.plan).filter(|tokens| *tokens >= LEAST_FP8_TOKENS as u64) {
+            for (matrix, products) in like_matmuls(&self.plan.ranks()[self.rank], tokens as usize, 0)? {
+                trials.push((matrix, tokens, products[0], cuda.tune_fp8(&products)?));
+                self.progress.heartbeat();
+            }
+        }
+
+        // Only now is each verdict final, as one wrong result rules FP8 out for all shapes.
+        let (all, mut taken, mut reasons) = (trials.len(), 0, BTreeSet::new());
+        for (matrix, tokens, product, timing) in trials {
+            if !choices.iter().any(|choice| (&*choice.matrix, choice.tokens) == (matrix, tokens)) {
+                choices.push(MatmulTiming {
+                    matrix: matrix.into(),
+                    tokens,
+                    chosen: without_fp8(cuda, product),
+                    ..MatmulTiming::default()
+                });
+            }
+            let why_not = cuda.why_not_fp8(product);
+            let covered = tokens.next_power_of_two() / 2 + 1..=tokens;
+            for choice in choices.iter_mut().filter(|each| each.matrix == matrix && covered.contains(&each.tokens)) {
+                if let Some(timing) = timing.filter(|_| choice.tokens == tokens) {
+                    choice.fp8_seconds = Some(timing.fp8.as_secs_f64());
+                    choice.without_fp8_seconds = Some(timing.sixteen_bits.as_secs_f64());
+                }
+                if why_not.is_none() {
+                    choice.chosen = "fp8".into();
+                }
+                choice.why_not_fp8 = why_not.map(str::to_owned);
+            }
+            taken += usize::from(why_not.is_none());
+            reasons.extend(why_not);
+        }
+        let why = if reasons.is_empty() { "" } else { ". Why not the others: " };
+        let reasons = Vec::from_iter(reasons).join("; ");
+        tracing::info!("rank {} multiplies {taken} of {all} large shapes in FP8{why}{reasons}", self.rank);
+        Ok(())
+    }
+}
+
+fn without_fp8(cuda: &Cuda, product: MatMul) -> Cow<'static, str> {
+    if cuda.prefers_own(product) { "own" } else { "cublas" }.into()
+}
+
+/// The dense products of a pass, in sets of one role and shape, by the names that `/info` gives them.
+///
+/// A router's is left out: it must be computed in the same way on every rank, or they might choose different experts.
+fn like_matmuls(layout: &RankLayout, tokens: usize, logits: usize) -> Result<Vec<(&'static str, Vec<MatMul>)>> {
+    let mut sets: Vec<(&'static str, Vec<MatMul>)> = Vec::new();
+    for instruction in layout.lower_to_inspect(BatchShape { tokens, decodes: tokens, logits })? {
+        let name = match instruction.role {
+            Role::QkvProj => "qkv",
+            Role::OProj => "attentionOutput",
+            Role::GateUpProj => "gateUp",
+            Role::DownProj => "down",
+            Role::LmHead => "head",
+            _ => continue,
+        };
+        let Some(product) = instruction.matmul() else { continue };
+        match sets.iter_mut().find(|(each, set)| *each == name && set[0].weights.count() == product.weights.count()) {
+            Some((_, set)) => set.extend((set.len() < TIMED_LAYERS).then_some(product)),
+            None => sets.push((name, vec![product])),
+        }
+    }
+    Ok(sets)
+}
