@@ -10,8 +10,10 @@ SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*(ba)?sh$$' .ci bench images scripts tes
 .NOTPARALLEL:
 
 # A local cluster and the chart: a rejection, and then an answer from a running pod.
-demo: root release
-	scripts/install-tools cluster
+demo: root
+	scripts/install-tools build cluster
+	@echo 'Waiting for cargo to build the operator, the runtime and a stand-in for the hub. The first build takes minutes.'
+	cargo build --locked --release --bins -p shardwright -p shardwright-operator -p shardwright-hub-standin
 	scripts/demo $(TARGET)/release
 
 # Plain `cargo test`, and then the suites that it leaves out, which are marked `test = false` in their manifests.
@@ -21,6 +23,9 @@ test-quick:
 	scripts/install-tools build
 	$(CARGO_TEST) $(TEST_FLAGS)
 
+# `programs` has built the simulator, so `gpusim` need not.
+test-simulator test-network test-cluster: GPUSIM_LIBRARY = $(TARGET)/debug/libshardwright_gpusim.so
+
 test-simulator: programs gpusim
 	$(SIMULATED) $(CARGO_TEST) --test simulator --test nvrtc --test gpu --test bundle $(TEST_FLAGS)
 
@@ -29,7 +34,7 @@ test-network: programs gpusim
 
 test-cluster: root programs gpusim
 	scripts/install-tools cluster
-	$(SIMULATED) $(CARGO_TEST) --test cluster $(TEST_FLAGS)
+	$(SIMULATED) $(CARGO_TEST) --test full_disk --test cluster $(TEST_FLAGS)
 
 # Also the slow tests, and a build of both images.
 test-full: TEST_FLAGS = -- --include-ignored
@@ -66,7 +71,7 @@ bench: release
 	scripts/install-tools bench
 	bench/compare $(TARGET)/release --output $(TARGET)/bench
 
-# The operator's speed and memory, with 1,000 models on 500 make-believe nodes.
+# The operator's speed and memory, with 1,000 models on 500 fake nodes.
 bench-operator: root release
 	scripts/install-tools cluster
 	$(TARGET)/release/operator-bench $(TARGET)/release/shardwright-operator
@@ -78,12 +83,13 @@ gpu-bundle: release
 # The simulated driver and the real NVRTC, in one folder for LD_LIBRARY_PATH.
 gpusim:
 	scripts/install-tools build nvrtc
-	tools/gpusim/install
+	tools/gpusim/install $(TARGET)/gpusim $(GPUSIM_LIBRARY)
 	ln -sf $(TOOLS)/nvrtc/lib/libnvrtc.so.* $(TOOLS)/nvrtc/lib/libnvrtc-builtins.so.* $(TARGET)/gpusim/
 
+# Naming a test makes cargo pick the same features as `cargo test` does, so that nothing is compiled twice.
 programs:
 	scripts/install-tools build
-	cargo build --locked --workspace
+	cargo build --locked --workspace --lib --bins --test structure
 
 release:
 	scripts/install-tools build

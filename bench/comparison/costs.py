@@ -19,7 +19,7 @@ IDLE_SECONDS = 3
 SHORT_CONTEXT, LONG_CONTEXT = 128, 1280
 SHORT_QUEUE, LONG_QUEUE = 32, 320
 NOISE = 1.15
-"""How far a growth may exceed the job's before it counts as a miss."""
+"""How much faster than the workload a cost may grow before it counts as a miss."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def threads_under_quota(setup: Setup) -> Finding:
 
 @contextmanager
 def cgroup_of_one_cpu() -> Iterator[Path]:
-    """A child of this process's cgroup. Yields the file that takes its members."""
+    """A child of this process's cgroup. Yields the file to which a PID is written to join it."""
     root, quota = Path("/sys/fs/cgroup"), {"cpu.max": "100000 100000"}
     entries = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
     own = {controller: path for _, controllers, path in entries for controller in controllers.split(",")}

@@ -23,7 +23,7 @@ OURS, SHARDED = "ours", "sharded"
 OUR_FLAGS = {OURS: "", SHARDED: "--shards 2", "int8": "--quantization int8", "int4": "--quantization int4"}
 PEERS = {"f16": "F16", "bf16": "BF16", "q8_0": "Q8_0", "q4_0": "Q4_0"}
 RIVALS = {OURS: ("f16", "bf16"), "int8": ("q8_0",), "int4": ("q4_0",)}
-"""For each of our precisions, llama.cpp's."""
+"""The llama.cpp format that each of our precisions is compared with."""
 TITLES = {
     OURS: "Shardwright",
     SHARDED: "Shardwright, 2 shards",
@@ -45,7 +45,7 @@ class Failure(Exception):
 
 @dataclass(frozen=True)
 class Load:
-    """So many requests, all sent at once."""
+    """A number of requests, all sent at once."""
 
     streams: int
     prompt_tokens: int
@@ -124,7 +124,7 @@ class Setup:
 
     @contextmanager
     def serve(self, name: str, command: Sequence[str | Path] | None = None) -> Iterator[Server]:
-        """A server that is ready, and is gone afterwards."""
+        """Starts a server, yields it once it is ready, and stops it afterwards."""
         port, log = free_port(), self.output / f"{name}.log"
         words = [*(command or self.command(name)), "--host", "127.0.0.1", "--port", str(port)]
         with log.open("wb") as sink, subprocess.Popen(words, stdout=sink, stderr=sink) as process:

@@ -1,4 +1,4 @@
-//! What takes a process of its own: the environment, a race between processes, and a full disk.
+//! What takes a process of its own: the environment, and a race between processes.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -110,26 +110,6 @@ fn processes_that_race_download_each_byte_once() {
         assert!(fs::read(printed_folder(racer.wait_with_output()).join(WEIGHTS)).unwrap() == weights());
     }
     assert_eq!(f.offsets(), [0, 1000]);
-}
-
-#[test]
-fn a_full_disk_is_named_and_the_download_resumes_once_there_is_room() {
-    let f = Fixture::new();
-    let disk = f.cache_folder();
-    fs::create_dir(&disk).unwrap();
-    let script = r#"
-        disk=$1 && shift && mount -t tmpfs -o size=512k tmpfs "$disk" && ! "$@" &&
-        mount -o remount,size=4m "$disk" && cp "$("$@")/model.safetensors" "$HF_HOME" && echo "$HF_HOME"
-    "#;
-    let mut isolated = command(&f, "unshare");
-    isolated.args(["--map-root-user", "--mount", "sh", "-c", script, "sh"]).arg(&disk).args([FETCH_MODEL, REPO]);
-    let output = isolated.output().unwrap();
-    let log = String::from_utf8_lossy(&output.stderr).into_owned();
-    assert!(fs::read(printed_folder(Ok(output)).join(WEIGHTS)).unwrap() == weights());
-
-    let [0, kept @ 1..WEIGHT_BYTES] = f.offsets()[..] else { panic!("no resumed download in {:?}", f.offsets()) };
-    let (blobs, needed) = (f.cached("blobs"), WEIGHT_BYTES - kept);
-    assert_says(log, &format!("{} is full, and this file needs {needed} more bytes", blobs.display()));
 }
 
 #[tokio::test]

@@ -1,4 +1,5 @@
-//! The `shardwright` binary with real weights from the hub, and the official clients from PyPI. Run `make test-network`.
+//! What needs the network: real weights, the official Python clients, and `cargo install`. Run `make test-network`.
 
 mod clients;
+mod install;
 mod smollm2;

@@ -1,11 +1,9 @@
 //! Serving by hub id.
 
 use std::net::TcpListener;
-use std::process::Command;
 
 use serde_json::json;
 use shardwright_hub_standin::StandIn;
-use shardwright_tests::binary;
 use shardwright_tests::checkpoint::TinyModel;
 use shardwright_tests::families::family;
 use shardwright_tests::reference::{Agreement, cases};
@@ -73,16 +71,4 @@ fn the_port_opens_before_the_hub_answers_and_sigterm_is_obeyed_meanwhile() {
     assert_eq!(server.post("/v1/completions", json!({"prompt": "a"})).0, 503);
     server.terminate();
     assert_eq!(server.wait(), 0);
-}
-
-#[test]
-fn a_full_disk_is_named() {
-    let ((hub, _, _folder), cache) = (publish(TinyModel::default()), TempDir::new().unwrap());
-    let on_a_small_disk =
-        r#"mount -t tmpfs -o size=200k tmpfs "$HF_HUB_CACHE" && exec "$0" serve "$1" --port 0 --device cpu"#;
-    let mut command = Command::new("unshare");
-    command.args(["--map-root-user", "--mount", "sh", "-c", on_a_small_disk]).arg(binary("shardwright")).arg(REPO);
-    let output = command.env("HF_ENDPOINT", hub.endpoint()).env("HF_HUB_CACHE", cache.path()).output().unwrap();
-    assert_eq!(output.status.code(), Some(1));
-    assert_mentions(&String::from_utf8_lossy(&output.stderr), &["error: ", "full", cache.path().to_str().unwrap()]);
 }

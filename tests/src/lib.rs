@@ -14,7 +14,7 @@ pub use shardwright_tiny_models::{checkpoint, families, quantized};
 pub const TEXT: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
 
-/// The largest error allowed in a log-probability. Beside the float32 reference, the KV cache is
+/// The largest error allowed in a log-probability. The reference is in float32, whereas our KV cache is
 /// rounded to 16 bits, and on a GPU so are the inputs of the matrix products.
 pub const TOLERANCE: f32 = 0.1;
 

@@ -14,7 +14,7 @@ use ureq::{Agent, Body};
 use crate::{binary, gpusim};
 
 /// Only a hang takes this long.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Launch {
     command: Command,
@@ -31,7 +31,12 @@ pub struct Server {
 
 /// `flags` are split at spaces.
 pub fn serve(model: impl AsRef<OsStr>, flags: &str) -> Launch {
-    let (mut command, scratch) = (Command::new(binary("shardwright")), TempDir::new().unwrap());
+    serve_by(binary("shardwright"), model, flags)
+}
+
+/// Like [`serve`], with another build of the program.
+pub fn serve_by(program: impl AsRef<OsStr>, model: impl AsRef<OsStr>, flags: &str) -> Launch {
+    let (mut command, scratch) = (Command::new(program), TempDir::new().unwrap());
     command.arg("serve").arg(model).args(["--port", "0"]).args(flags.split_whitespace());
     command.arg("--termination-log").arg(scratch.path().join("termination"));
     command.env("HF_HOME", scratch.path()).env("XDG_CACHE_HOME", binary("shardwright").with_file_name("../tmp"));
@@ -78,7 +83,7 @@ impl Launch {
         self.env("SHARDWRIGHT_API_KEY", key)
     }
 
-    /// Through a shell that first runs `setup`, such as a `ulimit`.
+    /// Starts the server through a shell that first runs `setup`, such as a `ulimit`.
     pub fn after(mut self, setup: &str) -> Self {
         let mut shell = Command::new("sh");
         shell.args(["-c", &format!(r#"{setup} && exec "$0" "$@""#)]);
@@ -100,7 +105,7 @@ impl Launch {
         let agent = Agent::config_builder()
             .http_status_as_error(false)
             .proxy(None)
-            .timeout_global(Some(PATIENCE))
+            .timeout_global(Some(TIMEOUT))
             .build()
             .into();
         let mut server = Server { child, scratch: self.scratch, agent, address: String::new() };
@@ -158,7 +163,7 @@ impl Server {
             .unwrap()
     }
 
-    /// Posts by hand, announcing `length` bytes, and reads nothing. Dropping the socket disconnects.
+    /// Posts over a raw socket, with `length` as the Content-Length, and reads nothing. Dropping the socket disconnects.
     pub fn open(&self, path: &str, length: Option<usize>, body: impl ToString) -> TcpStream {
         let (mut socket, body) =
             (TcpStream::connect(self.address.trim_start_matches("http://")).unwrap(), body.to_string());
@@ -287,7 +292,7 @@ pub fn eventually<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = found() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }

@@ -6,7 +6,8 @@ use crate::reference::{Agreement, Case, cases};
 /// The largest mean error allowed in the log-probabilities.
 pub const MEAN_TOLERANCE: f32 = 0.03;
 
-/// LongRoPE goes by the context served, and transformers by the sequence, so they agree on those that are long enough.
+/// The cases to compare. We choose LongRoPE's factors by the server's context length, and transformers by each
+/// sequence's length, so for Phi-3 only long prompts are comparable.
 pub fn reference(name: &str) -> Vec<Case> {
     let mut cases = cases(&format!("families/{name}"));
     cases.retain(|case| name != "phi3" || case.prompt_ids.len() > TRAINED_POSITIONS);

@@ -1,4 +1,5 @@
-//! Quantised checkpoints against their makers' libraries, and quantisation while loading against 16 bits.
+//! Quantised checkpoints against the libraries that write them,
+//! and quantisation while loading against 16 bits.
 
 use serde_json::json;
 
@@ -7,7 +8,7 @@ use crate::quantized::{quantizable, quantized};
 use crate::reference::{Agreement, Case, cases};
 use crate::server::{Server, serve};
 
-/// For the mean error of the log-probabilities.
+/// The largest mean error allowed in the log-probabilities.
 pub const TOLERANCE: f32 = 0.03;
 
 fn with_server<T>(model: &TinyModel, flags: &str, ask: impl FnOnce(&Server) -> T) -> T {

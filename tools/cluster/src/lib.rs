@@ -17,7 +17,7 @@ pub use model::Model;
 pub use scene::Scene;
 
 /// Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
@@ -37,7 +37,7 @@ pub fn manifest(name: &str, spec: Value) -> Value {
 /// Polls until `check` gives a value.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         if let Some(value) = check() {
             return value;

@@ -87,7 +87,7 @@ pub struct Catalog {
 }
 
 /// A status, and its `X-Error-Code` if the real hub sends one.
-pub struct Refusal(pub StatusCode, pub Option<&'static str>);
+pub struct HubError(pub StatusCode, pub Option<&'static str>);
 
 impl Catalog {
     pub fn publish(&mut self, repo: &str, branch: &str, commit: Commit) -> String {
@@ -107,20 +107,20 @@ impl Catalog {
         self.tokens.insert(token.to_owned());
     }
 
-    pub fn admit(&self, repo: &str, token: Option<&str>) -> Result<(), Refusal> {
+    pub fn authorize(&self, repo: &str, token: Option<&str>) -> Result<(), HubError> {
         let is_closed = self.gates.get(repo).is_some_and(|key| Some(key.as_str()) != token);
         match token {
-            Some(token) if !self.tokens.contains(token) => Err(Refusal(StatusCode::UNAUTHORIZED, None)),
-            Some(_) if is_closed => Err(Refusal(StatusCode::FORBIDDEN, Some("GatedRepo"))),
-            None if is_closed => Err(Refusal(StatusCode::UNAUTHORIZED, Some("GatedRepo"))),
-            None if !self.repos.contains_key(repo) => Err(Refusal(StatusCode::UNAUTHORIZED, None)),
+            Some(token) if !self.tokens.contains(token) => Err(HubError(StatusCode::UNAUTHORIZED, None)),
+            Some(_) if is_closed => Err(HubError(StatusCode::FORBIDDEN, Some("GatedRepo"))),
+            None if is_closed => Err(HubError(StatusCode::UNAUTHORIZED, Some("GatedRepo"))),
+            None if !self.repos.contains_key(repo) => Err(HubError(StatusCode::UNAUTHORIZED, None)),
             _ => Ok(()),
         }
     }
 
     /// The commit that `revision` names, and the file in it.
-    pub fn find(&self, repo: &str, revision: &str, file: &str) -> Result<(String, Blob), Refusal> {
-        let missing = |code| Refusal(StatusCode::NOT_FOUND, Some(code));
+    pub fn find(&self, repo: &str, revision: &str, file: &str) -> Result<(String, Blob), HubError> {
+        let missing = |code| HubError(StatusCode::NOT_FOUND, Some(code));
         let repo = self.repos.get(repo).ok_or(missing("RepoNotFound"))?;
         let id = repo.branches.get(revision).map_or(revision, String::as_str);
         let commit = repo.commits.get(id).ok_or(missing("RevisionNotFound"))?;

@@ -1,4 +1,4 @@
-//! A file's bytes as a response: whole, from an offset, or spoiled by a fault.
+//! A file's bytes as a response: whole, from an offset, or with an injected fault.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -14,10 +14,10 @@ use crate::Fault;
 use crate::catalog::Blob;
 
 const CHUNK_BYTES: u64 = 256 << 10;
-/// hyper drops what it has buffered when a body fails, so a cut waits for the bytes before it to leave.
+/// hyper drops what it has buffered when a body fails, so we pause to let it send those bytes before we cut.
 const PAUSE_BEFORE_CUT: Duration = Duration::from_millis(50);
 
-pub fn spoils_body(fault: &Fault) -> bool {
+pub fn affects_body(fault: &Fault) -> bool {
     !matches!(fault, Fault::Status(_) | Fault::StorageStatus(_) | Fault::Header(..))
 }
 

@@ -90,7 +90,7 @@ impl StandIn {
         self.state.lock().is_simple_mirror = true;
     }
 
-    /// Queues a fault, which strikes the next request for `file` that it can, once.
+    /// Injects a fault into the next request for `file` to which it applies, once.
     pub fn inject(&self, file: &str, fault: Fault) {
         self.state.lock().faults.push((file.to_owned(), fault));
     }

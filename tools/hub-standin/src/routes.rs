@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use sha2::{Digest, Sha256};
 
-use crate::catalog::{Blob, Refusal};
+use crate::catalog::{Blob, HubError};
 use crate::content;
 use crate::state::{Fault, Request, Shared, State};
 
@@ -45,10 +45,10 @@ async fn resolve(
     if let Some(Fault::Status(status)) = fault {
         return failure(status);
     }
-    let admitted = state.catalog.admit(&repo, request.token.as_deref());
-    let response = match admitted.and_then(|()| state.catalog.find(&repo, &revision, &file)) {
+    let authorized = state.catalog.authorize(&repo, request.token.as_deref());
+    let response = match authorized.and_then(|()| state.catalog.find(&repo, &revision, &file)) {
         Err(_) if state.is_simple_mirror => StatusCode::NOT_FOUND.into_response(),
-        Err(refusal) => refusal.into_response(),
+        Err(error) => error.into_response(),
         Ok((commit, blob)) if state.is_simple_mirror => {
             let metadata = (request.method == "HEAD").then(|| [(COMMIT, commit), ("etag", quoted(&blob.etag))]);
             (metadata, send(&mut state, &request, &file, &blob)).into_response()
@@ -80,11 +80,11 @@ async fn small_file(
     shared: extract::State<Shared>,
     Path((owner, name, commit, file)): Address,
     http: Parts,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HubError> {
     let mut state = shared.lock();
     let request = record(&mut state, &http, false);
     let repo = format!("{owner}/{name}");
-    state.catalog.admit(&repo, request.token.as_deref())?;
+    state.catalog.authorize(&repo, request.token.as_deref())?;
     let (_, blob) = state.catalog.find(&repo, &commit, &file)?;
     Ok(([(ETAG, quoted(&blob.etag))], send(&mut state, &request, &file, &blob)).into_response())
 }
@@ -93,7 +93,7 @@ async fn large_file(
     shared: extract::State<Shared>,
     Path((owner, name, commit, file)): Address,
     http: Parts,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HubError> {
     let mut state = shared.lock();
     let request = record(&mut state, &http, true);
     if let Some(Fault::StorageStatus(status)) = state.take_fault(&file, |f| matches!(f, Fault::StorageStatus(_))) {
@@ -106,7 +106,7 @@ async fn large_file(
 }
 
 fn send(state: &mut State, request: &Request, file: &str, blob: &Blob) -> Response {
-    let fault = if request.method == "GET" { state.take_fault(file, content::spoils_body) } else { None };
+    let fault = if request.method == "GET" { state.take_fault(file, content::affects_body) } else { None };
     content::respond(blob, request.offset, fault)
 }
 
@@ -136,7 +136,7 @@ fn quoted(etag: &str) -> String {
     format!("\"{etag}\"")
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for HubError {
     fn into_response(self) -> Response {
         (self.0, self.1.map(|code| [("x-error-code", code)]), ()).into_response()
     }

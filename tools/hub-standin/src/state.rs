@@ -47,8 +47,8 @@ pub struct State {
 }
 
 impl State {
-    pub fn take_fault(&mut self, file: &str, can_strike: fn(&Fault) -> bool) -> Option<Fault> {
-        let index = self.faults.iter().position(|(target, fault)| target == file && can_strike(fault))?;
+    pub fn take_fault(&mut self, file: &str, applies: fn(&Fault) -> bool) -> Option<Fault> {
+        let index = self.faults.iter().position(|(target, fault)| target == file && applies(fault))?;
         Some(self.faults.remove(index).1)
     }
 }

@@ -24,13 +24,13 @@ const HEAD_DIM: usize = 16;
 pub struct TinyModel {
     pub config: Value,
     pub tensors: BTreeMap<String, Tensor>,
-    /// Written as they are, to the first file.
+    /// Tensors that are already encoded, such as quantised ones. They go into the first file.
     pub raw: BTreeMap<String, RawTensor>,
     pub tokenizer: Value,
     /// What `tokenizer_config.json` holds.
     pub settings: Value,
     pub dtype: Dtype,
-    /// With more than one, there is an index too.
+    /// The number of safetensors files. With more than one, an index is written too.
     pub files: usize,
 }
 
@@ -110,7 +110,7 @@ impl TinyModel {
     pub fn reciting(pieces: &[&str], special: &[&str]) -> Self {
         let mut model = Self::default().with("max_position_embeddings", 4096);
         let tokens = tokenizer::add_tokens(&mut model.tokenizer, pieces, special);
-        // With no layer adding anything, a row of the head that equals a token's embedding names the token after it.
+        // The layers add nothing, so copying token A's embedding into row B of the head makes B follow A.
         let layers = model.tensors.iter_mut().filter(|(name, _)| name.contains("proj") || name.contains("lm_head"));
         layers.for_each(|(_, tensor)| tensor.values.fill(0.0));
         for pair in [&[tokenizer::byte(b':')], &tokens[..], &[tokenizer::END]].concat().windows(2) {

@@ -1,6 +1,6 @@
 //! A small random checkpoint of each family, with the config as transformers 4 writes it.
 //!
-//! The names and shapes are spelled out here, and owe nothing to the planner's descriptions.
+//! The names and shapes are spelled out here, independently of the planner, so that a mistake there shows.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! A small tokenizer of Llama 2's kind: marked spaces, a start token, and bytes for all else.
+//! A small tokenizer of Llama 2's kind: `▁` for a space, a start token, and byte fallback.
 
 use serde_json::{Map, Value, json};
 

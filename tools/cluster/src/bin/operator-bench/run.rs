@@ -15,7 +15,7 @@ use crate::watch::Watch;
 const NAMESPACE: &str = "bench";
 const MODELS: &str = "/apis/shardwright.dev/v1alpha1/namespaces/bench/inferencemodels";
 const SHAPES: [&str; 3] = ["llama-3.1-8b", "llama-2-13b", "llama-2-70b"];
-/// Eight to a node, by product and MiB.
+/// The kinds of GPU, as product and MiB. Each node has eight of one kind.
 const GPUS: [(&str, u32); 4] = [
     ("NVIDIA-H100-80GB-HBM3", 81559),
     ("NVIDIA-A10G", 23028),
@@ -32,7 +32,7 @@ pub struct Figures {
     pub cpu: Duration,
     pub requests: usize,
     pub peak_bytes: u64,
-    /// Of further models, one at a time. The fastest comes first.
+    /// The times to a verdict for further models, created one at a time. The fastest comes first.
     pub verdicts: Vec<Duration>,
     pub heartbeat_requests: usize,
     pub relabel_writes: usize,
@@ -113,7 +113,7 @@ fn beat(cluster: &Cluster, mut fleet: Vec<Value>) {
     send(cluster, "replace --subresource status", fleet);
 }
 
-/// From the API server's taking a model to its holding the verdict.
+/// The time from creating a model until its status has the verdict.
 fn judge(cluster: &Cluster, watch: &Watch, number: usize) -> Duration {
     let model = model(number);
     let is_it = |seen: &Value| seen["metadata"]["name"] == model["metadata"]["name"];
@@ -127,7 +127,7 @@ fn verdict(model: &Value) -> Option<&str> {
     conditions.iter().find(|condition| condition["type"] == "Planned")?["reason"].as_str()
 }
 
-/// All since its start, but for those that renew its Lease or a watch.
+/// The operator's requests since it started, except those that renew its Lease or a watch.
 fn requests_until_rest(cluster: &Cluster) -> Vec<String> {
     let mut earlier = None;
     loop {

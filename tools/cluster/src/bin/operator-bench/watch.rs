@@ -1,4 +1,4 @@
-//! The API server's own news of a kind of object, each with the time that it came.
+//! A watch on one kind of object, with the time at which each event arrived.
 
 use std::collections::HashSet;
 use std::io::{BufRead, BufReader};
