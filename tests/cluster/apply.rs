@@ -1,13 +1,13 @@
 //! Server-side apply: who owns the fields of a model's objects, and that a dropped field goes away.
 
 use serde_json::{Value, json};
-use shardwright_cluster::{Model, OPERATOR_NAMESPACE, Scene, assert_mentions};
+use shardwright_cluster::{Model, OPERATOR_NAMESPACE, TestEnv, assert_mentions};
 
 use crate::rest::catch_up;
 
 /// The operations of the operator's entries in the object's managed fields.
-fn operations(scene: &Scene, object: &str) -> Vec<Value> {
-    let entries = scene.get(&format!("{object} --show-managed-fields"))["metadata"]["managedFields"].take();
+fn operations(testenv: &TestEnv, object: &str) -> Vec<Value> {
+    let entries = testenv.get(&format!("{object} --show-managed-fields"))["metadata"]["managedFields"].take();
     let ours = entries.as_array().unwrap().iter().filter(|entry| entry["manager"] == "shardwright-operator");
     ours.map(|entry| entry["operation"].clone()).collect()
 }
@@ -39,12 +39,12 @@ fn assert_optional_fields_can_be_removed(model: &Model) {
 
 #[test]
 fn objects_are_applied_and_a_field_that_leaves_the_spec_leaves_the_deployment() {
-    let scene = Scene::new("applied");
-    scene.cluster.publish_shape("apply/8b", "llama-3.1-8b");
-    let model = scene.apply("llama", "apply/8b", optional_fields());
+    let testenv = TestEnv::new("applied");
+    testenv.cluster.publish_known_config("apply/8b", "llama-3.1-8b");
+    let model = testenv.apply("llama", "apply/8b", optional_fields());
     model.becomes("Progressing=False", "ScaledToZero");
     for object in ["deployment/llama", "service/llama", "pdb/llama"] {
-        assert_eq!(operations(&scene, object), ["Apply"], "{object}");
+        assert_eq!(operations(&testenv, object), ["Apply"], "{object}");
     }
     assert_optional_fields_can_be_removed(&model);
 
@@ -55,27 +55,27 @@ fn objects_are_applied_and_a_field_that_leaves_the_spec_leaves_the_deployment() 
 
 #[test]
 fn a_deployment_that_an_older_operator_created_is_migrated_without_a_rollout() {
-    let scene = Scene::new("migrated");
-    scene.cluster.publish_shape("apply/8b", "llama-3.1-8b");
-    let models = ["scaled", "edited"].map(|name| scene.apply(name, "apply/8b", optional_fields()));
+    let testenv = TestEnv::new("migrated");
+    testenv.cluster.publish_known_config("apply/8b", "llama-3.1-8b");
+    let models = ["scaled", "edited"].map(|name| testenv.apply(name, "apply/8b", optional_fields()));
     models.iter().for_each(|model| _ = model.becomes("Progressing=False", "ScaledToZero"));
 
     // A create gives the manager an Update entry, which also owns the API server's defaults.
-    scene.upgrade("--set operator.replicas=0");
-    scene.kubectl(&format!("-n {OPERATOR_NAMESPACE} wait pods --all --for delete --timeout 3m"));
-    let deployments = scene.get("deployments");
-    scene.kubectl("delete deployments --all --cascade=foreground");
-    scene.try_kubectl("create --field-manager shardwright-operator -f -", &deployments).unwrap();
-    scene.upgrade("");
-    catch_up(&scene);
-    assert_eq!(operations(&scene, "deployment/scaled"), ["Update"]);
+    testenv.upgrade("--set operator.replicas=0");
+    testenv.kubectl(&format!("-n {OPERATOR_NAMESPACE} wait pods --all --for delete --timeout 3m"));
+    let deployments = testenv.get("deployments");
+    testenv.kubectl("delete deployments --all --cascade=foreground");
+    testenv.try_kubectl("create --field-manager shardwright-operator -f -", &deployments).unwrap();
+    testenv.upgrade("");
+    catch_up(&testenv);
+    assert_eq!(operations(&testenv, "deployment/scaled"), ["Update"]);
 
     let [scaled, edited] = &models;
     let template = scaled.deployment()["spec"]["template"].take();
-    scene.kubectl("scale imodel/scaled --replicas 1");
-    scene.kubectl("wait deployment/scaled --for jsonpath={.spec.replicas}=1 --timeout 3m");
+    testenv.kubectl("scale imodel/scaled --replicas 1");
+    testenv.kubectl("wait deployment/scaled --for jsonpath={.spec.replicas}=1 --timeout 3m");
     assert_eq!(scaled.deployment()["spec"]["template"], template);
-    assert_eq!(operations(&scene, "deployment/scaled"), ["Apply"]);
+    assert_eq!(operations(&testenv, "deployment/scaled"), ["Apply"]);
     assert_optional_fields_can_be_removed(scaled);
     assert_optional_fields_can_be_removed(edited);
 }

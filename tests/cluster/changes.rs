@@ -1,65 +1,65 @@
 //! Edits to a model, to its nodes and to what it owns.
 
 use serde_json::json;
-use shardwright_cluster::{Scene, assert_mentions, eventually};
+use shardwright_cluster::{TestEnv, assert_mentions, eventually};
 
 #[test]
 fn a_model_moves_only_when_its_nodes_are_gone() {
-    let scene = Scene::new("moving");
-    scene.cluster.publish_shape("changes/70b", "llama-2-70b");
-    scene.add_a10g_node("old", 8);
-    let model = scene.apply("llama", "changes/70b", json!({}));
-    model.lands_on("old");
+    let testenv = TestEnv::new("moving");
+    testenv.cluster.publish_known_config("changes/70b", "llama-2-70b");
+    testenv.add_a10g_node("old", 8);
+    let model = testenv.apply("llama", "changes/70b", json!({}));
+    model.scheduled_on("old");
     model.becomes("Planned=True", "Fits");
     // The witness is rejected until the operator has seen both the cordon and the better node.
-    let witness = scene.apply("witness", "changes/70b", json!({"replicas": 0, "shards": 2}));
+    let witness = testenv.apply("witness", "changes/70b", json!({"replicas": 0, "shards": 2}));
 
-    scene.kubectl("cordon old");
-    scene.cluster.give_gpus("new", 2, "NVIDIA-A100-SXM4-80GB", 81920);
+    testenv.kubectl("cordon old");
+    testenv.cluster.advertise_gpus("new", 2, "NVIDIA-A100-SXM4-80GB", 81920);
     witness.becomes("Planned=True", "Fits");
     assert_eq!(model.deployment()["metadata"]["generation"], 1);
-    scene.kubectl("scale imodel/llama --replicas 2");
+    testenv.kubectl("scale imodel/llama --replicas 2");
     assert_mentions(&model.becomes("Planned=True", "Fits"), "Fits on 8 × NVIDIA-A10G");
 
-    scene.kubectl("delete node old");
-    model.lands_on("new");
+    testenv.kubectl("delete node old");
+    model.scheduled_on("new");
     assert_eq!(model.plan()["shards"], 2);
 }
 
 #[test]
 fn a_pod_is_not_stopped_for_one_that_waits_for_a_node_to_come() {
-    let scene = Scene::new("awaiting");
-    scene.cluster.publish_shape("changes/8b", "llama-3.1-8b");
-    scene.add_a10g_node("old", 1);
-    let model = scene.apply("llama", "changes/8b", json!({}));
-    let pod = model.lands_on("old");
+    let testenv = TestEnv::new("awaiting");
+    testenv.cluster.publish_known_config("changes/8b", "llama-3.1-8b");
+    testenv.add_a10g_node("old", 1);
+    let model = testenv.apply("llama", "changes/8b", json!({}));
+    let pod = model.scheduled_on("old");
 
     model.edit(json!({"gpu": {"type": "L40S", "perNode": 1}}));
     model.becomes("Progressing=True", "WaitingForNode");
     assert!(model.pods().contains(&pod));
 
-    scene.cluster.give_gpus("new", 1, "NVIDIA-L40S", 46068);
-    model.lands_on("new");
+    testenv.cluster.advertise_gpus("new", 1, "NVIDIA-L40S", 46068);
+    model.scheduled_on("new");
 }
 
 #[test]
 fn kubectl_scale_and_hand_edits_end_in_what_the_spec_says() {
-    let scene = Scene::new("scaling");
-    scene.cluster.publish_shape("changes/8b", "llama-3.1-8b");
-    scene.add_a10g_node("gpu", 4);
-    let model = scene.apply("llama", "changes/8b", json!({"podLabels": {"team": "ml"}}));
+    let testenv = TestEnv::new("scaling");
+    testenv.cluster.publish_known_config("changes/8b", "llama-3.1-8b");
+    testenv.add_a10g_node("gpu", 4);
+    let model = testenv.apply("llama", "changes/8b", json!({"podLabels": {"team": "ml"}}));
     let has_replicas = |count: u32| {
-        let scale = || scene.get("imodel/llama --subresource scale")["status"]["replicas"].as_u64().unwrap_or(0);
+        let scale = || testenv.get("imodel/llama --subresource scale")["status"]["replicas"].as_u64().unwrap_or(0);
         eventually(&format!("there are {count} replicas"), || (scale() == u64::from(count)).then_some(()));
     };
     has_replicas(1);
 
-    scene.kubectl("scale imodel/llama --replicas 3");
+    testenv.kubectl("scale imodel/llama --replicas 3");
     has_replicas(3);
-    scene.kubectl("scale imodel/llama --replicas 0");
+    testenv.kubectl("scale imodel/llama --replicas 0");
     model.becomes("Progressing=False", "ScaledToZero");
 
-    let specs = || ["deployment", "service", "pdb"].map(|kind| scene.get(&format!("{kind}/llama"))["spec"].take());
+    let specs = || ["deployment", "service", "pdb"].map(|kind| testenv.get(&format!("{kind}/llama"))["spec"].take());
     let (template, as_built) = (|| model.deployment()["spec"]["template"].take(), specs());
     for edit in [
         "set image deployment/llama runtime=localhost/other:1",
@@ -70,11 +70,11 @@ fn kubectl_scale_and_hand_edits_end_in_what_the_spec_says() {
         r#"patch service/llama -p {"spec":{"type":"NodePort","selector":{"added":"1"}}}"#,
         r#"patch pdb/llama --type json -p [{"op":"remove","path":"/spec/maxUnavailable"}]"#,
     ] {
-        scene.kubectl(edit);
+        testenv.kubectl(edit);
         eventually(&format!("`{edit}` is undone"), || (specs() == as_built).then_some(()));
     }
-    scene.kubectl("delete service/llama deployment/llama");
-    scene.kubectl("wait service/llama deployment/llama --for create --timeout 3m");
+    testenv.kubectl("delete service/llama deployment/llama");
+    testenv.kubectl("wait service/llama deployment/llama --for create --timeout 3m");
 
     model.edit(json!({"podLabels": null}));
     model.becomes("Planned=True", "Fits");
@@ -83,11 +83,11 @@ fn kubectl_scale_and_hand_edits_end_in_what_the_spec_says() {
 
 #[test]
 fn a_runtime_that_refuses_the_plan_document_gets_flags() {
-    let scene = Scene::new("older-runtime");
-    scene.cluster.publish_shape("changes/8b", "llama-3.1-8b");
-    scene.add_a10g_node("gpu", 1);
-    let model = scene.apply("llama", "changes/8b", json!({}));
-    let pod = model.lands_on("gpu");
+    let testenv = TestEnv::new("older-runtime");
+    testenv.cluster.publish_known_config("changes/8b", "llama-3.1-8b");
+    testenv.add_a10g_node("gpu", 1);
+    let model = testenv.apply("llama", "changes/8b", json!({}));
+    let pod = model.scheduled_on("gpu");
     let arguments = || model.deployment()["spec"]["template"]["spec"]["containers"][0]["args"].to_string();
     assert_mentions(&arguments(), r#""--plan","#);
 
@@ -99,8 +99,8 @@ fn a_runtime_that_refuses_the_plan_document_gets_flags() {
     });
     let name = pod["metadata"]["name"].as_str().unwrap();
     let patch = format!("patch pod {name} --subresource status --patch-file /dev/stdin");
-    scene.try_kubectl(&patch, &json!({"status": {"containerStatuses": [container]}})).unwrap();
-    scene.kubectl("wait imodel/llama --for jsonpath={.status.plan.version}=1 --timeout 3m");
+    testenv.try_kubectl(&patch, &json!({"status": {"containerStatuses": [container]}})).unwrap();
+    testenv.kubectl("wait imodel/llama --for jsonpath={.status.plan.version}=1 --timeout 3m");
     assert_mentions(&model.becomes("Planned=True", "Fits"), "plan version 1");
 
     model.edit(json!({"maxContextTokens": 512}));
@@ -111,63 +111,65 @@ fn a_runtime_that_refuses_the_plan_document_gets_flags() {
 
 #[test]
 fn hand_edits_are_undone_while_an_edit_is_rejected_and_none_of_that_edit_gets_through() {
-    let scene = Scene::new("rejected");
-    scene.cluster.publish_shape("changes/8b", "llama-3.1-8b");
-    scene.add_a10g_node("gpu", 2);
-    let model = scene.apply("llama", "changes/8b", json!({}));
-    model.lands_on("gpu");
+    let testenv = TestEnv::new("rejected");
+    testenv.cluster.publish_known_config("changes/8b", "llama-3.1-8b");
+    testenv.add_a10g_node("gpu", 2);
+    let model = testenv.apply("llama", "changes/8b", json!({}));
+    model.scheduled_on("gpu");
     let as_built = model.deployment()["spec"].take();
 
     model.edit(json!({"shards": 4, "replicas": 2, "podLabels": {"team": "ml"}, "rollout": {"maxSurge": 3}}));
     model.becomes("Planned=False", "InsufficientGpuMemory");
-    scene.kubectl("set image deployment/llama runtime=localhost/other:1");
-    scene.kubectl("delete service/llama");
-    scene.kubectl("wait service/llama --for create --timeout 3m");
+    testenv.kubectl("set image deployment/llama runtime=localhost/other:1");
+    testenv.kubectl("delete service/llama");
+    testenv.kubectl("wait service/llama --for create --timeout 3m");
     eventually("the image is restored", || (model.deployment()["spec"] == as_built).then_some(()));
 }
 
 #[test]
 fn an_object_of_the_same_name_is_reported_and_not_taken_over() {
-    let scene = Scene::new("conflict");
-    scene.cluster.publish_shape("changes/8b", "llama-3.1-8b");
-    scene.kubectl("create service clusterip llama --tcp 80");
-    let theirs = scene.get("service/llama");
+    let testenv = TestEnv::new("conflict");
+    testenv.cluster.publish_known_config("changes/8b", "llama-3.1-8b");
+    testenv.kubectl("create service clusterip llama --tcp 80");
+    let theirs = testenv.get("service/llama");
 
-    let model = scene.apply("llama", "changes/8b", json!({"device": "cpu", "replicas": 0}));
+    let model = testenv.apply("llama", "changes/8b", json!({"device": "cpu", "replicas": 0}));
     assert_mentions(&model.becomes("Degraded=True", "NameConflict"), "Service");
-    assert_eq!(scene.get("service/llama"), theirs);
-    assert_eq!(scene.kubectl("get deployments -o name"), "");
+    assert_eq!(testenv.get("service/llama"), theirs);
+    assert_eq!(testenv.kubectl("get deployments -o name"), "");
 
-    scene.kubectl("delete service/llama");
+    testenv.kubectl("delete service/llama");
     model.becomes("Degraded=False", "NoFailures");
-    assert_eq!(scene.get("service/llama")["metadata"]["ownerReferences"][0]["kind"], "InferenceModel");
+    assert_eq!(testenv.get("service/llama")["metadata"]["ownerReferences"][0]["kind"], "InferenceModel");
 }
 
 #[test]
 fn pods_that_are_not_admitted_are_reported() {
-    let scene = Scene::new("admission");
-    scene.cluster.publish_shape("changes/8b", "llama-3.1-8b");
+    let testenv = TestEnv::new("admission");
+    testenv.cluster.publish_known_config("changes/8b", "llama-3.1-8b");
 
-    let model = scene.apply("llama", "changes/8b", json!({"device": "cpu", "serviceAccountName": "nobody"}));
+    let model = testenv.apply("llama", "changes/8b", json!({"device": "cpu", "serviceAccountName": "nobody"}));
     assert_mentions(&model.becomes("Degraded=True", "AdmissionDenied"), "nobody");
 }
 
 #[test]
 fn replicas_spread_over_nodes_under_a_disruption_budget() {
-    let scene = Scene::new("spread");
-    scene.cluster.publish_shape("changes/8b", "llama-3.1-8b");
-    ["one", "two"].iter().for_each(|node| scene.add_a10g_node(node, 4));
-    let model = scene.apply("llama", "changes/8b", json!({"replicas": 2}));
-    let pods = ["one", "two"].map(|node| model.lands_on(node)["metadata"]["name"].as_str().unwrap().to_owned());
+    let testenv = TestEnv::new("spread");
+    testenv.cluster.publish_known_config("changes/8b", "llama-3.1-8b");
+    ["one", "two"].iter().for_each(|node| testenv.add_a10g_node(node, 4));
+    let model = testenv.apply("llama", "changes/8b", json!({"replicas": 2}));
+    let pods = ["one", "two"].map(|node| model.scheduled_on(node)["metadata"]["name"].as_str().unwrap().to_owned());
 
     let running = json!({"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}});
     for pod in &pods {
-        scene.try_kubectl(&format!("patch pod {pod} --subresource status --patch-file /dev/stdin"), &running).unwrap();
+        testenv
+            .try_kubectl(&format!("patch pod {pod} --subresource status --patch-file /dev/stdin"), &running)
+            .unwrap();
     }
-    scene.kubectl("wait pdb/llama --for jsonpath={.status.disruptionsAllowed}=1 --timeout 3m");
+    testenv.kubectl("wait pdb/llama --for jsonpath={.status.disruptionsAllowed}=1 --timeout 3m");
     let evict = |pod: &String| {
         let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});
-        scene.try_kubectl(&format!("create --raw /api/v1/namespaces/spread/pods/{pod}/eviction -f -"), &eviction)
+        testenv.try_kubectl(&format!("create --raw /api/v1/namespaces/spread/pods/{pod}/eviction -f -"), &eviction)
     };
     evict(&pods[0]).unwrap();
     assert_mentions(&evict(&pods[1]).unwrap_err(), "disruption budget");

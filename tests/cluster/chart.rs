@@ -3,19 +3,19 @@
 use std::fs;
 
 use serde_json::json;
-use shardwright_cluster::{OPERATOR_NAMESPACE, RUNTIME_IMAGE, Scene, assert_mentions, eventually, manifest};
+use shardwright_cluster::{OPERATOR_NAMESPACE, RUNTIME_IMAGE, TestEnv, assert_mentions, eventually, manifest};
 
 use crate::serving_scene;
 
-fn operator_may(scene: &Scene, deed: &str) -> bool {
+fn operator_may(testenv: &TestEnv, deed: &str) -> bool {
     let account = format!("system:serviceaccount:{OPERATOR_NAMESPACE}:shardwright-operator");
-    scene.cluster.attempt(&format!("kubectl auth can-i {deed} --as {account}"), "").is_ok()
+    testenv.cluster.try_run(&format!("kubectl auth can-i {deed} --as {account}"), "").is_ok()
 }
 
 #[test]
 fn the_operator_may_get_a_secret_but_not_look_for_them_nor_delete_anything() {
-    let scene = Scene::new("rbac");
-    let may = |deed: &str| operator_may(&scene, &format!("{deed} -A"));
+    let testenv = TestEnv::new("rbac");
+    let may = |deed: &str| operator_may(&testenv, &format!("{deed} -A"));
 
     assert!(may("get secrets"));
     for deed in ["list secrets", "watch secrets", "create pods", "patch nodes", "patch imodel", "delete deployments"] {
@@ -26,21 +26,21 @@ fn the_operator_may_get_a_secret_but_not_look_for_them_nor_delete_anything() {
 #[test]
 #[ignore = "slow: `make test-full` runs it"]
 fn models_outlive_the_release_and_the_definition_is_upgraded_with_the_next() {
-    let scene = Scene::new("reinstall");
-    scene.cluster.publish_shape("chart/8b", "llama-3.1-8b");
-    let model = scene.apply("llama", "chart/8b", json!({"device": "cpu", "replicas": 0}));
+    let testenv = TestEnv::new("reinstall");
+    testenv.cluster.publish_known_config("chart/8b", "llama-3.1-8b");
+    let model = testenv.apply("llama", "chart/8b", json!({"device": "cpu", "replicas": 0}));
     model.becomes("Planned=True", "Fits");
     let uid = model.deployment()["metadata"]["uid"].take();
 
-    scene.cluster.run(&format!("helm uninstall shardwright --namespace {OPERATOR_NAMESPACE}"));
-    let older = scene.cluster.scratch_folder().join("chart");
-    scene.cluster.run(&format!("cp -r charts/shardwright {}", older.display()));
+    testenv.cluster.run(&format!("helm uninstall shardwright --namespace {OPERATOR_NAMESPACE}"));
+    let older = testenv.cluster.scratch_folder().join("chart");
+    testenv.cluster.run(&format!("cp -r charts/shardwright {}", older.display()));
     let definition = older.join("files/inferencemodel.yaml");
     fs::write(&definition, fs::read_to_string(&definition).unwrap().replace("runtimeImage", "olderName")).unwrap();
-    let has_older_definition = || scene.get("crd/inferencemodels.shardwright.dev").to_string().contains("olderName");
-    scene.cluster.install_chart(older.to_str().unwrap(), "--set operator.replicas=0");
+    let has_older_definition = || testenv.get("crd/inferencemodels.shardwright.dev").to_string().contains("olderName");
+    testenv.cluster.install_chart(older.to_str().unwrap(), "--set operator.replicas=0");
     assert!(has_older_definition());
-    scene.cluster.install_chart("charts/shardwright", "");
+    testenv.cluster.install_chart("charts/shardwright", "");
     assert!(!has_older_definition());
 
     model.edit(json!({"maxContextTokens": 512}));
@@ -51,15 +51,15 @@ fn models_outlive_the_release_and_the_definition_is_upgraded_with_the_next() {
 #[test]
 fn an_upgrade_restarts_no_model_until_it_is_asked_to() {
     const NEWER: &str = "localhost/shardwright-runtime:newer";
-    let (scene, repo) = serving_scene("upgrade", 0);
-    let model = scene.apply("tiny", &repo, json!({"device": "cpu"}));
+    let (testenv, repo) = serving_scene("upgrade", 0);
+    let model = testenv.apply("tiny", &repo, json!({"device": "cpu"}));
     let pinned =
-        scene.apply("pinned", &repo, json!({"device": "cpu", "replicas": 0, "runtimeImage": "localhost/mine:1"}));
+        testenv.apply("pinned", &repo, json!({"device": "cpu", "replicas": 0, "runtimeImage": "localhost/mine:1"}));
     model.becomes("Ready=True", "Serving");
     let (plan, pods, template) = (model.plan(), model.pod_names(), model.deployment()["spec"]["template"].take());
     assert_eq!((&plan["runtimeImage"], plan["version"].is_u64()), (&json!(RUNTIME_IMAGE), true));
 
-    scene.upgrade(&format!("--set runtime.image={NEWER},hub.noProxy=example.test,imagePullSecrets[0].name=registry"));
+    testenv.upgrade(&format!("--set runtime.image={NEWER},hub.noProxy=example.test,imagePullSecrets[0].name=registry"));
     model.edit(json!({"rollout": {"maxSurge": 2}}));
     model.becomes("Progressing=False", "Complete");
     assert_eq!(
@@ -67,7 +67,7 @@ fn an_upgrade_restarts_no_model_until_it_is_asked_to() {
         (plan, pods.clone(), template)
     );
 
-    scene.kubectl("annotate imodel --all shardwright.dev/replan=1");
+    testenv.kubectl("annotate imodel --all shardwright.dev/replan=1");
     assert_mentions(&model.becomes("Degraded=True", "ImageUnavailable"), NEWER);
     assert_eq!(model.deployment()["spec"]["template"]["spec"]["imagePullSecrets"], json!([{"name": "registry"}]));
     assert!(model.pod_names().contains(&pods[0]));
@@ -77,12 +77,12 @@ fn an_upgrade_restarts_no_model_until_it_is_asked_to() {
 
 #[test]
 fn an_operator_for_one_namespace_has_no_say_in_any_other() {
-    let scene = Scene::new("scoped");
-    scene.cluster.publish_shape("chart/8b", "llama-3.1-8b");
-    scene.add_a10g_node("gpu", 1);
+    let testenv = TestEnv::new("scoped");
+    testenv.cluster.publish_known_config("chart/8b", "llama-3.1-8b");
+    testenv.add_a10g_node("gpu", 1);
     // Only the shape of the Prometheus Operator's definition.
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    scene.create(json!({
+    testenv.create(json!({
         "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
         "metadata": {"name": "podmonitors.monitoring.coreos.com"},
         "spec": {
@@ -90,23 +90,23 @@ fn an_operator_for_one_namespace_has_no_say_in_any_other() {
             "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
         },
     }));
-    scene.kubectl("wait crd/podmonitors.monitoring.coreos.com --for condition=Established");
-    scene.upgrade("--set watchNamespace=scoped,networkPolicy.enabled=true,podMonitor.enabled=true");
+    testenv.kubectl("wait crd/podmonitors.monitoring.coreos.com --for condition=Established");
+    testenv.upgrade("--set watchNamespace=scoped,networkPolicy.enabled=true,podMonitor.enabled=true");
 
     let outside = manifest("outside", json!({"model": {"huggingFace": {"repo": "chart/8b"}}}));
-    scene.try_kubectl("-n default apply -f -", &outside).unwrap();
-    let pod = scene.apply("llama", "chart/8b", json!({})).lands_on("gpu");
-    assert!(scene.get("imodel/outside -n default")["status"].is_null());
-    scene.kubectl("-n default delete imodel/outside");
-    assert!(operator_may(&scene, "get secrets -n scoped"));
-    assert!(!operator_may(&scene, "get secrets -n default") && !operator_may(&scene, "list pods -A"));
+    testenv.try_kubectl("-n default apply -f -", &outside).unwrap();
+    let pod = testenv.apply("llama", "chart/8b", json!({})).scheduled_on("gpu");
+    assert!(testenv.get("imodel/outside -n default")["status"].is_null());
+    testenv.kubectl("-n default delete imodel/outside");
+    assert!(operator_may(&testenv, "get secrets -n scoped"));
+    assert!(!operator_may(&testenv, "get secrets -n default") && !operator_may(&testenv, "list pods -A"));
 
-    let policy = scene.get("networkpolicy/shardwright-models")["spec"].take();
-    let operator = scene.get(&format!("deployment/shardwright-operator -n {OPERATOR_NAMESPACE}"))["spec"].take();
+    let policy = testenv.get("networkpolicy/shardwright-models")["spec"].take();
+    let operator = testenv.get(&format!("deployment/shardwright-operator -n {OPERATOR_NAMESPACE}"))["spec"].take();
     let home = json!({"matchLabels": {"kubernetes.io/metadata.name": OPERATOR_NAMESPACE}});
     let peers = json!([{"podSelector": {}}, {"namespaceSelector": home, "podSelector": operator["selector"]}]);
     assert_eq!(policy["ingress"][0]["from"], peers);
-    let monitor = scene.get(&format!("podmonitor/shardwright-models -n {OPERATOR_NAMESPACE}"))["spec"].take();
+    let monitor = testenv.get(&format!("podmonitor/shardwright-models -n {OPERATOR_NAMESPACE}"))["spec"].take();
     assert_eq!(monitor["namespaceSelector"], json!({"matchNames": ["scoped"]}));
     for (selector, port) in [
         (&policy["podSelector"], &policy["ingress"][0]["ports"][0]["port"]),
@@ -119,12 +119,12 @@ fn an_operator_for_one_namespace_has_no_say_in_any_other() {
 
 #[test]
 fn a_wrong_value_is_refused_by_name() {
-    let scene = Scene::new("values");
+    let testenv = TestEnv::new("values");
     for (value, name) in
         [("hub.endpoint=mirror", "endpoint"), ("runtime.imag=a", "imag"), ("hub.caBundle=ca.pem", "caBundle")]
     {
         assert_mentions(
-            &scene.cluster.attempt(&format!("helm template charts/shardwright --set {value}"), "").unwrap_err(),
+            &testenv.cluster.try_run(&format!("helm template charts/shardwright --set {value}"), "").unwrap_err(),
             name,
         );
     }

@@ -8,22 +8,22 @@ use crate::{serving_scene, simulated, with};
 
 #[test]
 fn the_status_shows_a_step_down_despite_an_api_key_and_is_not_written_again() {
-    let (scene, repo) = serving_scene("collectives", 2);
-    scene.kubectl("create secret generic key --from-literal key=sesame");
+    let (testenv, repo) = serving_scene("collectives", 2);
+    testenv.kubectl("create secret generic key --from-literal key=sesame");
     let guarded = json!({"shards": 2, "apiKeySecretRef": {"name": "key", "key": "key"}});
-    let model = scene.apply("tiny", &repo, with(simulated("broken-nvls:1"), guarded));
+    let model = testenv.apply("tiny", &repo, with(simulated("broken-nvls:1"), guarded));
     model.becomes("Progressing=False", "Complete");
     eventually("the status has the mode", || (model.status()["collectiveMode"] == "nccl-no-nvls").then_some(()));
     assert_eq!(model.pods()[0]["status"]["containerStatuses"][0]["restartCount"], 0);
 
-    catch_up(&scene);
-    let requests = || scene.cluster.operator_requests(scene.namespace);
+    catch_up(&testenv);
+    let requests = || testenv.cluster.operator_requests(testenv.namespace);
     let settled = requests().len();
-    scene.kubectl(&format!("-n {OPERATOR_NAMESPACE} delete pods --all"));
+    testenv.kubectl(&format!("-n {OPERATOR_NAMESPACE} delete pods --all"));
     // Once at the new operator's start, and once for the pod's answer.
     let reads = || requests()[settled..].iter().filter(|request| request.starts_with("get inferencemodels/")).count();
     eventually("the pod is asked again", || (reads() >= 2).then_some(()));
-    catch_up(&scene);
+    catch_up(&testenv);
     assert_eq!(requests().into_iter().skip(settled).filter(|request| is_write(request)).collect::<Vec<_>>(), [""; 0]);
 
     model.edit(json!({"replicas": 0}));

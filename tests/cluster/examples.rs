@@ -4,7 +4,7 @@ use std::fs;
 
 use mlua::Lua;
 use serde_json::{Value, json};
-use shardwright_cluster::{OPERATOR_NAMESPACE, Scene, assert_mentions, eventually, repository};
+use shardwright_cluster::{OPERATOR_NAMESPACE, TestEnv, assert_mentions, eventually, repository};
 
 use crate::{continuation, serving_scene};
 
@@ -13,8 +13,8 @@ fn example(name: &str) -> String {
 }
 
 /// As JSON, with no need of its definition.
-fn parsed(scene: &Scene, name: &str) -> Value {
-    serde_json::from_str(&scene.kubectl(&format!("label --local -f examples/{name} read=yes -o json"))).unwrap()
+fn parsed(testenv: &TestEnv, name: &str) -> Value {
+    serde_json::from_str(&testenv.kubectl(&format!("label --local -f examples/{name} read=yes -o json"))).unwrap()
 }
 
 fn lua(value: &Value) -> String {
@@ -31,24 +31,27 @@ fn lua(value: &Value) -> String {
 
 #[test]
 fn the_autoscalers_and_the_route_reach_the_model_that_they_name() {
-    let scene = Scene::new("autoscaled");
-    scene.cluster.publish_shape("meta-llama/Llama-2-70b-chat-hf", "llama-2-70b");
-    scene.add_a10g_node("gpu", 8);
-    scene.kubectl("apply -f examples/inferencemodel.yaml -f examples/hpa.yaml");
-    scene.kubectl("apply -f examples/production.yaml --dry-run=server");
-    let model = scene.model("llama");
-    model.lands_on("gpu");
+    let testenv = TestEnv::new("autoscaled");
+    testenv.cluster.publish_known_config("meta-llama/Llama-2-70b-chat-hf", "llama-2-70b");
+    testenv.add_a10g_node("gpu", 8);
+    testenv.kubectl("apply -f examples/inferencemodel.yaml -f examples/hpa.yaml");
+    testenv.kubectl("apply -f examples/production.yaml --dry-run=server");
+    let model = testenv.model("llama");
+    model.scheduled_on("gpu");
 
     // There is no metrics API here, but the real controller also acts on its bounds.
-    scene.kubectl(r#"patch hpa/llama -p {"spec":{"minReplicas":3}}"#);
+    testenv.kubectl(r#"patch hpa/llama -p {"spec":{"minReplicas":3}}"#);
     eventually("the HPA has scaled the model", || (model.status()["replicas"] == 3).then_some(()));
-    let selector = scene.get("imodel/llama --subresource scale")["status"]["selector"].take();
-    assert_eq!(scene.kubectl(&format!("get pods -o name -l {}", selector.as_str().unwrap())).lines().count(), 3);
+    let selector = testenv.get("imodel/llama --subresource scale")["status"]["selector"].take();
+    assert_eq!(testenv.kubectl(&format!("get pods -o name -l {}", selector.as_str().unwrap())).lines().count(), 3);
 
-    assert_eq!(parsed(&scene, "keda.yaml")["spec"]["scaleTargetRef"], scene.get("hpa/llama")["spec"]["scaleTargetRef"]);
-    let backend = parsed(&scene, "httproute.yaml")["spec"]["rules"][0]["backendRefs"][0].take();
     assert_eq!(
-        scene.get(&format!("service/{}", backend["name"].as_str().unwrap()))["spec"]["ports"][0]["port"],
+        parsed(&testenv, "keda.yaml")["spec"]["scaleTargetRef"],
+        testenv.get("hpa/llama")["spec"]["scaleTargetRef"]
+    );
+    let backend = parsed(&testenv, "httproute.yaml")["spec"]["rules"][0]["backendRefs"][0].take();
+    assert_eq!(
+        testenv.get(&format!("service/{}", backend["name"].as_str().unwrap()))["spec"]["ports"][0]["port"],
         backend["port"]
     );
 }
@@ -56,17 +59,17 @@ fn the_autoscalers_and_the_route_reach_the_model_that_they_name() {
 #[test]
 #[ignore = "slow: `make test-full` runs it"]
 fn argo_cd_sees_each_state_and_every_metric_that_an_example_names_exists() {
-    let (scene, repo) = serving_scene("observed", 0);
+    let (testenv, repo) = serving_scene("observed", 0);
     let script = example("argocd-health.yaml").split_once("InferenceModel: |").unwrap().1.to_owned();
     let health = |object: Value| -> String {
         let interpreter = Lua::new();
         let result: mlua::Table = interpreter.load(format!("obj = {}\n{script}", lua(&object))).eval().unwrap();
         result.get("status").unwrap()
     };
-    let live = || health(scene.get("imodel/tiny"));
+    let live = || health(testenv.get("imodel/tiny"));
     assert_eq!(health(json!({"metadata": {"generation": 1}})), "Progressing");
 
-    let model = scene.apply("tiny", &repo, json!({"device": "cpu", "replicas": 0}));
+    let model = testenv.apply("tiny", &repo, json!({"device": "cpu", "replicas": 0}));
     model.becomes("Progressing=False", "ScaledToZero");
     assert_eq!(live(), "Healthy");
     model.edit(json!({"replicas": 1, "nodeSelector": {"zone": "none"}}));
@@ -80,9 +83,9 @@ fn argo_cd_sees_each_state_and_every_metric_that_an_example_names_exists() {
     assert_eq!(live(), "Degraded");
 
     continuation(&model, "tiny");
-    let operator = scene.get(&format!("pods -n {OPERATOR_NAMESPACE}"))["items"][0]["status"]["podIP"].take();
+    let operator = testenv.get(&format!("pods -n {OPERATOR_NAMESPACE}"))["items"][0]["status"]["podIP"].take();
     let exported = model.request("/metrics", None).unwrap()
-        + &scene.cluster.curl(&format!("http://{}:8080/metrics", operator.as_str().unwrap()), None).unwrap();
+        + &testenv.cluster.curl(&format!("http://{}:8080/metrics", operator.as_str().unwrap()), None).unwrap();
     serde_json::from_str::<Value>(&example("grafana-dashboard.json")).unwrap();
     let texts = ["grafana-dashboard.json", "hpa.yaml", "keda.yaml"].map(example).concat();
     let words = texts.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');

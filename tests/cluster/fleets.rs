@@ -4,37 +4,37 @@ use std::fs;
 
 use serde_json::{Value, json};
 use shardwright_cluster::nodes::{discovery_labels, gpu_node, karpenter_labels};
-use shardwright_cluster::{Scene, assert_mentions, built, eventually, is_write, manifest};
+use shardwright_cluster::{TestEnv, assert_mentions, built, eventually, is_write, manifest};
 
 use crate::with;
 
 #[test]
 fn a_model_waits_for_gpus_that_others_hold_and_takes_the_first_that_come_free() {
-    let scene = Scene::new("held");
-    scene.cluster.publish_shape("fleets/8b", "llama-3.1-8b");
-    scene.add_a10g_node("small", 1);
-    scene.cluster.give_gpus("large", 1, "NVIDIA-L40S", 46068);
-    ["small", "large"].iter().for_each(|node| scene.occupy(node, node, 1));
+    let testenv = TestEnv::new("held");
+    testenv.cluster.publish_known_config("fleets/8b", "llama-3.1-8b");
+    testenv.add_a10g_node("small", 1);
+    testenv.cluster.advertise_gpus("large", 1, "NVIDIA-L40S", 46068);
+    ["small", "large"].iter().for_each(|node| testenv.occupy(node, node, 1));
 
-    let model = scene.apply("llama", "fleets/8b", json!({}));
+    let model = testenv.apply("llama", "fleets/8b", json!({}));
     assert_mentions(&model.becomes("Ready=False", "WaitingForGpus"), "other pods hold them");
     model.becomes("Planned=True", "Fits");
 
-    scene.kubectl("delete pod large --force");
-    let pod = model.lands_on("large");
-    scene.kubectl("delete pod small --force");
+    testenv.kubectl("delete pod large --force");
+    let pod = model.scheduled_on("large");
+    testenv.kubectl("delete pod small --force");
     // The witness has the smaller GPU only once the operator has seen it come free.
-    scene.apply("witness", "fleets/8b", json!({})).lands_on("small");
+    testenv.apply("witness", "fleets/8b", json!({})).scheduled_on("small");
     assert_eq!((model.pods(), &model.plan()["gpuProduct"]), (vec![pod], &json!("NVIDIA-L40S")));
 }
 
 #[test]
 fn gpus_in_resource_slices_are_asked_for_by_claim() {
-    let scene = Scene::new("dra");
-    scene.cluster.publish_shape("fleets/70b", "llama-2-70b");
+    let testenv = TestEnv::new("dra");
+    testenv.cluster.publish_known_config("fleets/70b", "llama-2-70b");
     let api = "resource.k8s.io/v1";
     let of_driver = json!({"selectors": [{"cel": {"expression": "device.driver == 'gpu.nvidia.com'"}}]});
-    scene.create(
+    testenv.create(
         json!({"apiVersion": api, "kind": "DeviceClass", "metadata": {"name": "gpu.nvidia.com"}, "spec": of_driver}),
     );
     let device = |name: &str, product: &str, memory: &str| {
@@ -47,23 +47,24 @@ fn gpus_in_resource_slices_are_asked_for_by_claim() {
     let devices = [device("gpu-0", "NVIDIA A10", "23028Mi"), large("gpu-1"), large("gpu-2")];
     let pool = json!({"name": "mixed", "generation": 1, "resourceSliceCount": 1});
     let slice = json!({"driver": "gpu.nvidia.com", "nodeName": "mixed", "pool": pool, "devices": devices});
-    scene.add_node(gpu_node("mixed", 0, json!({})));
-    scene.create(json!({"apiVersion": api, "kind": "ResourceSlice", "metadata": {"name": "mixed"}, "spec": slice}));
+    testenv.add_node(gpu_node("mixed", 0, json!({})));
+    testenv.create(json!({"apiVersion": api, "kind": "ResourceSlice", "metadata": {"name": "mixed"}, "spec": slice}));
 
-    let pod = scene.apply("llama", "fleets/70b", json!({})).lands_on("mixed");
+    let pod = testenv.apply("llama", "fleets/70b", json!({})).scheduled_on("mixed");
     let resources = &pod["spec"]["containers"][0]["resources"];
     assert_eq!((&resources["claims"], &resources["limits"]), (&json!([{"name": "gpus"}]), &Value::Null));
-    let given = scene.kubectl("get resourceclaims -o jsonpath={.items[*].status.allocation.devices.results[*].device}");
+    let given =
+        testenv.kubectl("get resourceclaims -o jsonpath={.items[*].status.allocation.devices.results[*].device}");
     assert_eq!(given, "gpu-1 gpu-2");
 
-    let second = scene.apply("second", "fleets/70b", json!({}));
+    let second = testenv.apply("second", "fleets/70b", json!({}));
     second.becomes("Ready=False", "WaitingForGpus");
 }
 
 #[test]
 fn explain_gives_the_verdict_for_each_pool_and_only_reads() {
-    let scene = Scene::new("explain");
-    scene.cluster.publish_shape("meta-llama/Llama-2-70b-chat-hf", "llama-2-70b");
+    let testenv = TestEnv::new("explain");
+    testenv.cluster.publish_known_config("meta-llama/Llama-2-70b-chat-hf", "llama-2-70b");
     let turns = json!({"nvidia.com/gpu.sharing-strategy": "time-slicing", "nvidia.com/gpu.replicas": "8"});
     for (name, gpus, labels) in [
         ("free", 8, karpenter_labels("a10g", 8, 24576)),
@@ -73,15 +74,15 @@ fn explain_gives_the_verdict_for_each_pool_and_only_reads() {
         ("old", 8, discovery_labels("Tesla-V100-SXM2-32GB", 8, 32768)),
         ("cordoned", 8, discovery_labels("NVIDIA-H200", 8, 143771)),
     ] {
-        scene.add_node(gpu_node(name, gpus, labels));
+        testenv.add_node(gpu_node(name, gpus, labels));
     }
-    scene.kubectl("cordon cordoned");
-    scene.occupy("job", "held", 1);
-    scene.kubectl("create serviceaccount asker");
-    scene.kubectl("create clusterrolebinding asker --clusterrole cluster-admin --serviceaccount explain:asker");
-    let kubeconfig = scene.cluster.kubeconfig_of("explain", "asker");
+    testenv.kubectl("cordon cordoned");
+    testenv.occupy("job", "held", 1);
+    testenv.kubectl("create serviceaccount asker");
+    testenv.kubectl("create clusterrolebinding asker --clusterrole cluster-admin --serviceaccount explain:asker");
+    let kubeconfig = testenv.cluster.kubeconfig_of("explain", "asker");
     let explain = |file: &str| {
-        let mut command = scene.cluster.operator_command(&built("shardwright-operator"), &kubeconfig);
+        let mut command = testenv.cluster.operator_command(&built("shardwright-operator"), &kubeconfig);
         let output = command.args(["explain", "-n", "explain", "-f", file]).output().unwrap();
         (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
     };
@@ -100,7 +101,7 @@ fn explain_gives_the_verdict_for_each_pool_and_only_reads() {
     ] {
         assert_mentions(report.lines().find(|line| line.starts_with(pool)).expect(pool), verdict);
     }
-    let file = scene.cluster.scratch_folder().join("model.json");
+    let file = testenv.cluster.scratch_folder().join("model.json");
     let explain_spec = |fields| {
         let source = json!({"model": {"huggingFace": {"repo": "meta-llama/Llama-2-70b-chat-hf"}}});
         fs::write(&file, manifest("llama", with(source, fields)).to_string()).unwrap();
@@ -109,11 +110,11 @@ fn explain_gives_the_verdict_for_each_pool_and_only_reads() {
     assert_eq!(explain_spec(json!({"shards": 1})).0, 3);
     let (code, error) = explain_spec(json!({"shard": 1}));
     assert_eq!((code, error.contains("spec.shard is not a field")), (2, true), "{error}");
-    let requests = scene.cluster.requests_by("explain", "asker");
+    let requests = testenv.cluster.requests_by("explain", "asker");
     assert!(!requests.is_empty() && !requests.iter().any(|(_, request)| is_write(request)), "{requests:?}");
 
-    scene.kubectl("apply -f examples/inferencemodel.yaml");
+    testenv.kubectl("apply -f examples/inferencemodel.yaml");
     eventually("the operator agrees", || {
-        scene.model("llama").pods().pop().filter(|pod| pod["spec"]["nodeName"] == "free")
+        testenv.model("llama").pods().pop().filter(|pod| pod["spec"]["nodeName"] == "free")
     });
 }

@@ -18,25 +18,25 @@ mod storage;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
-use shardwright_cluster::{Model, Scene};
+use shardwright_cluster::{Model, TestEnv};
 use shardwright_tests::checkpoint::TinyModel;
 
 /// A folder with a small model that really runs, and the image that runs it.
-fn tiny_model(scene: &Scene) -> PathBuf {
-    scene.cluster.pack_runtime();
-    let folder = scene.cluster.scratch_folder();
+fn tiny_model(testenv: &TestEnv) -> PathBuf {
+    testenv.cluster.pack_runtime();
+    let folder = testenv.cluster.scratch_folder();
     TinyModel::default().with("max_position_embeddings", 1024).write(&folder);
     folder
 }
 
 /// The node that has a kubelet has so many A10Gs, and the hub a small model in the repository that is returned.
-fn serving_scene(namespace: &'static str, gpus: u32) -> (Scene, String) {
-    let (scene, repo) = (Scene::new(namespace), format!("{namespace}/tiny"));
+fn serving_scene(namespace: &'static str, gpus: u32) -> (TestEnv, String) {
+    let (testenv, repo) = (TestEnv::new(namespace), format!("{namespace}/tiny"));
     if gpus > 0 {
-        scene.add_a10g_node("node-0", gpus);
+        testenv.add_a10g_node("node-0", gpus);
     }
-    scene.cluster.hub.publish(&repo, tiny_model(&scene)).unwrap();
-    (scene, repo)
+    testenv.cluster.hub.publish(&repo, tiny_model(&testenv)).unwrap();
+    (testenv, repo)
 }
 
 /// The fields for a pod that sees two simulated GPUs, with this fault.

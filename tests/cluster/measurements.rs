@@ -12,9 +12,9 @@ fn nearly_full(fault: &str) -> Value {
 
 #[test]
 fn a_smaller_gpu_or_a_larger_overhead_leads_to_a_plan_that_serves() {
-    let (scene, repo) = serving_scene("remeasured", 6);
-    let smaller = scene.apply("smaller", &repo, nearly_full("smaller:0:6000"));
-    let costlier = scene.apply("costlier", &repo, nearly_full("overhead:0:1700"));
+    let (testenv, repo) = serving_scene("remeasured", 6);
+    let smaller = testenv.apply("smaller", &repo, nearly_full("smaller:0:6000"));
+    let costlier = testenv.apply("costlier", &repo, nearly_full("overhead:0:1700"));
 
     for (model, figure) in [(&smaller, "A pod measured 16.2 GiB"), (&costlier, "above the reserve")] {
         model.becomes("Ready=True", "Serving");
@@ -22,15 +22,15 @@ fn a_smaller_gpu_or_a_larger_overhead_leads_to_a_plan_that_serves() {
         assert_eq!(model.plan()["shards"], 2);
         continuation(model, &repo);
     }
-    assert_mentions(&scene.kubectl("get events --field-selector reason=Fits"), "Fits on 1 × NVIDIA-A10G");
+    assert_mentions(&testenv.kubectl("get events --field-selector reason=Fits"), "Fits on 1 × NVIDIA-A10G");
 }
 
 #[test]
 #[ignore = "slow: `make test-full` runs it"]
 fn what_cannot_fit_after_all_stops_crashing_and_what_others_hold_changes_no_plan() {
-    let (scene, repo) = serving_scene("crowded", 2);
-    let hopeless = scene.apply("hopeless", &repo, with(nearly_full("smaller:0:6000"), json!({"shards": 1})));
-    let crowded = scene.apply("crowded", &repo, nearly_full("occupied:0:20000"));
+    let (testenv, repo) = serving_scene("crowded", 2);
+    let hopeless = testenv.apply("hopeless", &repo, with(nearly_full("smaller:0:6000"), json!({"shards": 1})));
+    let crowded = testenv.apply("crowded", &repo, nearly_full("occupied:0:20000"));
     crowded.becomes("Planned=True", "Fits");
     let plan = crowded.plan();
 
@@ -40,8 +40,8 @@ fn what_cannot_fit_after_all_stops_crashing_and_what_others_hold_changes_no_plan
 
     assert_mentions(&hopeless.becomes("Planned=False", "InsufficientGpuMemory"), "A pod measured");
     eventually("its pod is gone", || hopeless.pods().is_empty().then_some(()));
-    scene.kubectl("annotate imodel/hopeless shardwright.dev/replan=mended");
-    scene.kubectl("wait imodel/hopeless --for jsonpath={.status.observedReplan}=mended --timeout 3m");
-    let made = || scene.get("replicasets -l shardwright.dev/model=hopeless")["items"].as_array().unwrap().len();
+    testenv.kubectl("annotate imodel/hopeless shardwright.dev/replan=mended");
+    testenv.kubectl("wait imodel/hopeless --for jsonpath={.status.observedReplan}=mended --timeout 3m");
+    let made = || testenv.get("replicasets -l shardwright.dev/model=hopeless")["items"].as_array().unwrap().len();
     eventually("a replan tries again", || (made() == 2).then_some(()));
 }

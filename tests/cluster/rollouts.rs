@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use serde_json::json;
-use shardwright_cluster::{Model, Scene, eventually};
+use shardwright_cluster::{Model, TestEnv, eventually};
 
 use crate::{continuation, serving_scene, simulated, with};
 
@@ -17,32 +17,32 @@ impl Drop for Stop<'_> {
     }
 }
 
-fn settles(scene: &Scene, model: &Model, replicas: usize) {
+fn settles(testenv: &TestEnv, model: &Model, replicas: usize) {
     model.becomes("Progressing=False", "Complete");
     eventually("the old pods have exited", || {
-        (scene.kubectl("get pods -o name").lines().count() == replicas).then_some(())
+        (testenv.kubectl("get pods -o name").lines().count() == replicas).then_some(())
     });
 }
 
 #[test]
 fn with_a_spare_gpu_neither_a_rollout_nor_a_scale_down_fails_a_stream() {
-    let (scene, repo) = serving_scene("streams", 2);
-    let model = scene.apply("tiny", &repo, with(simulated(""), json!({"maxContextTokens": 256})));
+    let (testenv, repo) = serving_scene("streams", 2);
+    let model = testenv.apply("tiny", &repo, with(simulated(""), json!({"maxContextTokens": 256})));
     model.becomes("Ready=True", "Serving");
     continuation(&model, "tiny");
     let (first, url, stopped) = (model.pod_names(), model.url("/v1/completions"), AtomicBool::new(false));
     let request = json!({"model": "tiny", "prompt": "go", "max_tokens": 64, "ignore_eos": true, "stream": true});
-    let stream = || scene.cluster.curl(&url, Some(&request));
+    let stream = || testenv.cluster.curl(&url, Some(&request));
 
     thread::scope(|scope| {
         let client = || (0..).map_while(|_| (!stopped.load(Relaxed)).then(stream)).collect::<Vec<_>>();
         let (clients, stop) = ([scope.spawn(client), scope.spawn(client)], Stop(&stopped));
         model.edit(json!({"podLabels": {"edited": "once"}}));
-        settles(&scene, &model, 1);
+        settles(&testenv, &model, 1);
         assert_ne!(model.pod_names(), first);
         for replicas in [2, 1] {
             model.edit(json!({"replicas": replicas}));
-            settles(&scene, &model, replicas);
+            settles(&testenv, &model, replicas);
         }
         drop(stop);
         let answers: Vec<_> = clients.into_iter().flat_map(|client| client.join().unwrap()).collect();
@@ -57,11 +57,11 @@ fn with_a_spare_gpu_neither_a_rollout_nor_a_scale_down_fails_a_stream() {
 }
 
 /// One replica on a node with so many GPUs and no kubelet, and the name of its pod.
-fn placed<'a>(scene: &'a Scene, gpus: u32, fields: serde_json::Value) -> (Model<'a>, String) {
-    scene.cluster.publish_shape("rollouts/8b", "llama-3.1-8b");
-    scene.add_a10g_node("gpu", gpus);
-    let model = scene.apply("llama", "rollouts/8b", fields);
-    let pod = model.lands_on("gpu")["metadata"]["name"].as_str().unwrap().to_owned();
+fn placed<'a>(testenv: &'a TestEnv, gpus: u32, fields: serde_json::Value) -> (Model<'a>, String) {
+    testenv.cluster.publish_known_config("rollouts/8b", "llama-3.1-8b");
+    testenv.add_a10g_node("gpu", gpus);
+    let model = testenv.apply("llama", "rollouts/8b", fields);
+    let pod = model.scheduled_on("gpu")["metadata"]["name"].as_str().unwrap().to_owned();
     (model, pod)
 }
 
@@ -72,23 +72,23 @@ fn gives_way(model: &Model, pod: &String) {
 #[test]
 #[ignore = "slow: `make test-full` runs it"]
 fn a_restart_with_no_spare_gpu_stops_the_old_pod_unless_the_spec_says_to_wait() {
-    let scene = Scene::new("no-spare");
-    let (model, pod) = placed(&scene, 1, json!({"rollout": {"maxSurge": "25%"}}));
-    scene.kubectl("rollout restart deployment/llama");
+    let testenv = TestEnv::new("no-spare");
+    let (model, pod) = placed(&testenv, 1, json!({"rollout": {"maxSurge": "25%"}}));
+    testenv.kubectl("rollout restart deployment/llama");
     model.becomes("Progressing=True", "WaitingForGpus");
     assert!(model.pod_names().contains(&pod));
 
     model.edit(json!({"rollout": null}));
     gives_way(&model, &pod);
-    scene.kubectl(&format!("delete pod {pod} --force"));
-    assert!(model.lands_on("gpu")["metadata"]["annotations"]["kubectl.kubernetes.io/restartedAt"].is_string());
+    testenv.kubectl(&format!("delete pod {pod} --force"));
+    assert!(model.scheduled_on("gpu")["metadata"]["annotations"]["kubectl.kubernetes.io/restartedAt"].is_string());
 }
 
 #[test]
 fn a_quota_that_forbids_a_surge_does_not_hold_up_a_rollout() {
-    let scene = Scene::new("quota");
-    scene.kubectl("create quota gpus --hard requests.nvidia.com/gpu=1");
-    let (model, pod) = placed(&scene, 2, json!({}));
+    let testenv = TestEnv::new("quota");
+    testenv.kubectl("create quota gpus --hard requests.nvidia.com/gpu=1");
+    let (model, pod) = placed(&testenv, 2, json!({}));
     model.edit(json!({"maxContextTokens": 1024}));
     gives_way(&model, &pod);
 }
@@ -96,8 +96,8 @@ fn a_quota_that_forbids_a_surge_does_not_hold_up_a_rollout() {
 #[test]
 #[ignore = "waits out the scheduler's backoff"]
 fn nor_does_a_node_with_a_spare_gpu_but_no_spare_memory() {
-    let scene = Scene::new("no-memory");
-    let (model, pod) = placed(&scene, 2, json!({"resources": {"requests": {"memory": "500Gi"}}}));
+    let testenv = TestEnv::new("no-memory");
+    let (model, pod) = placed(&testenv, 2, json!({"resources": {"requests": {"memory": "500Gi"}}}));
     model.edit(json!({"maxContextTokens": 1024}));
     model.becomes("Progressing=True", "Unschedulable");
     gives_way(&model, &pod);

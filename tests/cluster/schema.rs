@@ -1,12 +1,12 @@
 //! What `kubectl apply` refuses.
 
 use serde_json::json;
-use shardwright_cluster::{Scene, assert_mentions, eventually};
+use shardwright_cluster::{TestEnv, assert_mentions, eventually};
 
 #[test]
 fn an_invalid_resource_is_refused_with_the_cause() {
-    let scene = Scene::new("schema");
-    let refusal = |name, repo, fields| scene.try_apply(name, repo, fields).err().expect("it was accepted");
+    let testenv = TestEnv::new("schema");
+    let refusal = |name, repo, fields| testenv.try_apply(name, repo, fields).err().expect("it was accepted");
 
     assert_mentions(&refusal("llama-3.1", "a/b", json!({})), "the name becomes a Service name");
     assert_mentions(&refusal("70b", "a/b", json!({})), "the name becomes a Service name");
@@ -39,29 +39,30 @@ fn an_invalid_resource_is_refused_with_the_cause() {
 
 #[test]
 fn a_pod_setting_that_kubernetes_refuses_is_an_invalid_spec() {
-    let scene = Scene::new("pod-setting");
-    scene.cluster.publish_shape("schema/llama", "llama-3.1-8b");
-    let model = scene.apply("llama", "schema/llama", json!({"device": "cpu", "podLabels": {"team": "no spaces"}}));
+    let testenv = TestEnv::new("pod-setting");
+    testenv.cluster.publish_known_config("schema/llama", "llama-3.1-8b");
+    let model = testenv.apply("llama", "schema/llama", json!({"device": "cpu", "podLabels": {"team": "no spaces"}}));
 
     assert_mentions(&model.becomes("Planned=False", "InvalidSpec"), "no spaces");
-    assert_eq!(scene.workloads(), "");
+    assert_eq!(testenv.workloads(), "");
 }
 
 #[test]
 fn a_resource_that_the_operator_cannot_read_blocks_no_other() {
-    let scene = Scene::new("unreadable");
+    let testenv = TestEnv::new("unreadable");
     // As if it had been stored under another version's schema.
     let allow_shards_from = |least: i32| {
         let path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/shards/minimum";
         let patch = "patch crd inferencemodels.shardwright.dev --type json --patch-file /dev/stdin";
-        scene.try_kubectl(patch, &json!([{"op": "replace", "path": path, "value": least}])).unwrap();
+        testenv.try_kubectl(patch, &json!([{"op": "replace", "path": path, "value": least}])).unwrap();
     };
     allow_shards_from(-1);
-    let broken =
-        eventually("the schema is in force", || scene.try_apply("broken", "schema/llama", json!({"shards": -1})).ok());
+    let broken = eventually("the schema is in force", || {
+        testenv.try_apply("broken", "schema/llama", json!({"shards": -1})).ok()
+    });
     assert_mentions(&broken.becomes("Planned=False", "InvalidSpec"), "cannot be read");
     allow_shards_from(1);
 
-    scene.cluster.publish_shape("schema/llama", "llama-3.1-8b");
-    scene.apply("sound", "schema/llama", json!({})).becomes("Planned=False", "NoEligibleNodes");
+    testenv.cluster.publish_known_config("schema/llama", "llama-3.1-8b");
+    testenv.apply("sound", "schema/llama", json!({})).becomes("Planned=False", "NoEligibleNodes");
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use shardwright_cluster::{Scene, assert_mentions, built, eventually};
+use shardwright_cluster::{TestEnv, assert_mentions, built, eventually};
 use shardwright_hub_standin::Fault;
 
 use crate::{continuation, serving_scene, simulated, with};
@@ -22,10 +22,10 @@ fn process_file(arguments: &[&str], file: &str) -> String {
 
 #[test]
 fn a_sharded_gpu_model_answers_survives_edits_and_is_deleted_whole() {
-    let (scene, repo) = serving_scene("gpu", 2);
-    scene.kubectl("create service clusterip shardwright --tcp 80");
-    let model = scene.apply("tiny", &repo, with(simulated(""), json!({"shards": 2})));
-    let on_cpu = scene.apply("reference", &repo, json!({"device": "cpu"}));
+    let (testenv, repo) = serving_scene("gpu", 2);
+    testenv.kubectl("create service clusterip shardwright --tcp 80");
+    let model = testenv.apply("tiny", &repo, with(simulated(""), json!({"shards": 2})));
+    let on_cpu = testenv.apply("reference", &repo, json!({"device": "cpu"}));
     model.becomes("Ready=True", "Serving");
     on_cpu.becomes("Ready=True", "Serving");
     let expected = continuation(&on_cpu, &repo);
@@ -35,7 +35,7 @@ fn a_sharded_gpu_model_answers_survives_edits_and_is_deleted_whole() {
     assert!(of_sharded("environ").contains("HF_HOME=") && !of_sharded("environ").contains("SHARDWRIGHT_PORT"));
     let shared_memory = of_sharded("mounts").lines().rfind(|mount| mount.contains(" /dev/shm ")).unwrap().to_owned();
     assert!(shared_memory.contains("tmpfs") && !shared_memory.contains("size=65536k"), "{shared_memory}");
-    scene.kubectl("delete service shardwright");
+    testenv.kubectl("delete service shardwright");
     assert_mentions(&model.request("/metrics", None).unwrap(), "\nshardwright_gpu_memory_used_bytes");
     let pod = || model.pods()[0]["metadata"]["uid"].take();
     let first_pod = pod();
@@ -52,22 +52,22 @@ fn a_sharded_gpu_model_answers_survives_edits_and_is_deleted_whole() {
     assert_ne!(pod(), first_pod);
     assert_eq!(continuation(&model, "renamed"), expected);
 
-    scene.kubectl("delete imodel --all");
-    eventually("nothing is left", || scene.workloads().is_empty().then_some(()));
+    testenv.kubectl("delete imodel --all");
+    eventually("nothing is left", || testenv.workloads().is_empty().then_some(()));
 }
 
 #[test]
 fn a_pod_whose_warmup_fails_gets_no_traffic_and_the_resource_says_why() {
-    let (scene, repo) = serving_scene("warmup", 2);
-    let model = scene.apply("tiny", &repo, with(simulated("wrong-result:1"), json!({"shards": 2})));
+    let (testenv, repo) = serving_scene("warmup", 2);
+    let model = testenv.apply("tiny", &repo, with(simulated("wrong-result:1"), json!({"shards": 2})));
 
     let cause = model.becomes("Degraded=True", "RuntimeFailed");
     assert_mentions(&cause, "warmup");
     assert_mentions(&cause, "rank 1");
     model.becomes("Ready=False", "RuntimeFailed");
     assert_mentions(&model.event("RuntimeFailed"), "warmup");
-    assert_eq!(scene.kubectl("get events -o name --field-selector reason=Serving"), "");
-    let endpoints = scene.get("endpointslices")["items"][0]["endpoints"].take();
+    assert_eq!(testenv.kubectl("get events -o name --field-selector reason=Serving"), "");
+    let endpoints = testenv.get("endpointslices")["items"][0]["endpoints"].take();
     assert_eq!(endpoints[0]["conditions"]["ready"], false);
     assert!(model.request("/livez", None).is_err());
 }
@@ -77,48 +77,49 @@ fn smollm2_chats_from_a_cpu_pod() {
     const REPO: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
     let fetched = Command::new(built("fetch-model")).arg(REPO).output().unwrap();
     assert!(fetched.status.success(), "{}", String::from_utf8_lossy(&fetched.stderr));
-    let scene = Scene::new("cpu");
-    scene.cluster.pack_runtime();
-    scene.cluster.hub.publish(REPO, String::from_utf8(fetched.stdout).unwrap().trim()).unwrap();
+    let testenv = TestEnv::new("cpu");
+    testenv.cluster.pack_runtime();
+    testenv.cluster.hub.publish(REPO, String::from_utf8(fetched.stdout).unwrap().trim()).unwrap();
 
-    scene.kubectl("apply -f examples/cpu.yaml");
-    scene.kubectl("wait imodel/smollm --for condition=Ready --timeout 3m");
+    testenv.kubectl("apply -f examples/cpu.yaml");
+    testenv.kubectl("wait imodel/smollm --for condition=Ready --timeout 3m");
     let question = json!({"role": "user", "content": "What is the capital of France?"});
     let request = json!({"model": "smollm", "messages": [question], "max_tokens": 16, "temperature": 0});
-    let answer = scene.model("smollm").post("/v1/chat/completions", request);
+    let answer = testenv.model("smollm").post("/v1/chat/completions", request);
     assert_mentions(answer["choices"][0]["message"]["content"].as_str().unwrap(), "Paris");
 }
 
 #[test]
 fn a_pod_gets_its_token_and_its_api_key_from_secrets_and_shows_neither() {
-    let (scene, repo) = serving_scene("secrets", 0);
-    scene.cluster.hub.gate(&repo, "hf_made_up");
+    let (testenv, repo) = serving_scene("secrets", 0);
+    testenv.cluster.hub.gate(&repo, "hf_made_up");
     // As `--from-file` leaves it, with a line break.
     let data = json!({"token": "hf_made_up\n", "key": "sk_made_up"});
-    scene.create(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": data}));
+    testenv.create(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": data}));
     let source = json!({"huggingFace": {"tokenSecretRef": {"name": "keys"}}});
     let fields = json!({"device": "cpu", "model": source, "apiKeySecretRef": {"name": "keys", "key": "key"}});
-    let model = scene.apply("tiny", &repo, fields);
+    let model = testenv.apply("tiny", &repo, fields);
     model.becomes("Ready=True", "Serving");
 
     eventually("the Service forwards", || model.request("/metrics", None).ok());
     assert_mentions(&model.request("/v1/models", None).unwrap_err(), "401");
-    let with_key = |key| scene.cluster.curl(&format!("--oauth2-bearer {key} {}", model.url("/v1/models")), None);
+    let with_key = |key| testenv.cluster.curl(&format!("--oauth2-bearer {key} {}", model.url("/v1/models")), None);
     assert_mentions(&with_key("sk_other").unwrap_err(), "401");
     assert_mentions(&with_key("sk_made_up").unwrap(), &repo);
-    let shown = scene.kubectl("logs deployment/tiny") + &scene.kubectl("get imodel,deployments,pods,events -o yaml");
+    let shown =
+        testenv.kubectl("logs deployment/tiny") + &testenv.kubectl("get imodel,deployments,pods,events -o yaml");
     assert!(!shown.contains("_made_up"));
 }
 
 /// The download advances by a byte at a time, each after a silence of `pause` seconds.
 fn survives_a_slow_download(namespace: &'static str, pause: u64, pauses: u64) {
-    let (scene, repo) = serving_scene(namespace, 0);
-    (0..pauses).for_each(|_| scene.cluster.hub.inject("model.safetensors", Fault::StallAfter(1)));
+    let (testenv, repo) = serving_scene(namespace, 0);
+    (0..pauses).for_each(|_| testenv.cluster.hub.inject("model.safetensors", Fault::StallAfter(1)));
     let patience = json!({"name": "HF_HUB_DOWNLOAD_TIMEOUT", "value": pause.to_string()});
-    let (model, started) = (scene.apply("tiny", &repo, json!({"device": "cpu", "env": [patience]})), Instant::now());
+    let (model, started) = (testenv.apply("tiny", &repo, json!({"device": "cpu", "env": [patience]})), Instant::now());
 
     let address = eventually("the pod runs", || model.pods().first()?["status"]["podIP"].as_str().map(str::to_owned));
-    let probe = |path| scene.cluster.curl(&format!("http://{address}:8000{path}"), None);
+    let probe = |path| testenv.cluster.curl(&format!("http://{address}:8000{path}"), None);
     eventually("the liveness probe is answered", || probe("/livez").ok());
     model.becomes("Ready=True", "Serving");
     assert!(started.elapsed() > Duration::from_secs(pause * pauses));

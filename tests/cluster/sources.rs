@@ -1,82 +1,82 @@
 //! The hub, and the token for it.
 
 use serde_json::json;
-use shardwright_cluster::{PrivateMirror, Scene, assert_mentions, eventually};
+use shardwright_cluster::{PrivateMirror, TestEnv, assert_mentions, eventually};
 use shardwright_hub_standin::Fault;
 
 use crate::{continuation, tiny_model};
 
 #[test]
 fn a_source_that_cannot_be_used_is_named_as_such() {
-    let scene = Scene::new("bad-sources");
-    scene.cluster.publish_config("sources/bert", r#"{"model_type": "bert", "architectures": ["BertModel"]}"#);
-    scene.cluster.publish_config("sources/broken", "{");
+    let testenv = TestEnv::new("bad-sources");
+    testenv.cluster.publish_config("sources/bert", r#"{"model_type": "bert", "architectures": ["BertModel"]}"#);
+    testenv.cluster.publish_config("sources/broken", "{");
     let rejection = |name, reason| {
-        scene.apply(name, &format!("sources/{name}"), json!({"device": "cpu"})).becomes("Planned=False", reason)
+        testenv.apply(name, &format!("sources/{name}"), json!({"device": "cpu"})).becomes("Planned=False", reason)
     };
 
     assert_mentions(&rejection("absent", "ModelNotFound"), "sources/absent");
     assert_mentions(&rejection("bert", "UnsupportedModel").to_lowercase(), "bert");
     assert_mentions(&rejection("broken", "UnsupportedModel"), "JSON");
-    assert_eq!(scene.workloads(), "");
+    assert_eq!(testenv.workloads(), "");
 }
 
 #[test]
 fn a_gated_model_opens_with_a_token_that_is_shown_nowhere() {
     const TOKEN: &str = "hf_made_up_for_this_test";
-    let scene = Scene::new("gated");
-    scene.cluster.publish_shape("sources/gated", "llama-3.1-8b");
-    scene.cluster.hub.gate("sources/gated", TOKEN);
-    scene.add_a10g_node("gpu", 1);
+    let testenv = TestEnv::new("gated");
+    testenv.cluster.publish_known_config("sources/gated", "llama-3.1-8b");
+    testenv.cluster.hub.gate("sources/gated", TOKEN);
+    testenv.add_a10g_node("gpu", 1);
 
-    let model = scene.apply("llama", "sources/gated", json!({}));
+    let model = testenv.apply("llama", "sources/gated", json!({}));
     assert_mentions(&model.becomes("Planned=False", "ModelAccessDenied"), "tokenSecretRef");
     model.edit(json!({"model": {"huggingFace": {"tokenSecretRef": {"name": "hf"}}}}));
     assert_mentions(&model.becomes("Planned=False", "ModelAccessDenied"), "Secret hf does not exist");
-    scene.kubectl(&format!("create secret generic hf --from-literal token={TOKEN}"));
+    testenv.kubectl(&format!("create secret generic hf --from-literal token={TOKEN}"));
 
-    let pod = model.lands_on("gpu");
+    let pod = model.scheduled_on("gpu");
     let variables = pod["spec"]["containers"][0]["env"].as_array().unwrap();
     let token = variables.iter().find(|variable| variable["name"] == "HF_TOKEN").unwrap();
     assert_eq!(token["valueFrom"]["secretKeyRef"]["name"], "hf");
-    let shown = scene.kubectl("get imodel,deployments,pods,events -o yaml") + &scene.operator_log();
+    let shown = testenv.kubectl("get imodel,deployments,pods,events -o yaml") + &testenv.operator_log();
     assert!(!shown.contains(TOKEN));
 }
 
 #[test]
 fn an_outage_is_no_verdict_and_passes_by_itself() {
-    let scene = Scene::new("outage");
-    scene.cluster.publish_shape("sources/flaky", "llama-3.1-8b");
+    let testenv = TestEnv::new("outage");
+    testenv.cluster.publish_known_config("sources/flaky", "llama-3.1-8b");
     // One lookup tries three times.
     for _ in 0..3 {
-        scene.cluster.hub.inject("config.json", Fault::Status(503));
+        testenv.cluster.hub.inject("config.json", Fault::Status(503));
     }
 
-    let model = scene.apply("llama", "sources/flaky", json!({"device": "cpu", "replicas": 0}));
+    let model = testenv.apply("llama", "sources/flaky", json!({"device": "cpu", "replicas": 0}));
     assert_mentions(&model.event("SourceUnreachable"), "503");
     model.becomes("Planned=True", "Fits");
 }
 
 #[test]
 fn a_silent_hub_holds_up_no_other_model() {
-    let scene = Scene::new("silence");
-    scene.cluster.publish_shape("sources/slow", "llama-3.1-8b");
-    scene.cluster.hub.inject("config.json", Fault::StallAfter(1));
+    let testenv = TestEnv::new("silence");
+    testenv.cluster.publish_known_config("sources/slow", "llama-3.1-8b");
+    testenv.cluster.hub.inject("config.json", Fault::StallAfter(1));
     let idle = json!({"device": "cpu", "replicas": 0});
 
-    scene.apply("stuck", "sources/slow", idle.clone()).becomes("Planned=Unknown", "Inspecting");
-    scene.apply("next", "sources/slow", idle).becomes("Planned=True", "Fits");
-    scene.model("stuck").becomes("Planned=Unknown", "Inspecting");
+    testenv.apply("stuck", "sources/slow", idle.clone()).becomes("Planned=Unknown", "Inspecting");
+    testenv.apply("next", "sources/slow", idle).becomes("Planned=True", "Fits");
+    testenv.model("stuck").becomes("Planned=Unknown", "Inspecting");
 }
 
 #[test]
 fn a_moved_branch_is_followed_only_when_the_revision_is_edited() {
-    let scene = Scene::new("branch");
-    let first = scene.cluster.publish_shape("sources/moving", "llama-3.1-8b");
-    let model = scene.apply("llama", "sources/moving", json!({"device": "cpu", "replicas": 0}));
+    let testenv = TestEnv::new("branch");
+    let first = testenv.cluster.publish_known_config("sources/moving", "llama-3.1-8b");
+    let model = testenv.apply("llama", "sources/moving", json!({"device": "cpu", "replicas": 0}));
     model.becomes("Planned=True", "Fits");
 
-    let second = scene.cluster.publish_shape("sources/moving", "llama-2-13b");
+    let second = testenv.cluster.publish_known_config("sources/moving", "llama-2-13b");
     model.edit(json!({"maxContextTokens": 1024}));
     model.becomes("Planned=True", "Fits");
     assert_eq!((&model.plan()["commit"], &model.plan()["maxContextTokens"]), (&json!(first), &json!(1024)));
@@ -89,12 +89,12 @@ fn a_moved_branch_is_followed_only_when_the_revision_is_edited() {
 #[test]
 #[ignore = "slow: `make test-full` runs it"]
 fn trouble_with_the_hub_disturbs_no_pod_and_holds_back_an_edit() {
-    let scene = Scene::new("undisturbed");
-    let (hub, repo) = (&scene.cluster.hub, "sources/troubled");
-    scene.cluster.publish_shape(repo, "llama-3.1-8b");
-    scene.add_a10g_node("gpu", 1);
-    let model = scene.apply("llama", repo, json!({}));
-    let pod = model.lands_on("gpu");
+    let testenv = TestEnv::new("undisturbed");
+    let (hub, repo) = (&testenv.cluster.hub, "sources/troubled");
+    testenv.cluster.publish_known_config(repo, "llama-3.1-8b");
+    testenv.add_a10g_node("gpu", 1);
+    let model = testenv.apply("llama", repo, json!({}));
+    let pod = model.scheduled_on("gpu");
 
     for (status, verdict, reason) in [
         (503, "Planned=Unknown", "SourceUnreachable"),
@@ -115,16 +115,16 @@ fn trouble_with_the_hub_disturbs_no_pod_and_holds_back_an_edit() {
 #[test]
 #[ignore = "slow: `make test-full` runs it"]
 fn a_mirror_behind_a_proxy_and_a_private_ca_serves_the_operator_and_the_pods() {
-    let scene = Scene::new("mirror");
-    let mirror = PrivateMirror::start(scene.cluster);
-    mirror.hub.publish("private/tiny", tiny_model(&scene)).unwrap();
+    let testenv = TestEnv::new("mirror");
+    let mirror = PrivateMirror::start(testenv.cluster);
+    mirror.hub.publish("private/tiny", tiny_model(&testenv)).unwrap();
     let through_proxy = format!("--set hub.endpoint={},hub.proxy={}", PrivateMirror::ENDPOINT, mirror.proxy);
 
-    scene.upgrade(&through_proxy);
-    let model = scene.apply("tiny", "private/tiny", json!({"device": "cpu"}));
+    testenv.upgrade(&through_proxy);
+    let model = testenv.apply("tiny", "private/tiny", json!({"device": "cpu"}));
     assert_mentions(&model.becomes("Planned=Unknown", "SourceUnreachable"), "certificate");
 
-    scene.upgrade(&format!("{through_proxy} --set-file hub.caBundle={}", mirror.authority.display()));
+    testenv.upgrade(&format!("{through_proxy} --set-file hub.caBundle={}", mirror.authority.display()));
     model.becomes("Ready=True", "Serving");
     continuation(&model, "tiny");
 }

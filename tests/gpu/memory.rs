@@ -1,6 +1,7 @@
 //! On a shared GPU, the server fills its own budget, and takes no other process's memory for its own.
 
 use serde_json::{Value, json};
+use shardwright_hub_standin::StandIn;
 use shardwright_tests::checkpoint::TinyModel;
 use shardwright_tests::server::{Launch, serve};
 use tempfile::TempDir;
@@ -179,4 +180,31 @@ fn a_server_with_too_little_memory_says_why_in_a_code() {
     let mib = |bytes: &Value| bytes.as_u64().unwrap() >> 20;
     assert_eq!(mib(&larger["gpuBytes"]) - mib(&smaller["gpuBytes"]), 4000);
     assert!((2000..=3000).contains(&mib(&larger["extraBytes"])), "{larger}");
+}
+
+#[test]
+fn a_server_with_a_plan_document_reports_a_shortfall_as_data() {
+    let folder = TinyModel::default().with("max_position_embeddings", 4096).in_folder();
+    let plan = json!({
+        "version": 2, "shards": 1, "maxContextTokens": 4096, "minConcurrentSequences": 4500,
+        "maxBatchTokens": 16, "maxBatchSequences": 4,
+    });
+    for (fault, shortfall) in [("occupied:0:8000", "otherProcess"), ("smaller:0:4000", "gpuSize")] {
+        let server =
+            serve(folder.path(), &format!("--device cuda --plan {plan}")).on("1xA10G").env("GPUSIM_FAULT", fault);
+        let mut server = server.start();
+        assert_ne!(server.wait(), 0);
+        let report: Value = serde_json::from_str(&server.termination_message()).unwrap();
+        assert_eq!([&report["cause"], &report["shortfall"]["cause"]], ["doesNotFit", shortfall]);
+        assert!(!report["message"].as_str().unwrap().contains("shortfall="), "{report}");
+    }
+}
+
+#[test]
+fn a_model_that_cannot_run_is_refused_before_its_weights_are_downloaded() {
+    let (hub, folder) = (StandIn::start().unwrap(), TinyModel::default().in_folder());
+    hub.publish("test/tiny", folder.path()).unwrap();
+    let launch = serve("test/tiny", "--memory-fraction 0.01").on("1xA10G").env("HF_ENDPOINT", hub.endpoint());
+    assert_mentions(&launch.refusal(), &["does not fit", "memoryFraction 0.04"]);
+    assert!(!format!("{:?}", hub.requests()).contains("safetensors"));
 }

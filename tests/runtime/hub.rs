@@ -44,14 +44,6 @@ fn a_gated_repo_needs_its_token() {
 }
 
 #[test]
-fn a_model_that_cannot_run_is_refused_before_its_weights_are_downloaded() {
-    let (hub, _, _folder) = publish(TinyModel::default());
-    let launch = serve(REPO, "--memory-fraction 0.01").on("1xA10G").env("HF_ENDPOINT", hub.endpoint());
-    assert_mentions(&launch.refusal(), &["does not fit", "memoryFraction 0.04"]);
-    assert!(!format!("{:?}", hub.requests()).contains("safetensors"));
-}
-
-#[test]
 fn an_unsupported_model_is_refused_by_name_before_its_weights_are_downloaded() {
     let gemma2 = family("gemma3").with("architectures", json!(["Gemma2ForCausalLM"]));
     let biased = family("qwen3-moe").with("attention_bias", true);

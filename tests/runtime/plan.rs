@@ -131,17 +131,3 @@ fn a_server_refuses_a_bad_plan_document_or_one_beside_sizing_flags() {
         assert_mentions(&String::from_utf8_lossy(&refused.stderr), &["cannot be used with", flag]);
     }
 }
-
-#[test]
-fn a_server_with_a_plan_document_reports_a_shortfall_as_data() {
-    let folder = TinyModel::default().with("max_position_embeddings", 4096).in_folder();
-    let plan = plan_flag(json!({"maxContextTokens": 4096, "minConcurrentSequences": 4500}));
-    for (fault, shortfall) in [("occupied:0:8000", "otherProcess"), ("smaller:0:4000", "gpuSize")] {
-        let server = serve(folder.path(), &format!("--device cuda {plan}")).on("1xA10G").env("GPUSIM_FAULT", fault);
-        let mut server = server.start();
-        assert_ne!(server.wait(), 0);
-        let report: Value = serde_json::from_str(&server.termination_message()).unwrap();
-        assert_eq!([&report["cause"], &report["shortfall"]["cause"]], ["doesNotFit", shortfall]);
-        assert!(!report["message"].as_str().unwrap().contains("shortfall="), "{report}");
-    }
-}

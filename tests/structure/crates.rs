@@ -42,3 +42,17 @@ fn the_makefile_runs_every_suite_that_plain_cargo_test_leaves_out() {
     let left_out = targets.iter().filter(|target| target.kind == ["test"] && !target.test);
     assert_eq!(named, left_out.map(|target| target.name.as_str()).collect());
 }
+
+/// Such a test would pass wherever `make test` has run, and fail in a fresh clone.
+#[test]
+fn no_suite_of_plain_cargo_test_uses_the_simulator_or_the_network() {
+    for suite in ["tests/runtime", "tests/released"] {
+        let files = std::fs::read_dir(root().join(suite)).unwrap().map(|entry| entry.unwrap().path());
+        for file in files.filter(|file| file.extension().is_some_and(|extension| extension == "rs")) {
+            let text = std::fs::read_to_string(&file).unwrap();
+            for call in [".on(", ".with_driver(", "gpusim()", "smollm2()", "python_with_clients()"] {
+                assert!(!text.contains(call), "{} has `{call}`: use tests/gpu or tests/network", file.display());
+            }
+        }
+    }
+}

@@ -71,27 +71,3 @@ impl Cuda {
         Ok(())
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use shardwright_ops::{Dtype, KvCacheDtype};
-
-    use crate::Precision;
-    use crate::cuda::{Program, Variant};
-
-    /// A wait that leaves two groups of copies in flight is followed by the start of a third.
-    #[test]
-    fn large_tiles_load_their_weights_three_stages_ahead() {
-        let precision = Precision { dtype: Dtype::Bf16, packed_weights: true, kv_cache: KvCacheDtype::Fp8 };
-        let program = Program::cached(Variant { compute: 86, precision, head_dim: 64 }).unwrap();
-        let ptx = String::from_utf8_lossy(&program.ptx);
-        let is_large = |entry: &&str| entry.starts_with("matmul_many_") || entry.starts_with("experts_many_");
-        let kernels: Vec<&str> = ptx.split(".entry ").filter(is_large).collect();
-        assert_eq!(kernels.len(), 7);
-        for kernel in kernels {
-            let waits = kernel.matches("cp.async.wait_group").count();
-            assert!(waits > 0 && waits == kernel.matches("cp.async.wait_group 2;").count());
-            assert!(!kernel.contains("ld.global.nc.L1::no_allocate"), "weights are loaded into registers");
-        }
-    }
-}

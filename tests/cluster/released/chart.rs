@@ -26,7 +26,7 @@ fn flatten(path: &str, value: &Value, lines: &mut BTreeSet<String>) {
 fn render(chart: &str, flags: &str) -> BTreeSet<String> {
     let cluster = Cluster::shared();
     let yaml = cluster.run(&format!("helm template shardwright {chart} --namespace home {flags}"));
-    let json = cluster.attempt("kubectl label --local -f - -o json app.kubernetes.io/version-", &yaml).unwrap();
+    let json = cluster.try_run("kubectl label --local -f - -o json app.kubernetes.io/version-", &yaml).unwrap();
     let mut lines = BTreeSet::new();
     for object in serde_json::Deserializer::from_str(&json).into_iter::<Value>().map(Result::unwrap) {
         let (kind, namespace) = (object["kind"].as_str().unwrap(), object["metadata"]["namespace"].as_str());

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 use shardwright_cluster::nodes::gpu_node;
-use shardwright_cluster::{RUNTIME_IMAGE, Scene};
+use shardwright_cluster::{RUNTIME_IMAGE, TestEnv};
 
 use super::fixtures::{TINY_REPO, path, restore_cache, snapshot_in};
 
@@ -14,14 +14,14 @@ pub const RELEASED_IMAGE: &str = "localhost/shardwright-runtime:released";
 const DRA_API: &str = "resource.k8s.io/v1";
 
 pub struct Stage {
-    pub scene: Scene,
+    pub testenv: TestEnv,
 }
 
 impl Stage {
     /// The A10Gs go to `a10g_node`. Pods run only on `node-0`; on the other nodes they are scheduled, and no more.
     pub fn new(release: &str, a10g_node: &str) -> Self {
-        let stage = Self { scene: Scene::new(format!("released-{release}").leak()) };
-        let (scene, cluster) = (&stage.scene, stage.scene.cluster);
+        let stage = Self { testenv: TestEnv::new(format!("released-{release}").leak()) };
+        let (testenv, cluster) = (&stage.testenv, stage.testenv.cluster);
         cluster.pack_runtime();
         cluster.run(&format!("ctr -n k8s.io images tag --force {RUNTIME_IMAGE} {RELEASED_IMAGE}"));
 
@@ -36,14 +36,14 @@ impl Stage {
         }
         cluster.run(&format!("cp -rL {} {}/tiny", tiny.display(), volume.display()));
 
-        scene.add_a10g_node(a10g_node, 4);
-        cluster.give_gpus("l4", 8, "NVIDIA-L4", 23034);
-        cluster.give_gpus("h100", 8, "NVIDIA-H100-80GB-HBM3", 81559);
-        scene.add_node(gpu_node("dra", 0, json!({})));
-        scene.add_claim("models", "ReadWriteOnce", "node-0", &volume);
-        scene.add_claim("cache", "ReadWriteMany", "h100", &cluster.scratch_folder());
-        scene.kubectl("create secret generic keys --from-literal api=key");
-        scene
+        testenv.add_a10g_node(a10g_node, 4);
+        cluster.advertise_gpus("l4", 8, "NVIDIA-L4", 23034);
+        cluster.advertise_gpus("h100", 8, "NVIDIA-H100-80GB-HBM3", 81559);
+        testenv.add_node(gpu_node("dra", 0, json!({})));
+        testenv.add_claim("models", "ReadWriteOnce", "node-0", &volume);
+        testenv.add_claim("cache", "ReadWriteMany", "h100", &cluster.scratch_folder());
+        testenv.kubectl("create secret generic keys --from-literal api=key");
+        testenv
             .try_kubectl("apply -f -", &json!({"apiVersion": "v1", "kind": "List", "items": classes_and_devices()}))
             .unwrap();
         stage
@@ -53,7 +53,7 @@ impl Stage {
 /// Other tests make a DeviceClass of the same name.
 impl Drop for Stage {
     fn drop(&mut self) {
-        _ = self.scene.cluster.attempt("kubectl delete deviceclass gpu.nvidia.com", "");
+        _ = self.testenv.cluster.try_run("kubectl delete deviceclass gpu.nvidia.com", "");
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use shardwright_cluster::{Scene, eventually};
+use shardwright_cluster::{TestEnv, eventually};
 
 use super::fixtures::path;
 use super::stage::{RELEASED_IMAGE, Stage};
@@ -15,39 +15,39 @@ pub const OWNED: &str = "resourceclaimtemplates,deployments,services,poddisrupti
 /// Runs with the release's programs and chart.
 pub fn record(release: &str) {
     let stage = Stage::new(release, "node-0");
-    let scene = &stage.scene;
+    let testenv = &stage.testenv;
     let chart = std::env::var("SHARDWRIGHT_CHART").unwrap();
-    scene.cluster.install_chart(&chart, &format!("--set runtime.image={RELEASED_IMAGE}"));
-    scene.kubectl("create -f tests/released/inputs/models.yaml");
+    testenv.cluster.install_chart(&chart, &format!("--set runtime.image={RELEASED_IMAGE}"));
+    testenv.kubectl("create -f tests/released/inputs/models.yaml");
 
     for (name, node) in
         [("sliding", "l4"), ("edited", "l4"), ("experts", "h100"), ("every-field", "h100"), ("dra", "dra")]
     {
-        scene.model(name).lands_on(node);
+        testenv.model(name).scheduled_on(node);
     }
-    scene.model("edited").edit(json!({"shards": 1, "minConcurrentSequences": 60_000}));
+    testenv.model("edited").edit(json!({"shards": 1, "minConcurrentSequences": 60_000}));
     for name in ["edited", "rejected"] {
-        scene.model(name).becomes("Planned=False", "InsufficientGpuMemory");
+        testenv.model(name).becomes("Planned=False", "InsufficientGpuMemory");
     }
-    scene.model("cpu").becomes("Ready=True", "Serving");
-    let first_pods = scene.model("cpu").pod_names();
-    scene.kubectl("rollout restart deployment/cpu");
-    eventually("the first pod is gone", || (!scene.model("cpu").pod_names().contains(&first_pods[0])).then_some(()));
+    testenv.model("cpu").becomes("Ready=True", "Serving");
+    let first_pods = testenv.model("cpu").pod_names();
+    testenv.kubectl("rollout restart deployment/cpu");
+    eventually("the first pod is gone", || (!testenv.model("cpu").pod_names().contains(&first_pods[0])).then_some(()));
     for name in ["cpu", "volume", "measured"] {
-        scene.model(name).becomes("Ready=True", "Serving");
-        scene.model(name).becomes("Progressing=False", "Complete");
+        testenv.model(name).becomes("Ready=True", "Serving");
+        testenv.model(name).becomes("Progressing=False", "Complete");
     }
 
-    let objects = list(scene, &format!("inferencemodels,{OWNED} --show-managed-fields"));
+    let objects = list(testenv, &format!("inferencemodels,{OWNED} --show-managed-fields"));
     let lines: String = objects.iter().map(|object| format!("{object}\n")).collect();
     fs::write(path(&format!("{release}/objects.jsonl")), lines).unwrap();
 }
 
 /// Only the uids, generations and Service addresses differ from those recorded: the API server assigns them.
 /// No operator may be running.
-pub fn restore(scene: &Scene, objects: &[Value]) {
+pub fn restore(testenv: &TestEnv, objects: &[Value]) {
     let (models, owned): (Vec<_>, Vec<_>) = objects.iter().cloned().partition(|each| each["kind"] == "InferenceModel");
-    let models = create(scene, models);
+    let models = create(testenv, models);
     let adopt = |mut object: Value| {
         let owner = &mut object["metadata"]["ownerReferences"][0];
         let model = models.iter().find(|model| owner["name"] == name_of(model)).unwrap();
@@ -57,22 +57,22 @@ pub fn restore(scene: &Scene, objects: &[Value]) {
         spec.retain(|field, _| !field.starts_with("clusterIP"));
         serde_json::from_str(&object.to_string().replace(&old, &new)).unwrap()
     };
-    create(scene, owned.into_iter().map(adopt).collect());
+    create(testenv, owned.into_iter().map(adopt).collect());
 }
 
 /// Creating an object drops its status and makes the creator the manager of every field, so both are then put back.
-fn create(scene: &Scene, mut objects: Vec<Value>) -> Vec<Value> {
+fn create(testenv: &TestEnv, mut objects: Vec<Value>) -> Vec<Value> {
     for object in &mut objects {
         object["metadata"].as_object_mut().unwrap().retain(|field, _| field != "uid" && field != "resourceVersion");
     }
     let all = json!({"apiVersion": "v1", "kind": "List", "items": objects});
-    let created = scene.try_kubectl("create -f - -o json", &all).unwrap();
+    let created = testenv.try_kubectl("create -f - -o json", &all).unwrap();
     for object in &objects {
         let patch = |flags: &str, path: &str, value: &Value| {
             let target = format!("{}/{}", object["kind"].as_str().unwrap(), name_of(object));
             let command =
                 format!("patch {target} {flags} --type json --patch-file /dev/stdin -o json --show-managed-fields");
-            let patched = scene.try_kubectl(&command, &json!([{"op": "add", "path": path, "value": value}])).unwrap();
+            let patched = testenv.try_kubectl(&command, &json!([{"op": "add", "path": path, "value": value}])).unwrap();
             serde_json::from_str::<Value>(&patched).unwrap()
         };
         if object["kind"] == "InferenceModel" {

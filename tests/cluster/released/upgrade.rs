@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
-use shardwright_cluster::{Scene, eventually};
+use shardwright_cluster::{TestEnv, eventually};
 
 use super::fixtures::{RELEASES, read, recording, stored_objects};
 use super::stage::{RELEASED_IMAGE, Stage};
@@ -32,21 +32,21 @@ fn a_new_operator_restarts_no_pod_of_the_later_releases_and_scales_their_models(
 
 fn upgrade_from(release: &str) {
     let stage = Stage::new(release, "a10g");
-    let scene = &stage.scene;
-    scene.upgrade("--set operator.replicas=0");
+    let testenv = &stage.testenv;
+    testenv.upgrade("--set operator.replicas=0");
     let released = stored_objects(release);
-    restore(scene, &released);
+    restore(testenv, &released);
     let upgrade =
-        Upgrade { scene, pods: await_pods(scene, 1), replica_sets: uids(&list(scene, "replicasets")), released };
-    scene.kubectl("wait deployment/cpu deployment/volume --for condition=Available --timeout 3m");
+        Upgrade { testenv, pods: await_pods(testenv, 1), replica_sets: uids(&list(testenv, "replicasets")), released };
+    testenv.kubectl("wait deployment/cpu deployment/volume --for condition=Available --timeout 3m");
 
-    scene.upgrade("");
+    testenv.upgrade("");
     upgrade.await_first_pass();
     upgrade.assert_undisturbed("after the first pass");
     for name in PLANNED {
-        scene.model(name).edit(json!({"rollout": {"maxSurge": 3}}));
+        testenv.model(name).edit(json!({"rollout": {"maxSurge": 3}}));
     }
-    await_observed(scene);
+    await_observed(testenv);
     upgrade.assert_undisturbed("after an edit that needs no new pod");
 
     upgrade.scales_up();
@@ -58,7 +58,7 @@ fn upgrade_from(release: &str) {
 }
 
 struct Upgrade<'a> {
-    scene: &'a Scene,
+    testenv: &'a TestEnv,
     /// The fixture's objects.
     released: Vec<Value>,
     /// The uids from before the upgrade.
@@ -75,18 +75,18 @@ impl Upgrade<'_> {
     fn await_first_pass(&self) {
         let models = self.released.iter().filter(|object| object["kind"] == "InferenceModel").count();
         eventually("the operator has seen every model", || {
-            let metrics = ask_operator(self.scene, "/metrics").ok()?;
+            let metrics = ask_operator(self.testenv, "/metrics").ok()?;
             let counts = metrics.lines().filter(|line| line.starts_with("shardwright_operator_models{"));
             let seen: usize = counts.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum();
             (seen >= models).then_some(())
         });
-        await_observed(self.scene);
+        await_observed(self.testenv);
     }
 
     /// Every object and plan is as the release left it, and no ReplicaSet has been added.
     #[track_caller]
     fn assert_objects_kept(&self, when: &str) {
-        let live = list(self.scene, &format!("inferencemodels,{OWNED}"));
+        let live = list(self.testenv, &format!("inferencemodels,{OWNED}"));
         let names = |objects: &[Value]| {
             BTreeSet::from_iter(objects.iter().map(|object| format!("{} {}", object["kind"], name_of(object))))
         };
@@ -111,14 +111,14 @@ impl Upgrade<'_> {
                 _ => assert_eq!(object["spec"], released["spec"], "{what}"),
             }
         }
-        assert_eq!(uids(&list(self.scene, "replicasets")), self.replica_sets, "ReplicaSets {when}");
+        assert_eq!(uids(&list(self.testenv, "replicasets")), self.replica_sets, "ReplicaSets {when}");
     }
 
     /// Also, each pod from before the upgrade is still there, and no container has restarted.
     #[track_caller]
     fn assert_undisturbed(&self, when: &str) {
         self.assert_objects_kept(when);
-        let pods = active_pods(self.scene);
+        let pods = active_pods(self.testenv);
         assert!(uids(&pods).is_superset(&self.pods), "a pod was replaced {when}");
         for pod in &pods {
             let restarts = pod["status"]["containerStatuses"][0]["restartCount"].as_u64().unwrap_or(0);
@@ -138,16 +138,16 @@ impl Upgrade<'_> {
     }
 
     fn scale(&self, replicas: usize) {
-        self.scene.kubectl(&format!("scale imodel {} --replicas {replicas}", PLANNED.join(" ")));
-        await_pods(self.scene, replicas);
-        await_observed(self.scene);
+        self.testenv.kubectl(&format!("scale imodel {} --replicas {replicas}", PLANNED.join(" ")));
+        await_pods(self.testenv, replicas);
+        await_observed(self.testenv);
     }
 
     fn scales_up(&self) {
         self.scale(2);
-        self.scene.kubectl("wait imodel/cpu imodel/volume --for jsonpath={.status.readyReplicas}=2 --timeout 3m");
+        self.testenv.kubectl("wait imodel/cpu imodel/volume --for jsonpath={.status.readyReplicas}=2 --timeout 3m");
         for name in ["cpu", "volume"] {
-            continuation(&self.scene.model(name), name);
+            continuation(&self.testenv.model(name), name);
         }
         self.assert_undisturbed("after scaling up");
     }
@@ -156,23 +156,23 @@ impl Upgrade<'_> {
     fn scales_from_zero(&self) {
         self.scale(0);
         // No kubelet will end the pods of the other nodes, and free their GPUs.
-        self.scene.kubectl("delete pods --force -l shardwright.dev/model!=edited");
+        self.testenv.kubectl("delete pods --force -l shardwright.dev/model!=edited");
         self.scale(1);
         self.assert_objects_kept("after scaling from zero");
     }
 
     /// The template is then built anew, from the released status alone.
     fn rebuilds_deleted_deployments(&self) {
-        self.scene.kubectl(&format!("delete deployments {}", PLANNED.join(" ")));
+        self.testenv.kubectl(&format!("delete deployments {}", PLANNED.join(" ")));
         for name in PLANNED {
-            self.scene.kubectl(&format!("wait deployment/{name} --for create --timeout 3m"));
-            self.assert_runs_as_released(name, &self.scene.model(name).deployment()["spec"]["template"]);
+            self.testenv.kubectl(&format!("wait deployment/{name} --for create --timeout 3m"));
+            self.assert_runs_as_released(name, &self.testenv.model(name).deployment()["spec"]["template"]);
         }
     }
 
     /// Server-side apply leaves a field in place while another manager has it, and the release is another manager.
     fn removes_fields_that_the_release_set(&self) {
-        let model = self.scene.model("every-field");
+        let model = self.testenv.model("every-field");
         model.edit(json!({"podLabels": null, "podAnnotations": null, "nodeSelector": null, "runtimeClassName": null}));
         model.becomes("Planned=True", "Fits");
         let template = model.deployment()["spec"]["template"].take();
@@ -188,7 +188,7 @@ impl Upgrade<'_> {
 
     /// The released runtime keeps every token of a sliding-window layer, so it holds no longer a context than before.
     fn plans_anew_for_the_released_image(&self, release: &str) {
-        let (model, released) = (self.scene.model("sliding"), self.released("Deployment", "sliding"));
+        let (model, released) = (self.testenv.model("sliding"), self.released("Deployment", "sliding"));
         let context_of = |deployment: &Value| {
             let [mut now, mut then] =
                 [deployment, released].map(|each| each["spec"]["template"]["spec"]["containers"][0].clone());
@@ -215,7 +215,7 @@ impl Upgrade<'_> {
         let is_current = |pod: &Value| includes(&pod["metadata"]["annotations"], &wanted);
         let pod = eventually("the edited model has a pod", || model.pods().into_iter().find(is_current));
         let patch = format!("patch pod/{} --subresource status --type merge --patch-file /dev/stdin", name_of(&pod));
-        self.scene.try_kubectl(&patch, &json!({"status": {"containerStatuses": [container]}})).unwrap();
+        self.testenv.try_kubectl(&patch, &json!({"status": {"containerStatuses": [container]}})).unwrap();
         eventually("the measurement is planned for", || model.plan().get("measurement").map(drop));
         assert!(context_of(&model.deployment()) < edited);
     }
@@ -231,16 +231,16 @@ fn uids(objects: &[Value]) -> BTreeSet<String> {
     objects.iter().map(|object| format!("{} {}", name_of(object), object["metadata"]["uid"])).collect()
 }
 
-fn active_pods(scene: &Scene) -> Vec<Value> {
-    let pods = list(scene, "pods -l shardwright.dev/model").into_iter();
+fn active_pods(testenv: &TestEnv) -> Vec<Value> {
+    let pods = list(testenv, "pods -l shardwright.dev/model").into_iter();
     pods.filter(|pod| pod["metadata"]["deletionTimestamp"].is_null()).collect()
 }
 
 /// Waits until each planned model has so many pods on nodes, and returns the uids of all pods.
 #[track_caller]
-fn await_pods(scene: &Scene, replicas: usize) -> BTreeSet<String> {
+fn await_pods(testenv: &TestEnv, replicas: usize) -> BTreeSet<String> {
     eventually(&format!("each model has {replicas} pods on nodes"), || {
-        let pods = active_pods(scene);
+        let pods = active_pods(testenv);
         let placed = |name: &str| {
             let own = pods.iter().filter(|pod| pod["metadata"]["labels"]["shardwright.dev/model"] == name);
             own.filter(|pod| pod["spec"]["nodeName"].is_string()).count()
@@ -251,9 +251,9 @@ fn await_pods(scene: &Scene, replicas: usize) -> BTreeSet<String> {
 
 /// Waits until the operator and the Deployment controller have answered every edit.
 #[track_caller]
-fn await_observed(scene: &Scene) {
+fn await_observed(testenv: &TestEnv) {
     eventually("every edit is observed", || {
         let is_observed = |object: &Value| object["status"]["observedGeneration"] == object["metadata"]["generation"];
-        list(scene, "inferencemodels,deployments").iter().all(is_observed).then_some(())
+        list(testenv, "inferencemodels,deployments").iter().all(is_observed).then_some(())
     });
 }

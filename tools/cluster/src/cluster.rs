@@ -45,7 +45,7 @@ impl Cluster {
         Self { hub: in_network(move || StandIn::listen(address).unwrap()) }
     }
 
-    /// Returns when only operators with these further `flags` for helm are left.
+    /// Installs or upgrades the chart with more `flags` for helm, and waits until the old operator pods are gone.
     pub fn install_chart(&self, chart: &str, flags: &str) {
         self.run(&format!(
             "helm upgrade --install shardwright {chart} --namespace {OPERATOR_NAMESPACE} --force-conflicts \
@@ -80,7 +80,7 @@ impl Cluster {
     }
 
     /// `node-0` runs pods. Any other node is made here, and has no kubelet.
-    pub fn give_gpus(&self, node: &str, count: u32, product: &str, mib: u32) {
+    pub fn advertise_gpus(&self, node: &str, count: u32, product: &str, mib: u32) {
         script(&["gpus", node, &count.to_string(), product, &mib.to_string()], "").unwrap();
     }
 
@@ -91,16 +91,16 @@ impl Cluster {
         self.hub.publish(repo, folder).unwrap()
     }
 
-    /// Publishes the shape of a public model, such as `llama-2-70b`.
-    pub fn publish_shape(&self, repo: &str, shape: &str) -> String {
-        let config = repository().join(format!("planner/tests/configs/{shape}.json"));
+    /// Publishes the config.json of a public model, such as `llama-2-70b`.
+    pub fn publish_known_config(&self, repo: &str, name: &str) -> String {
+        let config = repository().join(format!("planner/tests/configs/{name}.json"));
         self.publish_config(repo, &fs::read_to_string(config).unwrap())
     }
 
     /// Runs a command line, split at spaces, in the repository's folder and the cluster's network.
     #[track_caller]
     pub fn run(&self, command: &str) -> String {
-        match self.attempt(command, "") {
+        match self.try_run(command, "") {
             Ok(output) => output,
             Err(error) => panic!("`{command}` failed: {error}"),
         }
@@ -113,7 +113,7 @@ impl Cluster {
     }
 
     /// Like [`Self::run`], with standard input, and with standard error as the error.
-    pub fn attempt(&self, command: &str, input: &str) -> Result<String, String> {
+    pub fn try_run(&self, command: &str, input: &str) -> Result<String, String> {
         script(&in_cluster(command), input)
     }
 
@@ -126,7 +126,7 @@ impl Cluster {
     pub fn curl(&self, arguments: &str, body: Option<&Value>) -> Result<String, String> {
         let post = if body.is_some() { "-H content-type:application/json --data-binary @-" } else { "" };
         let curl = format!("curl -sS --fail-with-body --max-time 170 {post} {arguments}");
-        self.attempt(&curl, &body.map(Value::to_string).unwrap_or_default())
+        self.try_run(&curl, &body.map(Value::to_string).unwrap_or_default())
     }
 
     /// The operator's program outside any pod. Its process id is the child's.
@@ -166,12 +166,12 @@ impl Cluster {
         requests.filter(|(about, _)| about == namespace).map(|(_, request)| request).collect()
     }
 
-    /// Holds the last words of any component that has stopped.
+    /// Has the end of the log of any component that has stopped.
     pub fn boot_log(&self) -> String {
         fs::read_to_string(folder().join("log/boot")).unwrap_or_default()
     }
 
-    /// A new folder, which goes with the cluster.
+    /// A new folder, which is removed when the cluster stops.
     pub fn scratch_folder(&self) -> PathBuf {
         tempfile::tempdir_in(folder()).unwrap().keep()
     }

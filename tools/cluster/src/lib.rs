@@ -1,10 +1,10 @@
-//! What the end-to-end tests stand on: one cluster with the chart installed, and a [`Scene`] for each test.
+//! Support for the end-to-end tests: one cluster with the chart installed, and a [`TestEnv`] for each test.
 
 mod cluster;
 mod mirror;
 mod model;
 pub mod nodes;
-mod scene;
+mod testenv;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 pub use cluster::{CHART, Cluster, OPERATOR_NAMESPACE, RUNTIME_IMAGE};
 pub use mirror::PrivateMirror;
 pub use model::Model;
-pub use scene::Scene;
+pub use testenv::TestEnv;
 
 /// Only a failing test waits this long.
 const TIMEOUT: Duration = Duration::from_secs(180);
@@ -47,7 +47,7 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// Of a request as the audit log has it, such as `get deployments/llama`.
+/// Takes a request from the audit log, such as `get deployments/llama`.
 pub fn is_write(request: &str) -> bool {
     !["get ", "list ", "watch "].iter().any(|verb| request.starts_with(verb))
 }

@@ -19,7 +19,7 @@ impl Model<'_> {
         self.status()["plan"].take()
     }
 
-    /// Waits for a condition such as `Planned=False` that answers the latest edit, and returns its message.
+    /// Waits for a condition such as `Planned=False` that has observed the latest generation, and returns its message.
     #[track_caller]
     pub fn becomes(&self, condition: &str, reason: &str) -> String {
         let (kind, status) = condition.split_once('=').unwrap();
@@ -43,7 +43,7 @@ impl Model<'_> {
     pub fn edit(&self, fields: Value) {
         let patch =
             format!("kubectl -n {} patch imodel/{} --type merge --patch-file /dev/stdin", self.namespace, self.name);
-        self.cluster.attempt(&patch, &serde_json::json!({"spec": fields}).to_string()).unwrap();
+        self.cluster.try_run(&patch, &serde_json::json!({"spec": fields}).to_string()).unwrap();
     }
 
     /// Those that are not being deleted.
@@ -59,7 +59,7 @@ impl Model<'_> {
 
     /// Waits until the scheduler has put a pod on `node`, and returns that pod.
     #[track_caller]
-    pub fn lands_on(&self, node: &str) -> Value {
+    pub fn scheduled_on(&self, node: &str) -> Value {
         let on_node = || self.pods().into_iter().find(|pod| pod["spec"]["nodeName"] == node);
         eventually(&format!("a pod of {} is on {node}", self.name), on_node)
     }
@@ -73,7 +73,7 @@ impl Model<'_> {
         format!("http://{address}:8000{path}")
     }
 
-    /// A request through the Service: a GET, or with a body a POST. The error holds curl's words.
+    /// A request through the Service: a GET, or with a body a POST. The error is curl's output.
     pub fn request(&self, path: &str, body: Option<&Value>) -> Result<String, String> {
         self.cluster.curl(&self.url(path), body)
     }

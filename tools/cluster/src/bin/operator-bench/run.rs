@@ -86,7 +86,7 @@ fn fill(cluster: &Cluster, models: usize, nodes: usize) -> Vec<Value> {
     cluster.install_chart(CHART, "--set operator.replicas=0");
     cluster.run("kubectl wait crd/inferencemodels.shardwright.dev --for condition=Established");
     for shape in SHAPES {
-        cluster.publish_shape(&format!("bench/{shape}"), shape);
+        cluster.publish_known_config(&format!("bench/{shape}"), shape);
     }
     let node = |(number, (product, mib))| gpu_node(&format!("gpu-{number}"), 8, discovery_labels(product, 8, mib));
     let fleet: Vec<Value> = (0..nodes).zip(GPUS.into_iter().cycle()).map(node).collect();
@@ -103,7 +103,7 @@ fn model(number: usize) -> Value {
 
 fn send(cluster: &Cluster, verb: &str, items: Vec<Value>) {
     let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
-    cluster.attempt(&format!("kubectl -n {NAMESPACE} {verb} --validate=false -f -"), &list.to_string()).unwrap();
+    cluster.try_run(&format!("kubectl -n {NAMESPACE} {verb} --validate=false -f -"), &list.to_string()).unwrap();
 }
 
 fn beat(cluster: &Cluster, mut fleet: Vec<Value>) {

@@ -1,4 +1,4 @@
-//! One test's turn at the cluster.
+//! One test's use of the shared cluster, and the clean-up after it.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -9,15 +9,15 @@ use serde_json::{Value, json};
 
 use crate::{CHART, Cluster, Model, OPERATOR_NAMESPACE, manifest};
 
-/// A namespace of its own, and a cluster with no GPUs. Scenes take turns, because nodes belong to no namespace.
-pub struct Scene {
+/// A namespace of its own, and a cluster with no GPUs. Only one exists at a time, because nodes belong to no namespace.
+pub struct TestEnv {
     pub cluster: &'static Cluster,
     pub namespace: &'static str,
     has_upgraded: AtomicBool,
     _turn: MutexGuard<'static, ()>,
 }
 
-impl Scene {
+impl TestEnv {
     pub fn new(namespace: &'static str) -> Self {
         static TURN: Mutex<()> = Mutex::new(());
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -26,7 +26,7 @@ impl Scene {
         Self { cluster, namespace, has_upgraded: AtomicBool::new(false), _turn: turn }
     }
 
-    /// Upgrades the release with these flags for helm, until the scene ends.
+    /// Upgrades the release with these flags for helm, until the test ends.
     pub fn upgrade(&self, flags: &str) {
         self.has_upgraded.store(true, Relaxed);
         self.cluster.install_chart(CHART, flags);
@@ -63,7 +63,7 @@ impl Scene {
         }));
     }
 
-    /// A pod that is no model's, and holds GPUs of `node`.
+    /// Creates an unrelated pod that holds GPUs of `node`.
     pub fn occupy(&self, name: &str, node: &str, gpus: u32) {
         let confined = json!({
             "allowPrivilegeEscalation": false, "runAsNonRoot": true, "capabilities": {"drop": ["ALL"]},
@@ -82,7 +82,7 @@ impl Scene {
     }
 
     pub fn try_kubectl(&self, arguments: &str, input: &Value) -> Result<String, String> {
-        self.cluster.attempt(&format!("kubectl -n {} {arguments}", self.namespace), &input.to_string())
+        self.cluster.try_run(&format!("kubectl -n {} {arguments}", self.namespace), &input.to_string())
     }
 
     #[track_caller]
@@ -91,7 +91,7 @@ impl Scene {
     }
 
     pub fn add_a10g_node(&self, node: &str, gpus: u32) {
-        self.cluster.give_gpus(node, gpus, "NVIDIA-A10G", 23028);
+        self.cluster.advertise_gpus(node, gpus, "NVIDIA-A10G", 23028);
     }
 
     /// Applies an InferenceModel of `repo`, with these other fields in its spec.
@@ -124,10 +124,10 @@ impl Scene {
     }
 }
 
-impl Drop for Scene {
+impl Drop for TestEnv {
     fn drop(&mut self) {
         let kubectl = |arguments: &str| {
-            let result = self.cluster.attempt(&format!("kubectl -n {} {arguments}", self.namespace), "");
+            let result = self.cluster.try_run(&format!("kubectl -n {} {arguments}", self.namespace), "");
             result.unwrap_or_else(|error| error)
         };
         if thread::panicking() {
