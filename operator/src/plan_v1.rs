@@ -4,7 +4,8 @@
 //! model is planned again with this version.
 
 use k8s_openapi::api::core::v1::ContainerStateTerminated;
-use shardwright_planner::ModelConfig;
+use serde_json::Value;
+use shardwright_planner::{ConfigError, ModelConfig};
 use shardwright_protocol::PlanDocument;
 
 pub const FLAGS_VERSION: u32 = 1;
@@ -26,10 +27,17 @@ pub fn sizing_flags(plan: &PlanDocument) -> impl Iterator<Item = (&'static str, 
     flags.into_iter().filter_map(|(name, value)| Some((name, value?)))
 }
 
-/// Such a runtime keeps every token in every layer, so it is sized as if no layer had a sliding window.
-pub fn without_sliding_windows(mut config: ModelConfig) -> ModelConfig {
-    config.sliding = None;
-    config
+/// Such a runtime keeps every token in every layer, so it is sized as if the sliding window covered any context.
+pub fn parse_config(json: &str) -> Result<ModelConfig, ConfigError> {
+    let config = ModelConfig::parse(json)?;
+    let (Some(_), Ok(mut fields)) = (&config.sliding, serde_json::from_str::<Value>(json)) else { return Ok(config) };
+    // A multimodal config has the text model's fields in a section.
+    for section in ["", "/text_config"] {
+        if let Some(section) = fields.pointer_mut(section).and_then(Value::as_object_mut) {
+            section.insert("sliding_window".to_owned(), u32::MAX.into());
+        }
+    }
+    ModelConfig::parse(&fields.to_string())
 }
 
 /// Such a runtime exits with a usage error. It writes no termination log, so the kubelet reports the end of its output.

@@ -95,8 +95,8 @@ impl<'a> PlanInput<'a> {
     /// Parses the config and plans for the CPU. That has no memory limit, so it fails only for a model or a request
     /// that is wrong on any hardware, and the error does not depend on the nodes.
     pub fn check(&self, source: &InspectedSource) -> Result<(ModelConfig, planner::Plan), Cause> {
-        let config = ModelConfig::parse(&source.config).map_err(|error| Reason::UnsupportedModel.because(error))?;
-        let config = if self.version() == FLAGS_VERSION { plan_v1::without_sliding_windows(config) } else { config };
+        let parse = if self.version() == FLAGS_VERSION { plan_v1::parse_config } else { ModelConfig::parse };
+        let config = parse(&source.config).map_err(|error| Reason::UnsupportedModel.because(error))?;
         let on_cpu = planner::plan(&config, &self.request(), &Hardware::Cpu);
         Ok((config, on_cpu.map_err(|refusal| Reason::InvalidSpec.because(refusal))?))
     }
