@@ -8,7 +8,7 @@ use shardwright_api::Service;
 use shardwright_engine::{Engine, Failure, Metrics};
 use shardwright_loader::{ModelFiles, WeightSource};
 use shardwright_planner::ModelConfig;
-use shardwright_text::Text;
+use shardwright_text::TextProcessor;
 use shardwright_worker::startup::{Collective, GpuMemorySample, Host, ReadyReplica, start_replica};
 use shardwright_worker::{Phase, Status};
 
@@ -32,7 +32,7 @@ pub async fn start(
     let weight_names = if arguments.random_weights { Default::default() } else { files.weight_names().await? };
 
     status.enter(Phase::Downloading);
-    let text = Text::load(&files, plan.model().vocab as usize, arguments.tool_call_parser).await?;
+    let text = TextProcessor::load(&files, plan.model().vocab as usize, arguments.tool_call_parser).await?;
     let mut paths = Vec::new();
     for name in &weight_names {
         paths.push(files.require(name).await?);

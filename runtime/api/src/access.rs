@@ -1,38 +1,18 @@
-//! What every request passes through: its id, the API key, and a line in the log.
+//! Middleware for every API request: assigns an id, checks the API key, and writes the access log.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderMap, HeaderName, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use sha2::{Digest, Sha256};
 
-use super::{ApiError, Server};
+use crate::error::ApiError;
+use crate::server::Server;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_ID_BYTES: usize = 128;
-
-/// Keys are compared by their digests, so the time that takes says nothing about the key.
-#[derive(PartialEq)]
-pub struct ApiKey([u8; 32]);
-
-impl ApiKey {
-    /// A Secret that was made from a file often ends in a newline.
-    pub fn new(key: &str) -> Result<Self> {
-        ensure!(!key.trim().is_empty(), "the API key is empty; unset SHARDWRIGHT_API_KEY to serve without one");
-        Ok(Self(Sha256::digest(key.trim()).into()))
-    }
-
-    fn is_in(&self, headers: &HeaderMap) -> bool {
-        let credentials = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        credentials.is_some_and(|(scheme, key)| {
-            scheme.eq_ignore_ascii_case("bearer") && Self::new(key).is_ok_and(|given| given == *self)
-        })
-    }
-}
 
 /// The caller's `X-Request-Id`, or a new one.
 #[derive(Clone)]
@@ -46,8 +26,8 @@ impl RequestId {
     }
 }
 
-/// The log gets no error's message, which may quote a prompt.
-pub async fn guard(State(server): State<Arc<Server>>, mut request: Request, next: Next) -> Response {
+/// Error messages are left out of the log, because they may quote a prompt.
+pub async fn authorize_and_log(State(server): State<Arc<Server>>, mut request: Request, next: Next) -> Response {
     let (id, start) = (RequestId::of(request.headers()), Instant::now());
     let (method, route) = (request.method().clone(), request.extensions().get::<MatchedPath>().cloned());
     let route = route.as_ref().map_or("unknown", MatchedPath::as_str);

@@ -1,4 +1,4 @@
-//! Connections that give up on a client who has stopped reading.
+//! A TCP listener whose connections time out when the client stops reading.
 
 use std::io;
 use std::net::SocketAddr;
@@ -22,7 +22,7 @@ impl Listener for Connections {
 
     async fn accept(&mut self) -> (Connection, SocketAddr) {
         let (socket, address) = Listener::accept(&mut self.listener).await;
-        // A token is a small write, which must not wait for the one before it to be acknowledged.
+        // Turn off Nagle's algorithm, which would delay each streamed token until the last was acknowledged.
         let _ = socket.set_nodelay(true);
         (Connection { socket, client_timeout: self.client_timeout, stalled: None }, address)
     }
@@ -35,7 +35,7 @@ impl Listener for Connections {
 pub struct Connection {
     socket: TcpStream,
     client_timeout: Duration,
-    /// Runs while the socket takes nothing.
+    /// A timer that runs while writes to the socket are blocked.
     stalled: Option<Pin<Box<Sleep>>>,
 }
 

@@ -1,20 +1,21 @@
-//! The several ways in which clients ask for structured output.
+//! Parses the parameters that ask for structured output: OpenAI's, vLLM's and TGI's.
 
 use serde_json::{Value, json};
-
-use super::fields::{Fields, embedded_json};
-use super::{ApiError, limits};
 use shardwright_text::Constraint;
 
-/// A constraint, and the parameter that asked for it.
+use crate::error::ApiError;
+use crate::fields::{Fields, embedded_json};
+use crate::limits;
+
+/// A constraint on the output, with the name of its parameter for error messages.
 #[derive(Debug)]
-pub struct Asked {
+pub struct StructuredOutput {
     pub param: &'static str,
     pub constraint: Constraint,
 }
 
-impl Asked {
-    /// OpenAI's `response_format`, and vLLM's parameters, old and new. At most one may be given.
+impl StructuredOutput {
+    /// Reads `response_format`, `structured_outputs` or a `guided_*` parameter. At most one may be given.
     pub fn in_openai(fields: &mut Fields) -> Result<Option<Self>, ApiError> {
         let mut all = Vec::from_iter(Self::in_format(fields, "response_format")?);
         let mut structured = fields.nested("structured_outputs")?;
@@ -31,7 +32,7 @@ impl Asked {
         }
     }
 
-    /// An object with a `type`. OpenAI puts a schema in `json_schema`, and TGI in `value`.
+    /// Reads an object such as `response_format`. OpenAI puts its schema in `json_schema`, and TGI in `value`.
     pub fn in_format(fields: &mut Fields, param: &'static str) -> Result<Option<Self>, ApiError> {
         if !fields.has(param) {
             return fields.take::<()>(param).map(|_| None);

@@ -1,3 +1,5 @@
+//! Error responses, in OpenAI's and TGI's formats.
+
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -5,7 +7,7 @@ use serde_json::{Value, json};
 
 const MAX_MESSAGE_CHARACTERS: usize = 1000;
 
-/// An error, in OpenAI's shape unless TGI's is asked for.
+/// An error response. It has OpenAI's format by default, and TGI's through `into_tgi_response`.
 #[derive(Debug)]
 pub struct ApiError {
     status: StatusCode,
@@ -48,7 +50,7 @@ impl ApiError {
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
     }
 
-    /// TGI's clients pick an exception by `error_type`.
+    /// TGI's clients choose which exception to raise by `error_type`.
     pub fn tgi_body(&self) -> Value {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => "overloaded",
@@ -79,7 +81,7 @@ fn respond(status: StatusCode, body: Value) -> Response {
     response
 }
 
-/// A message may quote a value, which may be most of the body.
+/// Truncates a message, because it may quote a value that is megabytes long.
 fn shortened(message: String) -> String {
     match message.char_indices().nth(MAX_MESSAGE_CHARACTERS) {
         Some((end, _)) => format!("{}…", &message[..end]),

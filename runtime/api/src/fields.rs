@@ -1,4 +1,4 @@
-//! Reads a JSON object field by field. What is left at the end is refused by name, never ignored.
+//! Reads a JSON object field by field. A field that nothing reads is an error, so none is silently ignored.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -7,10 +7,11 @@ use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::{ApiError, limits};
+use crate::error::ApiError;
+use crate::limits;
 
 pub struct Fields {
-    /// What precedes each name in a message, such as `parameters.`.
+    /// The prefix of field names in error messages, such as `parameters.`.
     path: String,
     left: Map<String, Value>,
 }
@@ -26,7 +27,7 @@ impl Fields {
         Ok(Self { path: String::new(), left })
     }
 
-    /// The fields of an object within this one. Null counts as absent, here and everywhere.
+    /// Takes the nested object `name`. As in every method here, null counts as absent.
     pub fn nested(&mut self, name: &str) -> Result<Self, ApiError> {
         Ok(Self { left: self.take(name)?.unwrap_or_default(), path: format!("{}{name}.", self.path) })
     }
@@ -79,7 +80,7 @@ impl Fields {
         Ok(self.take::<i128>("seed")?.map_or_else(|| fastrand::u64(..), |seed| seed as u64))
     }
 
-    /// Zero, -1 and the whole vocabulary all mean no limit, which is zero.
+    /// Returns 0 for no limit, which clients write as 0, -1, or the vocabulary's size or more.
     pub fn top_k(&mut self, vocabulary: usize) -> Result<usize, ApiError> {
         match self.take::<i64>("top_k")?.unwrap_or(0) {
             off if off == -1 || off >= vocabulary as i64 => Ok(0),
@@ -101,8 +102,9 @@ impl Fields {
         })
     }
 
-    /// Clients send many parameters at their defaults, and some that only label the request. `is_harmless` knows these.
-    pub fn refuse_the_rest(self, is_harmless: impl Fn(&str, &Value) -> bool) -> Result<(), ApiError> {
+    /// Fails on any unread field that `is_harmless` does not accept. Clients send many unsupported parameters at their
+    /// default values, and some that only label the request.
+    pub fn refuse_unknown(self, is_harmless: impl Fn(&str, &Value) -> bool) -> Result<(), ApiError> {
         match self.left.iter().find(|(name, value)| !value.is_null() && !is_harmless(name, value)) {
             Some((name, _)) => Err(self.invalid(name, "is not supported")),
             None => Ok(()),
@@ -110,11 +112,11 @@ impl Fields {
     }
 
     pub fn finish(self) -> Result<(), ApiError> {
-        self.refuse_the_rest(|_, _| false)
+        self.refuse_unknown(|_, _| false)
     }
 }
 
-/// Parses JSON that came as a string within the body, under the same limit as the body.
+/// Parses JSON that was sent inside a string, with the same nesting limit as the body.
 pub fn embedded_json(text: &str) -> Option<Value> {
     serde_json::from_str(text).ok().filter(|value| depth(value) <= limits::NESTING)
 }

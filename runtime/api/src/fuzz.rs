@@ -1,4 +1,4 @@
-//! The request parsers, given any value under any name that the OpenAPI document has.
+//! Property tests of the request parsers: arbitrary values for every parameter in the OpenAPI document.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -6,22 +6,23 @@ use std::sync::LazyLock;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use serde_json::{Value, json};
-
-use super::fields::Fields;
-use super::openai::Api;
-use super::order::{Length, Model, Order};
-use super::{ApiError, limits, openai, probes, tgi};
 use shardwright_tests::fuzz::{graft, seeded, values};
 use shardwright_text::ToolFormat;
 
+use crate::error::ApiError;
+use crate::fields::Fields;
+use crate::openai::Api;
+use crate::request::{GenerationRequest, MaxTokens, ModelInfo};
+use crate::{limits, openai, probes, tgi};
+
 const VOCABULARY: usize = 2000;
-/// The keys and the strings that mean something within a parameter.
+/// Keys and strings that the parsers recognise inside a parameter.
 const WORDS: &str = "role content type text function name arguments parameters tool_calls json_schema schema value \
                      json json_object regex choice user assistant auto required never include_usage 7";
 
 static SCHEMAS: LazyLock<Value> = LazyLock::new(|| probes::openapi_document().unwrap()["components"]["schemas"].take());
 
-/// None is TGI.
+/// Each API with its schemas in the OpenAPI document. `None` stands for TGI.
 const DIALECTS: [(Option<Api>, &[&str]); 3] = [
     (Some(Api::Text), &["Common", "CompletionRequest"]),
     (Some(Api::Chat), &["Common", "Conversation", "ChatRequest"]),
@@ -30,11 +31,11 @@ const DIALECTS: [(Option<Api>, &[&str]); 3] = [
 
 fn documented(schemas: &[&str]) -> Vec<(&'static str, &'static Value)> {
     let all = schemas.iter().flat_map(|schema| SCHEMAS[schema]["properties"].as_object().unwrap());
-    // The handler takes `model` itself.
+    // The handler reads `model`, so the parser never sees it.
     all.map(|(name, schema)| (name.as_str(), schema)).filter(|(name, _)| *name != "model").collect()
 }
 
-fn parse(api: Option<Api>, parameters: &[(&str, Value)]) -> Result<Order, ApiError> {
+fn parse(api: Option<Api>, parameters: &[(&str, Value)]) -> Result<GenerationRequest, ApiError> {
     let mut body = match api {
         Some(Api::Text) => json!({"prompt": "a"}),
         Some(Api::Chat) => json!({"messages": [{"role": "user", "content": "a"}]}),
@@ -43,11 +44,11 @@ fn parse(api: Option<Api>, parameters: &[(&str, Value)]) -> Result<Order, ApiErr
     parameters.iter().for_each(|(name, value)| body[name] = value.clone());
     let body = if api.is_some() { body } else { json!({"inputs": "a", "parameters": body}) };
     let model =
-        Model { vocabulary: VOCABULARY, end_tokens: &BTreeSet::from([2]), tool_format: Some(ToolFormat::Hermes) };
+        ModelInfo { vocabulary: VOCABULARY, end_tokens: &BTreeSet::from([2]), tool_format: Some(ToolFormat::Hermes) };
     let fields = Fields::parse(body.to_string().as_bytes())?;
     match api {
-        Some(api) => openai::parse(api, fields, &model).map(|(order, _)| order),
-        None => tgi::parse(fields, None, &model).map(|(order, _)| order),
+        Some(api) => openai::parse(api, fields, &model).map(|(request, _)| request),
+        None => tgi::parse(fields, None, &model).map(|(request, _)| request),
     }
 }
 
@@ -79,15 +80,15 @@ proptest! {
             let names = documented(schemas);
             let parameters: Vec<_> = picks.iter().map(|(name, value)| (name.get(&names).0, value.clone())).collect();
             match parse(api, &parameters) {
-                Ok(Order { inputs, choices, length, settings, grammar, .. }) => {
+                Ok(GenerationRequest { inputs, choices, max_tokens, params, grammar, .. }) => {
                     prop_assert!(!inputs.is_empty() && (1..=limits::CHOICES).contains(&choices));
-                    prop_assert!(settings.sampling.temperature >= 0.0 && settings.sampling.top_k <= limits::TOP_K);
-                    prop_assert!(settings.penalties.repetition > 0.0 && settings.alternatives <= limits::ALTERNATIVES);
-                    let mut tokens = settings.penalties.bias.iter().map(|(token, _)| token).chain(&settings.end_tokens);
+                    prop_assert!(params.sampling.temperature >= 0.0 && params.sampling.top_k <= limits::TOP_K);
+                    prop_assert!(params.penalties.repetition > 0.0 && params.alternatives <= limits::TOP_LOGPROBS);
+                    let mut tokens = params.penalties.bias.iter().map(|(token, _)| token).chain(&params.end_tokens);
                     prop_assert!(tokens.all(|token| (*token as usize) < VOCABULARY));
-                    if let Some(beams) = settings.beams {
+                    if let Some(beams) = params.beams {
                         prop_assert!(beams.width >= choices.max(2) && grammar.is_none());
-                        prop_assert!(!matches!(length, Length::Asked(0)));
+                        prop_assert!(!matches!(max_tokens, MaxTokens::Explicit(0)));
                     }
                 }
                 Err(error) => prop_assert!(error.body()["error"]["param"].is_string()),

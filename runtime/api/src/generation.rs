@@ -1,4 +1,4 @@
-//! One request's tokens, turned into pieces of text. Streamed or not, a reply is made of these.
+//! Turns the engine's tokens for one request into text: detokenizes, applies stop strings, and parses tool calls.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -8,102 +8,109 @@ use axum::response::sse::{self, Sse};
 use axum::response::{IntoResponse, Response};
 use futures::stream::{self, BoxStream, SelectAll};
 use futures::{Stream, StreamExt};
+use shardwright_engine::{Event, FinishReason, Metrics, Token};
+use shardwright_text::{Delta, Detokenizer, SpecialTokens, StopFilter, TextProcessor, ToolCallParser};
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::ApiError;
-use super::intake::Ticket;
-use super::prompt::Prompt;
-use shardwright_engine::Metrics;
-use shardwright_engine::{Event, FinishReason, Token};
-use shardwright_text::{CallParser, Decoder, Part, Specials, StopFilter, Text};
+use crate::admission::AdmittedRequest;
+use crate::error::ApiError;
+use crate::prompt::Prompt;
 
-/// Some of one choice. Its first piece has the prompt, and its last the finish.
+/// The output of one choice: what one token adds, or all of it once merged by [`Generation::whole`]. Only a choice's
+/// first output has `prefill_output`, and only its last has `finish`.
 #[derive(Default)]
-pub struct Piece {
+pub struct CompletionOutput {
     pub choice: usize,
-    pub start: Option<Start>,
-    pub parts: Vec<Part>,
-    pub tokens: Vec<Spoken>,
+    pub prefill_output: Option<PrefillOutput>,
+    pub deltas: Vec<Delta>,
+    pub tokens: Vec<DecodedToken>,
     pub finish: Option<FinishReason>,
 }
 
-pub struct Start {
+pub struct PrefillOutput {
     pub prompt: Arc<Prompt>,
-    /// Its tokens but the first, if they were scored.
-    pub scores: Vec<Token>,
+    /// One for each prompt token but the first. Empty unless they were asked for.
+    pub prompt_logprobs: Vec<Token>,
     cached_tokens: usize,
 }
 
-pub struct Spoken {
+pub struct DecodedToken {
     pub token: Token,
-    /// The text that it completes, before stop strings and calls are looked for.
+    /// The text that this token adds, before stop strings and tool calls are cut out.
     pub text: String,
 }
 
-impl Piece {
+impl CompletionOutput {
     pub fn content(&self) -> String {
-        self.parts.iter().filter_map(|part| if let Part::Content(text) = part { Some(&**text) } else { None }).collect()
+        self.deltas
+            .iter()
+            .filter_map(|delta| if let Delta::Content(text) = delta { Some(&**text) } else { None })
+            .collect()
     }
 
     pub fn mean_log_probability(&self) -> f32 {
-        self.tokens.iter().map(|spoken| spoken.token.log_probability).sum::<f32>() / self.tokens.len().max(1) as f32
+        self.tokens.iter().map(|decoded| decoded.token.log_probability).sum::<f32>() / self.tokens.len().max(1) as f32
     }
 
-    /// Whether writing it out takes long enough to keep others waiting.
+    /// Whether serialising it takes long enough to delay other tasks on the thread.
     pub fn is_long(&self) -> bool {
-        self.tokens.len() + self.start.as_ref().map_or(0, |start| start.scores.len()) > 64
+        self.tokens.len()
+            + self.prefill_output.as_ref().map_or(0, |prefill_output| prefill_output.prompt_logprobs.len())
+            > 64
     }
 }
 
-/// How the choices of one request are read.
-pub struct Reading {
-    pub text: Arc<Text>,
+/// How to turn tokens into text, for all choices of a request.
+pub struct OutputOptions {
+    pub text: Arc<TextProcessor>,
     pub stops: StopFilter,
-    pub calls: Option<CallParser>,
+    pub calls: Option<ToolCallParser>,
     pub skip_special_tokens: bool,
-    /// No stop string counts within so many tokens.
+    /// Stop strings are ignored in the first `min_tokens` tokens.
     pub min_tokens: usize,
 }
 
-/// Dropping it cancels its sequence.
+/// The detokenizing state of one choice. Dropping it cancels its sequence.
 pub struct Choice {
     index: usize,
     events: UnboundedReceiver<Event>,
-    start: Option<Start>,
-    decoder: Decoder,
+    prefill_output: Option<PrefillOutput>,
+    detokenizer: Detokenizer,
     stops: StopFilter,
-    calls: Option<CallParser>,
-    unstoppable: usize,
+    calls: Option<ToolCallParser>,
+    min_tokens_left: usize,
 }
 
 impl Choice {
-    pub fn new(index: usize, events: UnboundedReceiver<Event>, prompt: Arc<Prompt>, reading: &Reading) -> Self {
-        let markers = Specials::Only(reading.calls.as_ref().map_or(&[], CallParser::markers));
-        let specials = if reading.skip_special_tokens { markers } else { Specials::All };
+    pub fn new(index: usize, events: UnboundedReceiver<Event>, prompt: Arc<Prompt>, options: &OutputOptions) -> Self {
+        let markers = SpecialTokens::Only(options.calls.as_ref().map_or(&[], ToolCallParser::markers));
+        let special_tokens = if options.skip_special_tokens { markers } else { SpecialTokens::All };
         Self {
             index,
             events,
-            decoder: Decoder::new(
-                reading.text.clone(),
+            detokenizer: Detokenizer::new(
+                options.text.clone(),
                 if prompt.is_continued { &prompt.tokens } else { &[] },
-                specials,
+                special_tokens,
             ),
-            start: Some(Start { prompt, scores: Vec::new(), cached_tokens: 0 }),
-            stops: reading.stops.clone(),
-            calls: reading.calls.clone(),
-            unstoppable: reading.min_tokens,
+            prefill_output: Some(PrefillOutput { prompt, prompt_logprobs: Vec::new(), cached_tokens: 0 }),
+            stops: options.stops.clone(),
+            calls: options.calls.clone(),
+            min_tokens_left: options.min_tokens,
         }
     }
 
-    /// The next token, with whatever text it releases.
-    async fn next(&mut self) -> Result<Piece, ApiError> {
+    /// Waits for the next token, and returns it with any text that can now be sent.
+    async fn next(&mut self) -> Result<CompletionOutput, ApiError> {
         loop {
-            match (self.events.recv().await, &mut self.start) {
+            match (self.events.recv().await, &mut self.prefill_output) {
                 (Some(Event::Generated(token, finish)), _) => {
                     return self.read(token, finish).map_err(ApiError::internal);
                 }
-                (Some(Event::Started { cached_tokens }), Some(start)) => start.cached_tokens = cached_tokens,
-                (Some(Event::PromptLogprob(token)), Some(start)) => start.scores.push(token),
+                (Some(Event::Started { cached_tokens }), Some(prefill_output)) => {
+                    prefill_output.cached_tokens = cached_tokens
+                }
+                (Some(Event::PromptLogprob(token)), Some(prefill_output)) => prefill_output.prompt_logprobs.push(token),
                 (Some(Event::Failed(cause)), _) => return Err(ApiError::internal(cause)),
                 _ => {
                     let cause = "the server stopped before the reply was complete";
@@ -113,36 +120,37 @@ impl Choice {
         }
     }
 
-    fn read(&mut self, token: Option<Token>, mut finish: Option<FinishReason>) -> anyhow::Result<Piece> {
-        let mut fresh = match &token {
-            Some(token) if finish != Some(FinishReason::EndToken) => self.decoder.push(token.id)?,
+    fn read(&mut self, token: Option<Token>, mut finish: Option<FinishReason>) -> anyhow::Result<CompletionOutput> {
+        let mut new_text = match &token {
+            Some(token) if finish != Some(FinishReason::EndToken) => self.detokenizer.push(token.id)?,
             _ => String::new(),
         };
         if finish.is_some() {
-            fresh += &self.decoder.pending()?;
+            new_text += &self.detokenizer.pending()?;
         }
-        let (mut text, stopped) = if self.unstoppable > 0 { (fresh.clone(), false) } else { self.stops.push(&fresh) };
-        self.unstoppable = self.unstoppable.saturating_sub(1);
+        let (mut text, stopped) =
+            if self.min_tokens_left > 0 { (new_text.clone(), false) } else { self.stops.push(&new_text) };
+        self.min_tokens_left = self.min_tokens_left.saturating_sub(1);
         finish = stopped.then_some(FinishReason::StopString).or(finish);
         if finish.is_some() {
             text += &self.stops.flush();
         }
-        let parts = match &mut self.calls {
+        let deltas = match &mut self.calls {
             Some(calls) => calls.push(&text, finish.is_some()),
-            None => vec![Part::Content(text)],
+            None => vec![Delta::Content(text)],
         };
-        let tokens = Vec::from_iter(token.map(|token| Spoken { token, text: fresh }));
-        Ok(Piece { choice: self.index, start: self.start.take(), parts, tokens, finish })
+        let tokens = Vec::from_iter(token.map(|token| DecodedToken { token, text: new_text }));
+        Ok(CompletionOutput { choice: self.index, prefill_output: self.prefill_output.take(), deltas, tokens, finish })
     }
 
-    fn pieces(self) -> BoxStream<'static, Result<Piece, ApiError>> {
-        let pieces = stream::unfold(Some(self), async |choice| {
+    fn outputs(self) -> BoxStream<'static, Result<CompletionOutput, ApiError>> {
+        let outputs = stream::unfold(Some(self), async |choice| {
             let mut choice = choice?;
-            let piece = choice.next().await;
-            let goes_on = piece.as_ref().is_ok_and(|piece| piece.finish.is_none());
-            Some((piece, goes_on.then_some(choice)))
+            let output = choice.next().await;
+            let has_more = output.as_ref().is_ok_and(|output| output.finish.is_none());
+            Some((output, has_more.then_some(choice)))
         });
-        pieces.boxed()
+        outputs.boxed()
     }
 }
 
@@ -153,67 +161,75 @@ pub struct Usage {
     pub completion_tokens: usize,
 }
 
-/// All the choices of one request. Dropping it cancels them, and frees their seats.
+/// All the choices of a running request. Dropping it cancels them, and releases their queue permits.
 pub struct Generation {
-    pieces: SelectAll<BoxStream<'static, Result<Piece, ApiError>>>,
+    outputs: SelectAll<BoxStream<'static, Result<CompletionOutput, ApiError>>>,
     choices: usize,
     choices_per_prompt: usize,
     pub usage: Usage,
-    pub ticket: Ticket,
+    pub admitted: AdmittedRequest,
     outcome: &'static str,
     metrics: Arc<Metrics>,
 }
 
 impl Generation {
-    pub fn new(choices: Vec<Choice>, choices_per_prompt: usize, ticket: Ticket, metrics: Arc<Metrics>) -> Self {
-        let (count, pieces) = (choices.len(), choices.into_iter().map(Choice::pieces).collect());
+    pub fn new(
+        choices: Vec<Choice>,
+        choices_per_prompt: usize,
+        admitted: AdmittedRequest,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let (count, outputs) = (choices.len(), choices.into_iter().map(Choice::outputs).collect());
         Self {
-            pieces,
+            outputs,
             choices: count,
             choices_per_prompt,
             usage: Usage::default(),
-            ticket,
+            admitted,
             outcome: "cancelled",
             metrics,
         }
     }
 
-    /// The next piece of any choice.
-    pub async fn next(&mut self) -> Result<Option<Piece>, ApiError> {
-        let Some(piece) = self.pieces.next().await.transpose().inspect_err(|_| self.outcome = "failed")? else {
+    /// The next output of any choice, or `None` when all have finished.
+    pub async fn next(&mut self) -> Result<Option<CompletionOutput>, ApiError> {
+        let Some(output) = self.outputs.next().await.transpose().inspect_err(|_| self.outcome = "failed")? else {
             self.outcome = "completed";
             return Ok(None);
         };
-        self.usage.completion_tokens += piece.tokens.len();
-        if let Some(start) = piece.start.as_ref().filter(|_| piece.choice % self.choices_per_prompt == 0) {
-            self.usage.prompt_tokens += start.prompt.tokens.len();
-            self.usage.cached_tokens += start.cached_tokens;
+        self.usage.completion_tokens += output.tokens.len();
+        if let Some(prefill_output) =
+            output.prefill_output.as_ref().filter(|_| output.choice % self.choices_per_prompt == 0)
+        {
+            self.usage.prompt_tokens += prefill_output.prompt.tokens.len();
+            self.usage.cached_tokens += prefill_output.cached_tokens;
         }
-        Ok(Some(piece))
+        Ok(Some(output))
     }
 
-    /// Each choice as one piece.
-    pub async fn whole(&mut self) -> Result<Vec<Piece>, ApiError> {
-        let mut wholes: Vec<Piece> = (0..self.choices).map(|choice| Piece { choice, ..Piece::default() }).collect();
-        while let Some(Piece { choice, start, parts, tokens, finish }) = self.next().await? {
+    /// Waits for all choices to finish, and merges each one's outputs into one.
+    pub async fn whole(&mut self) -> Result<Vec<CompletionOutput>, ApiError> {
+        let mut wholes: Vec<CompletionOutput> =
+            (0..self.choices).map(|choice| CompletionOutput { choice, ..CompletionOutput::default() }).collect();
+        while let Some(CompletionOutput { choice, prefill_output, deltas, tokens, finish }) = self.next().await? {
             let whole = &mut wholes[choice];
-            whole.parts.extend(parts);
+            whole.deltas.extend(deltas);
             whole.tokens.extend(tokens);
-            (whole.start, whole.finish) = (whole.start.take().or(start), finish);
+            (whole.prefill_output, whole.finish) = (whole.prefill_output.take().or(prefill_output), finish);
         }
         Ok(wholes)
     }
 
-    /// Server-sent events. `write` gives their data for each piece, and then for the end or the error.
+    /// Responds with server-sent events. `write` formats each output, and lastly the end (`Ok(None)`) or an error.
     pub fn streamed(
         self,
-        write: impl FnMut(Result<Option<Piece>, ApiError>, Usage) -> Vec<String> + Send + 'static,
+        write: impl FnMut(Result<Option<CompletionOutput>, ApiError>, Usage) -> Vec<String> + Send + 'static,
     ) -> Response {
         let batches = stream::unfold(Some((self, write)), async |state| {
             let (mut generation, mut write) = state?;
             let next = generation.next().await;
-            let goes_on = matches!(next, Ok(Some(_)));
-            Some((write(next, generation.usage), goes_on.then_some((generation, write))))
+            let has_more = matches!(next, Ok(Some(_)));
+            Some((write(next, generation.usage), has_more.then_some((generation, write))))
         });
         events(batches.flat_map(stream::iter))
     }
@@ -226,7 +242,7 @@ fn events(data: impl Stream<Item = String> + Send + 'static) -> Response {
 impl Drop for Generation {
     fn drop(&mut self) {
         let (Usage { prompt_tokens, cached_tokens, completion_tokens }, outcome) = (self.usage, self.outcome);
-        let (request_id, seconds) = (&self.ticket.id, self.ticket.received.elapsed().as_secs_f64());
+        let (request_id, seconds) = (&self.admitted.id, self.admitted.received.elapsed().as_secs_f64());
         self.metrics.request_duration.observe(seconds);
         tracing::info!(request_id, outcome, prompt_tokens, cached_tokens, completion_tokens, seconds, "generated");
     }

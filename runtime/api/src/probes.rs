@@ -1,4 +1,4 @@
-//! The routes that describe the server.
+//! The routes that describe the server: probes, `/info`, `/metrics` and the OpenAPI document.
 
 use std::sync::Arc;
 
@@ -7,21 +7,22 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
-
-use super::{ApiError, Server};
 use shardwright_worker::Phase;
+
+use crate::error::ApiError;
+use crate::server::Server;
 
 pub async fn ready(State(server): State<Arc<Server>>) -> impl IntoResponse {
     let report = server.status.report();
     let mut body = json!(report);
-    // The operator reads it here, where it needs no API key.
+    // The operator reads the mode from this route, because `/info` needs the API key.
     if let Some(mode) = server.service.get().and_then(|service| service.info["collectiveMode"].as_str()) {
         body["collectiveMode"] = mode.into();
     }
     (if report.phase == Phase::Ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(body))
 }
 
-/// A stalled download or rank ends the process with its cause, so to answer at all is to be alive.
+/// Always 200. A stalled download or rank makes the process exit by itself, with a cause in its report.
 pub async fn live(State(server): State<Arc<Server>>) -> impl IntoResponse {
     Json(server.status.report())
 }

@@ -1,4 +1,4 @@
-//! The weight files, checked against the config, and read a slice at a time.
+//! Checks a checkpoint's tensors against the plan, and reads them one rank's slice at a time.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -10,12 +10,12 @@ use shardwright_kernels::{Element, Packer, Packing};
 use shardwright_planner::layout::TensorSlice;
 use shardwright_planner::{Dtype, ModelConfig, Plan};
 
-use super::quantized::Quantized;
-use super::stored::{MISMATCH, Stored, Unclaimed};
+use crate::quantized::Quantized;
+use crate::stored_tensor::{MISMATCH, RemainingTensors, StoredTensor};
 
-/// The weights that are read at a time, which bounds the host memory that loading needs.
+/// The number of weights that are read at a time. It bounds the host memory that loading needs.
 const CHUNK_WEIGHTS: u64 = 2 << 20;
-/// AWQ and GPTQ store a matrix transposed, so that fewer rows would mean very short reads.
+/// Larger, because AWQ and GPTQ store matrices transposed: a chunk of few rows would take many tiny reads.
 const QUANTIZED_CHUNK_WEIGHTS: u64 = 16 << 20;
 
 type Rectangle = (Range<u64>, Range<u64>);
@@ -26,14 +26,14 @@ pub struct Checkpoint {
 }
 
 enum StoredWeights {
-    Floats(Stored),
+    Floats(StoredTensor),
     Quantized(Box<Quantized>),
 }
 
 impl Checkpoint {
     /// Fails unless the files hold exactly the tensors that the plan loads, in the right shapes.
     pub fn open(paths: &[PathBuf], plan: &Plan) -> Result<Self> {
-        let (model, weights, mut stored) = (plan.model(), &plan.ranks()[0].weights, Unclaimed::list(paths)?);
+        let (model, weights, mut stored) = (plan.model(), &plan.ranks()[0].weights, RemainingTensors::list(paths)?);
         // Tied weights may be stored under either name, or under both.
         if let Some([embedding, head]) = weights.tied_names()
             && let Some(head) = stored.0.remove(&head)
@@ -43,17 +43,17 @@ impl Checkpoint {
         let mut tensors = BTreeMap::new();
         for slice in weights.slices() {
             if let Entry::Vacant(entry) = tensors.entry(slice.name.clone()) {
-                entry.insert(StoredWeights::claim(&mut stored, &slice, model)?);
+                entry.insert(StoredWeights::take(&mut stored, &slice, model)?);
             }
         }
         for (name, tensor) in stored.0 {
-            let is_spare = weights.leaves_out(&name) || model.scheme.is_some() && Quantized::leaves_out(&tensor)?;
-            ensure!(is_spare, "{MISMATCH}: the model has no place for tensor {name}");
+            let is_unused = weights.leaves_out(&name) || model.scheme.is_some() && Quantized::is_unused(&tensor)?;
+            ensure!(is_unused, "{MISMATCH}: the model has no place for tensor {name}");
         }
         Ok(Self { tensors, dtype: model.dtype })
     }
 
-    /// Hands `slice` to `store` in chunks, each with its arena offset and in the plan's format.
+    /// Reads `slice` in the plan's format, and calls `store` with each chunk's arena offset and bytes.
     pub fn read(&self, slice: &TensorSlice, mut store: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
         let source = &self.tensors[&slice.name];
         let most = if matches!(source, StoredWeights::Floats(_)) { CHUNK_WEIGHTS } else { QUANTIZED_CHUNK_WEIGHTS };
@@ -81,7 +81,7 @@ impl Checkpoint {
         let (mut packer, width) = (Packer::new(packing), (part.1.end - part.1.start) as usize);
         match source {
             StoredWeights::Quantized(matrix) => {
-                matrix.read(part, packing.group, |codes, grids| packer.push(codes, grids))?
+                matrix.read(part, packing.group, |codes, scales_and_zeros| packer.push(codes, scales_and_zeros))?
             }
             StoredWeights::Floats(_) => {
                 let halves = self.halves(source, part)?;
@@ -98,18 +98,19 @@ impl Checkpoint {
             StoredWeights::Floats(tensor) => {
                 let (element, stored) = (tensor.element()?, tensor.read(rows, columns)?);
                 let halves = if element == target { stored } else { target.encode(&element.decode(&stored)) };
-                // The warmup alone would miss a bad row of the embedding that it happens not to use.
-                let (place, dtype) = (tensor.place(), self.dtype.name());
-                ensure!(target.all_finite(&halves), "{place} has values that are NaN or infinite as {dtype}");
+                // Check every value here, because the warmup reads only a few rows of the embedding.
+                let (location, dtype) = (tensor.location(), self.dtype.name());
+                ensure!(target.all_finite(&halves), "{location} has values that are NaN or infinite as {dtype}");
                 Ok(halves)
             }
-            // Some checkpoints quantise the head or a router, for which the plan has 16 bits.
+            // Dequantise: some checkpoints quantise the head or a router, which the plan keeps in 16 bits.
             StoredWeights::Quantized(matrix) => {
                 let mut halves = Vec::new();
-                matrix.read((rows, columns), Packing::LEAST_GROUP, |codes, grids| {
-                    let groups = codes.chunks(Packing::LEAST_GROUP as usize).zip(grids);
-                    let values =
-                        groups.flat_map(|(codes, grid)| codes.iter().map(|code| grid.value(matrix.code(), *code)));
+                matrix.read((rows, columns), Packing::LEAST_GROUP, |codes, scales_and_zeros| {
+                    let groups = codes.chunks(Packing::LEAST_GROUP as usize).zip(scales_and_zeros);
+                    let values = groups.flat_map(|(codes, scale_and_zero)| {
+                        codes.iter().map(|code| scale_and_zero.value(matrix.code(), *code))
+                    });
                     halves.extend(target.encode(&values.collect::<Vec<_>>()));
                 })?;
                 Ok(halves)
@@ -119,16 +120,16 @@ impl Checkpoint {
 }
 
 impl StoredWeights {
-    fn claim(stored: &mut Unclaimed, slice: &TensorSlice, model: &ModelConfig) -> Result<Self> {
+    fn take(stored: &mut RemainingTensors, slice: &TensorSlice, model: &ModelConfig) -> Result<Self> {
         let TensorSlice { name, shape, packing, .. } = slice;
         if let Some(scheme) = model.scheme {
-            match Quantized::claim(stored, name, shape, scheme)? {
+            match Quantized::take(stored, name, shape, scheme)? {
                 Some(matrix) => return Ok(Self::Quantized(Box::new(matrix))),
                 None if packing.is_some() => bail!("{MISMATCH}: tensor {name} is not quantised"),
                 None => {}
             }
         }
-        let tensor = stored.claim(name)?.with_shape(shape)?;
+        let tensor = stored.take(name)?.with_shape(shape)?;
         tensor.element().map(|_| Self::Floats(tensor))
     }
 }

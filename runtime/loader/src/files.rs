@@ -1,4 +1,4 @@
-//! A model's files by their usual names, whatever their source.
+//! Finds a model's config, tokenizer and weight files, in a folder or on the hub.
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
@@ -13,7 +13,7 @@ const SINGLE_FILE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 const PICKLES: [&str; 3] = ["pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth"];
 
-/// Is told a file's name, its bytes so far, and its size if that is known.
+/// A progress callback. It gets the file's name, the bytes so far, and the total if that is known.
 type OnDownload = Box<dyn Fn(&str, u64, Option<u64>) + Send + Sync>;
 
 pub struct ModelFiles {
@@ -28,7 +28,7 @@ impl ModelFiles {
         Ok(Self { name: model.to_owned(), source: source::open(model, revision).await?, on_download })
     }
 
-    /// Reads config.json, and stores nothing.
+    /// Reads config.json without writing to the download cache.
     pub async fn config_only(model: &str, revision: Option<&str>) -> Result<String> {
         match source::as_folder(model, revision)? {
             Some(_) => Self::open(model, revision, Box::new(|_, _, _| ())).await?.config().await,
@@ -59,7 +59,7 @@ impl ModelFiles {
         serde_json::from_str(&text).with_context(|| format!("{file} is not valid JSON"))
     }
 
-    /// The names of the safetensors files. None is downloaded yet.
+    /// Lists the safetensors files without downloading them.
     pub async fn weight_names(&self) -> Result<BTreeSet<String>> {
         if self.source.has(SINGLE_FILE).await? {
             return Ok([SINGLE_FILE.to_owned()].into());
@@ -85,7 +85,7 @@ impl ModelFiles {
         self.source.fetch(file, &|Progress { done, total }| (self.on_download)(file, done, total)).await
     }
 
-    /// Says what the source holds instead of `wanted`, where that is a known mistake.
+    /// The error for a missing file. It recognises two common mistakes: an adapter, and pickled weights.
     async fn explain_missing(&self, wanted: &str) -> anyhow::Error {
         let lack = format!("{} has no {wanted}", self.name);
         if self.source.has("adapter_config.json").await.unwrap_or(false) {

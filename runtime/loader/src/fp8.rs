@@ -1,4 +1,4 @@
-//! The scales with which an FP8 checkpoint's dense matrices may be multiplied in FP8.
+//! Reads the scales that FP8 matrix multiplication needs from an FP8 checkpoint.
 
 use std::collections::BTreeMap;
 
@@ -8,12 +8,12 @@ use shardwright_kernels::cuda::{FP8_BLOCK, Fp8Scales, InputScale, WeightScales};
 use shardwright_planner::layout::{BatchShape, RankLayout, Role, TensorSlice};
 use shardwright_planner::{Activations, Scheme};
 
-use super::Checkpoint;
+use crate::Checkpoint;
 
-/// In place of a static scale, for random weights and for the rehearsal.
-const STAND_IN_SCALE: f32 = 1.0 / 16.0;
+/// Replaces the static input scale when there is no checkpoint: for random weights, and in the warmup's rehearsal.
+const DUMMY_SCALE: f32 = 1.0 / 16.0;
 
-/// Fails with the reason if the activations must keep 16 bits.
+/// The scales of each dense matrix. An error says why the activations must stay in 16 bits.
 pub fn fp8_scales(
     layout: &RankLayout,
     scheme: Scheme,
@@ -36,7 +36,7 @@ pub fn fp8_scales(
     };
     let overflow_scale = |role| match role {
         Role::QkvProj | Role::GateUpProj => Some(1.0),
-        // The inputs of the row-parallel products are smaller than the checkpoint expects, by this factor.
+        // We divide the inputs of these products by this factor to avoid overflow, so the scale must follow.
         Role::OProj | Role::DownProj => Some(layout.precision().overflow_scale()),
         _ => None,
     };
@@ -44,9 +44,9 @@ pub fn fp8_scales(
     pass.iter().filter_map(|each| Some(describe(each.matmul()?.weights, overflow_scale(each.role)?))).collect()
 }
 
-/// Stacked tensors share their input, so it gets the largest of their scales.
+/// Fused tensors, such as Q, K and V, share one input, so it gets the largest of their scales.
 fn static_scale(slices: &[&TensorSlice], checkpoint: Option<&Checkpoint>) -> Result<f32> {
-    let Some(checkpoint) = checkpoint else { return Ok(STAND_IN_SCALE) };
+    let Some(checkpoint) = checkpoint else { return Ok(DUMMY_SCALE) };
     slices.iter().try_fold(0.0, |largest, slice| Ok(checkpoint.quantized(&slice.name)?.input_scale()?.max(largest)))
 }
 

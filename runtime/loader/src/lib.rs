@@ -5,7 +5,7 @@ mod files;
 mod fp8;
 mod quantized;
 mod source;
-mod stored;
+mod stored_tensor;
 mod weight_file;
 mod weights;
 

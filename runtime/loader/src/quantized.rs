@@ -1,4 +1,5 @@
-//! A matrix of a quantised checkpoint. The formats differ only in where they put codes, scales and zero points.
+//! Reads one matrix of a quantised checkpoint. The formats differ only in how they lay out the codes (the quantised
+//! values), the scales and the zero points.
 
 use std::ops::Range;
 
@@ -7,11 +8,11 @@ use safetensors::Dtype as Type;
 use shardwright_kernels::{ScaleAndZero, fp8};
 use shardwright_planner::{Code, Method, Scheme};
 
-use super::stored::{MISMATCH, Stored, Unclaimed};
+use crate::stored_tensor::{MISMATCH, RemainingTensors, StoredTensor};
 
-/// Which of a word's nibbles AWQ gives to each of eight rows.
+/// AWQ packs eight rows into a 32-bit word. Row `i` is in nibble `AWQ_NIBBLES[i]`.
 const AWQ_NIBBLES: [u64; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
-/// The endings of tensors that serve to quantise activations or the KV cache, or that repeat the config.
+/// Name suffixes of tensors that may be left unread: activation and KV cache scales, and copies of the shape.
 const UNNEEDED: [&str; 7] =
     [".input_scale", ".input_zero_point", ".kv_scale", ".k_scale", ".v_scale", ".q_scale", ".weight_shape"];
 const INPUT_SCALES: Range<f32> = 1e-12..1e12;
@@ -21,18 +22,18 @@ pub struct Quantized {
     codes: Table,
     scales: Table,
     zeros: Option<Table>,
-    input_scale: Option<Stored>,
+    input_scale: Option<StoredTensor>,
 }
 
-/// A tensor that has an entry for each `span` of the matrix's rows and columns.
+/// A tensor of codes, scales or zero points. Each entry covers `span` (rows, columns) of the matrix.
 struct Table {
-    tensor: Stored,
+    tensor: StoredTensor,
     span: (u64, u64),
     is_transposed: bool,
 }
 
-/// A part of a [`Table`], as words in the matrix's orientation.
-struct Patch {
+/// A rectangle that was read from a [`Table`], as 32-bit words, transposed back if need be.
+struct TableSlice {
     words: Vec<u32>,
     span: (u64, u64),
     first_row: u64,
@@ -40,37 +41,38 @@ struct Patch {
 }
 
 impl Quantized {
-    /// None if the checkpoint holds the matrix `name` as floats.
-    pub fn claim(tensors: &mut Unclaimed, name: &str, shape: &[u64], scheme: Scheme) -> Result<Option<Self>> {
+    /// Removes the tensors of the matrix `name` from `tensors`. Returns `None` if it is stored as floats.
+    pub fn take(tensors: &mut RemainingTensors, name: &str, shape: &[u64], scheme: Scheme) -> Result<Option<Self>> {
         let (Some(module), &[rows, columns]) = (name.strip_suffix("weight"), shape) else { return Ok(None) };
-        let is_fp8 = |tensor: &Stored| scheme.method == Method::Fp8 && tensor.is(Type::F8_E4M3);
+        let is_fp8 = |tensor: &StoredTensor| scheme.method == Method::Fp8 && tensor.is(Type::F8_E4M3);
         if tensors.0.get(name).is_some_and(|tensor| !is_fp8(tensor)) {
             return Ok(None);
         }
         let (per_word, group) = (32 / scheme.code.bits(), scheme.block.map_or(columns, |(_, group)| group));
-        let mut claim = |part: &str| tensors.claim(&format!("{module}{part}"));
-        let table = |tensor: Stored, span: (u64, u64), is_transposed: bool| {
+        let mut take = |part: &str| tensors.take(&format!("{module}{part}"));
+        let table = |tensor: StoredTensor, span: (u64, u64), is_transposed: bool| {
             let (down, across) = (rows.div_ceil(span.0), columns.div_ceil(span.1));
             let shape = if is_transposed { [across, down] } else { [down, across] };
             tensor.with_shape(&shape).map(|tensor| Table { tensor, span, is_transposed })
         };
-        let words = |tensor: Stored, span, is_transposed| table(tensor.with_type(Type::I32)?, span, is_transposed);
+        let words =
+            |tensor: StoredTensor, span, is_transposed| table(tensor.with_type(Type::I32)?, span, is_transposed);
 
         let (codes, scales, zeros) = match scheme.method {
             Method::Awq | Method::Gptq { .. } => {
                 let span = if scheme.method == Method::Awq { (per_word, 1) } else { (1, per_word) };
-                let (codes, zeros) = (words(claim("qweight")?, span, true)?, claim("qzeros")?);
-                (codes, table(claim("scales")?, (1, group), true)?, Some(words(zeros, (per_word, group), true)?))
+                let (codes, zeros) = (words(take("qweight")?, span, true)?, take("qzeros")?);
+                (codes, table(take("scales")?, (1, group), true)?, Some(words(zeros, (per_word, group), true)?))
             }
             Method::PackQuantized { symmetric } => {
-                let codes = words(claim("weight_packed")?, (1, per_word), false)?;
-                let zeros = (!symmetric).then(|| words(claim("weight_zero_point")?, (per_word, group), false));
-                (codes, table(claim("weight_scale")?, (1, group), false)?, zeros.transpose()?)
+                let codes = words(take("weight_packed")?, (1, per_word), false)?;
+                let zeros = (!symmetric).then(|| words(take("weight_zero_point")?, (per_word, group), false));
+                (codes, table(take("weight_scale")?, (1, group), false)?, zeros.transpose()?)
             }
             Method::Fp8 => {
-                let codes = table(claim("weight")?, (1, 1), false)?;
-                // Whatever its name says, this is a factor too.
-                let mut scales = claim("weight_scale_inv").or_else(|_| claim("weight_scale"))?;
+                let codes = table(take("weight")?, (1, 1), false)?;
+                // Despite its name, `weight_scale_inv` multiplies the codes, as `weight_scale` does.
+                let mut scales = take("weight_scale_inv").or_else(|_| take("weight_scale"))?;
                 let span = scheme.block.unwrap_or_else(|| {
                     let count = scales.shape.iter().product();
                     scales.shape = vec![count, 1];
@@ -80,15 +82,15 @@ impl Quantized {
             }
         };
         scales.tensor.element()?;
-        if let Ok(order) = claim("g_idx") {
+        if let Ok(order) = take("g_idx") {
             check_order(&order.with_shape(&[columns])?.with_type(Type::I32)?, group)?;
         }
-        Ok(Some(Self { scheme, codes, scales, zeros, input_scale: claim("input_scale").ok() }))
+        Ok(Some(Self { scheme, codes, scales, zeros, input_scale: take("input_scale").ok() }))
     }
 
-    /// Whether a quantised checkpoint may hold `tensor` although it is not loaded.
-    pub fn leaves_out(tensor: &Stored) -> Result<bool> {
-        // Older quantisers give every matrix a bias, of zeros where the model has none.
+    /// Whether `tensor` can safely be ignored in a quantised checkpoint.
+    pub fn is_unused(tensor: &StoredTensor) -> Result<bool> {
+        // Older quantisers write an all-zero bias for matrices that have none.
         let is_zero = |bytes: Vec<u8>| bytes.iter().all(|byte| *byte == 0);
         Ok(UNNEEDED.iter().any(|ending| tensor.name.ends_with(ending))
             || tensor.name.ends_with(".bias") && is_zero(tensor.read_all()?))
@@ -102,7 +104,7 @@ impl Quantized {
         self.scales.tensor.shape.iter().all(|length| *length == 1)
     }
 
-    /// The static scale of the input. Only FP8 products need it, so the checkpoint loads without a sound one.
+    /// The static scale of the input. It is checked here and not at load, as only FP8 products need it.
     pub fn input_scale(&self) -> Result<f32> {
         let tensor = self.input_scale.as_ref();
         let tensor = tensor.with_context(|| format!("{} has no input_scale", self.codes.tensor.name))?;
@@ -112,35 +114,36 @@ impl Quantized {
         Ok(scale)
     }
 
-    /// Hands over each of `rows`: a byte for each of `columns`, and a grid for each `group` of them.
+    /// Calls `on_row` for each of `rows`, with one code for each column, and a scale and zero point for each `group`
+    /// columns.
     pub fn read(
         &self,
         (rows, columns): (Range<u64>, Range<u64>),
         group: u64,
-        mut take: impl FnMut(&[u8], &[ScaleAndZero]),
+        mut on_row: impl FnMut(&[u8], &[ScaleAndZero]),
     ) -> Result<()> {
         let read = |table: &Table| table.read(&rows, &columns);
         let (all_codes, scales) = (read(&self.codes)?, read(&self.scales)?);
         let zeros = self.zeros.as_ref().map(read).transpose()?;
-        let is_sound = scales.words.iter().all(|scale| f32::from_bits(*scale).abs() <= ScaleAndZero::LARGEST_SCALE);
+        let is_valid = scales.words.iter().all(|scale| f32::from_bits(*scale).abs() <= ScaleAndZero::LARGEST_SCALE);
         ensure!(
-            is_sound,
+            is_valid,
             "{} has scales that are NaN or above {}",
-            self.scales.tensor.place(),
+            self.scales.tensor.location(),
             ScaleAndZero::LARGEST_SCALE
         );
 
-        let (mut codes, mut grids) = (Vec::new(), Vec::new());
+        let (mut codes, mut scales_and_zeros) = (Vec::new(), Vec::new());
         for row in rows.clone() {
             self.unpack(all_codes.row(row), row, &mut codes);
             let has_nan = self.code() == Code::Fp8 && codes.iter().fold(false, |any, code| any | fp8::is_nan(*code));
-            ensure!(!has_nan, "{} has values that are NaN", self.codes.tensor.place());
-            grids.clear();
-            grids.extend(columns.clone().step_by(group as usize).map(|column| {
+            ensure!(!has_nan, "{} has values that are NaN", self.codes.tensor.location());
+            scales_and_zeros.clear();
+            scales_and_zeros.extend(columns.clone().step_by(group as usize).map(|column| {
                 let zero = self.zero(zeros.as_ref().map(|zeros| zeros.at(row, column)), row);
                 ScaleAndZero::new(f32::from_bits(scales.at(row, column)), zero)
             }));
-            take(&codes, &grids);
+            on_row(&codes, &scales_and_zeros);
         }
         Ok(())
     }
@@ -165,7 +168,7 @@ impl Quantized {
         }
     }
 
-    /// What belongs to `row` in a word that several rows share.
+    /// Extracts the value for `row` from a word that packs several rows.
     fn of_row(&self, word: u32, row: u64) -> u8 {
         let bits = self.code().bits();
         let place = if self.scheme.method == Method::Awq { AWQ_NIBBLES[row as usize % 8] } else { row };
@@ -177,8 +180,8 @@ impl Quantized {
     }
 }
 
-/// A config may fail to say that the columns were grouped by their activations.
-fn check_order(order: &Stored, group: u64) -> Result<()> {
+/// Rejects a `g_idx` that reorders columns. A checkpoint may use `desc_act` without its config saying so.
+fn check_order(order: &StoredTensor, group: u64) -> Result<()> {
     let groups: Vec<u32> = bytemuck::pod_collect_to_vec(&order.read_all()?);
     let in_order = groups.iter().zip(0..).all(|(stored, column)| u64::from(*stored) == column / group);
     ensure!(
@@ -190,7 +193,7 @@ fn check_order(order: &Stored, group: u64) -> Result<()> {
 }
 
 impl Table {
-    fn read(&self, rows: &Range<u64>, columns: &Range<u64>) -> Result<Patch> {
+    fn read(&self, rows: &Range<u64>, columns: &Range<u64>) -> Result<TableSlice> {
         let covering = |range: &Range<u64>, span: u64| range.start / span..range.end.div_ceil(span);
         let (rows, columns) = (covering(rows, self.span.0), covering(columns, self.span.1));
         let (down, across) = if self.is_transposed { (&columns, &rows) } else { (&rows, &columns) };
@@ -204,7 +207,7 @@ impl Table {
             words = (0..width).flat_map(|start| words[start..].iter().step_by(width).copied()).collect();
         }
         let words_in_row = words.len() as u64 / (rows.end - rows.start);
-        Ok(Patch {
+        Ok(TableSlice {
             words,
             span: self.span,
             first_row: rows.start,
@@ -213,7 +216,7 @@ impl Table {
     }
 }
 
-impl Patch {
+impl TableSlice {
     fn row(&self, row: u64) -> &[u32] {
         let width = (self.columns.end - self.columns.start) as usize;
         &self.words[(row / self.span.0 - self.first_row) as usize * width..][..width]

@@ -1,4 +1,4 @@
-//! Where a model's files come from. Each kind of place implements [`Source`], and [`open`] picks one.
+//! Where a model's files come from: a folder or the hub. Each implements [`Source`], and [`open`] picks one.
 
 use std::path::{Path, PathBuf};
 
@@ -10,17 +10,17 @@ use shardwright_hub::{Cache, Hub, Progress, Snapshot};
 pub const DEFAULT_REVISION: &str = "main";
 
 pub trait Source: Send + Sync {
-    /// The file's path on this machine, once it has been downloaded if need be. None if there is no such file.
+    /// Downloads the file if need be, and returns its local path. `None` if there is no such file.
     fn fetch<'a>(
         &'a self,
         file: &'a str,
         progress: &'a (dyn Fn(Progress) + Sync),
     ) -> BoxFuture<'a, Result<Option<PathBuf>>>;
 
-    /// Downloads nothing.
+    /// Whether the file exists. It is not downloaded.
     fn has<'a>(&'a self, file: &'a str) -> BoxFuture<'a, Result<bool>>;
 
-    /// What the files are pinned to, if the place has versions.
+    /// The commit that the files are pinned to, if the source has versions.
     fn commit(&self) -> Option<&str>;
 }
 
@@ -36,7 +36,7 @@ pub async fn open(model: &str, revision: Option<&str>) -> Result<Box<dyn Source>
 struct Folder(PathBuf);
 
 impl Folder {
-    /// A link that leads nowhere counts, so that reading it says what is wrong.
+    /// A broken symlink counts as found, so that reading it gives the real error.
     fn find(&self, file: &str) -> Option<PathBuf> {
         Some(self.0.join(file)).filter(|path| path.symlink_metadata().is_ok())
     }

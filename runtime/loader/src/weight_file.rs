@@ -1,4 +1,4 @@
-//! One safetensors file. It is read by position, not mapped, so a rank never holds another's slices.
+//! One safetensors file. It uses positioned reads instead of mmap, so that a rank holds only its own slices in memory.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use safetensors::tensor::Metadata;
 
-/// The format's own limit.
+/// The limit that the safetensors format sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 const LFS_POINTER_START: &[u8; 8] = b"version ";
 

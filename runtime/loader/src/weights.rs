@@ -1,4 +1,4 @@
-//! Weights from a checkpoint, or random ones.
+//! Reads weights from a checkpoint, or makes random ones.
 
 use std::path::PathBuf;
 
@@ -8,7 +8,7 @@ use shardwright_kernels::{Element, Packer, Packing, ScaleAndZero, fp8};
 use shardwright_planner::layout::TensorSlice;
 use shardwright_planner::{Code, Dtype, Plan};
 
-use super::Checkpoint;
+use crate::Checkpoint;
 
 /// A prime, so that rows do not repeat.
 const RANDOM_VALUES: usize = 1_000_003;
@@ -33,7 +33,7 @@ impl WeightSource {
 
 pub enum WeightReader {
     Files(Checkpoint),
-    /// One run of random values, over and over: for measuring speed without a download.
+    /// One buffer of random values, repeated. It serves to measure speed without a download.
     Random {
         values: Vec<f32>,
         halves: Vec<u8>,
@@ -51,7 +51,7 @@ impl WeightReader {
         if let Self::Files(checkpoint) = self { Some(checkpoint) } else { None }
     }
 
-    /// Hands `slice` to `store` in chunks, each with its arena offset.
+    /// Reads `slice`, and calls `store` with each chunk's arena offset and bytes.
     pub fn read(&self, slice: &TensorSlice, mut store: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
         match self {
             Self::Files(checkpoint) => checkpoint.read(slice, store),
@@ -65,13 +65,14 @@ impl WeightReader {
     }
 }
 
-/// Packed weights are a run of groups, which makes a matrix wherever it is cut between two of them.
+/// Random quantised weights. The packed format is a sequence of groups, so repeating this buffer and cutting it between
+/// two groups gives a valid matrix of any size.
 fn random_panel(values: &[f32], packing: Packing) -> Packer {
     let mut packer = Packer::new(packing);
     let width = RANDOM_GROUPS * packing.group as usize;
     for row in values.chunks_exact(width).take(Packing::PANEL_ROWS as usize) {
         if packing.code == Code::Fp8 {
-            // One scale for all, which suits whatever the config says of them.
+            // Equal scales are valid whether the config has them per tensor, per row or per block.
             let scale = RANDOM_SPREAD / fp8::LARGEST;
             let codes: Vec<u8> = row.iter().map(|value| fp8::narrow(value / scale)).collect();
             packer.push(&codes, &[ScaleAndZero::new(scale, 0); RANDOM_GROUPS]);

@@ -1,28 +1,28 @@
-//! From a conversation to a prompt.
+//! Renders a conversation into a prompt with the model's chat template.
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
-use super::ToolFormat;
-use super::template::ChatTemplate;
+use crate::ToolFormat;
+use crate::template::ChatTemplate;
 
 #[derive(Debug)]
 pub struct Conversation {
-    /// Each has a `role` and a string as its `content`. The `arguments` of calls are parsed.
+    /// Each has a `role` and a string `content`. The `arguments` of tool calls are parsed JSON.
     pub messages: Vec<Value>,
     pub tools: Vec<Value>,
     pub add_generation_prompt: bool,
     pub continue_final_message: bool,
-    /// More variables for the template.
+    /// Extra template variables, from `chat_template_kwargs`.
     pub variables: Map<String, Value>,
 }
 
 pub struct Chat {
     template: ChatTemplate,
-    /// None if the model has no way of its own to show tools, and is taught the format of Hermes.
+    /// `None` if the template ignores `tools`. They are then written into the messages, in Hermes's format.
     with_tools: Option<ChatTemplate>,
     knows_developer_role: bool,
-    /// None if the template writes calls in a way that we cannot parse.
+    /// `None` if we cannot parse the model's format for tool calls.
     pub tool_format: Option<ToolFormat>,
 }
 
@@ -52,7 +52,7 @@ impl Chat {
         }
         let unfinished = messages.last().filter(|_| continue_final_message).map(|last| content(last).to_owned());
         if self.with_tools.is_none() {
-            teach_tools(&mut messages, &tools);
+            inline_tools(&mut messages, &tools);
         }
         let template = self.with_tools.as_ref().filter(|_| !tools.is_empty()).unwrap_or(&self.template);
 
@@ -65,7 +65,7 @@ impl Chat {
         all.extend((!tools.is_empty()).then(|| ("tools".into(), tools.into())));
         let mut prompt = template.render(&all)?;
         if let Some(text) = unfinished {
-            // A template may trim the message.
+            // Cut the prompt where the final message ends. The template may have trimmed that message.
             let end = [&text, text.trim()].into_iter().find_map(|text| Some(prompt.rfind(text)? + text.len()));
             prompt.truncate(end.context("the chat template leaves out the final message, so it cannot be continued")?);
         }
@@ -77,8 +77,8 @@ fn content(message: &Value) -> &str {
     message["content"].as_str().unwrap_or_default()
 }
 
-/// Writes the tools, the calls and their results into the messages' own text, which any template shows.
-fn teach_tools(messages: &mut [Value], tools: &[Value]) {
+/// For templates without tool support: writes the tools, calls and results into the messages' content.
+fn inline_tools(messages: &mut [Value], tools: &[Value]) {
     for message in messages.iter_mut() {
         let calls = message["tool_calls"].as_array().into_iter().flatten().map(|call| {
             let call = json!({"name": call["function"]["name"], "arguments": call["function"]["arguments"]});
@@ -95,8 +95,8 @@ fn teach_tools(messages: &mut [Value], tools: &[Value]) {
     if let Some(first) = messages.first_mut().filter(|_| !tools.is_empty()) {
         let functions: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
         let example = r#"<tool_call>{"name": "its name", "arguments": {…}}</tool_call>"#;
-        let lesson = format!("You can call these functions:\n{functions}To call one, write {example}");
-        first["content"] = format!("{lesson}\n\n{}", content(first)).into();
+        let instructions = format!("You can call these functions:\n{functions}To call one, write {example}");
+        first["content"] = format!("{instructions}\n\n{}", content(first)).into();
     }
 }
 

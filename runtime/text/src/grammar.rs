@@ -1,4 +1,4 @@
-//! Structured output, by llguidance: which tokens may come next.
+//! Structured output: compiles a constraint with llguidance, which gives the mask of allowed next tokens.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
@@ -10,9 +10,9 @@ use llguidance::toktrie::{ApproximateTokEnv, INVALID_TOKEN, TokEnv, TokRxInfo, T
 use serde_json::{Value, json};
 use shardwright_engine::Grammar;
 
-use super::{Function, Vocabulary};
+use crate::{Function, Vocabulary};
 
-/// Room to indent, but not for a model to pad a reply with blanks for ever.
+/// The whitespace allowed in JSON: enough to indent, but bounded, so that a model cannot emit it for ever.
 const WHITESPACE: &str = r"[ ]|\n[ \t]{0,24}";
 
 #[derive(Debug)]
@@ -20,18 +20,18 @@ pub enum Constraint {
     Schema(Value),
     Regex(String),
     Choice(Vec<String>),
-    /// Calls of these functions, as [`ToolFormat::Llama3Json`](super::ToolFormat::Llama3Json) has them.
+    /// A call to one of these functions, in the format [`ToolFormat::Llama3Json`](super::ToolFormat::Llama3Json).
     Calls {
         functions: Vec<Function>,
         parallel: bool,
     },
 }
 
-/// Indexing the vocabulary takes time and memory, so it waits for the first request that needs it.
+/// Indexes the vocabulary on first use, because that takes time and memory.
 #[derive(Default)]
-pub(super) struct Compiler(OnceLock<Result<ParserFactory>>);
+pub(super) struct GrammarCompiler(OnceLock<Result<ParserFactory>>);
 
-impl Compiler {
+impl GrammarCompiler {
     pub fn compile(
         &self,
         constraint: &Constraint,
@@ -50,17 +50,17 @@ impl Compiler {
             Constraint::Calls { functions, parallel } => TopLevelGrammar::from_lark(calls(functions, *parallel)),
         };
         let mut grammar = Matcher(llguidance::Matcher::new(factory.create_parser(grammar)));
-        // Some faults only show in the first mask, and it is the costliest.
+        // Compute the first mask now: some grammar errors only show there, and it is the slowest mask.
         grammar.token_bitmask()?;
         Ok(grammar)
     }
 }
 
-/// A constraint, and how far the output has got in it.
+/// A compiled constraint, and the output's position in it.
 pub struct Matcher(llguidance::Matcher);
 
 impl Clone for Matcher {
-    /// A plain clone would share a lock with its original.
+    /// A deep clone, because llguidance's plain clone shares a lock with the original.
     fn clone(&self) -> Self {
         Self(self.0.deep_clone())
     }
@@ -68,19 +68,19 @@ impl Clone for Matcher {
 
 impl Grammar for Matcher {
     fn token_bitmask(&mut self) -> Result<Vec<u32>> {
-        let mask = self.0.compute_mask_or_eos().map_err(first_lines)?;
+        let mask = self.0.compute_mask_or_eos().map_err(shorten_error)?;
         ensure!(!mask.is_zero(), "no output can satisfy it");
         Ok(mask.as_slice().to_vec())
     }
 
     fn accept_token(&mut self, token: u32) -> Result<bool> {
-        self.0.consume_token(token).map_err(first_lines)?;
+        self.0.consume_token(token).map_err(shorten_error)?;
         Ok(self.0.is_stopped())
     }
 }
 
-/// The rest is a listing of the grammar.
-fn first_lines(error: anyhow::Error) -> anyhow::Error {
+/// Keeps the start of llguidance's error. The rest lists the whole grammar.
+fn shorten_error(error: anyhow::Error) -> anyhow::Error {
     let text: String = error.to_string().chars().take(400).collect();
     anyhow!("the grammar cannot be followed: {}", text.trim())
 }
@@ -96,7 +96,7 @@ fn factory(vocabulary: &Vocabulary, end_tokens: &BTreeSet<u32>) -> Result<Parser
         trie = trie.with_eos_tokens(&Vec::from_iter(end_tokens.iter().copied()));
     }
     let mut factory = ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv))?;
-    // Its messages would quote the output.
+    // Verbose errors would quote the generated text.
     factory.quiet().limits_mut().verbose_errors = false;
     Ok(factory)
 }
@@ -109,7 +109,7 @@ fn with_options(schema: &Value) -> Value {
     schema
 }
 
-/// Each schema is a grammar of its own, so that its `$ref`s keep their meaning.
+/// A Lark grammar for tool calls. Each function's schema is a separate `%json` rule, so its `$ref`s still resolve.
 fn calls(functions: &[Function], parallel: bool) -> String {
     let more = if parallel { r#"("\n" call)*"# } else { "" };
     let names: Vec<String> = (0..functions.len()).map(|index| format!("call_{index}")).collect();

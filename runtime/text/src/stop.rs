@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-/// Holds back only what could still turn out to start a stop string.
+/// Holds back the end of the text for as long as it could be the start of a stop string.
 #[derive(Clone)]
 pub struct StopFilter {
     stops: Arc<[String]>,
-    /// The stop string is part of the text, so that nothing need be held back.
+    /// The output includes the stop string, so text is sent at once and `held` serves only for matching.
     includes_stop: bool,
-    /// The end of the text, as far as it could start a stop string.
+    /// The end of the text so far that could be the start of a stop string.
     held: String,
 }
 
@@ -22,7 +22,7 @@ impl StopFilter {
     pub fn push(&mut self, text: &str) -> (String, bool) {
         let sent = if self.includes_stop { self.held.len() } else { 0 };
         self.held.push_str(text);
-        // The stop that is complete first wins, so the result does not depend on how the text was cut up.
+        // Choose the stop that ends first, so that the result does not depend on token boundaries.
         let found = self.stops.iter().filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)));
         if let Some((end, start)) = found.min() {
             let held = std::mem::take(&mut self.held);
@@ -34,7 +34,7 @@ impl StopFilter {
         (if self.includes_stop { text.to_owned() } else { released }, false)
     }
 
-    /// What was held back, for when the text has ended without a stop string.
+    /// Returns the held text. Call it when the output ends without a stop string.
     pub fn flush(&mut self) -> String {
         if self.includes_stop { String::new() } else { std::mem::take(&mut self.held) }
     }

@@ -20,12 +20,13 @@ impl ChatTemplate {
         jinja.add_function("raise_exception", |message: String| Err::<String, _>(refusal(message)));
         jinja.add_function("strftime_now", strftime_now);
         jinja.add_filter("tojson", to_json);
-        // minijinja would iterate over none, and templates tell by this test whether there are tools.
+        // minijinja counts none as iterable, unlike Jinja. Templates use this test to check for tools.
         jinja.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
         for (name, token) in special_tokens.iter().filter_map(|(name, token)| Some((*name, (*token)?))) {
             jinja.add_global(name, token);
         }
-        // These tags only mark the assistant's turns for training. Jinja reads any line ending as a newline.
+        // Jinja reads any line ending as a newline. The `generation` tags only mark the assistant's turns for training,
+        // so they become `with` blocks, which do nothing.
         let source = source.replace("\r\n", "\n").replace(" endgeneration ", " endwith ");
         let source = source.replace("{% generation ", "{% with ").replace("{%- generation ", "{%- with ");
         jinja.add_template_owned(NAME, source).context("the chat template is not valid")?;
@@ -55,14 +56,14 @@ fn strftime_now(format: &str) -> Result<String, Error> {
     Ok(text)
 }
 
-/// Python's `json.dumps`. Jinja's own filter escapes HTML, and leaves out the spaces.
+/// `tojson` as transformers defines it, by Python's `json.dumps`. The built-in filter escapes HTML and omits spaces.
 fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
     let indent: Option<usize> = options.get("indent")?;
     if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
         return Err(refusal("tojson(ensure_ascii=true) is not supported".into()));
     }
     options.assert_all_used()?;
-    // Strings escape their newlines, so each line of the pretty form is one item at a known depth.
+    // Newlines in strings are escaped, so each pretty-printed line is one item, indented by its depth.
     let pretty = serde_json::to_string_pretty(&value).map_err(|error| refusal(error.to_string()))?;
     let lines = pretty.lines().map(|line| (line.trim_start(), (line.len() - line.trim_start().len()) / 2));
     Ok(match indent {

@@ -1,4 +1,4 @@
-//! What each token is, by itself.
+//! Looks up single tokens: their bytes, their display strings, and whether they are special.
 
 use std::collections::HashMap;
 
@@ -7,11 +7,11 @@ use tokenizers::{AddedToken, Tokenizer};
 pub struct Vocabulary {
     pub(super) tokenizer: Tokenizer,
     added: HashMap<u32, AddedToken>,
-    /// Tokens are written in GPT-2's alphabet of 256 characters, and not as SentencePiece writes them.
+    /// True for GPT-2's byte-level alphabet of 256 characters, and false for SentencePiece's notation.
     is_byte_level: bool,
-    /// The model's, which may be padded beyond the tokenizer's.
+    /// The model's vocabulary size, which may be padded beyond the tokenizer's.
     pub size: usize,
-    /// No token stands for more bytes.
+    /// An upper bound on the bytes of one token.
     pub longest_token: usize,
 }
 
@@ -28,7 +28,7 @@ impl Vocabulary {
         self.added.get(&token).filter(|added| added.special).map(|added| added.content.as_str())
     }
 
-    /// Padding has none.
+    /// The token's bytes. An id in the vocabulary's padding has none.
     pub fn bytes(&self, token: u32) -> Vec<u8> {
         if let Some(added) = self.added.get(&token) {
             return added.content.clone().into_bytes();
@@ -41,15 +41,15 @@ impl Vocabulary {
         lone_byte().map_or_else(|| name.replace('▁', " ").into_bytes(), |byte| vec![byte])
     }
 
-    /// A part of a character is written as OpenAI writes it, which keeps different ones apart.
-    pub fn spelling(&self, token: u32) -> String {
+    /// The token as a string. Invalid UTF-8 is written as `bytes:\x..`, as by OpenAI, so tokens stay distinct.
+    pub fn token_str(&self, token: u32) -> String {
         String::from_utf8(self.bytes(token)).unwrap_or_else(|error| {
             error.as_bytes().iter().fold("bytes:".to_owned(), |text, byte| text + &format!("\\x{byte:02x}"))
         })
     }
 }
 
-/// Printable bytes stand for themselves, and the others are numbered from 256.
+/// Inverts GPT-2's byte alphabet: printable bytes map to themselves, and the others to code points from 256 up.
 fn byte_of(letter: char) -> Option<u8> {
     let is_printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..);
     match (letter as usize).checked_sub(256) {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::{Parser, ValueEnum};
 
 use crate::check::Check;
-use crate::switches::Switches;
+use crate::overrides::Overrides;
 use crate::workload::Size;
 
 /// Checks and times Shardwright on this host's GPUs, within 8 minutes. Exits 1 if a check fails
@@ -34,7 +34,7 @@ pub struct Arguments {
     #[arg(long, value_name = "FOLDER")]
     pub write_kernel_sources: Option<PathBuf>,
     #[command(flatten)]
-    pub switches: Switches,
+    pub overrides: Overrides,
     /// Be the process of one part
     #[arg(long, value_enum, hide = true)]
     pub part: Option<Check>,
@@ -49,12 +49,12 @@ impl Arguments {
     }
 }
 
-/// A file of the bundle, which all lie beside this program.
+/// The path of a file in the bundle, which is the folder of this program.
 pub fn bundled(name: &str) -> Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name(name))
 }
 
 /// How `value` is written on the command line.
-pub fn word(value: impl ValueEnum) -> String {
+pub fn flag_value(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
-/// The slow and optional ones come last, as they get only the time that is left.
+/// Slow and optional checks come last, because they get only the time that is left.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Check {
     Gpu,
@@ -55,7 +55,8 @@ impl Check {
         })
     }
 
-    /// Whether it runs when `others` are asked for. A report always says what it ran on, and a share needs its whole.
+    /// Whether this check runs when `others` are asked for. `gpu` and `compile` always run, and the timed checks need
+    /// `bandwidth` to give their share of it.
     pub fn runs_with(self, others: &[Self]) -> bool {
         let is_timed = |other: &Self| matches!(other, Self::Serving | Self::Cliffs | Self::Profile);
         others.contains(&self)

@@ -1,4 +1,4 @@
-//! Which CUDA driver this is.
+//! Finds the CUDA driver's version and file, and whether it is the simulated one.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ unsafe extern "C" {
 }
 
 pub struct Driver {
-    /// The newest CUDA that it runs.
+    /// With `minor`, the newest CUDA version that the driver supports.
     pub major: u32,
     pub minor: u32,
     pub is_simulated: bool,
@@ -24,9 +24,9 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// Loads the driver without starting it, which could hang on a sick GPU.
+    /// Loads the driver without initialising it, which could hang on a faulty GPU.
     ///
-    /// It goes by the product's name for it. cudarc's loader prefers `libcuda.so`, which may be a toolkit's stub.
+    /// It uses the same file name as the runtime. cudarc's loader prefers `libcuda.so`, which may be a toolkit's stub.
     pub fn load() -> Result<Self> {
         Library::Driver.probe()?;
         let name = CString::new(Library::Driver.file())?;

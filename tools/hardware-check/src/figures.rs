@@ -1,6 +1,7 @@
-//! How a part hands over what it measured: a line of JSON each, in a file apart from its log.
+//! Passes measurements from a check's process to the main one, as JSON lines in a file.
 //!
-//! So a figure survives a crash, and a log of any length. `figures.py` writes the same lines.
+//! The file is separate from the log, so figures survive a crash or a truncated log. `figures.py` writes the same
+//! format.
 
 use std::fs::File;
 use std::io::Write;
@@ -10,10 +11,10 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-/// Names the file.
+/// The environment variable that holds the file's path.
 pub const FILE: &str = "HARDWARE_CHECK_FIGURES";
 
-// Who did the work. `SHARDWRIGHT` is whichever of the next two the server would choose.
+// The implementations that are timed. `SHARDWRIGHT` is the server's choice between the next two.
 pub const SHARDWRIGHT: &str = "Shardwright";
 pub const OWN_KERNEL: &str = "own kernel";
 pub const CUBLAS: &str = "cuBLAS";
@@ -27,7 +28,7 @@ pub struct Key {
     pub op: String,
 }
 
-/// The least that an op must move and compute.
+/// The minimum bytes that an op must move, and operations that it must compute.
 #[derive(Clone, Copy, Default)]
 pub struct Work {
     pub bytes: f64,
@@ -42,7 +43,7 @@ pub struct Timing {
 }
 
 pub enum Figure {
-    /// A subject and a fact, for the top of the report.
+    /// A subject and a fact, listed at the top of the report.
     Note(String, String),
     Timing(Timing),
 }
@@ -60,12 +61,12 @@ impl Key {
         Self::new("", "", "peak product")
     }
 
-    /// Its time and work are those of one token.
+    /// The key of a serving benchmark. Its time and work are per token.
     pub fn served(load: &str) -> Self {
         Self::new("served", "", load)
     }
 
-    /// Its bytes are those on the bus, as nccl-tests counts them.
+    /// The key of a collective. Its bytes are bus bytes, as nccl-tests counts them.
     pub fn collective(tokens: usize, op: &str) -> Self {
         Self::new("NCCL", tokens, op)
     }
@@ -103,7 +104,7 @@ fn append(figure: &Value) -> Result<()> {
     Ok(())
 }
 
-/// Passes over a line that a crash has cut short.
+/// Skips a line that a crash has cut short.
 pub fn read(path: &Path) -> Vec<Figure> {
     let parse = |line: &str| {
         let figure: Value = serde_json::from_str(line).ok()?;

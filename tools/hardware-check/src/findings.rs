@@ -1,13 +1,13 @@
-//! All that a run has found so far.
+//! The results of a run so far: outcomes, notes and timings.
 
 use std::fmt::{self, Display, Formatter};
 use std::time::Duration;
 
 use crate::check::Check;
 use crate::figures::{Figure, Key, Timing};
-use crate::process::Ended;
+use crate::process::ProcessOutput;
 
-/// A part that lacks what it needs ends well, after a line that starts with this and gives the reason.
+/// A check that lacks a prerequisite prints this prefix and the reason, and exits with 0.
 pub const NOT_RUN: &str = "not run: ";
 
 #[derive(Default)]
@@ -15,7 +15,7 @@ pub struct Findings {
     pub is_simulated: bool,
     pub is_finished: bool,
     /// Why the checks could not start.
-    pub obstacle: Option<String>,
+    pub setup_error: Option<String>,
     pub notes: Vec<(String, String)>,
     pub timings: Vec<Timing>,
     pub sections: Vec<Section>,
@@ -31,7 +31,7 @@ pub struct Section {
 pub enum Outcome {
     Passed,
     Failed(String),
-    /// The host lacks something, which is no failure.
+    /// The host lacks a prerequisite. This is not a failure.
     NotRun(String),
 }
 
@@ -57,13 +57,13 @@ impl Findings {
 
     pub fn has_passed(&self) -> bool {
         let has_failed = |section: &Section| matches!(section.outcome, Outcome::Failed(_));
-        self.is_finished && self.obstacle.is_none() && !self.sections.iter().any(has_failed)
+        self.is_finished && self.setup_error.is_none() && !self.sections.iter().any(has_failed)
     }
 }
 
 impl Outcome {
-    /// A failure quotes the first error, from which any others follow, or else the last thing said.
-    pub fn of(Ended { output, failure }: &Ended) -> Self {
+    /// A failure quotes the first error, which is the likely cause, or else the last line of output.
+    pub fn of(ProcessOutput { output, failure }: &ProcessOutput) -> Self {
         let starting = |prefix: &str| output.lines().find_map(|line| line.strip_prefix(prefix)).map(str::to_owned);
         let Some(how) = failure else { return starting(NOT_RUN).map_or(Self::Passed, Self::NotRun) };
         let last = output.lines().rfind(|line| !line.trim().is_empty());

@@ -1,4 +1,5 @@
-//! Finds NVIDIA's libraries in a toolkit or in pip's packages, and links them so that the product loads those copies.
+//! Finds NVIDIA's libraries in a toolkit or in pip's packages, and symlinks them so that the runtime loads those
+//! copies.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -9,53 +10,58 @@ use anyhow::{Context, Result};
 use glob::{Pattern, glob};
 use shardwright_kernels::cuda::Library;
 
-/// Tells a part where the links are.
+/// The environment variable that tells a check's process the folder of the symlinks.
 pub const LINKS: &str = "HARDWARE_CHECK_LINKS";
 /// Where libraries lie under a root. pip has `nvidia/cublas/lib` and the like for CUDA 12, and `nvidia/cu13/lib`.
 const LAYOUTS: [&str; 7] =
     ["", "lib64", "lib", "lib/*-linux-gnu", "targets/*/lib", "nvidia/*/lib", "lib/python3*/*-packages/nvidia/*/lib"];
 const OLDEST_CUDA: u32 = 12;
 
-pub struct Wanted {
+pub struct LibrarySpec {
     pub title: &'static str,
     pub library: Library,
     pub stem: &'static str,
-    /// What it loads in turn. The loader looks for these beside the link, and not beside the file.
+    /// A glob of the libraries that this one loads. The loader looks for them beside the symlink, not its target.
     companions: Option<&'static str>,
-    /// The version in its file name, unless that is CUDA's.
+    /// The version in its file name, if that is not CUDA's major version.
     own_version: Option<u32>,
 }
 
-pub const NVRTC: Wanted = Wanted {
+pub const NVRTC: LibrarySpec = LibrarySpec {
     title: "NVRTC",
     library: Library::Nvrtc,
     stem: "libnvrtc.so",
     companions: Some("libnvrtc-builtins.so.*"),
     own_version: None,
 };
-pub const CUBLAS: Wanted =
-    Wanted { title: "cuBLAS", library: Library::Cublas, stem: "libcublas.so", companions: None, own_version: None };
-pub const CUBLAS_LT: Wanted =
-    Wanted { title: "cuBLASLt", library: Library::CublasLt, stem: "libcublasLt.so", ..CUBLAS };
-pub const NCCL: Wanted =
-    Wanted { title: "NCCL", library: Library::Nccl, stem: "libnccl.so", companions: None, own_version: Some(2) };
+pub const CUBLAS: LibrarySpec = LibrarySpec {
+    title: "cuBLAS",
+    library: Library::Cublas,
+    stem: "libcublas.so",
+    companions: None,
+    own_version: None,
+};
+pub const CUBLAS_LT: LibrarySpec =
+    LibrarySpec { title: "cuBLASLt", library: Library::CublasLt, stem: "libcublasLt.so", ..CUBLAS };
+pub const NCCL: LibrarySpec =
+    LibrarySpec { title: "NCCL", library: Library::Nccl, stem: "libnccl.so", companions: None, own_version: Some(2) };
 
-impl Wanted {
-    /// The first under `roots` that a driver for CUDA `newest` can run.
+impl LibrarySpec {
+    /// The first copy under `roots` that works with a driver for CUDA `newest`.
     pub fn find(&self, roots: &[PathBuf], newest: u32) -> Option<PathBuf> {
         let versions = self.own_version.map_or(OLDEST_CUDA..=newest, |version| version..=version);
         let names: Vec<String> = versions.rev().map(|version| format!("{}.{version}", self.stem)).collect();
         let mut folders = roots.iter().flat_map(|root| LAYOUTS.iter().flat_map(|layout| matches(root, layout)));
         folders.find_map(|folder| {
-            // Beside a version that does not suit, the bare name is just a link to it.
+            // Use the unversioned name only if it stands alone. Otherwise it may link to an unsuitable version.
             let is_bare = matches(&folder, &format!("{}.*", self.stem)).is_empty();
             let mut usable = names.iter().map(String::as_str).chain(is_bare.then_some(self.stem));
             usable.find_map(|name| Some(folder.join(name)).filter(|file| file.is_file() && !folder.ends_with("stubs")))
         })
     }
 
-    /// Under its own name, and under the first that the product tries. Without the second, any CUDA 12 copy that the
-    /// loader knows would come before this one.
+    /// Links `file` under its own name, and under the name that the runtime tries first. Without the second link, any
+    /// CUDA 12 copy on the system would be loaded instead.
     pub fn link(&self, file: &Path, links: &Path) -> Result<()> {
         let companions = file.parent().zip(self.companions).map(|(folder, pattern)| matches(folder, pattern));
         for each in companions.unwrap_or_default().iter().map(PathBuf::as_path).chain([file]) {
@@ -64,7 +70,7 @@ impl Wanted {
         if file.ends_with(self.first_name()) { Ok(()) } else { link(file, &links.join(self.first_name())) }
     }
 
-    /// The file that the search chose, if it found one. This is for a part's process.
+    /// In a check's process: the file that the main process chose, if it found one.
     pub fn chosen(&self) -> Option<PathBuf> {
         Path::new(&std::env::var_os(LINKS)?).join(self.first_name()).canonicalize().ok()
     }
@@ -74,7 +80,7 @@ impl Wanted {
     }
 }
 
-/// cuBLAS loads the cuBLASLt of its own release, so no other will do.
+/// cuBLAS needs the cuBLASLt of the same release, so only the one in its folder is used.
 pub fn cublas_lt_beside(cublas: &Path) -> Option<PathBuf> {
     let name = cublas.file_name()?.to_str()?.replace(CUBLAS.stem, CUBLAS_LT.stem);
     Some(cublas.with_file_name(name)).filter(|file| file.is_file())
@@ -101,7 +107,7 @@ pub fn loaded_file(stem: &str) -> Option<PathBuf> {
         .find(|file| file.file_name().is_some_and(|name| name.as_bytes().starts_with(stem.as_bytes())))
 }
 
-/// What `pattern` matches under `folder`, whose own name is taken literally.
+/// Globs `pattern` under `folder`. Special characters in `folder` are escaped.
 pub fn matches(folder: &Path, pattern: &str) -> Vec<PathBuf> {
     let pattern = Path::new(&Pattern::escape(&folder.to_string_lossy())).join(pattern);
     glob(&pattern.to_string_lossy()).into_iter().flatten().flatten().collect()

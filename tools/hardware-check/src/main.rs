@@ -1,7 +1,7 @@
-//! The hardware check: all that only a real GPU can tell, in one run and one report.
+//! The hardware check: tests and times what needs a real GPU, and writes one report.
 //!
-//! The `survey` finds what the host offers. The `schedule` then runs each of the `parts` as a process of its own, so
-//! that a crash or a hang costs only that part. Their logs and `figures` are the `findings`, which the `report` shows.
+//! `host` finds the driver and libraries. `schedule` then runs each check in `parts` as a separate process, so that a
+//! crash or hang loses only that check. Their logs and `figures` are collected in `findings`, which `report` formats.
 
 #![allow(unsafe_code)]
 
@@ -10,16 +10,16 @@ mod check;
 mod driver;
 mod figures;
 mod findings;
+mod host;
 mod libraries;
 mod model;
+mod overrides;
 mod parts;
 mod process;
 mod python;
 mod report;
 mod schedule;
 mod step;
-mod survey;
-mod switches;
 mod workload;
 
 use std::process::ExitCode;
@@ -31,7 +31,7 @@ use crate::arguments::Arguments;
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
     let outcome = match (&arguments.write_kernel_sources, arguments.part) {
-        (Some(folder), _) => switches::write_sources(folder).map(|()| true),
+        (Some(folder), _) => overrides::write_sources(folder).map(|()| true),
         (None, Some(part)) => parts::run(part, &arguments).map(|()| true),
         (None, None) => Ok(schedule::run(&arguments)),
     };

@@ -20,7 +20,7 @@ pub struct Shape {
     pub kv_heads: u64,
     pub head_dim: u64,
     pub vocab: u64,
-    /// How many there are, and how many each token chooses.
+    /// The number of experts, and the number that each token is routed to.
     pub experts: Option<(u64, u64)>,
 }
 
@@ -58,7 +58,7 @@ pub const TINY: Shape = Shape {
 };
 pub const TINY_EXPERTS: Shape = Shape { name: "Tiny experts", intermediate: 64, experts: Some((4, 2)), ..TINY };
 
-/// That of the weights. With any but bf16, the KV cache is in FP8.
+/// The format of the weights. With any but bf16, the KV cache is in FP8.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {
     Bf16,
@@ -93,14 +93,14 @@ impl Display for Format {
 }
 
 impl Model {
-    /// What the planner is given for so many of its layers.
+    /// The planner's inputs for this model, cut down to `layers` layers.
     pub fn config_and_request(self, layers: u64) -> Result<(ModelConfig, Request)> {
         let (mut config, mut request) = (Shape { layers, ..self.shape }.config(), Request::default());
         match self.format {
             Format::Bf16 => {}
             Format::Int8 => request.quantization = Some(Quantization::Int8),
             Format::Int4 => request.quantization = Some(Quantization::Int4),
-            // They lie alike in memory, and differ only in which of their scales are equal.
+            // Both have the same memory layout, and differ only in which scales are equal.
             Format::Fp8ByRow | Format::Fp8ByBlock => config["quantization_config"] = json!({"quant_method": "fp8"}),
         }
         if self.format != Format::Bf16 {
@@ -117,12 +117,12 @@ impl Display for Model {
 }
 
 impl Shape {
-    pub fn held_in(self, format: Format) -> Model {
+    pub fn with_format(self, format: Format) -> Model {
         Model { shape: self, format }
     }
 
-    /// With one MLP that does the arithmetic of a token's chosen experts.
-    pub fn dense_twin(self) -> Self {
+    /// A dense model whose MLP does as much arithmetic as a token's chosen experts.
+    pub fn dense_equivalent(self) -> Self {
         let intermediate = self.intermediate * self.experts.map_or(1, |(_, chosen)| chosen);
         Self { name: "A dense MLP", intermediate, experts: None, ..self }
     }
@@ -142,7 +142,7 @@ impl Shape {
         config
     }
 
-    /// All but the weights. Every token is a word, so that replies are decoded as usual.
+    /// Writes the config and a tokenizer, but no weights. Every token is a word, so replies decode normally.
     pub fn write(&self, folder: &Path) -> Result<()> {
         let vocab: Map<String, Value> = (0..self.vocab).map(|id| (format!("w{id}"), id.into())).collect();
         let tokenizer = json!({"version": "1.0", "model": {"type": "WordLevel", "unk_token": "w0", "vocab": vocab}});
@@ -150,13 +150,13 @@ impl Shape {
         Ok(std::fs::write(folder.join("config.json"), self.config().to_string())?)
     }
 
-    /// The least that a step reads: each matrix but the embedding, and the KV cache of `context` tokens.
+    /// The minimum bytes that a step reads: every matrix but the embedding, and the KV cache of `context` tokens.
     pub fn step_bytes(&self, context: u64) -> u64 {
         let kv_cache = context * self.layers * 2 * self.kv_heads * self.head_dim;
         BF16_BYTES * (self.layer_weights() + self.vocab * self.hidden + kv_cache)
     }
 
-    /// Those of the layers' products and of causal attention.
+    /// The FLOPs of the layers' matrix products and of causal attention.
     pub fn prefill_flops(&self, tokens: u64) -> u64 {
         2 * tokens * (self.layer_weights() + tokens * self.layers * self.heads * self.head_dim)
     }

@@ -7,20 +7,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-/// Of a longer output, the start and the end are kept.
+/// Longer output is cut in the middle.
 const MOST_BYTES: u64 = 256 << 10;
 
-pub struct Ended {
+pub struct ProcessOutput {
     /// Its stdout and stderr together.
     pub output: String,
     pub failure: Option<String>,
 }
 
-/// Takes the program, arguments and added variables of `command`. At the limit, its children are killed with it.
-pub fn run(command: &Command, limit: Duration) -> Result<Ended> {
-    // To `timeout`, zero means no limit.
+/// Runs `command` with its arguments and environment. At the time limit, it is killed with its children.
+pub fn run(command: &Command, limit: Duration) -> Result<ProcessOutput> {
+    // At least one second, because `timeout` reads zero as no limit.
     let limit = Duration::from_secs(limit.as_secs().max(1));
-    // Unlike a pipe, a file need not be drained, and no orphan can keep us waiting on it.
+    // A file, not a pipe: it needs no draining, and an orphaned child cannot block us by keeping it open.
     let log = tempfile::tempfile()?;
     let start = Instant::now();
     let status = Command::new("timeout")
@@ -36,7 +36,7 @@ pub fn run(command: &Command, limit: Duration) -> Result<Ended> {
     let failure = (!status.success()).then(|| {
         if start.elapsed() >= limit { format!("stopped at its limit of {limit:?}") } else { status.to_string() }
     });
-    Ok(Ended { output: both_ends(&log)?, failure })
+    Ok(ProcessOutput { output: both_ends(&log)?, failure })
 }
 
 fn both_ends(log: &File) -> Result<String> {

@@ -1,4 +1,4 @@
-//! The commands of the checks that use PyTorch. It brings its own libraries, so it does not get ours.
+//! Builds the commands of the checks that use PyTorch. It ships its own CUDA libraries, so it does not get ours.
 
 use std::path::Path;
 use std::process::Command;
@@ -8,9 +8,9 @@ use serde_json::json;
 
 use crate::arguments::bundled;
 use crate::figures::Key;
+use crate::host::Host;
 use crate::model::Format;
 use crate::step::Step;
-use crate::survey::Host;
 use crate::workload::{ATTENTION, Comparison, Workload};
 
 const SCRIPTS: [(&str, &str); 5] = [
@@ -29,13 +29,16 @@ pub struct Python<'a> {
 }
 
 impl Python<'_> {
-    /// On every step whose attention we time ourselves.
+    /// Times PyTorch's attention on every step for which we time our own.
     pub fn sdpa(&self) -> Result<Command> {
-        let Workload { shape, steps, cliffs, timed_layers, .. } = &self.workload;
-        let cases = cliffs.iter().flat_map(|cliff| [&cliff.hard, &cliff.easy]).filter(|case| case.op == ATTENTION);
+        let Workload { shape, steps, hard_loads, timed_layers, .. } = &self.workload;
+        let cases = hard_loads
+            .iter()
+            .flat_map(|hard_load| [&hard_load.hard, &hard_load.easy])
+            .filter(|case| case.op == ATTENTION);
         let mut timed = Vec::new();
         for step @ Step(groups) in steps.iter().chain(cases.map(|case| &case.step)) {
-            let Key { model, step, op } = Key::new(shape.held_in(Format::Bf16), step, ATTENTION);
+            let Key { model, step, op } = Key::new(shape.with_format(Format::Bf16), step, ATTENTION);
             let groups = Vec::from_iter(groups.iter().map(|group| [group.sequences, group.tokens, group.context]));
             let case = json!({"key": [model, step, op], "groups": groups});
             if !timed.contains(&case) {
@@ -47,7 +50,7 @@ impl Python<'_> {
         Ok(command)
     }
 
-    /// The script starts the server, and so is told where our libraries are.
+    /// The script starts our server, so it is given the server's library path.
     pub fn transformers(&self) -> Result<Command> {
         let (Comparison { shape, sizing, longest_prompt }, folder) =
             (&self.workload.comparison, self.scratch.join("compared"));

@@ -2,11 +2,11 @@
 
 use std::fmt::{self, Display, Formatter};
 
-/// Those that decode come first.
+/// The sequences of a batch. Decoding groups come first.
 #[derive(Clone)]
 pub struct Step(pub Vec<Group>);
 
-/// So many new tokens of each of so many sequences, which then have `context` tokens.
+/// `sequences` equal sequences, each with `tokens` new tokens and a length of `context` after the step.
 #[derive(Clone, Copy)]
 pub struct Group {
     pub sequences: u64,
@@ -19,7 +19,7 @@ impl Step {
         Self(vec![Group { sequences, tokens, context }])
     }
 
-    /// One long sequence among short ones, all decoding, and the even batch that has as many keys.
+    /// Two decode batches with equally many keys: one long sequence among short ones, and all of equal length.
     pub fn mixed_and_even(sequences: u64, long: u64, short: u64) -> [Self; 2] {
         let mixed = Self([Self::even(1, 1, long).0, Self::even(sequences - 1, 1, short).0].concat());
         let even = Self::even(sequences, 1, mixed.keys() / sequences);
@@ -39,7 +39,7 @@ impl Step {
         self.sequences().map(|(_, context)| context).sum()
     }
 
-    /// The pairs of a query and a key that it may see.
+    /// The number of query-key pairs that the causal mask allows.
     pub fn causal_pairs(&self) -> u64 {
         self.sequences().map(|(tokens, context)| tokens * context - tokens * (tokens - 1) / 2).sum()
     }

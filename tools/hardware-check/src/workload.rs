@@ -11,7 +11,7 @@ pub const GOAL: f64 = 190.0;
 pub const TOP_P: f32 = 0.9;
 const TINY_SIZING: &str = "--max-context 64 --max-batch-tokens 16 --max-batch-sequences 2";
 
-// The ops, or runs of ops, that both the parts and the report name.
+// Names of ops, or of sequences of ops, that the checks and the report share.
 pub const ATTENTION: &str = "attention";
 pub const PRODUCTS: &str = "products";
 pub const MLP: &str = "MLP";
@@ -34,17 +34,17 @@ pub struct Workload {
     pub decode: Load,
     pub prefill: Load,
     pub batch: Load,
-    /// The steps whose ops are timed one by one. The first is one stream's, and the second a fresh prompt's.
+    /// The steps whose ops are profiled. The first decodes one sequence, and the second prefills a new prompt.
     pub steps: Vec<Step>,
     /// The layers over which an op is timed. At the full size, their weights overflow any L2 cache.
     pub timed_layers: u64,
-    pub cliffs: Vec<Cliff>,
-    /// The tokens whose hidden states a collective moves, in a decode step and in a prefill.
+    pub hard_loads: Vec<HardLoad>,
+    /// The token counts at which collectives are timed: for a decode step, and for a prefill.
     pub collective_tokens: [usize; 2],
     pub comparison: Comparison,
 }
 
-/// What is served beside transformers, which holds it in float32 on the same GPU.
+/// The model whose output is compared with transformers, which runs it in float32 on the same GPU.
 pub struct Comparison {
     pub shape: Shape,
     pub sizing: &'static str,
@@ -59,8 +59,8 @@ pub struct Load {
     pub output_tokens: u64,
 }
 
-/// A load that is easy to serve slowly, and an ordinary one to hold it against.
-pub struct Cliff {
+/// A load that a naive implementation serves slowly, and an easy one to compare it with.
+pub struct HardLoad {
     pub title: String,
     pub hard: Case,
     pub easy: Case,
@@ -100,16 +100,16 @@ impl Workload {
             batch: Load { concurrency: 32, requests: 32, prompt_tokens: 128, output_tokens: 128 },
             steps: [&others[..], &turn, &mixed].concat(),
             timed_layers: 4,
-            cliffs: vec![
-                turn_cliff(LLAMA_8B, turn),
-                mixed_cliff(LLAMA_8B, mixed),
-                fp8_cliff(LLAMA_8B, Format::Fp8ByRow, 256),
-                fp8_cliff(LLAMA_8B, Format::Fp8ByRow, 2048),
-                fp8_cliff(LLAMA_8B, Format::Fp8ByBlock, 2048),
-                expert_cliff(QWEN_EXPERTS, Format::Bf16, 2048),
-                expert_cliff(QWEN_EXPERTS, Format::Bf16, 8192),
-                expert_cliff(QWEN_EXPERTS, Format::Int4, 8192),
-                top_p_cliff(LLAMA_8B, 64),
+            hard_loads: vec![
+                cached_prefix_load(LLAMA_8B, turn),
+                mixed_batch_load(LLAMA_8B, mixed),
+                fp8_load(LLAMA_8B, Format::Fp8ByRow, 256),
+                fp8_load(LLAMA_8B, Format::Fp8ByRow, 2048),
+                fp8_load(LLAMA_8B, Format::Fp8ByBlock, 2048),
+                expert_load(QWEN_EXPERTS, Format::Bf16, 2048),
+                expert_load(QWEN_EXPERTS, Format::Bf16, 8192),
+                expert_load(QWEN_EXPERTS, Format::Int4, 8192),
+                top_p_load(LLAMA_8B, 64),
             ],
             collective_tokens: [1, 2048],
             comparison: Comparison {
@@ -129,14 +129,14 @@ impl Workload {
             batch: Load { concurrency: 2, requests: 2, prompt_tokens: 2, output_tokens: 3 },
             steps: vec![Step::even(1, 1, 20), Step::even(1, 3, 3)],
             timed_layers: 1,
-            cliffs: vec![
-                turn_cliff(TINY, [Step::even(1, 3, 520), Step::even(1, 1, 520)]),
-                mixed_cliff(TINY, Step::mixed_and_even(3, 200, 8)),
-                fp8_cliff(TINY, Format::Fp8ByRow, 36),
-                fp8_cliff(TINY, Format::Fp8ByBlock, 36),
-                expert_cliff(TINY_EXPERTS, Format::Bf16, 12),
-                expert_cliff(TINY_EXPERTS, Format::Int4, 12),
-                top_p_cliff(TINY, 2),
+            hard_loads: vec![
+                cached_prefix_load(TINY, [Step::even(1, 3, 520), Step::even(1, 1, 520)]),
+                mixed_batch_load(TINY, Step::mixed_and_even(3, 200, 8)),
+                fp8_load(TINY, Format::Fp8ByRow, 36),
+                fp8_load(TINY, Format::Fp8ByBlock, 36),
+                expert_load(TINY_EXPERTS, Format::Bf16, 12),
+                expert_load(TINY_EXPERTS, Format::Int4, 12),
+                top_p_load(TINY, 2),
             ],
             collective_tokens: [1, 16],
             comparison: Comparison { shape: TINY, sizing: TINY_SIZING, longest_prompt: 20 },
@@ -144,37 +144,41 @@ impl Workload {
     }
 }
 
-fn turn_cliff(shape: Shape, steps: [Step; 2]) -> Cliff {
-    attention_cliff("a turn on a cached prefix / one token", shape, steps)
+fn cached_prefix_load(shape: Shape, steps: [Step; 2]) -> HardLoad {
+    attention_load("a turn on a cached prefix / one token", shape, steps)
 }
 
-fn mixed_cliff(shape: Shape, steps: [Step; 2]) -> Cliff {
-    attention_cliff("a mixed batch / an even one", shape, steps)
+fn mixed_batch_load(shape: Shape, steps: [Step; 2]) -> HardLoad {
+    attention_load("a mixed batch / an even one", shape, steps)
 }
 
-fn attention_cliff(title: &str, shape: Shape, steps: [Step; 2]) -> Cliff {
-    let [hard, easy] = steps.map(|step| Case { model: shape.held_in(Format::Bf16), step, op: ATTENTION });
-    Cliff { title: format!("Attention of {title}, {}", hard.step), hard, easy }
+fn attention_load(title: &str, shape: Shape, steps: [Step; 2]) -> HardLoad {
+    let [hard, easy] = steps.map(|step| Case { model: shape.with_format(Format::Bf16), step, op: ATTENTION });
+    HardLoad { title: format!("Attention of {title}, {}", hard.step), hard, easy }
 }
 
-fn fp8_cliff(shape: Shape, format: Format, tokens: u64) -> Cliff {
-    let case = |format| Case { model: shape.held_in(format), step: Step::even(1, tokens, tokens), op: PRODUCTS };
-    Cliff {
+fn fp8_load(shape: Shape, format: Format, tokens: u64) -> HardLoad {
+    let case = |format| Case { model: shape.with_format(format), step: Step::even(1, tokens, tokens), op: PRODUCTS };
+    HardLoad {
         title: format!("Products in {format} / bf16, {tokens} tokens"),
         hard: case(format),
         easy: case(Format::Bf16),
     }
 }
 
-fn expert_cliff(shape: Shape, format: Format, tokens: u64) -> Cliff {
+fn expert_load(shape: Shape, format: Format, tokens: u64) -> HardLoad {
     let case = |model| Case { model, step: Step::even(1, tokens, tokens), op: MLP };
-    let (hard, easy) = (case(shape.held_in(format)), case(shape.dense_twin().held_in(Format::Bf16)));
-    Cliff { title: format!("Experts in {format} / a dense MLP, {tokens} tokens"), hard, easy }
+    let (hard, easy) = (case(shape.with_format(format)), case(shape.dense_equivalent().with_format(Format::Bf16)));
+    HardLoad { title: format!("Experts in {format} / a dense MLP, {tokens} tokens"), hard, easy }
 }
 
-fn top_p_cliff(shape: Shape, sequences: u64) -> Cliff {
-    let case = |op| Case { model: shape.held_in(Format::Bf16), step: Step::even(sequences, 1, 1), op };
-    Cliff { title: format!("Drawing with top-p / greedily, {sequences} rows"), hard: case(NUCLEUS), easy: case(GREEDY) }
+fn top_p_load(shape: Shape, sequences: u64) -> HardLoad {
+    let case = |op| Case { model: shape.with_format(Format::Bf16), step: Step::even(sequences, 1, 1), op };
+    HardLoad {
+        title: format!("Drawing with top-p / greedily, {sequences} rows"),
+        hard: case(NUCLEUS),
+        easy: case(GREEDY),
+    }
 }
 
 #[cfg(test)]
@@ -182,10 +186,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_sides_of_an_attention_cliff_read_as_many_keys() {
+    fn hard_and_easy_attention_loads_read_as_many_keys() {
         for size in [Size::Full, Size::Small] {
-            let cliffs = Workload::of(size).cliffs.into_iter().filter(|cliff| cliff.hard.op == ATTENTION);
-            let is_even = cliffs.map(|cliff| cliff.hard.step.keys() == cliff.easy.step.keys());
+            let hard_loads =
+                Workload::of(size).hard_loads.into_iter().filter(|hard_load| hard_load.hard.op == ATTENTION);
+            let is_even = hard_loads.map(|hard_load| hard_load.hard.step.keys() == hard_load.easy.step.keys());
             assert_eq!(Vec::from_iter(is_even), [true; 2]);
         }
     }

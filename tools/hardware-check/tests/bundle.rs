@@ -8,8 +8,7 @@ use serde_json::Value;
 use shardwright_tests::{binary, gpusim};
 use tempfile::TempDir;
 
-/// Stands in for compute-sanitizer: runs the program that follows the options, and has racecheck find a hazard,
-/// after a long log.
+/// A fake compute-sanitizer. As memcheck it passes; as racecheck it prints a long log and reports a hazard.
 const SANITIZER: &str = r#"#!/bin/sh
 tool=$2
 while [ "${1#--}" != "$1" ]; do shift 2; done
@@ -57,7 +56,7 @@ impl Host {
         self.write(&name, &text.replace(old, new));
     }
 
-    /// On one A10G, unless `variables` say otherwise.
+    /// Runs the check on one simulated A10G, unless `variables` say otherwise.
     fn check(&self, variables: &str, flags: &str) -> Run {
         let mut command = Command::new("sh");
         command.args([
@@ -72,7 +71,7 @@ impl Host {
         Run { code: output.status.code(), output: String::from_utf8(output.stdout).unwrap() }
     }
 
-    /// On the first GPU, by the last process that used it.
+    /// Reads one of the simulator's counters for the first GPU, as the last process to use it left them.
     fn count(&self, pointer: &str) -> u64 {
         let counts: Value = serde_json::from_slice(&std::fs::read(self.path("counts.json")).unwrap()).unwrap();
         counts[0].pointer(pointer).and_then(Value::as_u64).unwrap_or(0)
@@ -85,7 +84,7 @@ struct Run {
 }
 
 impl Run {
-    /// The summary, if all of it is within the last 100 lines and the last 12,000 bytes.
+    /// Returns the summary, and asserts that it fits in 100 lines and 12,000 bytes.
     fn summary(&self) -> &str {
         let summary = &self.output[self.output.rfind("# Shardwright hardware check").expect(&self.output)..];
         assert!(summary.lines().count() <= 100 && summary.len() < 12_000, "{summary}");
@@ -111,7 +110,7 @@ impl Run {
     }
 }
 
-/// One test, as packing takes longer than most of the runs.
+/// All scenarios share one test, because packing takes longer than most of them.
 #[test]
 fn the_bundle_tells_a_sound_host_from_a_faulty_one() {
     let host = Host::new();
@@ -194,7 +193,7 @@ fn the_verdict_outlasts_long_logs_and_obstacles(host: &Host) {
     host.check("", "--kernel-sources absent").assert(1, &["No check could run: --kernel-sources names absent"]);
 }
 
-/// The driver's folder, which is on the library path, has a `libcublas.so.12`. The product tries that name first.
+/// The chosen cuBLAS must win over the `libcublas.so.12` on the library path, a name that the runtime tries first.
 fn the_library_that_is_named_is_the_one_loaded(host: &Host) {
     host.write("toolkit/lib64/libcublas.so", "");
     let named = format!("- cuBLAS: {}", host.path("toolkit/lib64/libcublas.so").display());
@@ -207,7 +206,7 @@ fn the_library_that_is_named_is_the_one_loaded(host: &Host) {
 }
 
 fn a_broken_pytorch_is_neither_absent_nor_passed(host: &Host) {
-    // Without the machine's own packages.
+    // `-S` hides the machine's own packages.
     host.write("python", "#!/bin/sh\nPYTHONPATH=$PWD/packages exec python3 -S -B \"$@\"\n");
     host.check("", "--only sdpa").assert(0, &["| sdpa | not run: PyTorch is absent"]);
 
@@ -223,7 +222,7 @@ fn a_broken_pytorch_is_neither_absent_nor_passed(host: &Host) {
     host.check("", "--only transformers").assert(1, &["transformers is present but fails to import: OSError: a lazy"]);
 }
 
-/// On an H100, the kernels are edited not to wait for their turn. That is a fault only while launches overlap.
+/// Removes the kernels' wait for the previous launch, on an H100. That is a fault only while launches overlap.
 fn the_switches_bisect_a_fault_without_a_rebuild(host: &Host) {
     host.edit_kernel("overlap.cuh", "griddepcontrol.wait;", "");
     let check = |flags: &str| {
@@ -244,7 +243,7 @@ fn the_switches_bisect_a_fault_without_a_rebuild(host: &Host) {
     assert!(host.count("/kernels/cublasLtMatmul/launches") > 0);
     assert_eq!(host.count("/graphLaunches"), 0);
 
-    // A fault in one variant ends the others' work too, and only that one is blamed.
+    // A fault in one variant fails the others in its process, but the report must name only that one.
     host.edit_kernel("sum.cu", "pdl_launch_and_wait();", "pdl_launch_and_wait(); if (FLASH_DIM == 256) __trap();");
     host.check("", "--only kernels --kernel-sources gpu-bundle/kernels")
         .assert(1, &["1 of 4 sweeps fail; f16, head size 256"]);

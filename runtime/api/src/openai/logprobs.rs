@@ -1,49 +1,58 @@
-//! Log-probabilities, in the two shapes that OpenAI gives them.
+//! Formats log-probabilities for OpenAI's chat and text completions.
 
 use serde_json::{Map, Value, json};
-
-use crate::generation::Piece;
 use shardwright_engine::Token;
 use shardwright_text::Vocabulary;
 
-pub fn of_chat(piece: &Piece, vocabulary: &Vocabulary) -> Value {
-    let entry =
-        |id, logprob: f32| json!({"token": vocabulary.spelling(id), "logprob": logprob, "bytes": vocabulary.bytes(id)});
+use crate::generation::CompletionOutput;
+
+pub fn of_chat(output: &CompletionOutput, vocabulary: &Vocabulary) -> Value {
+    let entry = |id, logprob: f32| json!({"token": vocabulary.token_str(id), "logprob": logprob, "bytes": vocabulary.bytes(id)});
     let with_alternatives = |token: &Token| {
         let mut own = entry(token.id, token.log_probability);
         own["top_logprobs"] = token.alternatives.iter().map(|&(id, logprob)| entry(id, logprob)).collect();
         own
     };
-    let content: Value = piece.tokens.iter().map(|spoken| with_alternatives(&spoken.token)).collect();
+    let content: Value = output.tokens.iter().map(|decoded| with_alternatives(&decoded.token)).collect();
     json!({"content": content, "refusal": null})
 }
 
-/// `offset` counts the characters of the choice so far.
-pub fn of_text(piece: &Piece, offset: &mut usize, vocabulary: &Vocabulary) -> Value {
-    // An id, its log-probabilities and its offset. Nothing precedes a prompt's first token, so it has none.
+/// `offset` is the number of characters that this choice has sent so far, and is updated.
+pub fn of_text(output: &CompletionOutput, offset: &mut usize, vocabulary: &Vocabulary) -> Value {
+    // Each token's id, log-probabilities and text offset. A prompt's first token has no log-probabilities.
     let mut all: Vec<(u32, Option<&Token>, usize)> = Vec::new();
-    if let Some((start, echo)) = piece.start.as_ref().and_then(|start| Some((start, start.prompt.echo.as_ref()?))) {
-        let scores = [None].into_iter().chain(start.scores.iter().map(Some));
+    if let Some((prefill_output, echo)) = output
+        .prefill_output
+        .as_ref()
+        .and_then(|prefill_output| Some((prefill_output, prefill_output.prompt.echo.as_ref()?)))
+    {
+        let prompt_logprobs = [None].into_iter().chain(prefill_output.prompt_logprobs.iter().map(Some));
         all.extend(
-            start.prompt.tokens.iter().zip(scores).zip(&echo.offsets).map(|((id, score), at)| (*id, score, *at)),
+            prefill_output
+                .prompt
+                .tokens
+                .iter()
+                .zip(prompt_logprobs)
+                .zip(&echo.offsets)
+                .map(|((id, score), at)| (*id, score, *at)),
         );
         *offset += echo.text.chars().count();
     }
-    for spoken in &piece.tokens {
-        all.push((spoken.token.id, Some(&spoken.token), *offset));
-        *offset += spoken.text.chars().count();
+    for decoded in &output.tokens {
+        all.push((decoded.token.id, Some(&decoded.token), *offset));
+        *offset += decoded.text.chars().count();
     }
-    let likeliest = |token: &Token| {
-        let mut by_spelling = Map::new();
+    let top_logprobs = |token: &Token| {
+        let mut by_token_str = Map::new();
         for (id, logprob) in token.alternatives.iter().chain([&(token.id, token.log_probability)]) {
-            by_spelling.entry(vocabulary.spelling(*id)).or_insert(json!(logprob));
+            by_token_str.entry(vocabulary.token_str(*id)).or_insert(json!(logprob));
         }
-        by_spelling
+        by_token_str
     };
     json!({
-        "tokens": Vec::from_iter(all.iter().map(|(id, ..)| vocabulary.spelling(*id))),
+        "tokens": Vec::from_iter(all.iter().map(|(id, ..)| vocabulary.token_str(*id))),
         "token_logprobs": Vec::from_iter(all.iter().map(|(_, token, _)| token.map(|token| token.log_probability))),
-        "top_logprobs": Vec::from_iter(all.iter().map(|(_, token, _)| token.map(likeliest))),
+        "top_logprobs": Vec::from_iter(all.iter().map(|(_, token, _)| token.map(top_logprobs))),
         "text_offset": Vec::from_iter(all.iter().map(|(.., offset)| offset)),
     })
 }

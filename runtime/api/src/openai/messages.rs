@@ -1,10 +1,11 @@
-//! A chat's messages, in the form that templates expect.
+//! Validates a chat's messages, and converts them to the form that chat templates expect.
 
 use serde_json::{Value, json};
-
-use crate::fields::{Fields, embedded_json};
-use crate::{ApiError, limits};
 use shardwright_text::Conversation;
+
+use crate::error::ApiError;
+use crate::fields::{Fields, embedded_json};
+use crate::limits;
 
 pub fn conversation(fields: &mut Fields) -> Result<Conversation, ApiError> {
     let mut messages: Vec<Value> = fields.require("messages")?;
@@ -25,11 +26,11 @@ pub fn conversation(fields: &mut Fields) -> Result<Conversation, ApiError> {
     Ok(Conversation { messages, tools, add_generation_prompt, continue_final_message, variables })
 }
 
-/// An error is a field, and its problem.
+/// The error holds the field's name and what is wrong with it.
 fn normalise(message: &mut Value) -> Result<(), (&'static str, &'static str)> {
     let no_role = ("role", "must be a string");
     let fields = message.as_object_mut().ok_or(no_role)?;
-    // Clients send a reply back with all its empty fields, and templates only ask whether a field is there.
+    // Clients send earlier replies back with empty fields, which a template would treat as present.
     fields.retain(|name, value| !value.is_null() && (name != "tool_calls" || *value != json!([])));
     let is_assistant = fields.get("role").and_then(Value::as_str).ok_or(no_role)? == "assistant";
     let text = fields.get("content").map_or(is_assistant.then(String::new), text_of);
@@ -44,7 +45,7 @@ fn normalise(message: &mut Value) -> Result<(), (&'static str, &'static str)> {
         .flatten()
     {
         let function = call.get_mut("function").filter(|function| function["name"].is_string()).ok_or(bad_calls)?;
-        // Arguments that a model left unfinished stay a string.
+        // Templates expect parsed arguments. Invalid JSON, as from a truncated reply, stays a string.
         let parsed = match &function["arguments"] {
             Value::String(text) if !text.is_empty() => embedded_json(text),
             Value::String(_) | Value::Null => Some(json!({})),

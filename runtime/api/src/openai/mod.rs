@@ -4,7 +4,7 @@ mod logprobs;
 mod messages;
 mod reply;
 mod request;
-mod settings;
+mod sampling_params;
 mod tools;
 
 use std::sync::Arc;
@@ -17,9 +17,10 @@ use serde_json::{Value, json};
 pub use self::messages::conversation;
 use self::reply::Reply;
 pub use self::request::{Api, parse};
-use super::intake::{self, aside_if};
-use super::order::Model;
-use super::{ApiError, Server};
+use crate::admission::{self, block_in_place_if};
+use crate::error::ApiError;
+use crate::request::ModelInfo;
+use crate::server::Server;
 
 pub async fn text(State(server): State<Arc<Server>>, request: Request) -> Result<Response, ApiError> {
     complete(server, Api::Text, request).await
@@ -30,20 +31,20 @@ pub async fn chat(State(server): State<Arc<Server>>, request: Request) -> Result
 }
 
 async fn complete(server: Arc<Server>, api: Api, request: Request) -> Result<Response, ApiError> {
-    let placed = intake::receive(server, request, move |server, service, mut fields, ticket| {
+    let submitted = admission::receive(server, request, move |server, service, mut fields, admitted| {
         let name = server.served_name(fields.take::<String>("model")?.as_deref())?;
-        let (order, wants) = parse(api, fields, &Model::of(service))?;
-        let reply = Reply::new(wants, &ticket.id, name, service.text.clone());
-        Ok((order.place(server, service, ticket)?, reply))
+        let (request, options) = parse(api, fields, &ModelInfo::of(service))?;
+        let reply = Reply::new(options, &admitted.id, name, service.text.clone());
+        Ok((request.submit(server, service, admitted)?, reply))
     });
-    let (mut generation, mut reply) = placed.await?;
-    if !reply.wants.stream {
+    let (mut generation, mut reply) = submitted.await?;
+    if !reply.options.stream {
         let choices = generation.whole().await?;
         let is_long = choices.len() > 8 || choices.iter().any(|choice| choice.is_long());
-        return Ok(aside_if(is_long, || Json(reply.whole(choices, generation.usage)).into_response()));
+        return Ok(block_in_place_if(is_long, || Json(reply.whole(choices, generation.usage)).into_response()));
     }
     Ok(generation.streamed(move |next, usage| match next {
-        Ok(Some(piece)) => vec![aside_if(piece.is_long(), || reply.chunk(&piece, usage).to_string())],
+        Ok(Some(output)) => vec![block_in_place_if(output.is_long(), || reply.chunk(&output, usage).to_string())],
         Ok(None) => reply.usage_chunk(usage).iter().map(Value::to_string).chain(["[DONE]".into()]).collect(),
         Err(error) => vec![error.body().to_string(), "[DONE]".into()],
     }))

@@ -1,21 +1,22 @@
-//! `tools` and `tool_choice`: a forced call becomes a grammar, and an optional one a parser.
+//! Parses `tools` and `tool_choice`. A forced call is enforced by a grammar; an optional one is only parsed.
 
 use serde_json::{Value, json};
+use shardwright_text::{Constraint, Function, ToolCallParser, ToolFormat};
 
-use crate::ApiError;
-use crate::constraint::{Asked, check_size};
+use crate::constraint::{StructuredOutput, check_size};
+use crate::error::ApiError;
 use crate::fields::Fields;
-use crate::order::Model;
-use shardwright_text::{CallParser, Constraint, Function, ToolFormat};
+use crate::request::ModelInfo;
 
-/// Returns the parser for the output, if that may have calls. Tools that may not be called are not shown.
+/// Returns the tool-call parser, if the output may have calls. Sets `grammar` for a forced call, and clears `tools` for
+/// `tool_choice: none` so that the prompt does not list them.
 pub fn choose(
     fields: &mut Fields,
     tools: &mut Vec<Value>,
-    grammar: &mut Option<Asked>,
+    grammar: &mut Option<StructuredOutput>,
     parallel: bool,
-    model: &Model,
-) -> Result<Option<CallParser>, ApiError> {
+    model: &ModelInfo,
+) -> Result<Option<ToolCallParser>, ApiError> {
     let mut functions: Vec<Function> = tools.iter().enumerate().map(function).collect::<Result<_, _>>()?;
     let names = functions.iter().map(|function| function.name.clone()).collect();
     let choice = fields.take("tool_choice")?.unwrap_or(json!("auto"));
@@ -25,11 +26,11 @@ pub fn choose(
             tools.clear();
             return Ok(None);
         }
-        // A reply that must have a given format has no room for a call.
+        // With structured output, the grammar does not allow a tool call.
         (Some("auto"), _) if functions.is_empty() || grammar.is_some() => return Ok(None),
         (Some("auto"), _) => {
             let unknown = "this model's own format for calls is unknown; force a call, or set --tool-call-parser";
-            return model.tool_format.map_or(refuse(unknown), |format| Ok(Some(CallParser::new(format, names))));
+            return model.tool_format.map_or(refuse(unknown), |format| Ok(Some(ToolCallParser::new(format, names))));
         }
         (Some("required"), _) => parallel,
         (_, Some(name)) => {
@@ -42,8 +43,8 @@ pub fn choose(
         return refuse("asks for a function that is not in `tools`");
     }
     check_size("tools", functions.iter().map(|function| function.parameters.to_string().len()).sum())?;
-    *grammar = Some(Asked { param: "tools", constraint: Constraint::Calls { functions, parallel } });
-    Ok(Some(CallParser::new(ToolFormat::Llama3Json, names)))
+    *grammar = Some(StructuredOutput { param: "tools", constraint: Constraint::Calls { functions, parallel } });
+    Ok(Some(ToolCallParser::new(ToolFormat::Llama3Json, names)))
 }
 
 fn function((index, tool): (usize, &Value)) -> Result<Function, ApiError> {

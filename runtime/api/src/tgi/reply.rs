@@ -3,35 +3,35 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-
-use super::request::Wants;
-use crate::generation::{Piece, Spoken, Usage};
 use shardwright_engine::FinishReason;
-use shardwright_text::Text;
+use shardwright_text::TextProcessor;
+
+use super::request::ReplyOptions;
+use crate::generation::{CompletionOutput, DecodedToken, Usage};
 
 pub struct Reply {
-    pub wants: Wants,
-    text: Arc<Text>,
-    /// The last chunk of a stream repeats all of the text.
+    pub options: ReplyOptions,
+    text: Arc<TextProcessor>,
+    /// The text so far, because the last chunk of a stream repeats all of it.
     streamed: String,
 }
 
 impl Reply {
-    pub fn new(wants: Wants, text: Arc<Text>) -> Self {
-        Self { streamed: wants.lead.clone(), wants, text }
+    pub fn new(options: ReplyOptions, text: Arc<TextProcessor>) -> Self {
+        Self { streamed: options.text_prefix.clone(), options, text }
     }
 
-    pub fn whole(&self, mut samples: Vec<Piece>) -> Value {
+    pub fn whole(&self, mut samples: Vec<CompletionOutput>) -> Value {
         samples.sort_by(|a, b| b.mean_log_probability().total_cmp(&a.mean_log_probability()));
         let mut described = samples.iter().map(|sample| {
-            let mut body = json!({"generated_text": self.wants.lead.clone() + &sample.content()});
-            if self.wants.details {
+            let mut body = json!({"generated_text": self.options.text_prefix.clone() + &sample.content()});
+            if self.options.details {
                 body["details"] = self.details(sample);
             }
             body
         });
         let mut best = described.next().unwrap_or_default();
-        if self.wants.details && samples.len() > 1 {
+        if self.options.details && samples.len() > 1 {
             let flatten = |mut other: Value| {
                 other["details"]["generated_text"] = other["generated_text"].take();
                 other["details"].take()
@@ -41,52 +41,54 @@ impl Reply {
         best
     }
 
-    pub fn chunk(&mut self, piece: &Piece, usage: Usage) -> Option<Value> {
-        let spoken = piece.tokens.first()?;
-        self.streamed += &piece.content();
-        let details = piece.finish.filter(|_| self.wants.details).map(|finish| {
+    pub fn chunk(&mut self, output: &CompletionOutput, usage: Usage) -> Option<Value> {
+        let decoded = output.tokens.first()?;
+        self.streamed += &output.content();
+        let details = output.finish.filter(|_| self.options.details).map(|finish| {
             json!({
                 "finish_reason": reason(finish), "generated_tokens": usage.completion_tokens,
-                "input_length": usage.prompt_tokens, "seed": self.wants.seed,
+                "input_length": usage.prompt_tokens, "seed": self.options.seed,
             })
         });
         let mut chunk = json!({
-            "index": usage.completion_tokens, "token": self.spoken(spoken),
-            "generated_text": piece.finish.map(|_| &self.streamed), "details": details,
+            "index": usage.completion_tokens, "token": self.decoded(decoded),
+            "generated_text": output.finish.map(|_| &self.streamed), "details": details,
         });
-        if self.wants.top_tokens {
-            chunk["top_tokens"] = self.alternatives(spoken);
+        if self.options.top_tokens {
+            chunk["top_tokens"] = self.alternatives(decoded);
         }
         Some(chunk)
     }
 
-    fn details(&self, sample: &Piece) -> Value {
-        let prefill = sample.start.iter().filter(|_| self.wants.prefill).flat_map(|start| {
-            let logprobs = [None].into_iter().chain(start.scores.iter().map(|token| Some(token.log_probability)));
-            let spelling = |id: &u32| self.text.vocabulary.spelling(*id);
-            let entry = move |(id, logprob)| json!({"id": id, "text": spelling(id), "logprob": logprob});
-            start.prompt.tokens.iter().zip(logprobs).map(entry)
+    fn details(&self, sample: &CompletionOutput) -> Value {
+        let prefill = sample.prefill_output.iter().filter(|_| self.options.prefill).flat_map(|prefill_output| {
+            let logprobs = [None]
+                .into_iter()
+                .chain(prefill_output.prompt_logprobs.iter().map(|token| Some(token.log_probability)));
+            let token_str = |id: &u32| self.text.vocabulary.token_str(*id);
+            let entry = move |(id, logprob)| json!({"id": id, "text": token_str(id), "logprob": logprob});
+            prefill_output.prompt.tokens.iter().zip(logprobs).map(entry)
         });
         let mut details = json!({
             "finish_reason": sample.finish.map(reason),
             "generated_tokens": sample.tokens.len(),
-            "seed": self.wants.seed.map(|seed| seed.wrapping_add(sample.choice as u64)),
+            "seed": self.options.seed.map(|seed| seed.wrapping_add(sample.choice as u64)),
             "prefill": Vec::from_iter(prefill),
-            "tokens": Vec::from_iter(sample.tokens.iter().map(|spoken| self.spoken(spoken))),
+            "tokens": Vec::from_iter(sample.tokens.iter().map(|decoded| self.decoded(decoded))),
         });
-        if self.wants.top_tokens {
-            details["top_tokens"] = sample.tokens.iter().map(|spoken| self.alternatives(spoken)).collect();
+        if self.options.top_tokens {
+            details["top_tokens"] = sample.tokens.iter().map(|decoded| self.alternatives(decoded)).collect();
         }
         details
     }
 
-    fn spoken(&self, Spoken { token, text }: &Spoken) -> Value {
+    fn decoded(&self, DecodedToken { token, text }: &DecodedToken) -> Value {
         self.token(token.id, text, token.log_probability)
     }
 
-    fn alternatives(&self, spoken: &Spoken) -> Value {
-        let describe = |&(id, logprob)| self.token(id, &self.text.vocabulary.spelling(id), logprob);
-        spoken.token.alternatives.iter().map(describe).collect()
+    fn alternatives(&self, decoded: &DecodedToken) -> Value {
+        let describe = |&(id, logprob)| self.token(id, &self.text.vocabulary.token_str(id), logprob);
+        decoded.token.alternatives.iter().map(describe).collect()
     }
 
     fn token(&self, id: u32, text: &str, logprob: f32) -> Value {

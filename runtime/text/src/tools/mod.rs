@@ -1,4 +1,4 @@
-//! Tool calls: how models write them, and finding them in a stream of text.
+//! Tool calls: the formats in which models write them, and a streaming parser.
 
 mod object;
 mod parser;
@@ -7,7 +7,7 @@ mod tests;
 
 use serde_json::Value;
 
-pub use self::parser::{CallParser, Part};
+pub use self::parser::{Delta, ToolCallParser};
 
 #[derive(Clone, Debug)]
 pub struct Function {
@@ -28,7 +28,7 @@ pub enum ToolFormat {
 }
 
 impl ToolFormat {
-    /// A template writes earlier calls as its model writes new ones.
+    /// Guesses the format from a chat template, which renders past calls in the format that the model generates.
     pub(super) fn of_template(source: &str) -> Option<Self> {
         let has = |text| source.contains(text);
         if has("[TOOL_CALLS]") {
@@ -40,7 +40,7 @@ impl ToolFormat {
         }
     }
 
-    /// The first opens a call. A tokenizer may have any of them as a special token.
+    /// The format's delimiters. The first opens a call. A tokenizer may have any of them as a special token.
     pub fn markers(self) -> &'static [&'static str] {
         match self {
             Self::Hermes => &["<tool_call>", "</tool_call>"],

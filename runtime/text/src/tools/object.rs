@@ -1,23 +1,23 @@
-//! Follows a JSON object a character at a time.
+//! Tracks an incomplete JSON object as its characters arrive.
 
 use serde_json::{Map, Value};
 
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
 
 #[derive(Clone, Default)]
-pub struct Object {
+pub struct PartialObject {
     text: String,
-    /// The braces and brackets that are open.
+    /// The number of open braces and brackets.
     pub depth: usize,
     in_string: bool,
     after_backslash: bool,
     inner_objects: usize,
 }
 
-impl Object {
-    pub fn push(&mut self, letter: char) {
-        self.text.push(letter);
-        match letter {
+impl PartialObject {
+    pub fn push(&mut self, character: char) {
+        self.text.push(character);
+        match character {
             _ if self.after_backslash => self.after_backslash = false,
             '\\' => self.after_backslash = self.in_string,
             '"' => self.in_string = !self.in_string,
@@ -30,7 +30,7 @@ impl Object {
         }
     }
 
-    /// The function's name, if it has been given, and the last character opened its arguments.
+    /// The function's name, if it came first and the latest character opened the arguments object.
     pub fn name_before_arguments(&self) -> Option<String> {
         if self.depth != 2 || self.inner_objects != 1 || self.in_string || !self.text.ends_with('{') {
             return None;
@@ -40,7 +40,7 @@ impl Object {
         fields.get("name")?.as_str().filter(|_| opens_arguments).map(str::to_owned)
     }
 
-    /// The name and the arguments of a complete object, in whatever order and form it has them.
+    /// The name and arguments of a complete object. They may be in any order, and the arguments may be a string.
     pub fn as_call(&self) -> Option<(String, String)> {
         let call: Value = serde_json::from_str(&self.text).ok()?;
         let arguments = match ARGUMENT_KEYS.iter().find_map(|key| call.get(key)) {

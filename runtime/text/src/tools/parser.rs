@@ -1,48 +1,49 @@
-//! Splits a model's output into content and calls, as it comes. What turns out to be no call is content after all.
+//! A streaming parser that splits a model's output into content and tool calls. Text that looked like a call but is not
+//! one is emitted as content.
 
 use std::mem::take;
 
 use super::ToolFormat;
-use super::object::Object;
+use super::object::PartialObject;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Part {
+pub enum Delta {
     Content(String),
-    /// Begins a call of the function with this name.
+    /// The start of a call to the function with this name.
     Call(String),
-    /// More of the latest call's JSON.
+    /// More of the JSON arguments of the latest call.
     Arguments(String),
 }
 
 #[derive(Clone)]
-pub struct CallParser {
+pub struct ToolCallParser {
     format: ToolFormat,
     functions: Vec<String>,
     state: State,
-    /// What is neither content nor a call yet.
+    /// Text that is held back until it is known to be content or a call.
     held: String,
     has_content: bool,
     has_marker: bool,
-    parts: Vec<Part>,
+    deltas: Vec<Delta>,
 }
 
 #[derive(Clone)]
 enum State {
     Content,
-    /// After a marker or a call. `word` may become a marker, and Mistral may give a `name` here.
+    /// After a marker or a call. `word` is a possible partial marker. Mistral may write the function's `name` here.
     Between {
         word: String,
         name: String,
         after_call: bool,
     },
     /// In an object that is not yet known to be a call.
-    Head(Object),
-    /// In the arguments, which are open as long as the object is deeper than `outside`.
+    Head(PartialObject),
+    /// In the arguments. They end when the object's depth returns to `outside`.
     Arguments {
-        object: Object,
+        object: PartialObject,
         outside: usize,
     },
-    Tail(Object),
+    Tail(PartialObject),
 }
 
 impl State {
@@ -51,55 +52,55 @@ impl State {
     }
 }
 
-impl CallParser {
+impl ToolCallParser {
     pub fn new(format: ToolFormat, functions: Vec<String>) -> Self {
-        let (held, parts) = Default::default();
-        Self { format, functions, state: State::Content, held, has_content: false, has_marker: false, parts }
+        let (held, deltas) = Default::default();
+        Self { format, functions, state: State::Content, held, has_content: false, has_marker: false, deltas }
     }
 
     pub fn markers(&self) -> &'static [&'static str] {
         self.format.markers()
     }
 
-    pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Part> {
-        text.chars().for_each(|letter| self.feed(letter));
+    pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Delta> {
+        text.chars().for_each(|character| self.feed(character));
         let only_punctuation = matches!(&self.state, State::Between { after_call: true, name, .. } if name.is_empty());
         if is_last && !only_punctuation {
             self.release();
         }
-        take(&mut self.parts)
+        take(&mut self.deltas)
     }
 
-    fn feed(&mut self, letter: char) {
+    fn feed(&mut self, character: char) {
         self.state = match std::mem::replace(&mut self.state, State::Content) {
-            State::Content => self.in_content(letter),
-            State::Between { word, name, after_call } => self.between(word, name, after_call, letter),
-            State::Head(object) => self.in_head(object, letter),
+            State::Content => self.in_content(character),
+            State::Between { word, name, after_call } => self.between(word, name, after_call, character),
+            State::Head(object) => self.in_head(object, character),
             State::Arguments { mut object, outside } => {
-                object.push(letter);
-                self.emit(Part::Arguments(letter.into()));
+                object.push(character);
+                self.emit(Delta::Arguments(character.into()));
                 if object.depth > outside { State::Arguments { object, outside } } else { Self::rest_of(object) }
             }
             State::Tail(mut object) => {
-                object.push(letter);
+                object.push(character);
                 Self::rest_of(object)
             }
         }
     }
 
-    /// Blanks are held too, since those before a call are no content.
-    fn in_content(&mut self, letter: char) -> State {
+    /// Whitespace is held back too, because it is dropped if a call follows.
+    fn in_content(&mut self, character: char) -> State {
         let (opener, before) = (self.markers()[0], self.held.trim_start());
-        let candidate = format!("{before}{letter}");
-        // Llama 3 starts a reply with a bare call, and small models of any family leave out their marker.
+        let candidate = format!("{before}{character}");
+        // A reply may start with a call that has no marker: Llama 3 does so, as do small models of any family.
         if !self.has_content && candidate == "{" {
-            return self.in_head(Object::default(), letter);
+            return self.in_head(PartialObject::default(), character);
         }
         if !before.is_empty() && !opener.starts_with(&candidate) {
             self.release();
-            return self.in_content(letter);
+            return self.in_content(character);
         }
-        self.held.push(letter);
+        self.held.push(character);
         if !opener.starts_with(candidate.trim_start()) {
             self.release();
         }
@@ -107,29 +108,33 @@ impl CallParser {
         if candidate == opener { State::between(false) } else { State::Content }
     }
 
-    fn between(&mut self, mut word: String, mut name: String, mut after_call: bool, letter: char) -> State {
+    fn between(&mut self, mut word: String, mut name: String, mut after_call: bool, character: char) -> State {
         let (markers, is_mistral) = (self.markers(), self.format == ToolFormat::Mistral);
-        // Such a bracket opens a list of calls.
-        if word == "[" && (letter == '{' || letter.is_whitespace()) {
+        // This bracket opens a list of calls, and is not the start of a marker.
+        if word == "[" && (character == '{' || character.is_whitespace()) {
             word.clear();
         }
-        word.push(letter);
+        word.push(character);
         if word == "{" && name.is_empty() {
-            return self.in_head(Object::default(), letter);
+            return self.in_head(PartialObject::default(), character);
         } else if word == "{" {
-            let mut object = Object::default();
-            object.push(letter);
+            let mut object = PartialObject::default();
+            object.push(character);
             return self.open_call(name, object, 0);
         }
-        self.held.push(letter);
-        let is_alone = word.len() == letter.len_utf8();
-        let is_separator = is_alone && name.is_empty() && (letter.is_whitespace() || ",;]".contains(letter));
+        self.held.push(character);
+        let is_alone = word.len() == character.len_utf8();
+        let is_separator = is_alone && name.is_empty() && (character.is_whitespace() || ",;]".contains(character));
         if is_separator || markers.contains(&word.as_str()) {
             after_call &= take(&mut word) != markers[0];
             if after_call {
                 self.held.clear();
             }
-        } else if is_mistral && is_alone && !after_call && (letter.is_ascii_alphanumeric() || "_-.".contains(letter)) {
+        } else if is_mistral
+            && is_alone
+            && !after_call
+            && (character.is_ascii_alphanumeric() || "_-.".contains(character))
+        {
             name.push_str(&take(&mut word));
         } else if word != "[" && !markers.iter().any(|marker| marker.starts_with(&word)) {
             self.release();
@@ -138,10 +143,10 @@ impl CallParser {
         State::Between { word, name, after_call }
     }
 
-    fn in_head(&mut self, mut object: Object, letter: char) -> State {
-        self.held.push(letter);
-        object.push(letter);
-        // Without a marker, only the name tells a call from an answer in JSON.
+    fn in_head(&mut self, mut object: PartialObject, character: char) -> State {
+        self.held.push(character);
+        object.push(character);
+        // Without a marker, only a known function name distinguishes a call from a JSON answer.
         let is_callable = |name: &String| self.has_marker || self.functions.contains(name);
         if let Some(name) = object.name_before_arguments().filter(is_callable) {
             return self.open_call(name, object, 1);
@@ -154,34 +159,35 @@ impl CallParser {
             return State::Content;
         };
         self.held.clear();
-        self.parts.extend([Part::Call(name), Part::Arguments(arguments)]);
+        self.deltas.extend([Delta::Call(name), Delta::Arguments(arguments)]);
         State::between(true)
     }
 
-    fn open_call(&mut self, name: String, object: Object, outside: usize) -> State {
+    fn open_call(&mut self, name: String, object: PartialObject, outside: usize) -> State {
         self.held.clear();
-        self.parts.extend([Part::Call(name), Part::Arguments("{".into())]);
+        self.deltas.extend([Delta::Call(name), Delta::Arguments("{".into())]);
         State::Arguments { object, outside }
     }
 
-    fn rest_of(object: Object) -> State {
+    fn rest_of(object: PartialObject) -> State {
         if object.depth > 0 { State::Tail(object) } else { State::between(true) }
     }
 
     fn release(&mut self) {
         if !self.held.is_empty() {
             self.has_content = true;
-            let content = Part::Content(take(&mut self.held));
+            let content = Delta::Content(take(&mut self.held));
             self.emit(content);
         }
     }
 
-    fn emit(&mut self, part: Part) {
-        match (self.parts.last_mut(), part) {
-            (Some(Part::Content(text)), Part::Content(more)) | (Some(Part::Arguments(text)), Part::Arguments(more)) => {
+    fn emit(&mut self, delta: Delta) {
+        match (self.deltas.last_mut(), delta) {
+            (Some(Delta::Content(text)), Delta::Content(more))
+            | (Some(Delta::Arguments(text)), Delta::Arguments(more)) => {
                 *text += &more;
             }
-            (_, part) => self.parts.push(part),
+            (_, delta) => self.deltas.push(delta),
         }
     }
 }

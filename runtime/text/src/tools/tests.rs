@@ -1,19 +1,21 @@
+//! Tests of the tool-call parser, for each format.
+
 use proptest::prelude::*;
 
 use super::ToolFormat::{self, Hermes, Llama3Json, Mistral};
-use super::{CallParser, Part};
+use super::{Delta, ToolCallParser};
 
 /// The content, and each call as its name followed by its arguments.
 fn parse<'a>(format: ToolFormat, pieces: impl Iterator<Item = &'a str>) -> (String, Vec<String>) {
-    let mut parser = CallParser::new(format, vec!["add".into(), "now".into()]);
-    let mut parts: Vec<Part> = pieces.flat_map(|piece| parser.push(piece, false)).collect();
-    parts.extend(parser.push("", true));
+    let mut parser = ToolCallParser::new(format, vec!["add".into(), "now".into()]);
+    let mut deltas: Vec<Delta> = pieces.flat_map(|piece| parser.push(piece, false)).collect();
+    deltas.extend(parser.push("", true));
     let (mut content, mut calls) = (String::new(), Vec::new());
-    for part in parts {
-        match part {
-            Part::Content(text) => content += &text,
-            Part::Call(name) => calls.push(name),
-            Part::Arguments(text) => *calls.last_mut().unwrap() += &text,
+    for delta in deltas {
+        match delta {
+            Delta::Content(text) => content += &text,
+            Delta::Call(name) => calls.push(name),
+            Delta::Arguments(text) => *calls.last_mut().unwrap() += &text,
         }
     }
     (content, calls)
@@ -55,9 +57,9 @@ fn each_format_gives_its_calls_whole_or_a_character_at_a_time() {
 
 #[test]
 fn arguments_are_streamed_before_the_call_ends() {
-    let mut parser = CallParser::new(Hermes, Vec::new());
-    let parts = parser.push(r#"<tool_call>{"name": "add", "arguments": {"a"#, false);
-    assert_eq!(parts, [Part::Call("add".into()), Part::Arguments(r#"{"a"#.into())]);
+    let mut parser = ToolCallParser::new(Hermes, Vec::new());
+    let deltas = parser.push(r#"<tool_call>{"name": "add", "arguments": {"a"#, false);
+    assert_eq!(deltas, [Delta::Call("add".into()), Delta::Arguments(r#"{"a"#.into())]);
 }
 
 #[test]

@@ -1,21 +1,21 @@
-//! Names the GPUs, and proves that the libraries which the report names are those that the product loads.
+//! Lists the GPUs, and checks that the runtime loads the libraries that the report names.
 
 use anyhow::{Context, Result, bail};
 use shardwright_kernels::cuda::GpuInfo;
 
 use crate::figures;
-use crate::libraries::{CUBLAS, CUBLAS_LT, NCCL, NVRTC, Wanted, loaded_file, mapped_files};
+use crate::libraries::{CUBLAS, CUBLAS_LT, LibrarySpec, NCCL, NVRTC, loaded_file, mapped_files};
 
 pub fn describe(gpus: &[GpuInfo]) -> Result<()> {
     let name = |gpu: &GpuInfo| format!("{}, sm_{}, {}", gpu.name, gpu.compute, gpu.memory);
     gpus.iter().for_each(|gpu| println!("{}: {}", gpu.uuid, name(gpu)));
     figures::note("GPU", &format!("{}; the first of {}", name(gpus.first().context("there is no GPU")?), gpus.len()))?;
-    // All are looked at, so that each note is right whichever fails.
+    // Load all before returning an error, so that every library's note is correct.
     [NVRTC, CUBLAS, CUBLAS_LT, NCCL].map(|wanted| load(&wanted)).into_iter().collect()
 }
 
-fn load(wanted: &Wanted) -> Result<()> {
-    // Asking for its name loads it.
+fn load(wanted: &LibrarySpec) -> Result<()> {
+    // `file()` loads the library as a side effect.
     let (title, name, chosen) = (wanted.title, wanted.library.file(), wanted.chosen());
     if !chosen.as_ref().is_some_and(|file| mapped_files().contains(file)) {
         let loaded = loaded_file(wanted.stem);

@@ -1,4 +1,4 @@
-//! Every kernel against the CPU op, in both formats, at each head size and group.
+//! Compares every kernel with the CPU op, in bf16 and f16, at each head size and GQA group size.
 
 use std::process::Command;
 use std::time::Instant;
@@ -10,15 +10,15 @@ use shardwright_kernels::cuda::SmallProducts::{self, Cublas, Own};
 use shardwright_planner::Dtype::{Bf16, F16};
 use shardwright_planner::{Dtype, KvCacheDtype};
 
+use super::harness::{Harness, single_rank};
 use super::parallel;
-use super::rig::{Rig, alone};
 use crate::workload::Size;
 
 const HEAD_SIZES: [usize; 4] = [64, 96, 128, 256];
-/// One more than the tensor-core attention takes, so that the plain kernel is checked too.
+/// One more than the tensor-core attention supports, so that the fallback kernel is checked too.
 const LARGEST_GROUP: usize = 17;
 
-/// One compilation of the kernels, and its cases: a group, and what multiplies small batches.
+/// One compiled variant of the kernels. Each case is a GQA group size, and the kernel for small products.
 struct Sweep {
     precision: Precision,
     head_dim: usize,
@@ -56,14 +56,14 @@ pub fn describe(precision: Precision, head_dim: usize) -> String {
     format!("{}{quantized}, head size {head_dim}", precision.dtype.name())
 }
 
-/// The sweeps run side by side, as the CPU ops take most of the time.
-pub fn against_the_cpu(rig: Rig) -> Result<()> {
-    let all = Vec::from_iter(0..sweeps(rig.size).len());
-    let outcomes = parallel::map(&all, |index| one_sweep(rig, *index).inspect_err(|error| println!("{error:#}")));
+/// The sweeps run in parallel, because the CPU ops take most of the time.
+pub fn against_the_cpu(harness: Harness) -> Result<()> {
+    let all = Vec::from_iter(0..sweeps(harness.size).len());
+    let outcomes = parallel::map(&all, |index| one_sweep(harness, *index).inspect_err(|error| println!("{error:#}")));
     let failed = Vec::from_iter(all.iter().zip(outcomes).filter_map(|(index, outcome)| Some((*index, outcome.err()?))));
     let Some((_, first)) = failed.first() else { return Ok(()) };
 
-    // A fault in one sweep fails all later work of the process. Which fail by themselves says much about why.
+    // A CUDA fault in one sweep fails the others in its process. Rerun them separately to find the culprit.
     println!("\nThose that failed, each in a process of its own:");
     let by_itself = Vec::from_iter(failed.iter().filter_map(|(index, _)| in_a_new_process(*index).err()));
     match by_itself.first() {
@@ -72,10 +72,10 @@ pub fn against_the_cpu(rig: Rig) -> Result<()> {
     }
 }
 
-pub fn one_sweep(rig: Rig, index: usize) -> Result<()> {
-    let Sweep { precision, head_dim, cases } = sweeps(rig.size).into_iter().nth(index).context("no such sweep")?;
+pub fn one_sweep(harness: Harness, index: usize) -> Result<()> {
+    let Sweep { precision, head_dim, cases } = sweeps(harness.size).into_iter().nth(index).context("no such sweep")?;
     let (start, name) = (Instant::now(), describe(precision, head_dim));
-    let mut device = rig.open(precision, head_dim, alone()).with_context(|| name.clone())?;
+    let mut device = harness.open(precision, head_dim, single_rank()).with_context(|| name.clone())?;
     for (seed, &(group, products)) in (index * 2 * LARGEST_GROUP..).zip(&cases) {
         device.choose_small_products(products);
         let heads = Heads { kv_heads: 1 + seed % 2, group, head_dim };
@@ -90,7 +90,7 @@ fn in_a_new_process(index: usize) -> Result<()> {
     let mut command = Command::new(std::env::current_exe()?);
     let output = command.args(std::env::args_os().skip(1)).arg(format!("--sweep={index}")).output()?;
     let errors = String::from_utf8_lossy(&output.stderr);
-    // The report quotes the first line that starts so, which must be the verdict on all sweeps.
+    // Strip `error: `, because the report quotes the first line with that prefix, which must be the overall result.
     let cause = errors.lines().find_map(|line| line.strip_prefix("error: ")).unwrap_or(errors.trim());
     println!("{}{cause}", String::from_utf8_lossy(&output.stdout));
     ensure!(output.status.success(), "{cause} ({})", output.status);

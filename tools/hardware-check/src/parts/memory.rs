@@ -1,33 +1,39 @@
-//! The memory that a running server holds, against its plan.
+//! Compares the GPU memory of a running server with its plan.
 
 use anyhow::{Context, Result, ensure};
 use nvml_wrapper::Nvml;
 use serde_json::Value;
 use shardwright_planner::{Bytes, ModelConfig, Request};
 
-use super::rig::Rig;
+use super::harness::Harness;
 use crate::figures;
 
-/// By all processes, on the first GPU.
-pub fn in_use(rig: Rig) -> Result<Bytes> {
-    Ok(Bytes(Nvml::init()?.device_by_uuid(rig.gpu.uuid.as_str())?.memory_info()?.used))
+/// The memory that all processes use on the first GPU.
+pub fn in_use(harness: Harness) -> Result<Bytes> {
+    Ok(Bytes(Nvml::init()?.device_by_uuid(harness.gpu.uuid.as_str())?.memory_info()?.used))
 }
 
 /// `idle` is what was [in use](in_use) before the server started.
-pub fn compare_with_the_plan(subject: &str, rig: Rig, shards: u32, info: &Value, idle: Result<Bytes>) -> Result<()> {
+pub fn compare_with_the_plan(
+    subject: &str,
+    harness: Harness,
+    shards: u32,
+    info: &Value,
+    idle: Result<Bytes>,
+) -> Result<()> {
     let bytes = |at: &str| info.pointer(at).and_then(Value::as_u64).map(Bytes).context(format!("no {at} in /info"));
     let planned = |name: &str| bytes(&format!("/plan/ranks/0/{name}Bytes"));
     let arena = planned("weight")? + planned("kvCache")? + planned("workspace")?;
     let (budget, held) = (planned("budget")?, bytes("/gpus/0/heldBytes")?);
-    let (overhead, reserve) = (mib(held - arena), mib(reserve_unmeasured(rig, shards)?));
+    let (overhead, reserve) = (mib(held - arena), mib(reserve_unmeasured(harness, shards)?));
     let about = if info["gpus"][0]["heldIsEstimate"] == true { "an estimated " } else { "" };
     let fact = format!("{about}{} held when ready, of {} allowed", mib(held), mib(budget));
     let fact = format!("{fact}; {overhead} beyond the arena, where the planner reserves {reserve}");
     figures::note(subject, &fact)?;
     ensure!(arena <= held && held <= budget, "the memory held is not between the arena and what is allowed");
 
-    // The server measures itself only in its warmup, and may have had to estimate.
-    match idle.and_then(|idle| Ok(in_use(rig)? - idle)) {
+    // Measure again after the load: the server's own figure is from its warmup, and may be an estimate.
+    match idle.and_then(|idle| Ok(in_use(harness)? - idle)) {
         Err(error) => println!("held after the loads: not measured, as NVML is absent ({error})"),
         Ok(held) if held < arena => println!("held after the loads: not measured, as NVML does not see the server"),
         Ok(held) => {
@@ -38,10 +44,10 @@ pub fn compare_with_the_plan(subject: &str, rig: Rig, shards: u32, info: &Value,
     Ok(())
 }
 
-/// The reserve by which an operator admits the model. That in `/info` is already fitted to the measurement.
-fn reserve_unmeasured(rig: Rig, shards: u32) -> Result<Bytes> {
-    let model = ModelConfig::parse(&rig.workload().shape.config().to_string())?;
-    Ok(rig.plan(&model, &Request { shards: Some(shards), ..Request::default() })?.tightest_rank().reserve)
+/// The reserve that the operator would plan with. The one in `/info` has been refitted to measurements.
+fn reserve_unmeasured(harness: Harness, shards: u32) -> Result<Bytes> {
+    let model = ModelConfig::parse(&harness.workload().shape.config().to_string())?;
+    Ok(harness.plan(&model, &Request { shards: Some(shards), ..Request::default() })?.tightest_rank().reserve)
 }
 
 fn mib(amount: Bytes) -> String {

@@ -1,4 +1,4 @@
-//! Spreads work over the host's cores, so that the GPU does not wait for one of them.
+//! A parallel map over the host's cores.
 
 use std::num::NonZeroUsize;
 use std::sync::OnceLock;
@@ -26,7 +26,7 @@ mod tests {
 
     use super::*;
 
-    /// No item can end before one has begun on every core.
+    /// The barrier lets no item finish until every core has started one.
     #[test]
     fn uses_every_core_and_keeps_the_order() {
         let cores = std::thread::available_parallelism().unwrap().get();

@@ -1,4 +1,4 @@
-//! A running `shardwright serve`, on random weights.
+//! Starts `shardwright serve` on random weights, and sends it requests.
 
 use std::path::Path;
 use std::process::{Child, Command};
@@ -18,15 +18,15 @@ pub struct Server {
 }
 
 impl Server {
-    /// Returns once it is ready. Its log goes to our stderr, and so into the report. It inherits the switches.
+    /// Returns once the server is ready. It inherits the overrides, and our stderr, so its log is in the report.
     pub fn start(folder: &Path, shards: u32, sizing: &str) -> Result<Self> {
         let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-        let last_words = folder.join("termination.log");
+        let termination_log = folder.join("termination.log");
         let process = Command::new(bundled("shardwright")?)
             .arg("serve")
             .arg(folder)
             .arg("--termination-log")
-            .arg(&last_words)
+            .arg(&termination_log)
             .args(format!("--device cuda --random-weights --shards {shards} --port {port} {sizing}").split(' '))
             .spawn()
             .context("cannot start `shardwright`, which should lie beside this program")?;
@@ -34,7 +34,7 @@ impl Server {
         let mut server = Self { process, agent, url: format!("http://127.0.0.1:{port}") };
         while server.get("/readyz").is_err() {
             if let Some(status) = server.process.try_wait()? {
-                let cause = std::fs::read_to_string(last_words).unwrap_or_else(|_| status.to_string());
+                let cause = std::fs::read_to_string(termination_log).unwrap_or_else(|_| status.to_string());
                 bail!("the server ended before it was ready: {cause}");
             }
             std::thread::sleep(Duration::from_millis(100));

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use shardwright_kernels::cuda::GpuInfo;
 use tempfile::TempDir;
 
+use super::harness::Harness;
 use super::memory;
-use super::rig::Rig;
 use super::server::Server;
 use crate::figures::{self, Key, SHARDWRIGHT, Work};
 use crate::findings::NOT_RUN;
@@ -18,12 +18,12 @@ use crate::workload::{GREEDY, Load, NUCLEUS, TOP_P, Workload};
 const OUTPUT_RATE: &str = "outputTokensPerSecond";
 const PROMPT_RATE: &str = "promptTokensPerSecond";
 
-pub fn serve_and_load(rig: Rig) -> Result<()> {
-    let (workload, folder) = (rig.workload(), TempDir::new()?);
+pub fn serve_and_load(harness: Harness) -> Result<()> {
+    let (workload, folder) = (harness.workload(), TempDir::new()?);
     workload.shape.write(folder.path())?;
     println!("{}, in bf16", workload.shape.name);
 
-    let (start, idle) = (Instant::now(), memory::in_use(rig));
+    let (start, idle) = (Instant::now(), memory::in_use(harness));
     let server = Server::start(folder.path(), 1, workload.sizing)?;
     println!("\nready: {:.1} s", start.elapsed().as_secs_f64());
     let info = server.get("/info")?;
@@ -33,16 +33,16 @@ pub fn serve_and_load(rig: Rig) -> Result<()> {
     println!("\n/info, with the warmup's choice of kernels:");
     info.as_object().into_iter().flatten().for_each(|(key, value)| print_entries(key, value));
     send_odd_lengths(&server, &workload)?;
-    memory::compare_with_the_plan("Memory", rig, 1, &info, idle)
+    memory::compare_with_the_plan("Memory", harness, 1, &info, idle)
 }
 
-/// Only here do cuBLAS, NCCL and the graphs meet, as they do in a pod.
-pub fn serve_on_two(gpus: &[GpuInfo], rig: Rig) -> Result<()> {
+/// The only check that uses cuBLAS, NCCL and CUDA graphs together, as a pod does.
+pub fn serve_on_two(gpus: &[GpuInfo], harness: Harness) -> Result<()> {
     if gpus.len() < 2 {
         println!("{NOT_RUN}it takes two GPUs");
         return Ok(());
     }
-    let (workload, folder, idle) = (rig.workload(), TempDir::new()?, memory::in_use(rig));
+    let (workload, folder, idle) = (harness.workload(), TempDir::new()?, memory::in_use(harness));
     workload.shape.write(folder.path())?;
     let server = Server::start(folder.path(), 2, workload.sizing)?;
     let info = server.get("/info")?;
@@ -53,10 +53,10 @@ pub fn serve_on_two(gpus: &[GpuInfo], rig: Rig) -> Result<()> {
     let decode = speed(&server.bench(workload.decode)?, OUTPUT_RATE)?;
     let prefill = speed(&server.bench(workload.prefill)?, PROMPT_RATE)?;
     figures::note("Two shards", &format!("{mode}: decode {decode:.1} and prefill {prefill:.0} tokens/s"))?;
-    memory::compare_with_the_plan("Memory of the first shard", rig, 2, &info, idle)
+    memory::compare_with_the_plan("Memory of the first shard", harness, 2, &info, idle)
 }
 
-/// The warmup has not rehearsed these sizes, so the libraries may load code for them.
+/// Sends prompt lengths that the warmup did not run, for which the libraries may load more code.
 fn send_odd_lengths(server: &Server, Workload { prefill, .. }: &Workload) -> Result<()> {
     let lengths = std::iter::successors(Some(3), |length| Some((length * 4 / 3 + 1) | 1));
     lengths
@@ -69,7 +69,7 @@ fn speed(results: &Value, rate: &str) -> Result<f64> {
 }
 
 fn time_the_loads(server: &Server, Workload { shape, decode, prefill, batch, .. }: &Workload) -> Result<()> {
-    // Untimed, while the GPU's clocks rise.
+    // An untimed request, to let the GPU's clocks rise.
     server.bench(Load { requests: 1, ..*prefill })?;
 
     let tokens = prefill.prompt_tokens;
@@ -89,7 +89,7 @@ fn time_the_loads(server: &Server, Workload { shape, decode, prefill, batch, .. 
     Ok(())
 }
 
-/// The benchmark is always greedy, so both sides are timed here, in the same way.
+/// `shardwright bench` is always greedy, so this times both greedy and top-p requests itself.
 fn time_top_p(server: &Server, Workload { shape, decode, .. }: &Workload, model: &Value) -> Result<()> {
     let (prompt, tokens) = (Vec::from_iter(1..=decode.prompt_tokens), decode.output_tokens);
     for (name, temperature, top_p) in [(GREEDY, 0.0, 1.0), (NUCLEUS, 1.0, TOP_P)] {
@@ -106,13 +106,13 @@ fn time_top_p(server: &Server, Workload { shape, decode, .. }: &Workload, model:
     Ok(())
 }
 
-/// One token's share of a step, halfway through the replies.
+/// The work for one token of a decode step, at the replies' average context length.
 fn decoding(shape: &Shape, load: &Load) -> Work {
     let keys = load.concurrency * (load.prompt_tokens + load.output_tokens / 2);
     Work { bytes: shape.step_bytes(keys) as f64, flops: 0.0 }.per(load.concurrency)
 }
 
-/// A line for each entry of a list.
+/// Prints `value`, with a line for each entry if it is a list.
 fn print_entries(key: &str, value: &Value) {
     match value.as_array() {
         Some(entries) => entries.iter().for_each(|entry| print_entries(key, entry)),

@@ -1,4 +1,4 @@
-//! How a timing is written: its time, its share of what the GPU can do, and its rivals.
+//! Formats timings for tables: the time, the share of the roofline, and the baselines.
 
 use crate::figures::{CUBLAS, Key, PYTORCH, SHARDWRIGHT, Timing};
 use crate::findings::Findings;
@@ -27,7 +27,7 @@ impl<'a> Cells<'a> {
         self.0.timing(key, by).map(|timing| number(timing.seconds * 1e6))
     }
 
-    /// Of the copy bandwidth. Where the arithmetic would take longer than the reading, its rate follows.
+    /// The share of the copy bandwidth that an op reaches. For a compute-bound op, its TFLOP/s follow.
     pub fn share(self, Timing { seconds, work, .. }: &Timing) -> String {
         let Some(bandwidth) = self.bandwidth() else { return format!("{} GB/s", number(work.bytes / seconds / 1e9)) };
         let reading = work.bytes / bandwidth;
@@ -41,19 +41,19 @@ impl<'a> Cells<'a> {
     /// Such as `12.3 (81%), cuBLAS 14.0`.
     pub fn whole(self, key: &Key) -> String {
         let ours = self.ours(key).map(|ours| format!("{} ({})", number(ours.seconds * 1e6), self.share(ours)));
-        let rivals = [CUBLAS, PYTORCH].map(|by| Some(format!("{by} {}", self.microseconds(key, by)?)));
-        let all = Vec::from_iter(ours.into_iter().chain(rivals.into_iter().flatten()));
+        let baselines = [CUBLAS, PYTORCH].map(|by| Some(format!("{by} {}", self.microseconds(key, by)?)));
+        let all = Vec::from_iter(ours.into_iter().chain(baselines.into_iter().flatten()));
         if all.is_empty() { NONE.to_owned() } else { all.join(", ") }
     }
 }
 
-/// To three figures, or as a whole number if that is longer.
+/// Formats to three significant figures, or as a whole number if that is longer.
 pub fn number(value: f64) -> String {
     let decimals = (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize;
     format!("{value:.decimals$}")
 }
 
-/// Without the rows that hold no figure, and nothing at all if none is left.
+/// A Markdown table. Rows without a figure are dropped, and a table without rows is empty.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let rows = rows.into_iter().filter(|row| row.iter().skip(1).any(|cell| cell != NONE));
     let body: String = rows.map(|row| format!("| {} |\n", row.join(" | "))).collect();

@@ -1,7 +1,7 @@
-//! The verdict and every headline figure, in few enough lines and bytes to survive as the tail of a log.
+//! The report's summary: the verdict and headline figures, short enough to fit in the tail of a log.
 
 use super::cells::{Cells, NONE, number, table};
-use crate::arguments::word;
+use crate::arguments::flag_value;
 use crate::figures::{Key, PYTORCH, SHARDWRIGHT};
 use crate::findings::{Findings, Outcome, Section};
 use crate::model::Format;
@@ -13,11 +13,11 @@ const LEGEND: &str = "Times are in µs. In brackets: the share of the copy bandw
     bounds the op. A step is sequences × new tokens @ context.\n\n";
 const HEADLINE_OPS: [&str; 9] = ["norm", "QKV", "RoPE", ATTENTION, "output", "gate, up", "activation", "down", "head"];
 
-/// The number of its lines is fixed by the workload. Only the notes and the causes of failures can be long, so they
-/// are cut until all fits.
+/// The workload fixes the number of lines. Only notes and error messages can be long, so they are truncated until the
+/// summary fits.
 pub fn write(cells: Cells, size: Size) -> String {
     let (findings, workload) = (cells.0, Workload::of(size));
-    let times = [cliffs(cells, &workload), steps(cells, &workload), ops(cells, &workload)].concat();
+    let times = [hard_loads(cells, &workload), steps(cells, &workload), ops(cells, &workload)].concat();
     let legend = if times.is_empty() { "" } else { LEGEND };
     let figures = [&goal(cells, size), &served(cells), legend, &times, &collectives(cells, &workload)].concat();
 
@@ -41,7 +41,7 @@ fn verdict(findings: &Findings) -> String {
     };
     let list = |label: &str, is_listed: fn(&Outcome) -> bool| {
         let listed = findings.sections.iter().filter(|section| is_listed(&section.outcome));
-        let names = Vec::from_iter(listed.map(|section| word(section.check)));
+        let names = Vec::from_iter(listed.map(|section| flag_value(section.check)));
         if names.is_empty() { String::new() } else { format!(" {label}: {}.", names.join(", ")) }
     };
     let failed = list("Failed", |outcome| matches!(outcome, Outcome::Failed(_)));
@@ -49,16 +49,20 @@ fn verdict(findings: &Findings) -> String {
 }
 
 fn outcomes(findings: &Findings, width: usize) -> String {
-    let obstacle = findings.obstacle.iter().map(|why| format!("- No check could run: {}\n", cut(why, 2 * width)));
+    let setup_error = findings.setup_error.iter().map(|why| format!("- No check could run: {}\n", cut(why, 2 * width)));
     let notes = findings.notes.iter().map(|(subject, fact)| format!("- {subject}: {}\n", cut(fact, 2 * width)));
     let row = |Section { check, outcome, time, .. }: &Section| {
-        vec![word(*check), cut(&outcome.to_string(), width).replace('|', "/"), format!("{:.1}", time.as_secs_f64())]
+        vec![
+            flag_value(*check),
+            cut(&outcome.to_string(), width).replace('|', "/"),
+            format!("{:.1}", time.as_secs_f64()),
+        ]
     };
     let checks = table(&["check", "result", "seconds"], findings.sections.iter().map(row));
-    format!("{}\n{checks}", notes.chain(obstacle).collect::<String>())
+    format!("{}\n{checks}", notes.chain(setup_error).collect::<String>())
 }
 
-/// On one line, and to about so many bytes.
+/// Puts `text` on one line, and truncates it to about `bytes`.
 fn cut(text: &str, bytes: usize) -> String {
     let kept = text.char_indices().take_while(|(at, _)| *at < bytes);
     let line: String = kept.map(|(_, letter)| if letter.is_control() { ' ' } else { letter }).collect();
@@ -91,13 +95,16 @@ fn served(cells: Cells) -> String {
     table(&["served", "tokens/s", "share of the bandwidth", "plain PyTorch"], ["decode", "prefill", "batch"].map(row))
 }
 
-fn cliffs(cells: Cells, workload: &Workload) -> String {
+fn hard_loads(cells: Cells, workload: &Workload) -> String {
     let row = |title: &str, hard: Key, easy: Key, cell: &dyn Fn(&Key) -> String| {
         let ratio = cells.ours(&hard).zip(cells.ours(&easy)).map(|(hard, easy)| hard.seconds / easy.seconds);
         vec![title.to_owned(), cell(&hard), cell(&easy), ratio.map_or(NONE.to_owned(), |ratio| format!("{ratio:.2}"))]
     };
     let whole = |key: &Key| cells.whole(key);
-    let of_ops = workload.cliffs.iter().map(|cliff| row(&cliff.title, cliff.hard.key(), cliff.easy.key(), &whole));
+    let of_ops = workload
+        .hard_loads
+        .iter()
+        .map(|hard_load| row(&hard_load.title, hard_load.hard.key(), hard_load.easy.key(), &whole));
     let top_p = row("A served token with top-p / greedy", Key::served(NUCLEUS), Key::served(GREEDY), &whole);
     let tokens = workload.collective_tokens[1];
     let [wide, narrow, _] = COLLECTIVES.map(|op| Key::collective(tokens, op));
@@ -109,14 +116,14 @@ fn steps(cells: Cells, workload: &Workload) -> String {
     let [bf16, int8, int4] = Format::PROFILED;
     let columns = [(bf16, ATTENTION), (bf16, PRODUCTS), (bf16, LAYER), (int8, LAYER), (int4, LAYER)];
     let rows = workload.steps.iter().map(|step| {
-        let figures = columns.map(|(format, op)| cells.whole(&Key::new(workload.shape.held_in(format), step, op)));
+        let figures = columns.map(|(format, op)| cells.whole(&Key::new(workload.shape.with_format(format), step, op)));
         [step.to_string()].into_iter().chain(figures).collect()
     });
     table(&["step", ATTENTION, PRODUCTS, "layer in bf16", "in int8", "in int4"], rows)
 }
 
 fn ops(cells: Cells, workload: &Workload) -> String {
-    let (model, steps) = (workload.shape.held_in(Format::Bf16), [0, 1].map(|at| workload.steps[at].to_string()));
+    let (model, steps) = (workload.shape.with_format(Format::Bf16), [0, 1].map(|at| workload.steps[at].to_string()));
     let row = |op: &str| {
         [op.to_owned()].into_iter().chain(steps.iter().map(|step| cells.whole(&Key::new(model, step, op)))).collect()
     };
@@ -147,8 +154,8 @@ mod tests {
     use crate::check::Check;
     use crate::figures::{CUBLAS, Timing, Work};
 
-    /// On a GPU that copies 2000 GB/s and computes 500 TFLOP/s.
-    fn with_yardsticks() -> Findings {
+    /// Findings for a GPU that copies 2000 GB/s and computes 500 TFLOP/s.
+    fn with_roofline() -> Findings {
         let mut findings = Findings { is_finished: true, ..Findings::default() };
         add(&mut findings, Key::copy(), SHARDWRIGHT, 1.0, [2e12, 0.0]);
         add(&mut findings, Key::peak_product(), SHARDWRIGHT, 1.0, [0.0, 5e14]);
@@ -160,13 +167,13 @@ mod tests {
     }
 
     #[test]
-    fn holds_each_figure_against_the_goal_the_yardsticks_and_its_rival() {
-        let (mut findings, cliffs) = (with_yardsticks(), Workload::of(Size::Full).cliffs);
+    fn compares_each_figure_with_the_goal_the_roofline_and_its_baseline() {
+        let (mut findings, hard_loads) = (with_roofline(), Workload::of(Size::Full).hard_loads);
         add(&mut findings, Key::served("decode"), SHARDWRIGHT, 1.0 / 95.0, [16e9, 16e9]);
         add(&mut findings, Key::served("decode"), PYTORCH, 1.0 / 40.0, [0.0; 2]);
-        add(&mut findings, cliffs[0].hard.key(), SHARDWRIGHT, 200e-6, [1e8, 5e10]);
-        add(&mut findings, cliffs[0].hard.key(), PYTORCH, 150e-6, [0.0; 2]);
-        add(&mut findings, cliffs[0].easy.key(), SHARDWRIGHT, 62.5e-6, [1e8, 1e9]);
+        add(&mut findings, hard_loads[0].hard.key(), SHARDWRIGHT, 200e-6, [1e8, 5e10]);
+        add(&mut findings, hard_loads[0].hard.key(), PYTORCH, 150e-6, [0.0; 2]);
+        add(&mut findings, hard_loads[0].easy.key(), SHARDWRIGHT, 62.5e-6, [1e8, 1e9]);
         let summary = write(Cells(&findings), Size::Full);
         for phrase in [
             "This GPU gave 95.0, which is 50% of it",
@@ -182,15 +189,15 @@ mod tests {
 
     #[test]
     fn fits_its_bounds_with_every_figure_and_every_check_failing_at_length() {
-        let (mut findings, workload) = (with_yardsticks(), Workload::of(Size::Full));
+        let (mut findings, workload) = (with_roofline(), Workload::of(Size::Full));
         let mut keys = Vec::from_iter(["decode", "prefill", "batch", GREEDY, NUCLEUS].map(Key::served));
-        keys.extend(workload.cliffs.iter().flat_map(|cliff| [cliff.hard.key(), cliff.easy.key()]));
+        keys.extend(workload.hard_loads.iter().flat_map(|hard_load| [hard_load.hard.key(), hard_load.easy.key()]));
         keys.extend(
             workload.collective_tokens.iter().flat_map(|size| COLLECTIVES.map(|op| Key::collective(*size, op))),
         );
         for (format, step) in workload.steps.iter().flat_map(|step| Format::PROFILED.map(|format| (format, step))) {
             let ops = HEADLINE_OPS.iter().chain(&[PRODUCTS, LAYER]);
-            keys.extend(ops.map(|op| Key::new(workload.shape.held_in(format), step, op)));
+            keys.extend(ops.map(|op| Key::new(workload.shape.with_format(format), step, op)));
         }
         for key in keys {
             add(&mut findings, key.clone(), SHARDWRIGHT, 0.123, [1e11, 5e13]);

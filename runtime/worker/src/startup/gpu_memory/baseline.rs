@@ -1,6 +1,7 @@
-//! A GPU with a bare context on it, before any library has taken memory.
+//! Measures a GPU with only a CUDA context on it, before any library has taken memory.
 //!
-//! A context can be made and ended again, so its cost can be told from another process's change without a process list.
+//! A context can be created and destroyed repeatedly. That separates its size from other processes' allocations, even
+//! without NVML's process list.
 
 use anyhow::Result;
 use shardwright_kernels::cuda::GpuInfo;
@@ -11,23 +12,23 @@ use super::nvml::NvmlGpu;
 /// The part of the planner's reserve that a context is expected to take.
 pub const USUAL_CONTEXT: Bytes = Bytes::mib(512);
 const READINGS: usize = 4;
-/// Readings this close are the same: the driver keeps a few pages for itself.
+/// Readings that differ by no more than this count as equal: the driver keeps a few pages for itself.
 const NOISE: Bytes = Bytes::mib(8);
-/// CUDA and NVML never quite agree on what is free. A gap above this part of the GPU is a limit.
+/// CUDA and NVML always differ a little on free memory. A gap above this share of the GPU means an MPS limit.
 const LIMIT_GAP: f64 = 1.0 / 16.0;
 
 #[derive(Clone, Copy)]
 pub struct Baseline {
-    /// By CUDA, with the context made.
+    /// Free memory as CUDA reports it while the context exists.
     pub free: Bytes,
-    /// None without NVML, or if other processes never stood still.
+    /// The context's size. `None` without NVML, or if other processes kept changing their usage.
     pub context: Option<Bytes>,
-    /// What the MPS daemon allows a client. It shows only in that CUDA finds less free than NVML does.
+    /// The MPS daemon's limit for a client, inferred from CUDA reporting less free memory than NVML.
     pub mps_limit: Option<Bytes>,
 }
 
 impl Baseline {
-    /// An unusual reading counts only if the next repeats it.
+    /// An unexpected reading may be another process's doing, so it is accepted only if the next one agrees.
     pub fn read(gpu: &GpuInfo, nvml: &NvmlGpu) -> Result<Self> {
         let mut last = Self::read_once(gpu, nvml)?;
         for _ in 1..READINGS {

@@ -1,10 +1,10 @@
 //! Measures what the process holds on each GPU, and keeps that within the memory fraction.
 
-mod account;
 mod baseline;
-mod meter;
 mod mps;
 mod nvml;
+mod profiler;
+mod usage;
 
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -13,61 +13,67 @@ use anyhow::{Context, Result, anyhow, ensure};
 use shardwright_kernels::cuda::GpuInfo;
 use shardwright_planner::{Bytes, Plan};
 
-pub use self::account::GpuUse;
-use self::account::{SPARE, fit};
 use self::baseline::USUAL_CONTEXT;
-use self::meter::{Meter, Reading};
 pub use self::mps::mps_limits;
 use self::nvml::NvmlGpu;
+use self::profiler::{MemoryProfiler, MemorySnapshot};
+pub use self::usage::GpuUse;
+use self::usage::{HEADROOM, fit};
 use crate::command::{Command, RankError};
 use crate::replica::Replica;
 
-/// A neighbour may take memory between our measuring it and our asking for it.
+/// The arena's allocation is retried, because another process may take memory just after we measured it.
 const ARENA_ATTEMPTS: usize = 3;
 
-/// Each rank's GPU. It is empty on the CPU.
+/// The memory usage of each rank's GPU. It is empty on the CPU.
 pub struct GpuMemory {
-    meters: Vec<Meter>,
+    profilers: Vec<MemoryProfiler>,
     gpus: Vec<GpuUse>,
 }
 
-/// Fails if other processes leave too little even for the arena. It makes no context.
+/// Fails early if other processes leave too little memory for the plan. It creates no CUDA context.
 pub fn check_room(gpus: &[GpuInfo], mps_limits: &[Option<Bytes>], plan: &Plan) -> Result<()> {
-    untouched(gpus, &gpus.iter().map(NvmlGpu::open).collect::<Vec<_>>(), mps_limits, plan).map(drop)
+    before_context(gpus, &gpus.iter().map(NvmlGpu::open).collect::<Vec<_>>(), mps_limits, plan).map(drop)
 }
 
-fn untouched(gpus: &[GpuInfo], nvml: &[NvmlGpu], mps_limits: &[Option<Bytes>], plan: &Plan) -> Result<Vec<GpuUse>> {
+fn before_context(
+    gpus: &[GpuInfo],
+    nvml: &[NvmlGpu],
+    mps_limits: &[Option<Bytes>],
+    plan: &Plan,
+) -> Result<Vec<GpuUse>> {
     let describe = |((gpu, nvml), limit): ((_, &NvmlGpu), &Option<Bytes>)| {
-        GpuUse::untouched(gpu, *limit, nvml.memory().map_or(Bytes(0), |memory| memory.used), plan)
+        GpuUse::before_context(gpu, *limit, nvml.memory().map_or(Bytes(0), |memory| memory.used), plan)
     };
     let gpus: Vec<GpuUse> = gpus.iter().zip(nvml).zip(mps_limits).map(describe).collect();
     fit(&gpus, plan).map(|_| gpus)
 }
 
 impl GpuMemory {
-    /// Comes before the ranks make their contexts.
+    /// Takes the baseline. Call it before the ranks create their contexts.
     pub fn measure(gpus: &[GpuInfo], mps_limits: &[Option<Bytes>], plan: &Plan, timeout: Duration) -> Result<Self> {
         if gpus.is_empty() {
-            return Ok(Self { meters: Vec::new(), gpus: Vec::new() });
+            return Ok(Self { profilers: Vec::new(), gpus: Vec::new() });
         }
         let nvml: Vec<_> = gpus.iter().map(NvmlGpu::open).collect();
-        let meters = match open_meters(gpus, &nvml, mps_limits, timeout) {
-            Ok(meters) => meters,
-            // A GPU that is too full for a context has the better explanation.
-            Err(error) => return untouched(gpus, &nvml, mps_limits, plan).and(Err(error)),
+        let profilers = match open_profilers(gpus, &nvml, mps_limits, timeout) {
+            Ok(profilers) => profilers,
+            // If the GPU is too full for a context, report that instead of CUDA's error.
+            Err(error) => return before_context(gpus, &nvml, mps_limits, plan).and(Err(error)),
         };
-        let tighter =
-            |(meter, limit): (&Meter, &Option<Bytes>)| meter.baseline().mps_limit.into_iter().chain(*limit).min();
-        let limits: Vec<_> = meters.iter().zip(mps_limits).map(tighter).collect();
+        let tighter = |(profiler, limit): (&MemoryProfiler, &Option<Bytes>)| {
+            profiler.baseline().mps_limit.into_iter().chain(*limit).min()
+        };
+        let limits: Vec<_> = profilers.iter().zip(mps_limits).map(tighter).collect();
         for (gpu, limit) in gpus.iter().zip(&limits) {
             limit.inspect(|limit| tracing::info!("this process is limited to {limit} of {}, as by MPS", gpu.uuid));
         }
-        let mut gpus = untouched(gpus, &nvml, &limits, plan)?;
-        gpus.iter_mut().zip(&meters).for_each(|(gpu, meter)| gpu.context = meter.baseline().context);
-        Ok(Self { meters, gpus })
+        let mut gpus = before_context(gpus, &nvml, &limits, plan)?;
+        gpus.iter_mut().zip(&profilers).for_each(|(gpu, profiler)| gpu.context = profiler.baseline().context);
+        Ok(Self { profilers, gpus })
     }
 
-    /// Sizes the plan by what the context, the libraries and the graphs really take, and has the ranks allocate it.
+    /// Refits the plan to the measured context, libraries and graphs, and has the ranks allocate their arenas.
     pub fn take_arenas(&mut self, replica: &Replica, plan: Plan, uses_graphs: bool) -> Result<Arc<Plan>> {
         if self.gpus.is_empty() {
             let plan = Arc::new(plan);
@@ -92,11 +98,12 @@ impl GpuMemory {
         attempt()
     }
 
-    /// Comes after loading, which can take minutes and needs only the arena. Any other change is another process's.
+    /// Call it after loading the weights. Loading allocates nothing beyond the arena, so any other change in those
+    /// minutes is due to another process.
     pub fn record_arenas(&mut self, replica: &Replica, plan: &Plan) -> Result<()> {
         for (rank, now) in self.read(replica)?.iter().enumerate() {
             let gpu = &mut self.gpus[rank];
-            gpu.record(now.listed.unwrap_or(gpu.held + plan.ranks()[rank].arena_bytes()), now);
+            gpu.record(now.own_bytes.unwrap_or(gpu.held + plan.ranks()[rank].arena_bytes()), now);
         }
         Ok(())
     }
@@ -104,17 +111,19 @@ impl GpuMemory {
     pub fn within_fraction(mut self, replica: &Replica, plan: &Plan) -> Result<Vec<GpuUse>> {
         for (rank, now) in self.read(replica)?.iter().enumerate() {
             let gpu = &mut self.gpus[rank];
-            let held = now.listed.unwrap_or_else(|| {
-                // On a GPU that we had to ourselves, a fall that the libraries could have caused is ours.
-                let most = gpu.graphs + if gpu.is_shared() { SPARE } else { plan.tightest_rank().reserve };
-                gpu.held + self.meters[rank].fall("the warmup", gpu.free, now.free, most).unwrap_or(gpu.graphs)
+            let held = now.own_bytes.unwrap_or_else(|| {
+                // On a GPU that is not shared, any drop that fits the reserve counts as ours.
+                let most = gpu.graphs + if gpu.is_shared() { HEADROOM } else { plan.tightest_rank().reserve };
+                gpu.held
+                    + self.profilers[rank].memory_drop("the warmup", gpu.free, now.free, most).unwrap_or(gpu.graphs)
             });
             gpu.record(held, now);
             let (name, budget, fraction) = (replica.name(rank), gpu.budget, plan.memory_fraction());
-            let doubt = if now.listed.is_some() { "" } else { ", unless another process has just taken some of it" };
+            let caveat =
+                if now.own_bytes.is_some() { "" } else { ", unless another process has just taken some of it" };
             ensure!(
                 held <= budget,
-                "{name} holds {held}, above the {budget} that a memory fraction of {fraction} allows{doubt}"
+                "{name} holds {held}, above the {budget} that a memory fraction of {fraction} allows{caveat}"
             );
         }
         Ok(self.gpus)
@@ -122,20 +131,21 @@ impl GpuMemory {
 
     fn measure_overhead(&mut self, replica: &Replica, plan: &Plan) -> Result<()> {
         replica.run(Command::FreeArena)?;
-        meter::find_own_entries(&mut self.meters, replica)?;
-        let allowance = plan.tightest_rank().reserve - plan.graph_memory() - USUAL_CONTEXT - SPARE;
+        profiler::find_own_pids(&mut self.profilers, replica)?;
+        let allowance = plan.tightest_rank().reserve - plan.graph_memory() - USUAL_CONTEXT - HEADROOM;
         for (rank, now) in self.read(replica)?.iter().enumerate() {
-            let overhead = self.meters[rank].overhead(now, allowance);
+            let overhead = self.profilers[rank].overhead(now, allowance);
             self.gpus[rank].record(overhead.held, now);
-            self.gpus[rank].doubt = overhead.doubt;
+            self.gpus[rank].uncertainty = overhead.uncertainty;
         }
         Ok(())
     }
 
-    /// Captures the whole model's graphs over the smallest cache. They end with that arena, and are captured again.
+    /// Measures the CUDA graphs by capturing them with a minimal KV cache. They are freed with that arena, and are
+    /// captured again for the real one.
     fn measure_graphs(&mut self, replica: &Replica, plan: &Plan) -> Result<()> {
         if self.refit(replica, plan).is_err() {
-            // There is no room to measure them, and the next plan must allow for them too.
+            // The plan does not fit even without graphs. Count their planned size, so the error gives the full need.
             self.gpus.iter_mut().for_each(|gpu| gpu.graphs = plan.graph_memory());
             self.refit(replica, plan)?;
         }
@@ -144,44 +154,46 @@ impl GpuMemory {
         let before = self.read(replica)?;
         replica.run(Command::CaptureGraphs).context("cannot capture the decode graphs")?;
         for (rank, (before, after)) in before.iter().zip(self.read(replica)?).enumerate() {
-            let listed = after.listed.zip(before.listed).map(|(after, before)| after - before);
-            let fall = || self.meters[rank].fall("the graphs", before.free, after.free, plan.tightest_rank().reserve);
-            self.gpus[rank].graphs = listed.or_else(fall).unwrap_or(plan.graph_memory());
+            let own_bytes = after.own_bytes.zip(before.own_bytes).map(|(after, before)| after - before);
+            let memory_drop = || {
+                self.profilers[rank].memory_drop("the graphs", before.free, after.free, plan.tightest_rank().reserve)
+            };
+            self.gpus[rank].graphs = own_bytes.or_else(memory_drop).unwrap_or(plan.graph_memory());
         }
         Ok(())
     }
 
-    /// Frees the arenas, and fits the plan to what other processes leave now.
+    /// Frees the arenas, and fits the plan to the memory that is free now.
     fn refit(&mut self, replica: &Replica, plan: &Plan) -> Result<Plan> {
         replica.run(Command::FreeArena)?;
-        let readings = self.read(replica)?;
-        self.gpus.iter_mut().zip(&readings).for_each(|(gpu, now)| gpu.record(gpu.held, now));
+        let snapshots = self.read(replica)?;
+        self.gpus.iter_mut().zip(&snapshots).for_each(|(gpu, now)| gpu.record(gpu.held, now));
         fit(&self.gpus, plan)
     }
 
-    fn read(&self, replica: &Replica) -> Result<Vec<Reading>> {
+    fn read(&self, replica: &Replica) -> Result<Vec<MemorySnapshot>> {
         let free = replica.call(Command::MeasureFreeMemory)?;
-        Ok(self.meters.iter().zip(free).map(|(meter, free)| meter.read(free)).collect())
+        Ok(self.profilers.iter().zip(free).map(|(profiler, free)| profiler.read(free)).collect())
     }
 }
 
-/// Each on a thread, since making a context is slow, and on a broken GPU may never end.
-fn open_meters(
+/// Opens each on its own thread, because creating a context is slow, and may hang on a broken GPU.
+fn open_profilers(
     gpus: &[GpuInfo],
     nvml: &[NvmlGpu],
     mps_limits: &[Option<Bytes>],
     timeout: Duration,
-) -> Result<Vec<Meter>> {
+) -> Result<Vec<MemoryProfiler>> {
     let mut pending = Vec::new();
     for ((gpu, nvml), &limit) in gpus.iter().cloned().zip(nvml.iter().cloned()).zip(mps_limits) {
         let (sender, receiver) = mpsc::channel();
-        std::thread::Builder::new().spawn(move || drop(sender.send(Meter::new(&gpu, nvml, limit))))?;
+        std::thread::Builder::new().spawn(move || drop(sender.send(MemoryProfiler::new(&gpu, nvml, limit))))?;
         pending.push(receiver);
     }
-    let wait = |(rank, (gpu, meter)): (usize, (&GpuInfo, mpsc::Receiver<Result<Meter>>))| {
+    let wait = |(rank, (gpu, profiler)): (usize, (&GpuInfo, mpsc::Receiver<Result<MemoryProfiler>>))| {
         let hung = |_| Err(anyhow!("it hung: timed out after {} s without progress", timeout.as_secs()));
-        let meter = meter.recv_timeout(timeout).unwrap_or_else(hung);
-        meter.with_context(|| format!("cannot make a CUDA context for rank {rank} ({})", gpu.uuid))
+        let profiler = profiler.recv_timeout(timeout).unwrap_or_else(hung);
+        profiler.with_context(|| format!("cannot make a CUDA context for rank {rank} ({})", gpu.uuid))
     };
     gpus.iter().zip(pending).enumerate().map(wait).collect()
 }

@@ -1,4 +1,4 @@
-//! The memory limit that the environment gives an MPS client. CUDA's totals do not show it.
+//! Reads an MPS client's memory limit from the environment. CUDA's total memory does not reflect it.
 
 use shardwright_kernels::cuda::GpuInfo;
 use shardwright_planner::Bytes;

@@ -1,4 +1,4 @@
-//! What NVML says of one GPU's memory. Any of it may be withheld, as in a sandbox.
+//! Reads one GPU's memory usage from NVML. Any query may be denied, as in a sandbox.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use nvml_wrapper::{Device, Nvml};
 use shardwright_kernels::cuda::GpuInfo;
 use shardwright_planner::Bytes;
 
-/// The memory of each process, by an id that may be of another namespace.
+/// Memory by process id. The ids may be from another pid namespace.
 pub type Processes = BTreeMap<u32, Bytes>;
 
 #[derive(Clone)]
@@ -18,7 +18,7 @@ pub struct NvmlGpu {
     uuid: String,
 }
 
-/// Of all processes together.
+/// The totals over all processes.
 #[derive(Clone, Copy)]
 pub struct Memory {
     pub used: Bytes,
@@ -41,7 +41,7 @@ impl NvmlGpu {
         Some(Memory { used: Bytes(memory.used), free: Bytes(memory.free) })
     }
 
-    /// Empty if the list is refused. MPS clients have a list of their own.
+    /// Empty if NVML denies the list. It includes MPS clients, which NVML lists separately.
     pub fn processes(&self) -> Processes {
         let Some(device) = self.device() else { return Processes::new() };
         let lists = [device.running_compute_processes(), device.mps_running_compute_processes()];

@@ -1,4 +1,4 @@
-//! The two collectives, on known data.
+//! Checks both communicators, NCCL and shared memory, on data whose sum is known.
 
 mod copy;
 mod nccl;

@@ -8,7 +8,7 @@ use shardwright_kernels::{Device, Dtype, Element, Error, Op, Region, Sum, Tensor
 use super::ranks::{expect, known, known_sum, on_each_rank, open, repeated, slot};
 use crate::figures::{self, Key, SHARDWRIGHT, Work};
 use crate::findings::NOT_RUN;
-use crate::parts::rig::Rig;
+use crate::parts::harness::Harness;
 use crate::parts::timing::best_of;
 use crate::workload::{COLLECTIVES, Size};
 
@@ -24,7 +24,7 @@ enum Collective {
 const KINDS: [Collective; 3] =
     [Collective::AllReduce(F32), Collective::AllReduce(Half(Dtype::Bf16)), Collective::AllGather];
 
-pub fn nccl_between(gpus: &[GpuInfo], rig: Rig) -> Result<()> {
+pub fn nccl_between(gpus: &[GpuInfo], harness: Harness) -> Result<()> {
     let ranks = gpus.len();
     if ranks < 2 {
         println!("{NOT_RUN}it takes two GPUs, as NCCL enqueues nothing for one rank");
@@ -37,12 +37,12 @@ pub fn nccl_between(gpus: &[GpuInfo], rig: Rig) -> Result<()> {
         }
         id => id?,
     };
-    let workload = rig.workload();
-    on_each_rank(ranks, |rank, peers| {
-        // A hang is reported with the last of these lines.
+    let workload = harness.workload();
+    on_each_rank(ranks, |rank, communicator| {
+        // Print each stage, so that the report of a hang shows where it happened.
         let begin = |what: &str| (rank == 0).then(|| println!("{what}"));
-        let rig = Rig { gpu: &gpus[rank], ..rig };
-        let mut cuda = open(rig, peers)?;
+        let harness = Harness { gpu: &gpus[rank], ..harness };
+        let mut cuda = open(harness, communicator)?;
         begin(&format!("joining {ranks} GPUs"));
         cuda.between_barriers(|cuda| cuda.join(id))?;
         for tokens in workload.collective_tokens {
@@ -50,14 +50,15 @@ pub fn nccl_between(gpus: &[GpuInfo], rig: Rig) -> Result<()> {
                 let count = (tokens * workload.shape.hidden as usize).next_multiple_of(ranks);
                 let (trial, title) = (Trial { kind, rank, ranks, count }, format!("{name} of {count} values"));
                 begin(&title);
-                let seconds = trial.check(rig, &mut cuda).and_then(|()| trial.time(rig, &mut cuda)).context(title)?;
+                let seconds =
+                    trial.check(harness, &mut cuda).and_then(|()| trial.time(harness, &mut cuda)).context(title)?;
                 if rank == 0 {
                     let work = Work { bytes: trial.bus_bytes(), flops: 0.0 };
                     figures::record(&Key::collective(tokens, name), SHARDWRIGHT, seconds, work)?;
                 }
             }
         }
-        // No rank ends its communicator while another still uses it.
+        // A last barrier, so that no rank destroys its communicator while another still uses it.
         Ok(cuda.between_barriers(|_| Ok(()))?)
     })
 }
@@ -72,8 +73,8 @@ struct Trial {
 }
 
 impl Trial {
-    /// With a kernel on either side, as in a step, and new data each time.
-    fn check(self, rig: Rig, cuda: &mut Cuda) -> Result<()> {
+    /// Runs the collective between two kernels, as in a step, with new data in each round.
+    fn check(self, harness: Harness, cuda: &mut Cuda) -> Result<()> {
         let (input, middle, output) = (self.own(self.whole(0)?)?, self.whole(1)?, self.whole(2)?);
         let step = |device: &mut dyn Device| {
             device.run(Op::Sum(Sum { parts: input, output: self.own(middle)? }))?;
@@ -86,11 +87,12 @@ impl Trial {
             Collective::AllGather => (0..self.ranks).flat_map(|rank| known(rank, round)).collect(),
         };
 
-        // The first use loads code. Later ones need barriers too: none may wait in NCCL for a rank that has failed.
+        // The first launch loads code. Every launch needs barriers, so that no rank waits in NCCL for one that has
+        // failed.
         cuda.write(input.offset, &known(self.rank, 0))?;
         cuda.between_barriers(|cuda| step(cuda))?;
         expect(cuda, output, &expected(0)).context("launched directly")?;
-        let recording = rig.record(cuda, &step)?;
+        let recording = harness.record(cuda, &step)?;
         (1..=REPLAYS).try_for_each(|round| {
             cuda.write(input.offset, &known(self.rank, round))?;
             cuda.between_barriers(|cuda| recording.replay(cuda))?;
@@ -98,13 +100,13 @@ impl Trial {
         })
     }
 
-    /// The number of launches is fixed, as every rank must make as many.
-    fn time(self, rig: Rig, cuda: &mut Cuda) -> Result<f64> {
-        let (values, rounds) = (self.whole(1)?, if rig.size == Size::Full { 50 } else { 1 });
+    /// The number of launches is fixed, because all ranks must make the same number.
+    fn time(self, harness: Harness, cuda: &mut Cuda) -> Result<f64> {
+        let (values, rounds) = (self.whole(1)?, if harness.size == Size::Full { 50 } else { 1 });
         let launches = |device: &mut dyn Device| (0..rounds).try_for_each(|_| self.launch(device, values));
-        let recording = rig.record(cuda, &launches)?;
+        let recording = harness.record(cuda, &launches)?;
         cuda.between_barriers(|cuda| recording.replay(cuda))?;
-        Ok(best_of(rig, cuda, 1, &|cuda| recording.replay(cuda))? / f64::from(rounds))
+        Ok(best_of(harness, cuda, 1, &|cuda| recording.replay(cuda))? / f64::from(rounds))
     }
 
     fn launch(self, device: &mut dyn Device, whole: Tensor) -> shardwright_kernels::Result<()> {
@@ -117,7 +119,7 @@ impl Trial {
         }
     }
 
-    /// What each link must carry, so that the rate can be held against the link's own.
+    /// The bytes that each link carries, so that the rate is comparable with the link's bandwidth.
     fn bus_bytes(self) -> f64 {
         let (passes, element) = match self.kind {
             Collective::AllReduce(element) => (2, element),
@@ -131,7 +133,7 @@ impl Trial {
         Tensor::new(slot(index), 1, self.count, element)
     }
 
-    /// What this rank contributes.
+    /// The part of `whole` that this rank contributes.
     fn own(self, whole: Tensor) -> shardwright_kernels::Result<Tensor> {
         let each = self.count / self.ranks;
         match self.kind {

@@ -1,33 +1,33 @@
-//! What both checks of collectives need: a thread for each rank, an arena of slots, and data whose sum is known.
+//! Helpers for the checks of collectives: a thread for each rank, arena slots, and data whose sum is known.
 
 use anyhow::{Result, anyhow, bail, ensure};
 use shardwright_kernels::cuda::Cuda;
 use shardwright_kernels::{Bytes, Device, Element, Region, SharedMemoryCommunicator, Tensor};
 
-use crate::parts::rig::Rig;
+use crate::parts::harness::Harness;
 
-/// Room for the largest sum, and for the spare elements of its exchange.
+/// Large enough for the largest all-reduce and the padding of its exchange.
 const SLOT: Bytes = Bytes::mib(40);
 const SLOTS: u64 = 4;
-/// Known data repeats after so many elements, a prime.
+/// The test data repeats after this many elements. It is a prime.
 pub const PERIOD: usize = 251;
 
 pub fn on_each_rank(ranks: usize, work: impl Fn(usize, SharedMemoryCommunicator) -> Result<()> + Sync) -> Result<()> {
     let mut failures: Vec<(usize, anyhow::Error)> = std::thread::scope(|scope| {
         let (links, work) = (SharedMemoryCommunicator::group(ranks).into_iter().enumerate(), &work);
-        let threads = Vec::from_iter(links.map(|(rank, peers)| scope.spawn(move || work(rank, peers))));
+        let threads = Vec::from_iter(links.map(|(rank, communicator)| scope.spawn(move || work(rank, communicator))));
         let outcomes = threads.into_iter().map(|thread| thread.join().unwrap_or(Err(anyhow!("it panicked"))));
         outcomes.enumerate().filter_map(|(rank, outcome)| Some((rank, outcome.err()?))).collect()
     });
-    // The rank at fault comes before those that only lost it.
+    // List the rank that failed before those that only saw their peer stop.
     failures.sort_by_key(|(_, error)| matches!(error.downcast_ref(), Some(shardwright_kernels::Error::PeerStopped)));
     let failures = Vec::from_iter(failures.iter().map(|(rank, error)| format!("rank {rank} of {ranks}: {error:#}")));
     ensure!(failures.is_empty(), "{}", failures.join("; "));
     Ok(())
 }
 
-pub fn open(rig: Rig, peers: SharedMemoryCommunicator) -> Result<Cuda> {
-    let mut cuda = rig.open_as_served(peers)?;
+pub fn open(harness: Harness, communicator: SharedMemoryCommunicator) -> Result<Cuda> {
+    let mut cuda = harness.open_as_served(communicator)?;
     cuda.allocate(SLOT * SLOTS)?;
     Ok(cuda)
 }
@@ -36,8 +36,8 @@ pub fn slot(index: u64) -> Region {
     Region { offset: index * SLOT.0, bytes: SLOT.0 }
 }
 
-/// Whole numbers so small that their sum over the ranks is exact in any order, even in bf16. They differ by rank and
-/// by round.
+/// Test data: integers small enough that their sum over the ranks is exact in any order, even in bf16. They differ by
+/// rank and by round.
 pub fn known(rank: usize, ranks: usize, round: usize) -> [f32; PERIOD] {
     std::array::from_fn(|at| ((at * at + at * rank + round + 1) % PERIOD % (1 + 256 / ranks)) as f32)
 }
@@ -47,7 +47,7 @@ pub fn known_sum(ranks: usize, round: usize) -> [f32; PERIOD] {
     std::array::from_fn(|at| each.iter().map(|values| values[at]).sum())
 }
 
-/// The bytes of `count` elements.
+/// Encodes `values`, repeated to `count` elements.
 pub fn repeated(values: [f32; PERIOD], element: Element, count: usize) -> Vec<u8> {
     let mut bytes = element.encode(&values).repeat(count.div_ceil(PERIOD));
     bytes.truncate(count * element.bytes());

@@ -1,4 +1,4 @@
-//! Random contents for what is timed. A GPU multiplies zeros faster than real values, as they draw less power.
+//! Fills tensors with random values. Zeros would time too fast: they draw less power, so the GPU clocks higher.
 
 use anyhow::Result;
 use shardwright_kernels::cuda::{Cuda, FP8_BLOCK};
@@ -9,12 +9,12 @@ use crate::model::Format;
 use crate::workload::Size;
 
 const LARGEST: f32 = 1.0 / 32.0;
-/// Quantised rows repeat after so many, which is whole panels and whole blocks.
+/// Quantised rows repeat after this many. It is a multiple of both the panel's and the FP8 block's rows.
 const PACKED_ROWS: usize = 3 * FP8_BLOCK;
 
 pub struct Filler {
     values: Vec<f32>,
-    /// What `packed` has made, by the number of columns and the packing.
+    /// A cache of the results of `packed`, by number of columns and packing.
     panels: Vec<((usize, Packing), Vec<u8>)>,
 }
 
@@ -42,7 +42,7 @@ impl Filler {
         panels.try_for_each(|(_, bytes)| repeat(cuda, matrix.region(), bytes))
     }
 
-    /// FP8 scales differ wherever the format lets them, so that the trial of an FP8 product sees one that is misplaced.
+    /// FP8 scales vary wherever the format allows, so that tuning an FP8 product detects a misplaced scale.
     fn packed(&self, columns: usize, packing: Packing, format: Format) -> Vec<u8> {
         let (mut packer, mut values) = (Packer::new(packing), self.values.iter().copied().cycle());
         for row in 0..PACKED_ROWS {

@@ -12,15 +12,15 @@ use super::fill::Filler;
 use super::{ops, timer, work};
 use crate::figures::{self, Key};
 use crate::model::{Format, Model};
-use crate::parts::rig::{Rig, alone};
+use crate::parts::harness::{Harness, single_rank};
 use crate::step::Step;
 
-/// The server's default step. Attention's partial results go into room that grows with it.
+/// The server's default `max_batch_tokens`. The workspace for split-KV attention grows with it.
 const LEAST_BATCH_TOKENS: u64 = 2048;
 
 pub struct Layers<'a> {
     pub cuda: Cuda,
-    rig: Rig<'a>,
+    harness: Harness<'a>,
     model: Model,
     plan: Plan,
     step: Step,
@@ -29,11 +29,11 @@ pub struct Layers<'a> {
 }
 
 impl<'a> Layers<'a> {
-    /// With room for each of `steps`, and random values in all that they read.
-    pub fn new(rig: Rig<'a>, model: Model, steps: &[Step]) -> Result<Self> {
-        let mut layers = Self::zeroed(rig, model, steps)?;
+    /// Allocates enough for any of `steps`, and fills all that they read with random values.
+    pub fn new(harness: Harness<'a>, model: Model, steps: &[Step]) -> Result<Self> {
+        let mut layers = Self::zeroed(harness, model, steps)?;
         let Self { cuda, plan, .. } = &mut layers;
-        let (layout, mut filler) = (&plan.ranks()[0], Filler::new(rig.size));
+        let (layout, mut filler) = (&plan.ranks()[0], Filler::new(harness.size));
         layout.weights.matrices().try_for_each(|matrix| filler.weights(cuda, matrix, model.format))?;
 
         let first = |used: u64, all: u64, region: Region| Region { bytes: region.bytes / all * used, ..region };
@@ -44,7 +44,7 @@ impl<'a> Layers<'a> {
             let region = Region { offset: cache.offset, bytes: cache.bytes() as u64 };
             filler.floats(cuda, first(blocks, plan.kv_blocks(), region), cached)?;
         }
-        // Any op may be timed by itself, so each has an input from the start.
+        // Fill every input buffer, because any op may be timed without the ops before it.
         let inputs =
             [(Buffer::Partial, F32), (Buffer::Projected, F32), (Buffer::Normed, operand), (Buffer::Mixed, operand)];
         for (buffer, element) in inputs {
@@ -54,14 +54,15 @@ impl<'a> Layers<'a> {
         Ok(layers)
     }
 
-    fn zeroed(rig: Rig<'a>, model: Model, steps: &[Step]) -> Result<Self> {
+    fn zeroed(harness: Harness<'a>, model: Model, steps: &[Step]) -> Result<Self> {
         let context = most(steps, |step| step.sequences().map(|(_, context)| context).fold(1, u64::max));
-        let (config, request) = model.config_and_request(rig.workload().timed_layers)?;
+        let (config, request) = model.config_and_request(harness.workload().timed_layers)?;
         let max_batch_tokens = Some(most(steps, Step::tokens).max(LEAST_BATCH_TOKENS));
-        let plan = rig.plan(&config, &Request { max_context_tokens: Some(context), max_batch_tokens, ..request })?;
+        let plan =
+            harness.plan(&config, &Request { max_context_tokens: Some(context), max_batch_tokens, ..request })?;
         let layout = &plan.ranks()[0];
 
-        let mut cuda = rig.open(layout.precision(), config.head_dim as usize, alone())?;
+        let mut cuda = harness.open(layout.precision(), config.head_dim as usize, single_rank())?;
         allocate_arena(&mut cuda, layout)?;
         cuda.set_cublas_workspace(layout.workspace.region(Buffer::Cublas))?;
         if let Some(scales) = fp8_scales(model.format) {
@@ -69,10 +70,10 @@ impl<'a> Layers<'a> {
             let offers = packed.map(|matrix| (matrix.tensor, scales.clone()));
             cuda.offer_fp8(offers.collect())?;
         }
-        Ok(Self { cuda, rig, model, plan, step: Step(Vec::new()), pass: Vec::new() })
+        Ok(Self { cuda, harness, model, plan, step: Step(Vec::new()), pass: Vec::new() })
     }
 
-    /// Uploads the step as the server would, to be sampled at temperature 1, and lowers its forward pass.
+    /// Uploads the step's batch as the server would, with temperature 1, and lowers its forward pass.
     pub fn begin(&mut self, step: &Step) -> Result<()> {
         self.step = step.clone();
         let (mut batch, mut blocks) = (Batch::default(), 0..self.plan.kv_blocks() as u32);
@@ -88,7 +89,7 @@ impl<'a> Layers<'a> {
         Ok(())
     }
 
-    /// Each op of a layer by its name, with the same op of the other layers.
+    /// The ops grouped by name, with one op for each layer in a group.
     pub fn by_name(&self) -> Vec<(&'static str, Vec<Op>)> {
         ops::by_name(&self.pass)
     }
@@ -101,10 +102,10 @@ impl<'a> Layers<'a> {
         ops::top(self.layout(), self.step.sequences().count())
     }
 
-    /// Chooses how to multiply, as the server's warmup does. Says whether our own kernel was a candidate.
-    pub fn tune(&mut self, alike: &[Op]) -> Result<bool> {
+    /// Tunes the products as the server's warmup does. Returns whether our own kernel was a candidate.
+    pub fn tune(&mut self, per_layer: &[Op]) -> Result<bool> {
         let product = |op: &Op| if let Op::MatMul(product) = op { Some(*product) } else { None };
-        let products: Vec<MatMul> = alike.iter().filter_map(product).collect();
+        let products: Vec<MatMul> = per_layer.iter().filter_map(product).collect();
         products.iter().try_for_each(|product| self.cuda.preload(*product))?;
         let has_choice = self.cuda.tune(&products)?.is_some();
         if let Some(trial) = self.cuda.tune_fp8(&products)? {
@@ -113,22 +114,22 @@ impl<'a> Layers<'a> {
         Ok(has_choice)
     }
 
-    /// Records the time of one layer's share of `kinds`, which run layer by layer.
+    /// Runs the groups of ops in `kinds` layer by layer, and records the time for one layer.
     pub fn time(&mut self, name: &str, by: &str, kinds: &[&[Op]]) -> Result<()> {
-        let layers = kinds.first().map_or(0, |alike| alike.len());
-        let ops = Vec::from_iter((0..layers).flat_map(|layer| kinds.iter().map(move |alike| alike[layer])));
-        let seconds = timer::time(self.rig, &mut self.cuda, &ops)? / layers as f64;
+        let layers = kinds.first().map_or(0, |per_layer| per_layer.len());
+        let ops = Vec::from_iter((0..layers).flat_map(|layer| kinds.iter().map(move |per_layer| per_layer[layer])));
+        let seconds = timer::time(self.harness, &mut self.cuda, &ops)? / layers as f64;
         figures::record(&self.key(name), by, seconds, work::of(&ops, &self.step).per(layers as u64))
     }
 
-    /// Top-p uses its requests up, so they are written before each sample, as they are in a step.
+    /// Top-p sampling overwrites its requests, so they are uploaded before each run, as in a real step.
     pub fn time_sampling(&mut self, name: &str, temperature: f32, top_p: f32) -> Result<()> {
         let requests = self.requests(temperature, top_p);
         let ops = ops::sampling(self.layout(), requests.len(), top_p)?;
         let offset = Sampler::new(self.layout(), requests.len())?.op.requests.offset;
         let reset = |cuda: &mut Cuda| cuda.write(offset, bytemuck::cast_slice(&requests));
         self.head().into_iter().try_for_each(|head| self.cuda.run(head))?;
-        let seconds = timer::time_after(self.rig, &mut self.cuda, &reset, &ops)?;
+        let seconds = timer::time_after(self.harness, &mut self.cuda, &reset, &ops)?;
         figures::record(&self.key(name), figures::SHARDWRIGHT, seconds, work::of(&ops[..1], &self.step))
     }
 
@@ -173,25 +174,25 @@ mod tests {
     use crate::arguments::Arguments;
     use crate::workload::{Size, TOP_P};
 
-    /// The simulator cannot run the full size. Recording a step still checks its shapes and its launches.
+    /// The full size is too slow to simulate, but capturing a step still validates its shapes and launches.
     #[test]
     #[ignore = "compiles the kernels once more"]
     fn every_step_of_the_full_size_can_be_launched() {
         let (gpus, arguments) = (gpus().unwrap(), Arguments::parse_from(["hardware-check"]));
-        let rig = Rig { gpu: &gpus[0], size: Size::Full, switches: &arguments.switches };
-        let workload = rig.workload();
-        let profiled = Format::PROFILED.map(|format| (workload.shape.held_in(format), workload.steps.clone()));
-        let cases = workload.cliffs.into_iter().flat_map(|cliff| [cliff.hard, cliff.easy]);
+        let harness = Harness { gpu: &gpus[0], size: Size::Full, overrides: &arguments.overrides };
+        let workload = harness.workload();
+        let profiled = Format::PROFILED.map(|format| (workload.shape.with_format(format), workload.steps.clone()));
+        let cases = workload.hard_loads.into_iter().flat_map(|hard_load| [hard_load.hard, hard_load.easy]);
         for (model, steps) in profiled.into_iter().chain(cases.map(|case| (case.model, vec![case.step]))) {
-            let mut layers = Layers::zeroed(rig, model, &steps).unwrap();
-            // cuBLAS allocates at its first product, which it cannot do in a recording.
+            let mut layers = Layers::zeroed(harness, model, &steps).unwrap();
+            // Run one product first: cuBLAS allocates at first use, which a capture does not allow.
             let workspace = &layers.plan.ranks()[0].workspace;
             let [input, weights, output] = [Buffer::Normed, Buffer::Mixed, Buffer::Projected]
                 .map(|buffer| Tensor::new(workspace.region(buffer), 8, 8, layers.cuda.activation_dtype()).unwrap());
             layers.cuda.run(Op::MatMul(MatMul::new(input, weights, output))).unwrap();
             for step in &steps {
                 layers.begin(step).unwrap();
-                let mut all = Vec::from_iter(layers.by_name().into_iter().flat_map(|(_, alike)| alike));
+                let mut all = Vec::from_iter(layers.by_name().into_iter().flat_map(|(_, per_layer)| per_layer));
                 all.extend(layers.head().into_iter().chain([layers.top().unwrap()]));
                 all.extend(ops::sampling(layers.layout(), step.sequences().count(), TOP_P).unwrap());
                 let is_split = all.iter().any(|op| matches!(op, Op::PagedAttention(op) if op.split.is_some()));

@@ -12,12 +12,12 @@ const TOP_TOKENS: usize = 50;
 /// The name of the norm between a layer's attention and its MLP.
 pub const MLP_NORM: &str = "MLP's norm";
 
-/// Each op of a layer by its name, with the same op of the other layers.
+/// The ops grouped by name, with one op for each layer in a group.
 pub fn by_name(pass: &[Instruction]) -> Vec<(&'static str, Vec<Op>)> {
     let mut sets: Vec<(&'static str, Vec<Op>)> = Vec::new();
     for instruction in pass {
         let (Some(name), Action::Run(mut op)) = (name(instruction.role), instruction.action) else { continue };
-        // The first layer's norm has no residual to read, so it would be timed too low.
+        // The first layer's norm reads no residual. Make it read one, so that it is timed like the others.
         if let Op::FusedAddRmsNorm(norm) = &mut op {
             norm.starts_residual = false;
         }
@@ -29,7 +29,7 @@ pub fn by_name(pass: &[Instruction]) -> Vec<(&'static str, Vec<Op>)> {
     sets
 }
 
-/// None for what is not an op of a layer.
+/// `None` for ops outside the layers, and for the all-reduce.
 fn name(role: Role) -> Option<&'static str> {
     Some(match role {
         Role::InputNorm => "norm",
@@ -57,7 +57,7 @@ pub fn top(layout: &RankLayout, rows: usize) -> Result<Op> {
     Ok(Op::TopLogits(TopLogits { logits: Sampler::new(layout, rows)?.op.logits, first_token: 0, output }))
 }
 
-/// The first sample, and all the rounds of top-p that an asynchronous step launches.
+/// The sampling op, and all the rounds of top-p rejection sampling that an asynchronous step launches.
 pub fn sampling(layout: &RankLayout, rows: usize, top_p: f32) -> Result<Vec<Op>> {
     let sampler = Sampler::new(layout, rows)?;
     let round = [Op::Sample(sampler.op), sampler.top_p_op()];

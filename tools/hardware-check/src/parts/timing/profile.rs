@@ -1,4 +1,4 @@
-//! Where a step's time goes: each op alone, each product by cuBLAS too, and a whole layer.
+//! Profiles a step: times each op alone, each product with cuBLAS too, and a whole layer.
 
 use anyhow::{Context, Result};
 use shardwright_kernels::Op;
@@ -8,14 +8,14 @@ use super::layers::Layers;
 use super::ops::MLP_NORM;
 use crate::figures::{CUBLAS, OWN_KERNEL, SHARDWRIGHT};
 use crate::model::Format;
-use crate::parts::rig::Rig;
+use crate::parts::harness::Harness;
 use crate::step::Step;
 use crate::workload::{LAYER, PRODUCTS, Workload};
 
-pub fn time_each_op(rig: Rig) -> Result<()> {
-    let Workload { shape, steps, .. } = rig.workload();
-    for model in Format::PROFILED.map(|format| shape.held_in(format)) {
-        let mut layers = Layers::new(rig, model, &steps)?;
+pub fn time_each_op(harness: Harness) -> Result<()> {
+    let Workload { shape, steps, .. } = harness.workload();
+    for model in Format::PROFILED.map(|format| shape.with_format(format)) {
+        let mut layers = Layers::new(harness, model, &steps)?;
         for step in &steps {
             println!("{model}, {step}");
             time_step(&mut layers, step).with_context(|| format!("{model}, {step}"))?;
@@ -27,11 +27,11 @@ pub fn time_each_op(rig: Rig) -> Result<()> {
 fn time_step(layers: &mut Layers, step: &Step) -> Result<()> {
     layers.begin(step)?;
     let kinds = layers.by_name();
-    for (name, alike) in kinds.iter().filter(|(name, _)| *name != MLP_NORM) {
-        time_alone(layers, name, alike)?;
+    for (name, per_layer) in kinds.iter().filter(|(name, _)| *name != MLP_NORM) {
+        time_alone(layers, name, per_layer)?;
     }
-    let all = Vec::from_iter(kinds.iter().map(|(_, alike)| alike.as_slice()));
-    let products = Vec::from_iter(all.iter().copied().filter(|alike| matches!(alike[0], Op::MatMul(_))));
+    let all = Vec::from_iter(kinds.iter().map(|(_, per_layer)| per_layer.as_slice()));
+    let products = Vec::from_iter(all.iter().copied().filter(|per_layer| matches!(per_layer[0], Op::MatMul(_))));
     layers.time(PRODUCTS, SHARDWRIGHT, &products)?;
     time_pinned(layers, PRODUCTS, SmallProducts::Cublas, &products)?;
     layers.time(LAYER, SHARDWRIGHT, &all)?;
@@ -42,14 +42,14 @@ fn time_step(layers: &mut Layers, step: &Step) -> Result<()> {
     time_alone(layers, "top 50", &[top])
 }
 
-fn time_alone(layers: &mut Layers, name: &str, alike: &[Op]) -> Result<()> {
-    if let [Op::MatMul(_), ..] = alike {
-        time_pinned(layers, name, SmallProducts::Cublas, &[alike])?;
-        if layers.tune(alike)? {
-            time_pinned(layers, name, SmallProducts::Own, &[alike])?;
+fn time_alone(layers: &mut Layers, name: &str, per_layer: &[Op]) -> Result<()> {
+    if let [Op::MatMul(_), ..] = per_layer {
+        time_pinned(layers, name, SmallProducts::Cublas, &[per_layer])?;
+        if layers.tune(per_layer)? {
+            time_pinned(layers, name, SmallProducts::Own, &[per_layer])?;
         }
     }
-    layers.time(name, SHARDWRIGHT, &[alike]).context(name.to_owned())
+    layers.time(name, SHARDWRIGHT, &[per_layer]).context(name.to_owned())
 }
 
 fn time_pinned(layers: &mut Layers, name: &str, choice: SmallProducts, kinds: &[&[Op]]) -> Result<()> {

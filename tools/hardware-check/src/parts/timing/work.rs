@@ -1,4 +1,4 @@
-//! The least that an op must move and compute: each input read once, and each output written once.
+//! The minimum bytes and FLOPs of an op, with each input read once and each output written once.
 
 use shardwright_kernels::{Op, Tensor};
 
@@ -13,7 +13,7 @@ fn of_one(op: Op, step: &Step) -> Work {
     let moving = |tensors: &[Tensor]| tensors.iter().map(|tensor| tensor.bytes()).sum::<usize>();
     let (bytes, flops) = match op {
         Op::MatMul(op) => (moving(&[op.input, op.weights, op.output]), 2 * op.output.count() * op.input.columns),
-        // Every expert is chosen, at the sizes that are timed.
+        // At the timed sizes every expert gets tokens, so all of the weights are read.
         Op::ExpertMatMul(op) => (moving(&[op.input, op.weights, op.output]), 2 * op.output.count() * op.input.columns),
         Op::PagedAttention(op) => {
             let each_key = 2 * op.cache.kv_heads * op.cache.head_dim * op.cache.blocks.element.bytes();

@@ -1,4 +1,5 @@
-//! What can be changed without a rebuild. Each flag is also the product's own variable, and so reaches every process.
+//! Flags that change the runtime without a rebuild. Each is also an environment variable of the runtime, which is how
+//! it reaches every child process.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -16,12 +17,12 @@ const SOURCES: &str = "SHARDWRIGHT_KERNEL_SOURCES";
 const TILE_SIZES: &str = "SHARDWRIGHT_TILE_SIZES";
 const EAGER: &str = "SHARDWRIGHT_ENFORCE_EAGER";
 const NO_OVERLAP: &str = "SHARDWRIGHT_DISABLE_LAUNCH_OVERLAP";
-/// These have no flag, but change the figures too.
+/// Variables that have no flag here, but also affect the figures.
 const OTHER_VARIABLES: [&str; 3] = ["SHARDWRIGHT_FP8_PRODUCTS", "NCCL_NVLS_ENABLE", "NCCL_P2P_DISABLE"];
 
 #[derive(Args)]
 #[command(next_help_heading = "Bisecting and tuning")]
-pub struct Switches {
+pub struct Overrides {
     /// Compile the .cu and .cuh files in this folder in place of the built-in ones. The bundle has them in kernels/
     #[arg(long, value_name = "FOLDER", env = SOURCES)]
     kernel_sources: Option<OsString>,
@@ -36,14 +37,14 @@ pub struct Switches {
     pub disable_launch_overlap: bool,
 }
 
-impl Switches {
+impl Overrides {
     pub fn pass_to(&self, command: &mut Command) {
         command.env(SOURCES, self.kernel_sources.as_deref().unwrap_or_default());
         command.env(TILE_SIZES, self.tile_sizes.as_deref().unwrap_or_default());
         command.env(EAGER, self.enforce_eager.to_string()).env(NO_OVERLAP, self.disable_launch_overlap.to_string());
     }
 
-    /// All that differs from the product as it ships.
+    /// Describes every override in effect, for the report.
     pub fn changes(&self) -> Result<String> {
         let given = |value: &Option<OsString>| value.clone().filter(|value| !value.is_empty());
         let mut changes = Vec::new();
@@ -72,7 +73,7 @@ pub fn write_sources(folder: &Path) -> Result<()> {
 
 fn edited_files(folder: &Path) -> Result<Vec<String>> {
     ensure!(folder.is_dir(), "--kernel-sources names {}, which is no folder", folder.display());
-    // Another process writes the built-in sources, as the variable may have replaced them in this one.
+    // Get the built-in sources from a child process, because the variable may have replaced them in this one.
     let (built_in, mut write) = (tempfile::tempdir()?, Command::new(std::env::current_exe()?));
     write.arg("--write-kernel-sources").arg(built_in.path()).env(SOURCES, "");
     let ended = process::run(&write, Duration::from_secs(10))?;

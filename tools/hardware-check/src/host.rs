@@ -1,4 +1,4 @@
-//! What this host offers: a driver, CUDA's libraries, and perhaps Python and compute-sanitizer.
+//! Detects what the host has: a driver, CUDA's libraries, and perhaps Python and compute-sanitizer.
 
 use std::env::{join_paths, split_paths, var_os};
 use std::ffi::OsString;
@@ -15,7 +15,7 @@ use crate::libraries::{CUBLAS, CUBLAS_LT, NCCL, NVRTC, cublas_lt_beside, link, m
 use crate::process;
 
 const ROOT_VARIABLES: [&str; 5] = ["LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"];
-/// Under `/`, and then under the home folder.
+/// Globs for where CUDA is usually installed: these under `/`, and `HOME_ROOTS` under the home folder.
 const USUAL_ROOTS: [&str; 6] = ["usr/local/cuda", "usr/local/cuda-*", "usr/local", "usr", "opt/*", "*venv"];
 const HOME_ROOTS: [&str; 3] = [".local", "*venv", "*conda*"];
 const SANITIZER: &str = "compute-sanitizer";
@@ -28,14 +28,14 @@ pub struct Host {
     pub library_path: OsString,
 }
 
-/// Links the libraries into the folder `links`, and notes what there is and is not.
-pub fn survey(arguments: &Arguments, links: &Path, findings: &mut Findings) -> Result<Host> {
+/// Symlinks the libraries into the folder `links`, and notes in `findings` what was found or is missing.
+pub fn detect_host(arguments: &Arguments, links: &Path, findings: &mut Findings) -> Result<Host> {
     let driver = Driver::load()?;
     let kind = if driver.is_simulated { "SIMULATED" } else { "real" };
     findings.note("Driver", format!("{kind}, for CUDA {}.{}", driver.major, driver.minor));
     findings.is_simulated = driver.is_simulated;
     if let Some(file) = &driver.file {
-        // For the copies that are timed through cudarc, whose loader tries this name first.
+        // The bandwidth check calls the driver through cudarc, whose loader tries this name first.
         link(file, &links.join("libcuda.so"))?;
     }
 
@@ -58,7 +58,7 @@ pub fn survey(arguments: &Arguments, links: &Path, findings: &mut Findings) -> R
     Ok(Host { is_simulated: driver.is_simulated, has_python: is_program(&arguments.python), sanitizer, library_path })
 }
 
-/// Where CUDA may be installed, with what the user has chosen first.
+/// The folders in which to look for CUDA. The user's choices come first.
 fn roots(arguments: &Arguments) -> Vec<PathBuf> {
     let mut roots = arguments.search.clone();
     roots.extend(ROOT_VARIABLES.into_iter().flat_map(folders_in));

@@ -1,4 +1,4 @@
-//! Times each load that is easy to serve slowly, and the ordinary one beside it.
+//! The `cliffs` check: times each hard load beside a comparable easy one.
 
 use std::collections::BTreeSet;
 
@@ -9,21 +9,21 @@ use super::layers::Layers;
 use super::ops::MLP_NORM;
 use crate::figures::{self, SHARDWRIGHT};
 use crate::model::Format;
-use crate::parts::rig::Rig;
+use crate::parts::harness::Harness;
 use crate::workload::{Case, GREEDY, MLP, NUCLEUS, PRODUCTS, TOP_P};
 
-pub fn time_the_cliffs(rig: Rig) -> Result<()> {
+pub fn time_hard_loads(harness: Harness) -> Result<()> {
     let mut waiting: Vec<Case> = Vec::new();
-    for case in rig.workload().cliffs.into_iter().flat_map(|cliff| [cliff.easy, cliff.hard]) {
+    for case in harness.workload().hard_loads.into_iter().flat_map(|hard_load| [hard_load.easy, hard_load.hard]) {
         if !waiting.iter().any(|known| known.key() == case.key()) {
             waiting.push(case);
         }
     }
     let mut refusals = Vec::new();
-    // Model by model, as each fills the GPU.
+    // One model at a time, because each fills the GPU.
     while let Some(model) = waiting.first().map(|case| case.model) {
         let cases = Vec::from_iter(waiting.extract_if(.., |case| case.model == model));
-        let mut layers = Layers::new(rig, model, &Vec::from_iter(cases.iter().map(|case| case.step.clone())))?;
+        let mut layers = Layers::new(harness, model, &Vec::from_iter(cases.iter().map(|case| case.step.clone())))?;
         for case in &cases {
             let title = format!("{model}, {}: {}", case.step, case.op);
             println!("{title}");
@@ -39,9 +39,10 @@ pub fn time_the_cliffs(rig: Rig) -> Result<()> {
     figures::note("FP8 products", &format!("{taken} of {all} shapes go through cuBLASLt{why}{reasons}"))
 }
 
-/// For each of a layer's products.
+/// For each of a layer's products: why it does not run in FP8, or `None` if it does.
 fn why_not_fp8(layers: &Layers) -> Vec<Option<String>> {
-    let product = |(_, alike): (_, Vec<Op>)| if let Op::MatMul(product) = alike[0] { Some(product) } else { None };
+    let product =
+        |(_, per_layer): (_, Vec<Op>)| if let Op::MatMul(product) = per_layer[0] { Some(product) } else { None };
     let products = layers.by_name().into_iter().filter_map(product);
     products.map(|product| layers.cuda.why_not_fp8(product).map(str::to_owned)).collect()
 }
@@ -52,17 +53,17 @@ fn time(layers: &mut Layers, case: &Case) -> Result<()> {
     match case.op {
         GREEDY => return layers.time_sampling(GREEDY, 0.0, 1.0),
         NUCLEUS => return layers.time_sampling(NUCLEUS, 1.0, TOP_P),
-        PRODUCTS => kinds.retain(|(_, alike)| matches!(alike[0], Op::MatMul(_))),
+        PRODUCTS => kinds.retain(|(_, per_layer)| matches!(per_layer[0], Op::MatMul(_))),
         MLP => kinds = kinds.into_iter().skip_while(|(name, _)| *name != MLP_NORM).skip(1).collect(),
         op => kinds.retain(|(name, _)| *name == op),
     }
-    // In order, so that each has its input. The report's details show which of them is slow.
-    for (name, alike) in &kinds {
-        layers.tune(alike)?;
-        layers.time(name, SHARDWRIGHT, &[alike])?;
+    // Run the ops in order, so that each has its input. Each is timed, so the report shows which is slow.
+    for (name, per_layer) in &kinds {
+        layers.tune(per_layer)?;
+        layers.time(name, SHARDWRIGHT, &[per_layer])?;
     }
     if kinds.len() > 1 {
-        layers.time(case.op, SHARDWRIGHT, &Vec::from_iter(kinds.iter().map(|(_, alike)| alike.as_slice())))?;
+        layers.time(case.op, SHARDWRIGHT, &Vec::from_iter(kinds.iter().map(|(_, per_layer)| per_layer.as_slice())))?;
     }
     Ok(())
 }

@@ -1,20 +1,21 @@
-//! The parameters that decide which tokens are chosen.
+//! Parses OpenAI's and vLLM's sampling parameters.
 
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-
-use crate::fields::Fields;
-use crate::order::Model;
-use crate::prompt::check_vocabulary;
-use crate::{ApiError, limits};
 use shardwright_engine::{BeamSearchParams, EarlyStopping, Penalties, Sampling, SamplingParams};
 
-pub fn parse(fields: &mut Fields, n: usize, best_of: usize, model: &Model) -> Result<SamplingParams, ApiError> {
+use crate::error::ApiError;
+use crate::fields::Fields;
+use crate::limits;
+use crate::prompt::check_vocabulary;
+use crate::request::ModelInfo;
+
+pub fn parse(fields: &mut Fields, n: usize, best_of: usize, model: &ModelInfo) -> Result<SamplingParams, ApiError> {
     let stop_tokens: Vec<u32> = fields.list("stop_token_ids", limits::STOP_TOKENS)?;
     check_vocabulary("stop_token_ids", stop_tokens.iter().copied(), model.vocabulary)?;
     let own_ends = (!fields.flag("ignore_eos")?).then_some(model.end_tokens);
-    let mut settings = SamplingParams {
+    let mut params = SamplingParams {
         sampling: Sampling {
             temperature: fields.within("temperature", 0.0..=2.0)?.unwrap_or(1.0),
             top_p: fields.within("top_p", 0.0..=1.0)?.unwrap_or(1.0),
@@ -34,14 +35,14 @@ pub fn parse(fields: &mut Fields, n: usize, best_of: usize, model: &Model) -> Re
         ..SamplingParams::default()
     };
     if let Some(beams) = beams(fields, n, best_of)? {
-        refuse_sampling(&settings)?;
+        refuse_sampling(&params)?;
         // A single beam is a greedy search.
-        (settings.sampling.temperature, settings.beams) = (0.0, Some(beams).filter(|beams| beams.width > 1));
+        (params.sampling.temperature, params.beams) = (0.0, Some(beams).filter(|beams| beams.width > 1));
     }
-    Ok(settings)
+    Ok(params)
 }
 
-fn bias(fields: &mut Fields, model: &Model) -> Result<Vec<(u32, f32)>, ApiError> {
+fn bias(fields: &mut Fields, model: &ModelInfo) -> Result<Vec<(u32, f32)>, ApiError> {
     let biases: BTreeMap<String, f32> = fields.take("logit_bias")?.unwrap_or_default();
     let valid = |(token, bias): (&String, &f32)| Some((token.parse().ok()?, *bias)).filter(|_| bias.abs() <= 100.0);
     let biases: Option<Vec<(u32, f32)>> = biases.iter().map(valid).collect();
@@ -51,7 +52,7 @@ fn bias(fields: &mut Fields, model: &Model) -> Result<Vec<(u32, f32)>, ApiError>
     check_vocabulary("logit_bias", biases.iter().map(|(token, _)| *token), model.vocabulary).map(|()| biases)
 }
 
-/// transformers asks for a search by `num_beams`, and vLLM by `use_beam_search`, with as many beams as candidates.
+/// Beam search is requested by `num_beams` as in transformers, or by `use_beam_search` and `best_of` as in vLLM.
 fn beams(fields: &mut Fields, n: usize, best_of: usize) -> Result<Option<BeamSearchParams>, ApiError> {
     let (is_asked, count) = (fields.flag("use_beam_search")?, fields.count("num_beams", 1..=limits::BEAMS)?);
     let length_penalty = fields.within("length_penalty", -5.0..=5.0)?.unwrap_or(1.0);

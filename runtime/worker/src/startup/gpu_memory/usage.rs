@@ -1,4 +1,4 @@
-//! The account of one GPU, and whom to blame if the plan does not fit it.
+//! One GPU's memory usage, and the diagnosis when the plan does not fit it.
 
 use anyhow::{Result, anyhow};
 use serde::Serialize;
@@ -6,10 +6,10 @@ use shardwright_kernels::cuda::GpuInfo;
 use shardwright_planner::{Bytes, Plan, RankMemory, Shortfall};
 
 use super::baseline::USUAL_CONTEXT;
-use super::meter::Reading;
+use super::profiler::MemorySnapshot;
 
-/// Kept free within the fraction, for the driver's rounding and whatever it loads late.
-pub const SPARE: Bytes = Bytes::mib(128);
+/// Left free within the budget, for the driver's rounding and for code that it loads later.
+pub const HEADROOM: Bytes = Bytes::mib(128);
 
 #[derive(Clone, Serialize)]
 pub struct GpuUse {
@@ -23,20 +23,20 @@ pub struct GpuUse {
     pub(super) budget: Bytes,
     #[serde(rename = "otherProcessBytes")]
     others: Bytes,
-    /// By this process: the arena, the context, the libraries and the graphs.
+    /// What this process holds: the arena, the context, the libraries and the graphs.
     #[serde(rename = "heldBytes")]
     pub(super) held: Bytes,
-    /// `held` is not from NVML's process list.
+    /// True if `held` was inferred from free memory, because NVML's process list lacks this process.
     #[serde(rename = "heldIsEstimate")]
     is_estimate: bool,
     #[serde(rename = "graphBytes")]
     pub(super) graphs: Bytes,
     #[serde(skip)]
     pub(super) free: Bytes,
-    /// How much more than `held` this process may hold.
+    /// By how much `held` may be an underestimate.
     #[serde(skip)]
-    pub(super) doubt: Bytes,
-    /// What a bare context was measured to take.
+    pub(super) uncertainty: Bytes,
+    /// The measured size of a CUDA context without libraries.
     #[serde(skip)]
     pub(super) context: Option<Bytes>,
     #[serde(skip)]
@@ -44,8 +44,8 @@ pub struct GpuUse {
 }
 
 impl GpuUse {
-    /// While this process holds nothing there.
-    pub(super) fn untouched(gpu: &GpuInfo, mps_limit: Option<Bytes>, others: Bytes, plan: &Plan) -> Self {
+    /// The usage before this process has a CUDA context on the GPU.
+    pub(super) fn before_context(gpu: &GpuInfo, mps_limit: Option<Bytes>, others: Bytes, plan: &Plan) -> Self {
         let total = mps_limit.unwrap_or(gpu.memory);
         Self {
             uuid: gpu.uuid.clone(),
@@ -57,20 +57,20 @@ impl GpuUse {
             is_estimate: true,
             graphs: Bytes(0),
             free: gpu.memory - others,
-            doubt: Bytes(0),
+            uncertainty: Bytes(0),
             context: None,
             is_mps_share: mps_limit.is_some(),
         }
     }
 
-    pub(super) fn record(&mut self, held: Bytes, now: &Reading) {
-        (self.held, self.is_estimate) = (held, now.listed.is_none());
+    pub(super) fn record(&mut self, held: Bytes, now: &MemorySnapshot) {
+        (self.held, self.is_estimate) = (held, now.own_bytes.is_none());
         (self.free, self.others) = (now.free, now.used - held);
     }
 
-    /// No context is as small as the spare.
+    /// Whether another process uses the GPU. Any CUDA context is larger than `HEADROOM`.
     pub(super) fn is_shared(&self) -> bool {
-        self.others > SPARE
+        self.others > HEADROOM
     }
 
     fn room(&self) -> Bytes {
@@ -80,13 +80,14 @@ impl GpuUse {
     fn cause(&self, need: RankMemory, planned_reserve: Bytes) -> (String, Option<Shortfall>) {
         let (total, others, gpu_bytes) = (self.total, self.others, self.total.0);
         let overhead = |extra: Bytes| {
-            let words = format!(
+            let message = format!(
                 "the CUDA context and libraries have an overhead of {}, above the {planned_reserve} reserved",
                 planned_reserve + extra
             );
-            (words, Some(Shortfall::Overhead { gpu_bytes, extra_bytes: extra.0 }))
+            (message, Some(Shortfall::Overhead { gpu_bytes, extra_bytes: extra.0 }))
         };
-        // The operator keeps an overhead for later plans. Of an estimate, only the context's part is surely ours.
+        // The operator adds a reported overhead to later plans, so report only what is certainly ours. For an estimate,
+        // that is the context's excess.
         let extra = if self.is_estimate {
             self.context.unwrap_or_default() - USUAL_CONTEXT
         } else {
@@ -95,41 +96,41 @@ impl GpuUse {
         let as_planned = need.total() - need.reserve + planned_reserve;
         let is_crowded = self.room() < self.budget;
         if is_crowded && need.total() <= self.budget {
-            let words = format!("another process holds {others}, which leaves less free than planned");
-            (words, Some(Shortfall::OtherProcess { held_bytes: others.0 }))
+            let message = format!("another process holds {others}, which leaves less free than planned");
+            (message, Some(Shortfall::OtherProcess { held_bytes: others.0 }))
         } else if extra > Bytes(0) && as_planned + extra > self.budget {
             overhead(extra)
         } else if as_planned > self.budget {
-            let words = match self.is_mps_share {
+            let message = match self.is_mps_share {
                 true => format!("MPS allows this process only {total}"),
                 false => format!("the GPU is smaller than planned, with {total}"),
             };
-            (words, Some(Shortfall::GpuSize { gpu_bytes }))
+            (message, Some(Shortfall::GpuSize { gpu_bytes }))
         } else {
-            let words = format!(
+            let message = format!(
                 "{} went where {planned_reserve} was reserved, and NVML cannot say whether to this process or another",
                 need.reserve
             );
-            (words, None)
+            (message, None)
         }
     }
 }
 
-/// Sizes `plan` by what is known of each rank's GPU. The ranks must hold no arenas.
+/// Refits `plan` to the measured usage of each rank's GPU. The ranks must have freed their arenas.
 pub fn fit(gpus: &[GpuUse], plan: &Plan) -> Result<Plan> {
-    let reserve = |gpu: &GpuUse| gpu.held + gpu.doubt + gpu.graphs + SPARE;
+    let reserve = |gpu: &GpuUse| gpu.held + gpu.uncertainty + gpu.graphs + HEADROOM;
     plan.refit(|rank| (gpus[rank].room(), reserve(&gpus[rank]))).map_err(|(rank, need)| {
         let gpu = &gpus[rank];
         let (cause, shortfall) = gpu.cause(need, plan.tightest_rank().reserve);
-        let words = format!(
+        let message = format!(
             "too little GPU memory for rank {rank} ({}), which needs {} and can have {}: {cause}",
             gpu.uuid,
             need.total(),
             gpu.room()
         );
         match shortfall {
-            Some(shortfall) => anyhow::Error::new(shortfall).context(words),
-            None => anyhow!(words),
+            Some(shortfall) => anyhow::Error::new(shortfall).context(message),
+            None => anyhow!(message),
         }
     })
 }

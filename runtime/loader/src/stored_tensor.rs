@@ -1,4 +1,4 @@
-//! The tensors as the weight files hold them.
+//! Lists and reads the tensors of safetensors files, as they are stored.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,11 +10,11 @@ use safetensors::Dtype as Type;
 use shardwright_kernels::Element;
 use shardwright_planner::Dtype;
 
-use super::weight_file::WeightFile;
+use crate::weight_file::WeightFile;
 
 pub const MISMATCH: &str = "the checkpoint does not match config.json";
 
-pub struct Stored {
+pub struct StoredTensor {
     pub name: String,
     pub shape: Vec<u64>,
     kind: Type,
@@ -22,18 +22,23 @@ pub struct Stored {
     offset: u64,
 }
 
-/// The tensors that nothing has asked for yet.
-pub struct Unclaimed(pub BTreeMap<String, Stored>);
+/// The tensors that have not yet been matched to a weight of the model.
+pub struct RemainingTensors(pub BTreeMap<String, StoredTensor>);
 
-impl Unclaimed {
+impl RemainingTensors {
     pub fn list(paths: &[PathBuf]) -> Result<Self> {
         let mut tensors = BTreeMap::new();
         for path in paths {
             let file = Arc::new(WeightFile::open(path)?);
             for (name, info) in file.header.tensors() {
                 let (shape, offset) = (info.shape.iter().map(|length| *length as u64).collect(), info.data_offsets.0);
-                let tensor =
-                    Stored { name: name.clone(), shape, kind: info.dtype, file: file.clone(), offset: offset as u64 };
+                let tensor = StoredTensor {
+                    name: name.clone(),
+                    shape,
+                    kind: info.dtype,
+                    file: file.clone(),
+                    offset: offset as u64,
+                };
                 if let Some(other) = tensors.insert(name, tensor) {
                     bail!("tensor {} is in both {} and {}", other.name, other.file.name, file.name);
                 }
@@ -42,12 +47,12 @@ impl Unclaimed {
         Ok(Self(tensors))
     }
 
-    pub fn claim(&mut self, name: &str) -> Result<Stored> {
+    pub fn take(&mut self, name: &str) -> Result<StoredTensor> {
         self.0.remove(name).with_context(|| format!("{MISMATCH}: it lacks tensor {name}"))
     }
 }
 
-impl Stored {
+impl StoredTensor {
     pub fn with_shape(self, shape: &[u64]) -> Result<Self> {
         ensure!(self.shape == shape, "{MISMATCH}: tensor {} has shape {:?}, not {shape:?}", self.name, self.shape);
         Ok(self)
@@ -71,13 +76,13 @@ impl Stored {
         }
     }
 
-    /// A rectangle, row by row. A vector has one row.
+    /// Reads a rectangle in row-major order. A vector counts as one row.
     pub fn read(&self, rows: Range<u64>, columns: Range<u64>) -> Result<Vec<u8>> {
         let size = self.kind.bitsize() as u64 / 8;
         let stored_row = self.shape.last().unwrap_or(&1) * size;
         let own_row = (columns.end - columns.start) * size;
         let mut bytes = vec![0; ((rows.end - rows.start) * own_row) as usize];
-        // Whole rows lie together in the file, and take one read.
+        // Whole rows are contiguous in the file, so they take a single read.
         let run = if own_row == stored_row { bytes.len() } else { own_row as usize };
         for (row, buffer) in rows.zip(bytes.chunks_exact_mut(run.max(1))) {
             self.file.read(self.offset + row * stored_row + columns.start * size, buffer)?;
@@ -90,8 +95,8 @@ impl Stored {
         self.read(0..outer.iter().product(), 0..*columns)
     }
 
-    /// For messages.
-    pub fn place(&self) -> String {
+    /// The tensor's name and file, for error messages.
+    pub fn location(&self) -> String {
         format!("tensor {} in {}", self.name, self.file.name)
     }
 }

@@ -1,0 +1,41 @@
+//! Maps each URL to its handler.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::{Method, StatusCode, Uri};
+use axum::routing::{get, post};
+
+use crate::error::ApiError;
+use crate::server::Server;
+use crate::{access, openai, probes, tgi, tokenize};
+
+pub fn routes(server: Arc<Server>) -> Router {
+    Router::new()
+        .route("/v1/completions", post(openai::text))
+        .route("/v1/chat/completions", post(openai::chat))
+        .route("/v1/models", get(openai::models))
+        .route("/v1/models/{*name}", get(openai::model))
+        .route("/", post(tgi::either))
+        .route("/generate", post(tgi::whole))
+        .route("/generate_stream", post(tgi::streamed))
+        .route("/tokenize", post(tokenize::tokenize))
+        .route("/detokenize", post(tokenize::detokenize))
+        .route("/info", get(probes::info))
+        .route("/openapi.json", get(probes::openapi))
+        .fallback(async |method: Method, uri: Uri| no_route(StatusCode::NOT_FOUND, &method, &uri))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri)
+        })
+        .layer(axum::middleware::from_fn_with_state(server.clone(), access::authorize_and_log))
+        // These come after the middleware: Kubernetes and Prometheus have no API key, and would fill the log.
+        .route("/readyz", get(probes::ready))
+        .route("/health", get(probes::ready))
+        .route("/livez", get(probes::live))
+        .route("/metrics", get(probes::metrics))
+        .with_state(server)
+}
+
+fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> ApiError {
+    ApiError::new(status, format!("there is no {method} {}", uri.path()))
+}
