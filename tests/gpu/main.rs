@@ -10,5 +10,6 @@ mod output;
 mod overload;
 mod quantized;
 mod released;
+mod sliding;
 
 use shardwright_tests::{TEXT, TOLERANCE, assert_mentions, with};

@@ -14,6 +14,7 @@ mod plan;
 mod prefix_cache;
 mod quantized;
 mod sampling;
+mod sliding;
 mod structured;
 
 use shardwright_tests::{CHAT, TEXT, TOLERANCE, assert_mentions, with};

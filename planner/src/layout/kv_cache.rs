@@ -108,10 +108,9 @@ impl KvCacheSpec {
     pub fn table_entries(&self, context_blocks: u64, sequences: u64, step_tokens: u64) -> u64 {
         let in_group = |group: &KvCacheGroup| match group {
             KvCacheGroup::Full => sequences * context_blocks,
-            // Each table may have one block more for its chunk and one entry of padding, and the first may be padded
-            // by as many as it has freed.
+            // A chunk may straddle one block more, and freed blocks may be padded, up to one context's worth.
             sliding => {
-                let each = sliding.kept_blocks(context_blocks as usize) as u64 + 2;
+                let each = sliding.kept_blocks(context_blocks as usize) as u64 + 1;
                 sequences * each + step_tokens.div_ceil(BLOCK_TOKENS) + context_blocks
             }
         };

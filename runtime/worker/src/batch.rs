@@ -1,7 +1,7 @@
 //! The input of one forward pass.
 
 use serde::{Deserialize, Serialize};
-use shardwright_kernels::{Device, Queries, Result, SampleRequest, SplitKv};
+use shardwright_kernels::{Device, KvCache, Queries, Result, SampleRequest, SplitKv};
 use shardwright_planner::Plan;
 use shardwright_planner::layout::{BatchShape, Buffer, RankLayout};
 
@@ -11,7 +11,7 @@ pub struct Batch {
     pub token_ids: Vec<u32>,
     pub positions: Vec<u32>,
     /// For each KV cache group and token: where in `block_tables` its sequence's block 0 is, or would be if it had not
-    /// been freed. Neighbouring sequences never have the same start, which is how the kernels tell them apart.
+    /// been freed.
     pub table_starts: Vec<Vec<u32>>,
     pub block_tables: Vec<u32>,
     /// The tokens that get logits, and how each of those rows is sampled.
@@ -38,8 +38,8 @@ impl Batch {
         let tokens = self.token_ids.len();
         self.table_starts.resize(tables.len(), Vec::new());
         for (starts, (left_out, blocks)) in self.table_starts.iter_mut().zip(tables) {
-            let mut start = self.block_tables.len().saturating_sub(left_out);
-            start += usize::from(starts.last() == Some(&(start as u32)));
+            // A start cannot be negative, so the tables may begin with padding.
+            let start = self.block_tables.len().saturating_sub(left_out);
             starts.resize(tokens, start as u32);
             self.block_tables.resize(start + left_out, 0);
             self.block_tables.extend(blocks);
@@ -49,7 +49,7 @@ impl Batch {
     }
 
     pub fn shape(&self) -> BatchShape {
-        let sequences = self.table_starts.iter().take(1).flat_map(|starts| starts.chunk_by(|a, b| a == b));
+        let sequences = self.table_starts.iter().take(1).flat_map(|starts| KvCache::sequences(&self.positions, starts));
         let decodes = sequences.take_while(|tokens| tokens.len() == 1).count();
         BatchShape { tokens: self.token_ids.len(), decodes, logits: self.samples.len() }
     }
@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn tables_without_their_first_blocks_are_found_by_position_and_told_apart() {
-        // The second sequence's table would start where the first one's does.
+        // The second sequence's table starts where the first one's does.
         let (mut batch, sequences) = (Batch::default(), [(5, &[10, 11][..]), (7, &[12][..]), (0, &[13][..])]);
         for (left_out, blocks) in sequences {
             batch.push(&[1], 16 * left_out, [(left_out, blocks)].into_iter(), std::iter::empty());
@@ -105,6 +105,6 @@ mod tests {
         for (start, (left_out, blocks)) in batch.table_starts[0].iter().zip(sequences) {
             assert_eq!(batch.block_tables[*start as usize + left_out..][..blocks.len()], *blocks);
         }
-        assert_eq!(batch.block_tables.len(), 5 + 2 + 1 + 1 + 1);
+        assert_eq!(batch.block_tables.len(), 5 + 2 + 1 + 1);
     }
 }

@@ -3,3 +3,4 @@
 pub mod families;
 pub mod prompts;
 pub mod quantized;
+pub mod sliding;
