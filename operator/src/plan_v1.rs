@@ -4,14 +4,14 @@
 //! model is planned again with this version.
 
 use k8s_openapi::api::core::v1::ContainerStateTerminated;
-use serde_json::Value;
 use shardwright_planner::{ConfigError, ModelConfig};
 use shardwright_protocol::PlanDocument;
 
 pub const FLAGS_VERSION: u32 = 1;
 
 /// Added to the verdict, so that the fallback shows in the status and in an Event.
-pub const REMARK: &str = " This is by plan version 1, the latest that the runtime image is known to take.";
+pub const REMARK: &str = " This is by plan version 1, the latest that the runtime image is known to take. \
+    With a newer image, replan.";
 
 pub fn sizing_flags(plan: &PlanDocument) -> impl Iterator<Item = (&'static str, String)> {
     let flags = [
@@ -27,17 +27,11 @@ pub fn sizing_flags(plan: &PlanDocument) -> impl Iterator<Item = (&'static str, 
     flags.into_iter().filter_map(|(name, value)| Some((name, value?)))
 }
 
-/// Such a runtime keeps every token in every layer, so it is sized as if the sliding window covered any context.
+/// Such a runtime keeps every token in every layer, so it is sized as if no layer had a sliding window.
 pub fn parse_config(json: &str) -> Result<ModelConfig, ConfigError> {
-    let config = ModelConfig::parse(json)?;
-    let (Some(_), Ok(mut fields)) = (&config.sliding, serde_json::from_str::<Value>(json)) else { return Ok(config) };
-    // A multimodal config has the text model's fields in a section.
-    for section in ["", "/text_config"] {
-        if let Some(section) = fields.pointer_mut(section).and_then(Value::as_object_mut) {
-            section.insert("sliding_window".to_owned(), u32::MAX.into());
-        }
-    }
-    ModelConfig::parse(&fields.to_string())
+    let mut config = ModelConfig::parse(json)?;
+    config.sliding = None;
+    Ok(config)
 }
 
 /// Such a runtime exits with a usage error. It writes no termination log, so the kubelet reports the end of its output.

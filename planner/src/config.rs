@@ -16,7 +16,7 @@ use crate::spec::{Dimensions, Experts, Ffn, LayerSpec, ModelSpec};
 
 /// A model that the runtime can run. Only [`ModelConfig::parse`] makes one.
 ///
-/// The fields report what was parsed, and are not for editing. Where layers differ, they give the first layer's values.
+/// Where layers differ, a field has the first layer's value. A size that is edited after parsing counts in the plan.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ModelConfig {
@@ -133,8 +133,8 @@ impl ModelConfig {
 
     /// The largest tensor-parallel size. Every rank needs a query head, a part of each MLP and a vocabulary row.
     pub fn max_shards(&self) -> u32 {
-        let mlp_parts =
-            self.spec.layers.kinds.iter().map(|layer| layer.ffn.mlp().width / self.least_mlp_part(&layer.ffn));
+        let spec = self.with_edits().spec;
+        let mlp_parts = spec.layers.kinds.iter().map(|layer| layer.ffn.mlp().width / self.least_mlp_part(&layer.ffn));
         mlp_parts.fold(self.heads.min(self.vocab), u64::min) as u32
     }
 

@@ -7,6 +7,7 @@ mod advice;
 mod config;
 mod deprecated;
 mod describe;
+mod edits;
 mod family;
 mod fields;
 mod gpu;

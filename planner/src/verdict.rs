@@ -46,6 +46,7 @@ impl std::error::Error for Rejection {
 /// Unless the request fixes the shard count, this takes the smallest split that fits and is even in
 /// heads, and an uneven one only if no even one fits.
 pub fn plan(model: &ModelConfig, request: &Request, hardware: &Hardware) -> Result<Plan, Refusal> {
+    let model = model.with_edits();
     let model = &model.held_as(request.quantization, request.kv_cache_dtype).map_err(Refusal::InvalidRequest)?;
     let limits = Limits::new(request, model, *hardware != Hardware::Cpu).map_err(Refusal::InvalidRequest)?;
     let Hardware::Gpus(node) = hardware else {

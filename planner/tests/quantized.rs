@@ -138,12 +138,12 @@ fn a_long_list_of_modules_is_not_among_the_essentials() {
     let routers = (0..500).map(|layer| format!("model.layers.{layer}.mlp.gate")).collect();
     let mut config: Value = serde_json::from_str(include_str!("configs/llama-2-70b.json")).unwrap();
     config["quantization_config"] = changed(compressed_tensors(), "ignore", routers);
-    let essentials = ModelConfig::prune_json(&config.to_string()).unwrap();
-    assert!(essentials.len() < 600, "{essentials}");
-    assert_eq!(ModelConfig::parse(&essentials), ModelConfig::parse(&config.to_string()));
+    let pruned = ModelConfig::prune_json(&config.to_string()).unwrap();
+    assert!(pruned.len() < 600, "{pruned}");
+    assert_eq!(ModelConfig::parse(&pruned), ModelConfig::parse(&config.to_string()));
 }
 
-/// An older operator's essentials lack these fields, and it admitted any value of them.
+/// The config that an older operator stored lacks these fields, and it admitted any value of them.
 #[test]
 fn the_activations_of_an_fp8_checkpoint_are_read_but_change_no_verdict() {
     let fp8 = |scheme: Value| json!({"quant_method": "fp8", "activation_scheme": scheme});

@@ -14,9 +14,9 @@ fn the_essentials_of_a_bloated_config_are_small_and_the_same_model() {
     for number in 0..500 {
         config[format!("extra_{number}")] = number.into();
     }
-    let essentials = ModelConfig::prune_json(&format!("\u{feff}{config}")).unwrap();
-    assert!(essentials.len() < 512, "{essentials}");
-    assert_eq!(ModelConfig::parse(&essentials), ModelConfig::parse(LLAMA_8B));
+    let pruned = ModelConfig::prune_json(&format!("\u{feff}{config}")).unwrap();
+    assert!(pruned.len() < 512, "{pruned}");
+    assert_eq!(ModelConfig::parse(&pruned), ModelConfig::parse(LLAMA_8B));
 
     config["hidden_act"] = json!("gelu");
     assert!(ModelConfig::prune_json(&config.to_string()).unwrap_err().to_string().contains("hidden_act"));

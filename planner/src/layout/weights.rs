@@ -157,7 +157,7 @@ impl ModelConfig {
     }
 
     fn unsplit(&self) -> Weights {
-        Weights::new(&Arc::new(self.clone()), &Shard::new(self, 0, 1))
+        Weights::new(&Arc::new(self.with_edits()), &Shard::new(self, 0, 1))
     }
 }
 

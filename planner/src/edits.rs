@@ -1,0 +1,49 @@
+//! Carries edits of a [`ModelConfig`]'s public fields over to its list of layers, which is what gets sized.
+//!
+//! A program may change a size after parsing, to ask how a similar model would fit.
+
+use std::sync::Arc;
+
+use crate::config::ModelConfig;
+use crate::parameter::Parameter;
+use crate::spec::{Experts, Ffn, LayerSpec, Mixer, ModelSpec};
+
+impl ModelConfig {
+    /// The same model, with layers that agree with `layers`, `intermediate`, `experts` and `sliding`.
+    pub(crate) fn with_edits(&self) -> Self {
+        let parsed = &self.spec.layers;
+        let width = parsed.kinds[0].ffn.mlp().width;
+        let experts = parsed.kinds.iter().find_map(|layer| layer.ffn.experts());
+        let window = parsed.kinds.iter().find_map(|layer| layer.attention().sliding_window);
+        // A field stands for the layers that had its value after parsing.
+        let edit = |layer: &LayerSpec| {
+            let mut layer = layer.clone();
+            let Mixer::Attention(attention) = &mut layer.mixer;
+            if attention.sliding_window == window {
+                attention.sliding_window = self.sliding.as_ref().map(|sliding| sliding.window);
+            }
+            if layer.ffn.experts() == experts {
+                layer.ffn = with_experts(layer.ffn, self.experts);
+            }
+            let (Ffn::Dense(mlp) | Ffn::Moe { mlp, .. }) = &mut layer.ffn;
+            if mlp.width == width {
+                mlp.width = self.intermediate;
+            }
+            layer
+        };
+        let kinds = Vec::from_iter(parsed.kinds.iter().map(edit));
+        if kinds == parsed.kinds && self.layers == parsed.count() as u64 {
+            return self.clone();
+        }
+        let layers = parsed.kind_of.iter().cycle().take(self.layers.max(1) as usize).map(|kind| kinds[*kind].clone());
+        Self { spec: Arc::new(ModelSpec { layers: layers.collect(), ..(*self.spec).clone() }), ..self.clone() }
+    }
+}
+
+fn with_experts(ffn: Ffn, experts: Option<Experts>) -> Ffn {
+    match (ffn, experts) {
+        (Ffn::Moe { router, mlp, .. }, Some(experts)) => Ffn::Moe { router, experts, mlp },
+        (Ffn::Dense(mlp), Some(experts)) => Ffn::Moe { router: Parameter::router("mlp.gate.weight"), experts, mlp },
+        (Ffn::Dense(mlp) | Ffn::Moe { mlp, .. }, None) => Ffn::Dense(mlp),
+    }
+}
