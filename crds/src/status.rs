@@ -46,6 +46,10 @@ pub struct InferenceModelStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub measurements: Vec<Measurement>,
 
+    /// An image whose pods refused a plan document. Later plans for it are of version 1, until a replan.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub legacy_runtime_image: Option<String>,
+
     /// The last value of the annotation `shardwright.dev/replan` that the operator has acted on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_replan: Option<String>,
@@ -113,7 +117,8 @@ pub struct Plan {
     /// Sequences in one step.
     pub max_batch_sequences: u64,
 
-    /// Tokens that the KV cache of one replica holds.
+    /// Tokens that the KV cache of one replica holds. With sliding windows, it holds fewer in shorter sequences than
+    /// the whole context.
     pub kv_cache_tokens: u64,
 
     /// The memory of each tensor-parallel rank.

@@ -39,7 +39,7 @@ pub fn plan_input(spec: &InferenceModelSpec) -> PlanInput<'_> {
         current_plan: None,
         measurements: &[],
         default_image: "runtime:1",
-        needs_flags: false,
+        legacy_image: None,
     }
 }
 

@@ -33,6 +33,7 @@ pub struct Observed {
 pub struct ModelFacts {
     pub source: Option<InspectedSource>,
     pub measurements: Vec<Measurement>,
+    pub legacy_runtime_image: Option<String>,
 }
 
 pub fn models(client: &Client, namespace: &str) -> Api<DynamicObject> {
@@ -67,7 +68,11 @@ impl ModelFacts {
     pub fn of(observed: &Observed) -> Self {
         let status = &observed.status;
         match status.observed_replan.as_deref() == observed.replan() {
-            true => Self { source: status.source.clone(), measurements: status.measurements.clone() },
+            true => Self {
+                source: status.source.clone(),
+                measurements: status.measurements.clone(),
+                legacy_runtime_image: status.legacy_runtime_image.clone(),
+            },
             false => Self::default(),
         }
     }

@@ -167,7 +167,8 @@ fn exit(ended: &ContainerStateTerminated) -> (Reason, String) {
             (Reason::GpuMemoryInUse, format!("{exited}: {message}"))
         }
         Some(ExitReport { cause: ExitCause::InvalidPlan, message, .. }) => {
-            (Reason::RuntimeFailed, format!("{exited}: {message}. Use the runtime image of the operator's release."))
+            let remedy = "Use the runtime image of the operator's release, or replan if the model's files changed.";
+            (Reason::RuntimeFailed, format!("{exited}: {message}. {remedy}"))
         }
         Some(ExitReport { message, .. }) => (Reason::RuntimeFailed, format!("{exited}: {message}")),
         None => (Reason::RuntimeFailed, format!("{exited}.")),

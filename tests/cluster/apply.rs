@@ -57,25 +57,31 @@ fn objects_are_applied_and_a_field_that_leaves_the_spec_leaves_the_deployment() 
 fn a_deployment_that_an_older_operator_created_is_migrated_without_a_rollout() {
     let testenv = TestEnv::new("migrated");
     testenv.cluster.publish_known_config("apply/8b", "llama-3.1-8b");
-    let models = ["scaled", "edited"].map(|name| testenv.apply(name, "apply/8b", optional_fields()));
+    let models = ["scaled", "edited", "twice"].map(|name| testenv.apply(name, "apply/8b", optional_fields()));
     models.iter().for_each(|model| _ = model.becomes("Progressing=False", "ScaledToZero"));
 
     // A create gives the manager an Update entry, which also owns the API server's defaults.
     testenv.upgrade("--set operator.replicas=0");
     testenv.kubectl(&format!("-n {OPERATOR_NAMESPACE} wait pods --all --for delete --timeout 3m"));
-    let deployments = testenv.get("deployments");
+    let mut deployments = testenv.get("deployments");
+    // It also passed on a pull secret that was named twice.
+    let twice = &mut deployments["items"][2];
+    twice["spec"]["template"]["spec"]["imagePullSecrets"] = optional_fields()["imagePullSecrets"].take();
+    let (record, secret) =
+        (&mut twice["metadata"]["annotations"]["shardwright.dev/built-template"], r#"{"name":"registry"}"#);
+    *record = record.as_str().unwrap().replace(secret, &format!("{secret},{secret}")).into();
     testenv.kubectl("delete deployments --all --cascade=foreground");
     testenv.try_kubectl("create --field-manager shardwright-operator -f -", &deployments).unwrap();
     testenv.upgrade("");
     catch_up(&testenv);
     assert_eq!(operations(&testenv, "deployment/scaled"), ["Update"]);
 
-    let [scaled, edited] = &models;
-    let template = scaled.deployment()["spec"]["template"].take();
-    testenv.kubectl("scale imodel/scaled --replicas 1");
-    testenv.kubectl("wait deployment/scaled --for jsonpath={.spec.replicas}=1 --timeout 3m");
-    assert_eq!(scaled.deployment()["spec"]["template"], template);
+    for (name, model) in [("scaled", &models[0]), ("twice", &models[2])] {
+        let original = deployments["items"].as_array().unwrap().iter().find(|each| each["metadata"]["name"] == name);
+        testenv.kubectl(&format!("scale imodel/{name} --replicas 1"));
+        testenv.kubectl(&format!("wait deployment/{name} --for jsonpath={{.spec.replicas}}=1 --timeout 3m"));
+        assert_eq!(model.deployment()["spec"]["template"], original.unwrap()["spec"]["template"]);
+    }
     assert_eq!(operations(&testenv, "deployment/scaled"), ["Apply"]);
-    assert_optional_fields_can_be_removed(scaled);
-    assert_optional_fields_can_be_removed(edited);
+    models.iter().for_each(assert_optional_fields_can_be_removed);
 }

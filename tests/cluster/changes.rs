@@ -1,7 +1,9 @@
 //! Edits to a model, to its nodes and to what it owns.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use shardwright_cluster::{TestEnv, assert_mentions, eventually};
+
+use crate::rest::catch_up;
 
 #[test]
 fn a_model_moves_only_when_its_nodes_are_gone() {
@@ -81,6 +83,18 @@ fn kubectl_scale_and_hand_edits_end_in_what_the_spec_says() {
     assert!(template()["metadata"]["labels"]["team"].is_null());
 }
 
+/// The node has no kubelet. This is what one reports for a runtime without `--plan`.
+fn refuse_the_plan_document(testenv: &TestEnv, pod: &Value) {
+    let output = "error: unexpected argument '--plan' found\n\n  tip: a similar argument exists: '--plan-version'\n";
+    let container = json!({
+        "name": "runtime", "image": "old", "imageID": "", "ready": false, "restartCount": 0,
+        "state": {"terminated": {"exitCode": 2, "reason": "Error", "message": output}},
+    });
+    let name = pod["metadata"]["name"].as_str().unwrap();
+    let patch = format!("patch pod {name} --subresource status --patch-file /dev/stdin");
+    testenv.try_kubectl(&patch, &json!({"status": {"containerStatuses": [container]}})).unwrap();
+}
+
 #[test]
 fn a_runtime_that_refuses_the_plan_document_gets_flags() {
     let testenv = TestEnv::new("older-runtime");
@@ -91,15 +105,7 @@ fn a_runtime_that_refuses_the_plan_document_gets_flags() {
     let arguments = || model.deployment()["spec"]["template"]["spec"]["containers"][0]["args"].to_string();
     assert_mentions(&arguments(), r#""--plan","#);
 
-    // The node has no kubelet. This is what one reports for such a runtime.
-    let output = "error: unexpected argument '--plan' found\n\n  tip: a similar argument exists: '--plan-version'\n";
-    let container = json!({
-        "name": "runtime", "image": "old", "imageID": "", "ready": false, "restartCount": 0,
-        "state": {"terminated": {"exitCode": 2, "reason": "Error", "message": output}},
-    });
-    let name = pod["metadata"]["name"].as_str().unwrap();
-    let patch = format!("patch pod {name} --subresource status --patch-file /dev/stdin");
-    testenv.try_kubectl(&patch, &json!({"status": {"containerStatuses": [container]}})).unwrap();
+    refuse_the_plan_document(&testenv, &pod);
     testenv.kubectl("wait imodel/llama --for jsonpath={.status.plan.version}=1 --timeout 3m");
     assert_mentions(&model.becomes("Planned=True", "Fits"), "plan version 1");
 
@@ -107,6 +113,24 @@ fn a_runtime_that_refuses_the_plan_document_gets_flags() {
     model.becomes("Planned=True", "Fits");
     assert_mentions(&arguments(), r#""--plan-version","1""#);
     assert_mentions(&arguments(), r#""--max-context","512""#);
+}
+
+#[test]
+fn a_model_that_fits_only_by_rules_that_its_runtime_lacks_is_rejected_and_frees_its_gpu() {
+    let testenv = TestEnv::new("older-rules");
+    testenv.cluster.publish_known_config("changes/gemma", "gemma-3-4b");
+    testenv.add_a10g_node("gpu", 1);
+    let model = testenv.apply("gemma", "changes/gemma", json!({"maxContextTokens": 131_072}));
+    refuse_the_plan_document(&testenv, &model.scheduled_on("gpu"));
+    assert_mentions(&model.becomes("Planned=False", "InsufficientGpuMemory"), "plan version 1");
+    eventually("the pod is stopped", || model.pods().is_empty().then_some(()));
+
+    // The refusal outlives its pod.
+    catch_up(&testenv);
+    assert_eq!(model.deployment()["spec"]["replicas"], 0);
+    model.edit(json!({"maxContextTokens": 8192}));
+    assert_mentions(&model.becomes("Planned=True", "Fits"), "plan version 1");
+    model.scheduled_on("gpu");
 }
 
 #[test]

@@ -115,8 +115,8 @@ fn a_pod_gets_its_token_and_its_api_key_from_secrets_and_shows_neither() {
 fn survives_a_slow_download(namespace: &'static str, pause: u64, pauses: u64) {
     let (testenv, repo) = serving_scene(namespace, 0);
     (0..pauses).for_each(|_| testenv.cluster.hub.inject("model.safetensors", Fault::StallAfter(1)));
-    let patience = json!({"name": "HF_HUB_DOWNLOAD_TIMEOUT", "value": pause.to_string()});
-    let (model, started) = (testenv.apply("tiny", &repo, json!({"device": "cpu", "env": [patience]})), Instant::now());
+    let timeout = json!({"name": "HF_HUB_DOWNLOAD_TIMEOUT", "value": pause.to_string()});
+    let (model, started) = (testenv.apply("tiny", &repo, json!({"device": "cpu", "env": [timeout]})), Instant::now());
 
     let address = eventually("the pod runs", || model.pods().first()?["status"]["podIP"].as_str().map(str::to_owned));
     let probe = |path| testenv.cluster.curl(&format!("http://{address}:8000{path}"), None);

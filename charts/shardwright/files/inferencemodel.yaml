@@ -968,6 +968,12 @@ spec:
                 description: The base URL of the Service.
                 nullable: true
                 type: string
+              legacyRuntimeImage:
+                description: >-
+                  An image whose pods refused a plan document. Later plans for it are of version
+                  1, until a replan.
+                nullable: true
+                type: string
               measurements:
                 description: >-
                   What pods measured on GPUs that had less memory than was planned. Later plans
@@ -1043,7 +1049,9 @@ spec:
                     minimum: 0.0
                     type: integer
                   kvCacheTokens:
-                    description: Tokens that the KV cache of one replica holds.
+                    description: |-
+                      Tokens that the KV cache of one replica holds. With sliding windows, it holds fewer in shorter sequences than
+                      the whole context.
                     format: int64
                     minimum: 0.0
                     type: integer

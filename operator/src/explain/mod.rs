@@ -37,6 +37,10 @@ pub struct Arguments {
     /// A local folder with the model's config.json, to read instead of the source
     #[arg(long, value_name = "FOLDER")]
     model_folder: Option<PathBuf>,
+
+    /// The operator's image for edited models, whose age decides the sizing rules [default: the model's current one]
+    #[arg(long, value_name = "IMAGE")]
+    runtime_image: Option<String>,
 }
 
 /// The report, and whether every model fits.
@@ -87,6 +91,7 @@ async fn explain(
     let claim = Claim::get(source.claim(), spec.replicas, client, observed.namespace()).await;
     let claim = claim.map_err(|unplanned| unplanned.cause)?;
     let facts = ModelFacts::of(observed);
+    let current_image = observed.status.plan.as_ref().map(|plan| plan.runtime_image.as_str());
     let input = PlanInput {
         key: &observed.key,
         spec,
@@ -95,8 +100,8 @@ async fn explain(
         claim: claim.as_ref(),
         current_plan: observed.status.plan.as_ref(),
         measurements: &facts.measurements,
-        default_image: "",
-        needs_flags: false,
+        default_image: arguments.runtime_image.as_deref().or(current_image).unwrap_or_default(),
+        legacy_image: facts.legacy_runtime_image.as_deref(),
     };
     let known = facts.source.as_ref().filter(|known| known.digest == input.source_digest());
     let clients = Clients { hub: hub.clone(), secrets: Api::namespaced(client.clone(), observed.namespace()) };
@@ -126,6 +131,7 @@ fn report(input: &PlanInput, source: &InspectedSource, fleet: &Fleet) -> Result<
         Err(cause) if ranking.verdicts.is_empty() => format!("{} would be rejected: {cause}", input.key),
         Err(cause) => format!("{} would be rejected: {}.", input.key, cause.reason.name()),
     }];
+    lines[0] += input.version_remark();
     for verdict in &ranking.verdicts {
         let is_chosen = choice.as_ref().is_ok_and(|(chosen, _)| std::ptr::eq(*chosen, verdict));
         lines.push(format!("\n{} {}\n  {}", if is_chosen { '*' } else { '-' }, heading(verdict), verdict.describe()));

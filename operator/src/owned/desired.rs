@@ -51,11 +51,14 @@ impl<K: Owned> Desired<K> {
         let (mut object, mut params) = (self.object.clone(), PatchParams::apply(FIELD_MANAGER));
         object.prepare_for_apply();
         // Only an object that is known to be ours is forced, and the uid ties the request to it. If someone has just
-        // taken a name that was free, their selector conflicts with ours and the apply fails.
+        // taken a name that was free, the apply fails on any field that both of us set, such as the selector.
         if let Some(live) = live {
             object.metadata_mut().uid = live.uid();
-            params = params.force();
             self.take_over_fields(live).await?;
+            if object.has_duplicate_keys() {
+                return self.api.patch(&self.name(), &params, &Patch::Merge(object)).await;
+            }
+            params = params.force();
         }
         self.api.patch(&self.name(), &params, &Patch::Apply(object)).await
     }

@@ -34,6 +34,11 @@ pub trait Owned:
 
     /// Works around what server-side apply would get wrong for this kind.
     fn prepare_for_apply(&mut self) {}
+
+    /// Whether it has a list that the API server allows but server-side apply refuses.
+    fn has_duplicate_keys(&self) -> bool {
+        false
+    }
 }
 
 impl Owned for Deployment {
@@ -53,9 +58,13 @@ impl Owned for Deployment {
             let policy = default_pull_policy(container.image.as_deref().unwrap_or_default());
             container.image_pull_policy.get_or_insert_with(|| policy.to_owned());
         }
-        // A pod may name a pull secret twice, but server-side apply refuses that.
+    }
+
+    /// A template that an older operator recorded may name a pull secret twice. Correcting it would restart the pods.
+    fn has_duplicate_keys(&self) -> bool {
+        let pod = self.spec.as_ref().and_then(|spec| spec.template.spec.as_ref());
         let mut seen = HashSet::new();
-        pod.image_pull_secrets.iter_mut().for_each(|secrets| secrets.retain(|secret| seen.insert(secret.name.clone())));
+        !pod.iter().flat_map(|pod| pod.image_pull_secrets.iter().flatten()).all(|secret| seen.insert(&secret.name))
     }
 }
 

@@ -34,14 +34,14 @@ pub struct PlanInput<'a> {
     pub current_plan: Option<&'a Plan>,
     pub measurements: &'a [Measurement],
     pub default_image: &'a str,
-    /// A pod of the current plan has refused its plan document.
-    pub needs_flags: bool,
+    /// An image whose pods have refused a plan document.
+    pub legacy_image: Option<&'a str>,
 }
 
 impl<'a> PlanInput<'a> {
     /// Whether `plan` is still valid for the spec, the nodes and the measurements. `pods` are the pods of that plan.
     pub fn can_keep(&self, plan: &Plan, fleet: &Fleet, pods: &[&ModelPod]) -> bool {
-        if plan.spec_digest != self.spec_digest() || self.has_worse_measurement(plan) || self.needs_flags {
+        if plan.spec_digest != self.spec_digest() || self.is_ruled_out(plan) {
             return false;
         }
         // A cordon, a taint or a restart of the device plugin keeps new pods out, but is no reason to move these.
@@ -57,14 +57,20 @@ impl<'a> PlanInput<'a> {
             .any(|(_, devices)| !is_waiting || fleet.free(devices, |allocation| self.owns(allocation)) >= plan.shards)
     }
 
-    /// Whether a pod has measured less GPU memory than `plan` assumed.
-    pub fn has_worse_measurement(&self, plan: &Plan) -> bool {
+    /// Whether a pod has measured less GPU memory than `plan` assumed, or has refused its plan document.
+    pub fn is_ruled_out(&self, plan: &Plan) -> bool {
         let measurement = plan.gpu_product.as_ref().and_then(|product| self.measurement(product));
-        measurement.is_some() && measurement != plan.measurement.as_ref()
+        let is_refused = plan.version != FLAGS_VERSION && self.legacy_image == Some(&plan.runtime_image);
+        is_refused || (measurement.is_some() && measurement != plan.measurement.as_ref())
+    }
+
+    /// What a verdict must add about the plan's version.
+    pub fn version_remark(&self) -> &'static str {
+        if self.version() == FLAGS_VERSION { plan_v1::REMARK } else { "" }
     }
 
     pub fn plan(&self, source: &InspectedSource, fleet: &Fleet) -> Result<Plan, Cause> {
-        let remark = if self.version() == FLAGS_VERSION { plan_v1::REMARK } else { "" };
+        let remark = self.version_remark();
         match self.place(source, fleet) {
             Ok(plan) => Ok(Plan { summary: plan.summary + remark, ..plan }),
             Err(Cause { reason: reason @ Reason::InsufficientGpuMemory, message }) => {
@@ -175,10 +181,8 @@ impl<'a> PlanInput<'a> {
     /// An image that took flags keeps getting them. A replan tries a document again, since a tag can move.
     fn version(&self) -> u32 {
         let same = |plan: &&Plan| plan.runtime_image == self.image() && plan.revision_digest == self.revision_digest();
-        match self.current_plan.filter(same) {
-            Some(plan) if plan.version == FLAGS_VERSION || self.needs_flags => FLAGS_VERSION,
-            _ => PLAN_VERSION,
-        }
+        let takes_flags = self.current_plan.filter(same).is_some_and(|plan| plan.version == FLAGS_VERSION);
+        if takes_flags || self.legacy_image == Some(self.image()) { FLAGS_VERSION } else { PLAN_VERSION }
     }
 
     /// `layout` as a `status.plan`, with the GPU fields left empty.

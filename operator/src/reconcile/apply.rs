@@ -82,14 +82,14 @@ impl Reconciler<'_> {
     /// While the spec has no plan, this undoes hand edits to the objects of the last plan.
     pub(super) async fn repair(&mut self, is_rejected: bool) -> kube::Result<()> {
         let (Some(plan), Some(_)) = (&self.observed.status.plan, &self.observed.deployment) else { return Ok(()) };
-        // Pods that have measured too little GPU memory would crash for ever and hold GPUs, so they are scaled to 0.
-        let cannot_fit = is_rejected
-            && self.unedited_plan().is_some_and(|plan| self.plan_input().has_worse_measurement(plan))
+        // Pods that cannot run their plan would crash for ever and hold GPUs, so they are scaled to 0.
+        let cannot_run = is_rejected
+            && self.unedited_plan().is_some_and(|plan| self.plan_input().is_ruled_out(plan))
             && !self.observed.pods.iter().any(ModelPod::is_ready);
         let builder = self.builder(plan);
         let objects = Objects {
             claim_template: None,
-            deployment: builder.repaired_deployment(cannot_fit.then_some(0)),
+            deployment: builder.repaired_deployment(cannot_run.then_some(0)),
             service: builder.service(),
             budget: builder.disruption_budget(),
         };

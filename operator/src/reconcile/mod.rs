@@ -41,7 +41,6 @@ struct Reconciler<'a> {
     spec: &'a InferenceModelSpec,
     source: &'a dyn Source,
     claim: Option<Claim>,
-    needs_flags: bool,
     retry_after: Option<Duration>,
 }
 
@@ -62,17 +61,7 @@ pub async fn reconcile(
     let (outcome, retry_after) = match prepare(&spec, observed.namespace(), context).await {
         Ok((spec, source, claim)) => {
             let (observed, facts) = (&mut observed, &mut facts);
-            let mut reconciler = Reconciler {
-                context,
-                observed,
-                facts,
-                state,
-                spec,
-                source,
-                claim,
-                needs_flags: false,
-                retry_after: None,
-            };
+            let mut reconciler = Reconciler { context, observed, facts, state, spec, source, claim, retry_after: None };
             (reconciler.run().await?, reconciler.retry_after)
         }
         Err(Unplanned { cause, retry_after }) => (Outcome::Unplanned(cause), retry_after),
@@ -139,7 +128,7 @@ impl Reconciler<'_> {
             current_plan: self.observed.status.plan.as_ref(),
             measurements: &self.facts.measurements,
             default_image: &self.context.settings.runtime_image,
-            needs_flags: self.needs_flags,
+            legacy_image: self.facts.legacy_runtime_image.as_deref(),
         }
     }
 

@@ -50,7 +50,9 @@ impl Reconciler<'_> {
         for (shortfall, product) in pods.iter().filter_map(|pod| pod.shortfall.zip(plan.gpu_product.as_ref())) {
             planning::learn(&mut self.facts.measurements, product, shortfall);
         }
-        self.needs_flags = pods.iter().any(|pod| pod.needs_flags);
+        if pods.iter().any(|pod| pod.needs_flags) {
+            self.facts.legacy_runtime_image = Some(plan.runtime_image.clone());
+        }
         self.plan_input().can_keep(plan, &self.context.watch.cache().fleet, &pods)
     }
 

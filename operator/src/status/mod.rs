@@ -67,6 +67,7 @@ pub fn assess(observed: &Observed, outcome: &Outcome, facts: ModelFacts) -> Infe
         collective_mode: observed.status.collective_mode.clone(),
         source: facts.source,
         measurements: facts.measurements,
+        legacy_runtime_image: facts.legacy_runtime_image,
         observed_replan: observed.replan().map(str::to_owned),
         conditions: conditions.collect(),
     }

@@ -8,7 +8,7 @@ const GEMMA_4B: &str = include_str!("../../../../planner/tests/configs/gemma-3-4
 fn fallback(config: &str, fields: Value, nodes: &[Value]) -> Plan {
     let spec = spec(fields);
     let first = plan(config, &spec, nodes).unwrap();
-    let input = PlanInput { current_plan: Some(&first), needs_flags: true, ..plan_input(&spec) };
+    let input = PlanInput { current_plan: Some(&first), legacy_image: Some(&first.runtime_image), ..plan_input(&spec) };
     assert!(first.version == PLAN_VERSION && !input.can_keep(&first, &fleet(nodes), &[]));
     input.plan(&source(config), &fleet(nodes)).unwrap()
 }
