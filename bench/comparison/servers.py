@@ -16,7 +16,7 @@ MODEL = "SmolLM2-360M-Instruct"
 # Not just the first ids, which are bytes: the replies would then be broken characters, which llama.cpp holds back.
 VOCABULARY = 49152
 THREADS = 2
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 LLAMA_CPP_FLAGS = f"-t {THREADS} -np 16 -c 16384 -fa on --kv-unified --cache-ram 0"
 
 OURS, SHARDED = "ours", "sharded"
@@ -71,16 +71,16 @@ class Server:
         return {name: figure for name, figure in json.loads(run.stdout).items() if name != "model"}
 
     def get(self, path: str) -> Any:
-        with WITHOUT_PROXY.open(self.url + path, timeout=PATIENCE_SECONDS) as response:
+        with WITHOUT_PROXY.open(self.url + path, timeout=TIMEOUT_SECONDS) as response:
             return json.load(response)
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
         request = urllib.request.Request(self.url + path, json.dumps(body).encode(), JSON)
-        with WITHOUT_PROXY.open(request, timeout=PATIENCE_SECONDS) as response:
+        with WITHOUT_PROXY.open(request, timeout=TIMEOUT_SECONDS) as response:
             return json.load(response)
 
     def wait_for(self, path: str) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
                 self.get(path)

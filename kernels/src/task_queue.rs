@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst};
 
 use crate::signal::Signal;
 
-struct Job<'a> {
+struct ParallelFor<'a> {
     tasks: usize,
     run: &'a (dyn Fn(usize) + Sync),
 }
@@ -13,7 +13,7 @@ struct Job<'a> {
 /// The tasks of the op that a CPU rank is running. See [`Communicator::share_tasks`](crate::Communicator::share_tasks).
 #[derive(Default)]
 pub struct TaskQueue {
-    job: AtomicPtr<Job<'static>>,
+    job: AtomicPtr<ParallelFor<'static>>,
     unclaimed: AtomicUsize,
     unfinished: AtomicUsize,
     panicked: AtomicBool,
@@ -28,7 +28,7 @@ impl TaskQueue {
     /// # Safety
     /// No other call of this may be under way on the same queue.
     pub(crate) unsafe fn run(&self, tasks: usize, run: &(dyn Fn(usize) + Sync)) {
-        let job = Job { tasks, run };
+        let job = ParallelFor { tasks, run };
         self.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
         self.unfinished.store(tasks, SeqCst);
         self.unclaimed.store(tasks, SeqCst);

@@ -1,4 +1,4 @@
-"""The server under test, which tests/runtime/clients.rs starts on SmolLM2-135M-Instruct."""
+"""The server under test, which tests/network/clients.rs starts on SmolLM2-135M-Instruct."""
 
 import json
 import os

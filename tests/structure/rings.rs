@@ -9,29 +9,6 @@ use std::path::Path;
 use crate::modules::Crate;
 use crate::workspace::{root, targets};
 
-/// Rings that are still to be broken: the start of the path of the crate's root file, and the modules.
-const KNOWN: &[(&str, &[&str])] = &[
-    ("operator", &["build", "fleet", "owned", "planning", "pods", "rollout", "source"]),
-    ("operator", &["reconcile", "status"]),
-    (
-        "planner",
-        &[
-            "advice",
-            "config",
-            "family",
-            "layout",
-            "plan",
-            "precision",
-            "request",
-            "shard",
-            "sliding",
-            "verdict",
-            "weights",
-        ],
-    ),
-    ("runtime", &["engine::beams", "engine::draw", "engine::task"]),
-];
-
 /// Modules that all reach each other, and the references between them.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Ring {
@@ -73,10 +50,7 @@ fn no_modules_import_each_other() {
         let file = target.src_path.canonicalize().unwrap();
         let file = file.strip_prefix(root().canonicalize().unwrap()).unwrap();
         for Ring { modules, references } in rings(&target.src_path) {
-            let covers = |known: &[&str]| modules.iter().all(|module| known.contains(&module.as_str()));
-            if !KNOWN.iter().any(|(folder, known)| file.starts_with(folder) && covers(known)) {
-                report += &format!("\n{}: {modules:?}\n  {}", file.display(), references.join("\n  "));
-            }
+            report += &format!("\n{}: {modules:?}\n  {}", file.display(), references.join("\n  "));
         }
     }
     assert!(report.is_empty(), "move what these modules share into one that they all import:{report}");

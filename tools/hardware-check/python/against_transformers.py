@@ -63,14 +63,14 @@ def serving(program: str, folder: str, flags: list[str]) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     variables = os.environ | {"LD_LIBRARY_PATH": os.environ["SERVER_LIBRARY_PATH"]}
-    last_words = Path(folder, "termination.log")
-    flags = [*flags, f"--termination-log={last_words}"]
+    exit_log = Path(folder, "termination.log")
+    flags = [*flags, f"--termination-log={exit_log}"]
     server = subprocess.Popen([program, "serve", folder, "--device=cuda", f"--port={port}", *flags], env=variables)
     url = f"http://127.0.0.1:{port}"
     try:
         while not is_ready(url):
             if server.poll() is not None:
-                cause = last_words.read_text() if last_words.exists() else f"status {server.returncode}"
+                cause = exit_log.read_text() if exit_log.exists() else f"status {server.returncode}"
                 sys.exit(f"error: the server ended before it was ready: {cause}")
             time.sleep(0.1)
         yield url

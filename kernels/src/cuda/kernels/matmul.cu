@@ -71,13 +71,13 @@ constexpr u32 FP8_BLOCK = 128;
 
 // `matmul/fp8.rs` has the same layout.
 struct Quantize {
-  enum Task : u32 { STATIC, TENSOR, TOKEN, GROUP, MEASURE };
+  enum Mode : u32 { STATIC, TENSOR, TOKEN, GROUP, MEASURE };
   const half* input;  // [tokens][depth]
   fp8* codes;         // [tokens][depth]
   // [tokens], or [depth / 128][tokens] if `by_group`. MEASURE stores each token's maximum after them.
   float* scales;
   u32 depth;
-  Task task;
+  Mode mode;
   float static_scale;
   u32 by_group;
 };
@@ -110,8 +110,8 @@ extern "C" __global__ void quantize_fp8(Quantize op) {
   const half* row = op.input + (u64)token * op.depth;
   float* largest_by_token = op.scales + (u64)max(op.depth / FP8_BLOCK, 1u) * tokens;
   float scale = op.static_scale, largest = 0.0f;
-  if (op.task != Quantize::STATIC && op.task != Quantize::GROUP) {
-    if (op.task == Quantize::TENSOR)
+  if (op.mode != Quantize::STATIC && op.mode != Quantize::GROUP) {
+    if (op.mode == Quantize::TENSOR)
       for (u32 i = threadIdx.x; i < tokens; i += blockDim.x) largest = fmaxf(largest, largest_by_token[i]);
     else
       for (u32 i = threadIdx.x * 8; i < op.depth; i += blockDim.x * 8)
@@ -119,7 +119,7 @@ extern "C" __global__ void quantize_fp8(Quantize op) {
     largest = block_reduce(largest, Max());
     scale = scale_for(largest);
   }
-  if (op.task == Quantize::MEASURE) {
+  if (op.mode == Quantize::MEASURE) {
     if (threadIdx.x == 0) largest_by_token[token] = largest;
     return;
   }
@@ -127,7 +127,7 @@ extern "C" __global__ void quantize_fp8(Quantize op) {
   for (u32 start = 0; start < op.depth; start += blockDim.x * 8) {
     u32 i = start + threadIdx.x * 8;
     Vec<float, 8> values = load_eight(row + min(i, op.depth - 8));
-    if (op.task == Quantize::GROUP) {
+    if (op.mode == Quantize::GROUP) {
       largest = largest_of(values);
       for (u32 distance = 8; distance > 0; distance /= 2)
         largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, distance));

@@ -48,7 +48,7 @@ struct QuantizeArgument {
     codes: CUdeviceptr,
     scales: CUdeviceptr,
     depth: u32,
-    task: Quantize,
+    mode: Quantize,
     static_scale: f32,
     by_group: u32,
 }
@@ -226,20 +226,20 @@ impl Cuda {
     }
 
     fn quantize(&self, plan: &Fp8Plan, input: Tensor, into: Fp8Matrix) -> Result<()> {
-        let (tasks, static_scale): (&[Quantize], f32) = match plan.scales.input {
+        let (modes, static_scale): (&[Quantize], f32) = match plan.scales.input {
             InputScale::Static(scale) => (&[Quantize::Static], scale),
             InputScale::Tensor => (&[Quantize::Measure, Quantize::Tensor], 0.0),
             InputScale::Token => (&[Quantize::Token], 0.0),
             InputScale::Group => (&[Quantize::Group], 0.0),
         };
         let threads = input.columns.div_ceil(8).next_multiple_of(WARP).min(THREADS);
-        tasks.iter().try_for_each(|&task| {
+        modes.iter().try_for_each(|&mode| {
             let argument = QuantizeArgument {
                 input: self.arena.address(input),
                 codes: into.codes,
                 scales: into.scales,
                 depth: input.columns as u32,
-                task,
+                mode,
                 static_scale,
                 by_group: plan.scaling.is_by_group().into(),
             };

@@ -235,7 +235,7 @@ fn broken_nvls_fails_every_rank_unless_it_is_turned_off() {
 
 #[test]
 fn broken_p2p_hangs_unless_it_is_turned_off() {
-    for (disable, patience) in [("0", Duration::from_millis(500)), ("1", Duration::from_secs(60))] {
+    for (disable, timeout) in [("0", Duration::from_millis(500)), ("1", Duration::from_secs(60))] {
         host("2xA10G").fault("broken-p2p:1").env("NCCL_P2P_DISABLE", disable).run(|| {
             let (finish, finished) = mpsc::channel();
             thread::spawn(move || {
@@ -245,7 +245,7 @@ fn broken_p2p_hangs_unless_it_is_turned_off() {
                     let _ = finish.send(device.download::<f32>(buffer, 1)[0]);
                 })
             });
-            assert_eq!(finished.recv_timeout(patience).ok(), (disable == "1").then_some(2.0));
+            assert_eq!(finished.recv_timeout(timeout).ok(), (disable == "1").then_some(2.0));
         });
     }
 }

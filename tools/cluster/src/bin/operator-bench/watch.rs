@@ -14,7 +14,7 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(300);
 
 pub struct Watch {
     kubectl: Child,
-    news: Receiver<(Instant, Value)>,
+    events: Receiver<(Instant, Value)>,
 }
 
 impl Watch {
@@ -23,19 +23,19 @@ impl Watch {
         let query = "watch=true&resourceVersion=0&timeoutSeconds=3600";
         let mut command = cluster.command(&format!("kubectl get --raw {path}?{query}"));
         let mut kubectl = command.stdout(Stdio::piped()).spawn().unwrap();
-        let (lines, (sender, news)) = (BufReader::new(kubectl.stdout.take().unwrap()).lines(), mpsc::channel());
+        let (lines, (sender, events)) = (BufReader::new(kubectl.stdout.take().unwrap()).lines(), mpsc::channel());
         thread::spawn(move || {
             let mut events = lines.map_while(|line| serde_json::from_str::<Value>(&line.ok()?).ok());
             events.try_for_each(|mut event| sender.send((Instant::now(), event["object"].take())))
         });
-        Self { kubectl, news }
+        Self { kubectl, events }
     }
 
     /// When the last of `count` different objects passed `test`.
     pub fn until(&self, count: usize, test: impl Fn(&Value) -> bool) -> Instant {
         let mut passed = HashSet::new();
         loop {
-            let (time, object) = self.news.recv_timeout(LONGEST_SILENCE).expect("the watch has no more news");
+            let (time, object) = self.events.recv_timeout(LONGEST_SILENCE).expect("the watch has no more events");
             assert_ne!(object["kind"], "Status", "the watch failed: {object}");
             if test(&object) && passed.insert(object["metadata"]["name"].to_string()) && passed.len() == count {
                 return time;
