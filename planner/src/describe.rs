@@ -41,7 +41,7 @@ impl Plan {
             let short = self.kv_blocks() / self.ranks()[0].kv_cache_groups().len() as u64 * BLOCK_TOKENS;
             let window = sliding.window;
             sentences
-                .push(format!("Sliding layers keep only {window} tokens, so in shorter sequences it holds {short}."));
+                .push(format!("In sequences shorter than the {window}-token sliding window, it holds {short} tokens."));
         }
         if !Shard::is_even(model, shards) {
             sentences.push("The heads are split unevenly.".to_owned());

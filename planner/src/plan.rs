@@ -59,7 +59,7 @@ impl RankMemory {
 
 /// What one GPU offers.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Room {
+pub(crate) struct GpuBudget {
     budget: Bytes,
     reserve: Bytes,
 }
@@ -71,31 +71,37 @@ pub struct Plan {
     pub(crate) limits: Limits,
     ranks: Vec<RankLayout>,
     /// One for each rank on GPUs; none on the CPU.
-    pub(crate) rooms: Vec<Room>,
+    pub(crate) budgets: Vec<GpuBudget>,
 }
 
 impl Plan {
     pub(crate) fn on_cpu(model: &ModelConfig, limits: Limits, shards: u32) -> Self {
-        let plan = Self::least(&Arc::new(model.clone()), limits, shards, Vec::new());
+        let model = Arc::new(model.clone());
+        let with = |kv_spec| Self::new(&model, limits, shards, Vec::new(), kv_spec);
         let (contexts, each) = (limits.concurrent_sequences.max(CPU_CONTEXTS), limits.blocks_per_sequence());
-        // The same tokens may come as a whole batch of shorter sequences, of which sliding layers free less.
+        let uniform = with(KvCacheSpec::uniform(&model.spec.layers)).with_blocks(contexts * each);
+        let hybrid = with(KvCacheSpec::hybrid(&model.spec.layers, limits.context));
+        // A batch of short sequences needs a window for each, so there is room for that too.
         let in_group = |group: &KvCacheGroup| {
             let windows = contexts.max(limits.batch_sequences) * group.kept_blocks(each as usize) as u64;
             (contexts * each).min(windows + limits.batch_tokens.div_ceil(BLOCK_TOKENS))
         };
-        let blocks = plan.kv_spec().groups.iter().map(in_group).sum();
-        plan.with_blocks(blocks)
+        let wanted = hybrid.blocks_for(contexts * each)..=hybrid.kv_spec().groups.iter().map(in_group).sum();
+        // Groups are padded, but must not take more memory than keeping every token does.
+        let blocks =
+            last_that(wanted, |blocks| hybrid.clone().with_blocks(blocks).host_memory() <= uniform.host_memory());
+        blocks.map_or(uniform, |blocks| hybrid.with_blocks(blocks))
     }
 
     /// The least that the request needs on these GPUs, whether or not it [fits](Self::fits).
     pub(crate) fn on_gpus(model: &ModelConfig, limits: Limits, shards: u32, gpu: &Gpu) -> Self {
         let reserve = graph_memory(model, &limits) + if shards == 1 { RESERVE_ALONE } else { RESERVE_SHARDED };
-        let room = Room { budget: gpu.memory.share(limits.fraction), reserve };
-        Self::least(&Arc::new(model.clone()), limits, shards, vec![room; shards as usize])
+        let budget = GpuBudget { budget: gpu.memory.share(limits.fraction), reserve };
+        Self::least(&Arc::new(model.clone()), limits, shards, vec![budget; shards as usize])
     }
 
-    fn least(model: &Arc<ModelConfig>, limits: Limits, shards: u32, rooms: Vec<Room>) -> Self {
-        let with = |kv_spec| Self::new(model, limits, shards, rooms.clone(), kv_spec);
+    fn least(model: &Arc<ModelConfig>, limits: Limits, shards: u32, budgets: Vec<GpuBudget>) -> Self {
+        let with = |kv_spec| Self::new(model, limits, shards, budgets.clone(), kv_spec);
         let hybrid = with(KvCacheSpec::hybrid(&model.spec.layers, limits.context));
         if !hybrid.frees_blocks() || hybrid.fits() {
             return hybrid;
@@ -110,13 +116,13 @@ impl Plan {
         model: &Arc<ModelConfig>,
         limits: Limits,
         shards: u32,
-        rooms: Vec<Room>,
+        budgets: Vec<GpuBudget>,
         kv_spec: KvCacheSpec,
     ) -> Self {
         let Limits { on_gpu, batch_tokens: tokens, batch_sequences: sequences, context, .. } = limits;
         let (step, kv_spec) = (StepLimits { on_gpu, tokens, sequences, context }, Arc::new(kv_spec));
         let ranks = (0..shards).map(|rank| RankLayout::new(model, step, &kv_spec, Shard::new(model, rank, shards)));
-        let plan = Self { model: model.clone(), limits, ranks: ranks.collect(), rooms };
+        let plan = Self { model: model.clone(), limits, ranks: ranks.collect(), budgets };
         let blocks = plan.needed_blocks();
         plan.with_blocks(blocks)
     }
@@ -144,7 +150,7 @@ impl Plan {
     }
 
     pub(crate) fn with_limits(&self, limits: Limits) -> Self {
-        Self::least(&self.model, limits, self.shards(), self.rooms.clone())
+        Self::least(&self.model, limits, self.shards(), self.budgets.clone())
     }
 
     pub(crate) fn fits(&self) -> bool {
@@ -178,9 +184,10 @@ impl Plan {
 
     /// The cache that the tightest rank has room for.
     fn most_blocks(&self) -> u64 {
-        let capacity =
-            |(rank, room): (&RankLayout, &Room)| (room.budget - room.reserve - rank.kv_start).0 / rank.block_bytes().0;
-        self.ranks.iter().zip(&self.rooms).map(capacity).fold(MAX_BLOCKS, u64::min)
+        let capacity = |(rank, gpu): (&RankLayout, &GpuBudget)| {
+            (gpu.budget - gpu.reserve - rank.kv_start).0 / rank.block_bytes().0
+        };
+        self.ranks.iter().zip(&self.budgets).map(capacity).fold(MAX_BLOCKS, u64::min)
     }
 
     /// The same plan, with each rank's `(budget, reserve)` as measured on its GPU. The cache may grow or shrink.
@@ -189,8 +196,9 @@ impl Plan {
     /// # Errors
     /// The first rank that cannot hold the context and sequences that were asked for, with what it needs.
     pub fn refit(&self, measured: impl Fn(usize) -> (Bytes, Bytes)) -> Result<Self, (usize, RankMemory)> {
-        let rooms = (0..self.ranks.len()).map(measured).map(|(budget, reserve)| Room { budget, reserve }).collect();
-        let least = Self::least(&self.model, self.least_limits(), self.shards(), rooms);
+        let budgets =
+            (0..self.ranks.len()).map(measured).map(|(budget, reserve)| GpuBudget { budget, reserve }).collect();
+        let least = Self::least(&self.model, self.least_limits(), self.shards(), budgets);
         let short = least.memory().enumerate().find(|(_, rank)| rank.total() > rank.budget);
         short.map_or_else(|| Ok(least.filled()), Err)
     }
@@ -215,7 +223,7 @@ impl Plan {
         let wanted = self.limits.batch_tokens.div_ceil(BLOCK_TOKENS) + self.limits.batch_sequences;
         let blocks = wanted.min(self.kv_blocks() / self.kv_spec().groups.len() as u64);
         let kv_spec = KvCacheSpec::uniform(&model.spec.layers);
-        Self::new(&model, self.limits, self.shards(), self.rooms.clone(), kv_spec).with_blocks(blocks)
+        Self::new(&model, self.limits, self.shards(), self.budgets.clone(), kv_spec).with_blocks(blocks)
     }
 
     pub fn model(&self) -> &ModelConfig {
@@ -282,8 +290,8 @@ impl Plan {
     /// Each rank's memory. On the CPU, the budget is the arena itself.
     pub fn memory(&self) -> impl Iterator<Item = RankMemory> + '_ {
         self.ranks.iter().enumerate().map(|(index, rank)| {
-            let on_cpu = Room { budget: rank.arena_bytes(), reserve: Bytes(0) };
-            let Room { budget, reserve } = self.rooms.get(index).copied().unwrap_or(on_cpu);
+            let on_cpu = GpuBudget { budget: rank.arena_bytes(), reserve: Bytes(0) };
+            let GpuBudget { budget, reserve } = self.budgets.get(index).copied().unwrap_or(on_cpu);
             let weights = rank.weights.bytes();
             let kv_cache = rank.block_bytes() * rank.kv_blocks;
             RankMemory { weights, kv_cache, workspace: rank.kv_start - weights, reserve, budget }

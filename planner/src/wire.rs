@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use shardwright_ops::KvCacheDtype;
+use shardwright_ops::{Bytes, KvCacheDtype};
 
 use crate::config::ModelConfig;
-use crate::layout::KvCacheSpec;
-use crate::plan::{Plan, Room};
+use crate::layout::{KvCacheSpec, RankLayout};
+use crate::plan::{GpuBudget, Plan};
 use crate::quantization::Quantization;
 use crate::request::Limits;
 
@@ -23,9 +23,11 @@ struct Choices {
     kv_cache_dtype: KvCacheDtype,
     limits: Limits,
     shards: u32,
-    rooms: Vec<Room>,
+    budgets: Vec<GpuBudget>,
     frees_blocks: bool,
     kv_blocks: u64,
+    /// Shows that the other end has come to the same layout.
+    arena_bytes: Bytes,
 }
 
 pub fn serialize<S: Serializer>(plan: &Arc<Plan>, serializer: S) -> Result<S::Ok, S::Error> {
@@ -37,20 +39,35 @@ pub fn serialize<S: Serializer>(plan: &Arc<Plan>, serializer: S) -> Result<S::Ok
         kv_cache_dtype: model.kv_cache_dtype,
         limits: plan.limits,
         shards: plan.shards(),
-        rooms: plan.rooms.clone(),
+        budgets: plan.budgets.clone(),
         frees_blocks: plan.frees_blocks(),
         kv_blocks: plan.kv_blocks(),
+        arena_bytes: plan.ranks()[0].arena_bytes(),
     };
     choices.serialize(serializer)
 }
 
 pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Plan>, D::Error> {
-    let Choices { config, layers, quantization, kv_cache_dtype, limits, shards, rooms, frees_blocks, kv_blocks } =
-        Choices::deserialize(deserializer)?;
+    let Choices {
+        config,
+        layers,
+        quantization,
+        kv_cache_dtype,
+        limits,
+        shards,
+        budgets,
+        frees_blocks,
+        kv_blocks,
+        arena_bytes,
+    } = Choices::deserialize(deserializer)?;
     let whole = ModelConfig::parse(&config).map_err(Error::custom)?;
     let whole = whole.held_as(quantization, kv_cache_dtype).map_err(Error::custom)?;
     let model = Arc::new(if layers == whole.layers { whole } else { whole.with_one_layer_of_each_kind() });
     let layers = &model.spec.layers;
     let kv_spec = if frees_blocks { KvCacheSpec::hybrid(layers, limits.context) } else { KvCacheSpec::uniform(layers) };
-    Ok(Arc::new(Plan::new(&model, limits, shards, rooms, kv_spec).with_blocks(kv_blocks)))
+    let plan = Plan::new(&model, limits, shards, budgets, kv_spec).with_blocks(kv_blocks);
+    if plan.ranks().first().map(RankLayout::arena_bytes) != Some(arena_bytes) {
+        return Err(Error::custom("the plan has another layout here than where it was made"));
+    }
+    Ok(Arc::new(plan))
 }

@@ -101,6 +101,10 @@ fn what_an_earlier_version_admitted_still_fits() {
             max_batch_tokens: then["step"].as_u64(),
             ..request
         };
-        assert!(then["fits"] == false || plan(&model, &request, &hardware).is_ok(), "{case}");
+        let now = plan(&model, &request, &hardware);
+        assert!(then["fits"] == false || now.is_ok(), "{case}");
+        if let (Hardware::Cpu, Ok(now), Some(host_memory)) = (hardware, now, then["bytes"][4].as_u64()) {
+            assert!(now.host_memory().0 <= host_memory, "{case}");
+        }
     }
 }

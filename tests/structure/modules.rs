@@ -34,7 +34,7 @@ enum Found {
 impl Crate {
     pub fn read(root: &Path) -> Self {
         let mut this = Self::default();
-        this.add(Vec::new(), &parse(root), root.parent().unwrap());
+        this.add(Vec::new(), &parse(root), root, root.parent().unwrap());
         this
     }
 
@@ -54,8 +54,8 @@ impl Crate {
         references
     }
 
-    /// `folder` holds the files of the module's children.
-    fn add(&mut self, name: Segments, items: &[Item], folder: &Path) {
+    /// `items` are from `file`, and `folder` holds the files of the module's children.
+    fn add(&mut self, name: Segments, items: &[Item], file: &Path, folder: &Path) {
         let mut module = Module::default();
         for item in items {
             match item {
@@ -64,8 +64,17 @@ impl Crate {
                     let ident = child.ident.to_string();
                     let (path, subfolder) = (joined(&name, &ident), folder.join(&ident));
                     match &child.content {
-                        Some((_, items)) => self.add(path, items, &subfolder),
-                        None => self.add(path, &parse(&file_of(child, folder)), &subfolder),
+                        Some((_, items)) => self.add(path, items, file, &subfolder),
+                        None => {
+                            let file = file_of(child, file, folder);
+                            let is_mod_rs = file.ends_with("mod.rs");
+                            self.add(
+                                path,
+                                &parse(&file),
+                                &file,
+                                file.parent().filter(|_| is_mod_rs).unwrap_or(&subfolder),
+                            );
+                        }
                     }
                 }
                 _ => {
@@ -192,13 +201,13 @@ fn parse(file: &Path) -> Vec<Item> {
     syn::parse_file(&text).unwrap_or_else(|error| panic!("{}: {error}", file.display())).items
 }
 
-fn file_of(module: &ItemMod, folder: &Path) -> PathBuf {
+fn file_of(module: &ItemMod, declared_in: &Path, folder: &Path) -> PathBuf {
     for attribute in &module.attrs {
         if let Meta::NameValue(pair) = &attribute.meta
             && pair.path.is_ident("path")
             && let Expr::Lit(ExprLit { lit: Lit::Str(path), .. }) = &pair.value
         {
-            return folder.join(path.value());
+            return declared_in.with_file_name(path.value());
         }
     }
     let beside = folder.join(format!("{}.rs", module.ident));

@@ -241,7 +241,8 @@ impl<'a> Lowering<'a> {
         }
         let (window, lists) = (attention.sliding_window, self.pass.split_kv.iter().copied());
         let split = lists.zip(layout.attention_windows()).find_map(|(lists, each)| (each == window).then_some(lists));
-        let output = self.activations(Buffer::Mixed, qkv.rows, heads.kv_heads * heads.group * heads.head_dim);
+        let output =
+            self.activations(Buffer::RowParallelInput, qkv.rows, heads.kv_heads * heads.group * heads.head_dim);
         let output_scale = layout.precision().overflow_scale().recip();
         let op = PagedAttention { qkv, cache, scale: attention.scale, window, split, output_scale, output };
         self.run(Role::Attention, Op::PagedAttention(op));
@@ -323,7 +324,7 @@ impl<'a> Lowering<'a> {
     }
 
     fn act_and_mul(&mut self, mlp: &Mlp, gate_up: Tensor) -> Tensor {
-        let output = self.activations(Buffer::Mixed, gate_up.rows, gate_up.columns / 2);
+        let output = self.activations(Buffer::RowParallelInput, gate_up.rows, gate_up.columns / 2);
         let output_scale = self.layout.precision().overflow_scale().recip();
         self.run(Role::ActFn, Op::ActAndMul(ActAndMul { gate_up, activation: mlp.activation, output_scale, output }));
         output

@@ -10,8 +10,8 @@ use shardwright_ops::{BLOCK, BLOCK_TOKENS};
 
 use crate::spec::Layers;
 
-/// Padding the last group of a kind may add one layer for every so many of that kind.
-const MOST_PADDING: usize = 16;
+/// To make groups equal, padding may add at most one layer for every 16 of a kind.
+const LAYERS_PER_PADDING: usize = 16;
 
 /// Which tokens a group's layers keep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +54,7 @@ pub struct KvCacheSpec {
 
 impl KvCacheSpec {
     /// Sliding layers free what leaves their window, unless the window covers the `context`.
-    pub fn hybrid(layers: &Layers, context: u64) -> Self {
+    pub(crate) fn hybrid(layers: &Layers, context: u64) -> Self {
         let blocks = context.div_ceil(BLOCK_TOKENS) as usize;
         let group = |window: Option<NonZeroU32>| {
             let sliding = window.map(|window| KvCacheGroup::SlidingWindow { window });
@@ -64,7 +64,7 @@ impl KvCacheSpec {
     }
 
     /// One group, in which every layer keeps every token.
-    pub fn uniform(layers: &Layers) -> Self {
+    pub(crate) fn uniform(layers: &Layers) -> Self {
         Self::of(&vec![KvCacheGroup::Full; layers.count()])
     }
 
@@ -78,7 +78,7 @@ impl KvCacheSpec {
         let counts = Vec::from_iter(kinds.iter().map(|kind| layers.iter().filter(|layer| *layer == kind).count()));
         // Larger groups mean fewer block tables to keep and to upload.
         let suits =
-            |size: usize| counts.iter().all(|count| count.next_multiple_of(size) - count <= count / MOST_PADDING);
+            |size: usize| counts.iter().all(|count| count.next_multiple_of(size) - count <= count / LAYERS_PER_PADDING);
         let largest = counts.iter().copied().fold(1, usize::max);
         let size = (1..=largest).rfind(|size| suits(*size)).unwrap_or(1);
 
@@ -93,7 +93,7 @@ impl KvCacheSpec {
         Self { groups, layers_per_group: size as u64, places }
     }
 
-    /// The blocks that hold `token_blocks` × 16 tokens, as sequences that each fill `context_blocks` but for the last.
+    /// The blocks that hold `token_blocks` × 16 tokens, divided into sequences of the whole context and one remainder.
     /// A sliding group also needs room for a step's `step_tokens`, since it frees blocks only after the step.
     pub fn blocks_for(&self, token_blocks: u64, context_blocks: u64, step_tokens: u64) -> u64 {
         let (whole, rest) = (token_blocks / context_blocks, token_blocks % context_blocks);
@@ -108,7 +108,7 @@ impl KvCacheSpec {
     pub fn table_entries(&self, context_blocks: u64, sequences: u64, step_tokens: u64) -> u64 {
         let in_group = |group: &KvCacheGroup| match group {
             KvCacheGroup::Full => sequences * context_blocks,
-            // A chunk may straddle one block more, and freed blocks may be padded, up to one context's worth.
+            // A chunk may straddle one block more. Zeros stand for the first table's freed blocks: at most a context.
             sliding => {
                 let each = sliding.kept_blocks(context_blocks as usize) as u64 + 1;
                 sequences * each + step_tokens.div_ceil(BLOCK_TOKENS) + context_blocks

@@ -11,8 +11,7 @@ mod weights;
 mod workspace;
 
 pub use forward::{Action, Instruction, Pass, Role};
-pub use kv_cache::KvCacheGroup;
-pub(crate) use kv_cache::KvCacheSpec;
+pub use kv_cache::{KvCacheGroup, KvCacheSpec};
 pub(crate) use rank::StepLimits;
 pub use rank::{BatchShape, Inputs, RankLayout};
 pub use shard::Shard;

@@ -35,7 +35,7 @@ pub enum Buffer {
     /// The output of every column-parallel product, the logits among them, and of the experts; f32.
     Projected,
     /// The input of every row-parallel product; activations.
-    Mixed,
+    RowParallelInput,
     /// Split-KV attention's work lists, and its partial results unless `Partial` has more room.
     SplitKv,
     /// The routing weight of each chosen expert; f32.

@@ -27,31 +27,52 @@ impl BlockTable {
 pub struct BlockManager {
     pub pool: BlockPool,
     groups: Vec<KvCacheGroup>,
+    /// Full groups come before these.
+    sliding: Range<usize>,
 }
 
 impl BlockManager {
     pub fn new(blocks: u32, groups: &[KvCacheGroup]) -> Self {
-        Self { pool: BlockPool::new(blocks), groups: groups.to_vec() }
+        let sliding = groups.partition_point(|group| *group == KvCacheGroup::Full)..groups.len();
+        Self { pool: BlockPool::new(blocks), groups: groups.to_vec(), sliding }
     }
 
     /// The most blocks at the start of `hashes` that need not be computed. Full groups must have all of them cached,
     /// and sliding groups those that the next token attends to.
     pub fn longest_cache_hit(&self, hashes: &[BlockHash]) -> usize {
-        let (full, sliding): (Vec<_>, Vec<_>) =
-            self.groups.iter().enumerate().partition(|(_, group)| **group == KvCacheGroup::Full);
-        let is_cached = |group: usize, block: usize| self.pool.cached(group, hashes[block]).is_some();
-        let mut hit =
-            (0..hashes.len()).take_while(|block| full.iter().all(|(group, _)| is_cached(*group, *block))).count();
-        for block in (0..hit).rev() {
-            let mut readers = sliding.iter().filter(|(_, group)| block >= group.first_block(hit * BLOCK)).peekable();
-            if readers.peek().is_none() {
-                break;
-            }
-            if !readers.all(|(group, _)| is_cached(*group, block)) {
-                hit = block;
-            }
+        let first_miss = |hit: usize| {
+            self.sliding.clone().find_map(|group| {
+                let mut window = self.groups[group].first_block(hit * BLOCK)..hit;
+                window.find(|block| self.pool.cached(group, hashes[*block]).is_none())
+            })
+        };
+        let mut hit = self.hit_in_full_groups(hashes);
+        while let Some(miss) = first_miss(hit) {
+            hit = miss;
         }
         hit
+    }
+
+    fn hit_in_full_groups(&self, hashes: &[BlockHash]) -> usize {
+        let is_cached =
+            |hash: &&BlockHash| (0..self.sliding.start).all(|group| self.pool.cached(group, **hash).is_some());
+        hashes.iter().take_while(is_cached).count()
+    }
+
+    /// Pins the last window of the prefix that `hashes` share with earlier sequences, and returns what it pinned.
+    ///
+    /// A sequence soon frees that window, and the next one with the same system prompt gets no hit without it. The
+    /// full groups show where the shared prefix ends, even if `hit` fell short of that.
+    pub fn pin_shared_window(&mut self, hashes: &[BlockHash], hit: usize) -> Vec<BlockHash> {
+        let end = if self.sliding.start == 0 { hit } else { self.hit_in_full_groups(hashes) };
+        let starts = self.groups[self.sliding.clone()].iter().map(|group| group.first_block(end * BLOCK));
+        let window = &hashes[starts.min().unwrap_or(end)..end];
+        window.iter().for_each(|hash| self.pool.pin(*hash));
+        window.to_vec()
+    }
+
+    pub fn unpin(&mut self, hashes: &mut Vec<BlockHash>) {
+        hashes.drain(..).for_each(|hash| self.pool.unpin(hash, self.sliding.clone()));
     }
 
     /// The tables of a cache hit, which [`longest_cache_hit`](Self::longest_cache_hit) has just found. They do not

@@ -1,6 +1,7 @@
 //! The pool of KV cache blocks: who holds each, and the prefix cache over the full ones.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 
 use sha2::{Digest, Sha256};
 
@@ -24,15 +25,17 @@ impl BlockHash {
 type CacheKey = (u16, BlockHash);
 
 /// Blocks are reference-counted. A full block stays in the prefix cache when its last holder releases it, and is
-/// evicted, least recently used first, once no empty block is left.
+/// evicted, least recently used first, once no empty block is left. Pinned blocks are evicted last.
 pub struct BlockPool {
     count: u32,
     /// Of the blocks that have ever been used. On the CPU, the pages of the others stay untouched.
     states: Vec<State>,
     empty: Vec<u32>,
-    /// Cached blocks that nobody holds, by when they were released.
-    evictable: BTreeMap<u64, u32>,
+    /// Cached blocks that nobody holds.
+    evictable: BTreeMap<EvictionOrder, u32>,
     cached: HashMap<CacheKey, u32>,
+    /// How many sequences have pinned each hash.
+    pins: HashMap<BlockHash, u32>,
     clock: u64,
 }
 
@@ -40,13 +43,19 @@ pub struct BlockPool {
 struct State {
     holders: u32,
     key: Option<CacheKey>,
+    order: EvictionOrder,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct EvictionOrder {
+    is_pinned: bool,
     released_at: u64,
 }
 
 impl BlockPool {
     pub fn new(count: u32) -> Self {
-        let (states, empty, evictable, cached) = Default::default();
-        Self { count, states, empty, evictable, cached, clock: 0 }
+        let (states, empty, evictable, cached, pins) = Default::default();
+        Self { count, states, empty, evictable, cached, pins, clock: 0 }
     }
 
     pub fn used(&self) -> usize {
@@ -94,7 +103,7 @@ impl BlockPool {
     pub fn hold(&mut self, block: u32) {
         let state = &mut self.states[block as usize];
         if state.holders == 0 {
-            self.evictable.remove(&state.released_at);
+            self.evictable.remove(&state.order);
         }
         state.holders += 1;
     }
@@ -104,12 +113,31 @@ impl BlockPool {
         state.holders -= 1;
         match (state.holders, state.key) {
             (0, None) => self.empty.push(block),
-            (0, Some(_)) => {
+            (0, Some((_, hash))) => {
                 self.clock += 1;
-                state.released_at = self.clock;
-                self.evictable.insert(self.clock, block);
+                state.order = EvictionOrder { is_pinned: self.pins.contains_key(&hash), released_at: self.clock };
+                self.evictable.insert(state.order, block);
             }
             _ => {}
+        }
+    }
+
+    /// Applies to the blocks of `hash` from their next release. They still count as free.
+    pub fn pin(&mut self, hash: BlockHash) {
+        *self.pins.entry(hash).or_default() += 1;
+    }
+
+    /// Without its last pin, the block of `hash` in each of `groups` counts as just used.
+    pub fn unpin(&mut self, hash: BlockHash, groups: Range<usize>) {
+        match self.pins.get_mut(&hash) {
+            Some(pins @ 2..) => *pins -= 1,
+            _ => {
+                self.pins.remove(&hash);
+                for block in Vec::from_iter(groups.filter_map(|group| self.cached(group, hash))) {
+                    self.hold(block);
+                    self.release(block);
+                }
+            }
         }
     }
 

@@ -72,6 +72,8 @@ pub struct SequenceGroup<T> {
     max_length: usize,
     /// Counts admissions. Unlike its place among the running groups, this does not change while it runs.
     pub id: u64,
+    /// What it has [pinned](BlockManager::pin_shared_window) while it runs.
+    pub pinned: Vec<BlockHash>,
     pub request: T,
 }
 
@@ -86,7 +88,15 @@ impl<T> SequenceGroup<T> {
     ) -> Self {
         let next_logits = if prompt_logprobs { 0 } else { prompt.len() - 1 };
         let max_length = prompt.len() + max_tokens;
-        Self { sequences: vec![Sequence::new(prompt, salt)], width, next_logits, max_length, id: 0, request }
+        Self {
+            sequences: vec![Sequence::new(prompt, salt)],
+            width,
+            next_logits,
+            max_length,
+            id: 0,
+            pinned: Vec::new(),
+            request,
+        }
     }
 
     /// Whether every beam has had its logits, so that the next beams can be chosen.
@@ -111,5 +121,6 @@ impl<T> SequenceGroup<T> {
 
     pub fn free(&mut self, blocks: &mut BlockManager) {
         self.sequences.iter_mut().for_each(|sequence| sequence.free(blocks));
+        blocks.unpin(&mut self.pinned);
     }
 }

@@ -1,7 +1,7 @@
 //! The input of one forward pass.
 
 use serde::{Deserialize, Serialize};
-use shardwright_kernels::{Device, KvCache, Queries, Result, SampleRequest, SplitKv};
+use shardwright_kernels::{Device, Error, KvCache, Queries, Result, SampleRequest, SplitKv};
 use shardwright_planner::Plan;
 use shardwright_planner::layout::{BatchShape, Buffer, RankLayout};
 
@@ -60,6 +60,9 @@ impl Batch {
     /// compute what it computes, so what they write to its cache does no harm.
     pub fn upload(&self, device: &mut dyn Device, layout: &RankLayout, shape: BatchShape) -> Result<Vec<SplitKv>> {
         let (inputs, BatchShape { tokens, decodes, logits }) = (layout.inputs(shape)?, shape);
+        if self.table_starts.len() != inputs.table_starts.len() {
+            return Err(Error::InvalidOp("a batch needs block tables for each KV cache group".to_owned()));
+        }
         let shortest = (0..self.positions.len()).min_by_key(|token| self.positions[*token]).unwrap_or(0);
         let mut words = Vec::new();
         for list in [&self.token_ids, &self.positions].into_iter().chain(&self.table_starts) {

@@ -16,7 +16,7 @@ use crate::tuning::MatmulTiming;
 
 /// Every rank gets the same command. Those that concern only GPUs do nothing on the CPU.
 ///
-/// Floats may be infinite, so the format must be a binary one.
+/// Floats may be infinite, and fields may be left out, so the format must be binary and self-describing, as CBOR is.
 #[derive(Serialize, Deserialize)]
 pub enum Command {
     /// Comes first. `devices` has an entry for each rank.

@@ -16,6 +16,7 @@ pub trait Executor: Send {
     /// Gives `command` to every rank, without waiting. A rank carries out its commands in order.
     fn broadcast(&self, command: Command, replies: Replies) -> Result<()>;
 
+    /// Tells slow ranks from hung ones. If the workers are in other processes, the executor must relay theirs to it.
     fn progress(&self) -> &Progress;
 }
 

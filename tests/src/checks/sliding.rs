@@ -1,5 +1,8 @@
 //! Prompts that are many sliding windows long, against the output of transformers.
 
+use serde_json::json;
+
+use crate::TEXT;
 use crate::checks::families::{MEAN_TOLERANCE, assert_agrees};
 use crate::reference::{Agreement, Search, cases, searches};
 use crate::server::{Server, eventually};
@@ -25,11 +28,17 @@ pub fn assert_a_repeated_prompt_hits_the_prefix_cache(name: &str, server: &Serve
     assert_eq!(hits() - before, ((longest[0].prompt_ids.len() - 1) / 16 * 16) as f64);
 }
 
-/// `server` must have a cache that is too small for all the cases at once.
+/// Older samples grow until they fill the cache, so the cases, which are the youngest, are preempted.
 pub fn assert_all_match_despite_preemption(name: &str, server: &Server) {
-    eventually("preemptions", || {
+    let growing = json!({"prompt": [5], "n": 8, "seed": 1, "max_tokens": 250, "ignore_eos": true});
+    std::thread::scope(|scope| {
+        let samples = scope.spawn(|| server.reply(TEXT, growing));
+        eventually("the samples run", || (server.metric("requests_running") > 0.0).then_some(()));
         assert_all_match(name, server);
-        (server.metric("preemptions_total") >= 2.0).then_some(())
+        while !samples.is_finished() {
+            assert_all_match(name, server);
+        }
     });
+    assert!(server.metric("preemptions_total") >= 2.0);
     server.await_metric("kv_cache_usage_ratio", 0.0);
 }

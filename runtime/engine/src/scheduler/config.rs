@@ -51,6 +51,7 @@ impl SchedulerConfig {
         // then holds copies of a chunk's blocks until the step is over.
         let slides = self.kv_cache_groups.iter().any(|group| group.first_block(length * BLOCK) > 0);
         let copies = if beams > 1 && slides { length.min(chunk + 1) } else { 0 };
-        (distinct + copies).min(beams * length).min(beams * group.kept_blocks(length) + chunk)
+        let (sharing_nothing, windows) = (beams * length, beams * group.kept_blocks(length) + chunk);
+        (distinct + copies).min(sharing_nothing).min(windows)
     }
 }

@@ -127,7 +127,7 @@ impl<T> Scheduler<T> {
             match self.schedule_group(index, &mut budget, &mut output) {
                 Scheduled::Wholly => index += 1,
                 Scheduled::Partly => break,
-                // The youngest group's other beams may free blocks by running, which preempting it would undo.
+                // The youngest group already has beams in this step. Running them may free blocks, so it is not preempted.
                 Scheduled::OutOfBlocks
                     if output.chunks.last().is_some_and(|last| last.group + 1 == self.running.len()) =>
                 {
@@ -213,6 +213,9 @@ impl<T> Scheduler<T> {
             return false;
         }
         let tables = self.blocks.share(&self.blocks.cached_tables(&reusable[..hit]));
+        if group.pinned.is_empty() {
+            self.running[index].pinned = self.blocks.pin_shared_window(reusable, hit);
+        }
         let sequence = &mut self.running[index].sequences[own];
         (sequence.tables, sequence.computed) = (tables, hit * BLOCK);
         true
@@ -243,15 +246,15 @@ impl<T> Scheduler<T> {
         let shared = |other| group.reusable(other).iter().zip(reusable).take_while(|(a, b)| a == b).count();
         let distinct = length + others.iter().map(|other| length - shared(other)).sum::<usize>();
         let tables = self.blocks.cached_tables(&reusable[..self.blocks.longest_cache_hit(reusable)]);
-        let needs = tables.iter().zip(&self.config.kv_cache_groups).map(|(table, kind)| {
+        let needs = tables.iter().zip(&self.config.kv_cache_groups).map(|(table, kv_group)| {
             let held = table.blocks.iter().filter(|block| self.blocks.pool.holders(**block) > 0).count();
-            self.config.peak_blocks(*kind, distinct - table.first - held, length, group.sequences.len())
+            self.config.peak_blocks(*kv_group, distinct - table.first - held, length, group.sequences.len())
         });
         needs.sum()
     }
 
     /// Preemption by recomputation: the group keeps its tokens and its place in line. When it resumes, it computes
-    /// what the prefix cache has lost meanwhile.
+    /// what the prefix cache has lost meanwhile. If that is part of a sliding window, it starts over.
     fn preempt_youngest(&mut self) {
         let Some(mut group) = self.running.pop() else { return };
         group.free(&mut self.blocks);

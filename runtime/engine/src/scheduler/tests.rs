@@ -3,6 +3,8 @@ use std::collections::{HashMap, HashSet};
 use proptest::prelude::*;
 use shardwright_kernels::BLOCK;
 use shardwright_planner::layout::KvCacheGroup::{self, Full};
+use shardwright_planner::layout::KvCacheSpec;
+use shardwright_worker::Batch;
 
 use super::{Scheduler, SchedulerConfig, SchedulerOutput};
 use crate::sequence::{PLACEHOLDER, SequenceGroup};
@@ -172,7 +174,39 @@ fn a_sequence_does_not_wait_for_blocks_that_an_older_one_has_freed() {
     assert_eq!(model.step(&mut scheduler, 256), [1, 100]);
 }
 
-fn assert_within(config: &SchedulerConfig, SchedulerOutput { chunks, .. }: &SchedulerOutput) {
+#[test]
+fn a_running_sequence_keeps_its_shared_prefix_cached_while_others_come_and_go() {
+    for groups in [&[Full, sliding(32)][..], &[sliding(32)]] {
+        let (mut scheduler, mut model) = with_groups(groups);
+        let after_system_prompt = |token| Request::plain([vec![1; 160], vec![token; 60]].concat());
+        // Each of the unrelated prompts frees more blocks than the cache has.
+        let unrelated = (10..14).map(|token| Request { tokens_left: 1, ..Request::plain(vec![token; 900]) });
+        let first = Request { tokens_left: 1, ..after_system_prompt(2) };
+        for request in [first, after_system_prompt(3)].into_iter().chain(unrelated) {
+            request.join(&mut scheduler);
+            for _ in 0..6 {
+                model.step(&mut scheduler, 256);
+                scheduler.remove(|request| request.tokens_left == 0);
+            }
+        }
+        after_system_prompt(4).join(&mut scheduler);
+        assert_eq!(model.step(&mut scheduler, 256), [1, 60], "{groups:?}");
+    }
+}
+
+fn spec(groups: &[KvCacheGroup]) -> KvCacheSpec {
+    KvCacheSpec { groups: groups.to_vec(), layers_per_group: 1, places: Vec::new() }
+}
+
+fn assert_within(scheduler: &Scheduler<Request>, SchedulerOutput { chunks, .. }: &SchedulerOutput) {
+    let (config, mut batch) = (&scheduler.config, Batch::default());
+    for chunk in chunks {
+        let tables = scheduler.running[chunk.group].sequences[chunk.sequence].tables.iter();
+        batch.push(&[0], 0, tables.map(|table| (table.first, &table.blocks[..])), std::iter::empty());
+    }
+    let [blocks, sequences, tokens] =
+        [CONTEXT / BLOCK, config.max_batch_sequences, config.max_batch_tokens].map(|count| count as u64);
+    assert!(batch.block_tables.len() as u64 <= spec(&config.kv_cache_groups).table_entries(blocks, sequences, tokens));
     assert!(chunks.iter().all(|chunk| chunk.positions.len() >= chunk.logits.max(1)));
     assert!(chunks.iter().map(|chunk| chunk.positions.len()).sum::<usize>() <= config.max_batch_tokens);
     assert!(chunks.iter().map(|chunk| chunk.logits).sum::<usize>() <= config.max_batch_sequences);
@@ -197,16 +231,17 @@ fn requests() -> impl Strategy<Value = Request> {
 prop_compose! {
     /// With little more cache than the planner demands for one sequence.
     fn configs()(
-        tokens in 1..50usize, sequences in 1..10usize, spare in 0..12usize, window in 1..70u32, shape in 0..4usize,
+        tokens in 1..50usize, sequences in 1..10usize, spare in 0..12u32, window in 1..70u32, shape in 0..4usize,
     ) -> SchedulerConfig {
         let (near, far) = (sliding(window), sliding(2 * window));
         let groups = [&[Full][..], &[near], &[Full, near, near], &[Full, near, far]][shape].to_vec();
-        let least = |group: &KvCacheGroup| (CONTEXT / BLOCK).min(group.kept_blocks(CONTEXT / BLOCK) + tokens.div_ceil(BLOCK));
+        let context_blocks = (CONTEXT / BLOCK) as u64;
+        let least = spec(&groups).blocks_for(context_blocks, context_blocks, tokens as u64);
         SchedulerConfig {
             max_batch_tokens: tokens,
             max_batch_sequences: sequences.min(tokens),
             max_context: CONTEXT,
-            blocks: (groups.iter().map(least).sum::<usize>() + spare) as u32,
+            blocks: least as u32 + spare,
             kv_cache_groups: groups,
         }
     }
@@ -238,7 +273,7 @@ proptest! {
             if queued.is_none() {
                 let output = scheduler.schedule(prefill_tokens);
                 prop_assert_eq!(output.chunks.first().map(|chunk| chunk.group), Some(0));
-                assert_within(&config, &output);
+                assert_within(&scheduler, &output);
                 model.forward(&mut scheduler, &output);
             }
             prop_assert!(scheduler.running.is_sorted_by(|a, b| a.id < b.id));
@@ -262,7 +297,7 @@ proptest! {
             model.sample(&mut scheduler);
             queued = queued.filter(|next| !next.chunks.is_empty());
             if let Some(next) = &queued {
-                assert_within(&config, next);
+                assert_within(&scheduler, next);
                 model.forward(&mut scheduler, next);
             }
             for SequenceGroup { request, .. } in scheduler.running.iter().filter(|group| group.request.tokens_left == 0) {

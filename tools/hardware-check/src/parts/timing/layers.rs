@@ -45,8 +45,12 @@ impl<'a> Layers<'a> {
             filler.floats(cuda, first(blocks, plan.kv_blocks(), region), cached)?;
         }
         // Fill every input buffer, because any op may be timed without the ops before it.
-        let inputs =
-            [(Buffer::Partial, F32), (Buffer::Projected, F32), (Buffer::Normed, operand), (Buffer::Mixed, operand)];
+        let inputs = [
+            (Buffer::Partial, F32),
+            (Buffer::Projected, F32),
+            (Buffer::Normed, operand),
+            (Buffer::RowParallelInput, operand),
+        ];
         for (buffer, element) in inputs {
             let region = workspace.region(buffer);
             filler.floats(cuda, first(most(steps, Step::tokens), plan.max_batch_tokens(), region), element)?;
@@ -187,7 +191,7 @@ mod tests {
             let mut layers = Layers::zeroed(harness, model, &steps).unwrap();
             // Run one product first: cuBLAS allocates at first use, which a capture does not allow.
             let workspace = &layers.plan.ranks()[0].workspace;
-            let [input, weights, output] = [Buffer::Normed, Buffer::Mixed, Buffer::Projected]
+            let [input, weights, output] = [Buffer::Normed, Buffer::RowParallelInput, Buffer::Projected]
                 .map(|buffer| Tensor::new(workspace.region(buffer), 8, 8, layers.cuda.activation_dtype()).unwrap());
             layers.cuda.run(Op::MatMul(MatMul::new(input, weights, output))).unwrap();
             for step in &steps {

@@ -53,7 +53,7 @@ pub fn head(pass: &[Instruction]) -> Vec<Op> {
 }
 
 pub fn top(layout: &RankLayout, rows: usize) -> Result<Op> {
-    let output = Tensor::new(layout.workspace.region(Buffer::Mixed), rows, 2 * TOP_TOKENS, U32)?;
+    let output = Tensor::new(layout.workspace.region(Buffer::RowParallelInput), rows, 2 * TOP_TOKENS, U32)?;
     Ok(Op::TopLogits(TopLogits { logits: Sampler::new(layout, rows)?.op.logits, first_token: 0, output }))
 }
 
