@@ -116,11 +116,12 @@ fn a_runtime_that_refuses_the_plan_document_gets_flags() {
 }
 
 #[test]
-fn a_model_that_fits_only_by_rules_that_its_runtime_lacks_is_rejected_and_frees_its_gpu() {
+fn a_model_that_fits_only_by_rules_that_its_runtime_lacks_is_rejected_and_stopped() {
     let testenv = TestEnv::new("older-rules");
     testenv.cluster.publish_known_config("changes/gemma", "gemma-3-4b");
-    testenv.add_a10g_node("gpu", 1);
-    let model = testenv.apply("gemma", "changes/gemma", json!({"maxContextTokens": 131_072}));
+    // With no kubelet, a stopped pod keeps its GPU, so the next one needs another.
+    testenv.add_a10g_node("gpu", 2);
+    let model = testenv.apply("gemma", "changes/gemma", json!({"shards": 1, "maxContextTokens": 131_072}));
     refuse_the_plan_document(&testenv, &model.scheduled_on("gpu"));
     assert_mentions(&model.becomes("Planned=False", "InsufficientGpuMemory"), "plan version 1");
     eventually("the pod is stopped", || model.pods().is_empty().then_some(()));

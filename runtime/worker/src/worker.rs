@@ -50,7 +50,11 @@ impl Worker {
             Command::JoinNccl(id) => runner.backend.cuda().map_or(Ok(()), |cuda| cuda.join(*id))?.into(),
             Command::AllocateArena(plan) => runner.allocate(plan.clone())?.into(),
             Command::FreeArena => runner.backend.device().allocate(Bytes(0))?.into(),
-            Command::AllocateProbe(bytes) => runner.backend.device().allocate(*bytes).unwrap_or(()).into(),
+            Command::AllocateProbe(bytes) => {
+                // If the GPU is too full for the probe, refitting the plan reports that later.
+                let _ = runner.backend.device().allocate(*bytes);
+                Reply::Done(())
+            }
             Command::MeasureFreeMemory => runner.backend.cuda().map_or(Ok(Bytes(0)), |cuda| cuda.free_memory())?.into(),
             Command::LoadWeights(source) => runner.load_weights(source)?.into(),
 
@@ -58,7 +62,10 @@ impl Worker {
             Command::CheckAllReduce { tokens } => runner.check_all_reduce(*tokens)?.into(),
             Command::CheckAllGather => runner.check_all_gather()?.into(),
             Command::LoadLibraries(shape) => runner.load_libraries(*shape)?.into(),
-            Command::AssumeFp8 => runner.backend.cuda().into_iter().for_each(Cuda::assume_fp8).into(),
+            Command::AssumeFp8 => {
+                runner.backend.cuda().into_iter().for_each(Cuda::assume_fp8);
+                Reply::Done(())
+            }
             Command::TuneMatmuls => runner.tune_matmuls()?.into(),
             Command::CaptureGraphs => runner.capture_graphs()?.into(),
             Command::HashResidual { tokens } => runner.hash_residual(*tokens)?.into(),

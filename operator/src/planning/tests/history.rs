@@ -97,9 +97,9 @@ proptest! {
         learn(&mut measurements, "NVIDIA-A10G", Shortfall::Overhead { gpu_bytes: gpu.0, extra_bytes: extra.0 });
         let spec = spec(json!({"memoryFraction": fraction}));
         let input = PlanInput { measurements: &measurements, ..plan_input(&spec) };
-        prop_assert!(input.has_worse_measurement(&plan(LLAMA_8B, &spec, &[a10g(8)]).unwrap()));
+        prop_assert!(input.is_ruled_out(&plan(LLAMA_8B, &spec, &[a10g(8)]).unwrap()));
         let next = input.plan(&source(LLAMA_8B), &fleet(&[a10g(8)])).unwrap();
-        prop_assert!(!input.has_worse_measurement(&next));
+        prop_assert!(!input.is_ruled_out(&next));
 
         // As the runtime does with these flags.
         let flags = Request { shards: Some(next.shards), max_context_tokens: Some(next.max_context_tokens), ..input.request() };

@@ -74,10 +74,11 @@ impl Model {
                 let window = if let KvCacheGroup::SlidingWindow { window } = group { window.get() } else { u32::MAX };
                 let first_key = (chunk.positions.start + 1).saturating_sub(window as usize);
                 assert_eq!(table.first, first_key / BLOCK, "it holds blocks that have left the window");
-                for at in if is_reading { first_key } else { chunk.positions.start }..chunk.positions.end {
+                let start = if is_reading { first_key } else { chunk.positions.start };
+                for (at, digest) in (start..).zip(&digests[start..chunk.positions.end]) {
                     let slot = &mut self.slots.entry(table.blocks[at / BLOCK - table.first]).or_default()[at % BLOCK];
-                    assert!(!is_reading || *slot == (index, digests[at]), "{chunk:?} reads a wrong slot");
-                    *slot = (index, digests[at]);
+                    assert!(!is_reading || *slot == (index, *digest), "{chunk:?} reads a wrong slot");
+                    *slot = (index, *digest);
                 }
             }
         }

@@ -123,7 +123,6 @@ pub fn find_own_pids(profilers: &mut [MemoryProfiler], replica: &Replica) -> Res
             break;
         }
         let probe = PAGE * fastrand::u64(4..32);
-        // If the GPU is too full for the probe, refitting the plan reports that later.
         replica.run(Command::AllocateProbe(probe))?;
         let during = lists(profilers);
         replica.run(Command::FreeArena)?;
