@@ -22,7 +22,7 @@ fn long_prompts_match_despite_preemption() {
     let launch = || serve(folder.path(), &format!("{FLAGS} --memory-fraction 1")).on("1xA10G");
     let cache_mib = launch().ready().get("/info").1["plan"]["ranks"][0]["kvCacheBytes"].as_u64().unwrap() >> 20;
     // Another process leaves a cache of about 100 blocks.
-    let server = launch().env("GPUSIM_FAULT", &format!("occupied:0:{}", cache_mib - 1)).ready();
+    let server = launch().env("GPUSIM_FAULT", format!("occupied:0:{}", cache_mib - 1)).ready();
     assert_a_repeated_prompt_hits_the_prefix_cache("gemma3-deep", &server);
     assert_all_match_despite_preemption("gemma3-deep", &server);
 }
