@@ -21,10 +21,10 @@ test: root test-quick test-simulator test-network test-cluster
 
 test-quick:
 	scripts/install-tools build
-	$(CARGO_TEST) $(TEST_FLAGS)
+	$(TEST_ENV) $(CARGO_TEST) $(TEST_FLAGS)
 
 # `programs` has built the simulator, so `gpusim` need not.
-test-simulator test-network test-cluster: GPUSIM_LIBRARY = $(TARGET)/debug/libshardwright_gpusim.so
+test-simulator test-network test-cluster test-full: GPUSIM_LIBRARY = $(TARGET)/debug/libshardwright_gpusim.so
 
 test-simulator: programs gpusim
 	$(SIMULATED) $(CARGO_TEST) --test simulator --test nvrtc --test gpu --test bundle $(TEST_FLAGS)
@@ -36,9 +36,10 @@ test-cluster: root programs gpusim
 	scripts/install-tools cluster
 	$(SIMULATED) $(CARGO_TEST) --test full_disk --test cluster $(TEST_FLAGS)
 
-# Also the slow tests, and a build of both images.
+# Also the slow tests, and a build of both images. One slow unit test needs the simulator.
 test-full: TEST_FLAGS = -- --include-ignored
-test-full: test
+test-full: TEST_ENV = $(SIMULATED)
+test-full: root programs gpusim test
 	scripts/install-tools images
 	images/check
 

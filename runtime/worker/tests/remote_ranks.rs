@@ -61,7 +61,7 @@ impl Executor for SocketExecutor {
 fn gemma() -> Arc<Plan> {
     let config = r#"{"model_type": "gemma3_text", "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4,
         "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "vocab_size": 100, "sliding_window": 8,
-        "sliding_window_pattern": 2, "max_position_embeddings": 64}"#;
+        "sliding_window_pattern": 2, "max_position_embeddings": 256}"#;
     let request = Request { shards: Some(RANKS as u32), ..Request::default() };
     Arc::new(plan(&ModelConfig::parse(config).unwrap(), &request, &Hardware::Cpu).unwrap())
 }

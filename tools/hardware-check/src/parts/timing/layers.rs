@@ -180,7 +180,7 @@ mod tests {
 
     /// The full size is too slow to simulate, but capturing a step still validates its shapes and launches.
     #[test]
-    #[ignore = "compiles the kernels once more"]
+    #[ignore = "needs the simulated driver: `make test-full` runs it"]
     fn every_step_of_the_full_size_can_be_launched() {
         let (gpus, arguments) = (gpus().unwrap(), Arguments::parse_from(["hardware-check"]));
         let harness = Harness { gpu: &gpus[0], size: Size::Full, overrides: &arguments.overrides };
