@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 from families import continuation, load
-from search import NOISE, TRIALS, search
+from search import search
 
 # The window is 24 tokens and the context 256. Generating crosses into a new block after each of these.
 GREEDY_LENGTHS = (246, 123, 219, 187, 236, 171, 155, 203, 108, 239)
 SEARCH_LENGTHS = (205, 140, 173, 222)
 SETTINGS = {"num_beams": 3, "n": 2, "max_tokens": 10, "min_tokens": 10}
+# In bf16, these models' log-probabilities are off by up to 0.07, and the error depends on the batch.
+NOISE, TRIALS = 0.15, 64
 
 
 def write(path: Path, cases: list[dict[str, Any]]) -> None:
@@ -42,7 +44,7 @@ def write_references(folder: Path) -> None:
         while True:
             ids = prompt(index, length)
             sequences = search(model, ids, SETTINGS, ends, 0)
-            if all(search(model, ids, SETTINGS, ends, NOISE) == sequences for _ in range(2 * TRIALS)):
+            if all(search(model, ids, SETTINGS, ends, NOISE) == sequences for _ in range(TRIALS)):
                 return {"request": {"prompt": ids, **SETTINGS}, "ids": sequences}
 
     target = Path(__file__).with_name("sliding")

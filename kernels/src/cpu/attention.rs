@@ -6,10 +6,9 @@
 //! ```
 //!
 //! Shapes: `qkv` is `[tokens, (heads + 2 × kv_heads) × head_dim]` and `output` is `[tokens, heads × head_dim]`, both
-//! f32.
-//! In a cache block, each KV head has its keys as `[head_dim][16 tokens]`, and then its values as `[16
-//! tokens][head_dim]`.
-//! So both products of attention read 16 adjacent values at a time, and share the inner loop of the matrix product.
+//! f32. In a cache block, each KV head has its keys as `[head_dim][16 tokens]`, and then its values as
+//! `[16 tokens][head_dim]`. So both products of attention read 16 adjacent values at a time, and share the inner loop
+//! of the matrix product.
 //!
 //! Tiling: RoPE and the copies run on the calling thread. In attention, a task takes up to 6 queries of one sequence
 //! that share a KV head. It computes all their scores, a cache block at a time, then the softmax, and then the output,

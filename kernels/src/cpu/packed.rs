@@ -4,8 +4,9 @@
 //! integers:
 //!
 //! ```text
-//! output[t][n] = the sum over groups of input_scale × weight_scale × (Σ input_code × weight_code - zero × Σ
-//! input_code) ```
+//! output[t][n] = the sum over groups of
+//!                input_scale × weight_scale × (Σ input_code × weight_code - zero × Σ input_code)
+//! ```
 //!
 //! FP8 weights are converted to f32 in registers, and the input stays f32.
 //!
@@ -13,8 +14,8 @@
 //! out as [`Packing`] describes.
 //!
 //! Tiling: up to 256 rows of the input are quantised at a time. A task then takes a range of 16-row panels of the
-//! weights.
-//! It multiplies up to 6 rows of the input by one panel at a time, or by two with AVX-512, with the sums in registers.
+//! weights. It multiplies up to 6 rows of the input by one panel at a time, or by two with AVX-512, with the sums in
+//! registers.
 
 use std::array::from_fn;
 use std::marker::PhantomData;
