@@ -1,4 +1,4 @@
-//! Downloads to a disk that is too small. Mounting one needs root, or user namespaces, which many hosts turn off.
+//! Downloads to a disk that is too small, or read-only. Mounting one needs root, or user namespaces, which many hosts turn off.
 
 use std::fs;
 use std::path::Path;
@@ -51,4 +51,20 @@ fn a_full_disk_is_named_and_the_download_resumes_once_there_is_room() {
     let [0, kept @ 1..BYTES] = offsets[..] else { panic!("no resumed download in {offsets:?}") };
     let (blobs, needed) = (home.path().join("hub/models--acme--tiny/blobs"), BYTES - kept);
     assert_mentions(&log, &[&format!("{} is full, and this file needs {needed} more bytes", blobs.display())]);
+}
+
+#[test]
+fn a_damaged_file_is_replaced_without_room_for_two_or_named_on_a_read_only_disk() {
+    let (hub, model, home) = (StandIn::start().unwrap(), TempDir::new().unwrap(), TempDir::new().unwrap());
+    fs::write(model.path().join("config.json"), "{}").unwrap();
+    fs::write(model.path().join("model.safetensors"), vec![7; 11 << 20]).unwrap();
+    hub.publish(REPO, model.path()).unwrap();
+
+    let script = r#"folder=$("$0" "$1") && damage() { printf x 1<>"$folder/model.safetensors"; } &&
+        damage && "$0" "$1" && cp "$folder/model.safetensors" "$HF_HOME" &&
+        damage && mount -o remount,ro "$HF_HOME/hub" && ! "$0" "$1""#;
+    let (code, log) = with_small_cache(&hub, home.path(), "12m", script, "fetch-model");
+    assert_eq!(code, Some(0), "{log}");
+    assert!(fs::read(home.path().join("model.safetensors")).unwrap() == vec![7; 11 << 20]);
+    assert_mentions(&log, &["model.safetensors of acme/tiny is damaged", "Read-only file system", "HF_HOME"]);
 }

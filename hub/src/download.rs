@@ -1,17 +1,18 @@
 //! Brings one file into the cache: lock, resume, verify, link.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::Path;
 use std::time::Duration;
 
 use reqwest::{Response, StatusCode};
 use sha2::{Digest, Sha256};
 
-use crate::Error;
 use crate::cache::RepoStore;
-use crate::names::{FileRef, is_sha1, is_sha256};
+use crate::hash::Hash;
+use crate::names::FileRef;
 use crate::partial::PartialFile;
 use crate::transport::{Metadata, Transport, header, unreachable};
+use crate::{Error, verify};
 
 const LOCK_POLL: Duration = Duration::from_millis(100);
 
@@ -26,7 +27,10 @@ pub(crate) struct Download<'a> {
     transport: &'a Transport,
     store: &'a RepoStore,
     file_ref: FileRef<'a>,
-    blob: String,
+    /// Names the lock and the partial file.
+    name: String,
+    hash: Option<Hash>,
+    may_be_no_hash: bool,
     size: Option<u64>,
     progress: &'a (dyn Fn(Progress) + Sync),
 }
@@ -40,47 +44,96 @@ impl<'a> Download<'a> {
         progress: &'a (dyn Fn(Progress) + Sync),
     ) -> Self {
         // Only a hash is sure to be safe as a file name, and to differ between files.
-        let hash = metadata.etag.filter(|etag| is_sha1(etag) || is_sha256(etag));
-        let blob = hash.unwrap_or_else(|| format!("{}-{:x}", file_ref.revision, Sha256::digest(file_ref.file)));
-        Self { transport, store, file_ref, blob, size: metadata.size, progress }
+        let hash = metadata.hash();
+        let name = match &hash {
+            Some(hash) => hash.as_str().to_owned(),
+            None => format!("{}-{:x}", file_ref.revision, Sha256::digest(file_ref.file)),
+        };
+        let (may_be_no_hash, size) = (metadata.may_be_no_hash(), metadata.size);
+        Self { transport, store, file_ref, name, hash, may_be_no_hash, size, progress }
     }
 
     pub async fn run(&self) -> Result<(), Error> {
         let _lock = self.lock().await?;
-        match length_of(&self.store.blob(&self.blob)) {
-            Some(length) if self.size.is_none_or(|size| size == length) => self.report(length),
-            _ => self.write_blob().await.map_err(|error| self.with_bytes_needed(error))?,
+        let blob = match self.whole_blob().await? {
+            Some(blob) => blob,
+            None => self.write_blob().await.map_err(|error| self.with_bytes_needed(error))?,
+        };
+        self.store.link(self.file_ref, &blob)
+    }
+
+    /// The blob, if another commit has it too, or another process has just written it.
+    async fn whole_blob(&self) -> Result<Option<Hash>, Error> {
+        // The link leads to a blob that was named by its own SHA-256, for want of a hash from the hub.
+        let linked = self.store.linked_hash(self.file_ref).filter(|linked| Some(linked) != self.hash.as_ref());
+        for hash in self.hash.clone().into_iter().chain(linked) {
+            let path = self.store.blob(hash.as_str());
+            let Some(length) = length_of(&path) else { continue };
+            if verify::damage(self.store, &path, &hash, &|done, _| self.report(done)).await?.is_none() {
+                self.report(length);
+                return Ok(Some(hash));
+            }
+            // The disk may have no room for two copies. Only the holder of a blob's lock removes it.
+            if hash.as_str() == self.name {
+                tracing::warn!("removing the damaged {}", path.display());
+                fs::remove_file(&path).map_err(|cause| Error::io(&path, cause))?;
+            }
         }
-        self.store.link(self.file_ref, &self.blob)
+        Ok(None)
     }
 
     /// Waits for the blob's lock. Meanwhile it reports the progress of the process that holds it.
     async fn lock(&self) -> Result<File, Error> {
         loop {
-            if let Some(lock) = self.store.try_lock(&self.blob)? {
+            if let Some(lock) = self.store.try_lock(&self.name)? {
                 return Ok(lock);
             }
-            if let Some(done) = length_of(&self.store.partial_blob(&self.blob)) {
+            if let Some(done) = length_of(&self.store.partial_blob(&self.name)) {
                 self.report(done);
             }
             tokio::time::sleep(LOCK_POLL).await;
         }
     }
 
-    async fn write_blob(&self) -> Result<(), Error> {
-        let mut partial = PartialFile::open(self.store.partial_blob(&self.blob)).await?;
-        match self.complete(&mut partial).await {
-            // The corrupt bytes may be from an earlier run's partial file, so one fresh download is tried.
-            Err(error @ Error::Corrupt { .. }) => {
-                tracing::warn!("downloading again: {error}");
-                self.complete(&mut partial).await?;
-            }
-            outcome => outcome?,
+    /// Returns the blob's name. That is always a hash of its bytes, so that it can be checked later without the hub.
+    async fn write_blob(&self) -> Result<Hash, Error> {
+        if self.hash.is_none() {
+            self.file_ref.warn_of_no_hash();
         }
-        partial.finish_as(&self.store.blob(&self.blob)).await
+        let mut partial = PartialFile::open(self.store.partial_blob(&self.name)).await?;
+        let blob = self.verified(&mut partial).await?;
+        partial.finish_as(&self.store.blob(blob.as_str())).await?;
+        verify::remember_download(self.store, &blob);
+        Ok(blob)
     }
 
-    /// Downloads the rest of the file, with retries. If the result is corrupt, all of it is discarded.
+    /// Completes `partial`, and returns a hash that it matches. If it is damaged, one fresh download is tried.
+    async fn verified(&self, partial: &mut PartialFile) -> Result<Hash, Error> {
+        let mut discarded = None;
+        loop {
+            self.complete(partial).await?;
+            let (sha256, too_long) = (partial.sha256(), self.size.filter(|&size| size != partial.length()));
+            let damage = match (too_long, &self.hash) {
+                (Some(size), _) => format!("it is longer than the {size} bytes announced"),
+                (None, None) => return Ok(sha256),
+                (None, Some(hash)) => match partial.mismatch(hash).await? {
+                    None => return Ok(hash.clone()),
+                    Some(_) if self.may_be_no_hash && discarded.as_ref() == Some(&sha256) => {
+                        self.file_ref.warn_of_weak_etag();
+                        return Ok(sha256);
+                    }
+                    Some(mismatch) => mismatch,
+                },
+            };
+            partial.clear().await?;
+            if discarded.replace(sha256).is_some() {
+                return Err(self.file_ref.arrived_damaged(&damage));
+            }
+            tracing::warn!("downloading {} of {} again: {damage}", self.file_ref.file, self.file_ref.repo);
+        }
+    }
+
+    /// Downloads the rest of the file, with retries.
     async fn complete(&self, partial: &mut PartialFile) -> Result<(), Error> {
         let mut backoff = self.transport.retry_policy.backoff();
         let mut furthest = partial.length();
@@ -92,9 +145,7 @@ impl<'a> Download<'a> {
             }
             backoff.pause_after(error).await?;
         }
-        let Some(damage) = self.damage(partial) else { return Ok(()) };
-        partial.clear().await?;
-        Err(self.file_ref.corrupt(damage))
+        Ok(())
     }
 
     async fn receive(&self, partial: &mut PartialFile) -> Result<(), Error> {
@@ -135,17 +186,9 @@ impl<'a> Download<'a> {
         }
     }
 
-    fn damage(&self, partial: &PartialFile) -> Option<String> {
-        if let Some(size) = self.size.filter(|&size| size != partial.length()) {
-            return Some(format!("it is longer than the {size} bytes announced"));
-        }
-        let digest = partial.sha256();
-        (is_sha256(&self.blob) && digest != self.blob).then(|| format!("its SHA-256 is {digest}, not {}", self.blob))
-    }
-
     fn with_bytes_needed(&self, mut error: Error) -> Error {
         if let Error::DiskFull { needed, .. } = &mut error {
-            let kept = length_of(&self.store.partial_blob(&self.blob)).unwrap_or(0);
+            let kept = length_of(&self.store.partial_blob(&self.name)).unwrap_or(0);
             *needed = self.size.map(|size| size.saturating_sub(kept));
         }
         error

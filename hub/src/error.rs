@@ -34,7 +34,8 @@ pub enum Error {
     #[error("{file} of {repo} cannot be used: {cause}; check the repository, and that the endpoint is a model hub")]
     BadResponse { repo: String, file: String, cause: String },
 
-    #[error("{file} of {repo} arrived damaged and was discarded: {cause}; check any mirror or proxy on the way")]
+    /// The file arrived damaged, or is damaged in the cache and cannot be downloaded again.
+    #[error("{file} of {repo} is damaged: {cause}")]
     Corrupt { repo: String, file: String, cause: String },
 
     #[error(

@@ -2,25 +2,18 @@
 
 use std::fmt;
 
-use crate::names::{FileRef, is_sha1};
+use crate::config::{PinnedConfig, read_pinned};
+use crate::names::FileRef;
 use crate::transport::Transport;
 use crate::{Cache, Error, RetryPolicy, Snapshot, environment, http_error};
 
 const CONFIG: &str = "config.json";
 const ADAPTER_CONFIG: &str = "adapter_config.json";
-const MAX_CONFIG_BYTES: usize = 4 << 20;
 
 /// A client for one hub, with an optional token. Clones share their connections.
 #[derive(Clone)]
 pub struct Hub {
     transport: Transport,
-}
-
-/// A model's config.json, and the commit that it was read from.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct PinnedConfig {
-    pub commit: String,
-    pub json: String,
 }
 
 impl Hub {
@@ -48,10 +41,10 @@ impl Hub {
         hub
     }
 
-    /// Reads config.json into memory. It touches no disk, and does not wait out an outage.
+    /// Reads config.json into memory, and checks its hash. It touches no disk, and does not wait out an outage.
     pub async fn config(&self, repo: &str, revision: &str) -> Result<PinnedConfig, Error> {
         let config = FileRef::new(repo, revision, CONFIG)?;
-        match self.transport.retry_policy.quick().retry(|| self.read_pinned(config)).await {
+        match self.transport.retry_policy.quick().retry(|| read_pinned(&self.transport, config)).await {
             Err(error) => Err(self.detect_adapter(config, error).await),
             pinned => pinned,
         }
@@ -62,7 +55,7 @@ impl Hub {
     pub async fn snapshot(&self, cache: &Cache, repo: &str, revision: &str) -> Result<Snapshot, Error> {
         let config = FileRef::new(repo, revision, CONFIG)?;
         let store = cache.repo(repo);
-        let cached = store.commit_of(revision).filter(|commit| store.snapshot(commit).join(CONFIG).is_file());
+        let cached = store.commit_of(revision).filter(|commit| store.holds(FileRef { revision: commit, ..config }));
         let retry_policy = self.transport.retry_policy;
         let commit = match cached {
             Some(commit) if commit == revision => commit,
@@ -76,6 +69,11 @@ impl Hub {
             },
             None => match retry_policy.retry(|| self.resolve(config)).await {
                 Ok(commit) => commit,
+                Err(error @ Error::Unreachable { .. }) if let Some(path) = store.damaged_reference(revision) => {
+                    let file = &format!("refs/{revision}");
+                    let damage = format!("{} names no cached commit, and cannot be looked up again", path.display());
+                    return Err(FileRef { file, ..config }.corrupt(format!("{damage}: {error}")));
+                }
                 Err(error) => return Err(self.detect_adapter(config, error).await),
             },
         };
@@ -84,32 +82,7 @@ impl Hub {
     }
 
     async fn resolve(&self, file_ref: FileRef<'_>) -> Result<String, Error> {
-        let named = self.transport.head(file_ref).await?.commit;
-        commit_of(file_ref, named)?.ok_or_else(|| file_ref.bad_response("the X-Repo-Commit header names no commit"))
-    }
-
-    async fn read_pinned(&self, file_ref: FileRef<'_>) -> Result<PinnedConfig, Error> {
-        let (named, json) = self.read(file_ref).await?;
-        if let Some(commit) = commit_of(file_ref, named)? {
-            return Ok(PinnedConfig { commit, json });
-        }
-        // Some mirrors name the commit only in answer to HEAD. The branch may move meanwhile, so read again.
-        let commit = self.resolve(file_ref).await?;
-        let (_, json) = self.read(FileRef { revision: &commit, ..file_ref }).await?;
-        Ok(PinnedConfig { commit, json })
-    }
-
-    async fn read(&self, file_ref: FileRef<'_>) -> Result<(Option<String>, String), Error> {
-        let (metadata, mut body) = self.transport.get(file_ref, 0).await?;
-        let mut bytes = Vec::new();
-        while let Some(chunk) = self.transport.next_chunk(&mut body).await? {
-            bytes.extend_from_slice(&chunk);
-            if bytes.len() > MAX_CONFIG_BYTES {
-                return Err(file_ref.bad_response(format!("it is larger than {} MiB", MAX_CONFIG_BYTES >> 20)));
-            }
-        }
-        let text = String::from_utf8(bytes).map_err(|_| file_ref.bad_response("it is not UTF-8 text"))?;
-        Ok((metadata.commit, text))
+        self.transport.head(file_ref).await?.require_commit(file_ref)
     }
 
     /// Replaces "no config.json" with a more exact error if the repository holds only an adapter.
@@ -119,18 +92,6 @@ impl Hub {
             return Error::AdapterOnly { repo: config.repo.to_owned() };
         }
         error
-    }
-}
-
-/// The commit that a response came from. `named` is from its header, which may be absent. If the request was for a
-/// commit, the header must not name another.
-fn commit_of(file_ref: FileRef, named: Option<String>) -> Result<Option<String>, Error> {
-    let asked = Some(file_ref.revision.to_owned()).filter(|revision| is_sha1(revision));
-    match (asked, named.filter(|commit| is_sha1(commit))) {
-        (Some(asked), Some(named)) if asked != named => {
-            Err(file_ref.bad_response(format!("it came from commit {named} instead of {asked}")))
-        }
-        (asked, named) => Ok(asked.or(named)),
     }
 }
 

@@ -1,16 +1,19 @@
 //! Reads model files from a Hugging Face hub or a mirror of one.
 //!
 //! [`Hub::config`] reads one file into memory, which is enough to plan. [`Hub::snapshot`] pins a revision to a
-//! commit and downloads its files into the [`Cache`] that Python's `huggingface_hub` uses too.
+//! commit and downloads its files into the [`Cache`] that Python's `huggingface_hub` uses too. Both check
+//! each file against the hash that the hub gives as its ETag.
 //!
 //! Only `/{repo}/resolve/{revision}/{file}` is ever requested, so a mirror needs no more than that route and the
 //! `X-Repo-Commit` header.
 
 mod cache;
+mod config;
 mod deprecated;
 mod download;
 mod environment;
 mod error;
+mod hash;
 mod http_error;
 mod hub;
 mod names;
@@ -18,12 +21,14 @@ mod partial;
 mod retry;
 mod snapshot;
 mod transport;
+mod verify;
 
 pub use cache::Cache;
+pub use config::PinnedConfig;
 #[allow(deprecated)]
 pub use deprecated::Patience;
 pub use download::Progress;
 pub use error::{Denial, Error, Missing};
-pub use hub::{Hub, PinnedConfig};
+pub use hub::Hub;
 pub use retry::RetryPolicy;
 pub use snapshot::Snapshot;

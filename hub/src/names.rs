@@ -29,8 +29,24 @@ impl<'a> FileRef<'a> {
         Error::BadResponse { repo: self.repo.to_owned(), file: self.file.to_owned(), cause: cause.into() }
     }
 
+    /// `cause` ends in the remedy.
     pub fn corrupt(&self, cause: String) -> Error {
         Error::Corrupt { repo: self.repo.to_owned(), file: self.file.to_owned(), cause }
+    }
+
+    pub fn arrived_damaged(&self, damage: &str) -> Error {
+        self.corrupt(format!(
+            "it arrived damaged twice, and was discarded: {damage}; check any mirror or proxy on the way"
+        ))
+    }
+
+    pub fn warn_of_no_hash(&self) {
+        tracing::warn!("the hub gives no hash for {} of {}, so at most its length is checked", self.file, self.repo);
+    }
+
+    pub fn warn_of_weak_etag(&self) {
+        let Self { file, repo, .. } = self;
+        tracing::warn!("{file} of {repo} does not match its weak ETag, but two downloads agree, so it is used");
     }
 }
 

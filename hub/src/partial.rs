@@ -2,12 +2,17 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use sha2::{Digest, Sha256};
 use tokio::fs::{self, File};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use crate::hash::Hash;
 use crate::{Error, cache};
+
+/// The coarsest step in which file systems count time.
+const CLOCK_TICK: Duration = Duration::from_secs(2);
 
 pub struct PartialFile {
     path: PathBuf,
@@ -35,8 +40,19 @@ impl PartialFile {
         self.length
     }
 
-    pub fn sha256(&self) -> String {
-        format!("{:x}", self.hasher.clone().finalize())
+    pub fn sha256(&self) -> Hash {
+        Hash::of(self.hasher.clone())
+    }
+
+    /// How the file differs from `hash`, if it does.
+    pub async fn mismatch(&mut self, hash: &Hash) -> Result<Option<String>, Error> {
+        if self.sha256() == *hash {
+            return Ok(None);
+        }
+        // A git hash starts with the length, which need not be known until now, so the file is read back.
+        self.flush().await?;
+        let file = std::fs::File::open(&self.path).map_err(|cause| self.error(cause))?;
+        hash.mismatch_in(file, self.length, &|_| ()).await.map_err(|cause| self.error(cause))
     }
 
     /// The write goes on in the background, so its failure may show only in the next call.
@@ -57,11 +73,13 @@ impl PartialFile {
         Ok(())
     }
 
-    /// Syncs before the rename: a blob is never verified again, so a crash must not leave a short one under its name.
+    /// Syncs before the rename, so that a crash cannot leave a short blob that counts as verified.
     pub async fn finish_as(mut self, blob: &Path) -> Result<(), Error> {
         self.flush().await?;
         self.file.sync_all().await.map_err(|cause| self.error(cause))?;
-        fs::rename(&self.path, blob).await.map_err(|cause| self.error(cause))
+        // With mtime in the past, even a write within this tick of the clock changes it. Only the owner may set it.
+        self.file.into_std().await.set_modified(SystemTime::now() - CLOCK_TICK).ok();
+        fs::rename(&self.path, blob).await.map_err(|cause| Error::io(blob, cause))
     }
 
     fn count(&mut self, bytes: &[u8]) {

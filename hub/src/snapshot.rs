@@ -2,12 +2,15 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::cache::RepoStore;
 use crate::download::Download;
+use crate::hash::Hash;
 use crate::names::FileRef;
 use crate::transport::{Metadata, Transport};
-use crate::{Error, Progress, http_error};
+use crate::{Error, Progress, http_error, verify};
 
 #[derive(Clone)]
 pub struct Snapshot {
@@ -16,11 +19,14 @@ pub struct Snapshot {
     repo: String,
     commit: String,
     folder: PathBuf,
+    /// Set once the hub has failed to give the hash of a copied file, so that only one file waits for it.
+    hub_failed: Arc<AtomicBool>,
 }
 
 impl Snapshot {
     pub(crate) fn new(transport: Transport, store: RepoStore, repo: &str, commit: String) -> Self {
-        Self { folder: store.snapshot(&commit), transport, store, repo: repo.to_owned(), commit }
+        let folder = store.snapshot(&commit);
+        Self { transport, store, repo: repo.to_owned(), commit, folder, hub_failed: Arc::default() }
     }
 
     pub fn commit(&self) -> &str {
@@ -35,21 +41,69 @@ impl Snapshot {
     /// Whether the commit has the file, without downloading it.
     pub async fn has(&self, file: &str) -> Result<bool, Error> {
         let file_ref = FileRef::new(&self.repo, &self.commit, file)?;
-        Ok(self.folder.join(file).is_file() || self.head(file_ref).await?.is_some())
+        Ok(self.store.holds(file_ref) || self.head(file_ref).await?.is_some())
     }
 
-    /// The file's path, after downloading what the cache lacks of it; `None` if the commit has no such file.
+    /// The file's path, after downloading what the cache lacks of it; `None` if the commit has no such file. A cached
+    /// file is checked against its hash, and downloaded again if it is damaged.
     ///
-    /// `progress` is not called for a file that is already in the folder. Dropping the future keeps what has
-    /// arrived, for the next call to resume from.
+    /// For a whole file that is already in the folder, `progress` is called only if it is large and has to be hashed.
+    /// Dropping the future keeps what has arrived, for the next call to resume from.
     pub async fn fetch(&self, file: &str, progress: &(dyn Fn(Progress) + Sync)) -> Result<Option<PathBuf>, Error> {
         let file_ref = FileRef::new(&self.repo, &self.commit, file)?;
         let path = self.folder.join(file);
-        if !path.is_file() {
+        let download = |metadata| Download::new(&self.transport, &self.store, file_ref, metadata, progress);
+        if !self.store.holds(file_ref) {
             let Some(metadata) = self.head(file_ref).await? else { return Ok(None) };
-            Download::new(&self.transport, &self.store, file_ref, metadata, progress).run().await?;
+            download(metadata).run().await?;
+        } else if let Some(damage) = self.damage(file_ref, &path, progress).await? {
+            tracing::warn!("downloading {} again, because it is damaged: {damage}", path.display());
+            let repair = async {
+                let metadata = self.transport.retry_policy.retry(|| self.transport.head(file_ref)).await?;
+                download(metadata).run().await
+            };
+            repair.await.map_err(|error| unrepaired(file_ref, &path, &damage, error))?;
         }
         Ok(Some(path))
+    }
+
+    /// What is wrong with the cached file at `path`, if anything.
+    async fn damage(
+        &self,
+        file_ref: FileRef<'_>,
+        path: &Path,
+        progress: &(dyn Fn(Progress) + Sync),
+    ) -> Result<Option<String>, Error> {
+        let hash = match self.store.linked_hash(file_ref) {
+            Some(hash) => Some(hash),
+            None if path.is_symlink() => None,
+            None => self.hash_of_copy(file_ref).await,
+        };
+        if let Some(hash) = hash {
+            let report = |done, total| progress(Progress { done, total: Some(total) });
+            return verify::damage(&self.store, path, &hash, &report).await;
+        }
+        if let Err(cause) = path.metadata() {
+            return Ok(Some(verify::unreadable(&cause)));
+        }
+        tracing::warn!("using {} unchecked: neither the cache nor the hub gives its hash", path.display());
+        Ok(None)
+    }
+
+    /// A cache that was copied without its links has lost the hashes. The hub is asked, but it need not answer.
+    async fn hash_of_copy(&self, file_ref: FileRef<'_>) -> Option<Hash> {
+        if self.hub_failed.load(Ordering::Relaxed) {
+            return None;
+        }
+        match self.transport.head(file_ref).await {
+            Ok(metadata) => metadata.hash(),
+            Err(error) if http_error::is_absent_file(&error) => None,
+            Err(error) => {
+                tracing::warn!("{error}");
+                self.hub_failed.store(true, Ordering::Relaxed);
+                None
+            }
+        }
     }
 
     async fn head(&self, file_ref: FileRef<'_>) -> Result<Option<Metadata>, Error> {
@@ -64,6 +118,16 @@ impl Snapshot {
             described => described.map(Some),
         }
     }
+}
+
+/// The error for a cached file that is damaged, and could not be downloaded again because of `error`.
+fn unrepaired(file_ref: FileRef, path: &Path, damage: &str, error: Error) -> Error {
+    let obstacle = match error {
+        Error::Corrupt { cause, .. } => cause,
+        _ if http_error::is_absent_file(&error) => "the hub has no such file; check the endpoint".to_owned(),
+        _ => error.to_string(),
+    };
+    file_ref.corrupt(format!("{damage}. The cached {} cannot be downloaded again: {obstacle}", path.display()))
 }
 
 impl fmt::Debug for Snapshot {

@@ -11,7 +11,8 @@ use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
-use crate::names::FileRef;
+use crate::hash::Hash;
+use crate::names::{FileRef, is_sha1};
 use crate::{Denial, Error, RetryPolicy, environment, http_error};
 
 const MAX_REDIRECTS: usize = 10;
@@ -28,8 +29,8 @@ pub struct Transport {
 /// redirect leads to has ETags of its own.
 #[derive(Default)]
 pub struct Metadata {
-    pub commit: Option<String>,
-    pub etag: Option<String>,
+    commit: Option<String>,
+    etag: Option<String>,
     pub size: Option<u64>,
 }
 
@@ -153,6 +154,34 @@ impl Transport {
 }
 
 impl Metadata {
+    /// The commit that the response came from, if that is known. If the request was for a commit, the header must not
+    /// name another.
+    pub fn commit_of(&self, file_ref: FileRef) -> Result<Option<String>, Error> {
+        let asked = Some(file_ref.revision.to_owned()).filter(|revision| is_sha1(revision));
+        match (asked, self.commit.clone().filter(|commit| is_sha1(commit))) {
+            (Some(asked), Some(named)) if asked != named => {
+                Err(file_ref.bad_response(format!("it came from commit {named} instead of {asked}")))
+            }
+            (asked, named) => Ok(asked.or(named)),
+        }
+    }
+
+    pub fn require_commit(&self, file_ref: FileRef) -> Result<String, Error> {
+        self.commit_of(file_ref)?.ok_or_else(|| file_ref.bad_response("the X-Repo-Commit header names no commit"))
+    }
+
+    /// The ETag, if it has the form of a hash. A proxy may mark the hub's own as weak.
+    pub fn hash(&self) -> Option<Hash> {
+        Hash::parse(self.etag.as_ref()?.trim_start_matches("W/").trim_matches('"'))
+    }
+
+    /// A weak ETag promises nothing about the bytes, so a mirror's may only look like a git hash. One of 64 digits is
+    /// never doubted, because weights have those.
+    pub fn may_be_no_hash(&self) -> bool {
+        let is_weak = self.etag.as_ref().is_some_and(|etag| etag.starts_with("W/"));
+        is_weak && self.hash().is_some_and(|hash| is_sha1(hash.as_str()))
+    }
+
     fn update_from(&mut self, response: &Response, from_hub: bool) {
         let is_file = response.status() == StatusCode::OK;
         let commit = header(response, "x-repo-commit");
@@ -160,7 +189,7 @@ impl Metadata {
         let etag = header(response, "x-linked-etag").or(own_etag);
         let size = number(response, "x-linked-size").or(number(response, "content-length").filter(|_| is_file));
         self.commit = self.commit.take().or(commit.map(str::to_owned));
-        self.etag = self.etag.take().or(etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"').to_owned()));
+        self.etag = self.etag.take().or(etag.map(str::to_owned));
         self.size = self.size.or(size);
     }
 

@@ -59,6 +59,11 @@ impl Fixture {
         self.cache_folder().join("models--acme--tiny").join(path)
     }
 
+    /// A file's path in the cached snapshot.
+    pub fn entry(&self, file: &str) -> PathBuf {
+        self.cached(&format!("snapshots/{}/{file}", self.commit))
+    }
+
     pub async fn snapshot(&self) -> Snapshot {
         self.hub.snapshot(&self.cache(), REPO, "main").await.unwrap()
     }

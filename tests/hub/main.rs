@@ -4,4 +4,6 @@ mod cache;
 mod config;
 mod downloads;
 mod fixture;
+mod hashes;
 mod programs;
+mod repair;

@@ -1,5 +1,6 @@
 //! Serving by hub id.
 
+use std::fs;
 use std::net::TcpListener;
 
 use serde_json::json;
@@ -32,6 +33,34 @@ fn a_model_is_downloaded_with_progress_and_then_served_from_the_cache_alone() {
 
     hub.stop();
     Agreement::batched(&launch(&format!("--revision {commit}")).ready(), &cases("tiny")).assert_within(TOLERANCE, 50);
+}
+
+#[test]
+fn a_damaged_cache_is_named_while_the_hub_is_down_and_repaired_once_it_is_up() {
+    let ((hub, commit, _folder), cache) = (publish(TinyModel::default()), TempDir::new().unwrap());
+    let launch =
+        || serve(REPO, &format!("--revision {commit}")).env("HF_ENDPOINT", hub.endpoint()).env("HF_HOME", cache.path());
+    drop(launch().ready());
+    let snapshot = cache.path().join("hub/models--test--tiny/snapshots").join(&commit);
+    let read = |file| fs::read(snapshot.join(file)).unwrap();
+    let files = ["model.safetensors", "tokenizer.json", "tokenizer_config.json", "config.json"];
+    let whole = files.map(read);
+    let flip_a_bit = |file| {
+        let mut bytes = read(file);
+        let middle = bytes.len() / 2;
+        bytes[middle] ^= 1;
+        fs::write(snapshot.join(file), bytes).unwrap();
+    };
+
+    flip_a_bit(files[0]);
+    // Unlike a 503, this is not retried.
+    hub.set_outage(REPO, Some(403));
+    assert_mentions(&launch().refusal(), &["model.safetensors of test/tiny is damaged", "cannot be downloaded again"]);
+
+    files[1..].iter().copied().for_each(flip_a_bit);
+    hub.set_outage(REPO, None);
+    assert_mentions(&launch().ready().log(), &files.map(|file| format!("{file} again")).each_ref().map(String::as_str));
+    assert!(files.map(read) == whole);
 }
 
 #[test]

@@ -55,6 +55,6 @@ async fn weight_files(snapshot: &Snapshot) -> anyhow::Result<BTreeSet<String>> {
 
 async fn fetch(snapshot: &Snapshot, file: &str) -> anyhow::Result<Option<PathBuf>> {
     let announcement = Once::new();
-    let announce = |_: Progress| announcement.call_once(|| eprintln!("downloading {file}"));
+    let announce = |_: Progress| announcement.call_once(|| eprintln!("fetching {file}"));
     Ok(snapshot.fetch(file, &announce).await?)
 }
