@@ -1,6 +1,7 @@
 //! A model that cannot be served is refused with its cause.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use serde_json::json;
@@ -10,6 +11,23 @@ use shardwright_tests::server::serve;
 use crate::assert_mentions;
 
 const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+const TOKENIZER: &str = "tokenizer.json";
+const TEMPLATE: &str = "chat_template.jinja";
+const TEXT_FILES: [&str; 7] = [
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    TOKENIZER,
+    TEMPLATE,
+    INDEX,
+];
+const POINTER: &str = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n";
+
+fn sharded() -> TinyModel {
+    TinyModel { files: 2, ..TinyModel::default() }
+}
 
 fn refusal(model: TinyModel, damage: impl FnOnce(&Path)) -> String {
     let folder = model.in_folder();
@@ -18,7 +36,8 @@ fn refusal(model: TinyModel, damage: impl FnOnce(&Path)) -> String {
 }
 
 fn with_file(name: &str, contents: impl AsRef<[u8]>) -> String {
-    refusal(TinyModel::default(), |folder| fs::write(folder.join(name), contents).unwrap())
+    let model = if name == INDEX { sharded() } else { TinyModel::default() };
+    refusal(model, |folder| fs::write(folder.join(name), contents).unwrap())
 }
 
 #[test]
@@ -30,7 +49,69 @@ fn a_damaged_weight_file() {
     assert_mentions(&with_file(WEIGHTS, [&whole[..], b"x"].concat()), &["1 bytes more than its header"]);
     assert_mentions(&with_file(WEIGHTS, [&whole[..8], b"[", &whole[9..]].concat()), &["header is damaged"]);
     assert_mentions(&with_file(WEIGHTS, "<html>Sign in</html>"), &["not a safetensors file"]);
-    assert_mentions(&with_file(WEIGHTS, "version https://git-lfs.github.com/spec/v1"), &["Git LFS pointer"]);
+}
+
+#[test]
+fn a_weight_header_with_absurd_sizes() {
+    for (length, cause) in [(u64::MAX, "not a safetensors file"), (1 << 40, "header of"), (99_000_000, "truncated")] {
+        assert_mentions(&with_file(WEIGHTS, [&length.to_le_bytes()[..], b"{}"].concat()), &[WEIGHTS, cause]);
+    }
+    let tensor = |shape: [u64; 2], end: u64| json!({"a": {"dtype": "F32", "shape": shape, "data_offsets": [0, end]}});
+    for (header, cause) in [
+        (tensor([1 << 20, 1 << 20], 4 << 40).to_string(), "truncated"),
+        (tensor([u64::MAX, u64::MAX], u64::MAX).to_string(), "header is damaged"),
+        (format!("{{\"a\": {}", "[".repeat(100_000)), "header is damaged"),
+    ] {
+        let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+        assert_mentions(&with_file(WEIGHTS, file), &[WEIGHTS, cause]);
+    }
+}
+
+#[test]
+fn a_git_lfs_pointer_in_place_of_any_file() {
+    for file in TEXT_FILES.into_iter().chain([WEIGHTS]) {
+        assert_mentions(&with_file(file, POINTER), &[file, "Git LFS pointer", "git lfs pull"]);
+    }
+    assert_mentions(&with_file(TOKENIZER, format!("\u{feff}{POINTER}")), &["Git LFS pointer"]);
+}
+
+#[test]
+fn a_byte_order_mark_is_no_damage() {
+    let folder = sharded().in_folder();
+    for file in TEXT_FILES {
+        let (path, absent) = (folder.path().join(file), if file == TEMPLATE { "a" } else { "{}" });
+        let text = fs::read_to_string(&path).unwrap_or(absent.to_owned());
+        fs::write(path, format!("\u{feff}{text}")).unwrap();
+    }
+    let server = serve(folder.path(), "--device cpu").ready();
+    let chat = json!({"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1});
+    assert_eq!(server.reply("/v1/chat/completions", chat)["usage"]["prompt_tokens"], 1);
+}
+
+#[test]
+fn a_text_file_that_is_empty_binary_or_huge() {
+    for file in TEXT_FILES {
+        for (bytes, cause) in
+            [(&b""[..], "is empty"), (b"{\xe9}", "not UTF-8"), (b"\xff\xfe{\0}\0", "UTF-16"), (&[0; 64], "zero bytes")]
+        {
+            assert_mentions(&with_file(file, bytes), &[file, cause]);
+        }
+        let huge = refusal(sharded(), |folder| File::create(folder.join(file)).unwrap().set_len(1 << 36).unwrap());
+        assert_mentions(&huge, &[file, "the limit is"]);
+    }
+}
+
+#[test]
+fn a_dangling_link_or_a_device_in_place_of_a_file() {
+    for file in [TOKENIZER, WEIGHTS] {
+        for (target, cause) in [("../blobs/gone", "links to ../blobs/gone"), ("/dev/zero", "not a regular file")] {
+            let link = |folder: &Path| {
+                fs::remove_file(folder.join(file)).unwrap();
+                symlink(target, folder.join(file)).unwrap();
+            };
+            assert_mentions(&refusal(TinyModel::default(), link), &[file, cause]);
+        }
+    }
 }
 
 #[test]
@@ -49,7 +130,6 @@ fn weights_that_do_not_match_the_config() {
 
 #[test]
 fn a_broken_set_of_files() {
-    let sharded = || TinyModel { files: 2, ..TinyModel::default() };
     let missing = refusal(sharded(), |folder| fs::remove_file(folder.join("model-1.safetensors")).unwrap());
     assert_mentions(&missing, &["has no model-1.safetensors"]);
     let index = json!({"weight_map": {"a": "../elsewhere.safetensors"}}).to_string();
@@ -72,9 +152,14 @@ fn an_adapter_or_pickled_weights() {
 
 #[test]
 fn broken_json_or_a_broken_template() {
-    for file in ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"] {
-        assert_mentions(&with_file(file, "{\"a\": "), &[file]);
+    // The tokenizers crate panics on invalid JSON under this key.
+    let nested = format!("{{\"decoder\": {}{}}}", "[".repeat(100_000), "]".repeat(100_000));
+    for file in TEXT_FILES.into_iter().filter(|file| *file != TEMPLATE) {
+        assert_mentions(&with_file(file, "{\"decoder\": {"), &[file, "not valid JSON"]);
+        assert_mentions(&with_file(file, &nested), &[file, "recursion limit"]);
+        assert_mentions(&with_file(file, "null"), &[file]);
     }
+    assert_mentions(&with_file(INDEX, r#"{"weight_map": {}}"#), &[INDEX, "lists no files"]);
     assert_mentions(&with_file("chat_template.jinja", "{% if %}"), &["chat template is not valid"]);
 }
 

@@ -1,20 +1,34 @@
 //! Finds a model's config, tokenizer and weight files, in a folder or on the hub.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 use serde_json::Value;
 use shardwright_hub::{Hub, Progress};
 
 use crate::source::{self, DEFAULT_REVISION, Source};
+use crate::text_file;
 
+const CONFIG: &str = "config.json";
+const TOKENIZER: &str = "tokenizer.json";
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 const PICKLES: [&str; 3] = ["pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth"];
+/// Far above any real file, and low enough that a wrong one cannot use up the memory.
+const MAX_TEXT_BYTES: u64 = 32 << 20;
+/// The tokenizer grows with the vocabulary, and the index with the number of tensors.
+const MAX_LISTING_BYTES: u64 = 256 << 20;
 
 /// A progress callback. It gets the file's name, the bytes so far, and the total if that is known.
 type OnDownload = Box<dyn Fn(&str, u64, Option<u64>) + Send + Sync>;
+
+#[derive(Deserialize)]
+struct Index {
+    /// The file of each tensor.
+    weight_map: BTreeMap<String, String>,
+}
 
 pub struct ModelFiles {
     name: String,
@@ -32,7 +46,10 @@ impl ModelFiles {
     pub async fn config_only(model: &str, revision: Option<&str>) -> Result<String> {
         match source::as_folder(model, revision)? {
             Some(_) => Self::open(model, revision, Box::new(|_, _, _| ())).await?.config().await,
-            None => Ok(Hub::from_env()?.config(model, revision.unwrap_or(DEFAULT_REVISION)).await?.json),
+            None => {
+                let config = Hub::from_env()?.config(model, revision.unwrap_or(DEFAULT_REVISION)).await?;
+                text_file::decode(CONFIG, config.json.into()).with_context(|| format!("cannot use {CONFIG} of {model}"))
+            }
         }
     }
 
@@ -41,22 +58,30 @@ impl ModelFiles {
     }
 
     pub async fn config(&self) -> Result<String> {
-        match self.text("config.json").await? {
+        match self.text(CONFIG).await? {
             Some(config) => Ok(config),
-            None => Err(self.explain_missing("config.json").await),
+            None => Err(self.explain_missing(CONFIG).await),
         }
     }
 
+    /// The text of a file, without a byte-order mark. A `.json` file is also checked to be JSON.
     pub async fn text(&self, file: &str) -> Result<Option<String>> {
         let Some(path) = self.fetch(file).await? else { return Ok(None) };
-        let text = std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
+        let limit = if [TOKENIZER, INDEX].contains(&file) { MAX_LISTING_BYTES } else { MAX_TEXT_BYTES };
+        text_file::read(&path, limit).map(Some)
     }
 
-    /// Null if there is no such file.
+    /// Like [`Self::text`], for a file that the model must have.
+    pub async fn require_text(&self, file: &str) -> Result<String> {
+        self.text(file).await?.with_context(|| format!("{} has no {file}", self.name))
+    }
+
+    /// An object, or null if there is no such file.
     pub async fn json(&self, file: &str) -> Result<Value> {
         let Some(text) = self.text(file).await? else { return Ok(Value::Null) };
-        serde_json::from_str(&text).with_context(|| format!("{file} is not valid JSON"))
+        let value: Value = serde_json::from_str(&text).with_context(|| format!("{file} is not valid JSON"))?;
+        ensure!(value.is_object(), "{file} is not a JSON object");
+        Ok(value)
     }
 
     /// Lists the safetensors files without downloading them.
@@ -64,17 +89,18 @@ impl ModelFiles {
         if self.source.has(SINGLE_FILE).await? {
             return Ok([SINGLE_FILE.to_owned()].into());
         }
-        let index = self.json(INDEX).await?;
-        if index.is_null() {
+        let Some(index) = self.text(INDEX).await? else {
             return Err(self.explain_missing(&format!("{SINGLE_FILE} or {INDEX}")).await);
-        }
-        let files = index["weight_map"].as_object().with_context(|| format!("{INDEX} has no `weight_map`"))?;
-        let within_model = |name: &&str| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-        let name = |file: &Value| {
-            let name = file.as_str().filter(within_model).map(str::to_owned);
-            name.with_context(|| format!("{INDEX} lists {file}, which is not a file of the model"))
         };
-        files.values().map(name).collect()
+        let index: Index =
+            serde_json::from_str(&index).with_context(|| format!("{INDEX} has no valid `weight_map`"))?;
+        let names = BTreeSet::from_iter(index.weight_map.into_values());
+        ensure!(!names.is_empty(), "{INDEX} lists no files");
+        for name in &names {
+            let is_within = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+            ensure!(is_within && !name.is_empty(), "{INDEX} lists {name:?}, which is not a file of the model");
+        }
+        Ok(names)
     }
 
     pub async fn require(&self, file: &str) -> Result<PathBuf> {

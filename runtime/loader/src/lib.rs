@@ -3,9 +3,12 @@
 mod checkpoint;
 mod files;
 mod fp8;
+mod json_syntax;
+mod local_file;
 mod quantized;
 mod source;
 mod stored_tensor;
+mod text_file;
 mod weight_file;
 mod weights;
 

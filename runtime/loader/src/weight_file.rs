@@ -7,9 +7,10 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use safetensors::tensor::Metadata;
 
+use crate::local_file;
+
 /// The limit that the safetensors format sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-const LFS_POINTER_START: &[u8; 8] = b"version ";
 
 pub struct WeightFile {
     pub name: String,
@@ -24,8 +25,7 @@ impl WeightFile {
     }
 
     fn parse(path: &Path) -> Result<Self> {
-        let file = File::open(path)?;
-        let size = file.metadata()?.len();
+        let (file, size) = local_file::open(path)?;
         let holds = |needed: u64| {
             ensure!(size >= needed, "it is truncated: it has {size} bytes, and needs {needed}");
             Ok(())
@@ -33,9 +33,11 @@ impl WeightFile {
         let mut prefix = [0; 8];
         holds(8)?;
         file.read_exact_at(&mut prefix, 0)?;
-        ensure!(&prefix != LFS_POINTER_START, "it is a Git LFS pointer, not the weights; run `git lfs pull`");
         let header_bytes = u64::from_le_bytes(prefix);
-        ensure!(header_bytes <= MAX_HEADER_BYTES, "it is not a safetensors file");
+        ensure!(
+            header_bytes <= MAX_HEADER_BYTES,
+            "it is not a safetensors file: its first 8 bytes give a header of {header_bytes} bytes"
+        );
 
         let data_start = 8 + header_bytes;
         holds(data_start)?;
