@@ -1,11 +1,24 @@
-//! Writes the small checkpoints into the given folder, for the scripts in `tests/reference`.
+use std::path::PathBuf;
+use std::process::ExitCode;
 
+use clap::Parser;
 use shardwright_tiny_models::checkpoint::TinyModel;
 use shardwright_tiny_models::families::{NAMES, family};
 use shardwright_tiny_models::quantized::{self, quantized};
 
-fn main() {
-    let folder = std::path::PathBuf::from(std::env::args_os().nth(1).expect("usage: tiny-models FOLDER"));
+/// Writes small checkpoints with random weights, for the scripts in tests/reference.
+#[derive(Parser)]
+struct Arguments {
+    /// Gets a folder for each checkpoint
+    folder: PathBuf,
+}
+
+fn main() -> ExitCode {
+    let Arguments { folder } = Arguments::parse();
+    if let Err(error) = std::fs::create_dir_all(&folder) {
+        eprintln!("tiny-models: cannot create {}: {error}", folder.display());
+        return ExitCode::FAILURE;
+    }
     TinyModel::default().write(folder.join("tiny"));
     TinyModel::llama3().write(folder.join("tiny-llama3"));
     for name in NAMES {
@@ -13,5 +26,20 @@ fn main() {
     }
     for name in quantized::NAMES {
         quantized(name).write(folder.join("quantized").join(name));
+    }
+    ExitCode::SUCCESS
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::error::ErrorKind;
+
+    use super::*;
+
+    #[test]
+    fn a_flag_is_not_taken_for_the_folder() {
+        let refusal = |flag| Arguments::try_parse_from(["tiny-models", flag]).err().map(|error| error.kind());
+        assert_eq!(["--help", "-h"].map(refusal), [Some(ErrorKind::DisplayHelp); 2]);
+        assert_eq!(refusal("--version"), Some(ErrorKind::UnknownArgument));
     }
 }
