@@ -21,8 +21,10 @@ const GRAPH_SIZES: [u64; 13] = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 5
 const GRAPH_LAYER: Bytes = Bytes(192 << 10);
 /// Routing and combining are four launches more.
 const GRAPH_LAYER_WITH_EXPERTS: Bytes = Bytes(256 << 10);
-/// The tokenizer, the server and the loader's buffers.
+/// `HOST_SERVER`, the tokenizer, and requests. Until the server is ready, the loader's buffers are in their place.
 const HOST_BASE: Bytes = Bytes::mib(512);
+/// The program, its stacks and its log, the scratch memory of steps and bitmasks, and free pages not yet returned.
+const HOST_SERVER: Bytes = Bytes::mib(128);
 /// The host side of the driver, cuBLAS and NCCL.
 const HOST_PER_GPU: Bytes = Bytes::mib(1536);
 /// What the block manager keeps of one cached block. With one group, `HOST_BASE` covers it.
@@ -311,6 +313,11 @@ impl Plan {
         };
         let further_blocks = self.kv_blocks() - self.kv_blocks() / self.kv_spec().groups.len() as u64;
         HOST_BASE + HOST_PER_BLOCK * further_blocks + self.ranks.iter().map(rank_needs).sum()
+    }
+
+    /// The part of [`host_memory`](Self::host_memory) that requests share, beside a tokenizer of this size.
+    pub fn request_memory(&self, tokenizer: Bytes) -> Bytes {
+        HOST_BASE - HOST_SERVER - tokenizer
     }
 }
 

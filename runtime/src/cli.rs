@@ -33,6 +33,9 @@ pub enum Command {
     Bench(shardwright_bench::Arguments),
     /// Check that NVRTC, cuBLAS and NCCL load and the kernels compile. Needs no GPU
     Libraries,
+    /// Run by the server, to compile a grammar within limits
+    #[command(name = shardwright_text::TRIAL_COMMAND, hide = true)]
+    GrammarTrial { limits: String },
 }
 
 #[derive(Args)]
@@ -98,7 +101,7 @@ pub struct ServeArgs {
     /// How the model writes tool calls [default: as its chat template does]
     #[arg(long, value_enum, value_name = "FORMAT")]
     pub tool_call_parser: Option<ToolFormat>,
-    /// How long a client may take to send a body, or go without reading its reply
+    /// How long a client may take to send its headers or its body, or go without reading its reply
     #[arg(long, value_name = "SECONDS", default_value = "60")]
     pub client_timeout: NonZeroU32,
     /// How long requests may take to finish after SIGTERM

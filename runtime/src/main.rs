@@ -9,25 +9,27 @@ mod logging;
 mod start;
 
 use clap::Parser;
+use shardwright_api::STACK_BYTES;
+use shardwright_engine::allocator;
 
 use crate::cli::{Command, LogFormat};
 
-/// Templates and schemas are compiled by recursion, as deep as a request nests.
-const STACK_BYTES: usize = 16 << 20;
-
 fn main() {
+    allocator::limit_free_lists();
     let command = Command::parse();
     logging::start(if let Command::Serve(arguments) = &command { arguments.log_format } else { LogFormat::Text });
+    // A panic here unwinds past the flush below.
+    let _flush = logging::FlushOnDrop;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .thread_stack_size(STACK_BYTES)
+        .enable_all()
+        .build();
+    let code = match runtime {
+        Ok(runtime) => std::mem::ManuallyDrop::new(runtime).block_on(commands::run(command)),
+        Err(error) => commands::fail(&error.into(), commands::FAILED),
+    };
+    logging::flush();
     // Exiting outright, with nothing dropped, means that a hung rank cannot hold the process.
-    std::process::exit(
-        match tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(2)
-            .thread_stack_size(STACK_BYTES)
-            .enable_all()
-            .build()
-        {
-            Ok(runtime) => std::mem::ManuallyDrop::new(runtime).block_on(commands::run(command)),
-            Err(error) => commands::fail(&error.into(), commands::FAILED),
-        },
-    )
+    std::process::exit(code)
 }

@@ -1,5 +1,5 @@
-//! Admission: reads a request's body, and takes a queue permit or answers 429. Parsing and tokenizing then run on a
-//! blocking thread, so that they cannot delay the probes.
+//! Admission: reads a request's body, and takes a queue permit and memory, or answers 429. Parsing and tokenizing then
+//! run in a pool, so that they cannot delay the probes.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,88 +8,98 @@ use axum::body::{BodyDataStream, HttpBody};
 use axum::extract::Request;
 use axum::http::StatusCode;
 use futures::StreamExt;
-use shardwright_engine::Permits;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use shardwright_engine::{Permits, Reservation};
 use tokio::time::timeout;
 
 use crate::access::RequestId;
 use crate::error::ApiError;
-use crate::fields::Fields;
+use crate::fields::{Fields, JsonParser};
+use crate::json_size::JsonSize;
 use crate::limits;
 use crate::server::{Server, Service};
 
-/// The largest body that counts as short. It takes a few milliseconds to tokenize.
+/// A body within both of these counts as short. It takes a few milliseconds to template and tokenize.
 const SHORT_BYTES: usize = 64 << 10;
-
-struct BufferedBody {
-    bytes: Vec<u8>,
-    buffer_bytes: OwnedSemaphorePermit,
-}
+const SHORT_CONTAINERS: usize = 1024;
 
 /// A request that holds queue permits: one on admission, and one for each sequence once submitted.
 pub struct AdmittedRequest {
     pub id: String,
     pub received: Instant,
     pub permits: Permits,
+    pub memory: Reservation,
+}
+
+/// The handler's future is dropped when the client leaves. This then stops the work in the pool.
+struct CancelOnDrop(Option<Reservation>);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.iter().for_each(Reservation::cancel);
+    }
 }
 
 pub async fn receive<T: Send + 'static>(
-    server: Arc<Server>,
+    server: &Arc<Server>,
     request: Request,
     work: impl FnOnce(&Server, &Service, Fields, AdmittedRequest) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
     let (id, received) = (request.extensions().get::<RequestId>().map(|id| id.0.clone()), Instant::now());
-    let body = read(&server, request).await?;
+    let memory = server.memory.reservation();
+    let body = read(request, server.client_timeout, &memory).await?;
     let permits = server.ready_service()?.engine.try_acquire(1).ok_or_else(ApiError::overloaded)?;
-    let semaphore =
-        if body.bytes.len() <= SHORT_BYTES { &server.preprocess_limits.short } else { &server.preprocess_limits.long };
-    let permit = semaphore.clone().acquire_owned().await.map_err(ApiError::internal)?;
-    let done = tokio::task::spawn_blocking(move || {
-        let _held = (permit, body.buffer_bytes);
-        // Not `ready_service`: a request that was already admitted is still served during a drain.
-        let service = server.service.get().ok_or_else(|| ApiError::internal("there is no service"))?;
-        work(
-            &server,
-            service,
-            Fields::parse(&body.bytes)?,
-            AdmittedRequest { id: id.unwrap_or_default(), received, permits },
-        )
+    let admitted = AdmittedRequest { id: id.unwrap_or_default(), received, permits, memory: memory.clone() };
+
+    let is_short = body.len() <= SHORT_BYTES && JsonSize::of(&body).containers <= SHORT_CONTAINERS;
+    let pool = if is_short { &server.pools.short_bodies } else { &server.pools.long_bodies };
+    let (server, mut cancel) = (server.clone(), CancelOnDrop(Some(memory.clone())));
+    let done = pool.run(move || {
+        let (parser, length) = (JsonParser::new(&memory)?, body.len());
+        let fields = Fields::parse(&body, &parser)?;
+        drop(body);
+        memory.shrink(length);
+        work(&server, server.loaded_service()?, fields, admitted)
     });
-    done.await.map_err(ApiError::internal)?
+    done.await?.inspect(|_| cancel.0 = None)
 }
 
-async fn read(server: &Server, request: Request) -> Result<BufferedBody, ApiError> {
+async fn read(request: Request, client_timeout: Duration, memory: &Reservation) -> Result<Vec<u8>, ApiError> {
     let mut chunks = request.into_body().into_data_stream();
-    let received = timeout(server.client_timeout, buffer_body(&mut chunks, &server.preprocess_limits.buffer_bytes))
-        .await
-        .map_err(|_| {
-            ApiError::new(
-                StatusCode::REQUEST_TIMEOUT,
-                format!("the body did not arrive within {:?}", server.client_timeout),
-            )
-        })?;
+    let too_slow =
+        |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive within {client_timeout:?}"));
+    let received = timeout(client_timeout, buffer_body(&mut chunks, memory)).await.map_err(too_slow)?;
     if received.is_err() {
+        memory.shrink(usize::MAX);
         // Discard the rest of the body. Most clients finish sending before they read, and would otherwise see a
         // connection reset instead of the error.
-        let _ = timeout(Duration::from_secs(1), async { while let Some(Ok(_)) = chunks.next().await {} }).await;
+        let is_oversized = check_length(HttpBody::size_hint(&chunks).lower()).is_err();
+        let patience = if is_oversized { Duration::from_secs(1) } else { client_timeout };
+        let _ = timeout(patience, discard(&mut chunks)).await;
     }
     received
 }
 
-async fn buffer_body(chunks: &mut BodyDataStream, buffer_bytes: &Arc<Semaphore>) -> Result<BufferedBody, ApiError> {
-    let take =
-        |bytes: usize| buffer_bytes.clone().try_acquire_many_owned(bytes as u32).map_err(|_| ApiError::overloaded());
+async fn buffer_body(chunks: &mut BodyDataStream, memory: &Reservation) -> Result<Vec<u8>, ApiError> {
     check_length(HttpBody::size_hint(chunks).lower())?;
-    let mut body = BufferedBody { bytes: Vec::new(), buffer_bytes: take(0)? };
+    let mut body = Vec::new();
     while let Some(chunk) = chunks.next().await {
         let chunk =
             chunk.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
-        let length = body.bytes.len() + chunk.len();
-        check_length(length as u64)?;
-        body.buffer_bytes.merge(take(length.saturating_sub(SHORT_BYTES) - body.buffer_bytes.num_permits())?);
-        body.bytes.extend_from_slice(&chunk);
+        check_length((body.len() + chunk.len()) as u64)?;
+        memory.grow(chunk.len())?;
+        body.extend_from_slice(&chunk);
     }
     Ok(body)
+}
+
+/// Gives up on a body that goes on and on.
+async fn discard(chunks: &mut BodyDataStream) {
+    let mut length = 0;
+    while length <= 16 * limits::BODY_BYTES
+        && let Some(Ok(chunk)) = chunks.next().await
+    {
+        length += chunk.len();
+    }
 }
 
 fn check_length(bytes: u64) -> Result<(), ApiError> {
@@ -99,9 +109,4 @@ fn check_length(bytes: u64) -> Result<(), ApiError> {
     } else {
         Ok(())
     }
-}
-
-/// Runs `work`. If it is long, tokio first moves this thread's other tasks to another thread.
-pub fn block_in_place_if<T>(is_long: bool, work: impl FnOnce() -> T) -> T {
-    if is_long { tokio::task::block_in_place(work) } else { work() }
 }

@@ -1,27 +1,28 @@
 //! Parses the parameters that ask for structured output: OpenAI's, vLLM's and TGI's.
 
 use serde_json::{Value, json};
-use shardwright_text::Constraint;
+use shardwright_text::{Constraint, GrammarSource};
 
 use crate::error::ApiError;
-use crate::fields::{Fields, embedded_json};
+use crate::fields::{Fields, JsonParser};
 use crate::limits;
 
 /// A constraint on the output, with the name of its parameter for error messages.
 #[derive(Debug)]
 pub struct StructuredOutput {
     pub param: &'static str,
-    pub constraint: Constraint,
+    pub source: GrammarSource,
 }
 
 impl StructuredOutput {
     /// Reads `response_format`, `structured_outputs` or a `guided_*` parameter. At most one may be given.
     pub fn in_openai(fields: &mut Fields) -> Result<Option<Self>, ApiError> {
         let mut all = Vec::from_iter(Self::in_format(fields, "response_format")?);
-        let mut structured = fields.nested("structured_outputs")?;
+        let (mut structured, parser) = (fields.nested("structured_outputs")?, fields.parser.clone());
         for (kind, old_name) in [("json", "guided_json"), ("regex", "guided_regex"), ("choice", "guided_choice")] {
-            all.extend(fields.take(old_name)?.map(|value| Self::new(old_name, kind, value)).transpose()?);
-            all.extend(structured.take(kind)?.map(|value| Self::new("structured_outputs", kind, value)).transpose()?);
+            for (param, value) in [(old_name, fields.take(old_name)?), ("structured_outputs", structured.take(kind)?)] {
+                all.extend(value.map(|value| Self::parse(param, kind, value, &parser)).transpose()?);
+            }
         }
         structured.finish()?;
         match &all[..] {
@@ -53,10 +54,14 @@ impl StructuredOutput {
             }
         };
         format.finish()?;
-        asked.map(|(kind, value)| Self::new(param, kind, value)).transpose()
+        asked.map(|(kind, value)| Self::parse(param, kind, value, &fields.parser)).transpose()
     }
 
-    fn new(param: &'static str, kind: &str, value: Value) -> Result<Self, ApiError> {
+    pub fn new(param: &'static str, constraint: Constraint) -> Result<Self, ApiError> {
+        Ok(Self { param, source: GrammarSource::new(constraint).map_err(|error| ApiError::invalid(param, error))? })
+    }
+
+    fn parse(param: &'static str, kind: &str, value: Value, parser: &JsonParser) -> Result<Self, ApiError> {
         check_size(param, value.to_string().len())?;
         let (constraint, expected) = match kind {
             "regex" => (value.as_str().map(|pattern| Constraint::Regex(pattern.to_owned())), "a regex, as a string"),
@@ -65,11 +70,11 @@ impl StructuredOutput {
                 (choices.map(Constraint::Choice), "a list of strings")
             }
             _ => {
-                let schema = if let Value::String(text) = &value { embedded_json(text) } else { Some(value) };
+                let schema = if let Value::String(text) = &value { parser.embedded(text)? } else { Some(value) };
                 (schema.filter(Value::is_object).map(Constraint::Schema), "a JSON schema, as an object")
             }
         };
-        Ok(Self { param, constraint: constraint.ok_or_else(|| ApiError::invalid(param, format!("needs {expected}")))? })
+        Self::new(param, constraint.ok_or_else(|| ApiError::invalid(param, format!("needs {expected}")))?)
     }
 }
 

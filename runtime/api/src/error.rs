@@ -4,11 +4,12 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
+use shardwright_engine::{MemoryError, RequestError};
 
 const MAX_MESSAGE_CHARACTERS: usize = 1000;
 
 /// An error response. It has OpenAI's format by default, and TGI's through `into_tgi_response`.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ApiError {
     status: StatusCode,
     message: String,
@@ -22,7 +23,18 @@ impl ApiError {
     }
 
     pub fn invalid(param: &str, problem: impl std::fmt::Display) -> Self {
-        Self { param: Some(param.to_owned()), ..Self::new(StatusCode::BAD_REQUEST, format!("`{param}`: {problem}")) }
+        Self {
+            param: Some(shortened(param.to_owned())),
+            ..Self::new(StatusCode::BAD_REQUEST, format!("`{param}`: {problem}"))
+        }
+    }
+
+    /// For an error from templating or tokenizing, which may be a lack of memory.
+    pub fn in_param(param: &str, error: anyhow::Error) -> Self {
+        match error.downcast_ref() {
+            Some(error @ (MemoryError::Exhausted | MemoryError::Cancelled)) => (*error).into(),
+            _ => Self::invalid(param, error),
+        }
     }
 
     pub fn too_long(param: &str, problem: impl std::fmt::Display) -> Self {
@@ -64,6 +76,29 @@ impl ApiError {
         let status =
             if self.status == StatusCode::BAD_REQUEST { StatusCode::UNPROCESSABLE_ENTITY } else { self.status };
         respond(status, self.tgi_body())
+    }
+}
+
+impl From<MemoryError> for ApiError {
+    fn from(error: MemoryError) -> Self {
+        match error {
+            MemoryError::TooLarge { .. } => {
+                Self::new(StatusCode::BAD_REQUEST, format!("the request is too large: {error}"))
+            }
+            MemoryError::Exhausted | MemoryError::Cancelled => {
+                Self::new(StatusCode::TOO_MANY_REQUESTS, error.to_string())
+            }
+        }
+    }
+}
+
+impl From<RequestError> for ApiError {
+    fn from(error: RequestError) -> Self {
+        match error {
+            RequestError::Invalid(cause) => Self::new(StatusCode::BAD_REQUEST, cause),
+            RequestError::Memory(error) => error.into(),
+            RequestError::Internal(cause) => Self::internal(cause),
+        }
     }
 }
 

@@ -1,35 +1,37 @@
 //! Reads a JSON object field by field. A field that nothing reads is an error, so none is silently ignored.
 
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
+use std::rc::Rc;
 
 use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use shardwright_engine::{Reservation, Scratch};
 
 use crate::error::ApiError;
+use crate::json_size::JsonSize;
 use crate::limits;
 
 pub struct Fields {
     /// The prefix of field names in error messages, such as `parameters.`.
     path: String,
     left: Map<String, Value>,
+    pub parser: JsonParser,
 }
 
 impl Fields {
-    pub fn parse(body: &[u8]) -> Result<Self, ApiError> {
-        let refuse = |problem| ApiError::new(StatusCode::BAD_REQUEST, problem);
-        let left: Map<String, Value> = serde_json::from_slice(body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body))
-            .map_err(|error| refuse(format!("the body is not a valid JSON object: {error}")))?;
-        if left.values().any(|value| depth(value) >= limits::NESTING) {
-            return Err(refuse(format!("the body is nested more than {} deep", limits::NESTING)));
-        }
-        Ok(Self { path: String::new(), left })
+    pub fn parse(body: &[u8], parser: &JsonParser) -> Result<Self, ApiError> {
+        let left = parser.parse(body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body))?;
+        let left = left.map_err(|problem| ApiError::new(StatusCode::BAD_REQUEST, format!("the body {problem}")))?;
+        Ok(Self { path: String::new(), left, parser: parser.clone() })
     }
 
     /// Takes the nested object `name`. As in every method here, null counts as absent.
     pub fn nested(&mut self, name: &str) -> Result<Self, ApiError> {
-        Ok(Self { left: self.take(name)?.unwrap_or_default(), path: format!("{}{name}.", self.path) })
+        let left = self.take(name)?.unwrap_or_default();
+        Ok(Self { left, path: format!("{}{name}.", self.path), parser: self.parser.clone() })
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -116,15 +118,27 @@ impl Fields {
     }
 }
 
-/// Parses JSON that was sent inside a string, with the same nesting limit as the body.
-pub fn embedded_json(text: &str) -> Option<Value> {
-    serde_json::from_str(text).ok().filter(|value| depth(value) <= limits::NESTING)
-}
+/// Reserves memory before it parses. The memory is returned when its last clone is dropped.
+#[derive(Clone)]
+pub struct JsonParser(Rc<RefCell<Scratch>>);
 
-fn depth(value: &Value) -> usize {
-    match value {
-        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
-        _ => 0,
+impl JsonParser {
+    pub fn new(memory: &Reservation) -> Result<Self, ApiError> {
+        Ok(Self(Rc::new(memory.scratch(0)?.into())))
+    }
+
+    /// Parses JSON that was sent inside a string. `None` if it is invalid or nests too deeply.
+    pub fn embedded(&self, text: &str) -> Result<Option<Value>, ApiError> {
+        Ok(self.parse(text.as_bytes())?.ok())
+    }
+
+    /// The outer error is a lack of memory, and the inner one says what is wrong with the text.
+    fn parse<T: DeserializeOwned>(&self, text: &[u8]) -> Result<Result<T, String>, ApiError> {
+        let size = JsonSize::of(text);
+        if size.depth > limits::NESTING {
+            return Ok(Err(format!("is nested more than {} deep", limits::NESTING)));
+        }
+        self.0.borrow_mut().grow(size.memory)?;
+        Ok(serde_json::from_slice(text).map_err(|error| format!("is not a valid JSON object: {error}")))
     }
 }

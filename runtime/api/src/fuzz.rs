@@ -6,11 +6,12 @@ use std::sync::LazyLock;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use serde_json::{Value, json};
+use shardwright_engine::MemoryBudget;
 use shardwright_tests::fuzz::{graft, seeded, values};
 use shardwright_text::ToolFormat;
 
 use crate::error::ApiError;
-use crate::fields::Fields;
+use crate::fields::{Fields, JsonParser};
 use crate::openai::Api;
 use crate::request::{GenerationRequest, MaxTokens, ModelInfo};
 use crate::{limits, openai, probes, tgi};
@@ -35,6 +36,10 @@ fn documented(schemas: &[&str]) -> Vec<(&'static str, &'static Value)> {
     all.map(|(name, schema)| (name.as_str(), schema)).filter(|(name, _)| *name != "model").collect()
 }
 
+fn fields(body: &[u8]) -> Result<Fields, ApiError> {
+    Fields::parse(body, &JsonParser::new(&MemoryBudget::new(1 << 30).reservation())?)
+}
+
 fn parse(api: Option<Api>, parameters: &[(&str, Value)]) -> Result<GenerationRequest, ApiError> {
     let mut body = match api {
         Some(Api::Text) => json!({"prompt": "a"}),
@@ -45,7 +50,7 @@ fn parse(api: Option<Api>, parameters: &[(&str, Value)]) -> Result<GenerationReq
     let body = if api.is_some() { body } else { json!({"inputs": "a", "parameters": body}) };
     let model =
         ModelInfo { vocabulary: VOCABULARY, end_tokens: &BTreeSet::from([2]), tool_format: Some(ToolFormat::Hermes) };
-    let fields = Fields::parse(body.to_string().as_bytes())?;
+    let fields = fields(body.to_string().as_bytes())?;
     match api {
         Some(api) => openai::parse(api, fields, &model).map(|(request, _)| request),
         None => tgi::parse(fields, None, &model).map(|(request, _)| request),
@@ -124,6 +129,6 @@ proptest! {
         damage.into_iter().for_each(|(at, byte)| *at.get_mut(&mut body) = byte);
         body.truncate(40 + length.index(20));
         let is_object = serde_json::from_slice(&body).is_ok_and(|value: Value| value.is_object());
-        prop_assert_eq!(Fields::parse(&body).is_ok(), is_object);
+        prop_assert_eq!(fields(&body).is_ok(), is_object);
     }
 }

@@ -1,20 +1,21 @@
 //! Turns the engine's tokens for one request into text: detokenizes, applies stop strings, and parses tool calls.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use axum::response::sse::{self, Sse};
-use axum::response::{IntoResponse, Response};
 use futures::stream::{self, BoxStream, SelectAll};
 use futures::{Stream, StreamExt};
 use shardwright_engine::{Event, FinishReason, Metrics, Token};
-use shardwright_text::{Delta, Detokenizer, SpecialTokens, StopFilter, TextProcessor, ToolCallParser};
+use shardwright_text::{Delta, Detokenizer, SpecialTokens, StopFilter, ToolCallParser, Vocabulary};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::admission::AdmittedRequest;
 use crate::error::ApiError;
-use crate::prompt::Prompt;
+use crate::json_writer::Json;
+use crate::prompt::{Echo, Prompt};
+
+/// A byte of output is kept in strings that double, and copied when it is written.
+pub const MEMORY_PER_BYTE: usize = 4;
 
 /// The output of one choice: what one token adds, or all of it once merged by [`Generation::whole`]. Only a choice's
 /// first output has `prefill_output`, and only its last has `finish`.
@@ -32,6 +33,13 @@ pub struct PrefillOutput {
     /// One for each prompt token but the first. Empty unless they were asked for.
     pub prompt_logprobs: Vec<Token>,
     cached_tokens: usize,
+}
+
+impl PrefillOutput {
+    /// A prompt token's id and log-probabilities. The first has none.
+    pub fn token(&self, at: usize) -> (u32, Option<&Token>) {
+        (self.prompt.tokens[at], at.checked_sub(1).and_then(|before| self.prompt_logprobs.get(before)))
+    }
 }
 
 pub struct DecodedToken {
@@ -52,17 +60,16 @@ impl CompletionOutput {
         self.tokens.iter().map(|decoded| decoded.token.log_probability).sum::<f32>() / self.tokens.len().max(1) as f32
     }
 
-    /// Whether serialising it takes long enough to delay other tasks on the thread.
-    pub fn is_long(&self) -> bool {
-        self.tokens.len()
-            + self.prefill_output.as_ref().map_or(0, |prefill_output| prefill_output.prompt_logprobs.len())
-            > 64
+    /// The prompt, if this output starts with its echo.
+    pub fn echo(&self) -> Option<(&PrefillOutput, &Echo)> {
+        let prefill_output = self.prefill_output.as_ref()?;
+        Some((prefill_output, prefill_output.prompt.echo.as_ref()?))
     }
 }
 
 /// How to turn tokens into text, for all choices of a request.
 pub struct OutputOptions {
-    pub text: Arc<TextProcessor>,
+    pub vocabulary: Arc<Vocabulary>,
     pub stops: StopFilter,
     pub calls: Option<ToolCallParser>,
     pub skip_special_tokens: bool,
@@ -89,7 +96,7 @@ impl Choice {
             index,
             events,
             detokenizer: Detokenizer::new(
-                options.text.clone(),
+                options.vocabulary.clone(),
                 if prompt.is_continued { &prompt.tokens } else { &[] },
                 special_tokens,
             ),
@@ -111,7 +118,7 @@ impl Choice {
                     prefill_output.cached_tokens = cached_tokens
                 }
                 (Some(Event::PromptLogprob(token)), Some(prefill_output)) => prefill_output.prompt_logprobs.push(token),
-                (Some(Event::Failed(cause)), _) => return Err(ApiError::internal(cause)),
+                (Some(Event::Failed(error)), _) => return Err(error.into()),
                 _ => {
                     let cause = "the server stopped before the reply was complete";
                     return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause));
@@ -166,6 +173,7 @@ pub struct Generation {
     outputs: SelectAll<BoxStream<'static, Result<CompletionOutput, ApiError>>>,
     choices: usize,
     choices_per_prompt: usize,
+    keeps_tokens: bool,
     pub usage: Usage,
     pub admitted: AdmittedRequest,
     outcome: &'static str,
@@ -176,6 +184,7 @@ impl Generation {
     pub fn new(
         choices: Vec<Choice>,
         choices_per_prompt: usize,
+        keeps_tokens: bool,
         admitted: AdmittedRequest,
         metrics: Arc<Metrics>,
     ) -> Self {
@@ -184,6 +193,7 @@ impl Generation {
             outputs,
             choices: count,
             choices_per_prompt,
+            keeps_tokens,
             usage: Usage::default(),
             admitted,
             outcome: "cancelled",
@@ -193,7 +203,8 @@ impl Generation {
 
     /// The next output of any choice, or `None` when all have finished.
     pub async fn next(&mut self) -> Result<Option<CompletionOutput>, ApiError> {
-        let Some(output) = self.outputs.next().await.transpose().inspect_err(|_| self.outcome = "failed")? else {
+        let next = self.outputs.next().await.map(|output| self.account_for(output?));
+        let Some(output) = next.transpose().inspect_err(|_| self.outcome = "failed")? else {
             self.outcome = "completed";
             return Ok(None);
         };
@@ -207,36 +218,43 @@ impl Generation {
         Ok(Some(output))
     }
 
+    /// Reserves memory for the text, and returns what the engine reserved for tokens that are not kept.
+    fn account_for(&self, output: CompletionOutput) -> Result<CompletionOutput, ApiError> {
+        for DecodedToken { token, text } in &output.tokens {
+            if !self.keeps_tokens {
+                self.admitted.memory.shrink(Token::memory(token.alternatives.len()));
+            }
+            self.admitted.memory.grow(text.len() * MEMORY_PER_BYTE)?;
+        }
+        Ok(output)
+    }
+
     /// Waits for all choices to finish, and merges each one's outputs into one.
     pub async fn whole(&mut self) -> Result<Vec<CompletionOutput>, ApiError> {
         let mut wholes: Vec<CompletionOutput> =
             (0..self.choices).map(|choice| CompletionOutput { choice, ..CompletionOutput::default() }).collect();
         while let Some(CompletionOutput { choice, prefill_output, deltas, tokens, finish }) = self.next().await? {
             let whole = &mut wholes[choice];
-            whole.deltas.extend(deltas);
-            whole.tokens.extend(tokens);
+            deltas.into_iter().for_each(|delta| delta.append_to(&mut whole.deltas));
+            whole.tokens.extend(tokens.into_iter().filter(|_| self.keeps_tokens));
             (whole.prefill_output, whole.finish) = (whole.prefill_output.take().or(prefill_output), finish);
         }
         Ok(wholes)
     }
 
-    /// Responds with server-sent events. `write` formats each output, and lastly the end (`Ok(None)`) or an error.
+    /// The data of server-sent events. `write` formats each output, and lastly the end (`Ok(None)`) or an error.
     pub fn streamed(
         self,
-        write: impl FnMut(Result<Option<CompletionOutput>, ApiError>, Usage) -> Vec<String> + Send + 'static,
-    ) -> Response {
+        write: impl FnMut(Result<Option<CompletionOutput>, ApiError>, Usage) -> Vec<Json> + Send + 'static,
+    ) -> impl Stream<Item = Json> {
         let batches = stream::unfold(Some((self, write)), async |state| {
             let (mut generation, mut write) = state?;
             let next = generation.next().await;
             let has_more = matches!(next, Ok(Some(_)));
             Some((write(next, generation.usage), has_more.then_some((generation, write))))
         });
-        events(batches.flat_map(stream::iter))
+        batches.flat_map(stream::iter)
     }
-}
-
-fn events(data: impl Stream<Item = String> + Send + 'static) -> Response {
-    Sse::new(data.map(|data| Ok::<_, Infallible>(sse::Event::default().data(data)))).into_response()
 }
 
 impl Drop for Generation {

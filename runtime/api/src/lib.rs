@@ -11,16 +11,21 @@ mod fields;
 #[cfg(test)]
 mod fuzz;
 mod generation;
+mod grammar;
+mod json_size;
+mod json_writer;
 mod limits;
 mod openai;
+mod pools;
 mod probes;
 mod prompt;
 mod request;
+mod response;
 mod routes;
 mod server;
 mod tgi;
 mod tokenize;
 
-pub use self::connections::Connections;
-pub use self::routes::routes;
+pub use self::connections::serve;
+pub use self::pools::STACK_BYTES;
 pub use self::server::{ApiConfig, Server, Service};

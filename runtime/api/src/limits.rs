@@ -1,13 +1,9 @@
 //! Limits on requests. `docs/api.md` lists them.
 
-use std::sync::Arc;
-
-use tokio::sync::Semaphore;
+use std::time::Duration;
 
 /// Room for a prompt of a million tokens.
 pub const BODY_BYTES: usize = 8 << 20;
-/// The total size of all long bodies that are being received or are waiting to be tokenized.
-pub const WAITING_BYTES: usize = 128 << 20;
 pub const NESTING: usize = 64;
 /// The largest `n` or `best_of`.
 pub const CHOICES: usize = 128;
@@ -24,21 +20,11 @@ pub const BIASES: usize = 4096;
 pub const TOOLS: usize = 512;
 /// The size of a schema, a regex, a list of choices, or all the function schemas of a forced tool call.
 pub const GRAMMAR_BYTES: usize = 256 << 10;
-
-/// Limits the cores and memory that parsing and tokenizing use. Short and long bodies have separate semaphores, so that
-/// a short prompt never waits behind a long one.
-pub struct PreprocessLimits {
-    pub short: Arc<Semaphore>,
-    pub long: Arc<Semaphore>,
-    /// One permit for each buffered byte beyond the size of a short body.
-    pub buffer_bytes: Arc<Semaphore>,
-}
-
-impl Default for PreprocessLimits {
-    fn default() -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let [short, long, buffer_bytes] = [(cores / 2).clamp(2, 8), (cores / 4).clamp(1, 4), WAITING_BYTES]
-            .map(|permits| Arc::new(Semaphore::new(permits)));
-        Self { short, long, buffer_bytes }
-    }
-}
+/// What compiling a grammar may take.
+pub const GRAMMAR_CPU_TIME: Duration = Duration::from_secs(3);
+pub const GRAMMAR_HEAP_BYTES: usize = 64 << 20;
+pub const CACHE_SALT_BYTES: usize = 4 << 10;
+/// A request's line and headers together. It is also the size of hyper's buffers.
+pub const HEADER_BYTES: usize = 64 << 10;
+/// How long a connection may be idle between requests. Of the common proxies, Envoy keeps one longest: for an hour.
+pub const KEEP_ALIVE: Duration = Duration::from_secs(65 * 60);

@@ -1,6 +1,6 @@
 //! The routes that describe the server: probes, `/info`, `/metrics` and the OpenAPI document.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::Json;
 use axum::extract::State;
@@ -35,11 +35,14 @@ pub async fn info(State(server): State<Arc<Server>>) -> Json<Value> {
 
 pub async fn metrics(State(server): State<Arc<Server>>) -> Result<impl IntoResponse, ApiError> {
     server.metrics.ready.set((server.status.report().phase == Phase::Ready).into());
+    server.metrics.memory_budget.set(server.memory.capacity() as i64);
+    server.metrics.memory_reserved.set(server.memory.reserved() as i64);
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], server.metrics.render().map_err(ApiError::internal)?))
 }
 
-pub async fn openapi() -> Result<Json<Value>, ApiError> {
-    openapi_document().map(Json)
+pub async fn openapi() -> Result<impl IntoResponse, ApiError> {
+    static TEXT: LazyLock<Result<String, ApiError>> = LazyLock::new(|| Ok(openapi_document()?.to_string()));
+    Ok(([(header::CONTENT_TYPE, "application/json")], TEXT.as_deref().map_err(ApiError::clone)?))
 }
 
 pub fn openapi_document() -> Result<Value, ApiError> {

@@ -1,9 +1,13 @@
 //! Turns a prompt (text, token ids or a chat) into validated tokens.
 
-use shardwright_text::{Conversation, Detokenizer, SpecialTokens};
+use shardwright_engine::Reservation;
+use shardwright_text::{Conversation, Detokenizer, SpecialTokens, Wanted};
 
 use crate::error::ApiError;
 use crate::server::Service;
+
+/// An echo's text and offsets are kept, and copied for the choice that is being written.
+const ECHO_COPIES: usize = 3;
 
 #[derive(Debug)]
 pub enum Input {
@@ -37,13 +41,18 @@ pub struct Echo {
 }
 
 impl TokenizeParams {
-    pub fn prompt(self, input: Input, service: &Service) -> Result<Prompt, ApiError> {
-        let (text, refuse) = (&service.text, |problem| ApiError::invalid(self.param, problem));
+    /// The prompt fits the context, and `memory` has grown by its size.
+    pub fn prompt(self, input: Input, service: &Service, memory: &Reservation) -> Result<Prompt, ApiError> {
+        let (text, refuse) = (&service.text, |error| ApiError::in_param(self.param, error));
         let is_continued = !matches!(&input, Input::Chat(chat) if !chat.continue_final_message);
         let (mut tokens, mut echo) = match input {
             Input::Tokens(tokens) => (tokens, None),
-            Input::Text(prompt_text) => self.encode(prompt_text, service)?,
-            Input::Chat(chat) => self.encode(text.chat().and_then(|own| own.render(chat)).map_err(refuse)?, service)?,
+            Input::Text(prompt_text) => self.encode(prompt_text, service, memory)?,
+            Input::Chat(chat) => {
+                let prompt_text = text.chat().and_then(|own| own.render(chat, memory)).map_err(refuse)?;
+                let _memory = memory.scratch(prompt_text.len())?;
+                self.encode(prompt_text, service, memory)?
+            }
         };
         if let Some(excess) = self.truncate.and_then(|kept| tokens.len().checked_sub(kept)).filter(|excess| *excess > 0)
         {
@@ -52,27 +61,40 @@ impl TokenizeParams {
         if tokens.is_empty() {
             return Err(ApiError::invalid(self.param, "is empty"));
         }
+        let context = service.plan.max_context_tokens() as usize;
+        if tokens.len() > context {
+            let problem = format!("{} or more tokens exceed the context of {context} tokens", tokens.len());
+            return Err(ApiError::too_long(self.param, problem));
+        }
         check_vocabulary(self.param, tokens.iter().copied(), text.vocabulary.size)?;
-        if self.echo && echo.is_none() {
-            echo = Some(detokenize(&tokens, service).map_err(refuse)?);
+        memory.grow(tokens.capacity() * size_of::<u32>())?;
+        match &echo {
+            Some(Echo { text, offsets }) => memory.grow(ECHO_COPIES * (text.len() + size_of_val(&offsets[..])))?,
+            None if self.echo => echo = Some(detokenize(&tokens, service, memory).map_err(refuse)?),
+            None => {}
         }
         Ok(Prompt { tokens, echo, is_continued })
     }
 
-    fn encode(self, prompt_text: String, service: &Service) -> Result<(Vec<u32>, Option<Echo>), ApiError> {
+    /// Tokenizes no more of the text than the context could hold.
+    fn encode(
+        self,
+        prompt_text: String,
+        service: &Service,
+        memory: &Reservation,
+    ) -> Result<(Vec<u32>, Option<Echo>), ApiError> {
         let (text, context) = (&service.text, service.plan.max_context_tokens() as usize);
-        // Reject text that cannot possibly fit before tokenizing it, which takes seconds for megabytes.
-        if self.truncate.is_none() && prompt_text.len() / text.vocabulary.longest_token > context {
+        let truncate = self.truncate.filter(|kept| *kept <= context);
+        if truncate.is_none() && prompt_text.len() / text.vocabulary.longest_token > context {
             let problem = format!("{} bytes of text exceed the context of {context} tokens", prompt_text.len());
             return Err(ApiError::too_long(self.param, problem));
         }
-        let refuse = |problem| ApiError::invalid(self.param, problem);
-        if !self.echo {
-            return Ok((text.encode(&prompt_text, self.add_special_tokens).map_err(refuse)?, None));
-        }
-        let spans = text.encode_with_spans(&prompt_text, self.add_special_tokens).map_err(refuse)?;
-        let (tokens, offsets) = spans.into_iter().map(|(token, span)| (token, span.start)).unzip();
-        Ok((tokens, Some(Echo { text: prompt_text, offsets })))
+        let wanted = truncate.map_or(Wanted::First(context + 1), Wanted::Last);
+        let encoding = text.encode(&prompt_text, self.add_special_tokens, wanted, memory);
+        let spans = &encoding.map_err(|error| ApiError::in_param(self.param, error))?.spans;
+        let offsets = || spans.iter().map(|span| span.characters.start as usize).collect();
+        let echo = self.echo.then(|| Echo { text: prompt_text, offsets: offsets() });
+        Ok((spans.iter().map(|span| span.token).collect(), echo))
     }
 }
 
@@ -82,11 +104,12 @@ pub fn check_vocabulary(param: &str, mut tokens: impl Iterator<Item = u32>, size
     outside.map(refuse).map_or(Ok(()), Err)
 }
 
-fn detokenize(tokens: &[u32], service: &Service) -> anyhow::Result<Echo> {
-    let mut detokenizer = Detokenizer::new(service.text.clone(), &[], SpecialTokens::All);
+fn detokenize(tokens: &[u32], service: &Service, memory: &Reservation) -> anyhow::Result<Echo> {
+    let mut detokenizer = Detokenizer::new(service.text.vocabulary.clone(), &[], SpecialTokens::All);
     let (mut echo, mut length) = (Echo { text: String::new(), offsets: Vec::new() }, 0);
     for token in tokens {
         let new_text = detokenizer.push(*token)?;
+        memory.grow(ECHO_COPIES * (new_text.len() + size_of::<usize>()))?;
         echo.offsets.push(length);
         length += new_text.chars().count();
         echo.text += &new_text;

@@ -5,17 +5,22 @@ use std::time::Duration;
 
 use anyhow::Result;
 use axum::http::StatusCode;
-use shardwright_engine::{Engine, Metrics};
-use shardwright_planner::Plan;
+use shardwright_engine::{Engine, MemoryBudget, Metrics, allocator};
+use shardwright_planner::{Bytes, Plan};
 use shardwright_text::TextProcessor;
 use shardwright_worker::{Phase, Status};
 
 use crate::api_key::ApiKey;
 use crate::error::ApiError;
-use crate::limits::PreprocessLimits;
+use crate::grammar::Trials;
+use crate::pools::Pools;
 
 /// Model names that mean the default model. TGI ignores the name, so its clients send these.
 const PLACEHOLDER_NAMES: [&str; 3] = ["", "tgi", "dummy"];
+/// The memory for requests until the model is loaded, and if its tokenizer leaves less.
+const LEAST_BUDGET: usize = 128 << 20;
+/// Memory is often freed just after its reservation, and trimming must not take much of a core.
+const TRIM_DELAY: Duration = Duration::from_millis(20);
 
 pub struct ApiConfig {
     /// The names that a request may give as `model`. There must be at least one.
@@ -28,13 +33,15 @@ pub struct Server {
     pub status: Arc<Status>,
     pub metrics: Arc<Metrics>,
     /// Set when the warmup has passed.
-    pub service: OnceLock<Service>,
-    /// How long a client may take to send its body, or go without reading the response.
-    pub client_timeout: Duration,
+    pub(crate) service: OnceLock<Service>,
+    /// How long a client may take to send its headers or its body, or go without reading the response.
+    pub(crate) client_timeout: Duration,
     /// The first is the default, for requests that name no model.
     pub(crate) model_names: Vec<String>,
     pub(crate) api_key: Option<ApiKey>,
-    pub(crate) preprocess_limits: PreprocessLimits,
+    pub(crate) memory: Arc<MemoryBudget>,
+    pub(crate) pools: Arc<Pools>,
+    pub(crate) trials: Trials,
     pub(crate) started: i64,
 }
 
@@ -55,9 +62,36 @@ impl Server {
             client_timeout: config.client_timeout,
             model_names: config.model_names,
             api_key: config.api_key.as_deref().map(ApiKey::new).transpose()?,
-            preprocess_limits: PreprocessLimits::default(),
+            memory: MemoryBudget::new(LEAST_BUDGET),
+            pools: Arc::new(Pools::new()?),
+            trials: Trials::default(),
             started: chrono::Utc::now().timestamp(),
         })
+    }
+
+    /// Gives requests the memory that the plan leaves them.
+    pub fn set_service(&self, service: Service) -> &Service {
+        let planned = service.plan.request_memory(Bytes(service.text.memory as u64)).0 as usize;
+        if planned < LEAST_BUDGET {
+            let excess = Bytes((LEAST_BUDGET - planned) as u64);
+            tracing::warn!("the tokenizer is so large that the process may exceed its planned host memory by {excess}");
+        }
+        self.memory.resize(planned.max(LEAST_BUDGET));
+        self.service.get_or_init(|| service)
+    }
+
+    /// Never returns.
+    pub(crate) async fn trim_heap(&self) {
+        loop {
+            self.memory.much_released().await;
+            tokio::time::sleep(TRIM_DELAY).await;
+            let _ = tokio::task::spawn_blocking(allocator::trim).await;
+        }
+    }
+
+    /// For a request that has been admitted, which is still served during a drain.
+    pub(crate) fn loaded_service(&self) -> Result<&Service, ApiError> {
+        self.service.get().ok_or_else(|| ApiError::internal("there is no service"))
     }
 
     pub(crate) fn ready_service(&self) -> Result<&Service, ApiError> {

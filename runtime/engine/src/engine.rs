@@ -1,6 +1,7 @@
 //! The handle through which requests reach the engine's thread.
 
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use anyhow::Result;
 use shardwright_planner::Plan;
@@ -16,6 +17,7 @@ use crate::request::Request;
 use crate::request_state::RequestState;
 use crate::scheduler::{Scheduler, SchedulerConfig};
 use crate::sequence::SequenceGroup;
+use crate::structured_output::Wake;
 
 pub struct Engine {
     inbox: mpsc::Sender<Message>,
@@ -40,6 +42,7 @@ impl Engine {
             scheduler: Scheduler::new(config.clone()),
             prefill_budget: PrefillBudget::new(config.max_batch_tokens),
             metrics: metrics.clone(),
+            last_step: Duration::ZERO,
         };
         let ((inbox, messages), (report, failure)) = (mpsc::channel(), oneshot::channel());
         // The output streams close as the thread ends.
@@ -60,21 +63,21 @@ impl Engine {
 
     /// Returns `outputs_each` output streams for each request, in order. Only a beam search has more than one.
     ///
-    /// Dropping a stream cancels its sequence, and it closes early if the engine stops. It never
-    /// holds more than a context of tokens, and the engine never waits for its reader.
+    /// Dropping a stream cancels its sequence, and it closes early if the engine stops. The engine never
+    /// waits for its reader: unread tokens count against the request's memory.
     pub fn add_requests(
         &self,
         requests: impl Iterator<Item = Request>,
         outputs_each: usize,
     ) -> Vec<UnboundedReceiver<Event>> {
-        let mut receivers = Vec::new();
+        let (mut receivers, inbox) = (Vec::new(), self.inbox.clone());
+        let wake: Wake = Arc::new(move || drop(inbox.send(Message::Wake)));
         let group = |request: Request| {
             let (senders, own): (Vec<_>, Vec<_>) = (0..outputs_each).map(|_| unbounded_channel()).unzip();
             receivers.extend(own);
             let (prompt, params, max_tokens) = (request.prompt.clone(), request.params.clone(), request.max_tokens);
-            let state = RequestState::new(request, senders, self.metrics.clone());
-            let width = params.beams.map_or(1, |beams| beams.width);
-            SequenceGroup::new(prompt, &params.cache_salt, max_tokens, width, params.prompt_logprobs, state)
+            let state = RequestState::new(request, senders, self.metrics.clone(), wake.clone());
+            SequenceGroup::new(prompt, &params.cache_salt, max_tokens, params.width(), params.prompt_logprobs, state)
         };
         let _ = self.inbox.send(Message::Add(requests.map(group).collect()));
         receivers

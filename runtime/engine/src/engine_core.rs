@@ -7,9 +7,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use shardwright_kernels::FUTURE_TOKEN;
 use shardwright_worker::{Batch, Replica, RunningBatch, WATCH_INTERVAL};
 
@@ -20,8 +20,13 @@ use crate::sampler::{self, Outcome, RowRequest};
 use crate::scheduler::{Chunk, Scheduler, SchedulerOutput};
 use crate::sequence::{PLACEHOLDER, SequenceGroup};
 
+/// The next step waits for grammars for at most this part of the last step's time.
+const GRAMMAR_WAIT_SHARE: f32 = 0.2;
+
 pub enum Message {
     Add(Vec<SequenceGroup<RequestState>>),
+    /// A grammar has answered.
+    Wake,
     Stop,
 }
 
@@ -29,6 +34,7 @@ pub struct EngineCore {
     pub scheduler: Scheduler<RequestState>,
     pub prefill_budget: PrefillBudget,
     pub metrics: Arc<Metrics>,
+    pub last_step: Duration,
 }
 
 /// `B` is a [`Batch`] once the step is scheduled, and a [`RunningBatch`] once the ranks have been given it.
@@ -57,27 +63,50 @@ struct RowOwner {
 impl EngineCore {
     /// Returns when told to stop or when a rank fails.
     pub fn run(&mut self, replica: &Replica, inbox: &Receiver<Message>) -> Result<()> {
-        let (is_async, mut launched) = (replica.is_async()?, None);
+        let (is_async, mut launched, mut message) = (replica.is_async()?, None, None);
+        let mut step_ended = Instant::now();
         loop {
-            if self.scheduler.remove(RequestState::is_finished) {
-                self.update_metrics();
-            }
-            let awaited = (self.scheduler.is_idle() && launched.is_none()).then(|| wait(replica, inbox)).transpose()?;
-            for message in awaited.into_iter().chain(inbox.try_iter()) {
-                let Message::Add(groups) = message else { return Ok(()) };
-                self.scheduler.waiting.extend(groups);
-            }
-            let step = match launched {
-                Some(step) => step,
-                None => {
-                    let step = self.schedule(&[]).context("the scheduler has requests, and no step for them")?;
-                    let step = step.launch(replica)?;
-                    self.commit(&step.chunks);
-                    step
+            for message in message.take().into_iter().chain(inbox.try_iter()) {
+                match message {
+                    Message::Add(groups) => self.scheduler.waiting.extend(groups),
+                    Message::Wake => {}
+                    Message::Stop => return Ok(()),
                 }
-            };
-            launched = self.finish(step, replica, is_async)?;
+            }
+            self.update_requests();
+            if let Some(step) = launched.take() {
+                launched = self.finish(step, replica, is_async)?;
+                step_ended = Instant::now();
+            } else if let Some(left) = self.grammar_wait(step_ended) {
+                message = inbox.recv_timeout(left).ok();
+            } else if let Some(step) = self.schedule(&[]) {
+                let step = step.launch(replica)?;
+                self.commit(&step.chunks);
+                launched = Some(step);
+            } else {
+                let is_blocked = self.scheduler.running.iter().any(|group| group.is_blocked);
+                ensure!(is_blocked || self.scheduler.is_idle(), "the scheduler has requests, and no step for them");
+                self.update_metrics();
+                message = wait(replica, inbox)?;
+            }
         }
+    }
+
+    /// Takes in the grammars' answers, and removes the requests that have ended.
+    fn update_requests(&mut self) {
+        for group in self.scheduler.running.iter_mut().chain(&mut self.scheduler.waiting) {
+            group.request.poll_grammar();
+            group.is_blocked = group.request.awaits_grammar();
+        }
+        if self.scheduler.remove(RequestState::is_finished) {
+            self.update_metrics();
+        }
+    }
+
+    /// How much longer to hold up the next step, so that sequences with a grammar need not sit it out.
+    fn grammar_wait(&self, step_ended: Instant) -> Option<Duration> {
+        let left = self.last_step.mul_f32(GRAMMAR_WAIT_SHARE).checked_sub(step_ended.elapsed())?;
+        self.scheduler.running.iter().any(|group| group.request.awaits_quick_grammar()).then_some(left)
     }
 
     /// The next step, if there is one. `unread` owns the rows of a step whose tokens have not been read yet.
@@ -137,8 +166,9 @@ impl EngineCore {
         }
 
         let (logits, first_samples) = batch.finish()?;
+        self.last_step = begun.elapsed();
         let lengths = || chunks.iter().map(|chunk| chunk.positions.len());
-        self.prefill_budget.observe(lengths().sum(), lengths().filter(|length| *length > 1).sum(), begun.elapsed());
+        self.prefill_budget.observe(lengths().sum(), lengths().filter(|length| *length > 1).sum(), self.last_step);
         let outcomes = sampler::outcomes(logits, &first_samples, &rows)?;
         let next = next.or(scheduled.map(|next| next.launch(replica)).transpose()?);
         for (owner, outcome) in owners.into_iter().zip(outcomes) {
@@ -163,7 +193,7 @@ impl EngineCore {
                 request.accept(token);
             }
             Outcome::Best(continuations) => request.add_continuations(sequence, continuations),
-            Outcome::Failed(cause) => request.fail(cause),
+            Outcome::Failed(error) => request.fail(error),
         }
     }
 
@@ -176,11 +206,10 @@ impl EngineCore {
     }
 }
 
-fn wait(replica: &Replica, inbox: &Receiver<Message>) -> Result<Message> {
-    loop {
-        match inbox.recv_timeout(WATCH_INTERVAL) {
-            Err(RecvTimeoutError::Timeout) => replica.health()?,
-            received => return Ok(received.unwrap_or(Message::Stop)),
-        }
+/// Returns nothing after a while, so that the caller notices clients that have left.
+fn wait(replica: &Replica, inbox: &Receiver<Message>) -> Result<Option<Message>> {
+    match inbox.recv_timeout(WATCH_INTERVAL) {
+        Err(RecvTimeoutError::Timeout) => replica.health().map(|()| None),
+        received => Ok(Some(received.unwrap_or(Message::Stop))),
     }
 }

@@ -1,13 +1,15 @@
 //! The engine: turns many requests into one stream of batched steps.
 //!
 //! [`Engine`] is the handle that the API holds. `engine_core.rs` is the loop behind it, `scheduler/` fills each step,
-//! and `block_manager.rs` gives the sequences their blocks of the KV cache.
+//! and `block_manager.rs` gives the sequences their blocks of the KV cache. `memory.rs` shares out the host's memory.
 
+pub mod allocator;
 mod beam_search;
 mod block_manager;
 mod block_pool;
 mod engine;
 mod engine_core;
+mod memory;
 mod metrics;
 mod output;
 mod penalties;
@@ -18,12 +20,15 @@ mod sampler;
 mod sampling;
 mod scheduler;
 mod sequence;
+mod structured_output;
 
 pub use beam_search::{BeamSearchParams, EarlyStopping};
 pub use engine::{Engine, Failure, Permits};
+pub use memory::{MemoryBudget, MemoryError, Reservation, Scratch};
 pub use metrics::Metrics;
-pub use output::{Event, FinishReason, Token};
+pub use output::{Event, FinishReason, RequestError, Token};
 pub use penalties::Penalties;
-pub use request::{Grammar, Request, SamplingParams};
+pub use request::{Request, SamplingParams};
 pub use sampling::Sampling;
 pub use scheduler::SchedulerConfig;
+pub use structured_output::{Grammar, GrammarAnswer, GrammarJob, GrammarOutcome, TokenBitmask};

@@ -33,6 +33,9 @@ pub struct Metrics {
     pub gpu_memory_total: IntGaugeVec,
     /// By mode.
     pub collective: IntGaugeVec,
+    pub memory_budget: IntGauge,
+    pub memory_reserved: IntGauge,
+    pub dropped_log_lines: IntCounter,
     resident_memory: IntGauge,
 }
 
@@ -66,6 +69,9 @@ impl Metrics {
             gpu_memory_used: by_gpu("gpu_memory_used_bytes", "Memory in use on the GPU, by any process.")?,
             gpu_memory_total: by_gpu("gpu_memory_total_bytes", "The GPU's memory.")?,
             collective: add(&registry, IntGaugeVec::new(collective, &["mode"]))?,
+            memory_budget: gauge("request_memory_budget_bytes", "The host memory that requests may reserve.")?,
+            memory_reserved: gauge("request_memory_reserved_bytes", "The part of it that is reserved.")?,
+            dropped_log_lines: counter("log_lines_dropped_total", "Lines lost because the log was not read.")?,
             resident_memory: add(&registry, IntGauge::new("process_resident_memory_bytes", "The process's RSS."))?,
             registry,
         })

@@ -1,5 +1,7 @@
 //! What the engine answers.
 
+use crate::memory::MemoryError;
+
 /// One item of a sequence's output stream.
 #[derive(Clone)]
 pub enum Event {
@@ -10,7 +12,16 @@ pub enum Event {
     PromptLogprob(Token),
     /// There is no token only if none was asked for.
     Generated(Option<Token>, Option<FinishReason>),
-    Failed(Box<str>),
+    Failed(RequestError),
+}
+
+/// Why a request has ended early.
+#[derive(Clone, Debug)]
+pub enum RequestError {
+    /// Its own constraints cannot be met.
+    Invalid(Box<str>),
+    Memory(MemoryError),
+    Internal(&'static str),
 }
 
 #[derive(Clone, Debug)]
@@ -19,6 +30,13 @@ pub struct Token {
     pub log_probability: f32,
     /// The likeliest ids at its position, best first, with their log-probabilities.
     pub alternatives: Box<[(u32, f32)]>,
+}
+
+impl Token {
+    /// The memory that one takes from the engine to the reply. The engine reserves it, and the reader returns it.
+    pub const fn memory(alternatives: usize) -> usize {
+        2 * size_of::<Event>() + alternatives * size_of::<(u32, f32)>() + 32
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

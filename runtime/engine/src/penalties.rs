@@ -23,6 +23,12 @@ impl Default for Penalties {
     }
 }
 
+impl Penalties {
+    pub fn depend_on_tokens(&self) -> bool {
+        (self.repetition, self.presence, self.frequency) != (1.0, 0.0, 0.0)
+    }
+}
+
 /// At most one for each token, in their order.
 #[derive(Clone, Default)]
 pub struct LogitEdits(Vec<LogitEdit>);
@@ -88,8 +94,9 @@ impl PenaltyState {
         Self { edits, generated: HashSet::new() }
     }
 
-    pub fn push(&mut self, token: u32, &Penalties { repetition, presence, frequency, .. }: &Penalties) {
-        if (repetition, presence, frequency) != (1.0, 0.0, 0.0) {
+    pub fn push(&mut self, token: u32, penalties: &Penalties) {
+        let &Penalties { repetition, presence, frequency, .. } = penalties;
+        if penalties.depend_on_tokens() {
             let edit = self.edits.of(token);
             edit.penalty = repetition;
             edit.bias -= frequency + if self.generated.insert(token) { presence } else { 0.0 };

@@ -4,11 +4,19 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::Result;
-
 use crate::beam_search::BeamSearchParams;
+use crate::memory::Reservation;
+use crate::output::Token;
 use crate::penalties::Penalties;
 use crate::sampling::Sampling;
+use crate::structured_output::Grammar;
+
+/// A sequence's state and its output stream.
+const SEQUENCE_BYTES: usize = 4 << 10;
+/// A token's id and its part of a block's hash, in vectors that double.
+const TOKEN_BYTES: usize = 12;
+/// An edit to the logits, and its copies in a step.
+const EDIT_BYTES: usize = 64;
 
 /// One prompt to continue once, or to search from.
 pub struct Request {
@@ -18,7 +26,9 @@ pub struct Request {
     /// With the prompt, within the context and the cache. At least one for a search.
     pub max_tokens: usize,
     pub seed: u64,
-    pub grammar: Option<Box<dyn Grammar>>,
+    pub grammar: Option<Grammar>,
+    /// Holds [`SamplingParams::memory_to_start`] already. The engine adds to it for each token.
+    pub memory: Reservation,
     pub received: Instant,
 }
 
@@ -39,11 +49,28 @@ pub struct SamplingParams {
     pub cache_salt: String,
 }
 
-/// Structured output: which tokens may come next.
-pub trait Grammar: Send {
-    /// A bit for each token of the vocabulary.
-    fn token_bitmask(&mut self) -> Result<Vec<u32>>;
+impl SamplingParams {
+    /// The sequences that run for one request.
+    pub fn width(&self) -> usize {
+        self.beams.map_or(1, |beams| beams.width)
+    }
 
-    /// Returns whether nothing can follow.
-    fn accept_token(&mut self, token: u32) -> Result<bool>;
+    /// The memory that the engine takes for a request before it has generated anything.
+    pub fn memory_to_start(&self, prompt_tokens: usize) -> usize {
+        let edits = self.penalties.bias.len() + self.end_tokens.len();
+        self.width() * (SEQUENCE_BYTES + edits * EDIT_BYTES + prompt_tokens * self.memory_per_token())
+    }
+
+    /// The memory that the engine reserves for a request in each step that generates.
+    pub fn memory_per_output_token(&self) -> usize {
+        // A beam's token is also in the search's tree, and its sequence is copied when it forks.
+        let copies = self.beams.map_or(1, |beams| 2 * beams.width);
+        copies * (Token::memory(self.alternatives) + self.memory_per_token())
+    }
+
+    /// The memory that a sequence keeps for each of its tokens.
+    fn memory_per_token(&self) -> usize {
+        let edits_logits = self.penalties.depend_on_tokens() || self.no_repeat_ngram_size > 0;
+        TOKEN_BYTES + if edits_logits { EDIT_BYTES } else { 0 }
+    }
 }

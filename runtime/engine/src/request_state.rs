@@ -7,11 +7,13 @@ use shardwright_kernels::SampleRequest;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::beam_search::BeamSearch;
+use crate::memory::Reservation;
 use crate::metrics::Metrics;
-use crate::output::{Continuation, Event, FinishReason, Token};
+use crate::output::{Continuation, Event, FinishReason, RequestError, Token};
 use crate::penalties::PenaltyState;
-use crate::request::{Grammar, Request, SamplingParams};
+use crate::request::{Request, SamplingParams};
 use crate::sampler::{RowRequest, Wanted};
+use crate::structured_output::{GrammarState, Wake};
 
 pub struct RequestState {
     params: Arc<SamplingParams>,
@@ -19,7 +21,10 @@ pub struct RequestState {
     max_tokens: usize,
     seed: u64,
     penalties: PenaltyState,
-    grammar: Option<Box<dyn Grammar>>,
+    grammar: Option<GrammarState>,
+    /// A token that is sent once the grammar has said whether it completes the output.
+    unsent: Option<Token>,
+    memory: Reservation,
     search: Option<BeamSearch>,
     generated: usize,
     /// One, or one for each sequence that a search returns. There are none once it has finished.
@@ -31,15 +36,17 @@ pub struct RequestState {
 }
 
 impl RequestState {
-    pub fn new(request: Request, streams: Vec<UnboundedSender<Event>>, metrics: Arc<Metrics>) -> Self {
-        let Request { prompt, params, max_tokens, seed, grammar, received } = request;
+    pub fn new(request: Request, streams: Vec<UnboundedSender<Event>>, metrics: Arc<Metrics>, wake: Wake) -> Self {
+        let Request { prompt, params, max_tokens, seed, grammar, memory, received } = request;
         Self {
             params: params.clone(),
             prompt_tokens: prompt.len(),
             max_tokens,
             seed,
             penalties: PenaltyState::new(&prompt, &params.penalties),
-            grammar,
+            grammar: grammar.map(|grammar| GrammarState::new(grammar, wake)),
+            unsent: None,
+            memory,
             search: params.beams.map(|beams| BeamSearch::new(beams, max_tokens)),
             generated: 0,
             streams,
@@ -51,6 +58,14 @@ impl RequestState {
 
     pub fn is_finished(&self) -> bool {
         self.streams.iter().all(UnboundedSender::is_closed)
+    }
+
+    pub fn awaits_grammar(&self) -> bool {
+        self.grammar.as_ref().is_some_and(GrammarState::is_pending)
+    }
+
+    pub fn awaits_quick_grammar(&self) -> bool {
+        self.grammar.as_ref().is_some_and(GrammarState::is_due_soon)
     }
 
     /// Notes that it has been scheduled, from `position` on. Only the first time counts.
@@ -96,35 +111,44 @@ impl RequestState {
             end_tokens.iter().for_each(|token| edits.ban(*token));
         }
         let wanted = beams.map_or(Wanted::Sample(*sampling), |beams| Wanted::Best(beams.width + end_tokens.len()));
-        match self.grammar.as_mut().map(|grammar| grammar.token_bitmask()).transpose() {
-            Ok(token_bitmask) => RowRequest { wanted, alternatives, edits, token_bitmask },
-            Err(error) => {
-                self.fail(&error.to_string());
-                RowRequest::default()
-            }
-        }
+        let token_bitmask = self.grammar.as_mut().and_then(GrammarState::take_bitmask);
+        RowRequest { wanted, alternatives, edits, token_bitmask }
     }
 
-    pub fn send_prompt_logprob(&self, token: Token) {
-        self.send(&Event::PromptLogprob(token));
+    pub fn send_prompt_logprob(&mut self, token: Token) {
+        if self.reserve(self.streams.len() * Token::memory(self.params.alternatives)) {
+            self.send(&Event::PromptLogprob(token));
+        }
     }
 
     pub fn accept(&mut self, token: Token) {
         if self.max_tokens == 0 {
             return self.end(&Event::Generated(None, Some(FinishReason::Length)));
         }
+        if !self.reserve(self.params.memory_per_output_token()) {
+            return;
+        }
         self.count_token();
         self.penalties.push(token.id, &self.params.penalties);
-        let finish = match self.grammar.as_mut().map(|grammar| grammar.accept_token(token.id)) {
-            _ if self.params.end_tokens.contains(&token.id) => Some(FinishReason::EndToken),
-            Some(Err(error)) => return self.fail(&error.to_string()),
-            Some(Ok(true)) => Some(FinishReason::GrammarComplete),
-            _ => (self.generated == self.max_tokens).then_some(FinishReason::Length),
-        };
-        // A client that has gone is noticed before the next step.
-        let _ = self.streams.first().map(|stream| stream.send(Event::Generated(Some(token), finish)));
-        if finish.is_some() {
-            self.streams.clear();
+        match &mut self.grammar {
+            _ if self.params.end_tokens.contains(&token.id) => self.send_token(token, Some(FinishReason::EndToken)),
+            Some(grammar) => {
+                grammar.submit(token.id, self.generated < self.max_tokens);
+                self.unsent = Some(token);
+            }
+            None => self.send_token(token, None),
+        }
+    }
+
+    /// Sends the last token, if the grammar has accepted it by now.
+    pub fn poll_grammar(&mut self) {
+        let Some(outcome) = self.grammar.as_mut().and_then(GrammarState::poll) else { return };
+        match (outcome, self.unsent.take()) {
+            (Err(error), _) => self.fail(error),
+            (Ok(is_complete), Some(token)) => {
+                self.send_token(token, is_complete.then_some(FinishReason::GrammarComplete))
+            }
+            (Ok(_), None) => {}
         }
     }
 
@@ -137,13 +161,17 @@ impl RequestState {
     /// Once every beam has its continuations, returns each new beam's parent and token: none when it is over.
     pub fn choose_beams(&mut self) -> Vec<(usize, u32)> {
         self.count_token();
+        if !self.reserve(self.params.memory_per_output_token()) {
+            return Vec::new();
+        }
         let Some(search) = &mut self.search else { return Vec::new() };
         let forks = search.advance(|token| self.params.end_tokens.contains(&token));
         if forks.is_empty() {
             let mut results = search.results();
             for stream in self.streams.drain(..) {
                 let Some((tokens, finish)) = results.next() else {
-                    let _ = stream.send(Event::Failed("the request's constraints leave too few sequences".into()));
+                    let cause = "the request's constraints leave too few sequences";
+                    let _ = stream.send(Event::Failed(RequestError::Invalid(cause.into())));
                     continue;
                 };
                 for (left, token) in (0..tokens.len()).rev().zip(tokens) {
@@ -154,8 +182,22 @@ impl RequestState {
         forks
     }
 
-    pub fn fail(&mut self, cause: &str) {
-        self.end(&Event::Failed(cause.into()));
+    pub fn fail(&mut self, error: RequestError) {
+        self.end(&Event::Failed(error));
+    }
+
+    /// Fails the request if there is no memory.
+    fn reserve(&mut self, bytes: usize) -> bool {
+        self.memory.grow(bytes).map_err(|error| self.fail(RequestError::Memory(error))).is_ok()
+    }
+
+    fn send_token(&mut self, token: Token, finish: Option<FinishReason>) {
+        let finish = finish.or((self.generated == self.max_tokens).then_some(FinishReason::Length));
+        // A client that has gone is noticed before the next step.
+        let _ = self.streams.first().map(|stream| stream.send(Event::Generated(Some(token), finish)));
+        if finish.is_some() {
+            self.streams.clear();
+        }
     }
 
     fn count_token(&mut self) {

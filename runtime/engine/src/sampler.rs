@@ -6,7 +6,7 @@ use anyhow::Result;
 use shardwright_kernels::{Candidate, SampleRequest, SampleResult};
 use shardwright_worker::Logits;
 
-use crate::output::{Continuation, Token};
+use crate::output::{Continuation, RequestError, Token};
 use crate::penalties::LogitEdits;
 use crate::sampling::Sampling;
 
@@ -53,7 +53,7 @@ pub enum Outcome {
     PromptLogprob(Token),
     Sampled(Token),
     Best(Vec<Continuation>),
-    Failed(&'static str),
+    Failed(RequestError),
 }
 
 pub fn outcomes(logits: Logits, unedited: &[SampleResult], rows: &[RowRequest]) -> Result<Vec<Outcome>> {
@@ -121,7 +121,7 @@ fn outcome(
     best: &[Candidate],
 ) -> Outcome {
     if !(unedited.is_finite() && sampled.is_finite()) {
-        return Outcome::Failed("the model's logits are NaN or infinite for this prompt");
+        return Outcome::Failed(RequestError::Internal("the model's logits are NaN or infinite for this prompt"));
     }
     let log_probability = |logit| unedited.log_probability(logit);
     let token = |id, logit| Token {
@@ -141,5 +141,6 @@ fn outcome(
             Some(Outcome::Best(best.iter().filter_map(continuation).collect()))
         }
     };
-    found.unwrap_or(Outcome::Failed("the request's constraints leave no token to choose"))
+    let no_token = || RequestError::Invalid("the request's constraints leave no token to choose".into());
+    found.unwrap_or_else(|| Outcome::Failed(no_token()))
 }

@@ -74,6 +74,8 @@ pub struct SequenceGroup<T> {
     pub id: u64,
     /// What it has [pinned](BlockManager::pin_shared_window) while it runs.
     pub pinned: Vec<BlockHash>,
+    /// While this is set, it keeps its blocks and its place in line, but gets no tokens.
+    pub is_blocked: bool,
     pub request: T,
 }
 
@@ -95,6 +97,7 @@ impl<T> SequenceGroup<T> {
             max_length,
             id: 0,
             pinned: Vec::new(),
+            is_blocked: false,
             request,
         }
     }

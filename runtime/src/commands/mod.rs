@@ -8,6 +8,7 @@ use shardwright_planner::Refusal;
 use shardwright_protocol::{ExitCause, ExitReport, PlanError};
 
 use crate::cli::Command;
+use crate::logging;
 
 pub const FAILED: i32 = 1;
 const BAD_INPUT: i32 = 2;
@@ -39,6 +40,9 @@ pub async fn run(command: Command) -> i32 {
             }
             Err(error) => fail(&error, FAILED),
         },
+        Command::GrammarTrial { limits } => {
+            shardwright_text::run_trial(&limits).map_or_else(|error| fail(&error, FAILED), |()| 0)
+        }
         Command::Libraries => libraries::run().map_or_else(|error| fail(&error, FAILED), |()| 0),
     }
 }
@@ -55,6 +59,7 @@ fn exit_report(error: &anyhow::Error) -> ExitReport {
 }
 
 pub fn fail(error: &anyhow::Error, code: i32) -> i32 {
+    logging::flush();
     let _ = writeln!(std::io::stderr(), "error: {error:#}");
     code
 }

@@ -12,8 +12,10 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use crate::cli::{ServeArgs, Sizing};
+use crate::logging;
 use crate::start::start;
-use shardwright_api::{Connections, Server};
+use shardwright_api::Server;
+use shardwright_engine::allocator;
 use shardwright_worker::startup::Fallback;
 use shardwright_worker::{Phase, Status};
 
@@ -38,10 +40,8 @@ pub async fn run(mut arguments: ServeArgs) -> Result<()> {
 
     let server = Arc::new(Server::new(arguments.api_config())?);
     let (close, closed) = oneshot::channel::<()>();
-    let listener = Connections { listener, client_timeout: server.client_timeout };
-    let answering = axum::serve(listener, shardwright_api::routes(server.clone()))
-        .with_graceful_shutdown(async { drop(closed.await) });
-    let answering = tokio::spawn(answering.into_future());
+    logging::count_dropped_lines(server.metrics.dropped_log_lines.clone());
+    let answering = tokio::spawn(shardwright_api::serve(listener, server.clone(), closed));
 
     let outcome = serve(Arc::new(arguments), &server, &mut stop).await;
     if let Err(error) = &outcome
@@ -66,6 +66,7 @@ fn restart(fallback: Fallback, port: u16) -> std::io::Error {
         Fallback::Set { variable, value } => _ = command.env(variable, value),
         Fallback::Copy => words.insert(end_of_flags, "--collective=copy".into()),
     }
+    logging::flush();
     command.arg0(&words[0]).args(&words[1..]).exec()
 }
 
@@ -75,7 +76,9 @@ async fn serve(arguments: Arc<ServeArgs>, server: &Server, stop: &mut StopSignal
         started = start(arguments.clone(), status.clone(), server.metrics.clone()) => started?,
         () = stop.next() => return Ok(()),
     };
-    let engine = &server.service.get_or_init(|| service).engine;
+    let engine = &server.set_service(service).engine;
+    // From here on, the loader's memory belongs to requests.
+    allocator::trim();
     status.enter(Phase::Ready);
 
     let drain = async {

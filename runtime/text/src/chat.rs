@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
+use shardwright_engine::Reservation;
 
 use crate::ToolFormat;
 use crate::template::ChatTemplate;
@@ -42,7 +43,7 @@ impl Chat {
         Ok(Self { template, with_tools, knows_developer_role, tool_format: tool_format.or(own_format) })
     }
 
-    pub fn render(&self, conversation: Conversation) -> Result<String> {
+    pub fn render(&self, conversation: Conversation, memory: &Reservation) -> Result<String> {
         let Conversation { mut messages, tools, add_generation_prompt, continue_final_message, variables } =
             conversation;
         for message in
@@ -63,7 +64,7 @@ impl Chat {
             ("add_generation_prompt".into(), add_generation_prompt.into()),
         ]);
         all.extend((!tools.is_empty()).then(|| ("tools".into(), tools.into())));
-        let mut prompt = template.render(&all)?;
+        let mut prompt = template.render(&all, memory)?;
         if let Some(text) = unfinished {
             // Cut the prompt where the final message ends. The template may have trimmed that message.
             let end = [&text, text.trim()].into_iter().find_map(|text| Some(prompt.rfind(text)? + text.len()));
@@ -105,6 +106,7 @@ mod tests {
     use serde_json::{Map, Value, json};
 
     use super::{Chat, Conversation, ToolFormat};
+    use crate::fuzz::memory;
 
     const PLAIN: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content | trim }}.{% endfor %}{{ mood }}";
 
@@ -121,7 +123,8 @@ mod tests {
             {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]},
             {"role": "tool", "content": "2"},
         ]);
-        let prompt = chat.render(conversation(messages, vec![json!({"function": {"name": "add"}})])).unwrap();
+        let prompt =
+            chat.render(conversation(messages, vec![json!({"function": {"name": "add"}})]), &memory()).unwrap();
         assert!(prompt.starts_with("[system]You can call these functions:\n{\"name\":\"add\"}\n"), "{prompt}");
         let turns = r#"Be brief.[assistant]<tool_call>{"name":"add","arguments":{"a":1}}</tool_call>.[user]"#;
         assert!(prompt.ends_with(&format!("{turns}<tool_response>2</tool_response>.")), "{prompt}");
@@ -131,7 +134,8 @@ mod tests {
     #[test]
     fn a_template_for_tools_is_used_only_with_tools() {
         let chat = Chat::new(PLAIN, Some("{{ tools[0] }}[TOOL_CALLS]"), &[], None).unwrap();
-        let render = |tools| chat.render(conversation(json!([{"role": "user", "content": "a"}]), tools)).unwrap();
+        let render =
+            |tools| chat.render(conversation(json!([{"role": "user", "content": "a"}]), tools), &memory()).unwrap();
         assert_eq!([render(vec![]), render(vec![json!("t")])], ["[user]a.", "t[TOOL_CALLS]"]);
         assert_eq!(chat.tool_format, Some(ToolFormat::Mistral));
     }
@@ -141,7 +145,10 @@ mod tests {
         let chat = Chat::new(PLAIN, None, &[], None).unwrap();
         let base = || conversation(json!([{"role": "assistant", "content": "Well "}]), Vec::new());
         let variables = Map::from_iter([("mood".into(), json!("!"))]);
-        assert_eq!(chat.render(Conversation { variables, ..base() }).unwrap(), "[assistant]Well.!");
-        assert_eq!(chat.render(Conversation { continue_final_message: true, ..base() }).unwrap(), "[assistant]Well");
+        assert_eq!(chat.render(Conversation { variables, ..base() }, &memory()).unwrap(), "[assistant]Well.!");
+        assert_eq!(
+            chat.render(Conversation { continue_final_message: true, ..base() }, &memory()).unwrap(),
+            "[assistant]Well"
+        );
     }
 }

@@ -4,10 +4,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::TextProcessor;
+use crate::vocabulary::Vocabulary;
 
 /// The most prompt tokens to keep as context. It covers one character in byte tokens, with some to spare.
 const MAX_PREFIX_TOKENS: usize = 8;
+/// The most tokens to hold back. Text that ends in U+FFFD may be an incomplete character, but a run of those is not.
+const MAX_HELD_TOKENS: usize = 16;
+/// The most tokens that an incomplete character is spread over.
+const CHARACTER_TOKENS: usize = 3;
 
 /// Which special tokens appear in the text.
 #[derive(Clone, Copy)]
@@ -19,49 +23,119 @@ pub enum SpecialTokens {
 /// A token's text can depend on the previous token, as a leading space does. So new tokens are decoded together with
 /// the last emitted ones, and the text of those is then stripped.
 pub struct Detokenizer {
-    text: Arc<TextProcessor>,
+    vocabulary: Arc<Vocabulary>,
     special_tokens: SpecialTokens,
     window: Vec<u32>,
     /// How many tokens at the start of `window` have already been emitted.
     emitted: usize,
+    /// Their text. It lacks the last character if that is still held.
+    emitted_text: String,
 }
 
 impl Detokenizer {
     /// `preceding` is the prompt that the output continues, or empty.
-    pub fn new(text: Arc<TextProcessor>, preceding: &[u32], special_tokens: SpecialTokens) -> Self {
+    pub fn new(vocabulary: Arc<Vocabulary>, preceding: &[u32], special_tokens: SpecialTokens) -> Self {
         // Text after a special token does not depend on what came before it.
-        let preceding = preceding.rsplit(|token| text.vocabulary.special(*token).is_some()).next().unwrap_or_default();
-        let is_whole =
-            |tail: &&[u32]| text.decode(tail).is_ok_and(|lead| !lead.is_empty() && !lead.contains('\u{fffd}'));
-        let mut tails = (1..=MAX_PREFIX_TOKENS.min(preceding.len())).map(|count| &preceding[preceding.len() - count..]);
-        let window = tails.find(is_whole).unwrap_or_default().to_vec();
-        Self { text, special_tokens, emitted: window.len(), window }
+        let usable =
+            preceding.iter().rev().take(MAX_PREFIX_TOKENS).take_while(|token| vocabulary.special(**token).is_none());
+        let whole = |count: usize| {
+            let tail = &preceding[preceding.len() - count..];
+            let text = vocabulary.decode(tail).ok().filter(|text| !text.is_empty() && !text.contains('\u{fffd}'))?;
+            Some((tail.to_vec(), text))
+        };
+        let (window, emitted_text) = (1..=usable.count()).find_map(whole).unwrap_or_default();
+        Self { vocabulary, special_tokens, emitted: window.len(), window, emitted_text }
     }
 
     /// Returns the text that `token` adds. It is empty while a character is incomplete.
     pub fn push(&mut self, token: u32) -> Result<String> {
-        if let (SpecialTokens::Only(shown), Some(special)) = (self.special_tokens, self.text.vocabulary.special(token))
-            && !shown.contains(&special)
-        {
+        let is_shown = match (self.special_tokens, self.vocabulary.special(token)) {
+            (SpecialTokens::Only(shown), Some(special)) => shown.contains(&special),
+            _ => !self.vocabulary.bytes(token).is_empty(),
+        };
+        if !is_shown {
             return Ok(String::new());
         }
         self.window.push(token);
-        let new_text = self.pending()?;
-        if new_text.is_empty() || new_text.ends_with('\u{fffd}') {
-            return Ok(String::new());
+        let (mut new_text, held) = (self.pending()?, self.window.len() - self.emitted);
+        let looks_whole = !new_text.is_empty() && !new_text.ends_with('\u{fffd}');
+        if looks_whole || (held >= MAX_HELD_TOKENS / 2 && !self.ends_within_a_character()) {
+            self.keep_as_context(held)?;
+        } else if held >= MAX_HELD_TOKENS {
+            self.keep_as_context(CHARACTER_TOKENS)?;
+            new_text.pop();
+            self.emitted_text.pop();
+        } else {
+            new_text.clear();
         }
-        self.window.drain(..self.emitted);
-        self.emitted = self.window.len();
         Ok(new_text)
     }
 
     /// The text that has not been emitted, even if it ends in an incomplete character.
     pub fn pending(&self) -> Result<String> {
-        let (before, after) = (self.text.decode(&self.window[..self.emitted])?, self.text.decode(&self.window)?);
-        match after.strip_prefix(&before) {
+        match self.vocabulary.decode(&self.window)?.strip_prefix(&self.emitted_text) {
             Some(new_text) => Ok(new_text.to_owned()),
             // After an invalid byte, some tokenizers also replace the valid bytes before it.
-            None => self.text.decode(&self.window[self.emitted..]),
+            None => self.vocabulary.decode(&self.window[self.emitted..]),
+        }
+    }
+
+    fn keep_as_context(&mut self, tokens: usize) -> Result<()> {
+        self.window.drain(..self.window.len() - tokens);
+        (self.emitted, self.emitted_text) = (tokens, self.vocabulary.decode(&self.window)?);
+        Ok(())
+    }
+
+    fn ends_within_a_character(&self) -> bool {
+        let last_tokens = &self.window[self.window.len() - CHARACTER_TOKENS..];
+        let bytes: Vec<u8> = last_tokens.iter().flat_map(|token| self.vocabulary.bytes(*token)).collect();
+        let invalid_end = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        str::from_utf8(invalid_end).is_err_and(|error| error.error_len().is_none())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, LazyLock};
+
+    use proptest::prelude::*;
+
+    use super::{Detokenizer, MAX_HELD_TOKENS, SpecialTokens};
+    use crate::fuzz::tokenizers;
+    use crate::vocabulary::Vocabulary;
+
+    static VOCABULARIES: LazyLock<[Arc<Vocabulary>; 2]> =
+        LazyLock::new(|| tokenizers().map(|tokenizer| Arc::new(Vocabulary::new(tokenizer, 300))));
+
+    fn streamed(vocabulary: &Arc<Vocabulary>, tokens: &[u32]) -> String {
+        let (mut detokenizer, mut text) =
+            (Detokenizer::new(vocabulary.clone(), &[], SpecialTokens::All), String::new());
+        for token in tokens {
+            text += &detokenizer.push(*token).unwrap();
+            assert!(detokenizer.window.len() <= 2 * MAX_HELD_TOKENS, "each token would cost more than the last");
+        }
+        text + &detokenizer.pending().unwrap()
+    }
+
+    proptest! {
+        #![proptest_config(shardwright_tests::fuzz::seeded())]
+
+        #[test]
+        fn runs_of_any_tokens_are_decoded_in_a_bounded_window(
+            runs in prop::collection::vec((prop_oneof![0..300u32, 0x80..0x100u32, 256..275u32], 1..40usize), 0..9),
+        ) {
+            let tokens = Vec::from_iter(runs.iter().flat_map(|(token, count)| vec![*token; *count]));
+            let [byte_level, byte_fallback] = &*VOCABULARIES;
+            prop_assert_eq!(streamed(byte_level, &tokens), byte_level.decode(&tokens).unwrap());
+            streamed(byte_fallback, &tokens);
+        }
+
+        #[test]
+        fn valid_text_comes_back_whole_even_if_it_has_replacement_characters(text in "(a|語{1,30}|😀|\u{fffd}{1,30}){0,6}") {
+            for vocabulary in &*VOCABULARIES {
+                let tokens = vocabulary.tokenizer.encode(&*text, false).unwrap();
+                prop_assert_eq!(&streamed(vocabulary, tokens.get_ids()), &text);
+            }
         }
     }
 }

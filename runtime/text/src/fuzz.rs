@@ -1,10 +1,53 @@
-//! A property test of chat templates, which are assembled from arbitrary fragments.
+//! Fixtures for this crate's tests, and a property test of chat templates, which are assembled from fragments.
 
 use proptest::prelude::*;
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
+use shardwright_engine::{MemoryBudget, Reservation};
 use shardwright_tests::fuzz::seeded;
+use tokenizers::Tokenizer;
 
 use crate::{Chat, Conversation};
+
+pub fn memory() -> Reservation {
+    MemoryBudget::new(1 << 30).reservation()
+}
+
+/// One of GPT-2's kind and one of Llama 2's. The first 256 tokens are the bytes, and some merges span characters.
+pub fn tokenizers() -> [Tokenizer; 2] {
+    let is_printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..);
+    let mut spare = ('\u{100}'..).map(String::from);
+    let letter = |byte| if is_printable(&byte) { char::from(byte).into() } else { spare.next().unwrap() };
+    let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true});
+    let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+    let strip = json!({"type": "Strip", "content": " ", "start": 1, "stop": 0});
+    [
+        bpe(
+            (0..=255).map(letter).collect(),
+            "ŀ è,ª ŀè,a a,aa aa,Ġ Ġ,ĠĠ ĠĠ,Ġ a,a b,1 1,11 1,Ċ Ċ",
+            json!({"pre_tokenizer": byte_level, "post_processor": byte_level, "decoder": byte_level}),
+        ),
+        bpe(
+            (0..=255).map(|byte| format!("<0x{byte:02X}>")).chain(["▁", "a", "b"].map(String::from)).collect(),
+            "▁ a,a a,aa aa,▁ ▁,▁▁ ▁▁,a b,b ▁",
+            json!({
+                "normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace(" ", "▁")]},
+                "decoder": {"type": "Sequence", "decoders": [replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}, strip]},
+            }),
+        ),
+    ]
+}
+
+fn bpe(alphabet: Vec<String>, merges: &str, mut tokenizer: Value) -> Tokenizer {
+    let tokens = alphabet.into_iter().chain(merges.split(',').map(|pair| pair.replace(' ', "")));
+    let vocab = Map::from_iter(tokens.zip(0..).map(|(token, id)| (token, json!(id))));
+    let merges = Vec::from_iter(merges.split(','));
+    tokenizer["added_tokens"] = json!([{
+        "id": vocab.len(), "content": "<s>", "special": true,
+        "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+    }]);
+    tokenizer["model"] = json!({"type": "BPE", "byte_fallback": true, "vocab": vocab, "merges": merges});
+    tokenizer.to_string().parse().unwrap()
+}
 
 const TEMPLATE_PIECES: [&str; 16] = [
     "{{",
@@ -39,7 +82,7 @@ proptest! {
             continue_final_message: false,
             variables: Map::new(),
         };
-        if let Err(error) = Chat::new(&pieces.concat(), None, &[], None).and_then(|chat| chat.render(conversation)) {
+        if let Err(error) = Chat::new(&pieces.concat(), None, &[], None).and_then(|chat| chat.render(conversation, &memory())) {
             prop_assert!(error.to_string().contains("chat template"), "{error}");
         }
     }

@@ -2,6 +2,7 @@
 
 mod chat;
 mod detokenizer;
+mod encoder;
 #[cfg(test)]
 mod fuzz;
 mod grammar;
@@ -13,7 +14,8 @@ mod vocabulary;
 
 pub use self::chat::{Chat, Conversation};
 pub use self::detokenizer::{Detokenizer, SpecialTokens};
-pub use self::grammar::{Constraint, Matcher};
+pub use self::encoder::{Encoding, Span, Wanted};
+pub use self::grammar::{Constraint, GrammarSource, Matcher, TRIAL_COMMAND, TrialLimits, Verdict, run_trial};
 pub use self::processor::TextProcessor;
 pub use self::stop::StopFilter;
 pub use self::tools::{Delta, Function, ToolCallParser, ToolFormat};

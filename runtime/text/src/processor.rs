@@ -1,34 +1,38 @@
 //! Loads a model's tokenizer, chat template and end-of-sequence tokens, and converts between text and tokens.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
+use shardwright_engine::{Reservation, allocator};
 use shardwright_loader::ModelFiles;
-use tokenizers::{Encoding, Tokenizer};
+use tokenizers::Tokenizer;
 
 use crate::chat::Chat;
-use crate::grammar::{Constraint, GrammarCompiler, Matcher};
+use crate::encoder::{Encoder, Encoding, Wanted};
+use crate::grammar::{GrammarCompiler, GrammarSource, Matcher};
 use crate::tools::ToolFormat;
 use crate::vocabulary::Vocabulary;
 
 pub struct TextProcessor {
-    pub vocabulary: Vocabulary,
+    pub vocabulary: Arc<Vocabulary>,
+    encoder: Encoder,
     chat: Option<Chat>,
     compiler: GrammarCompiler,
     /// The end-of-sequence ids from the tokenizer's config, config.json and generation_config.json together.
     pub end_tokens: BTreeSet<u32>,
+    /// The bytes that the tokenizer holds, and that the grammars' index of it will.
+    pub memory: usize,
 }
 
 impl TextProcessor {
     /// `size` is the model's vocabulary size, which may be padded beyond the tokenizer's.
     pub async fn load(files: &ModelFiles, size: usize, tool_format: Option<ToolFormat>) -> Result<Self> {
-        let path = files.require("tokenizer.json").await?;
-        let mut tokenizer =
-            Tokenizer::from_file(&path).map_err(|error| anyhow!("cannot use {}: {error}", path.display()))?;
-        // tokenizer.json may keep settings from training that would silently truncate or pad prompts.
-        tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        let json = files.require_text("tokenizer.json").await?;
+        let (vocabulary, usage) = allocator::measure(|| tokenizer(&json).map(|own| Vocabulary::new(own, size)));
+        let vocabulary = vocabulary.map_err(|error| anyhow!("cannot use tokenizer.json: {error}"))?;
+        let tokenizer = &vocabulary.tokenizer;
 
         let tokenizer_config = files.json("tokenizer_config.json").await?;
         let special_tokens = files.json("special_tokens_map.json").await?;
@@ -49,10 +53,12 @@ impl TextProcessor {
         let chat =
             template.map(|template| Chat::new(template, named("tool_use"), &variables, tool_format)).transpose()?;
         Ok(Self {
-            vocabulary: Vocabulary::new(tokenizer, size),
+            encoder: Encoder::new(tokenizer)?,
+            vocabulary: Arc::new(vocabulary),
             chat,
             compiler: GrammarCompiler::default(),
             end_tokens,
+            memory: usage.kept.unsigned_abs() + size * GrammarCompiler::BYTES_PER_TOKEN,
         })
     }
 
@@ -60,33 +66,31 @@ impl TextProcessor {
         self.chat.as_ref().context("this model has no chat template; use /v1/completions")
     }
 
-    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        Ok(encoded(self.vocabulary.tokenizer.encode_fast(text, add_special_tokens))?.get_ids().to_vec())
+    pub fn encode(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+        wanted: Wanted,
+        memory: &Reservation,
+    ) -> Result<Encoding> {
+        self.encoder.encode(&self.vocabulary.tokenizer, text, add_special_tokens, wanted, memory)
     }
 
-    /// Returns each token with the range of characters in `text` that it covers.
-    pub fn encode_with_spans(&self, text: &str, add_special_tokens: bool) -> Result<Vec<(u32, Range<usize>)>> {
-        let encoding = encoded(self.vocabulary.tokenizer.encode_char_offsets(text, add_special_tokens))?;
-        Ok(encoding
-            .get_ids()
-            .iter()
-            .zip(encoding.get_offsets())
-            .map(|(id, (start, end))| (*id, *start..*end))
-            .collect())
-    }
-
-    /// Special tokens are included in the text.
-    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.vocabulary.tokenizer.decode(tokens, false).map_err(|error| anyhow!("cannot decode the tokens: {error}"))
-    }
-
-    pub fn compile(&self, constraint: &Constraint) -> Result<Matcher> {
-        self.compiler.compile(constraint, &self.vocabulary, &self.end_tokens)
+    /// The source must have passed its [trial](crate::TrialLimits::trial).
+    pub fn compile(&self, source: &GrammarSource) -> Result<Matcher> {
+        self.compiler.compile(source, &self.vocabulary, &self.end_tokens)
     }
 }
 
-fn encoded(encoding: tokenizers::Result<Encoding>) -> Result<Encoding> {
-    encoding.map_err(|error| anyhow!("cannot tokenize the prompt: {error}"))
+fn tokenizer(json: &str) -> tokenizers::Result<Tokenizer> {
+    let mut tokenizer: Tokenizer = json.parse()?;
+    // tokenizer.json may keep settings from training that would silently truncate or pad prompts.
+    tokenizer.with_padding(None).with_truncation(None)?;
+    // Each thread has a cache of words, which long words would fill with 80 MB.
+    let mut model = tokenizer.get_model().clone();
+    model.resize_cache(0);
+    tokenizer.with_model(model);
+    Ok(tokenizer)
 }
 
 /// A special token is written as a string, or as an object with its `content`.

@@ -18,6 +18,11 @@ impl StopFilter {
         Self { stops: stops.into(), includes_stop, held: String::new() }
     }
 
+    /// The bytes that its clones share.
+    pub fn memory(&self) -> usize {
+        self.stops.iter().map(|stop| size_of::<String>() + stop.len()).sum()
+    }
+
     /// Returns the text that can be sent, and whether a stop string has ended it.
     pub fn push(&mut self, text: &str) -> (String, bool) {
         let sent = if self.includes_stop { self.held.len() } else { 0 };

@@ -2,18 +2,23 @@
 
 use std::fmt::Write;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, bail};
 use minijinja::value::Kwargs;
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
+use shardwright_engine::{MemoryError, Reservation, Scratch};
 
 const NAME: &str = "chat";
+/// The instructions that one rendering may take. A message takes about a hundred.
+const FUEL: u64 = 50_000_000;
+const MAX_INDENT: usize = 16;
 
 pub struct ChatTemplate(Environment<'static>);
 
 impl ChatTemplate {
     pub fn new(source: &str, special_tokens: &[(&'static str, Option<&str>)]) -> Result<Self> {
         let mut jinja = Environment::new();
+        jinja.set_fuel(Some(FUEL));
         jinja.set_trim_blocks(true);
         jinja.set_lstrip_blocks(true);
         jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
@@ -37,11 +42,36 @@ impl ChatTemplate {
         self.0.get_template(NAME).is_ok_and(|template| template.undeclared_variables(false).contains(variable))
     }
 
-    pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
-        self.0
-            .get_template(NAME)?
-            .render(variables)
-            .map_err(|error| anyhow!("the chat template refuses these messages: {error}"))
+    pub fn render(&self, variables: &Map<String, Value>, memory: &Reservation) -> Result<String> {
+        let mut output = Output { text: Vec::new(), memory: memory.scratch(0)?, failure: None };
+        let rendered = self.0.get_template(NAME)?.render_captured_to(variables, &mut output).map(drop);
+        match (rendered, output.failure) {
+            (_, Some(failure)) => Err(failure.into()),
+            (Err(error), _) if error.kind() == ErrorKind::OutOfFuel => {
+                bail!("the chat template exceeds the limit of {FUEL} instructions")
+            }
+            (Err(error), _) => bail!("the chat template refuses these messages: {error}"),
+            (Ok(()), _) => Ok(String::from_utf8(output.text)?),
+        }
+    }
+}
+
+/// Reserves memory for the prompt as it is written.
+struct Output {
+    text: Vec<u8>,
+    memory: Scratch,
+    failure: Option<MemoryError>,
+}
+
+impl std::io::Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.memory.grow(bytes.len()).map_err(|error| std::io::Error::other(*self.failure.insert(error)))?;
+        self.text.extend_from_slice(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
     }
 }
 
@@ -62,6 +92,9 @@ fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
     if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
         return Err(refusal("tojson(ensure_ascii=true) is not supported".into()));
     }
+    if indent > Some(MAX_INDENT) {
+        return Err(refusal(format!("tojson may indent by up to {MAX_INDENT}")));
+    }
     options.assert_all_used()?;
     // Newlines in strings are escaped, so each pretty-printed line is one item, indented by its depth.
     let pretty = serde_json::to_string_pretty(&value).map_err(|error| refusal(error.to_string()))?;
@@ -75,6 +108,7 @@ fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
 #[cfg(test)]
 mod tests {
     use serde_json::json;
+    use shardwright_engine::MemoryBudget;
 
     use super::ChatTemplate;
 
@@ -82,7 +116,8 @@ mod tests {
         let template = ChatTemplate::new(source, &[("bos_token", Some("<s>")), ("eos_token", None)]).unwrap();
         let messages = json!([{"role": "user", "content": " a<b,é "}]);
         let variables = json!({"messages": messages, "add_generation_prompt": true, "tools": null});
-        template.render(variables.as_object().unwrap()).map_err(|error| error.to_string())
+        let memory = MemoryBudget::new(1 << 20).reservation();
+        template.render(variables.as_object().unwrap(), &memory).map_err(|error| error.to_string())
     }
 
     #[test]
@@ -107,6 +142,18 @@ mod tests {
         assert!(reads("{% if not tools is defined %}{% set tools = none %}{% endif %}{{ tools }}"));
         assert!(reads("{% if custom_tools is defined %}{% set tools = custom_tools %}{% endif %}{{ tools }}"));
         assert!(!reads("You have no tools. {{ messages }}"));
+    }
+
+    #[test]
+    fn a_template_cannot_recurse_or_write_without_end() {
+        let cases = [
+            ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion limit"),
+            ("{% for _ in range(99999) %}{{ messages }}{% endfor %}", "MiB of memory"),
+            ("{{ messages | tojson(indent=9999999999) }}", "indent by up to 16"),
+        ];
+        for (source, cause) in cases {
+            assert!(render(source).unwrap_err().contains(cause), "{source}");
+        }
     }
 
     #[test]

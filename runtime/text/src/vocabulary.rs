@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use anyhow::{Result, anyhow};
 use tokenizers::{AddedToken, Tokenizer};
 
 pub struct Vocabulary {
@@ -21,6 +22,11 @@ impl Vocabulary {
         let decoder = serde_json::to_string(&tokenizer.get_decoder()).unwrap_or_default();
         let longest_token = tokenizer.get_vocab(true).keys().map(String::len).max().unwrap_or(1);
         Self { tokenizer, added, is_byte_level: decoder.contains("\"ByteLevel\""), size, longest_token }
+    }
+
+    /// Special tokens are included in the text.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.tokenizer.decode(tokens, false).map_err(|error| anyhow!("cannot decode the tokens: {error}"))
     }
 
     /// Its text, if it is a special token.

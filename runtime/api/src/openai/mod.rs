@@ -9,18 +9,18 @@ mod tools;
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::{Path, Request, State};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use serde_json::{Value, json};
 
 pub use self::messages::conversation;
 use self::reply::Reply;
 pub use self::request::{Api, parse};
-use crate::admission::{self, block_in_place_if};
 use crate::error::ApiError;
+use crate::json_writer::Json;
 use crate::request::ModelInfo;
 use crate::server::Server;
+use crate::{admission, response};
 
 pub async fn text(State(server): State<Arc<Server>>, request: Request) -> Result<Response, ApiError> {
     complete(server, Api::Text, request).await
@@ -31,32 +31,34 @@ pub async fn chat(State(server): State<Arc<Server>>, request: Request) -> Result
 }
 
 async fn complete(server: Arc<Server>, api: Api, request: Request) -> Result<Response, ApiError> {
-    let submitted = admission::receive(server, request, move |server, service, mut fields, admitted| {
+    let prepared = admission::receive(&server, request, move |server, service, mut fields, admitted| {
         let name = server.served_name(fields.take::<String>("model")?.as_deref())?;
         let (request, options) = parse(api, fields, &ModelInfo::of(service))?;
-        let reply = Reply::new(options, &admitted.id, name, service.text.clone());
-        Ok((request.submit(server, service, admitted)?, reply))
+        let reply = Reply::new(options, &admitted.id, name, service.text.vocabulary.clone());
+        Ok((request.tokenize(service, admitted)?, reply))
     });
-    let (mut generation, mut reply) = submitted.await?;
+    let (request, mut reply) = prepared.await?;
+    let (mut generation, pool) = (request.submit(&server).await?, &server.pools.long_replies);
     if !reply.options.stream {
         let choices = generation.whole().await?;
-        let is_long = choices.len() > 8 || choices.iter().any(|choice| choice.is_long());
-        return Ok(block_in_place_if(is_long, || Json(reply.whole(choices, generation.usage)).into_response()));
+        return Ok(response::json(reply.whole(choices, generation.usage), pool, generation));
     }
-    Ok(generation.streamed(move |next, usage| match next {
-        Ok(Some(output)) => vec![block_in_place_if(output.is_long(), || reply.chunk(&output, usage).to_string())],
-        Ok(None) => reply.usage_chunk(usage).iter().map(Value::to_string).chain(["[DONE]".into()]).collect(),
-        Err(error) => vec![error.body().to_string(), "[DONE]".into()],
-    }))
+    let done = || Json::Raw("[DONE]");
+    let chunks = generation.streamed(move |next, usage| match next {
+        Ok(Some(output)) => vec![reply.chunk(output, usage)],
+        Ok(None) => reply.usage_chunk(usage).into_iter().chain([done()]).collect(),
+        Err(error) => vec![error.body().into(), done()],
+    });
+    Ok(response::events(chunks, pool.clone()))
 }
 
-pub async fn models(State(server): State<Arc<Server>>) -> Json<Value> {
+pub async fn models(State(server): State<Arc<Server>>) -> axum::Json<Value> {
     let all: Vec<Value> = server.model_names.iter().map(|name| describe(&server, name)).collect();
-    Json(json!({"object": "list", "data": all}))
+    axum::Json(json!({"object": "list", "data": all}))
 }
 
-pub async fn model(State(server): State<Arc<Server>>, Path(name): Path<String>) -> Result<Json<Value>, ApiError> {
-    Ok(Json(describe(&server, server.served_name(Some(&name))?)))
+pub async fn model(State(server): State<Arc<Server>>, Path(name): Path<String>) -> Result<axum::Json<Value>, ApiError> {
+    Ok(axum::Json(describe(&server, server.served_name(Some(&name))?)))
 }
 
 fn describe(server: &Server, name: &str) -> Value {

@@ -5,20 +5,21 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use shardwright_engine::FinishReason;
-use shardwright_text::{Delta, TextProcessor};
+use shardwright_text::{Delta, Vocabulary};
 
 use super::logprobs;
 use super::request::{Api, ReplyOptions};
 use crate::generation::{CompletionOutput, Usage};
+use crate::json_writer::{Json, Object};
 
 /// Mistral's templates reject an id of any other length when the client sends the call back.
 const CALL_ID_LETTERS: usize = 9;
 
 pub struct Reply {
     pub options: ReplyOptions,
-    text: Arc<TextProcessor>,
+    vocabulary: Arc<Vocabulary>,
     /// The fields that every chunk repeats.
-    envelope: Value,
+    envelope: [(&'static str, Value); 4],
     sent: HashMap<usize, Sent>,
 }
 
@@ -30,86 +31,87 @@ struct Sent {
 }
 
 impl Reply {
-    pub fn new(options: ReplyOptions, id: &str, model: &str, text: Arc<TextProcessor>) -> Self {
+    pub fn new(options: ReplyOptions, id: &str, model: &str, vocabulary: Arc<Vocabulary>) -> Self {
         let (prefix, object) = match (options.api, options.stream) {
             (Api::Text, _) => ("cmpl", "text_completion"),
             (Api::Chat, false) => ("chatcmpl", "chat.completion"),
             (Api::Chat, true) => ("chatcmpl", "chat.completion.chunk"),
         };
         let (id, created) = (format!("{prefix}-{id}"), chrono::Utc::now().timestamp());
-        let envelope = json!({"id": id, "object": object, "created": created, "model": model});
-        Self { options, text, envelope, sent: HashMap::new() }
+        let envelope =
+            [("id", json!(id)), ("object", json!(object)), ("created", json!(created)), ("model", json!(model))];
+        Self { options, vocabulary, envelope, sent: HashMap::new() }
     }
 
-    pub fn whole(mut self, mut choices: Vec<CompletionOutput>, usage: Usage) -> Value {
-        let ReplyOptions { n, best_of, .. } = self.options;
-        let mut kept = Vec::new();
-        for samples in choices.chunks_mut(best_of) {
-            if best_of > n {
-                samples.sort_by(|a, b| b.mean_log_probability().total_cmp(&a.mean_log_probability()));
-            }
-            for sample in &samples[..n] {
-                kept.push(self.choice(kept.len(), sample));
-            }
+    pub fn whole(self, mut samples: Vec<CompletionOutput>, usage: Usage) -> Json {
+        let (options @ ReplyOptions { n, best_of, .. }, vocabulary) = (self.options, self.vocabulary.clone());
+        for of_one_prompt in samples.chunks_mut(best_of).filter(|_| best_of > n) {
+            of_one_prompt.sort_by(|a, b| b.mean_log_probability().total_cmp(&a.mean_log_probability()));
         }
-        self.body(kept, Some(usage))
+        let kept = samples.into_iter().enumerate().filter(move |(at, _)| at % best_of < n).map(|(_, sample)| sample);
+        let format = move |(index, sample)| choice(index, sample, &mut Sent::default(), options, &vocabulary);
+        self.body(kept.enumerate().map(format), Some(usage))
     }
 
-    pub fn chunk(&mut self, output: &CompletionOutput, usage: Usage) -> Value {
-        let choice = self.choice(output.choice, output);
-        self.body(vec![choice], self.options.usage_in_each_chunk.then_some(usage))
+    pub fn chunk(&mut self, output: CompletionOutput, usage: Usage) -> Json {
+        let (index, options) = (output.choice, self.options);
+        let choice = choice(index, output, self.sent.entry(index).or_default(), options, &self.vocabulary);
+        self.body([choice].into_iter(), options.usage_in_each_chunk.then_some(usage))
     }
 
     /// The stream's final chunk, if `include_usage` was set.
-    pub fn usage_chunk(&self, usage: Usage) -> Option<Value> {
-        self.options.usage_at_the_end.then(|| self.body(Vec::new(), Some(usage)))
+    pub fn usage_chunk(&self, usage: Usage) -> Option<Json> {
+        self.options.usage_at_the_end.then(|| self.body(std::iter::empty(), Some(usage)))
     }
 
-    fn body(&self, choices: Vec<Value>, usage: Option<Usage>) -> Value {
-        let mut body = self.envelope.clone();
-        body["choices"] = choices.into();
-        if let Some(Usage { prompt_tokens, cached_tokens, completion_tokens }) = usage {
-            body["usage"] = json!({
+    fn body(&self, choices: impl Iterator<Item = Object> + Send + 'static, usage: Option<Usage>) -> Json {
+        let usage = usage.map(|Usage { prompt_tokens, cached_tokens, completion_tokens }| {
+            json!({
                 "prompt_tokens": prompt_tokens,
                 "completion_tokens": completion_tokens,
                 "total_tokens": prompt_tokens + completion_tokens,
                 "prompt_tokens_details": {"cached_tokens": cached_tokens},
-            });
-        }
-        body
-    }
-
-    fn choice(&mut self, index: usize, output: &CompletionOutput) -> Value {
-        let (options, vocabulary, sent) = (self.options, &self.text.vocabulary, self.sent.entry(index).or_default());
-        let (mut choice, prompt) =
-            (json!({"index": index}), output.prefill_output.as_ref().map(|prefill_output| &prefill_output.prompt));
-        if options.api == Api::Chat {
-            choice[if options.stream { "delta" } else { "message" }] = message(output, sent, options);
-            choice["logprobs"] = options.logprobs.then(|| logprobs::of_chat(output, vocabulary)).into();
-        } else {
-            let echo = prompt.and_then(|prompt| prompt.echo.as_ref()).map_or("", |echo| &echo.text);
-            choice["text"] = (echo.to_owned() + &output.content()).into();
-            choice["logprobs"] =
-                options.logprobs.then(|| logprobs::of_text(output, &mut sent.characters, vocabulary)).into();
-        }
-        let reason = |finish| match finish {
-            FinishReason::Length => "length",
-            _ if sent.calls > 0 => "tool_calls",
-            _ => "stop",
-        };
-        choice["finish_reason"] = output.finish.map(reason).into();
-        if options.token_ids {
-            choice["token_ids"] = output.tokens.iter().map(|decoded| decoded.token.id).collect();
-            if let Some(prompt) = prompt {
-                choice["prompt_token_ids"] = json!(prompt.tokens);
-            }
-        }
-        choice
+            })
+        });
+        let body = self.envelope.iter().fold(Object::default(), |body, (name, value)| body.with(name, value.clone()));
+        body.with("choices", Json::array(choices)).with_some("usage", usage).into()
     }
 }
 
+fn choice(
+    index: usize,
+    output: CompletionOutput,
+    sent: &mut Sent,
+    options: ReplyOptions,
+    vocabulary: &Arc<Vocabulary>,
+) -> Object {
+    let (choice, output) = (Object::default().with("index", index), Arc::new(output));
+    let choice = if options.api == Api::Chat {
+        choice
+            .with(if options.stream { "delta" } else { "message" }, message(&output, sent, options))
+            .with("logprobs", Json::or_null(options.logprobs.then(|| logprobs::of_chat(&output, vocabulary))))
+    } else {
+        let logprobs = options.logprobs.then(|| logprobs::of_text(&output, &mut sent.characters, vocabulary));
+        let echo = output.echo().map_or("", |(_, echo)| &echo.text);
+        choice.with("text", echo.to_owned() + &output.content()).with("logprobs", Json::or_null(logprobs))
+    };
+    let reason = |finish| match finish {
+        FinishReason::Length => "length",
+        _ if sent.calls > 0 => "tool_calls",
+        _ => "stop",
+    };
+    let choice = choice.with("finish_reason", output.finish.map(reason));
+    if !options.token_ids {
+        return choice;
+    }
+    let prompt = output.prefill_output.as_ref().map(|prefill_output| prefill_output.prompt.clone());
+    let prompt_ids = prompt.map(|prompt| Json::array((0..prompt.tokens.len()).map(move |at| prompt.tokens[at])));
+    let ids = (0..output.tokens.len()).map(move |at| output.tokens[at].token.id);
+    choice.with("token_ids", Json::array(ids)).with_some("prompt_token_ids", prompt_ids)
+}
+
 /// Builds a chat reply's `message`, or a stream chunk's `delta`.
-fn message(output: &CompletionOutput, sent: &mut Sent, options: ReplyOptions) -> Value {
+fn message(output: &CompletionOutput, sent: &mut Sent, options: ReplyOptions) -> Object {
     // Each call's index, its name if the call starts in this output, and its arguments.
     let mut calls: Vec<(usize, Option<&str>, String)> = Vec::new();
     for delta in &output.deltas {
@@ -137,10 +139,8 @@ fn message(output: &CompletionOutput, sent: &mut Sent, options: ReplyOptions) ->
         call
     };
 
-    let mut message = if output.prefill_output.is_some() { json!({"role": "assistant"}) } else { json!({}) };
-    message["content"] = Some(output.content()).filter(|content| !content.is_empty() || sent.calls == 0).into();
-    if !calls.is_empty() {
-        message["tool_calls"] = calls.iter().map(call).collect();
-    }
-    message
+    Object::default()
+        .with_some("role", output.prefill_output.as_ref().map(|_| "assistant"))
+        .with("content", Some(output.content()).filter(|content| !content.is_empty() || sent.calls == 0))
+        .with_some("tool_calls", (!calls.is_empty()).then(|| Value::from_iter(calls.iter().map(call))))
 }

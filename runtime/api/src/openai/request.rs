@@ -98,6 +98,7 @@ pub fn parse(api: Api, mut fields: Fields, model: &ModelInfo) -> Result<(Generat
         stops: StopFilter::new(fields.stops()?, fields.flag("include_stop_str_in_output")?),
         skip_special_tokens: fields.take("skip_special_tokens")?.unwrap_or(true),
         calls,
+        keeps_tokens: !options.stream && (options.logprobs || options.token_ids || options.best_of > n),
     };
     stream_options.refuse_unknown(is_no_op)?;
     fields.refuse_unknown(is_no_op)?;

@@ -34,6 +34,9 @@ pub fn parse(fields: &mut Fields, n: usize, best_of: usize, model: &ModelInfo) -
         cache_salt: fields.take("cache_salt")?.unwrap_or_default(),
         ..SamplingParams::default()
     };
+    if params.cache_salt.len() > limits::CACHE_SALT_BYTES {
+        return Err(fields.invalid("cache_salt", format!("may have up to {} bytes", limits::CACHE_SALT_BYTES)));
+    }
     if let Some(beams) = beams(fields, n, best_of)? {
         refuse_sampling(&params)?;
         // A single beam is a greedy search.

@@ -18,7 +18,7 @@ pub fn choose(
     model: &ModelInfo,
 ) -> Result<Option<ToolCallParser>, ApiError> {
     let mut functions: Vec<Function> = tools.iter().enumerate().map(function).collect::<Result<_, _>>()?;
-    let names = functions.iter().map(|function| function.name.clone()).collect();
+    let names = functions.iter().map(|function| function.name.to_owned()).collect();
     let choice = fields.take("tool_choice")?.unwrap_or(json!("auto"));
     let refuse = |problem: &str| Err(ApiError::invalid("tool_choice", problem));
     let parallel = match (choice.as_str(), choice["function"]["name"].as_str()) {
@@ -42,21 +42,24 @@ pub fn choose(
     if functions.is_empty() {
         return refuse("asks for a function that is not in `tools`");
     }
-    check_size("tools", functions.iter().map(|function| function.parameters.to_string().len()).sum())?;
-    *grammar = Some(StructuredOutput { param: "tools", constraint: Constraint::Calls { functions, parallel } });
+    check_size(
+        "tools",
+        functions.iter().filter_map(|function| function.parameters).map(|schema| schema.to_string().len()).sum(),
+    )?;
+    *grammar = Some(StructuredOutput::new("tools", Constraint::Calls { functions, parallel })?);
     Ok(Some(ToolCallParser::new(ToolFormat::Llama3Json, names)))
 }
 
-fn function((index, tool): (usize, &Value)) -> Result<Function, ApiError> {
+fn function((index, tool): (usize, &Value)) -> Result<Function<'_>, ApiError> {
     let refuse = |field: &str, problem| ApiError::invalid(&format!("tools[{index}].{field}"), problem);
     if tool["type"] != "function" {
         return Err(refuse("type", "must be `function`"));
     }
     let name = tool["function"]["name"].as_str().filter(|name| (1..=256).contains(&name.len()));
-    let name = name.ok_or_else(|| refuse("function.name", "must be a string of 1 to 256 bytes"))?.to_owned();
+    let name = name.ok_or_else(|| refuse("function.name", "must be a string of 1 to 256 bytes"))?;
     match &tool["function"]["parameters"] {
-        Value::Null => Ok(Function { name, parameters: json!({"additionalProperties": false}) }),
-        schema @ Value::Object(_) => Ok(Function { name, parameters: schema.clone() }),
+        Value::Null => Ok(Function { name, parameters: None }),
+        schema @ Value::Object(_) => Ok(Function { name, parameters: Some(schema) }),
         _ => Err(refuse("function.parameters", "must be a JSON schema, as an object")),
     }
 }

@@ -5,17 +5,16 @@ mod request;
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::{Request, State};
-use axum::response::{IntoResponse, Response};
-use serde_json::json;
+use axum::response::Response;
 
 use self::reply::Reply;
 pub use self::request::parse;
-use crate::admission::{self, block_in_place_if};
 use crate::error::ApiError;
+use crate::json_writer::Json;
 use crate::request::ModelInfo;
 use crate::server::Server;
+use crate::{admission, response};
 
 pub async fn whole(State(server): State<Arc<Server>>, request: Request) -> Response {
     generate(server, request, Some(false)).await.unwrap_or_else(ApiError::into_tgi_response)
@@ -32,22 +31,23 @@ pub async fn either(State(server): State<Arc<Server>>, request: Request) -> Resp
 }
 
 async fn generate(server: Arc<Server>, request: Request, stream: Option<bool>) -> Result<Response, ApiError> {
-    let submitted = admission::receive(server, request, move |server, service, fields, admitted| {
+    let prepared = admission::receive(&server, request, move |_, service, fields, admitted| {
         let (request, options) = parse(fields, stream, &ModelInfo::of(service))?;
-        Ok((request.submit(server, service, admitted)?, Reply::new(options, service.text.clone())))
+        // The reply keeps the prefix, and writes from a copy of it.
+        admitted.memory.grow(2 * options.text_prefix.len())?;
+        Ok((request.tokenize(service, admitted)?, Reply::new(options, service.text.vocabulary.clone())))
     });
-    let (mut generation, mut reply) = submitted.await?;
+    let (request, reply) = prepared.await?;
+    let (mut generation, pool) = (request.submit(&server).await?, &server.pools.long_replies);
     if !reply.options.stream {
-        let samples = generation.whole().await?;
-        return Ok(block_in_place_if(samples.iter().any(|sample| sample.is_long()), || {
-            let body = reply.whole(samples);
-            Json(if stream.is_none() { json!([body]) } else { body }).into_response()
-        }));
+        let body = reply.whole(generation.whole().await?);
+        let body = if stream.is_none() { Json::array([body].into_iter()) } else { body.into() };
+        return Ok(response::json(body, pool, generation));
     }
-    Ok(generation.streamed(move |next, usage| match next {
-        Ok(output) => {
-            output.iter().flat_map(|output| reply.chunk(output, usage)).map(|chunk| chunk.to_string()).collect()
-        }
-        Err(error) => vec![error.tgi_body().to_string()],
-    }))
+    let mut text = String::new();
+    let chunks = generation.streamed(move |next, usage| match next {
+        Ok(output) => Vec::from_iter(output.and_then(|output| reply.chunk(&output, &mut text, usage))),
+        Err(error) => vec![error.tgi_body().into()],
+    });
+    Ok(response::events(chunks, pool.clone()))
 }

@@ -4,82 +4,80 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use shardwright_engine::FinishReason;
-use shardwright_text::TextProcessor;
+use shardwright_text::Vocabulary;
 
 use super::request::ReplyOptions;
 use crate::generation::{CompletionOutput, DecodedToken, Usage};
+use crate::json_writer::{Json, Object};
 
 pub struct Reply {
     pub options: ReplyOptions,
-    text: Arc<TextProcessor>,
-    /// The text so far, because the last chunk of a stream repeats all of it.
-    streamed: String,
+    vocabulary: Arc<Vocabulary>,
 }
 
 impl Reply {
-    pub fn new(options: ReplyOptions, text: Arc<TextProcessor>) -> Self {
-        Self { streamed: options.text_prefix.clone(), options, text }
+    pub fn new(options: ReplyOptions, vocabulary: Arc<Vocabulary>) -> Arc<Self> {
+        Arc::new(Self { options, vocabulary })
     }
 
-    pub fn whole(&self, mut samples: Vec<CompletionOutput>) -> Value {
+    pub fn whole(self: Arc<Self>, mut samples: Vec<CompletionOutput>) -> Object {
         samples.sort_by(|a, b| b.mean_log_probability().total_cmp(&a.mean_log_probability()));
-        let mut described = samples.iter().map(|sample| {
-            let mut body = json!({"generated_text": self.options.text_prefix.clone() + &sample.content()});
-            if self.options.details {
-                body["details"] = self.details(sample);
-            }
-            body
-        });
-        let mut best = described.next().unwrap_or_default();
-        if self.options.details && samples.len() > 1 {
-            let flatten = |mut other: Value| {
-                other["details"]["generated_text"] = other["generated_text"].take();
-                other["details"].take()
-            };
-            best["details"]["best_of_sequences"] = described.map(flatten).collect();
+        let mut samples = samples.into_iter().map(Arc::new);
+        let best = samples.next().unwrap_or_default();
+        let body = Object::default().with("generated_text", self.generated_text(&best.content()));
+        if !self.options.details {
+            return body;
         }
-        best
+        let (details, has_others) = (self.details(&best), samples.len() > 0);
+        let others = samples
+            .map(move |other| self.details(&other).with("generated_text", self.generated_text(&other.content())));
+        body.with("details", details.with_some("best_of_sequences", has_others.then(|| Json::array(others))))
     }
 
-    pub fn chunk(&mut self, output: &CompletionOutput, usage: Usage) -> Option<Value> {
+    /// `text` collects the output, because the last chunk of a stream repeats all of it.
+    pub fn chunk(&self, output: &CompletionOutput, text: &mut String, usage: Usage) -> Option<Json> {
         let decoded = output.tokens.first()?;
-        self.streamed += &output.content();
+        *text += &output.content();
         let details = output.finish.filter(|_| self.options.details).map(|finish| {
             json!({
                 "finish_reason": reason(finish), "generated_tokens": usage.completion_tokens,
                 "input_length": usage.prompt_tokens, "seed": self.options.seed,
             })
         });
-        let mut chunk = json!({
-            "index": usage.completion_tokens, "token": self.decoded(decoded),
-            "generated_text": output.finish.map(|_| &self.streamed), "details": details,
-        });
-        if self.options.top_tokens {
-            chunk["top_tokens"] = self.alternatives(decoded);
-        }
-        Some(chunk)
+        let chunk = Object::default()
+            .with("index", usage.completion_tokens)
+            .with("token", self.decoded(decoded))
+            .with("generated_text", output.finish.map(|_| self.generated_text(text)))
+            .with("details", details)
+            .with_some("top_tokens", self.options.top_tokens.then(|| self.alternatives(decoded)));
+        Some(chunk.into())
     }
 
-    fn details(&self, sample: &CompletionOutput) -> Value {
-        let prefill = sample.prefill_output.iter().filter(|_| self.options.prefill).flat_map(|prefill_output| {
-            let logprobs = [None]
-                .into_iter()
-                .chain(prefill_output.prompt_logprobs.iter().map(|token| Some(token.log_probability)));
-            let token_str = |id: &u32| self.text.vocabulary.token_str(*id);
-            let entry = move |(id, logprob)| json!({"id": id, "text": token_str(id), "logprob": logprob});
-            prefill_output.prompt.tokens.iter().zip(logprobs).map(entry)
-        });
-        let mut details = json!({
-            "finish_reason": sample.finish.map(reason),
-            "generated_tokens": sample.tokens.len(),
-            "seed": self.options.seed.map(|seed| seed.wrapping_add(sample.choice as u64)),
-            "prefill": Vec::from_iter(prefill),
-            "tokens": Vec::from_iter(sample.tokens.iter().map(|decoded| self.decoded(decoded))),
-        });
-        if self.options.top_tokens {
-            details["top_tokens"] = sample.tokens.iter().map(|decoded| self.alternatives(decoded)).collect();
-        }
-        details
+    fn generated_text(&self, output: &str) -> String {
+        [&self.options.text_prefix, output].concat()
+    }
+
+    fn details(self: &Arc<Self>, sample: &Arc<CompletionOutput>) -> Object {
+        let list = |length: usize, entry: fn(&Self, &CompletionOutput, usize) -> Value| {
+            let (reply, sample) = (self.clone(), sample.clone());
+            Json::array((0..length).map(move |at| entry(&reply, &sample, at)))
+        };
+        let prefill_output = sample.prefill_output.as_ref().filter(|_| self.options.prefill);
+        let (prefill, generated) = (prefill_output.map_or(0, |own| own.prompt.tokens.len()), sample.tokens.len());
+        let top_tokens = || list(generated, |reply, sample, at| reply.alternatives(&sample.tokens[at]));
+        Object::default()
+            .with("finish_reason", sample.finish.map(reason))
+            .with("generated_tokens", generated)
+            .with("seed", self.options.seed.map(|seed| seed.wrapping_add(sample.choice as u64)))
+            .with("prefill", list(prefill, Self::prompt_token))
+            .with("tokens", list(generated, |reply, sample, at| reply.decoded(&sample.tokens[at])))
+            .with_some("top_tokens", self.options.top_tokens.then(top_tokens))
+    }
+
+    fn prompt_token(&self, sample: &CompletionOutput, at: usize) -> Value {
+        let Some(prefill_output) = &sample.prefill_output else { return Value::Null };
+        let (id, scored) = prefill_output.token(at);
+        json!({"id": id, "text": self.vocabulary.token_str(id), "logprob": scored.map(|token| token.log_probability)})
     }
 
     fn decoded(&self, DecodedToken { token, text }: &DecodedToken) -> Value {
@@ -87,12 +85,12 @@ impl Reply {
     }
 
     fn alternatives(&self, decoded: &DecodedToken) -> Value {
-        let describe = |&(id, logprob)| self.token(id, &self.text.vocabulary.token_str(id), logprob);
+        let describe = |&(id, logprob)| self.token(id, &self.vocabulary.token_str(id), logprob);
         decoded.token.alternatives.iter().map(describe).collect()
     }
 
     fn token(&self, id: u32, text: &str, logprob: f32) -> Value {
-        let special = self.text.vocabulary.special(id);
+        let special = self.vocabulary.special(id);
         json!({"id": id, "text": special.unwrap_or(text), "logprob": logprob, "special": special.is_some()})
     }
 }

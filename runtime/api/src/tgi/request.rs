@@ -63,10 +63,11 @@ pub fn parse(
         seed: samples.then_some(seed),
     };
     let truncate = fields.count("truncate", 1..=usize::MAX)?;
+    let choices = fields.count("best_of", 1..=limits::CHOICES)?.unwrap_or(1);
     let request = GenerationRequest {
         inputs: vec![Input::Text(input)],
         tokenize_params: TokenizeParams { param: "inputs", add_special_tokens: true, truncate, echo: false },
-        choices: fields.count("best_of", 1..=limits::CHOICES)?.unwrap_or(1),
+        choices,
         max_tokens: fields
             .count("max_new_tokens", 1..=usize::MAX)?
             .map_or(MaxTokens::Default(usize::MAX), MaxTokens::Explicit),
@@ -76,6 +77,7 @@ pub fn parse(
         stops: StopFilter::new(fields.stops()?, true),
         skip_special_tokens: true,
         calls: None,
+        keeps_tokens: !options.stream && (options.details || choices > 1),
     };
     if options.stream && (request.choices > 1 || prefill) {
         return Err(fields.invalid(if prefill { "decoder_input_details" } else { "best_of" }, "cannot be streamed"));

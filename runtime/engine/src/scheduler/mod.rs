@@ -1,7 +1,8 @@
 //! The scheduler: continuous batching with chunked prefill. It decides which tokens go into each step.
 //!
 //! Sequence groups run first come, first served, and the oldest is never preempted, so each finishes in its turn. A
-//! group gets no tokens until all before it have all of theirs, so decodes come before prefills.
+//! group gets no tokens until all before it have all of theirs, so decodes come before prefills. A group that
+//! waits for its grammar is passed over.
 
 mod config;
 #[cfg(test)]
@@ -163,6 +164,9 @@ impl<T> Scheduler<T> {
 
     /// Gives a chunk to each of a group's sequences that has none yet.
     fn schedule_group(&mut self, index: usize, budget: &mut Budget, output: &mut SchedulerOutput) -> Scheduled {
+        if self.running[index].is_blocked {
+            return Scheduled::Wholly;
+        }
         let first = output.chunks.last().filter(|last| last.group == index).map_or(0, |last| last.sequence + 1);
         for own in first..self.running[index].sequences.len() {
             let sequence = &self.running[index].sequences[own];
@@ -224,7 +228,8 @@ impl<T> Scheduler<T> {
     /// A group starts only when all its tokens have room, so that prefill is rarely thrown away.
     fn admit(&mut self) -> bool {
         let Some(group) = self.waiting.front() else { return false };
-        let running: usize = self.running.iter().map(|group| group.width).sum();
+        // A blocked group takes no row of the step, and must not keep others out of it.
+        let running: usize = self.running.iter().filter(|group| !group.is_blocked).map(|group| group.width).sum();
         if running + group.width > self.config.max_batch_sequences
             || self.blocks_to_start(group) > self.blocks.pool.free()
         {

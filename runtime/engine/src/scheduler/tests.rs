@@ -142,6 +142,18 @@ fn a_prompt_takes_the_whole_step_alone_and_only_its_budget_beside_a_decode() {
 }
 
 #[test]
+fn a_blocked_sequence_keeps_nobody_waiting_and_then_goes_on() {
+    let (mut scheduler, mut model) = with_groups(&[Full]);
+    (0..8).for_each(|token| Request::plain(vec![token; 3]).join(&mut scheduler));
+    assert_eq!(model.step(&mut scheduler, 256), [3; 8]);
+    scheduler.running[0].is_blocked = true;
+    Request::plain(vec![9; 5]).join(&mut scheduler);
+    assert_eq!(model.step(&mut scheduler, 256), [1, 1, 1, 1, 1, 1, 1, 5]);
+    scheduler.running[0].is_blocked = false;
+    assert_eq!(scheduler.schedule(256).chunks[0].positions, 3..4);
+}
+
+#[test]
 fn equal_prompts_that_come_together_are_computed_once_and_stored_once() {
     let (mut scheduler, mut model) = with_groups(&[Full]);
     (0..3).for_each(|_| Request::plain(vec![1; 67]).join(&mut scheduler));
@@ -254,7 +266,7 @@ proptest! {
     #[test]
     fn every_request_finishes_within_the_limits_and_reads_only_what_its_own_tokens_made(
         requests in prop::collection::vec(requests(), 1..8), config in configs(),
-        prefill_tokens in 1..50usize, cancelled in 0..15usize,
+        prefill_tokens in 1..50usize, cancelled in 0..15usize, has_grammars: bool,
     ) {
         prop_assert_eq!(config.max_length(CONTEXT - 1, 1), CONTEXT);
         let (mut scheduler, mut model) = (Scheduler::new(config.clone()), Model::new());
@@ -271,9 +283,14 @@ proptest! {
             }
             prop_assert!(step < 20_000, "starved");
 
+            for group in scheduler.running.iter_mut().chain(&mut scheduler.waiting) {
+                group.is_blocked = has_grammars && group.width == 1 && looks_ahead.bool();
+            }
             if queued.is_none() {
                 let output = scheduler.schedule(prefill_tokens);
-                prop_assert_eq!(output.chunks.first().map(|chunk| chunk.group), Some(0));
+                let first = output.chunks.first().map(|chunk| chunk.group);
+                prop_assert!(first == Some(0) || scheduler.running[0].is_blocked);
+                prop_assert!(output.chunks.iter().all(|chunk| !scheduler.running[chunk.group].is_blocked));
                 assert_within(&scheduler, &output);
                 model.forward(&mut scheduler, &output);
             }

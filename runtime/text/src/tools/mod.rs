@@ -10,10 +10,10 @@ use serde_json::Value;
 pub use self::parser::{Delta, ToolCallParser};
 
 #[derive(Clone, Debug)]
-pub struct Function {
-    pub name: String,
-    /// A JSON schema, which is an object.
-    pub parameters: Value,
+pub struct Function<'a> {
+    pub name: &'a str,
+    /// A JSON schema, which is an object. `None` if it takes no arguments.
+    pub parameters: Option<&'a Value>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]

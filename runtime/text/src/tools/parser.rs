@@ -2,6 +2,7 @@
 //! one is emitted as content.
 
 use std::mem::take;
+use std::sync::Arc;
 
 use super::ToolFormat;
 use super::object::PartialObject;
@@ -15,10 +16,22 @@ pub enum Delta {
     Arguments(String),
 }
 
+impl Delta {
+    /// Joins it to the last delta, if it continues that.
+    pub fn append_to(self, deltas: &mut Vec<Self>) {
+        match (deltas.last_mut(), self) {
+            (Some(Self::Content(text)), Self::Content(more)) | (Some(Self::Arguments(text)), Self::Arguments(more)) => {
+                *text += &more;
+            }
+            (_, delta) => deltas.push(delta),
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct ToolCallParser {
     format: ToolFormat,
-    functions: Vec<String>,
+    functions: Arc<[String]>,
     state: State,
     /// Text that is held back until it is known to be content or a call.
     held: String,
@@ -54,8 +67,13 @@ impl State {
 
 impl ToolCallParser {
     pub fn new(format: ToolFormat, functions: Vec<String>) -> Self {
-        let (held, deltas) = Default::default();
+        let (functions, (held, deltas)) = (functions.into(), Default::default());
         Self { format, functions, state: State::Content, held, has_content: false, has_marker: false, deltas }
+    }
+
+    /// The bytes that its clones share.
+    pub fn memory(&self) -> usize {
+        self.functions.iter().map(|name| size_of::<String>() + name.len()).sum()
     }
 
     pub fn markers(&self) -> &'static [&'static str] {
@@ -78,7 +96,7 @@ impl ToolCallParser {
             State::Head(object) => self.in_head(object, character),
             State::Arguments { mut object, outside } => {
                 object.push(character);
-                self.emit(Delta::Arguments(character.into()));
+                Delta::Arguments(character.into()).append_to(&mut self.deltas);
                 if object.depth > outside { State::Arguments { object, outside } } else { Self::rest_of(object) }
             }
             State::Tail(mut object) => {
@@ -90,7 +108,8 @@ impl ToolCallParser {
 
     /// Whitespace is held back too, because it is dropped if a call follows.
     fn in_content(&mut self, character: char) -> State {
-        let (opener, before) = (self.markers()[0], self.held.trim_start());
+        // `held` is any amount of whitespace, and then a part of the marker.
+        let (opener, before) = (self.markers()[0], self.held.rsplit(char::is_whitespace).next().unwrap_or_default());
         let candidate = format!("{before}{character}");
         // A reply may start with a call that has no marker: Llama 3 does so, as do small models of any family.
         if !self.has_content && candidate == "{" {
@@ -176,18 +195,7 @@ impl ToolCallParser {
     fn release(&mut self) {
         if !self.held.is_empty() {
             self.has_content = true;
-            let content = Delta::Content(take(&mut self.held));
-            self.emit(content);
-        }
-    }
-
-    fn emit(&mut self, delta: Delta) {
-        match (self.deltas.last_mut(), delta) {
-            (Some(Delta::Content(text)), Delta::Content(more))
-            | (Some(Delta::Arguments(text)), Delta::Arguments(more)) => {
-                *text += &more;
-            }
-            (_, delta) => self.deltas.push(delta),
+            Delta::Content(take(&mut self.held)).append_to(&mut self.deltas);
         }
     }
 }

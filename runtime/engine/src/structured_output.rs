@@ -1,0 +1,99 @@
+//! Structured output, as the engine sees it. Grammars work on other threads, and a sequence sits out every step for
+//! which its bitmask is not ready. So a slow grammar delays only its own request.
+
+use std::sync::Arc;
+
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::oneshot::{self, error::TryRecvError};
+
+use crate::output::RequestError;
+
+/// A bit for each token of the vocabulary: whether it may come next.
+pub type TokenBitmask = Arc<[u32]>;
+
+/// One sequence's end of a grammar.
+#[derive(Clone)]
+pub struct Grammar {
+    pub first_bitmask: TokenBitmask,
+    /// Tells the sequences of one request apart.
+    pub sequence: usize,
+    /// All sequences of a request send here.
+    pub jobs: UnboundedSender<GrammarJob>,
+}
+
+/// Asks a grammar to accept a token.
+pub struct GrammarJob {
+    pub sequence: usize,
+    pub token: u32,
+    /// False after the last token.
+    pub needs_bitmask: bool,
+    pub answer: Box<dyn FnOnce(GrammarAnswer) + Send>,
+}
+
+pub struct GrammarAnswer {
+    pub outcome: Result<GrammarOutcome, RequestError>,
+    /// If so, the engine does not hold up a step for the next bitmask.
+    pub is_slow: bool,
+}
+
+pub enum GrammarOutcome {
+    /// Nothing can follow the token.
+    Complete,
+    /// It has the next bitmask, if that was asked for.
+    Incomplete(Option<TokenBitmask>),
+}
+
+/// Wakes the engine's thread.
+pub type Wake = Arc<dyn Fn() + Send + Sync>;
+
+pub struct GrammarState {
+    grammar: Grammar,
+    wake: Wake,
+    bitmask: Option<TokenBitmask>,
+    answer: Option<oneshot::Receiver<GrammarAnswer>>,
+    is_slow: bool,
+}
+
+impl GrammarState {
+    pub fn new(grammar: Grammar, wake: Wake) -> Self {
+        Self { bitmask: Some(grammar.first_bitmask.clone()), grammar, wake, answer: None, is_slow: false }
+    }
+
+    pub fn take_bitmask(&mut self) -> Option<Vec<u32>> {
+        self.bitmask.take().as_deref().map(Vec::from)
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.answer.is_some()
+    }
+
+    pub fn is_due_soon(&self) -> bool {
+        self.is_pending() && !self.is_slow
+    }
+
+    /// Hands `token` to the grammar. [`poll`](Self::poll) gives the outcome.
+    pub fn submit(&mut self, token: u32, needs_bitmask: bool) {
+        let ((sender, receiver), wake) = (oneshot::channel(), self.wake.clone());
+        let answer = Box::new(move |answer| {
+            let _ = sender.send(answer);
+            wake();
+        });
+        let _ = self.grammar.jobs.send(GrammarJob { sequence: self.grammar.sequence, token, needs_bitmask, answer });
+        self.answer = Some(receiver);
+    }
+
+    /// Once the grammar has accepted the token, returns whether the output is complete.
+    pub fn poll(&mut self) -> Option<Result<bool, RequestError>> {
+        let GrammarAnswer { outcome, is_slow } = match self.answer.as_mut()?.try_recv() {
+            Ok(answer) => answer,
+            Err(TryRecvError::Empty) => return None,
+            Err(TryRecvError::Closed) => return Some(Err(RequestError::Internal("the grammar has stopped"))),
+        };
+        (self.answer, self.is_slow) = (None, is_slow);
+        Some(outcome.map(|outcome| {
+            let GrammarOutcome::Incomplete(bitmask) = outcome else { return true };
+            self.bitmask = bitmask;
+            false
+        }))
+    }
+}
