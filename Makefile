@@ -6,7 +6,7 @@ CARGO_TEST := cargo test --locked --workspace
 SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*(ba)?sh$$' .ci bench images scripts tests tools)
 
 .PHONY: demo test test-quick test-simulator test-network test-cluster test-full test-gpu
-.PHONY: format lint generate bench bench-operator gpu-bundle gpusim programs release root
+.PHONY: format lint generate bench bench-limits bench-operator gpu-bundle gpusim programs release root
 .NOTPARALLEL:
 
 # A local cluster and the chart: a rejection, and then an answer from a running pod.
@@ -71,6 +71,10 @@ generate:
 bench: release
 	scripts/install-tools bench
 	bench/compare $(TARGET)/release --output $(TARGET)/bench
+
+# What costly requests take from the server and its other clients, and a soak under a memory cap.
+bench-limits: root release
+	bench/limits $(TARGET)/release
 
 # The operator's speed and memory, with 1,000 models on 500 fake nodes.
 bench-operator: root release

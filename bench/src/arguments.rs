@@ -36,7 +36,8 @@ pub struct Arguments {
     /// How long to wait for the next bytes of a response
     #[arg(long, value_name = "SECONDS", default_value = "600")]
     pub(crate) timeout: NonZeroU32,
-    /// Loads a Shardwright server for this long with mixed, abandoned and malformed requests, and checks that none fails
+    /// Loads a Shardwright server for this long with mixed, abandoned, malformed and costly requests, and checks
+    /// that none fails
     #[arg(long, value_name = "SECONDS", conflicts_with = "requests")]
     pub(crate) soak: Option<NonZeroU32>,
     #[arg(long, value_enum, default_value_t)]

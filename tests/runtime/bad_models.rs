@@ -160,7 +160,10 @@ fn broken_json_or_a_broken_template() {
         assert_mentions(&with_file(file, "null"), &[file]);
     }
     assert_mentions(&with_file(INDEX, r#"{"weight_map": {}}"#), &[INDEX, "lists no files"]);
-    assert_mentions(&with_file("chat_template.jinja", "{% if %}"), &["chat template is not valid"]);
+    assert_mentions(
+        &with_file("chat_template.jinja", "{% if %}"),
+        &["chat_template.jinja: the chat template is not valid"],
+    );
 }
 
 #[test]

@@ -46,6 +46,7 @@ fn a_bad_parameter_is_refused_with_its_cause() {
         (json!({"guided_json": nested(63)}), "nested more than 64 deep"),
         (json!({"guided_regex": "(".repeat(100_000)}), "`guided_regex`"),
         (json!({"guided_regex": "a", "guided_choice": ["a"]}), "cannot be used with `guided_regex`"),
+        (json!({"cache_salt": "a".repeat(4097)}), "`cache_salt`: may have up to 4096 bytes"),
         (json!({"suffix": "end"}), "`suffix`: is not supported"),
         (json!({"temprature": 0}), "`temprature`: is not supported"),
         (json!({"stream_options": {"loud": true}}), "`stream_options.loud`: is not supported"),
@@ -81,7 +82,7 @@ fn a_bad_body_or_route_gets_its_own_status() {
         .map(|(length, status, cause)| (server.open(TEXT, Some(length), "{"), [status, cause]));
     let cases = [
         (TEXT, "{\"prompt\": ".to_owned(), 400, "not a valid JSON object"),
-        (TEXT, format!("{{\"prompt\": {}", "[".repeat(100_000)), 400, "recursion limit"),
+        (TEXT, format!("{{\"prompt\": {}", "[".repeat(100_000)), 400, "nested more than 64 deep"),
         (TEXT, " ".repeat((8 << 20) + 1), 413, "over 8388608 bytes"),
         (TEXT, json!({"prompt": "a", "model": "gpt"}).to_string(), 404, "`gpt` is not served"),
         ("/v1/embeddings", "{}".to_owned(), 404, "no POST /v1/embeddings"),

@@ -165,11 +165,17 @@ impl Server {
 
     /// Posts over a raw socket, with `length` as the Content-Length, and reads nothing. Dropping the socket disconnects.
     pub fn open(&self, path: &str, length: Option<usize>, body: impl ToString) -> TcpStream {
-        let (mut socket, body) =
-            (TcpStream::connect(self.address.trim_start_matches("http://")).unwrap(), body.to_string());
+        let body = body.to_string();
         let length = length.unwrap_or(body.len());
-        // The server may refuse a body, and hang up, before it has all of it.
-        let _ = write!(socket, "POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: {length}\r\n\r\n{body}");
+        self.connect(&format!("POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: {length}\r\n\r\n{body}"))
+    }
+
+    /// Sends `text` over a raw socket.
+    pub fn connect(&self, text: &str) -> TcpStream {
+        let mut socket = TcpStream::connect(self.address.trim_start_matches("http://")).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+        // The server may refuse it, and hang up, before it has all of it.
+        let _ = socket.write_all(text.as_bytes());
         socket
     }
 
@@ -223,6 +229,30 @@ impl Server {
 
     pub fn await_metric(&self, name: &str, value: f64) {
         eventually(name, || (self.metric(name) == value).then_some(()));
+    }
+
+    /// Waits until no request holds memory. This client's own connections hold a little.
+    pub fn await_idle(&self) {
+        eventually("all memory to be returned", || (self.metric("request_memory_reserved_bytes") < 5e5).then_some(()));
+    }
+
+    /// The largest RSS so far, in bytes.
+    pub fn peak_memory(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse::<usize>().unwrap() << 10
+    }
+
+    #[track_caller]
+    pub fn assert_within_plan(&self) {
+        let (peak, planned) = (self.peak_memory(), self.get("/info").1["plan"]["hostMemoryBytes"].as_u64().unwrap());
+        assert!(peak as u64 <= planned, "the RSS has been {peak} bytes, and the plan is {planned}");
+    }
+
+    /// The processes that it has started, and not yet waited for.
+    pub fn children(&self) -> usize {
+        let (all, parent) = (std::fs::read_dir("/proc").unwrap().flatten(), format!("\nPPid:\t{}\n", self.child.id()));
+        all.filter(|entry| std::fs::read_to_string(entry.path().join("status")).is_ok_and(|own| own.contains(&parent)))
+            .count()
     }
 
     /// Has the simulated NVML report an XID error.

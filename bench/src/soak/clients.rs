@@ -1,4 +1,4 @@
-//! The clients of a soak: a tenth of their requests are malformed, and a fifth are abandoned.
+//! The clients of a soak: a tenth of their requests are malformed, a fifth are abandoned, and one in fifty is costly.
 
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
@@ -6,9 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use reqwest::{Response, StatusCode};
-use serde::Serialize;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
+use super::costly::costly;
 use crate::client::{Client, streamed_request};
 use crate::prompts::Prompts;
 use crate::stream;
@@ -20,8 +23,15 @@ pub struct Counts {
     pub completed: u64,
     pub abandoned: u64,
     pub malformed: u64,
+    /// Completed, refused as too costly, or abandoned.
+    pub costly: u64,
     /// Refused with 429.
     pub turned_away: u64,
+}
+
+#[derive(Deserialize)]
+struct Reply {
+    choices: Vec<IgnoredAny>,
 }
 
 /// No request starts after `end`.
@@ -29,7 +39,16 @@ pub async fn run(client: &Client, workload: &Workload, prompts: &Prompts, end: I
     let counts = RefCell::new(Counts::default());
     let one_client = async |mut random: Rng| {
         while Instant::now() < end {
-            let body = varied(streamed_request(workload, prompts.next(&mut random)), &mut random);
+            let body = streamed_request(workload, prompts.next(&mut random));
+            if random.u8(..50) == 0 {
+                let (body, patience) = (costly(body, &mut random), Duration::from_millis(random.u64(..3000)));
+                let patience = if random.u8(..4) == 0 { patience } else { Duration::MAX };
+                let answered = timeout(patience, send_costly(client, body)).await.unwrap_or(Ok(true))?;
+                let Counts { costly, turned_away, .. } = &mut *counts.borrow_mut();
+                *if answered { costly } else { turned_away } += 1;
+                continue;
+            }
+            let body = varied(body, &mut random);
             let (sent, roll) = (Instant::now(), random.u8(..10));
             let response = client.post(if roll == 0 { malformed(body, &mut random) } else { body.to_string() }).await?;
             if response.status() == StatusCode::TOO_MANY_REQUESTS {
@@ -51,6 +70,17 @@ pub async fn run(client: &Client, workload: &Workload, prompts: &Prompts, end: I
     let mut random = Rng::with_seed(workload.seed);
     futures::future::try_join_all((0..workload.concurrency).map(|_| one_client(random.fork()))).await?;
     Ok(counts.into_inner())
+}
+
+/// Returns false for a 429. Otherwise it must be refused with 400, or be answered whole.
+async fn send_costly(client: &Client, body: String) -> Result<bool> {
+    let response = client.post(body).await?;
+    let status = response.status();
+    if !matches!(status, StatusCode::BAD_REQUEST | StatusCode::TOO_MANY_REQUESTS) {
+        let reply = client.successful(response).await?.json::<Reply>().await.context("a costly reply is cut short")?;
+        ensure!(!reply.choices.is_empty(), "a costly reply has no choices");
+    }
+    Ok(status != StatusCode::TOO_MANY_REQUESTS)
 }
 
 /// Leaves half of the requests greedy. The others get sampling, penalties, beam search or a grammar, in ways that

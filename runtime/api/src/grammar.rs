@@ -8,6 +8,7 @@ use rustix::time::{ClockId, clock_gettime};
 use sha2::{Digest, Sha256};
 use shardwright_engine::{Grammar, GrammarAnswer, GrammarJob, GrammarOutcome, RequestError, Reservation};
 use shardwright_text::{GrammarSource, Matcher, TextProcessor, TrialLimits, Verdict};
+use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::constraint::StructuredOutput;
@@ -33,8 +34,17 @@ const TIME_SLICE: Duration = Duration::from_millis(2);
 const REMEMBERED_TRIALS: usize = 1024;
 
 /// The outcomes of recent trials, by the hash of the source. Clients send the same schemas again and again.
-#[derive(Default)]
-pub struct Trials(Mutex<HashMap<[u8; 32], Trial>>);
+pub struct Trials {
+    known: Mutex<HashMap<[u8; 32], Trial>>,
+    /// Limits the line for slow trials, whose requests could otherwise take every place in the queue.
+    slow_line: Semaphore,
+}
+
+impl Default for Trials {
+    fn default() -> Self {
+        Self { known: Mutex::default(), slow_line: Semaphore::new(limits::SLOW_GRAMMARS) }
+    }
+}
 
 #[derive(Clone)]
 struct Trial {
@@ -56,6 +66,7 @@ impl Trials {
         };
         let mut outcome = attempt(QUICK, &pools.quick_grammars, true).await?;
         if let Trial { verdict: Verdict::OverLimit(_), is_quick: true } = outcome {
+            let _place = self.slow_line.try_acquire().or(Err(ApiError::overloaded()))?;
             outcome = attempt(SLOW, &pools.slow_grammars, false).await?;
         }
         let mut known = self.known();
@@ -67,7 +78,7 @@ impl Trials {
     }
 
     fn known(&self) -> MutexGuard<'_, HashMap<[u8; 32], Trial>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

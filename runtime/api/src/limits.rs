@@ -23,6 +23,8 @@ pub const GRAMMAR_BYTES: usize = 256 << 10;
 /// What compiling a grammar may take.
 pub const GRAMMAR_CPU_TIME: Duration = Duration::from_secs(3);
 pub const GRAMMAR_HEAP_BYTES: usize = 64 << 20;
+/// The grammars that may be waiting for their second trial, over all requests.
+pub const SLOW_GRAMMARS: usize = 16;
 pub const CACHE_SALT_BYTES: usize = 4 << 10;
 /// A request's line and headers together. It is also the size of hyper's buffers.
 pub const HEADER_BYTES: usize = 64 << 10;

@@ -48,10 +48,13 @@ impl TextProcessor {
 
         let named = |name| named_template(&tokenizer_config["chat_template"], name);
         let template = files.text("chat_template.jinja").await?;
+        let file = if template.is_some() { "chat_template.jinja" } else { "tokenizer_config.json" };
         let template = template.as_deref().or(tokenizer_config["chat_template"].as_str()).or(named("default"));
         let variables = ["bos_token", "eos_token", "unk_token", "pad_token"].map(|name| (name, special(name)));
-        let chat =
-            template.map(|template| Chat::new(template, named("tool_use"), &variables, tool_format)).transpose()?;
+        let chat = template
+            .map(|template| Chat::new(template, named("tool_use"), &variables, tool_format))
+            .transpose()
+            .context(file)?;
         Ok(Self {
             encoder: Encoder::new(tokenizer)?,
             vocabulary: Arc::new(vocabulary),
@@ -83,7 +86,8 @@ impl TextProcessor {
 }
 
 fn tokenizer(json: &str) -> tokenizers::Result<Tokenizer> {
-    let mut tokenizer: Tokenizer = json.parse()?;
+    // The crate panics on some damage, such as a bad `precompiled_charsmap`.
+    let mut tokenizer: Tokenizer = std::panic::catch_unwind(|| json.parse()).or(Err("it is damaged"))??;
     // tokenizer.json may keep settings from training that would silently truncate or pad prompts.
     tokenizer.with_padding(None).with_truncation(None)?;
     // Each thread has a cache of words, which long words would fill with 80 MB.

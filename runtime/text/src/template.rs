@@ -10,7 +10,7 @@ use shardwright_engine::{MemoryError, Reservation, Scratch};
 
 const NAME: &str = "chat";
 /// The instructions that one rendering may take. A message takes about a hundred.
-const FUEL: u64 = 50_000_000;
+const FUEL: u64 = 20_000_000;
 const MAX_INDENT: usize = 16;
 
 pub struct ChatTemplate(Environment<'static>);

@@ -1,0 +1,1 @@
+"""What costly requests take from a server, and from its other clients."""
