@@ -21,6 +21,8 @@ use crate::server::{Server, Service};
 /// A body within both of these counts as short. It takes a few milliseconds to template and tokenize.
 const SHORT_BYTES: usize = 64 << 10;
 const SHORT_CONTAINERS: usize = 1024;
+/// A long body takes up to half a second. Few contexts hold a larger one.
+const LONG_BYTES: usize = 1 << 20;
 
 /// A request that holds queue permits: one on admission, and one for each sequence once submitted.
 pub struct AdmittedRequest {
@@ -50,8 +52,11 @@ pub async fn receive<T: Send + 'static>(
     let permits = server.ready_service()?.engine.try_acquire(1).ok_or_else(ApiError::overloaded)?;
     let admitted = AdmittedRequest { id: id.unwrap_or_default(), received, permits, memory: memory.clone() };
 
-    let is_short = body.len() <= SHORT_BYTES && JsonSize::of(&body).containers <= SHORT_CONTAINERS;
-    let pool = if is_short { &server.pools.short_bodies } else { &server.pools.long_bodies };
+    let pool = match body.len() {
+        ..=SHORT_BYTES if JsonSize::of(&body).containers <= SHORT_CONTAINERS => &server.pools.short_bodies,
+        ..=LONG_BYTES => &server.pools.long_bodies,
+        _ => &server.pools.huge_bodies,
+    };
     let (server, mut cancel) = (server.clone(), CancelOnDrop(Some(memory.clone())));
     let done = pool.run(move || {
         let (parser, length) = (JsonParser::new(&memory)?, body.len());

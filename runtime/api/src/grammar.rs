@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 use sha2::{Digest, Sha256};
-use shardwright_engine::{Grammar, GrammarAnswer, GrammarJob, GrammarOutcome, RequestError, Reservation};
+use shardwright_engine::{Grammar, GrammarAnswer, GrammarJob, GrammarOutcome, Priority, RequestError, Reservation};
 use shardwright_text::{GrammarSource, Matcher, TextProcessor, TrialLimits, Verdict};
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -14,16 +14,20 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use crate::constraint::StructuredOutput;
 use crate::error::ApiError;
 use crate::limits;
-use crate::pools::{NICENESS, Pool, Pools, STACK_BYTES};
+use crate::pools::{Pool, Pools, STACK_BYTES};
 
 /// Nearly all grammars compile within these. The others are tried again, in a line of their own.
-const QUICK: TrialLimits =
-    TrialLimits { cpu_time: Duration::from_millis(100), heap_bytes: 4 << 20, stack_bytes: 1 << 20, niceness: NICENESS };
+const QUICK: TrialLimits = TrialLimits {
+    cpu_time: Duration::from_millis(100),
+    heap_bytes: 4 << 20,
+    stack_bytes: 1 << 20,
+    priority: Priority::Low,
+};
 const SLOW: TrialLimits = TrialLimits {
     cpu_time: limits::GRAMMAR_CPU_TIME,
     heap_bytes: limits::GRAMMAR_HEAP_BYTES,
     stack_bytes: STACK_BYTES / 2,
-    niceness: NICENESS,
+    priority: Priority::Idle,
 };
 /// What one bitmask may add to a grammar's memory, given llguidance's limits on its work.
 const BITMASK_BYTES: usize = 16 << 20;

@@ -3,20 +3,20 @@
 
 use std::sync::Arc;
 
+use shardwright_engine::Priority;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::ApiError;
 
-/// On a busy core, a thread of this priority gets a tenth of the time.
-pub const NICENESS: i32 = 10;
 /// Templates and schemas are compiled by recursion.
 pub const STACK_BYTES: usize = 16 << 20;
 
 pub struct Pools {
-    /// These two parse, template and tokenize.
+    /// These three parse, template and tokenize.
     pub short_bodies: Pool,
     pub long_bodies: Pool,
+    pub huge_bodies: Pool,
     /// These two compile.
     pub quick_grammars: Pool,
     pub slow_grammars: Pool,
@@ -28,25 +28,28 @@ pub struct Pools {
 impl Pools {
     pub fn new() -> std::io::Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        // On Linux, a priority belongs to a thread. If it cannot be lowered, the work is still done.
-        let lower_priority = || _ = rustix::process::setpriority_process(None, NICENESS);
-        let mut builder = Builder::new_current_thread();
-        builder.thread_name("background").thread_stack_size(STACK_BYTES).on_thread_start(lower_priority);
-        // Only its blocking threads are used. They serve until the process ends.
-        let background = Box::leak(Box::new(builder.build()?)).handle();
+        let (normal, low, idle) = (&Handle::current(), threads(Priority::Low)?, threads(Priority::Idle)?);
         let pool =
             |threads: &Handle, places| Pool { threads: threads.clone(), places: Arc::new(Semaphore::new(places)) };
         Ok(Self {
-            short_bodies: pool(&Handle::current(), (cores / 2).clamp(2, 8)),
-            long_bodies: pool(background, (cores / 4).clamp(2, 4)),
-            quick_grammars: pool(background, (cores / 4).clamp(2, 4)),
-            slow_grammars: pool(background, 1),
+            short_bodies: pool(normal, (cores / 2).clamp(2, 8)),
+            long_bodies: pool(low, (cores / 4).clamp(1, 4)),
+            huge_bodies: pool(idle, (cores / 8).clamp(1, 2)),
+            quick_grammars: pool(low, (cores / 4).clamp(2, 4)),
+            slow_grammars: pool(idle, 1),
             // The plan's reserve for the server covers the scratch memory of four bitmasks at once.
-            quick_bitmasks: pool(background, (cores / 2).clamp(2, 3)),
-            slow_bitmasks: pool(background, 1),
-            long_replies: pool(background, (cores / 4).clamp(1, 4)),
+            quick_bitmasks: pool(low, (cores / 2).clamp(2, 3)),
+            slow_bitmasks: pool(idle, 1),
+            long_replies: pool(low, (cores / 4).clamp(1, 4)),
         })
     }
+}
+
+/// A runtime of which only the blocking threads are used. It lasts until the process ends.
+fn threads(priority: Priority) -> std::io::Result<&'static Handle> {
+    let mut builder = Builder::new_current_thread();
+    builder.thread_name("background").thread_stack_size(STACK_BYTES).on_thread_start(move || priority.apply());
+    Ok(Box::leak(Box::new(builder.build()?)).handle())
 }
 
 #[derive(Clone)]

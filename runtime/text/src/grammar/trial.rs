@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use llguidance::toktrie::ApproximateTokEnv;
 use serde::{Deserialize, Serialize};
-use shardwright_engine::allocator;
+use shardwright_engine::{Priority, allocator};
 use tokio::io::AsyncWriteExt;
 
 use super::matcher::{Matcher, factory};
@@ -27,8 +27,7 @@ pub struct TrialLimits {
     pub cpu_time: Duration,
     pub heap_bytes: usize,
     pub stack_bytes: usize,
-    /// The child's priority, as for `nice`.
-    pub niceness: i32,
+    pub priority: Priority,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -73,7 +72,7 @@ impl TrialLimits {
 /// The child's side: reads a grammar from stdin, and writes its verdict. `limits` is the subcommand's argument.
 pub fn run_trial(limits: &str) -> Result<()> {
     let limits: TrialLimits = serde_json::from_str(limits)?;
-    rustix::process::setpriority_process(None, limits.niceness).ok();
+    limits.priority.apply();
     rlimit::Resource::CORE.set(0, 0)?;
     let source = GrammarSource(std::io::read_to_string(std::io::stdin())?.into());
     // The vocabulary makes no difference to compiling, and the real one would take long to index.
