@@ -3,7 +3,6 @@
 import random
 import socket
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
@@ -19,7 +18,10 @@ from .setup import TEXT, Body, Models, encode, send, status_of
 TOKENS = 400
 PLAIN = {"prompt": "Once", "max_tokens": TOKENS, "ignore_eos": True, "stream": True, "seed": 1}
 SHORT = {"prompt": "Hello", "max_tokens": 64}
-LONG_TEXT = digits_and_punctuation(7_000_000)
+LONG_TEXT = digits_and_punctuation(2_000_000)
+
+Answer = tuple[int, float]
+"""A status, and the seconds that it took."""
 
 CASES: list[tuple[str, int, str, Callable[[], Body]]] = [
     ("A plain request, for comparison", 1, TEXT, lambda: SHORT),
@@ -28,7 +30,7 @@ CASES: list[tuple[str, int, str, Callable[[], Body]]] = [
     ("A regex whose states multiply", 1, TEXT, lambda: SHORT | {"guided_regex": f"(.*[a-f].{{9}}|.*[g-z].{{8}}){salt()}"}),
     ("12,000 choices", 1, TEXT, lambda: SHORT | {"guided_choice": choices(12_000)}),
     ("Schemas that reach the time limit", 8, TEXT, lambda: SHORT | {"guided_json": {"properties": properties(7000)}}),
-    ("7 MB to `/tokenize`", 4, "/tokenize", lambda: {"prompt": LONG_TEXT}),
+    ("2 MB to `/tokenize`", 4, "/tokenize", lambda: {"prompt": LONG_TEXT}),
 ]
 
 
@@ -38,9 +40,12 @@ def neighbours(models: Models) -> str:
         server.post(TEXT, SHORT | {"guided_regex": "a+"})
         for title, clients, path, body in CASES:
             usual = mean(gaps(server))
-            with load(server, clients, path, body) as statuses:
+            with load(server, clients, path, body) as answered:
                 loaded = gaps(server)
-            answers = ", ".join(f"{count} × {status}" for status, count in sorted(statuses.items())) or "none yet"
+                while not answered:
+                    loaded += gaps(server)
+                statuses = "/".join(sorted({str(status) for status, _ in answered}))
+                answers = f"{statuses} in {mean(seconds for _, seconds in answered):.1f} s"
             pace = f"{usual * 1000:.1f}; {mean(loaded) * 1000:.1f}; {max(loaded) * 1000:.0f}"
             rows.append([title, str(clients), pace, f"{mean(loaded) / usual:.2f}", answers])
     return table(["beside", "clients", "ms alone; beside; longest", "ratio", "their answers"], rows)
@@ -54,18 +59,20 @@ def gaps(server: Server) -> list[float]:
 
 
 @contextmanager
-def load(server: Server, clients: int, path: str, body: Callable[[], Body]) -> Iterator[Counter[int]]:
-    """Yields the statuses so far. At the end, the clients hang up."""
-    statuses, stop = Counter[int](), Event()
+def load(server: Server, clients: int, path: str, body: Callable[[], Body]) -> Iterator[list[Answer]]:
+    """Yields the answers so far. At the end, the clients hang up."""
+    stop = Event()
+    answered: list[Answer] = []
     connections: list[HTTPConnection] = []
 
     def client(bodies: list[bytes]) -> None:
         with suppress(OSError, HTTPException):
             for own in bodies:
+                start = time.monotonic()
                 connections.append(connection := send(server, path, own))
                 if stop.is_set():
                     return connection.close()
-                statuses[status_of(connection)] += 1
+                answered.append((status_of(connection), time.monotonic() - start))
                 # A request that is refused at once would otherwise make this a test of the client.
                 time.sleep(0.02)
 
@@ -75,7 +82,7 @@ def load(server: Server, clients: int, path: str, body: Callable[[], Body]) -> I
     for thread in threads:
         thread.start()
     try:
-        yield statuses
+        yield answered
     finally:
         stop.set()
         for connection in connections:

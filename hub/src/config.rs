@@ -57,7 +57,7 @@ async fn verified(
     let (_, second) = read(transport, file_ref).await?;
     match damage(&second) {
         None => Ok(second),
-        Some(_) if metadata.may_be_no_hash() && second == first && wrong_size(&second).is_none() => {
+        Some(_) if metadata.is_weak_git_hash() && second == first && wrong_size(&second).is_none() => {
             file_ref.warn_of_weak_etag();
             Ok(second)
         }

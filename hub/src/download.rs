@@ -30,7 +30,7 @@ pub(crate) struct Download<'a> {
     /// Names the lock and the partial file.
     name: String,
     hash: Option<Hash>,
-    may_be_no_hash: bool,
+    is_weak_git_hash: bool,
     size: Option<u64>,
     progress: &'a (dyn Fn(Progress) + Sync),
 }
@@ -49,8 +49,8 @@ impl<'a> Download<'a> {
             Some(hash) => hash.as_str().to_owned(),
             None => format!("{}-{:x}", file_ref.revision, Sha256::digest(file_ref.file)),
         };
-        let (may_be_no_hash, size) = (metadata.may_be_no_hash(), metadata.size);
-        Self { transport, store, file_ref, name, hash, may_be_no_hash, size, progress }
+        let (is_weak_git_hash, size) = (metadata.is_weak_git_hash(), metadata.size);
+        Self { transport, store, file_ref, name, hash, is_weak_git_hash, size, progress }
     }
 
     pub async fn run(&self) -> Result<(), Error> {
@@ -118,7 +118,7 @@ impl<'a> Download<'a> {
                 (None, None) => return Ok(sha256),
                 (None, Some(hash)) => match partial.mismatch(hash).await? {
                     None => return Ok(hash.clone()),
-                    Some(_) if self.may_be_no_hash && discarded.as_ref() == Some(&sha256) => {
+                    Some(_) if self.is_weak_git_hash && discarded.as_ref() == Some(&sha256) => {
                         self.file_ref.warn_of_weak_etag();
                         return Ok(sha256);
                     }

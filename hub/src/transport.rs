@@ -177,7 +177,7 @@ impl Metadata {
 
     /// A weak ETag promises nothing about the bytes, so a mirror's may only look like a git hash. One of 64 digits is
     /// never doubted, because weights have those.
-    pub fn may_be_no_hash(&self) -> bool {
+    pub fn is_weak_git_hash(&self) -> bool {
         let is_weak = self.etag.as_ref().is_some_and(|etag| etag.starts_with("W/"));
         is_weak && self.hash().is_some_and(|hash| is_sha1(hash.as_str()))
     }

@@ -73,6 +73,27 @@ fn connections_that_wait_make_room_when_memory_is_spent() {
 }
 
 #[test]
+fn idle_keep_alive_connections_cannot_keep_requests_out() {
+    let (server, _folder) = start("");
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    let long = format!("HEAD /livez HTTP/1.1\r\ncookie: {}\r\n\r\n", "a".repeat(60 << 10));
+    let count = server.metric("request_memory_budget_bytes") as usize * 3 / 4 / (136 << 10);
+    let _idle = Vec::from_iter((0..count).map(|_| server.connect(&long)).inspect(|socket| _ = socket.peek(&mut [0])));
+    let padded = request(1).to_string() + &" ".repeat(4 << 20);
+    eventually("an answer", || (server.post(TEXT, &padded).0 == 200).then_some(()));
+}
+
+#[test]
+fn a_disconnect_is_noticed_after_a_stray_line_ending() {
+    let (server, _folder) = start("");
+    let body = request(199_000).to_string();
+    let leaving = server.open(TEXT, Some(body.len()), body + "\r\n");
+    server.await_metric("requests_running", 1.0);
+    drop(leaving);
+    eventually("the request to be cancelled", || server.log().contains("\"cancelled\"").then_some(()));
+}
+
+#[test]
 fn a_log_that_nobody_reads_loses_lines_and_blocks_nothing() {
     let folder = TinyModel::default().in_folder();
     // The first line, with the address, is passed on. The pipe then stays open, and is never read.

@@ -67,18 +67,24 @@ fn each_limit_on_compiling_is_named_on_every_route() {
 }
 
 #[test]
-fn slow_schemas_keep_no_other_request_waiting_and_stop_when_their_clients_leave() {
+fn slow_schemas_keep_no_other_request_waiting() {
     let (server, _folder) = start("");
     let slow = Vec::from_iter((0..12).map(|salt| server.open(TEXT, None, guided("guided_json", slow_schema(salt)))));
     eventually("the slow line", || (server.metric("request_memory_reserved_bytes") > 78e6).then_some(()));
     assert_eq!(server.complete(request(5))["finish_reason"], "length");
     assert_eq!(server.complete(guided("guided_choice", ["yes"]))["text"], "yes");
-    assert!(server.log().matches("\"status\":400").count() < slow.len(), "they waited for all the slow ones");
+    assert!(server.log().matches("\"status\":400").count() < slow.len() / 2, "they waited for the slow ones");
+}
 
-    drop(slow);
+#[test]
+fn a_trial_ends_when_its_client_leaves() {
+    let (server, _folder) = start("");
+    let leaving = server.open(TEXT, None, guided("guided_json", slow_schema(0)));
+    eventually("the second trial", || (server.metric("request_memory_reserved_bytes") > 78e6).then_some(()));
+    drop(leaving);
     server.await_idle();
-    eventually("the trials to end", || (server.children() == 0).then_some(()));
-    assert!(server.log().matches("\"status\":400").count() < 12);
+    eventually("the trial to end", || (server.children() == 0).then_some(()));
+    assert!(server.cpu_time()[1] < 290, "it ran to its limit of 3 s");
 }
 
 #[test]

@@ -106,17 +106,33 @@ fn long_bodies_get_429_when_memory_is_spent_and_short_ones_are_still_served() {
 }
 
 #[test]
+fn new_requests_cannot_take_the_memory_that_a_running_one_grows_into() {
+    let (server, _folder) = start("--client-timeout 600");
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    let mut stream = server.stream(TEXT, with(request(199_000), json!({"n": 16, "repetition_penalty": 1.1})));
+    let (padding, count) = (" ".repeat(200_000), server.metric("request_memory_budget_bytes") as usize / 300_000);
+    let _unfinished = Vec::from_iter((0..count).map(|_| server.open(TEXT, Some(MIB), &padding)));
+    assert!(stream.by_ref().take(16 * 700).all(|chunk| chunk["error"].is_null()));
+    assert_eq!(server.get("/livez").0, 200);
+    server.assert_within_plan();
+}
+
+#[test]
 fn templating_stops_when_the_client_leaves_or_at_its_limit() {
     let mut model = TinyModel::default();
     model.settings["chat_template"] =
         "{% for _ in range(99999) %}{{ word }}{% for _ in range(99999) %}{% endfor %}{% endfor %}".into();
     let server = serve(model.in_folder().path(), "").ready();
-    let chat = |word| json!({"messages": [{"role": "user", "content": "a".repeat(MIB)}], "chat_template_kwargs": {"word": word}});
-    let leaving = server.open("/tokenize", None, chat("a"));
-    eventually("the work to start", || {
-        (server.metric("request_memory_reserved_bytes") > (8 * MIB) as f64).then_some(())
-    });
+    let chat = |word| json!({"messages": [{"role": "user", "content": "a".repeat(MIB * 3 / 4)}], "chat_template_kwargs": {"word": word}});
+    let start = server.cpu_time()[0];
+    assert_mentions(&server.post(CHAT, chat("")).1.to_string(), &["limit of 20000000 instructions"]);
+    let of_all = server.cpu_time()[0] - start;
+
+    server.await_idle();
+    let (start, leaving) = (server.cpu_time()[0], server.open("/tokenize", None, chat("a")));
+    let reserved = || server.metric("request_memory_reserved_bytes") as usize;
+    eventually("the work to start", || (reserved() > 4 * MIB).then_some(()));
     drop(leaving);
     server.await_idle();
-    assert_mentions(&server.post(CHAT, chat("")).1.to_string(), &["limit of 20000000 instructions"]);
+    assert!(server.cpu_time()[0] - start < of_all / 2, "the work went on");
 }

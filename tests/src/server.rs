@@ -248,6 +248,14 @@ impl Server {
         assert!(peak as u64 <= planned, "the RSS has been {peak} bytes, and the plan is {planned}");
     }
 
+    /// The CPU time that it has used, and that its ended children have, in hundredths of a second.
+    pub fn cpu_time(&self) -> [u64; 2] {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.child.id())).unwrap();
+        let times = stat.rsplit_once(')').unwrap().1.split_whitespace().skip(11).take(4);
+        let times = Vec::from_iter(times.map(|ticks| ticks.parse::<u64>().unwrap()));
+        [times[0] + times[1], times[2] + times[3]]
+    }
+
     /// The processes that it has started, and not yet waited for.
     pub fn children(&self) -> usize {
         let (all, parent) = (std::fs::read_dir("/proc").unwrap().flatten(), format!("\nPPid:\t{}\n", self.child.id()));

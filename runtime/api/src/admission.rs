@@ -59,10 +59,10 @@ pub async fn receive<T: Send + 'static>(
     };
     let (server, mut cancel) = (server.clone(), CancelOnDrop(Some(memory.clone())));
     let done = pool.run(move || {
-        let (parser, length) = (JsonParser::new(&memory)?, body.len());
+        let (parser, capacity) = (JsonParser::new(&memory)?, body.capacity());
         let fields = Fields::parse(&body, &parser)?;
         drop(body);
-        memory.shrink(length);
+        memory.shrink(capacity);
         work(&server, server.loaded_service()?, fields, admitted)
     });
     done.await?.inspect(|_| cancel.0 = None)
@@ -90,8 +90,13 @@ async fn buffer_body(chunks: &mut BodyDataStream, memory: &Reservation) -> Resul
     while let Some(chunk) = chunks.next().await {
         let chunk =
             chunk.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
-        check_length((body.len() + chunk.len()) as u64)?;
-        memory.grow(chunk.len())?;
+        let length = body.len() + chunk.len();
+        check_length(length as u64)?;
+        if length > body.capacity() {
+            let capacity = (2 * body.capacity()).clamp(length, limits::BODY_BYTES);
+            memory.grow(capacity - body.capacity())?;
+            body.reserve_exact(capacity - body.len());
+        }
         body.extend_from_slice(&chunk);
     }
     Ok(body)

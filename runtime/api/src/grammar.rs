@@ -4,9 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use rustix::time::{ClockId, clock_gettime};
 use sha2::{Digest, Sha256};
-use shardwright_engine::{Grammar, GrammarAnswer, GrammarJob, GrammarOutcome, Priority, RequestError, Reservation};
+use shardwright_engine::{Grammar, GrammarAnswer, GrammarJob, GrammarOutcome, RequestError, Reservation};
 use shardwright_text::{GrammarSource, Matcher, TextProcessor, TrialLimits, Verdict};
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -14,20 +13,15 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use crate::constraint::StructuredOutput;
 use crate::error::ApiError;
 use crate::limits;
-use crate::pools::{Pool, Pools, STACK_BYTES};
+use crate::pools::{Pool, Pools, STACK_BYTES, cpu_time};
 
 /// Nearly all grammars compile within these. The others are tried again, in a line of their own.
-const QUICK: TrialLimits = TrialLimits {
-    cpu_time: Duration::from_millis(100),
-    heap_bytes: 4 << 20,
-    stack_bytes: 1 << 20,
-    priority: Priority::Low,
-};
+const QUICK: TrialLimits =
+    TrialLimits { cpu_time: Duration::from_millis(100), heap_bytes: 4 << 20, stack_bytes: 1 << 20 };
 const SLOW: TrialLimits = TrialLimits {
     cpu_time: limits::GRAMMAR_CPU_TIME,
     heap_bytes: limits::GRAMMAR_HEAP_BYTES,
     stack_bytes: STACK_BYTES / 2,
-    priority: Priority::Idle,
 };
 /// What one bitmask may add to a grammar's memory, given llguidance's limits on its work.
 const BITMASK_BYTES: usize = 16 << 20;
@@ -35,6 +29,7 @@ const BITMASK_BYTES: usize = 16 << 20;
 const SLOW_BITMASK: Duration = Duration::from_millis(5);
 /// How long a grammar may keep its thread, if more of its sequences are waiting.
 const TIME_SLICE: Duration = Duration::from_millis(2);
+const SHORT_SOURCE_BYTES: usize = 16 << 10;
 const REMEMBERED_TRIALS: usize = 1024;
 
 /// The outcomes of recent trials, by the hash of the source. Clients send the same schemas again and again.
@@ -59,16 +54,22 @@ struct Trial {
 impl Trials {
     async fn outcome(&self, source: &GrammarSource, pools: &Pools, memory: &Reservation) -> Result<Trial, ApiError> {
         let key = Sha256::digest(source.as_str()).into();
+        if let Some(known) = self.known().get(&key) {
+            return Ok(known.clone());
+        }
         let attempt = async |limits: TrialLimits, pool: &Pool, is_quick| {
-            let _place = pool.enter().await?;
+            let place = pool.enter().await?;
+            // Another request may have had the same grammar tried meanwhile.
             if let Some(known) = self.known().get(&key) {
                 return Ok(known.clone());
             }
             let _memory = memory.scratch(limits.memory())?;
-            let verdict = limits.trial(source).await.map_err(|error| ApiError::internal(format!("{error:#}")))?;
+            let verdict =
+                limits.trial(source, place.priority).await.map_err(|error| ApiError::internal(format!("{error:#}")))?;
             Ok::<_, ApiError>(Trial { verdict, is_quick })
         };
-        let mut outcome = attempt(QUICK, &pools.quick_grammars, true).await?;
+        let first = if source.as_str().len() <= SHORT_SOURCE_BYTES { &pools.short_trials } else { &pools.long_trials };
+        let mut outcome = attempt(QUICK, first, true).await?;
         if let Trial { verdict: Verdict::OverLimit(_), is_quick: true } = outcome {
             let _place = self.slow_line.try_acquire().or(Err(ApiError::overloaded()))?;
             outcome = attempt(SLOW, &pools.slow_grammars, false).await?;
@@ -103,10 +104,15 @@ pub async fn start(
             return Err(ApiError::invalid(param, cause));
         }
     };
+    if !text.is_indexed() {
+        // Every grammar waits for this, so it must not run at a slow grammar's priority.
+        let text = text.clone();
+        pools.quick_grammars.run(move || text.index()).await?;
+    }
     let (sender, jobs) = unbounded_channel();
     let compile = move || {
         let scratch = memory.scratch(peak_bytes + limits.stack_bytes + BITMASK_BYTES)?;
-        let (matcher, took) = cpu_time(|| text.compile(&source));
+        let (matcher, took) = timed(|| text.compile(&source));
         let matcher = matcher.map_err(|error| ApiError::invalid(param, error))?;
         drop(scratch);
         memory.grow(matcher.memory())?;
@@ -147,7 +153,7 @@ impl GrammarTask {
         let (mut next, mut spent) = (Some(first), Duration::ZERO);
         // Once the channel is closed, the sequences have gone, and nobody waits for the jobs that are left in it.
         while let Some(job) = next.filter(|_| !self.jobs.is_closed()) {
-            let (outcome, took) = cpu_time(|| self.accept(&job));
+            let (outcome, took) = timed(|| self.accept(&job));
             (self.recent_time, spent) = ((self.recent_time * 3 + took) / 4, spent + took);
             (job.answer)(GrammarAnswer { outcome, is_slow: self.is_slow() });
             next = (spent < TIME_SLICE).then(|| self.jobs.try_recv().ok()).flatten();
@@ -173,9 +179,7 @@ impl GrammarTask {
     }
 }
 
-/// The time on the clock would depend on the load, as these threads have a low priority.
-fn cpu_time<T>(work: impl FnOnce() -> T) -> (T, Duration) {
-    let now = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-    let start = now();
-    (work(), now().saturating_sub(start))
+fn timed<T>(work: impl FnOnce() -> T) -> (T, Duration) {
+    let start = cpu_time();
+    (work(), cpu_time().saturating_sub(start))
 }

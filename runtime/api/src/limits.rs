@@ -1,4 +1,4 @@
-//! Limits on requests. `docs/api.md` lists them.
+//! Limits on requests. `docs/limits.md` lists them.
 
 use std::time::Duration;
 

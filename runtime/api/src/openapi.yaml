@@ -209,7 +209,7 @@ components:
         skip_special_tokens: {type: boolean, default: true}
         truncate_prompt_tokens: {type: integer, minimum: 1, description: Keeps the end of the prompt.}
         return_token_ids: {type: boolean}
-        cache_salt: {type: string, description: Requests share cached prefixes only if their salts are equal.}
+        cache_salt: {type: string, maxLength: 4096, description: Requests share cached prefixes only if their salts are equal.}
     CompletionRequest:
       allOf: [{$ref: '#/components/schemas/Common'}]
       required: [prompt]

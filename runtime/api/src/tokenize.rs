@@ -16,8 +16,7 @@ use crate::server::{Server, Service};
 use crate::{admission, openai, response};
 
 const ALL: Wanted = Wanted::First(usize::MAX);
-/// Decoding makes a string of each token, in each of a few passes.
-const DECODING_PER_TOKEN: usize = 160;
+/// Decoding copies the text in a few passes. Its string for each token takes the place of the parsed JSON.
 const DECODING_PER_BYTE: usize = 8;
 
 pub async fn tokenize(State(server): State<Arc<Server>>, request: Request) -> Result<Response, ApiError> {
@@ -40,7 +39,7 @@ pub async fn detokenize(State(server): State<Arc<Server>>, request: Request) -> 
         fields.finish()?;
         check_vocabulary("tokens", tokens.iter().copied(), vocabulary.size)?;
         let bytes: usize = tokens.iter().map(|token| vocabulary.bytes(*token).len()).sum();
-        let decoding = admitted.memory.scratch(tokens.len() * DECODING_PER_TOKEN + bytes * DECODING_PER_BYTE)?;
+        let decoding = admitted.memory.scratch(bytes * DECODING_PER_BYTE)?;
         let prompt = vocabulary.decode(&tokens).map_err(|error| ApiError::invalid("tokens", error))?;
         drop(decoding);
         admitted.memory.grow(prompt.len())?;

@@ -1,7 +1,7 @@
 //! The host memory that requests share. A request reserves bytes before it allocates them.
 //!
-//! Nobody waits for memory, so there is no deadlock. Instead the last quarter of the budget is kept back: an eighth
-//! for small requests, which large ones thus cannot crowd out, and an eighth for those that are already running.
+//! Nobody waits for memory, so there is no deadlock. Instead, as the budget fills, new large requests are refused
+//! first, then new small ones, then connections, and last of all the requests that are already running.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -21,6 +21,7 @@ pub struct MemoryBudget {
     /// All that has ever been returned.
     released: AtomicUsize,
     much_released: Notify,
+    exhausted: Notify,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
@@ -52,10 +53,16 @@ impl MemoryBudget {
 
     /// The most that one request may hold.
     pub fn request_limit(&self) -> usize {
-        self.capacity() / 8 * 6
+        self.capacity() / 16 * 12
     }
 
-    /// An empty reservation.
+    pub fn reservation_for_connection(self: &Arc<Self>) -> Reservation {
+        let reservation = self.reservation();
+        reservation.usage().holder = Holder::Connection;
+        reservation
+    }
+
+    /// An empty reservation, for a new request.
     pub fn reservation(self: &Arc<Self>) -> Reservation {
         Reservation(Arc::new(Shared { budget: self.clone(), usage: Mutex::default() }))
     }
@@ -63,6 +70,11 @@ impl MemoryBudget {
     /// Resolves when enough has been returned for a [trim](crate::allocator::trim) to be worthwhile.
     pub async fn much_released(&self) {
         self.much_released.notified().await;
+    }
+
+    /// Resolves when something has been refused for lack of room.
+    pub async fn exhausted(&self) {
+        self.exhausted.notified().await;
     }
 
     fn release(&self, bytes: usize) {
@@ -88,8 +100,16 @@ struct Usage {
     scratch: usize,
     /// Reserved ahead, for `kept` to grow into.
     ahead: usize,
-    is_running: bool,
+    holder: Holder,
     is_cancelled: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Holder {
+    #[default]
+    NewRequest,
+    Connection,
+    RunningRequest,
 }
 
 impl Usage {
@@ -97,10 +117,14 @@ impl Usage {
         self.kept.max(self.ahead).saturating_add(self.scratch)
     }
 
-    /// How many eighths of the budget may be reserved in all, after this has grown.
-    fn eighths(&self) -> usize {
+    /// How many sixteenths of the budget may be reserved in all, after this has grown.
+    fn sixteenths(&self) -> usize {
         let is_small = self.kept.max(self.ahead) <= SMALL_KEPT && self.scratch <= SMALL_SCRATCH;
-        6 + usize::from(is_small) + usize::from(self.is_running)
+        match self.holder {
+            Holder::NewRequest => 12 + usize::from(is_small),
+            Holder::Connection => 14,
+            Holder::RunningRequest => 15 + usize::from(is_small),
+        }
     }
 }
 
@@ -122,7 +146,7 @@ impl Reservation {
     /// Marks the request as running, and reserves `ahead` more bytes that it is then sure to get.
     pub fn start(&self, ahead: usize) -> Result<(), MemoryError> {
         self.change(|usage| usage.ahead = usage.kept.saturating_add(ahead))?;
-        self.usage().is_running = true;
+        self.usage().holder = Holder::RunningRequest;
         Ok(())
     }
 
@@ -152,9 +176,12 @@ impl Reservation {
             return Err(MemoryError::Cancelled);
         } else {
             self.check_limit(after)?;
-            let most = budget.capacity() / 8 * changed.eighths();
+            let most = budget.capacity() / 16 * changed.sixteenths();
             let add = |reserved: usize| Some(reserved + (after - before)).filter(|sum| *sum <= most);
-            budget.reserved.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).or(Err(MemoryError::Exhausted))?;
+            if budget.reserved.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_err() {
+                budget.exhausted.notify_one();
+                return Err(MemoryError::Exhausted);
+            }
         }
         *usage = changed;
         Ok(())
@@ -211,7 +238,9 @@ mod tests {
 
         let small = || Some(budget.reservation()).filter(|own| own.grow(MIB / 4).is_ok());
         let all_small = Vec::from_iter(std::iter::from_fn(small));
-        assert_eq!((all_small.len(), running.grow(MIB / 4)), (4, Ok(())));
+        let connections = budget.reservation_for_connection();
+        assert_eq!((all_small.len(), connections.grow(MIB / 2)), (2, Ok(())));
+        assert_eq!((connections.grow(1), running.grow(MIB / 2)), (Err(MemoryError::Exhausted), Ok(())));
     }
 
     #[test]
@@ -219,7 +248,7 @@ mod tests {
         let budget = MemoryBudget::new(8 * MIB);
         let (own, other) = (budget.reservation(), budget.reservation());
         own.start(3 * MIB).unwrap();
-        other.start(0).and_then(|()| other.grow(4 * MIB)).unwrap();
+        other.start(0).and_then(|()| other.grow(9 * MIB / 2)).unwrap();
         assert_eq!((own.grow(3 * MIB), own.grow(1)), (Ok(()), Err(MemoryError::Exhausted)));
     }
 

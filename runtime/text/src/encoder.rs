@@ -16,6 +16,7 @@ const MARGIN: u32 = 256;
 const MEMORY_PER_BYTE: usize = 512;
 /// More than the bytes of an average token.
 const BYTES_PER_TOKEN: usize = 8;
+const WORD_SEARCH_BYTES: usize = 256 << 10;
 
 /// A token, and the characters of the text that it covers.
 #[derive(Clone, Debug, PartialEq)]
@@ -92,7 +93,7 @@ impl Windows<'_> {
     fn last(&self, text: &str, count: usize) -> Result<Encoding> {
         let mut bytes = count.saturating_mul(BYTES_PER_TOKEN).saturating_add(self.bytes);
         loop {
-            let start = text.floor_char_boundary(text.len().saturating_sub(bytes));
+            let start = word_start(text, text.len().saturating_sub(bytes));
             let encoding = self.first(&text[start..], usize::MAX)?;
             if start == 0 || encoding.spans.len() > count + self.margin as usize {
                 return Ok(encoding);
@@ -148,6 +149,15 @@ impl Windows<'_> {
     }
 }
 
+/// Moves a cut back to the start of a word, if one is near. A cut within a long run of digits or of one character
+/// could change every token in the rest of the run.
+fn word_start(text: &str, cut: usize) -> usize {
+    let earliest = cut.saturating_sub(WORD_SEARCH_BYTES);
+    let found =
+        text.as_bytes()[earliest..cut].windows(2).rposition(|pair| pair[0] == b' ' && pair[1].is_ascii_alphabetic());
+    found.map_or(if earliest == 0 { 0 } else { text.floor_char_boundary(cut) }, |at| earliest + at)
+}
+
 /// The first span that starts at `character` or later.
 fn index_at(spans: &[Span], character: u32) -> usize {
     spans.partition_point(|span| span.characters.start < character)
@@ -191,6 +201,20 @@ mod tests {
                 let peak = allocator::measure(|| windows.encode(&text, Position::default(), bytes)).1.peak;
                 assert!(peak <= bytes * MEMORY_PER_BYTE, "{unit:?}: {} for each byte", peak / bytes);
             }
+        }
+    }
+
+    #[test]
+    fn the_end_of_a_long_run_has_the_tokens_that_it_has_in_the_whole_text() {
+        let memory = MemoryBudget::new(1 << 30).reservation();
+        for (tokenizer, extra) in TOKENIZERS.iter().flat_map(|each| (0..4).map(move |extra| (each, extra))) {
+            let (text, windows) = (
+                "b b".to_owned() + &"a".repeat(3000 + extra),
+                Windows { tokenizer, memory: &memory, bytes: 256, margin: 16 },
+            );
+            let whole = windows.encode(&text, Position::default(), text.len()).unwrap();
+            let last = |spans: &[super::Span]| Vec::from_iter(spans.iter().rev().take(4).map(|span| span.token));
+            assert_eq!(last(&windows.last(&text, 4).unwrap().spans), last(&whole));
         }
     }
 

@@ -79,9 +79,18 @@ impl TextProcessor {
         self.encoder.encode(&self.vocabulary.tokenizer, text, add_special_tokens, wanted, memory)
     }
 
+    pub fn is_indexed(&self) -> bool {
+        self.compiler.is_indexed()
+    }
+
+    /// Indexes the vocabulary, which must be done before a grammar is compiled.
+    pub fn index(&self) {
+        self.compiler.index(&self.vocabulary, &self.end_tokens);
+    }
+
     /// The source must have passed its [trial](crate::TrialLimits::trial).
     pub fn compile(&self, source: &GrammarSource) -> Result<Matcher> {
-        self.compiler.compile(source, &self.vocabulary, &self.end_tokens)
+        self.compiler.compile(source)
     }
 }
 

@@ -1,9 +1,11 @@
 //! Accepts connections, and closes those that send nothing.
 
+mod memory;
 mod socket;
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use axum::Router;
@@ -14,47 +16,52 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use hyper_util::service::TowerToHyperService;
-use shardwright_engine::Reservation;
+use shardwright_engine::MemoryBudget;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 
+use self::memory::SocketMemory;
 use self::socket::{Phase, Socket};
 use crate::limits;
 use crate::routes::routes;
 use crate::server::Server;
 
-/// A connection's task and its smallest buffers.
-const CONNECTION_BYTES: usize = 24 << 10;
+/// Connections fall back on this when the budget refuses them, so that the probes are always answered.
+const SPARE_BYTES: usize = 4 << 20;
 /// A connection that has waited this long for a request may be closed to make room.
 const GRACE: Duration = Duration::from_secs(1);
 
-#[derive(Clone)]
 struct Connections {
     routes: Router,
     client_timeout: Duration,
-    /// Signalled when a new connection finds no memory.
-    shortage: Arc<Notify>,
+    /// What all of them have reserved.
+    total_bytes: Arc<AtomicUsize>,
+    /// Closes those that are waiting for a request.
+    evict: Notify,
 }
 
 /// After `stop`, it returns once the responses that have begun are complete.
 pub async fn serve(mut listener: TcpListener, server: Arc<Server>, stop: impl Future) {
+    let (routes, client_timeout) = (routes(server.clone()), server.client_timeout);
     let connections =
-        Connections { routes: routes(server.clone()), client_timeout: server.client_timeout, shortage: Arc::default() };
-    let shutdown = GracefulShutdown::new();
+        Arc::new(Connections { routes, client_timeout, total_bytes: Arc::default(), evict: Notify::new() });
+    let (shutdown, budgets) = (GracefulShutdown::new(), [server.memory.clone(), MemoryBudget::new(SPARE_BYTES)]);
     let accept = async {
         loop {
-            let ((stream, _), memory) = (Listener::accept(&mut listener).await, server.memory.reservation());
-            // It counts as running, so that requests cannot leave the probes without memory.
-            while memory.start(0).and_then(|()| memory.grow(CONNECTION_BYTES)).is_err() {
-                connections.shortage.notify_waiters();
-                sleep(GRACE / 10).await;
-            }
+            let (stream, _) = Listener::accept(&mut listener).await;
+            let memory = loop {
+                match budgets.iter().find_map(|budget| SocketMemory::new(budget, &connections.total_bytes)) {
+                    Some(memory) => break memory,
+                    None => sleep(GRACE / 10).await,
+                }
+            };
             tokio::spawn(connections.clone().answer(stream, memory, shutdown.watcher()));
         }
     };
     tokio::select! {
         () = accept => {}
+        () = connections.make_room(&server.memory) => {}
         () = server.trim_heap() => {}
         _ = stop => {}
     }
@@ -63,7 +70,17 @@ pub async fn serve(mut listener: TcpListener, server: Arc<Server>, stop: impl Fu
 }
 
 impl Connections {
-    async fn answer(self, stream: TcpStream, memory: Reservation, shutdown: Watcher) {
+    /// Or idle connections could keep every request out. Never returns.
+    async fn make_room(&self, budget: &MemoryBudget) {
+        loop {
+            budget.exhausted().await;
+            if self.total_bytes.load(Ordering::Relaxed) > budget.capacity() / 16 {
+                self.evict.notify_waiters();
+            }
+        }
+    }
+
+    async fn answer(self: Arc<Self>, stream: TcpStream, memory: SocketMemory, shutdown: Watcher) {
         let (phase, phases) = watch::channel(Phase::AwaitingHeaders);
         let socket = TokioIo::new(Socket::new(stream, self.client_timeout, phase.clone(), memory));
         let routes = TowerToHyperService::new(self.routes.clone());
@@ -91,7 +108,7 @@ impl Connections {
             };
             let evicted = pin!(async {
                 sleep(GRACE).await;
-                self.shortage.notified().await;
+                self.evict.notified().await;
             });
             tokio::select! {
                 biased;

@@ -1,17 +1,16 @@
-//! A client's socket. It times out when the client stops reading, and reserves memory for hyper's buffers.
+//! A client's socket. It times out when the client stops reading, and notices when it has left.
 
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use shardwright_engine::Reservation;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{Sleep, sleep};
 
-use crate::limits;
+use super::memory::SocketMemory;
 
 /// What the kernel may hold of a reply that the client is slow to read. It counts against the pod's memory too.
 const UNSENT_BYTES: u32 = 64 << 10;
@@ -30,49 +29,33 @@ pub struct Socket {
     /// A timer that runs while writes to the socket are blocked.
     stalled: Option<Pin<Box<Sleep>>>,
     phase: watch::Sender<Phase>,
-    memory: Reservation,
-    /// The bytes read since the last write.
-    received: usize,
-    /// The most that each of hyper's buffers has held. They do not shrink.
-    read_buffer: usize,
-    write_buffer: usize,
+    memory: SocketMemory,
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream, client_timeout: Duration, phase: watch::Sender<Phase>, memory: Reservation) -> Self {
+    pub fn new(stream: TcpStream, client_timeout: Duration, phase: watch::Sender<Phase>, memory: SocketMemory) -> Self {
         // Turn off Nagle's algorithm, which would delay each streamed token until the last was acknowledged.
         let _ = stream.set_nodelay(true);
         let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES);
-        Self { stream, client_timeout, stalled: None, phase, memory, received: 0, read_buffer: 0, write_buffer: 0 }
+        Self { stream, client_timeout, stalled: None, phase, memory }
     }
-}
-
-/// Reserves for a buffer that now holds `bytes`. It grows by doubling.
-fn reserve(memory: &Reservation, largest: &mut usize, bytes: usize) -> io::Result<()> {
-    if bytes > *largest {
-        memory.grow(2 * (bytes - *largest)).map_err(io::Error::other)?;
-        *largest = bytes;
-    }
-    Ok(())
 }
 
 impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let (Self { stream, phase, memory, received, read_buffer, .. }, before) = (&mut *self, buffer.filled().len());
+        let (Self { stream, phase, memory, .. }, before) = (&mut *self, buffer.filled().len());
         ready!(Pin::new(stream).poll_read(context, buffer))?;
-        *received += buffer.filled().len() - before;
         if *phase.borrow() == Phase::KeptAlive {
             phase.send_replace(Phase::AwaitingHeaders);
         }
-        Poll::Ready(reserve(memory, read_buffer, limits::HEADER_BYTES.min(*received)))
+        Poll::Ready(memory.after_read(buffer.filled().len() - before))
     }
 }
 
 impl AsyncWrite for Socket {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let Self { stream, client_timeout, stalled, memory, received, write_buffer, .. } = &mut *self;
-        reserve(memory, write_buffer, bytes.len())?;
-        *received = 0;
+        let Self { stream, client_timeout, stalled, memory, .. } = &mut *self;
+        memory.before_write(bytes.len())?;
         if let Poll::Ready(written) = Pin::new(stream).poll_write(context, bytes) {
             *stalled = None;
             return Poll::Ready(written);
@@ -82,6 +65,12 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        // hyper stops watching for a disconnect if any byte has followed the request, but it flushes whenever it wakes.
+        if *self.phase.borrow() == Phase::Answering
+            && let Poll::Ready(Ok(0) | Err(_)) = self.stream.poll_peek(context, &mut ReadBuf::new(&mut [0]))
+        {
+            return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
+        }
         Pin::new(&mut self.stream).poll_flush(context)
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use llguidance::ParserFactory;
 use llguidance::toktrie::{ApproximateTokEnv, INVALID_TOKEN, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use shardwright_engine::{GrammarOutcome, TokenBitmask, allocator};
@@ -11,7 +11,7 @@ use shardwright_engine::{GrammarOutcome, TokenBitmask, allocator};
 use super::source::GrammarSource;
 use crate::vocabulary::Vocabulary;
 
-/// Indexes the vocabulary on first use, because that takes time and memory.
+/// Needs an index of the vocabulary. That takes time and memory, so it is made only when a grammar comes.
 #[derive(Default)]
 pub struct GrammarCompiler(OnceLock<Result<ParserFactory>>);
 
@@ -19,13 +19,16 @@ impl GrammarCompiler {
     /// The most that the index takes for each token, also while it is built.
     pub const BYTES_PER_TOKEN: usize = 200;
 
-    pub fn compile(
-        &self,
-        source: &GrammarSource,
-        vocabulary: &Vocabulary,
-        end_tokens: &BTreeSet<u32>,
-    ) -> Result<Matcher> {
-        let factory = self.0.get_or_init(|| factory(&index(vocabulary, end_tokens)));
+    pub fn is_indexed(&self) -> bool {
+        self.0.get().is_some()
+    }
+
+    pub fn index(&self, vocabulary: &Vocabulary, end_tokens: &BTreeSet<u32>) {
+        self.0.get_or_init(|| factory(&index(vocabulary, end_tokens)));
+    }
+
+    pub fn compile(&self, source: &GrammarSource) -> Result<Matcher> {
+        let factory = self.0.get().context("the vocabulary has not been indexed")?;
         Matcher::new(factory.as_ref().map_err(|error| anyhow!("{error}"))?, source)
     }
 }

@@ -27,7 +27,6 @@ pub struct TrialLimits {
     pub cpu_time: Duration,
     pub heap_bytes: usize,
     pub stack_bytes: usize,
-    pub priority: Priority,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -44,9 +43,9 @@ impl TrialLimits {
     }
 
     /// Dropping the future kills the child.
-    pub async fn trial(&self, source: &GrammarSource) -> Result<Verdict> {
+    pub async fn trial(&self, source: &GrammarSource, priority: Priority) -> Result<Verdict> {
         let mut command = tokio::process::Command::new("/proc/self/exe");
-        command.arg0("shardwright").args([TRIAL_COMMAND, &serde_json::to_string(self)?]);
+        command.arg0("shardwright").args([TRIAL_COMMAND, &serde_json::to_string(&(self, priority))?]);
         // In a group of its own, a Ctrl-C that starts a drain does not reach it.
         command.process_group(0).kill_on_drop(true).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut child = command.spawn().context("cannot start a process to compile the grammar")?;
@@ -69,10 +68,10 @@ impl TrialLimits {
     }
 }
 
-/// The child's side: reads a grammar from stdin, and writes its verdict. `limits` is the subcommand's argument.
-pub fn run_trial(limits: &str) -> Result<()> {
-    let limits: TrialLimits = serde_json::from_str(limits)?;
-    limits.priority.apply();
+/// The child's side: reads a grammar from stdin, and writes its verdict. `argument` is the subcommand's.
+pub fn run_trial(argument: &str) -> Result<()> {
+    let (limits, priority): (TrialLimits, Priority) = serde_json::from_str(argument)?;
+    priority.apply();
     rlimit::Resource::CORE.set(0, 0)?;
     let source = GrammarSource(std::io::read_to_string(std::io::stdin())?.into());
     // The vocabulary makes no difference to compiling, and the real one would take long to index.
