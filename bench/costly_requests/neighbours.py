@@ -37,7 +37,6 @@ CASES: list[tuple[str, int, str, Callable[[], Body]]] = [
 def neighbours(models: Models) -> str:
     rows = []
     with models.serve(models.real) as server:
-        server.post(TEXT, SHORT | {"guided_regex": "a+"})
         for title, clients, path, body in CASES:
             usual = mean(gaps(server))
             with load(server, clients, path, body) as answered:

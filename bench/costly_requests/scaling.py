@@ -65,8 +65,6 @@ def scaling(models: Models) -> str:
 def measure(models: Models, case: Case, size: int) -> tuple[float, float]:
     """The median seconds, and the most that the RSS rose."""
     with models.serve(models.small, "--max-context 2048") as server:
-        # The first grammar makes the server index its vocabulary.
-        server.post(TEXT, ONE_TOKEN | {"guided_regex": "a+"})
         Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
         before, seconds = server.peak_memory_bytes(), []
         for _ in range(REPEATS):

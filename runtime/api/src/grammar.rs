@@ -104,11 +104,6 @@ pub async fn start(
             return Err(ApiError::invalid(param, cause));
         }
     };
-    if !text.is_indexed() {
-        // Every grammar waits for this, so it must not run at a slow grammar's priority.
-        let text = text.clone();
-        pools.quick_grammars.run(move || text.index()).await?;
-    }
     let (sender, jobs) = unbounded_channel();
     let compile = move || {
         let scratch = memory.scratch(peak_bytes + limits.stack_bytes + BITMASK_BYTES)?;

@@ -22,7 +22,7 @@ pub struct TextProcessor {
     compiler: GrammarCompiler,
     /// The end-of-sequence ids from the tokenizer's config, config.json and generation_config.json together.
     pub end_tokens: BTreeSet<u32>,
-    /// The bytes that the tokenizer holds, and that the grammars' index of it will.
+    /// The bytes that the tokenizer and the grammars' index of it hold.
     pub memory: usize,
 }
 
@@ -55,13 +55,14 @@ impl TextProcessor {
             .map(|template| Chat::new(template, named("tool_use"), &variables, tool_format))
             .transpose()
             .context(file)?;
+        let (compiler, index_usage) = allocator::measure(|| GrammarCompiler::new(&vocabulary, &end_tokens));
         Ok(Self {
             encoder: Encoder::new(tokenizer)?,
             vocabulary: Arc::new(vocabulary),
             chat,
-            compiler: GrammarCompiler::default(),
+            compiler,
             end_tokens,
-            memory: usage.kept.unsigned_abs() + size * GrammarCompiler::BYTES_PER_TOKEN,
+            memory: usage.kept.unsigned_abs() + index_usage.kept.unsigned_abs(),
         })
     }
 
@@ -77,15 +78,6 @@ impl TextProcessor {
         memory: &Reservation,
     ) -> Result<Encoding> {
         self.encoder.encode(&self.vocabulary.tokenizer, text, add_special_tokens, wanted, memory)
-    }
-
-    pub fn is_indexed(&self) -> bool {
-        self.compiler.is_indexed()
-    }
-
-    /// Indexes the vocabulary, which must be done before a grammar is compiled.
-    pub fn index(&self) {
-        self.compiler.index(&self.vocabulary, &self.end_tokens);
     }
 
     /// The source must have passed its [trial](crate::TrialLimits::trial).

@@ -1,9 +1,9 @@
 //! Follows the sequences of one request through a compiled grammar, and gives each its bitmask of allowed tokens.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use llguidance::ParserFactory;
 use llguidance::toktrie::{ApproximateTokEnv, INVALID_TOKEN, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use shardwright_engine::{GrammarOutcome, TokenBitmask, allocator};
@@ -11,25 +11,16 @@ use shardwright_engine::{GrammarOutcome, TokenBitmask, allocator};
 use super::source::GrammarSource;
 use crate::vocabulary::Vocabulary;
 
-/// Needs an index of the vocabulary. That takes time and memory, so it is made only when a grammar comes.
-#[derive(Default)]
-pub struct GrammarCompiler(OnceLock<Result<ParserFactory>>);
+/// Holds an index of the vocabulary. If that cannot be made, only requests with a grammar fail.
+pub struct GrammarCompiler(Result<ParserFactory>);
 
 impl GrammarCompiler {
-    /// The most that the index takes for each token, also while it is built.
-    pub const BYTES_PER_TOKEN: usize = 200;
-
-    pub fn is_indexed(&self) -> bool {
-        self.0.get().is_some()
-    }
-
-    pub fn index(&self, vocabulary: &Vocabulary, end_tokens: &BTreeSet<u32>) {
-        self.0.get_or_init(|| factory(&index(vocabulary, end_tokens)));
+    pub fn new(vocabulary: &Vocabulary, end_tokens: &BTreeSet<u32>) -> Self {
+        Self(factory(&index(vocabulary, end_tokens)))
     }
 
     pub fn compile(&self, source: &GrammarSource) -> Result<Matcher> {
-        let factory = self.0.get().context("the vocabulary has not been indexed")?;
-        Matcher::new(factory.as_ref().map_err(|error| anyhow!("{error}"))?, source)
+        Matcher::new(self.0.as_ref().map_err(|error| anyhow!("{error}"))?, source)
     }
 }
 
