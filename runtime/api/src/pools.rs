@@ -130,7 +130,12 @@ fn threads(priority: Priority) -> std::io::Result<&'static Handle> {
     Ok(Box::leak(Box::new(builder.build()?)).handle())
 }
 
-/// The CPU time of this thread. At a low priority, the time on the clock would mostly measure the load.
-pub fn cpu_time() -> Duration {
+/// Also returns the CPU time of `work`. At a low priority, the time on the clock would mostly measure the load.
+pub fn timed<T>(work: impl FnOnce() -> T) -> (T, Duration) {
+    let start = cpu_time();
+    (work(), cpu_time().saturating_sub(start))
+}
+
+fn cpu_time() -> Duration {
     Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default()
 }

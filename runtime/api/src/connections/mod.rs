@@ -27,7 +27,7 @@ use crate::limits;
 use crate::routes::routes;
 use crate::server::Server;
 
-/// Connections fall back on this when the budget refuses them, so that the probes are always answered.
+/// Connections fall back on this when the budget refuses them, so that requests cannot keep the probes out.
 const SPARE_BYTES: usize = 4 << 20;
 /// A connection that has waited this long for a request may be closed to make room.
 const GRACE: Duration = Duration::from_secs(1);
@@ -70,7 +70,7 @@ pub async fn serve(mut listener: TcpListener, server: Arc<Server>, stop: impl Fu
 }
 
 impl Connections {
-    /// Or idle connections could keep every request out. Never returns.
+    /// Closes idle connections when memory runs short, since they could keep every request out. Never returns.
     async fn make_room(&self, budget: &MemoryBudget) {
         loop {
             budget.exhausted().await;
