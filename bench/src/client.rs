@@ -91,6 +91,12 @@ pub fn streamed_request(workload: &Workload, prompt: Vec<u32>) -> Value {
     })
 }
 
+/// Sets each field of `extra` in `body`.
+pub fn merged(mut body: Value, extra: &Value) -> Value {
+    extra.as_object().into_iter().flatten().for_each(|(name, value)| body[name] = value.clone());
+    body
+}
+
 fn api_root(text: &str) -> Result<Url> {
     let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
     let mut url = url.with_context(|| format!("`{text}` is not a URL such as http://localhost:8000"))?;

@@ -169,7 +169,7 @@ fn a_few_generated_grammars_finish_or_get_400() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "slow: `make test-full` runs it"]
 fn many_generated_grammars_finish_or_get_400() {
     generated_grammars_finish_or_get_400(200);
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::costly::costly;
-use crate::client::{Client, streamed_request};
+use crate::client::{Client, merged, streamed_request};
 use crate::prompts::Prompts;
 use crate::stream;
 use crate::workload::Workload;
@@ -85,7 +85,7 @@ async fn send_costly(client: &Client, body: String) -> Result<bool> {
 
 /// Leaves half of the requests greedy. The others get sampling, penalties, beam search or a grammar, in ways that
 /// never end a reply early.
-fn varied(mut body: Value, random: &mut Rng) -> Value {
+fn varied(body: Value, random: &mut Rng) -> Value {
     let extra = match random.u8(..8) {
         0 => json!({"temperature": 1, "top_p": 0.9, "top_k": 40}),
         1 => json!({"repetition_penalty": 1.2, "echo": true, "logprobs": 3}),
@@ -93,8 +93,7 @@ fn varied(mut body: Value, random: &mut Rng) -> Value {
         3 => json!({"guided_regex": "[a-z ]{100000}"}),
         _ => json!({}),
     };
-    extra.as_object().into_iter().flatten().for_each(|(name, value)| body[name] = value.clone());
-    body
+    merged(body, &extra)
 }
 
 fn malformed(mut body: Value, random: &mut Rng) -> String {

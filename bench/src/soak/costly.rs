@@ -5,8 +5,10 @@ use std::iter::repeat_with;
 use fastrand::Rng;
 use serde_json::{Map, Value, json};
 
+use crate::client::merged;
+
 /// Changes an ordinary request, which is then not streamed. Each differs from the last, so no cache can answer it.
-pub fn costly(mut body: Value, random: &mut Rng) -> String {
+pub fn costly(body: Value, random: &mut Rng) -> String {
     let (context, salt) = (body["prompt"].as_array().map_or(1, Vec::len), random.u32(..));
     let extra = match random.u8(..12) {
         0 => json!({"guided_json": reference_chain(2000, salt)}),
@@ -29,8 +31,7 @@ pub fn costly(mut body: Value, random: &mut Rng) -> String {
         10 => return with_field(&body, "metadata", &format!("[{}0]", "[0],".repeat(random.usize(..400_000)))),
         _ => return with_field(&body, "metadata", &format!("[{}0]", "0,".repeat(random.usize(..2_000_000)))),
     };
-    extra.as_object().into_iter().flatten().for_each(|(name, value)| body[name] = value.clone());
-    unstreamed(&body)
+    unstreamed(&merged(body, &extra))
 }
 
 fn unstreamed(body: &Value) -> String {

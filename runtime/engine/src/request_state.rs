@@ -22,8 +22,6 @@ pub struct RequestState {
     seed: u64,
     penalties: PenaltyState,
     grammar: Option<GrammarState>,
-    /// A token that is sent once the grammar has said whether it completes the output.
-    unsent: Option<Token>,
     memory: Reservation,
     search: Option<BeamSearch>,
     generated: usize,
@@ -45,7 +43,6 @@ impl RequestState {
             seed,
             penalties: PenaltyState::new(&prompt, &params.penalties),
             grammar: grammar.map(|grammar| GrammarState::new(grammar, wake)),
-            unsent: None,
             memory,
             search: params.beams.map(|beams| BeamSearch::new(beams, max_tokens)),
             generated: 0,
@@ -132,23 +129,20 @@ impl RequestState {
         self.penalties.push(token.id, &self.params.penalties);
         match &mut self.grammar {
             _ if self.params.end_tokens.contains(&token.id) => self.send_token(token, Some(FinishReason::EndToken)),
-            Some(grammar) => {
-                grammar.submit(token.id, self.generated < self.max_tokens);
-                self.unsent = Some(token);
-            }
+            // The token is sent once the grammar has said whether it completes the output.
+            Some(grammar) => grammar.submit(token, self.generated < self.max_tokens),
             None => self.send_token(token, None),
         }
     }
 
     /// Sends the last token, if the grammar has accepted it by now.
     pub fn poll_grammar(&mut self) {
-        let Some(outcome) = self.grammar.as_mut().and_then(GrammarState::poll) else { return };
-        match (outcome, self.unsent.take()) {
-            (Err(error), _) => self.fail(error),
-            (Ok(is_complete), Some(token)) => {
+        match self.grammar.as_mut().and_then(GrammarState::poll) {
+            Some(Ok((token, is_complete))) => {
                 self.send_token(token, is_complete.then_some(FinishReason::GrammarComplete))
             }
-            (Ok(_), None) => {}
+            Some(Err(error)) => self.fail(error),
+            None => {}
         }
     }
 

@@ -9,6 +9,7 @@ use shardwright_worker::Logits;
 use crate::output::{Continuation, RequestError, Token};
 use crate::penalties::LogitEdits;
 use crate::sampling::Sampling;
+use crate::structured_output::TokenBitmask;
 
 /// What is asked of one row of logits.
 #[derive(Default)]
@@ -17,8 +18,7 @@ pub struct RowRequest {
     /// How many of the model's likeliest tokens to report.
     pub alternatives: usize,
     pub edits: LogitEdits,
-    /// A bit for each token of the vocabulary.
-    pub token_bitmask: Option<Vec<u32>>,
+    pub token_bitmask: Option<TokenBitmask>,
 }
 
 impl RowRequest {
@@ -69,7 +69,8 @@ pub fn outcomes(logits: Logits, unedited: &[SampleResult], rows: &[RowRequest]) 
     }
     if rows.iter().any(RowRequest::changes_logits) {
         let edits = rows.iter().enumerate().flat_map(|(index, row)| row.edits.in_row(index));
-        let masks = rows.iter().enumerate().filter_map(|(index, row)| Some((index, row.token_bitmask.clone()?)));
+        let masks =
+            rows.iter().enumerate().filter_map(|(index, row)| Some((index, row.token_bitmask.as_ref()?.to_vec())));
         logits.edit(edits.collect(), masks.collect())?;
         sampled = logits.sample(&requests)?;
     }

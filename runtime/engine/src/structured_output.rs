@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
-use crate::output::RequestError;
+use crate::output::{RequestError, Token};
 
 /// A bit for each token of the vocabulary: whether it may come next.
 pub type TokenBitmask = Arc<[u32]>;
@@ -50,21 +50,22 @@ pub struct GrammarState {
     grammar: Grammar,
     wake: Wake,
     bitmask: Option<TokenBitmask>,
-    answer: Option<oneshot::Receiver<GrammarAnswer>>,
+    /// The token that the grammar has been given, and where its answer will come.
+    pending: Option<(Token, oneshot::Receiver<GrammarAnswer>)>,
     is_slow: bool,
 }
 
 impl GrammarState {
     pub fn new(grammar: Grammar, wake: Wake) -> Self {
-        Self { bitmask: Some(grammar.first_bitmask.clone()), grammar, wake, answer: None, is_slow: false }
+        Self { bitmask: Some(grammar.first_bitmask.clone()), grammar, wake, pending: None, is_slow: false }
     }
 
-    pub fn take_bitmask(&mut self) -> Option<Vec<u32>> {
-        self.bitmask.take().as_deref().map(Vec::from)
+    pub fn take_bitmask(&mut self) -> Option<TokenBitmask> {
+        self.bitmask.take()
     }
 
     pub fn is_pending(&self) -> bool {
-        self.answer.is_some()
+        self.pending.is_some()
     }
 
     pub fn is_due_soon(&self) -> bool {
@@ -72,28 +73,30 @@ impl GrammarState {
     }
 
     /// Hands `token` to the grammar. [`poll`](Self::poll) gives the outcome.
-    pub fn submit(&mut self, token: u32, needs_bitmask: bool) {
+    pub fn submit(&mut self, token: Token, needs_bitmask: bool) {
         let ((sender, receiver), wake) = (oneshot::channel(), self.wake.clone());
         let answer = Box::new(move |answer| {
             let _ = sender.send(answer);
             wake();
         });
-        let _ = self.grammar.jobs.send(GrammarJob { sequence: self.grammar.sequence, token, needs_bitmask, answer });
-        self.answer = Some(receiver);
+        let job = GrammarJob { sequence: self.grammar.sequence, token: token.id, needs_bitmask, answer };
+        let _ = self.grammar.jobs.send(job);
+        self.pending = Some((token, receiver));
     }
 
-    /// Once the grammar has accepted the token, returns whether the output is complete.
-    pub fn poll(&mut self) -> Option<Result<bool, RequestError>> {
-        let GrammarAnswer { outcome, is_slow } = match self.answer.as_mut()?.try_recv() {
+    /// Once the grammar has accepted the token, returns it, and whether it completes the output.
+    pub fn poll(&mut self) -> Option<Result<(Token, bool), RequestError>> {
+        let GrammarAnswer { outcome, is_slow } = match self.pending.as_mut()?.1.try_recv() {
             Ok(answer) => answer,
             Err(TryRecvError::Empty) => return None,
             Err(TryRecvError::Closed) => return Some(Err(RequestError::Internal("the grammar has stopped"))),
         };
-        (self.answer, self.is_slow) = (None, is_slow);
+        let (token, _) = self.pending.take()?;
+        self.is_slow = is_slow;
         Some(outcome.map(|outcome| {
-            let GrammarOutcome::Incomplete(bitmask) = outcome else { return true };
+            let GrammarOutcome::Incomplete(bitmask) = outcome else { return (token, true) };
             self.bitmask = bitmask;
-            false
+            (token, false)
         }))
     }
 }

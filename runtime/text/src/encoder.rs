@@ -176,11 +176,11 @@ mod tests {
     use std::sync::LazyLock;
 
     use proptest::prelude::*;
-    use shardwright_engine::{MemoryBudget, allocator};
+    use shardwright_engine::allocator;
     use tokenizers::Tokenizer;
 
     use super::{MEMORY_PER_BYTE, Position, WINDOW_BYTES, Windows};
-    use crate::fuzz::tokenizers;
+    use crate::fuzz::{memory, tokenizers};
 
     static TOKENIZERS: LazyLock<[Tokenizer; 2]> = LazyLock::new(tokenizers);
 
@@ -192,7 +192,7 @@ mod tests {
 
     #[test]
     fn a_window_takes_no_more_memory_than_it_reserves() {
-        let memory = MemoryBudget::new(1 << 30).reservation();
+        let memory = memory();
         for (tokenizer, unit) in TOKENIZERS.iter().flat_map(|each| ["1.", "a ", "\n", "é", "<s>."].map(|at| (each, at)))
         {
             let (text, windows) =
@@ -206,7 +206,7 @@ mod tests {
 
     #[test]
     fn the_end_of_a_long_run_has_the_tokens_that_it_has_in_the_whole_text() {
-        let memory = MemoryBudget::new(1 << 30).reservation();
+        let memory = memory();
         for (tokenizer, extra) in TOKENIZERS.iter().flat_map(|each| (0..4).map(move |extra| (each, extra))) {
             let (text, windows) = (
                 "b b".to_owned() + &"a".repeat(3000 + extra),
@@ -223,7 +223,7 @@ mod tests {
 
         #[test]
         fn windows_give_the_tokens_and_the_offsets_of_the_whole_text(text in texts(), count in 0..300usize) {
-            let memory = MemoryBudget::new(1 << 30).reservation();
+            let memory = memory();
             for tokenizer in &*TOKENIZERS {
                 let windows = Windows { tokenizer, memory: &memory, bytes: 256, margin: 16 };
                 let whole = windows.encode(&text, Position::default(), text.len()).unwrap();

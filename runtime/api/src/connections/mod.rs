@@ -3,7 +3,6 @@
 mod memory;
 mod socket;
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -106,10 +105,10 @@ impl Connections {
                 Phase::Answering => None,
                 Phase::KeptAlive => Some(self.client_timeout.max(limits::KEEP_ALIVE)),
             };
-            let evicted = pin!(async {
+            let evicted = async {
                 sleep(GRACE).await;
                 self.evict.notified().await;
-            });
+            };
             tokio::select! {
                 biased;
                 Ok(()) = phases.changed() => {}

@@ -1,7 +1,5 @@
 //! Writes a constraint on the output as a grammar for llguidance.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use llguidance::api::TopLevelGrammar;
 use serde_json::{Value, json};
@@ -24,8 +22,8 @@ pub enum Constraint<'a> {
 }
 
 /// llguidance's `TopLevelGrammar` as JSON, which is small to keep and can be sent to a trial.
-#[derive(Clone, Debug)]
-pub struct GrammarSource(pub(super) Arc<str>);
+#[derive(Debug)]
+pub struct GrammarSource(pub(super) String);
 
 impl GrammarSource {
     pub fn new(constraint: Constraint) -> Result<Self> {
@@ -38,7 +36,7 @@ impl GrammarSource {
             }
             Constraint::Calls { functions, parallel } => TopLevelGrammar::from_lark(calls(&functions, parallel)?),
         };
-        Ok(Self(serde_json::to_string(&grammar)?.into()))
+        Ok(Self(serde_json::to_string(&grammar)?))
     }
 
     pub fn as_str(&self) -> &str {

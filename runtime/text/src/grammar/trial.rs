@@ -73,7 +73,7 @@ pub fn run_trial(argument: &str) -> Result<()> {
     let (limits, priority): (TrialLimits, Priority) = serde_json::from_str(argument)?;
     priority.apply();
     rlimit::Resource::CORE.set(0, 0)?;
-    let source = GrammarSource(std::io::read_to_string(std::io::stdin())?.into());
+    let source = GrammarSource(std::io::read_to_string(std::io::stdin())?);
     // The vocabulary makes no difference to compiling, and the real one would take long to index.
     let factory = factory(&ApproximateTokEnv::single_byte_env())?;
     limit_cpu_time(limits.cpu_time)?;
