@@ -33,6 +33,10 @@ impl Cache {
         Self { root: path.into() }
     }
 
+    pub(crate) fn root(&self) -> &Path {
+        &self.root
+    }
+
     pub(crate) fn repo(&self, repo: &str) -> RepoStore {
         let name = format!("models--{}", repo.replace('/', "--"));
         RepoStore { folder: self.root.join(&name), locks: self.root.join(".locks").join(name) }

@@ -23,6 +23,11 @@ pub fn token() -> Result<Option<String>, Error> {
     }
 }
 
+pub fn is_offline() -> bool {
+    let value = text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")).unwrap_or_default();
+    ["1", "on", "yes", "true"].iter().any(|on| value.eq_ignore_ascii_case(on))
+}
+
 pub fn stall_timeout() -> Option<Duration> {
     text("HF_HUB_DOWNLOAD_TIMEOUT")?.parse().ok().filter(|&seconds| seconds > 0).map(Duration::from_secs)
 }

@@ -4,6 +4,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+/// How the cause of an [`Error::Unreachable`] starts if no request was tried.
+pub(crate) const OFFLINE: &str = "HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set";
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{value:?} is not a valid {kind}: {rule}")]
@@ -27,8 +30,8 @@ pub enum Error {
     #[error("access to {repo} is denied: {denial}")]
     AccessDenied { repo: String, denial: Denial },
 
-    /// A transient failure: the network, a 5xx or a 429.
-    #[error("cannot reach the hub at {host}: {cause}; try again later, or check the endpoint and any proxy")]
+    /// A transient failure: the network, a 5xx or a 429. Also what a client that is offline would have to ask for.
+    #[error("cannot reach the hub at {host}: {cause}; {}", remedy_for_unreachable(cause))]
     Unreachable { host: String, cause: String, retry_after: Option<Duration> },
 
     #[error("{file} of {repo} cannot be used: {cause}; check the repository, and that the endpoint is a model hub")]
@@ -73,6 +76,14 @@ pub enum Denial {
     BadToken,
     #[error("the hub forbids it; check that the repository is enabled, and give a token that may read it")]
     Forbidden,
+}
+
+fn remedy_for_unreachable(cause: &str) -> &'static str {
+    if cause.starts_with(OFFLINE) {
+        "unset it, or fill the cache first"
+    } else {
+        "try again later, or check the endpoint and any proxy"
+    }
 }
 
 impl Error {

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::config::{PinnedConfig, read_pinned};
+use crate::error::OFFLINE;
 use crate::names::FileRef;
 use crate::transport::Transport;
 use crate::{Cache, Error, RetryPolicy, Snapshot, environment, http_error};
@@ -21,11 +22,19 @@ impl Hub {
         Ok(Self { transport: Transport::new(endpoint)? }.with_token(token))
     }
 
-    /// Reads `HF_ENDPOINT`, `HF_HUB_DOWNLOAD_TIMEOUT`, and `HF_TOKEN` or else the token file under `HF_HOME`.
+    /// Reads `HF_ENDPOINT`, `HF_HUB_DOWNLOAD_TIMEOUT`, `HF_HUB_OFFLINE`, and `HF_TOKEN` or else the token file under
+    /// `HF_HOME`.
     pub fn from_env() -> Result<Self, Error> {
         let default = RetryPolicy::default();
         let retry_policy = RetryPolicy { stall: environment::stall_timeout().unwrap_or(default.stall), ..default };
-        Ok(Self::new(&environment::endpoint(), environment::token()?)?.with_retry_policy(retry_policy))
+        let mut hub = Self::new(&environment::endpoint(), environment::token()?)?.with_retry_policy(retry_policy);
+        hub.transport.is_offline = environment::is_offline();
+        Ok(hub)
+    }
+
+    /// Whether it sends no request, because of `HF_HUB_OFFLINE`. Only [`Self::snapshot`] then works, from the cache.
+    pub fn is_offline(&self) -> bool {
+        self.transport.is_offline
     }
 
     /// The same hub with another token. White space around it, as files and Secrets often have, is dropped.
@@ -58,7 +67,12 @@ impl Hub {
         let cached = store.commit_of(revision).filter(|commit| store.holds(FileRef { revision: commit, ..config }));
         let retry_policy = self.transport.retry_policy;
         let commit = match cached {
-            Some(commit) if commit == revision => commit,
+            Some(commit) if commit == revision || self.is_offline() => commit,
+            None if self.is_offline() => {
+                let cause =
+                    format!("{OFFLINE}, and {} has no {CONFIG} of {repo} at {revision}", cache.root().display());
+                return Err(Error::Unreachable { host: self.transport.host(), cause, retry_after: None });
+            }
             Some(commit) => match retry_policy.quick().retry(|| self.resolve(config)).await {
                 Ok(newest) => newest,
                 Err(error @ Error::Unreachable { .. }) => {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::Error;
+use crate::error::OFFLINE;
 
 /// How a [`Hub`](crate::Hub) treats a slow or failing server.
 #[derive(Debug, Clone, Copy)]
@@ -68,7 +69,7 @@ impl Backoff {
         let Error::Unreachable { host, cause, retry_after } = &error else { return Err(error) };
         let pause = self.retry_policy.pause(self.failures, *retry_after);
         self.failures += 1;
-        if self.failures >= self.retry_policy.attempts {
+        if self.failures >= self.retry_policy.attempts || cause.starts_with(OFFLINE) {
             return Err(error);
         }
         tracing::warn!("{host}: {cause}; trying again in {pause:?}");

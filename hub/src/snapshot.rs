@@ -38,6 +38,11 @@ impl Snapshot {
         &self.folder
     }
 
+    /// Whether its [`Hub`](crate::Hub) is offline. A file that is not cached then counts as absent from the commit.
+    pub fn is_offline(&self) -> bool {
+        self.transport.is_offline
+    }
+
     /// Whether the commit has the file, without downloading it.
     pub async fn has(&self, file: &str) -> Result<bool, Error> {
         let file_ref = FileRef::new(&self.repo, &self.commit, file)?;
@@ -92,7 +97,7 @@ impl Snapshot {
 
     /// A cache that was copied without its links has lost the hashes. The hub is asked, but it need not answer.
     async fn hash_of_copy(&self, file_ref: FileRef<'_>) -> Option<Hash> {
-        if self.hub_failed.load(Ordering::Relaxed) {
+        if self.is_offline() || self.hub_failed.load(Ordering::Relaxed) {
             return None;
         }
         match self.transport.head(file_ref).await {
@@ -108,6 +113,11 @@ impl Snapshot {
 
     async fn head(&self, file_ref: FileRef<'_>) -> Result<Option<Metadata>, Error> {
         if self.store.is_known_absent(file_ref) {
+            return Ok(None);
+        }
+        // `hf download` records no absent files, so an optional file cannot be told from one that was not fetched.
+        if self.is_offline() {
+            tracing::info!("{} of {} is not in the cache, and the hub is not asked offline", file_ref.file, self.repo);
             return Ok(None);
         }
         match self.transport.retry_policy.retry(|| self.transport.head(file_ref)).await {

@@ -11,6 +11,7 @@ use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
+use crate::error::OFFLINE;
 use crate::hash::Hash;
 use crate::names::{FileRef, is_sha1};
 use crate::{Denial, Error, RetryPolicy, environment, http_error};
@@ -23,6 +24,8 @@ pub struct Transport {
     endpoint: Url,
     pub token: Option<String>,
     pub retry_policy: RetryPolicy,
+    /// Every request fails without being sent.
+    pub is_offline: bool,
 }
 
 /// A file's metadata, from the response headers. The first response with a header wins, because the storage host that a
@@ -47,7 +50,7 @@ impl Transport {
             .tls_backend_preconfigured(tls(trusted()?).map_err(|cause| invalid(cause.to_string()))?)
             .build()
             .map_err(|cause| invalid(root_cause(cause)))?;
-        Ok(Self { client, endpoint, token: None, retry_policy: RetryPolicy::default() })
+        Ok(Self { client, endpoint, token: None, retry_policy: RetryPolicy::default(), is_offline: false })
     }
 
     /// The endpoint without any password in it.
@@ -98,6 +101,9 @@ impl Transport {
     }
 
     async fn send(&self, method: Method, url: &Url, file_ref: FileRef<'_>, offset: u64) -> Result<Response, Error> {
+        if self.is_offline {
+            return Err(unreachable(url, OFFLINE.to_owned()));
+        }
         // Lengths and ranges must count the file's own bytes.
         let mut request = self.client.request(method, url.clone()).header(ACCEPT_ENCODING, "identity");
         if offset > 0 {
