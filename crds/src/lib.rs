@@ -2,12 +2,14 @@
 //!
 //! Doc comments on fields are the text of `kubectl explain` and of the reference in the manual.
 
+mod chat;
 mod definition;
 mod pod;
 mod source;
 mod spec;
 mod status;
 
+pub use chat::{ChatTemplate, ConfigMapKey};
 pub use definition::definition;
 pub use pod::{PodSettings, Resources};
 pub use source::{Cache, HuggingFace, ModelSource, SecretKey, Volume};

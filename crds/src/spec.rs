@@ -6,7 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::{InferenceModelStatus, ModelSource, PodSettings, SecretKey};
+use crate::chat::{REASONING_PARSERS, TOOL_CALL_PARSERS};
+use crate::{ChatTemplate, InferenceModelStatus, ModelSource, PodSettings, SecretKey};
 
 /// Setting this annotation to a new value makes the operator plan the model again, as if it had just been created.
 pub const REPLAN_ANNOTATION: &str = "shardwright.dev/replan";
@@ -119,6 +120,20 @@ pub struct InferenceModelSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64), inner(pattern(r"^[A-Za-z0-9][A-Za-z0-9._:/@+-]*$"), length(max = 256)))]
     pub served_model_names: Vec<String>,
+
+    /// A chat template to use in place of the model's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chat_template: Option<ChatTemplate>,
+
+    /// How the model writes tool calls, by vLLM's name for it. Default: as its chat template does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("enum" = TOOL_CALL_PARSERS))]
+    pub tool_call_parser: Option<String>,
+
+    /// How the model marks its reasoning, by vLLM's name for it. Default: as its chat template does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("enum" = REASONING_PARSERS))]
+    pub reasoning_parser: Option<String>,
 
     /// Use only this kind of node, even if none exists yet.
     #[serde(skip_serializing_if = "Option::is_none")]

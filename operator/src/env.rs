@@ -1,10 +1,22 @@
 //! Environment variables of the runtime's container.
 
-use k8s_openapi::api::core::v1::{EnvVar, EnvVarSource, SecretKeySelector};
-use shardwright_crds::SecretKey;
+use k8s_openapi::api::core::v1::{ConfigMapKeySelector, EnvVar, EnvVarSource, SecretKeySelector};
+use shardwright_crds::{ConfigMapKey, SecretKey};
 
 pub fn plain(name: &str, value: &str) -> EnvVar {
     EnvVar { name: name.to_owned(), value: Some(value.to_owned()), value_from: None }
+}
+
+/// For a user's text, in which the kubelet would otherwise expand `$(NAME)` and turn `$$` into `$`.
+pub fn verbatim(name: &str, text: &str) -> EnvVar {
+    plain(name, &text.replace('$', "$$"))
+}
+
+pub fn from_config_map(variable: &str, reference: &ConfigMapKey) -> EnvVar {
+    let ConfigMapKey { name, key } = reference.clone();
+    let selector = ConfigMapKeySelector { name, key, optional: None };
+    let source = EnvVarSource { config_map_key_ref: Some(selector), ..Default::default() };
+    EnvVar { name: variable.to_owned(), value: None, value_from: Some(source) }
 }
 
 pub fn from_secret(variable: &str, secret: &SecretKey) -> EnvVar {

@@ -4,6 +4,7 @@
 //! model is planned again with this version.
 
 use k8s_openapi::api::core::v1::ContainerStateTerminated;
+use shardwright_crds::InferenceModelSpec;
 use shardwright_planner::{ConfigError, ModelConfig};
 use shardwright_protocol::PlanDocument;
 
@@ -25,6 +26,17 @@ pub fn sizing_flags(plan: &PlanDocument) -> impl Iterator<Item = (&'static str, 
         ("kv-cache-dtype", plan.kv_cache_dtype.map(|format| format.to_string())),
     ];
     flags.into_iter().filter_map(|(name, value)| Some((name, value?)))
+}
+
+/// A field that is set, and whose flag such a runtime would refuse.
+pub fn unknown_field(spec: &InferenceModelSpec) -> Option<&'static str> {
+    let is_new_parser = |name: &str| !["hermes", "llama3_json", "mistral"].contains(&name);
+    let fields = [
+        ("chatTemplate", spec.chat_template.is_some()),
+        ("reasoningParser", spec.reasoning_parser.is_some()),
+        ("this toolCallParser", spec.tool_call_parser.as_deref().is_some_and(is_new_parser)),
+    ];
+    fields.into_iter().find_map(|(name, is_set)| is_set.then_some(name))
 }
 
 /// Such a runtime keeps every token in every layer, so it is sized as if no layer had a sliding window.

@@ -5,6 +5,7 @@ use crate::attention::PagedAttention;
 use crate::embedding::Embedding;
 use crate::experts::{ExpertMatMul, MoeSum, TopkSoftmax};
 use crate::kv_cache::{CopyBlocks, RopeAndCache};
+use crate::logit_range::SummarizeLogits;
 use crate::logits::{ApplyPenalties, ApplyTokenBitmask, TopLogits};
 use crate::matmul::MatMul;
 use crate::norm::FusedAddRmsNorm;
@@ -36,6 +37,7 @@ pub enum Op {
     TopLogits(TopLogits),
     Sample(Sample),
     TopP(TopP),
+    SummarizeLogits(SummarizeLogits),
 }
 
 impl Validate for Op {
@@ -59,6 +61,7 @@ impl Validate for Op {
             Self::TopLogits(op) => op.tensors(),
             Self::Sample(op) => op.tensors(),
             Self::TopP(op) => op.tensors(),
+            Self::SummarizeLogits(op) => op.tensors(),
         }
     }
 
@@ -82,6 +85,7 @@ impl Validate for Op {
             Self::TopLogits(op) => op.shapes_agree(formats),
             Self::Sample(op) => op.shapes_agree(formats),
             Self::TopP(op) => op.shapes_agree(formats),
+            Self::SummarizeLogits(op) => op.shapes_agree(formats),
         }
     }
 }

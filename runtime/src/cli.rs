@@ -1,3 +1,5 @@
+//! Our own flags. `compat` translates those of vLLM and TGI into them.
+
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -5,9 +7,15 @@ use std::time::Duration;
 use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, ValueEnum};
 use shardwright_api::ApiConfig;
+use shardwright_loader::HubOptions;
 use shardwright_planner::{KvCacheDtype, Quantization, Request};
-use shardwright_text::ToolFormat;
+use shardwright_text::{ReasoningFormat, ToolFormat};
 use shardwright_worker::startup::{CollectiveChoice, DeviceChoice, HostConfig, MatmulChoice};
+
+use crate::values::{self, JsonObject, Origins};
+
+const OTHER_SERVERS: &str =
+    "The common flags and variables of vLLM and TGI work too, such as --tensor-parallel-size and --model-id.";
 
 /// The flags that `--plan` stands for.
 const REPLACED_BY_PLAN: [&str; 9] = [
@@ -39,6 +47,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
+#[command(args_override_self = true, after_help = OTHER_SERVERS)]
 pub struct PlanArgs {
     /// A hub id or a folder; only its config.json is read
     pub model: String,
@@ -54,11 +63,13 @@ pub struct PlanArgs {
     #[arg(long, value_enum, default_value_t)]
     pub output: Output,
     #[command(flatten)]
+    pub loading: ModelArgs,
+    #[command(flatten)]
     pub sizing: Sizing,
 }
 
 #[derive(Args)]
-#[command(args_override_self = true)]
+#[command(args_override_self = true, after_help = OTHER_SERVERS)]
 pub struct ServeArgs {
     /// A hub id or a folder
     pub model: String,
@@ -87,12 +98,15 @@ pub struct ServeArgs {
     pub host: String,
     #[arg(long, default_value_t = 8000)]
     pub port: u16,
-    /// A name that requests may give as `model`; can be repeated [default: MODEL]
+    /// A name that requests may give as `model`; there can be several [default: MODEL]
     #[arg(long, value_name = "NAME")]
     pub served_model_name: Vec<String>,
-    /// Demanded as a bearer token on all routes but the probes and /metrics
+    /// Demanded as a bearer token on all routes but the probes and /metrics; of several, any will do
     #[arg(long, value_name = "KEY", env = "SHARDWRIGHT_API_KEY", hide_env_values = true)]
-    pub api_key: Option<String>,
+    pub api_key: Vec<String>,
+    /// Origins whose pages may call the API (CORS), or `*` for any; a JSON list works too
+    #[arg(long, value_name = "ORIGIN", value_parser = values::origins)]
+    pub allowed_origins: Vec<Origins>,
     #[arg(long, value_enum, env = "SHARDWRIGHT_LOG_FORMAT", default_value_t)]
     pub log_format: LogFormat,
     /// Requests accepted beyond a full batch; any more get 429
@@ -101,6 +115,18 @@ pub struct ServeArgs {
     /// How the model writes tool calls [default: as its chat template does]
     #[arg(long, value_enum, value_name = "FORMAT")]
     pub tool_call_parser: Option<ToolFormat>,
+    /// How the model marks its reasoning [default: as its chat template does]
+    #[arg(long, value_enum, value_name = "FORMAT")]
+    pub reasoning_parser: Option<ReasoningFormat>,
+    /// Variables for the chat template, which a request's `chat_template_kwargs` override
+    #[arg(long, value_name = "JSON", value_parser = values::json_object)]
+    pub default_chat_template_kwargs: Vec<JsonObject>,
+    /// Whose generation_config.json gives the sampling defaults: the model's, none, or a folder's
+    #[arg(long, value_name = "auto|vllm|FOLDER", default_value = "auto")]
+    pub generation_config: String,
+    /// Sampling defaults that replace those of --generation-config, such as {"temperature": 0.5}
+    #[arg(long, value_name = "JSON", value_parser = values::json_object)]
+    pub override_generation_config: Vec<JsonObject>,
     /// How long a client may take to send its headers or its body, or go without reading its reply
     #[arg(long, value_name = "SECONDS", default_value = "60")]
     pub client_timeout: NonZeroU32,
@@ -120,6 +146,8 @@ pub struct ServeArgs {
     #[arg(long, value_name = "N")]
     pub plan_version: Option<u32>,
     #[command(flatten)]
+    pub loading: ModelArgs,
+    #[command(flatten)]
     pub sizing: Sizing,
 }
 
@@ -128,7 +156,8 @@ impl ServeArgs {
         let names = Some(self.served_model_name.clone()).filter(|names| !names.is_empty());
         ApiConfig {
             model_names: names.unwrap_or_else(|| vec![self.model.clone()]),
-            api_key: self.api_key.clone(),
+            api_keys: self.api_key.clone(),
+            allowed_origins: self.allowed_origins.iter().flat_map(|origins| origins.0.clone()).collect(),
             client_timeout: Duration::from_secs(self.client_timeout.get().into()),
         }
     }
@@ -141,11 +170,44 @@ impl ServeArgs {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Sizing")]
-pub struct Sizing {
+#[command(next_help_heading = "Model")]
+pub struct ModelArgs {
     /// The hub's branch, tag or commit [default: main]
     #[arg(long)]
     pub revision: Option<String>,
+    /// The cache for downloads from the hub [default: HF_HUB_CACHE, or `hub` in HF_HOME]
+    #[arg(long, value_name = "FOLDER")]
+    pub download_dir: Option<PathBuf>,
+    /// vLLM's form of HF_TOKEN. It is hidden because other users can read a command line.
+    #[arg(long, value_name = "TOKEN", hide = true)]
+    pub hf_token: Option<String>,
+    /// The 16-bit format of the weights and the KV cache; `auto` is the checkpoint's
+    #[arg(long, value_enum, default_value_t)]
+    pub dtype: DtypeChoice,
+    /// The format that the checkpoint must have. This is what `--quantization awq` means to vLLM and TGI.
+    #[arg(long, hide = true)]
+    pub quant_method: Option<String>,
+    /// A Jinja chat template in place of the model's: a file, or the template itself
+    #[arg(long, value_name = "FILE")]
+    pub chat_template: Option<String>,
+    /// The operator's form of --chat-template, which is never taken for the name of a file.
+    #[arg(long, hide = true, conflicts_with = "chat_template")]
+    pub chat_template_text: Option<String>,
+}
+
+impl ModelArgs {
+    pub fn hub_options(&self) -> HubOptions {
+        HubOptions {
+            revision: self.revision.clone(),
+            cache_folder: self.download_dir.clone(),
+            token: self.hf_token.clone(),
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sizing")]
+pub struct Sizing {
     /// The tensor-parallel size: GPUs to split the model over [default: the fewest that fit]
     #[arg(long, value_name = "N", visible_alias = "num-shard")]
     pub shards: Option<u32>,
@@ -153,13 +215,13 @@ pub struct Sizing {
     #[arg(long, value_name = "FRACTION", visible_alias = "cuda-memory-fraction")]
     pub memory_fraction: Option<f64>,
     /// Prompt and output together [default: the longest that fits; on the CPU at most 8192]
-    #[arg(long, value_name = "TOKENS")]
+    #[arg(long, value_name = "TOKENS", value_parser = values::token_count)]
     pub max_context: Option<u64>,
     /// Full-length sequences that the KV cache must hold at once [default: 1]
     #[arg(long, value_name = "N")]
     pub min_concurrent_sequences: Option<u64>,
     /// Tokens in one step [default: 2048, or up to 8192 with experts; on the CPU 256]
-    #[arg(long, value_name = "TOKENS")]
+    #[arg(long, value_name = "TOKENS", value_parser = values::token_count)]
     pub max_batch_tokens: Option<u64>,
     /// Sequences in one step, at most its tokens [default: 256; on the CPU 32]
     #[arg(long, value_name = "N")]
@@ -174,9 +236,8 @@ pub struct Sizing {
 
 impl Sizing {
     /// The flags that make `request`.
-    pub fn new(request: Request, revision: Option<String>) -> Self {
+    pub fn new(request: Request) -> Self {
         Self {
-            revision,
             shards: request.shards,
             memory_fraction: request.memory_fraction,
             max_context: request.max_context_tokens,
@@ -200,6 +261,15 @@ impl Sizing {
             kv_cache_dtype: self.kv_cache_dtype,
         }
     }
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum DtypeChoice {
+    #[default]
+    Auto,
+    Bfloat16,
+    #[value(alias = "half")]
+    Float16,
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]

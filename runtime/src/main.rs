@@ -5,10 +5,12 @@
 
 mod cli;
 mod commands;
+mod compat;
 mod logging;
+mod overrides;
 mod start;
+mod values;
 
-use clap::Parser;
 use shardwright_api::STACK_BYTES;
 use shardwright_engine::allocator;
 
@@ -16,8 +18,12 @@ use crate::cli::{Command, LogFormat};
 
 fn main() {
     allocator::limit_free_lists();
-    let command = Command::parse();
+    let (words, environment) = (Vec::from_iter(std::env::args_os()), std::env::vars_os().collect());
+    let (command, notes) = compat::parse(&words, &environment).unwrap_or_else(|error| error.exit());
     logging::start(if let Command::Serve(arguments) = &command { arguments.log_format } else { LogFormat::Text });
+    for note in notes {
+        tracing::info!("{note}");
+    }
     // A panic here unwinds past the flush below.
     let _flush = logging::FlushOnDrop;
     let runtime = tokio::runtime::Builder::new_multi_thread()

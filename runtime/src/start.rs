@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 use shardwright_api::Service;
 use shardwright_engine::{Engine, Failure, Metrics};
 use shardwright_loader::{ModelFiles, WeightSource};
-use shardwright_planner::ModelConfig;
-use shardwright_text::TextProcessor;
+use shardwright_text::{TextConfig, TextProcessor};
 use shardwright_worker::startup::{Collective, GpuMemorySample, Host, ReadyReplica, start_replica};
 use shardwright_worker::{Phase, Status};
 
 use crate::cli::ServeArgs;
+use crate::overrides;
 
 /// All that can be refused cheaply is refused before the weights are downloaded.
 pub async fn start(
@@ -20,10 +20,15 @@ pub async fn start(
     status: Arc<Status>,
     metrics: Arc<Metrics>,
 ) -> Result<(Service, Failure)> {
+    let text_config = TextConfig {
+        chat_template: overrides::chat_template(&arguments.loading)?,
+        tool_format: arguments.tool_call_parser,
+        reasoning_format: arguments.reasoning_parser,
+    };
     let downloads = status.clone();
     let on_download = Box::new(move |file: &str, done, total| downloads.advance(file, done, total));
-    let files = ModelFiles::open(&arguments.model, arguments.sizing.revision.as_deref(), on_download).await?;
-    let model = ModelConfig::parse(&files.config().await?)?;
+    let files = ModelFiles::open(&arguments.model, &arguments.loading.hub_options(), on_download).await?;
+    let model = overrides::model_config(&files.config().await?, &arguments.loading)?;
     let (host, plan) = {
         let arguments = arguments.clone();
         off_the_runtime(move || Host::find_and_plan(&arguments.host_config(), &model, &arguments.sizing.request()))
@@ -32,7 +37,8 @@ pub async fn start(
     let weight_names = if arguments.random_weights { Default::default() } else { files.weight_names().await? };
 
     status.enter(Phase::Downloading);
-    let text = TextProcessor::load(&files, plan.model().vocab as usize, arguments.tool_call_parser).await?;
+    let text = TextProcessor::load(&files, plan.model().vocab as usize, &text_config).await?;
+    let defaults = overrides::request_defaults(&files, &arguments).await?;
     let mut paths = Vec::new();
     for name in &weight_names {
         paths.push(files.require(name).await?);
@@ -54,7 +60,7 @@ pub async fn start(
             metrics.collective.with_label_values(&[collective.mode()]).set(1);
         }
         let (engine, failure) = Engine::start(replica, &plan, arguments.max_queued_requests, metrics)?;
-        Ok((Service { engine, text: Arc::new(text), plan, info }, failure))
+        Ok((Service { engine, text: Arc::new(text), plan, info, defaults }, failure))
     })
     .await
 }

@@ -1,5 +1,6 @@
 """What the server says of itself is valid, and true."""
 
+import json
 import re
 import unittest
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import jsonschema
 import openapi_spec_validator
 from prometheus_client.parser import text_string_to_metric_families
-from served import COUNTING, MODEL, QUESTION, REPOSITORY, TOOLS, call, fetch
+from served import CITY, COUNTING, MODEL, QUESTION, REPOSITORY, TOOLS, call, fetch
 
 BODIES: dict[str, Any] = {
     "/v1/completions": {"prompt": [COUNTING], "max_tokens": 1, "logprobs": 1, "return_token_ids": True},
     "/v1/chat/completions": {"messages": QUESTION, "tools": TOOLS, "tool_choice": {"function": {"name": "forecast"}}},
+    "/v1/responses": {"input": QUESTION, "max_output_tokens": 2, "reasoning": {"effort": "low"}},
+    "/v1/messages": {"messages": QUESTION, "max_tokens": 2, "tools": [{"name": "forecast", "input_schema": CITY}]},
+    "/v1/messages/count_tokens": {"messages": QUESTION},
     "/tokenize": {"messages": QUESTION, "return_token_strs": True},
     "/detokenize": {"tokens": [1, 2]},
     **dict.fromkeys(
@@ -32,17 +36,24 @@ class Documents(unittest.TestCase):
         openapi_spec_validator.validate(document)
 
         def check(value: Any, content: Any) -> None:
-            jsonschema.validate(value, {**content["application/json"]["schema"], "components": document["components"]})
+            jsonschema.validate(value, {**content["schema"], "components": document["components"]})
 
         self.assertLess(set(BODIES), set(document["paths"]))
         for template, methods in document["paths"].items():
-            (operation,), path, body = methods.values(), template.format(name=MODEL), BODIES.get(template)
+            path, body = template.format(name=MODEL), BODIES.get(template)
+            operation = methods["post" if body else "get"]
             if body:
-                check(body, operation["requestBody"]["content"])
-            if "application/json" in (content := operation["responses"]["200"].get("content", {})):
-                check(call(path, body), content)
-            else:
-                self.assertTrue(fetch(path, body))
+                check(body, operation["requestBody"]["content"]["application/json"])
+            for media_type, content in operation["responses"]["200"]["content"].items():
+                if media_type == "application/json":
+                    check(call(path, body), content)
+                elif media_type == "text/event-stream":
+                    events = re.findall(r"^data: (\{.*)$", fetch(path, {**BODIES[path], "stream": True}), re.MULTILINE)
+                    self.assertTrue(events)
+                    for event in events:
+                        check(json.loads(event), content)
+                else:
+                    self.assertTrue(fetch(path, body))
 
     def test_the_metrics_count_a_request(self) -> None:
         before = samples()

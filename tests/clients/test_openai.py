@@ -104,7 +104,7 @@ class Chat(unittest.TestCase):
         result = {"role": "tool", "tool_call_id": whole.message.tool_calls[0].id, "content": "It will snow."}
         turns = [*asked, whole.message.model_dump(), result]
         prompt = call("/detokenize", {"tokens": call("/tokenize", {"messages": turns, "tools": TOOLS})["tokens"]})
-        self.assertRegex(prompt["prompt"], r'(?s)The weather.*<tool_call>\{"name":"forecast".*It will snow')
+        self.assertRegex(prompt["prompt"], r'(?s)The weather.*<tool_call>\{"name": "forecast".*It will snow')
         self.assertEqual(chat(turns, tools=TOOLS, max_tokens=4).usage.completion_tokens, 4)
 
     def test_the_template_takes_variables_and_can_continue_a_message(self) -> None:

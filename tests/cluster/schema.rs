@@ -32,6 +32,11 @@ fn an_invalid_resource_is_refused_with_the_cause() {
         (json!({"rollout": {"maxSurge": -1}}), "spec.rollout.maxSurge"),
         (json!({"rollout": {"maxUnavailable": "half"}}), "spec.rollout.maxUnavailable"),
         (json!({"apiKeySecretRef": {"name": "api", "optional": true}}), "an API key cannot be optional"),
+        (json!({"toolCallParser": "hermez"}), "spec.toolCallParser"),
+        (json!({"reasoningParser": "$(HF_TOKEN)"}), "spec.reasoningParser"),
+        (json!({"chatTemplate": {}}), "exactly one of inline and configMapKeyRef"),
+        (json!({"chatTemplate": {"inline": "chat.jinja"}}), "not the name of a file"),
+        (json!({"chatTemplate": {"inline": format!("{{{{ '{}' }}}}", "é".repeat(40_000))}}), "the limit is 64 KiB"),
     ] {
         assert_mentions(&refusal("m", "a/b", fields), cause);
     }

@@ -138,3 +138,32 @@ fn a_pod_is_not_killed_while_it_loads() {
 fn a_pod_is_not_killed_however_long_it_loads() {
     survives_a_slow_download("slower", 15, 6);
 }
+
+#[test]
+fn a_chat_template_reaches_the_pod_as_it_was_written() {
+    let (testenv, repo) = serving_scene("template", 0);
+    let template = |start: &str| format!("{start} $(HOME) $$ {{{{ messages[0].content }}}}");
+    let fields = json!({
+        "device": "cpu", "toolCallParser": "hermes", "reasoningParser": "qwen3",
+        "chatTemplate": {"inline": template("--inline")},
+    });
+    let model = testenv.apply("tiny", &repo, fields);
+    let assert_prompt_starts_with = |start: &str| {
+        model.becomes("Ready=True", "Serving");
+        let tokens = |request| model.post("/tokenize", request)["tokens"].take();
+        assert_eq!(
+            tokens(json!({"messages": [{"role": "user", "content": "hi"}]})),
+            tokens(json!({"prompt": format!("{start} $(HOME) $$ hi"), "add_special_tokens": false}))
+        );
+    };
+    assert_prompt_starts_with("--inline");
+
+    model.edit(json!({"chatTemplate": {"inline": null, "configMapKeyRef": {"name": "templates", "key": "chat"}}}));
+    assert_mentions(&model.becomes("Degraded=True", "ContainerNotCreated"), "templates");
+    testenv.create(json!({
+        "apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "templates"},
+        "data": {"chat": template("mapped")},
+    }));
+    eventually("the first pod is gone", || (model.pods().len() == 1).then_some(()));
+    assert_prompt_starts_with("mapped");
+}

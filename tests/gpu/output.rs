@@ -193,3 +193,16 @@ fn output_from_the_prefix_cache_matches_the_reference() {
 fn a_prompt_s_log_probabilities_match_the_reference() {
     assert_prompt_logprobs_match("cuda");
 }
+
+/// The noise is the same with and without `typical_p`, so one that keeps nearly everything changes no token.
+#[test]
+fn typical_sampling_finds_the_same_nucleus_as_top_p() {
+    let server = serve(TinyModel::default().in_folder().path(), "--device cuda --shards 2").on("2xA10G").ready();
+    let generate = |more| {
+        let parameters = with(json!({"max_new_tokens": 12, "temperature": 2.0, "top_p": 0.6, "seed": 1}), more);
+        server.reply("/generate", json!({"inputs": "go", "parameters": parameters}))["generated_text"].take()
+    };
+    let plain = generate(json!({}));
+    assert_eq!(generate(json!({"typical_p": 0.9999})), plain);
+    assert_ne!(generate(json!({"typical_p": 0.1})), plain);
+}

@@ -1,29 +1,65 @@
-//! The API key, request ids and the log.
+//! The API key, CORS, request ids and the log.
 
 use serde_json::{Value, json};
 use shardwright_tests::checkpoint::TinyModel;
-use shardwright_tests::server::{eventually, serve};
+use shardwright_tests::server::{Server, eventually, serve};
 
-use crate::{CHAT, TEXT, assert_mentions};
+use crate::{CHAT, MESSAGES, RESPONSES, TEXT, assert_mentions};
 
 #[test]
 fn the_key_is_demanded_everywhere_but_at_the_probes() {
     let folder = TinyModel::default().in_folder();
     let server = serve(folder.path(), "").with_key("s3cret\n").ready();
-    for path in [TEXT, CHAT, "/", "/generate", "/generate_stream", "/tokenize", "/detokenize", "/nowhere"] {
+    for path in [
+        TEXT,
+        CHAT,
+        RESPONSES,
+        MESSAGES,
+        "/v1/messages/count_tokens",
+        "/",
+        "/generate",
+        "/generate_stream",
+        "/tokenize",
+        "/detokenize",
+        "/nowhere",
+    ] {
         for wrong in ["Bearer s3cre", "Bearer ", "Basic s3cret", "s3cret"] {
             assert_eq!(server.send_with(&[("authorization", wrong)], path, "{}").status(), 401, "{path}");
         }
+        assert_eq!(server.send_with(&[("x-api-key", "s3cre")], path, "{}").status(), 401, "{path}");
+        assert_ne!(server.send_with(&[("x-api-key", "s3cret")], path, "{}").status(), 401, "{path}");
     }
-    for path in ["/info", "/v1/models", "/openapi.json"] {
+    for path in ["/info", "/v1/models", "/openapi.json", "/version"] {
         assert_eq!(server.get(path).1["error"]["code"], "invalid_api_key");
     }
-    assert_eq!(["/readyz", "/livez", "/health"].map(|path| server.get(path).0), [200; 3]);
+    assert_eq!(["/readyz", "/livez", "/health", "/ping"].map(|path| server.get(path).0), [200; 4]);
+    assert_eq!(server.post(MESSAGES, "{}").1["error"]["type"], "authentication_error");
     assert_eq!(server.metric("ready"), 1.0);
     assert_eq!(server.send_with(&[("authorization", "bearer s3cret")], TEXT, json!({"prompt": "a"})).status(), 200);
     assert!(!server.log().contains("s3cre"));
 
     assert_mentions(&serve(folder.path(), "").with_key("").refusal(), &["API key is empty"]);
+}
+
+#[test]
+fn only_the_allowed_origins_get_cors_headers_and_a_preflight_needs_no_key() {
+    let folder = TinyModel::default().in_folder();
+    let ask = |server: &Server, method: &str, origin: &str| {
+        let preflight = "access-control-request-method: POST\r\naccess-control-request-headers: x-api-key";
+        let head = format!(
+            "{method} {CHAT} HTTP/1.1\r\nhost: a\r\nconnection: close\r\norigin: {origin}\r\n{preflight}\r\n\r\n"
+        );
+        std::io::read_to_string(server.connect(&head)).unwrap()
+    };
+    let closed = serve(folder.path(), "").ready();
+    assert!(!ask(&closed, "OPTIONS", "https://app.example").contains("access-control"));
+
+    let open = serve(folder.path(), "--allowed-origins https://App.example/").with_key("key").ready();
+    let allowed = "access-control-allow-origin: https://app.example\r\n";
+    assert_mentions(&ask(&open, "OPTIONS", "https://app.example"), &["200 OK", allowed, "allow-headers: x-api-key"]);
+    assert_mentions(&ask(&open, "POST", "https://app.example"), &["401", allowed]);
+    assert!(!ask(&open, "OPTIONS", "https://other.example").contains("allow-origin"));
+    assert_mentions(&serve(folder.path(), "--allowed-origins app.example").refusal(), &["is not an origin"]);
 }
 
 #[test]

@@ -36,6 +36,21 @@ fn a_model_is_downloaded_with_progress_and_then_served_from_the_cache_alone() {
 }
 
 #[test]
+fn a_cache_that_knows_nothing_of_the_rarer_template_files_serves_while_the_hub_is_down() {
+    let mut base_model = TinyModel::default();
+    base_model.settings["chat_template"].take();
+    let ((mut hub, commit, _folder), cache) = (publish(base_model), TempDir::new().unwrap());
+    let endpoint = hub.endpoint();
+    let launch =
+        || serve(REPO, &format!("--revision {commit}")).env("HF_ENDPOINT", &endpoint).env("HF_HOME", cache.path());
+    drop(launch().ready());
+    fs::remove_file(cache.path().join(format!("hub/models--test--tiny/.no_exist/{commit}/chat_template.json")))
+        .unwrap();
+    hub.stop();
+    assert_mentions(&launch().ready().log(), &["as if test/tiny had no chat_template.json"]);
+}
+
+#[test]
 fn a_damaged_cache_is_named_while_the_hub_is_down_and_repaired_once_it_is_up() {
     let ((hub, commit, _folder), cache) = (publish(TinyModel::default()), TempDir::new().unwrap());
     let launch =

@@ -47,17 +47,27 @@ fn a_bad_parameter_is_refused_with_its_cause() {
         (json!({"guided_regex": "(".repeat(100_000)}), "`guided_regex`"),
         (json!({"guided_regex": "a", "guided_choice": ["a"]}), "cannot be used with `guided_regex`"),
         (json!({"cache_salt": "a".repeat(4097)}), "`cache_salt`: may have up to 4096 bytes"),
+        (json!({"bad_words": ["a", ""]}), "`bad_words[1]`: must have 1 to 256 bytes"),
+        (json!({"allowed_token_ids": []}), "`allowed_token_ids`: must not be empty"),
+        (json!({"allowed_token_ids": [312]}), "`allowed_token_ids`: token 312 is outside"),
+        (json!({"prompt_logprobs": 1, "stream": true}), "`prompt_logprobs`: cannot be streamed"),
+        (json!({"structured_outputs": {"regex": "a", "choice": ["a"]}}), "only one constraint"),
+        (json!({"guided_regex": "a", "num_beams": 2}), "`guided_regex`: is not supported in a beam search"),
         (json!({"suffix": "end"}), "`suffix`: is not supported"),
         (json!({"temprature": 0}), "`temprature`: is not supported"),
         (json!({"stream_options": {"loud": true}}), "`stream_options.loud`: is not supported"),
     ];
     let of_chat = [
-        (json!({"messages": [7]}), "messages[0].role"),
-        (json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}), "text parts"),
+        (json!({"messages": [7]}), "`messages[0]`"),
+        (json!({"messages": [{"content": "a"}]}), "`messages[0].role`: is required"),
+        (
+            json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
+            "`messages[0].content[0].type`: must be one of",
+        ),
         (json!({"top_logprobs": 2}), "needs `logprobs`"),
         (json!({"tools": [{"type": "web_search"}]}), "tools[0].type"),
         (json!({"tool_choice": "required"}), "not in `tools`"),
-        (json!({"reasoning_effort": "high"}), "`reasoning_effort`: is not supported"),
+        (json!({"reasoning_effort": "huge"}), "`reasoning_effort`: must be one of: none, minimal"),
     ];
     let (text, chat) = (json!({"prompt": "a"}), json!({"messages": [{"role": "user", "content": "a"}]}));
     for (path, base, cases) in [(TEXT, text, &of_text[..]), (CHAT, chat, &of_chat[..])] {
@@ -90,7 +100,7 @@ fn a_bad_body_or_route_gets_its_own_status() {
         ("/detokenize", json!({"tokens": [312]}).to_string(), 400, "token 312 is outside"),
         (
             "/generate",
-            json!({"inputs": "a", "parameters": {"typical_p": 0.5}}).to_string(),
+            json!({"inputs": "a", "parameters": {"typical_p": 1.5}}).to_string(),
             422,
             "parameters.typical_p",
         ),

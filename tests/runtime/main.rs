@@ -4,6 +4,8 @@ mod access;
 mod api;
 mod bad_models;
 mod beams;
+mod chat;
+mod command_line;
 mod connections;
 mod cpu_output;
 mod families;
@@ -19,5 +21,6 @@ mod quantized;
 mod sampling;
 mod sliding;
 mod structured;
+mod vllm_parameters;
 
-use shardwright_tests::{CHAT, TEXT, TOLERANCE, assert_mentions, with};
+use shardwright_tests::{CHAT, MESSAGES, RESPONSES, TEXT, TOLERANCE, assert_mentions, with};

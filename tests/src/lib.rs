@@ -1,5 +1,6 @@
 //! Fixtures for the suites that drive the built binaries.
 
+pub mod agent;
 pub mod checks;
 pub mod fuzz;
 pub mod reference;
@@ -13,6 +14,8 @@ pub use shardwright_tiny_models::{checkpoint, families, quantized};
 
 pub const TEXT: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
+pub const RESPONSES: &str = "/v1/responses";
+pub const MESSAGES: &str = "/v1/messages";
 
 /// The largest error allowed in a log-probability. The reference is in float32, whereas our KV cache is
 /// rounded to 16 bits, and on a GPU so are the inputs of the matrix products.
@@ -35,12 +38,15 @@ pub fn with(mut request: serde_json::Value, more: serde_json::Value) -> serde_js
 
 /// Real weights, downloaded into the usual cache on first use.
 pub fn smollm2() -> &'static Path {
-    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
-        let output = Command::new(binary("fetch-model")).arg(SMOLLM2).output().unwrap();
-        assert!(output.status.success(), "cannot fetch {SMOLLM2}: {}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap().trim().into()
-    });
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| fetch_model(SMOLLM2));
     &FOLDER
+}
+
+/// Downloads a model into the usual cache, and returns its folder.
+pub fn fetch_model(repo: &str) -> PathBuf {
+    let output = Command::new(binary("fetch-model")).arg(repo).output().unwrap();
+    assert!(output.status.success(), "cannot fetch {repo}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().trim().into()
 }
 
 /// A Python that has the official clients, installed on first use.

@@ -16,6 +16,12 @@ use crate::{binary, gpusim};
 /// Only a hang takes this long.
 const TIMEOUT: Duration = Duration::from_secs(600);
 
+/// The variables of vLLM, TGI and the hub that would change or stop a server.
+const OTHER_SERVERS_VARIABLES: &str = "VLLM_API_KEY API_KEY HF_HUB_OFFLINE TRANSFORMERS_OFFLINE HUGGING_FACE_HUB_TOKEN \
+    HUGGINGFACE_HUB_CACHE MODEL_ID NUM_SHARD SHARDED QUANTIZE SPECULATE KV_CACHE_DTYPE CUDA_GRAPHS \
+    CUDA_MEMORY_FRACTION MAX_TOTAL_TOKENS MAX_BATCH_PREFILL_TOKENS WEIGHTS_CACHE_OVERRIDE ROPE_SCALING ROPE_FACTOR \
+    WATERMARK_GAMMA WATERMARK_DELTA TOKENIZER_CONFIG_PATH DISABLE_GRAMMAR_SUPPORT LORA_ADAPTERS";
+
 pub struct Launch {
     command: Command,
     scratch: TempDir,
@@ -53,6 +59,9 @@ pub fn serve_by(program: impl AsRef<OsStr>, model: impl AsRef<OsStr>, flags: &st
         "NCCL_P2P_LEVEL",
         "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
     ] {
+        command.env_remove(inherited);
+    }
+    for inherited in OTHER_SERVERS_VARIABLES.split(' ') {
         command.env_remove(inherited);
     }
     // A contributor's real GPU must not be picked by `--device auto`.

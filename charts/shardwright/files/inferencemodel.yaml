@@ -487,6 +487,45 @@ spec:
                     nullable: true
                     type: integer
                 type: object
+              chatTemplate:
+                description: A chat template to use in place of the model's own.
+                nullable: true
+                properties:
+                  configMapKeyRef:
+                    description: >-
+                      A ConfigMap's key that holds the source, of up to 127 KiB. A pod reads it when
+                      it starts.
+                    nullable: true
+                    properties:
+                      key:
+                        description: The key within it.
+                        maxLength: 253
+                        pattern: ^[A-Za-z0-9._-]+$
+                        type: string
+                      name:
+                        description: A ConfigMap in the resource's namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  inline:
+                    description: The template's Jinja source, of up to 64 KiB.
+                    maxLength: 65536
+                    nullable: true
+                    pattern: ^[^\x00]*$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: give the Jinja source itself, not the name of a file
+                      rule: self.contains('{{') || self.contains('{%')
+                    - message: the limit is 64 KiB
+                      rule: size(bytes(self)) <= 65536
+                type: object
+                x-kubernetes-validations:
+                - message: give exactly one of inline and configMapKeyRef
+                  rule: has(self.inline) != has(self.configMapKeyRef)
               device:
                 default: cuda
                 description: What computes the model.
@@ -746,6 +785,36 @@ spec:
                 - null
                 nullable: true
                 type: string
+              reasoningParser:
+                description: "How the model marks its reasoning, by vLLM's name for it. Default: as its chat template does."
+                enum:
+                - apertus
+                - apriel
+                - cohere_command3
+                - cohere_command4
+                - deepseek_r1
+                - deepseek_v3
+                - deepseek_v4
+                - functionary_v32
+                - gemma4
+                - glm45
+                - glm47
+                - granite
+                - harmony
+                - kimi_k2
+                - minimax_m2
+                - mistral
+                - nemotron_v3
+                - none
+                - olmo3
+                - openai_gptoss
+                - qwen3
+                - seed_oss
+                - step3
+                - step3p5
+                - think
+                nullable: true
+                type: string
               replicas:
                 default: 1
                 description: Pods, each of which holds the whole model.
@@ -856,6 +925,53 @@ spec:
                       type: string
                   type: object
                 type: array
+              toolCallParser:
+                description: "How the model writes tool calls, by vLLM's name for it. Default: as its chat template does."
+                enum:
+                - apertus
+                - apriel
+                - cohere_command3
+                - cohere_command4
+                - cohere_command_r
+                - deepseek_v3
+                - deepseek_v31
+                - deepseek_v32
+                - deepseek_v4
+                - firefunction
+                - functionary_v31
+                - functionary_v32
+                - functiongemma
+                - gemma4
+                - gigachat3
+                - glm45
+                - glm47
+                - granite
+                - granite4
+                - harmony
+                - hermes
+                - internlm
+                - kimi_k2
+                - lfm2
+                - llama3_json
+                - llama4_json
+                - llama4_pythonic
+                - longcat
+                - minimax
+                - minimax_m2
+                - mirothinker
+                - mistral
+                - olmo3
+                - openai
+                - phi4_mini_json
+                - pythonic
+                - qwen3_coder
+                - qwen3_json
+                - qwen3_xml
+                - seed_oss
+                - step3
+                - step3p5
+                nullable: true
+                type: string
               topologySpreadConstraints:
                 description: "As in a pod. The pods carry the label `shardwright.dev/model=NAME`. Default: spread over nodes where possible."
                 items:

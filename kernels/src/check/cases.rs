@@ -12,8 +12,8 @@ use crate::BLOCK;
 use crate::Element::{F32, Fp8, Half, U32};
 use crate::{
     ActAndMul, ApplyPenalties, ApplyTokenBitmask, Candidate, CopyBlocks, Embedding, ExpertMatMul, FUTURE_TOKEN,
-    FusedAddRmsNorm, GatheredSamples, LogitEdit, MatMul, MoeSum, Op, PagedAttention, Queries, Result, RopeAndCache,
-    Sample, SampleRequest, SampleResult, Sum, Tensor, TopLogits, TopP,
+    FusedAddRmsNorm, GatheredSamples, LogitEdit, LogitRange, MatMul, MoeSum, Op, PagedAttention, Queries, RangeSummary,
+    Result, RopeAndCache, Sample, SampleRequest, SampleResult, Sum, SummarizeLogits, Tensor, TopLogits, TopP,
 };
 
 /// The tolerance for results that differ only in the order of an f32 sum.
@@ -25,7 +25,7 @@ const FIRST_TOKEN: u32 = 7;
 
 pub type Case = fn(&mut Fixture) -> Result<Vec<f32>>;
 
-pub const CASES: [(&str, Case, f32); 18] = [
+pub const CASES: [(&str, Case, f32); 19] = [
     ("embedding", embed, 0.0),
     ("RMSNorm", norm, ROUNDED),
     ("small matrix product", small_matmul, EXACT),
@@ -44,6 +44,7 @@ pub const CASES: [(&str, Case, f32); 18] = [
     ("top-k", top, 0.0),
     ("sampling", sample, EXACT),
     ("top-p", top_p, EXACT),
+    ("logit summary", summarize_logits, EXACT),
 ];
 
 /// Runs a case at a width that allows vector loads, and at an odd one that does not.
@@ -347,4 +348,27 @@ fn top_p(fixture: &mut Fixture) -> Result<Vec<f32>> {
     let (results, requests) = (fixture.read_records(draws.results)?, fixture.read_records(requests)?);
     let found = results.iter().flat_map(|r: &SampleResult| [r.score, r.logit, r.token as f32]);
     Ok(found.chain(requests.iter().flat_map(|r: &SampleRequest| [r.floor, r.top_p, r.stage as f32])).collect())
+}
+
+/// Some logits equal a bound, and the last range is empty.
+fn summarize_logits(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let width = fixture.size(2500);
+    let bounds =
+        [(1, f32::NEG_INFINITY, f32::INFINITY, 1), (0, -3.0, 3.0, 1), (1, 1.5, f32::INFINITY, 0), (0, 7.0, 8.0, 1)];
+    let wanted = bounds.map(|(row, floor, ceiling, draws)| LogitRange {
+        key: fixture.random.u64(..),
+        row,
+        floor,
+        ceiling,
+        max: 6.0,
+        temperature: 0.8,
+        draws,
+    });
+    let (logits, ranges) = (fixture.scaled(2, width, F32, 6.0)?, fixture.records(&wanted)?);
+    let summaries = fixture.records(&wanted.map(|_| RangeSummary::zeroed()))?;
+    fixture.device.run(Op::SummarizeLogits(SummarizeLogits { logits, first_token: FIRST_TOKEN, ranges, summaries }))?;
+    let numbers = |s: &RangeSummary| {
+        [s.count as f32, s.mass, s.moment, s.above_floor, s.below_floor, s.score, s.logit, s.token as f32]
+    };
+    Ok(fixture.read_records(summaries)?.iter().flat_map(numbers).collect())
 }

@@ -6,12 +6,13 @@
 //! TopLogits:         each row's k largest logits, by insertion into a sorted list
 //! Sample:            token = argmax(logit + temperature × gumbel(key, token)), over the logits above the floor
 //! TopP:              one round of rejection sampling, as the op describes it
+//! SummarizeLogits:   sums over the logits between two bounds, and a draw from them
 //! ```
 //!
 //! Shapes: `logits` is `[rows, width]`, f32: this rank's slice of the vocabulary.
 //!
-//! Tiling: a task of `Sample` takes one part of a row, and a task of `TopLogits` a whole row. The other ops run on the
-//! calling thread.
+//! Tiling: a task of `Sample` takes one part of a row, a task of `TopLogits` a whole row, and a task of
+//! `SummarizeLogits` one range. The other ops run on the calling thread.
 
 use bytemuck::Zeroable;
 
@@ -22,8 +23,8 @@ use super::math::{exp, max_of, sum_of};
 use super::simd::Isa;
 use crate::MASKED_LOGIT;
 use crate::{
-    ApplyPenalties, ApplyTokenBitmask, Candidate, Embedding, FUTURE_TOKEN, GatheredSamples, LogitEdit, Sample,
-    SampleRequest, SampleResult, TopLogits, TopP,
+    ApplyPenalties, ApplyTokenBitmask, Candidate, Embedding, FUTURE_TOKEN, GatheredSamples, LogitEdit, LogitRange,
+    RangeSummary, Sample, SampleRequest, SampleResult, SummarizeLogits, TopLogits, TopP,
 };
 
 /// An upper bound on [`gumbel`]. A logit that cannot win even with this much noise needs none computed.
@@ -67,6 +68,20 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
                 request.stage = SampleRequest::TESTING_CANDIDATE;
             }
         }
+    }
+
+    pub fn summarize_logits(self, op: SummarizeLogits) {
+        let Self { isa, pool, arena, .. } = self;
+        views!(arena; logits: f32 = op.logits, ranges: LogitRange = op.ranges, summaries: RangeSummary = op.summaries);
+        let (summaries, width) = (DisjointSlices::new(summaries), op.logits.columns);
+        pool.run(ranges.len(), &|task| {
+            // SAFETY: each task takes its own summary.
+            let summary = unsafe { summaries.slice(task, 1) };
+            summary[0] = isa.enable(
+                #[inline(always)]
+                || summarize(&logits[ranges[task].row as usize * width..][..width], op.first_token, ranges[task]),
+            );
+        });
     }
 
     /// Replaces each `FUTURE_TOKEN` by the token that was sampled, and then runs the embedding.
@@ -139,16 +154,49 @@ fn draw(logits: &[f32], first_token: u32, request: SampleRequest) -> SampleResul
         result.mass = sum_of(logits, |logit| if logit > floor { exp((logit - max) / temperature) } else { 0.0 });
     }
     result.target_logit = *logits.get(request.target.wrapping_sub(first_token) as usize).unwrap_or(&f32::NEG_INFINITY);
-    result.score = f32::NEG_INFINITY;
+    (result.score, result.logit, result.token) =
+        gumbel_max(logits, first_token, key, temperature, |logit| logit > floor);
+    result
+}
+
+#[inline(always)]
+fn summarize(logits: &[f32], first_token: u32, range: LogitRange) -> RangeSummary {
+    let LogitRange { key, floor, ceiling, max, temperature, draws, .. } = range;
+    let is_inside = |logit: f32| (logit > floor) & (logit < ceiling);
+    let weight = |logit: f32| if is_inside(logit) { exp((logit - max) / temperature) } else { 0.0 };
+    let drawn_from = if draws == 1 { logits } else { &[] };
+    let (score, logit, token) = gumbel_max(drawn_from, first_token, key, temperature, is_inside);
+    RangeSummary {
+        count: logits.iter().map(|logit| u32::from(is_inside(*logit))).sum(),
+        mass: sum_of(logits, weight),
+        moment: sum_of(logits, |logit| weight(logit) * (logit - max)),
+        above_floor: -max_of(logits, |logit| if logit > floor { -logit } else { f32::NEG_INFINITY }),
+        below_floor: max_of(logits, |logit| if logit > floor { f32::NEG_INFINITY } else { logit }),
+        score,
+        logit,
+        token,
+    }
+}
+
+/// The best score among the logits that may be drawn, with its logit and its token.
+#[inline(always)]
+fn gumbel_max(
+    logits: &[f32],
+    first_token: u32,
+    key: u64,
+    temperature: f32,
+    may_draw: impl Fn(f32) -> bool,
+) -> (f32, f32, u32) {
+    let mut best = (f32::NEG_INFINITY, 0.0, 0);
     for (token, &logit) in (first_token..).zip(logits) {
-        if logit > floor && logit + temperature * MAX_NOISE > result.score {
+        if may_draw(logit) && logit + temperature * MAX_NOISE > best.0 {
             let score = logit + temperature * gumbel(key, token);
-            if score > result.score {
-                (result.score, result.logit, result.token) = (score, logit, token);
+            if score > best.0 {
+                best = (score, logit, token);
             }
         }
     }
-    result
+    best
 }
 
 /// Gumbel noise from output number `token` of SplitMix64. `sample.cu` computes the same.

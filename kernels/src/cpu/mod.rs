@@ -199,6 +199,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
             Op::ApplyTokenBitmask(op) => self.apply_token_bitmask(op),
             Op::TopLogits(op) => self.top_logits(op),
             Op::Sample(op) => self.sample(op),
+            Op::SummarizeLogits(op) => self.summarize_logits(op),
             Op::TopP(op) => self.top_p(op),
         }
     }

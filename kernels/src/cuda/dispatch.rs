@@ -8,7 +8,7 @@ use super::state::Cuda;
 use super::variant::WARP;
 use crate::{
     ActAndMul, ApplyPenalties, ApplyTokenBitmask, CopyBlocks, Embedding, FusedAddRmsNorm, GatheredSamples, Op, Result,
-    RmsNorm, RopeAndCache, Sample, Sum, Tensor, TopLogits, TopP,
+    RmsNorm, RopeAndCache, Sample, Sum, SummarizeLogits, Tensor, TopLogits, TopP,
 };
 
 /// `draws.cuh` has the same layout.
@@ -115,6 +115,9 @@ impl Cuda {
                 Op::TopP(TopP { requests, draws }) =>
                     launch!(self, c"nucleus", Grid::new(requests.rows.div_ceil(WARP), 1, WARP);
                         at(requests), requests.rows as u32, self.samples_argument(Some(draws))),
+                Op::SummarizeLogits(SummarizeLogits { logits, first_token, ranges, summaries }) =>
+                    launch!(self, c"summarize_logits", Grid::new(ranges.rows, 1, MAX_THREADS);
+                        at(logits), width(logits), first_token, at(ranges), at(summaries)),
             }
         }
     }

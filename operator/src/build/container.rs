@@ -12,7 +12,7 @@ use shardwright_crds::{Device, Resources};
 use shardwright_protocol::PlanDocument;
 
 use super::security::restricted_container;
-use super::{Builder, PORT_NAME, TERMINATION_LOG, unless_empty};
+use super::{Builder, PORT_NAME, TERMINATION_LOG, chat, unless_empty};
 use crate::env;
 use crate::names::{PORT, RUNTIME_CONTAINER, SCRATCH_FOLDER};
 use crate::plan_v1::{FLAGS_VERSION, sizing_flags};
@@ -74,6 +74,7 @@ impl Builder<'_> {
         flags.push(("drain-timeout", self.drain_seconds().to_string()));
         flags.push(("termination-log", TERMINATION_LOG.to_owned()));
         arguments.extend(flags.into_iter().flat_map(|(name, value)| [format!("--{name}"), value]));
+        arguments.extend(chat::arguments(self.spec));
         arguments
     }
 
@@ -105,6 +106,7 @@ impl Builder<'_> {
         let mut variables = vec![env::plain("HOME", SCRATCH_FOLDER), env::plain("XDG_CACHE_HOME", SCRATCH_FOLDER)];
         variables.extend(self.source.env(self.settings));
         variables.extend(self.spec.api_key_secret_ref.as_ref().map(|key| env::from_secret("SHARDWRIGHT_API_KEY", key)));
+        variables.extend(chat::variable(self.spec));
 
         let users = &self.spec.pod.env;
         variables.retain(|ours| users.iter().all(|theirs| theirs.name != ours.name));

@@ -1,5 +1,6 @@
 //! Turns a spec and its plan into the objects that serve it.
 
+mod chat;
 mod container;
 mod deployment;
 mod device_claim;

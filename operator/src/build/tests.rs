@@ -58,6 +58,34 @@ fn a_plan_of_version_1_becomes_flags() {
 }
 
 #[test]
+fn the_parsers_become_flags() {
+    let line = command_line(json!({"toolCallParser": "hermes", "reasoningParser": "qwen3"}));
+    assert!(line.ends_with(" --tool-call-parser=hermes --reasoning-parser=qwen3"), "{line}");
+}
+
+#[test]
+fn a_chat_template_reaches_the_flag_through_a_variable_that_is_not_expanded() {
+    let variable = |template| {
+        let fields = json!({"chatTemplate": template});
+        assert!(command_line(fields.clone()).ends_with(" --chat-template-text=$(SHARDWRIGHT_CHAT_TEMPLATE_TEXT)"));
+        let last = container(fields)["env"].as_array_mut().unwrap().pop().unwrap();
+        assert_eq!(last["name"], "SHARDWRIGHT_CHAT_TEMPLATE_TEXT");
+        last
+    };
+    assert_eq!(variable(json!({"inline": "{{ a }} $(HF_TOKEN) $$"}))["value"], "{{ a }} $$(HF_TOKEN) $$$$");
+    let reference = json!({"configMapKeyRef": {"name": "templates", "key": "chat.jinja"}});
+    assert_eq!(variable(reference.clone())["valueFrom"], reference);
+}
+
+#[test]
+fn an_edit_of_the_chat_template_replaces_the_pods() {
+    let [before, after] = ["{{ a }}", "{{ b }}"].map(|text| spec(json!({"chatTemplate": {"inline": text}})));
+    let [first, second] = [&before, &after].map(|spec| plan(LLAMA_8B, spec, &[a10g(4)]).unwrap());
+    let edited = deployment_by(&Settings::default(), Some(&deployment(&before, &first)), &after, &second);
+    assert!(json!(edited)["spec"]["template"].to_string().contains("{{ b }}"));
+}
+
+#[test]
 fn a_cpu_pod_asks_for_nothing_of_a_gpu() {
     let pod = template(json!({"device": "cpu", "shards": 2})).to_string();
     for trace in ["nvidia.com", "memoryFraction", "/dev/shm"] {

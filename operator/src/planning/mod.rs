@@ -101,6 +101,11 @@ impl<'a> PlanInput<'a> {
     /// Parses the config and plans for the CPU. That has no memory limit, so it fails only for a model or a request
     /// that is wrong on any hardware, and the error does not depend on the nodes.
     pub fn check(&self, source: &InspectedSource) -> Result<(ModelConfig, planner::Plan), Cause> {
+        if let Some(field) = plan_v1::unknown_field(self.spec).filter(|_| self.version() == FLAGS_VERSION) {
+            let image = self.image();
+            let problem = format!("The runtime image {image} is too old for {field}. With a newer image, replan.");
+            return Err(Reason::InvalidSpec.because(problem));
+        }
         let parse = if self.version() == FLAGS_VERSION { plan_v1::parse_config } else { ModelConfig::parse };
         let config = parse(&source.config).map_err(|error| Reason::UnsupportedModel.because(error))?;
         let on_cpu = planner::plan(&config, &self.request(), &Hardware::Cpu);

@@ -10,9 +10,10 @@ use axum::response::{IntoResponse, Response};
 
 use crate::error::ApiError;
 use crate::server::Server;
+use crate::{ids, limits};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-const MAX_ID_BYTES: usize = 128;
+const ANTHROPIC_REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
 
 /// The caller's `X-Request-Id`, or a new one.
 #[derive(Clone)]
@@ -21,8 +22,8 @@ pub struct RequestId(pub String);
 impl RequestId {
     fn of(headers: &HeaderMap) -> Self {
         let given = headers.get(REQUEST_ID).and_then(|value| value.to_str().ok());
-        let given = given.filter(|id| (1..=MAX_ID_BYTES).contains(&id.len()));
-        Self(given.map_or_else(|| format!("{:032x}", fastrand::u128(..)), str::to_owned))
+        let given = given.filter(|id| (1..=limits::REQUEST_ID_BYTES).contains(&id.len()));
+        Self(given.map_or_else(ids::random, str::to_owned))
     }
 }
 
@@ -32,15 +33,18 @@ pub async fn authorize_and_log(State(server): State<Arc<Server>>, mut request: R
     let (method, route) = (request.method().clone(), request.extensions().get::<MatchedPath>().cloned());
     let route = route.as_ref().map_or("unknown", MatchedPath::as_str);
     request.extensions_mut().insert(id.clone());
-    let mut response = if server.api_key.as_ref().is_none_or(|key| key.is_in(request.headers())) {
+    let mut response = if server.api_keys.admit(request.headers()) {
         next.run(request).await
     } else {
-        let refusal = ApiError::new(StatusCode::UNAUTHORIZED, "send this server's API key as a bearer token");
-        ([(header::WWW_AUTHENTICATE, "Bearer")], refusal.with_code("invalid_api_key")).into_response()
+        let refusal =
+            ApiError::new(StatusCode::UNAUTHORIZED, "send this server's API key as a bearer token, or as x-api-key");
+        let refusal = refusal.with_code("invalid_api_key").into_response_for(request.uri());
+        ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response()
     };
     let (status, seconds) = (response.status().as_u16(), start.elapsed().as_secs_f64());
     server.metrics.responses.with_label_values(&[route, response.status().as_str()]).inc();
     tracing::info!(request_id = id.0, %method, route, status, seconds, "answered");
-    response.headers_mut().extend(id.0.parse().ok().map(|value| (REQUEST_ID, value)));
+    let names = [REQUEST_ID].into_iter().chain(route.starts_with("/v1/messages").then_some(ANTHROPIC_REQUEST_ID));
+    response.headers_mut().extend(names.filter_map(|name| Some((name, id.0.parse().ok()?))));
     response
 }

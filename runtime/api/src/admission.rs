@@ -12,9 +12,8 @@ use shardwright_engine::{Permits, Reservation};
 use tokio::time::timeout;
 
 use crate::access::RequestId;
+use crate::body::{Body, JsonParser, JsonSize};
 use crate::error::ApiError;
-use crate::fields::{Fields, JsonParser};
-use crate::json_size::JsonSize;
 use crate::limits;
 use crate::server::{Server, Service};
 
@@ -44,7 +43,7 @@ impl Drop for CancelOnDrop {
 pub async fn receive<T: Send + 'static>(
     server: &Arc<Server>,
     request: Request,
-    work: impl FnOnce(&Server, &Service, Fields, AdmittedRequest) -> Result<T, ApiError> + Send + 'static,
+    work: impl FnOnce(&Server, &Service, Body, AdmittedRequest) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
     let (id, received) = (request.extensions().get::<RequestId>().map(|id| id.0.clone()), Instant::now());
     let memory = server.memory.reservation();
@@ -60,10 +59,10 @@ pub async fn receive<T: Send + 'static>(
     let (server, mut cancel) = (server.clone(), CancelOnDrop(Some(memory.clone())));
     let done = pool.run(move || {
         let (parser, capacity) = (JsonParser::new(&memory)?, body.capacity());
-        let fields = Fields::parse(&body, &parser)?;
+        let parsed = Body::parse(&body, &parser)?;
         drop(body);
         memory.shrink(capacity);
-        work(&server, server.loaded_service()?, fields, admitted)
+        work(&server, server.loaded_service()?, parsed, admitted)
     });
     done.await?.inspect(|_| cancel.0 = None)
 }

@@ -1,20 +1,55 @@
-//! Error responses, in OpenAI's and TGI's formats.
+//! Error responses, in each dialect's format.
 
 use axum::Json;
-use axum::http::{HeaderValue, StatusCode, header};
+use axum::http::{HeaderValue, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 use shardwright_engine::{MemoryError, RequestError};
 
 const MAX_MESSAGE_CHARACTERS: usize = 1000;
 
-/// An error response. It has OpenAI's format by default, and TGI's through `into_tgi_response`.
-#[derive(Clone, Debug)]
+/// An error response. It has OpenAI's format by default.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct ApiError {
     status: StatusCode,
     message: String,
     param: Option<String>,
     code: Option<&'static str>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct OpenAiError<'a> {
+    error: OpenAiErrorDetails<'a>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct OpenAiErrorDetails<'a> {
+    message: &'a str,
+    r#type: &'static str,
+    param: Option<&'a str>,
+    code: Option<&'static str>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct AnthropicError<'a> {
+    r#type: &'static str,
+    error: AnthropicErrorDetails<'a>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct AnthropicErrorDetails<'a> {
+    r#type: &'static str,
+    message: &'a str,
+}
+
+/// A bad parameter gets 422.
+#[derive(Serialize, JsonSchema)]
+pub struct TgiError<'a> {
+    error: &'a str,
+    /// TGI's clients choose which exception to raise by it.
+    error_type: &'static str,
 }
 
 impl ApiError {
@@ -37,7 +72,11 @@ impl ApiError {
         }
     }
 
-    pub fn too_long(param: &str, problem: impl std::fmt::Display) -> Self {
+    /// Clients know an overflow by these words, and then shorten the conversation or turn to a larger model. The first
+    /// are Anthropic's, and the last OpenAI's.
+    pub fn too_long(param: &str, problem: impl std::fmt::Display, context: usize) -> Self {
+        let problem =
+            format!("the prompt is too long: {problem}. This model's maximum context length is {context} tokens.");
         Self::invalid(param, problem).with_code("context_length_exceeded")
     }
 
@@ -53,29 +92,60 @@ impl ApiError {
         Self { code: Some(code), ..self }
     }
 
-    pub fn body(&self) -> Value {
-        let kind = match self.status {
+    pub fn for_openai(&self) -> OpenAiError<'_> {
+        let r#type = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+        let (message, param) = (&self.message, self.param.as_deref());
+        OpenAiError { error: OpenAiErrorDetails { message, r#type, param, code: self.code } }
     }
 
-    /// TGI's clients choose which exception to raise by `error_type`.
-    pub fn tgi_body(&self) -> Value {
-        let kind = match self.status {
+    /// The `error.code` of a response that has failed.
+    pub fn responses_code(&self) -> &'static str {
+        match self.status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_exceeded",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_prompt",
+        }
+    }
+
+    pub fn for_anthropic(&self) -> AnthropicError<'_> {
+        let r#type = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+            status if status.is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        AnthropicError { r#type: "error", error: AnthropicErrorDetails { r#type, message: &self.message } }
+    }
+
+    pub fn for_tgi(&self) -> TgiError<'_> {
+        let error_type = match self.status {
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => "overloaded",
             status if status.is_server_error() => "generation",
             _ => "validation",
         };
-        json!({"error": self.message, "error_type": kind})
+        TgiError { error: &self.message, error_type }
+    }
+
+    pub fn into_anthropic_response(self) -> Response {
+        respond(self.status, self.for_anthropic())
     }
 
     pub fn into_tgi_response(self) -> Response {
         let status =
             if self.status == StatusCode::BAD_REQUEST { StatusCode::UNPROCESSABLE_ENTITY } else { self.status };
-        respond(status, self.tgi_body())
+        respond(status, self.for_tgi())
+    }
+
+    /// For an error that comes before any handler.
+    pub fn into_response_for(self, uri: &Uri) -> Response {
+        if uri.path().starts_with("/v1/messages") { self.into_anthropic_response() } else { self.into_response() }
     }
 }
 
@@ -104,11 +174,11 @@ impl From<RequestError> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        respond(self.status, self.body())
+        respond(self.status, self.for_openai())
     }
 }
 
-fn respond(status: StatusCode, body: Value) -> Response {
+fn respond(status: StatusCode, body: impl Serialize) -> Response {
     let mut response = (status, Json(body)).into_response();
     if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
         response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));

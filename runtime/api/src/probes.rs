@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 use shardwright_worker::Phase;
 
 use crate::error::ApiError;
-use crate::server::Server;
+use crate::openapi;
+use crate::server::{Server, Service};
 
 pub async fn ready(State(server): State<Arc<Server>>) -> impl IntoResponse {
     let report = server.status.report();
@@ -28,7 +29,7 @@ pub async fn live(State(server): State<Arc<Server>>) -> impl IntoResponse {
 }
 
 pub async fn info(State(server): State<Arc<Server>>) -> Json<Value> {
-    let mut info = server.service.get().map_or_else(|| json!({}), |service| service.info.clone());
+    let mut info = server.service.get().map_or_else(|| json!({}), Service::describe);
     info["status"] = json!(server.status.report());
     Json(info)
 }
@@ -40,13 +41,11 @@ pub async fn metrics(State(server): State<Arc<Server>>) -> Result<impl IntoRespo
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], server.metrics.render().map_err(ApiError::internal)?))
 }
 
-pub async fn openapi() -> Result<impl IntoResponse, ApiError> {
-    static TEXT: LazyLock<Result<String, ApiError>> = LazyLock::new(|| Ok(openapi_document()?.to_string()));
-    Ok(([(header::CONTENT_TYPE, "application/json")], TEXT.as_deref().map_err(ApiError::clone)?))
+pub async fn version() -> Json<Value> {
+    Json(json!({"version": env!("CARGO_PKG_VERSION")}))
 }
 
-pub fn openapi_document() -> Result<Value, ApiError> {
-    let mut document: Value = serde_saphyr::from_str(include_str!("openapi.yaml")).map_err(ApiError::internal)?;
-    document["info"]["version"] = env!("CARGO_PKG_VERSION").into();
-    Ok(document)
+pub async fn openapi() -> impl IntoResponse {
+    static TEXT: LazyLock<String> = LazyLock::new(|| openapi::document().to_string());
+    ([(header::CONTENT_TYPE, "application/json")], TEXT.as_str())
 }

@@ -32,6 +32,10 @@ pub struct Prompt {
     pub echo: Option<Echo>,
     /// True if the output continues the prompt's text, and false if it starts a new chat message.
     pub is_continued: bool,
+    /// Whether the chat template has opened a thought, which the output then starts in.
+    pub opens_thought: bool,
+    /// Whether the model writes a line break before its thought.
+    pub breaks_line: bool,
 }
 
 pub struct Echo {
@@ -45,12 +49,20 @@ impl TokenizeParams {
     pub fn prompt(self, input: Input, service: &Service, memory: &Reservation) -> Result<Prompt, ApiError> {
         let (text, refuse) = (&service.text, |error| ApiError::in_param(self.param, error));
         let is_continued = !matches!(&input, Input::Chat(chat) if !chat.continue_final_message);
+        let (mut opens_thought, mut breaks_line) = (false, false);
         let (mut tokens, mut echo) = match input {
             Input::Tokens(tokens) => (tokens, None),
             Input::Text(prompt_text) => self.encode(prompt_text, service, memory)?,
             Input::Chat(chat) => {
+                let last = chat.messages.last();
+                let continues_answer = is_continued && last.is_some_and(|last| last["role"] == "assistant");
+                let last_message = last.and_then(|last| last["content"].as_str()).unwrap_or_default();
+                let _copy = memory.scratch(last_message.len())?;
+                let last_message = last_message.to_owned();
                 let prompt_text = text.chat().and_then(|own| own.render(chat, memory)).map_err(refuse)?;
                 let _memory = memory.scratch(prompt_text.len())?;
+                opens_thought = text.reasoning_format.is_open_in(&prompt_text, &last_message, continues_answer);
+                breaks_line = text.reasoning_format.follows_line_break(&prompt_text);
                 self.encode(prompt_text, service, memory)?
             }
         };
@@ -64,7 +76,7 @@ impl TokenizeParams {
         let context = service.plan.max_context_tokens() as usize;
         if tokens.len() > context {
             let problem = format!("{} or more tokens exceed the context of {context} tokens", tokens.len());
-            return Err(ApiError::too_long(self.param, problem));
+            return Err(ApiError::too_long(self.param, problem, context));
         }
         check_vocabulary(self.param, tokens.iter().copied(), text.vocabulary.size)?;
         memory.grow(tokens.capacity() * size_of::<u32>())?;
@@ -73,7 +85,7 @@ impl TokenizeParams {
             None if self.echo => echo = Some(detokenize(&tokens, service, memory).map_err(refuse)?),
             None => {}
         }
-        Ok(Prompt { tokens, echo, is_continued })
+        Ok(Prompt { tokens, echo, is_continued, opens_thought, breaks_line })
     }
 
     /// Tokenizes no more of the text than the context could hold.
@@ -87,7 +99,7 @@ impl TokenizeParams {
         let truncate = self.truncate.filter(|kept| *kept <= context);
         if truncate.is_none() && prompt_text.len() / text.vocabulary.longest_token > context {
             let problem = format!("{} bytes of text exceed the context of {context} tokens", prompt_text.len());
-            return Err(ApiError::too_long(self.param, problem));
+            return Err(ApiError::too_long(self.param, problem, context));
         }
         let wanted = truncate.map_or(Wanted::First(context + 1), Wanted::Last);
         let encoding = text.encode(&prompt_text, self.add_special_tokens, wanted, memory);

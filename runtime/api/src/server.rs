@@ -5,12 +5,17 @@ use std::time::Duration;
 
 use anyhow::Result;
 use axum::http::StatusCode;
+use clap::ValueEnum;
+use serde_json::{Value, json};
 use shardwright_engine::{Engine, MemoryBudget, Metrics, allocator};
 use shardwright_planner::{Bytes, Plan};
 use shardwright_text::TextProcessor;
 use shardwright_worker::{Phase, Status};
+use tower_http::cors::CorsLayer;
 
-use crate::api_key::ApiKey;
+use crate::api_key::ApiKeys;
+use crate::cors;
+use crate::defaults::RequestDefaults;
 use crate::error::ApiError;
 use crate::grammar::Trials;
 use crate::pools::Pools;
@@ -25,7 +30,10 @@ const TRIM_DELAY: Duration = Duration::from_millis(20);
 pub struct ApiConfig {
     /// The names that a request may give as `model`. There must be at least one.
     pub model_names: Vec<String>,
-    pub api_key: Option<String>,
+    /// A request needs one of these, if there are any.
+    pub api_keys: Vec<String>,
+    /// For CORS. `*` is any origin.
+    pub allowed_origins: Vec<String>,
     pub client_timeout: Duration,
 }
 
@@ -38,7 +46,8 @@ pub struct Server {
     pub(crate) client_timeout: Duration,
     /// The first is the default, for requests that name no model.
     pub(crate) model_names: Vec<String>,
-    pub(crate) api_key: Option<ApiKey>,
+    pub(crate) api_keys: ApiKeys,
+    pub(crate) cors: Option<CorsLayer>,
     pub(crate) memory: Arc<MemoryBudget>,
     pub(crate) pools: Arc<Pools>,
     pub(crate) trials: Trials,
@@ -50,7 +59,24 @@ pub struct Service {
     pub engine: Engine,
     pub text: Arc<TextProcessor>,
     pub plan: Arc<Plan>,
-    pub info: serde_json::Value,
+    pub defaults: RequestDefaults,
+    pub info: Value,
+}
+
+impl Service {
+    /// `info`, with what decides how requests are read and answered.
+    pub(crate) fn describe(&self) -> Value {
+        let mut info = self.info.clone();
+        info["samplingDefaults"] = json!(self.defaults.sampling.0);
+        info["toolCallParser"] = json!(self.text.tool_format.and_then(name_of));
+        info["reasoningParser"] = json!(name_of(self.text.reasoning_format));
+        info
+    }
+}
+
+/// As its flag spells it.
+fn name_of(format: impl ValueEnum) -> Option<String> {
+    Some(format.to_possible_value()?.get_name().into())
 }
 
 impl Server {
@@ -61,7 +87,8 @@ impl Server {
             service: OnceLock::new(),
             client_timeout: config.client_timeout,
             model_names: config.model_names,
-            api_key: config.api_key.as_deref().map(ApiKey::new).transpose()?,
+            api_keys: ApiKeys::new(&config.api_keys)?,
+            cors: cors::layer(&config.allowed_origins)?,
             memory: MemoryBudget::new(LEAST_BUDGET),
             pools: Arc::new(Pools::new()?),
             trials: Trials::default(),

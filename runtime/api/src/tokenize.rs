@@ -4,86 +4,182 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::response::Response;
-use serde_json::json;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use shardwright_engine::Reservation;
-use shardwright_text::{Span, Wanted};
+use shardwright_text::{Conversation, Encoding, Span, Wanted};
 
+use crate::body::{Body, merged};
+use crate::chat::ThinkingFields;
 use crate::error::ApiError;
-use crate::fields::Fields;
-use crate::json_writer::{Json, Object};
+use crate::json_writer::{Array, Text};
+use crate::openai::ConversationFields;
 use crate::prompt::check_vocabulary;
+use crate::request::ModelInfo;
 use crate::server::{Server, Service};
-use crate::{admission, openai, response};
+use crate::{admission, response};
 
 const ALL: Wanted = Wanted::First(usize::MAX);
 /// Decoding copies the text in a few passes. Its string for each token takes the place of the parsed JSON.
 const DECODING_PER_BYTE: usize = 8;
 
+#[derive(JsonSchema)]
+#[schemars(untagged)]
+pub enum TokenizeRequest {
+    Text(TokenizeText),
+    Chat(Box<TokenizeChat>),
+    Tgi(TokenizeInputs),
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[schemars(transform = merged)]
+pub struct TokenizeText(PromptField, TokenizeFields);
+
+#[derive(Deserialize, JsonSchema)]
+#[schemars(transform = merged)]
+pub struct TokenizeChat(ConversationFields, ThinkingFields, TokenizeFields);
+
+#[derive(Deserialize, JsonSchema)]
+#[schemars(inline)]
+struct PromptField {
+    prompt: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[schemars(inline)]
+struct TokenizeFields {
+    model: Option<String>,
+    /// By default true, and for chat false.
+    add_special_tokens: Option<bool>,
+    return_token_strs: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TokenizeInputs {
+    inputs: String,
+    /// Clients send the same as to `/generate`. Only `truncate` would change the result, and it is refused.
+    parameters: Option<Map<String, Value>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Tokenized {
+    Vllm { count: usize, max_model_len: u64, tokens: Array<u32>, token_strs: Option<Array<String>> },
+    Tgi(Array<TokenSpan>),
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct TokenSpan {
+    id: u32,
+    text: String,
+    start: u32,
+    stop: u32,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DetokenizeRequest {
+    model: Option<String>,
+    tokens: Vec<u32>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Detokenized {
+    /// Special tokens are included.
+    prompt: Text,
+}
+
+impl TokenizeRequest {
+    fn read(body: &mut Body) -> Result<Self, ApiError> {
+        match (body.get("inputs"), body.get("messages")) {
+            (Some(_), _) => body.read().map(Self::Tgi),
+            (_, Some(_)) => body.read().map(Self::Chat),
+            _ => body.read().map(Self::Text),
+        }
+    }
+}
+
 pub async fn tokenize(State(server): State<Arc<Server>>, request: Request) -> Result<Response, ApiError> {
-    admission::receive(&server, request, |server, service, fields, admitted| {
+    admission::receive(&server, request, |server, service, mut body, admitted| {
         let memory = &admitted.memory;
-        let answer = if fields.has("inputs") {
-            as_tgi(service, fields, memory)
-        } else {
-            as_vllm(server, service, fields, memory)
+        let answer = match TokenizeRequest::read(&mut body)? {
+            TokenizeRequest::Text(TokenizeText(PromptField { prompt }, fields)) => {
+                let encoding = service.text.encode(&prompt, fields.add_special_tokens.unwrap_or(true), ALL, memory);
+                as_vllm(encoding.map_err(|error| ApiError::in_param("prompt", error))?, fields, server, service)
+            }
+            TokenizeRequest::Chat(chat) => {
+                let TokenizeChat(conversation, thinking, fields) = *chat;
+                let chat =
+                    conversation.into_chat(thinking)?.into_conversation(&ModelInfo::of(service), &body.parser)?;
+                let encoding = encode_chat(chat, fields.add_special_tokens.unwrap_or(false), service, memory)?;
+                as_vllm(encoding, fields, server, service)
+            }
+            TokenizeRequest::Tgi(request) => as_tgi(request, service, memory),
         };
-        Ok(response::json(answer?, &server.pools.long_replies, admitted))
+        Ok(response::json(&answer?, &server.pools.long_replies, admitted))
     })
     .await
 }
 
 pub async fn detokenize(State(server): State<Arc<Server>>, request: Request) -> Result<Response, ApiError> {
-    admission::receive(&server, request, |server, service, mut fields, admitted| {
-        server.served_name(fields.take::<String>("model")?.as_deref())?;
-        let (tokens, vocabulary): (Vec<u32>, _) = (fields.require("tokens")?, &service.text.vocabulary);
-        fields.finish()?;
+    admission::receive(&server, request, |server, service, mut body, admitted| {
+        let (DetokenizeRequest { model, tokens }, vocabulary) = (body.read()?, &service.text.vocabulary);
+        server.served_name(model.as_deref())?;
         check_vocabulary("tokens", tokens.iter().copied(), vocabulary.size)?;
         let bytes: usize = tokens.iter().map(|token| vocabulary.bytes(*token).len()).sum();
         let decoding = admitted.memory.scratch(bytes * DECODING_PER_BYTE)?;
         let prompt = vocabulary.decode(&tokens).map_err(|error| ApiError::invalid("tokens", error))?;
         drop(decoding);
         admitted.memory.grow(prompt.len())?;
-        Ok(response::json(Object::default().with("prompt", prompt).into(), &server.pools.long_replies, admitted))
+        Ok(response::json(&Detokenized { prompt: prompt.into() }, &server.pools.long_replies, admitted))
     })
     .await
 }
 
-fn as_vllm(server: &Server, service: &Service, mut fields: Fields, memory: &Reservation) -> Result<Json, ApiError> {
-    server.served_name(fields.take::<String>("model")?.as_deref())?;
-    let (text, is_chat) = (&service.text, fields.has("messages"));
-    let prompt_text = if is_chat {
-        let conversation = openai::conversation(&mut fields)?;
-        let rendered = text.chat().and_then(|chat| chat.render(conversation, memory));
-        rendered.map_err(|error| ApiError::in_param("messages", error))?
-    } else {
-        fields.require("prompt")?
-    };
-    let (add_special_tokens, wants_token_strs) =
-        (fields.take("add_special_tokens")?.unwrap_or(!is_chat), fields.flag("return_token_strs")?);
-    fields.finish()?;
-    let _memory = memory.scratch(prompt_text.len())?;
-    let encoding = text.encode(&prompt_text, add_special_tokens, ALL, memory);
-    let encoding = Arc::new(encoding.map_err(|error| ApiError::in_param("prompt", error))?);
-    let (count, vocabulary) = (encoding.spans.len(), text.vocabulary.clone());
-    let tokens = (0..count).map(move |at| encoding.spans[at].token);
-    let token_strs =
-        wants_token_strs.then(|| Json::array(tokens.clone().map(move |token| vocabulary.token_str(token))));
-    let answer = Object::default().with("count", count).with("max_model_len", service.plan.max_context_tokens());
-    Ok(answer.with("tokens", Json::array(tokens)).with("token_strs", Json::or_null(token_strs)).into())
+/// All of a chat's tokens, however long it is.
+pub fn encode_chat(
+    conversation: Conversation,
+    add_special_tokens: bool,
+    service: &Service,
+    memory: &Reservation,
+) -> Result<Encoding, ApiError> {
+    let refuse = |error| ApiError::in_param("messages", error);
+    let prompt = service.text.chat().and_then(|chat| chat.render(conversation, memory)).map_err(refuse)?;
+    let _memory = memory.scratch(prompt.len())?;
+    service.text.encode(&prompt, add_special_tokens, ALL, memory).map_err(refuse)
 }
 
-fn as_tgi(service: &Service, mut fields: Fields, memory: &Reservation) -> Result<Json, ApiError> {
-    let prompt_text: String = fields.require("inputs")?;
-    // Clients send the same body as to `/generate`. Only `truncate` would change the result.
-    fields.nested("parameters")?.refuse_unknown(|name, _| name != "truncate")?;
-    fields.finish()?;
-    let encoding = service.text.encode(&prompt_text, true, ALL, memory);
+fn as_vllm(
+    encoding: Encoding,
+    fields: TokenizeFields,
+    server: &Server,
+    service: &Service,
+) -> Result<Tokenized, ApiError> {
+    server.served_name(fields.model.as_deref())?;
+    let (count, encoding, vocabulary) = (encoding.spans.len(), Arc::new(encoding), service.text.vocabulary.clone());
+    let tokens = (0..count).map(move |at| encoding.spans[at].token);
+    let token_strs = tokens.clone().map(move |token| vocabulary.token_str(token));
+    Ok(Tokenized::Vllm {
+        count,
+        max_model_len: service.plan.max_context_tokens(),
+        tokens: Array::new(tokens),
+        token_strs: (fields.return_token_strs == Some(true)).then(|| Array::new(token_strs)),
+    })
+}
+
+fn as_tgi(request: TokenizeInputs, service: &Service, memory: &Reservation) -> Result<Tokenized, ApiError> {
+    if request.parameters.is_some_and(|given| given.get("truncate").is_some_and(|kept| !kept.is_null())) {
+        return Err(ApiError::invalid("parameters.truncate", "is not supported"));
+    }
+    let encoding = service.text.encode(&request.inputs, true, ALL, memory);
     let encoding = Arc::new(encoding.map_err(|error| ApiError::in_param("inputs", error))?);
-    memory.grow(prompt_text.len() * size_of::<char>())?;
-    let all: Vec<char> = prompt_text.chars().collect();
-    Ok(Json::array((0..encoding.spans.len()).map(move |at| {
+    memory.grow(request.inputs.len() * size_of::<char>())?;
+    let all: Vec<char> = request.inputs.chars().collect();
+    Ok(Tokenized::Tgi(Array::new((0..encoding.spans.len()).map(move |at| {
         let Span { token, characters } = &encoding.spans[at];
         let text = String::from_iter(all.get(characters.start as usize..characters.end as usize).unwrap_or_default());
-        json!({"id": token, "text": text, "start": characters.start, "stop": characters.end})
-    })))
+        TokenSpan { id: *token, text, start: characters.start, stop: characters.end }
+    }))))
 }

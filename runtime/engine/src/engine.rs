@@ -9,11 +9,12 @@ use shardwright_worker::Replica;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
+use crate::bad_words::BadWords;
 use crate::engine_core::{EngineCore, Message};
 use crate::metrics::Metrics;
 use crate::output::Event;
 use crate::prefill_budget::PrefillBudget;
-use crate::request::Request;
+use crate::request::{Request, SamplingParams};
 use crate::request_state::RequestState;
 use crate::scheduler::{Scheduler, SchedulerConfig};
 use crate::sequence::SequenceGroup;
@@ -23,6 +24,7 @@ pub struct Engine {
     inbox: mpsc::Sender<Message>,
     permits: Arc<Semaphore>,
     metrics: Arc<Metrics>,
+    vocab: usize,
     /// The sequences that the batch and the queue hold together.
     pub max_permits: u32,
     pub config: SchedulerConfig,
@@ -53,7 +55,7 @@ impl Engine {
         })?;
         let max_permits = max_queued.saturating_add(config.max_batch_sequences as u32);
         let permits = Arc::new(Semaphore::new(max_permits as usize));
-        Ok((Self { inbox, permits, metrics, max_permits, config }, failure))
+        Ok((Self { inbox, permits, metrics, vocab: plan.model().vocab as usize, max_permits, config }, failure))
     }
 
     /// None when the batch and the queue are too full.
@@ -72,12 +74,19 @@ impl Engine {
     ) -> Vec<UnboundedReceiver<Event>> {
         let (mut receivers, inbox) = (Vec::new(), self.inbox.clone());
         let wake: Wake = Arc::new(move || drop(inbox.send(Message::Wake)));
+        let mut indexed: Option<(Arc<SamplingParams>, Arc<BadWords>)> = None;
         let group = |request: Request| {
             let (senders, own): (Vec<_>, Vec<_>) = (0..outputs_each).map(|_| unbounded_channel()).unzip();
             receivers.extend(own);
             let (prompt, params, max_tokens) = (request.prompt.clone(), request.params.clone(), request.max_tokens);
-            let state = RequestState::new(request, senders, self.metrics.clone(), wake.clone());
-            SequenceGroup::new(prompt, &params.cache_salt, max_tokens, params.width(), params.prompt_logprobs, state)
+            // Requests that share their parameters share one index.
+            indexed.take_if(|(other, _)| !Arc::ptr_eq(other, &params));
+            let (_, bad_words) =
+                indexed.get_or_insert_with(|| (params.clone(), BadWords::new(&params.bad_words).into()));
+            let state =
+                RequestState::new(request, bad_words.clone(), self.vocab, senders, self.metrics.clone(), wake.clone());
+            let SamplingParams { cache_salt, prompt_logprobs, priority, .. } = &*params;
+            SequenceGroup::new(prompt, cache_salt, max_tokens, params.width(), *prompt_logprobs, *priority, state)
         };
         let _ = self.inbox.send(Message::Add(requests.map(group).collect()));
         receivers

@@ -68,7 +68,7 @@ impl EngineCore {
         loop {
             for message in message.take().into_iter().chain(inbox.try_iter()) {
                 match message {
-                    Message::Add(groups) => self.scheduler.waiting.extend(groups),
+                    Message::Add(groups) => groups.into_iter().for_each(|group| self.scheduler.add(group)),
                     Message::Wake => {}
                     Message::Stop => return Ok(()),
                 }

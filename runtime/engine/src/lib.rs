@@ -4,7 +4,9 @@
 //! and `block_manager.rs` gives the sequences their blocks of the KV cache. `memory.rs` shares out the host's memory.
 
 pub mod allocator;
+mod bad_words;
 mod beam_search;
+mod bitmask;
 mod block_manager;
 mod block_pool;
 mod engine;
@@ -15,6 +17,7 @@ mod output;
 mod penalties;
 mod prefill_budget;
 mod priority;
+mod reasoning;
 mod request;
 mod request_state;
 mod sampler;
@@ -22,15 +25,18 @@ mod sampling;
 mod scheduler;
 mod sequence;
 mod structured_output;
+mod typical;
 
 pub use beam_search::{BeamSearchParams, EarlyStopping};
+pub use bitmask::TokenBitmask;
 pub use engine::{Engine, Failure, Permits};
 pub use memory::{MemoryBudget, MemoryError, Reservation, Scratch};
 pub use metrics::Metrics;
 pub use output::{Event, FinishReason, RequestError, Token};
 pub use penalties::Penalties;
 pub use priority::Priority;
+pub use reasoning::{Reasoning, ThoughtMarkers};
 pub use request::{Request, SamplingParams};
 pub use sampling::Sampling;
 pub use scheduler::SchedulerConfig;
-pub use structured_output::{Grammar, GrammarAnswer, GrammarJob, GrammarOutcome, TokenBitmask};
+pub use structured_output::{Grammar, GrammarAnswer, GrammarJob, GrammarOutcome};

@@ -28,6 +28,8 @@ pub enum RequestError {
 pub struct Token {
     pub id: u32,
     pub log_probability: f32,
+    /// One more than the number of likelier tokens at its position. Only a prompt's tokens have it.
+    pub rank: Option<u32>,
     /// The likeliest ids at its position, best first, with their log-probabilities.
     pub alternatives: Box<[(u32, f32)]>,
 }

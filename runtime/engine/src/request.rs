@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::beam_search::BeamSearchParams;
+use crate::bitmask::TokenBitmask;
 use crate::memory::Reservation;
 use crate::output::Token;
 use crate::penalties::Penalties;
+use crate::reasoning::Reasoning;
 use crate::sampling::Sampling;
 use crate::structured_output::Grammar;
 
@@ -17,6 +19,8 @@ const SEQUENCE_BYTES: usize = 4 << 10;
 const TOKEN_BYTES: usize = 12;
 /// An edit to the logits, and its copies in a step.
 const EDIT_BYTES: usize = 64;
+/// A bad word's vector, without its tokens.
+const WORD_BYTES: usize = 48;
 
 /// One prompt to continue once, or to search from.
 pub struct Request {
@@ -27,6 +31,8 @@ pub struct Request {
     pub max_tokens: usize,
     pub seed: u64,
     pub grammar: Option<Grammar>,
+    /// Not for a search.
+    pub reasoning: Option<Reasoning>,
     /// Holds [`SamplingParams::memory_to_start`] already. The engine adds to it for each token.
     pub memory: Reservation,
     pub received: Instant,
@@ -40,19 +46,33 @@ pub struct SamplingParams {
     /// Takes the place of sampling, and of all penalties but the bias.
     pub beams: Option<BeamSearchParams>,
     pub no_repeat_ngram_size: usize,
+    /// A word's last token is banned whenever the output ends with the rest of it.
+    pub bad_words: Vec<Vec<u32>>,
+    pub allowed_tokens: Option<TokenBitmask>,
     pub end_tokens: BTreeSet<u32>,
     /// End tokens are banned until there are so many.
     pub min_tokens: usize,
-    /// How many of the likeliest tokens to report at each position.
+    /// How many of the likeliest tokens to report at each position of the output.
     pub alternatives: usize,
     pub prompt_logprobs: bool,
+    /// The same as `alternatives`, for the prompt.
+    pub prompt_alternatives: usize,
     pub cache_salt: String,
+    /// Lower runs first, and is preempted last.
+    pub priority: i64,
 }
 
 impl SamplingParams {
     /// The sequences that run for one request.
     pub fn width(&self) -> usize {
         self.beams.map_or(1, |beams| beams.width)
+    }
+
+    /// The memory that all the requests with these parameters take together.
+    pub fn shared_memory(&self) -> usize {
+        // The engine's index has a copy of each word.
+        let words = self.bad_words.iter().map(|word| 2 * (WORD_BYTES + size_of_val(&word[..])));
+        words.sum::<usize>() + self.allowed_tokens.as_deref().map_or(0, size_of_val)
     }
 
     /// The memory that the engine takes for a request before it has generated anything.

@@ -6,11 +6,14 @@ use std::time::Instant;
 use shardwright_kernels::SampleRequest;
 use tokio::sync::mpsc::UnboundedSender;
 
+use crate::bad_words::BadWords;
 use crate::beam_search::BeamSearch;
+use crate::bitmask::AllowedTokens;
 use crate::memory::Reservation;
 use crate::metrics::Metrics;
 use crate::output::{Continuation, Event, FinishReason, RequestError, Token};
 use crate::penalties::PenaltyState;
+use crate::reasoning::{Next, Reasoning};
 use crate::request::{Request, SamplingParams};
 use crate::sampler::{RowRequest, Wanted};
 use crate::structured_output::{GrammarState, Wake};
@@ -21,7 +24,10 @@ pub struct RequestState {
     max_tokens: usize,
     seed: u64,
     penalties: PenaltyState,
+    bad_words: Arc<BadWords>,
+    vocab: usize,
     grammar: Option<GrammarState>,
+    reasoning: Option<Reasoning>,
     memory: Reservation,
     search: Option<BeamSearch>,
     generated: usize,
@@ -34,15 +40,25 @@ pub struct RequestState {
 }
 
 impl RequestState {
-    pub fn new(request: Request, streams: Vec<UnboundedSender<Event>>, metrics: Arc<Metrics>, wake: Wake) -> Self {
-        let Request { prompt, params, max_tokens, seed, grammar, memory, received } = request;
+    pub fn new(
+        request: Request,
+        bad_words: Arc<BadWords>,
+        vocab: usize,
+        streams: Vec<UnboundedSender<Event>>,
+        metrics: Arc<Metrics>,
+        wake: Wake,
+    ) -> Self {
+        let Request { prompt, params, max_tokens, seed, grammar, reasoning, memory, received } = request;
         Self {
             params: params.clone(),
             prompt_tokens: prompt.len(),
             max_tokens,
             seed,
             penalties: PenaltyState::new(&prompt, &params.penalties),
+            bad_words,
+            vocab,
             grammar: grammar.map(|grammar| GrammarState::new(grammar, wake)),
+            reasoning,
             memory,
             search: params.beams.map(|beams| BeamSearch::new(beams, max_tokens)),
             generated: 0,
@@ -82,8 +98,8 @@ impl RequestState {
             request.target = tokens[position + 1];
         }
         // If the row is sure to be sampled again, top-p waits until then.
-        let is_resampled =
-            self.params.sampling.has_floor() || self.grammar.is_some() || !self.penalties.edits.is_empty();
+        let is_masked = self.params.allowed_tokens.is_some() || (self.grammar.is_some() && self.reasoning.is_none());
+        let is_resampled = self.params.sampling.has_floor() || is_masked || !self.penalties.edits.is_empty();
         if is_resampled || position + 1 < self.prompt_tokens {
             request.top_p = 1.0;
         }
@@ -98,22 +114,42 @@ impl RequestState {
         if position + 1 < self.prompt_tokens {
             return RowRequest {
                 wanted: Wanted::PromptLogprob(tokens[position + 1]),
-                alternatives,
+                alternatives: self.params.prompt_alternatives,
                 ..RowRequest::default()
             };
         }
+        let wanted = beams.map_or(Wanted::Sample(*sampling), |beams| Wanted::Best(beams.width + end_tokens.len()));
+        let mut allowed = AllowedTokens::all(self.vocab);
+        match self.reasoning.as_ref().map_or(Next::Answer, |reasoning| reasoning.next(self.grammar.is_some())) {
+            Next::Answer => {
+                self.grammar.as_mut().and_then(GrammarState::take_bitmask).iter().for_each(|own| allowed.intersect(own))
+            }
+            Next::AnswerOrOpener(openers) => {
+                self.grammar.iter().for_each(|grammar| allowed.intersect(grammar.first_bitmask()));
+                openers.iter().for_each(|token| allowed.set(*token, true));
+            }
+            Next::Thought { banned } => end_tokens.iter().chain(banned).for_each(|token| allowed.set(*token, false)),
+            Next::Forced(tokens) => {
+                let token_bitmask = AllowedTokens::only(self.vocab, tokens).into_bitmask();
+                return RowRequest { wanted, alternatives, token_bitmask, ..RowRequest::default() };
+            }
+        }
+        self.params.allowed_tokens.iter().for_each(|own| allowed.intersect(own));
+        self.bad_words
+            .banned(&tokens[self.prompt_tokens..=position])
+            .into_iter()
+            .for_each(|token| allowed.set(token, false));
+
         let mut edits = self.penalties.edits.clone();
         edits.ban_repeats(&tokens[..=position], *no_repeat_ngram_size);
         if self.generated < *min_tokens {
             end_tokens.iter().for_each(|token| edits.ban(*token));
         }
-        let wanted = beams.map_or(Wanted::Sample(*sampling), |beams| Wanted::Best(beams.width + end_tokens.len()));
-        let token_bitmask = self.grammar.as_mut().and_then(GrammarState::take_bitmask);
-        RowRequest { wanted, alternatives, edits, token_bitmask }
+        RowRequest { wanted, alternatives, edits, token_bitmask: allowed.into_bitmask() }
     }
 
     pub fn send_prompt_logprob(&mut self, token: Token) {
-        if self.reserve(self.streams.len() * Token::memory(self.params.alternatives)) {
+        if self.reserve(self.streams.len() * Token::memory(self.params.prompt_alternatives)) {
             self.send(&Event::PromptLogprob(token));
         }
     }
@@ -127,11 +163,13 @@ impl RequestState {
         }
         self.count_token();
         self.penalties.push(token.id, &self.params.penalties);
+        let first_bitmask = self.grammar.as_ref().map(GrammarState::first_bitmask);
+        let is_answer = self.reasoning.as_mut().is_none_or(|reasoning| reasoning.push(token.id, first_bitmask));
         match &mut self.grammar {
             _ if self.params.end_tokens.contains(&token.id) => self.send_token(token, Some(FinishReason::EndToken)),
             // The token is sent once the grammar has said whether it completes the output.
-            Some(grammar) => grammar.submit(token, self.generated < self.max_tokens),
-            None => self.send_token(token, None),
+            Some(grammar) if is_answer => grammar.submit(token, self.generated < self.max_tokens),
+            _ => self.send_token(token, None),
         }
     }
 
@@ -210,5 +248,41 @@ impl RequestState {
     fn end(&mut self, event: &Event) {
         self.send(event);
         self.streams.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::mpsc::unbounded_channel;
+
+    use super::*;
+    use crate::{Grammar, MemoryBudget, ThoughtMarkers};
+
+    #[test]
+    fn a_grammar_sees_nothing_of_a_thought() {
+        // The grammar starts with `a`, and `.` is the end token.
+        let bytes = |token: u32| vec![b"[]a.x"[token as usize]];
+        let markers = Arc::new(ThoughtMarkers::new("[", "]", 5, bytes, |_| false).unwrap());
+        let ((jobs, mut submitted), (stream, _events)) = (unbounded_channel(), unbounded_channel());
+        let request = Request {
+            prompt: vec![4],
+            params: Arc::new(SamplingParams { end_tokens: [3].into(), ..SamplingParams::default() }),
+            max_tokens: 9,
+            seed: 0,
+            grammar: Some(Grammar { first_bitmask: [0b00100].into(), sequence: 0, jobs }),
+            reasoning: Some(Reasoning::new(markers, bytes, false, Some(1))),
+            memory: MemoryBudget::new(1 << 20).reservation(),
+            received: Instant::now(),
+        };
+        let (bad_words, metrics) = (BadWords::new(&[]).into(), Metrics::new().unwrap().into());
+        let mut state = RequestState::new(request, bad_words, 5, vec![stream], metrics, Arc::new(|| ()));
+        let mut tokens = vec![4];
+        for (allowed, id) in [(0b00101, 0), (0b10111, 2), (0b00010, 1), (0b00100, 2)] {
+            assert!(submitted.is_empty());
+            assert_eq!(state.row_request(&tokens, tokens.len() - 1).token_bitmask.unwrap()[0] & 0b11111, allowed);
+            state.accept(Token { id, log_probability: 0.0, rank: None, alternatives: Box::default() });
+            tokens.push(id);
+        }
+        assert_eq!(submitted.try_recv().unwrap().token, 2);
     }
 }

@@ -12,11 +12,13 @@ pub struct Sampling {
     /// Zero keeps all.
     pub top_k: usize,
     pub min_p: f32,
+    /// Locally typical sampling, from what the others leave. One keeps all.
+    pub typical_p: f32,
 }
 
 impl Default for Sampling {
     fn default() -> Self {
-        Self { temperature: 1.0, top_p: 1.0, top_k: 0, min_p: 0.0 }
+        Self { temperature: 1.0, top_p: 1.0, top_k: 0, min_p: 0.0, typical_p: 1.0 }
     }
 }
 
@@ -34,7 +36,11 @@ impl Sampling {
 
     /// Whether sampling needs a [floor](Self::floor), which the host works out.
     pub fn has_floor(&self) -> bool {
-        !self.is_greedy() && (self.top_k > 0 || self.min_p > 0.0)
+        !self.is_greedy() && (self.top_k > 0 || self.min_p > 0.0 || self.is_typical())
+    }
+
+    pub fn is_typical(&self) -> bool {
+        !self.is_greedy() && self.typical_p < 1.0
     }
 
     fn is_greedy(&self) -> bool {

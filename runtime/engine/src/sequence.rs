@@ -70,6 +70,9 @@ pub struct SequenceGroup<T> {
     pub next_logits: usize,
     /// The length at which it ends, if nothing ends it sooner.
     max_length: usize,
+    priority: i64,
+    /// Counts the groups that came before it.
+    pub arrival: u64,
     /// Counts admissions. Unlike its place among the running groups, this does not change while it runs.
     pub id: u64,
     /// What it has [pinned](BlockManager::pin_shared_window) while it runs.
@@ -86,6 +89,7 @@ impl<T> SequenceGroup<T> {
         max_tokens: usize,
         width: usize,
         prompt_logprobs: bool,
+        priority: i64,
         request: T,
     ) -> Self {
         let next_logits = if prompt_logprobs { 0 } else { prompt.len() - 1 };
@@ -95,11 +99,18 @@ impl<T> SequenceGroup<T> {
             width,
             next_logits,
             max_length,
+            priority,
+            arrival: 0,
             id: 0,
             pinned: Vec::new(),
             is_blocked: false,
             request,
         }
+    }
+
+    /// Lower is more urgent.
+    pub fn place_in_line(&self) -> (i64, u64) {
+        (self.priority, self.arrival)
     }
 
     /// Whether every beam has had its logits, so that the next beams can be chosen.

@@ -6,10 +6,8 @@ use std::sync::Arc;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
+use crate::bitmask::TokenBitmask;
 use crate::output::{RequestError, Token};
-
-/// A bit for each token of the vocabulary: whether it may come next.
-pub type TokenBitmask = Arc<[u32]>;
 
 /// One sequence's end of a grammar.
 #[derive(Clone)]
@@ -58,6 +56,10 @@ pub struct GrammarState {
 impl GrammarState {
     pub fn new(grammar: Grammar, wake: Wake) -> Self {
         Self { bitmask: Some(grammar.first_bitmask.clone()), grammar, wake, pending: None, is_slow: false }
+    }
+
+    pub fn first_bitmask(&self) -> &[u32] {
+        &self.grammar.first_bitmask
     }
 
     pub fn take_bitmask(&mut self) -> Option<TokenBitmask> {

@@ -6,9 +6,9 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
-use shardwright_hub::{Hub, Progress};
+use shardwright_hub::Progress;
 
-use crate::source::{self, DEFAULT_REVISION, Source};
+use crate::source::{self, HubOptions, Source};
 use crate::text_file;
 
 const CONFIG: &str = "config.json";
@@ -38,16 +38,17 @@ pub struct ModelFiles {
 
 impl ModelFiles {
     /// `model` is a hub id or a folder.
-    pub async fn open(model: &str, revision: Option<&str>, on_download: OnDownload) -> Result<Self> {
-        Ok(Self { name: model.to_owned(), source: source::open(model, revision).await?, on_download })
+    pub async fn open(model: &str, options: &HubOptions, on_download: OnDownload) -> Result<Self> {
+        Ok(Self { name: model.to_owned(), source: source::open(model, options).await?, on_download })
     }
 
     /// Reads config.json without writing to the download cache.
-    pub async fn config_only(model: &str, revision: Option<&str>) -> Result<String> {
-        match source::as_folder(model, revision)? {
-            Some(_) => Self::open(model, revision, Box::new(|_, _, _| ())).await?.config().await,
-            None => {
-                let config = Hub::from_env()?.config(model, revision.unwrap_or(DEFAULT_REVISION)).await?;
+    pub async fn config_only(model: &str, options: &HubOptions) -> Result<String> {
+        let hub = source::as_folder(model, options)?.is_none().then(|| options.hub()).transpose()?;
+        match hub.filter(|hub| !hub.is_offline()) {
+            None => Self::open(model, options, Box::new(|_, _, _| ())).await?.config().await,
+            Some(hub) => {
+                let config = hub.config(model, options.revision()).await?;
                 text_file::decode(CONFIG, config.json.into()).with_context(|| format!("cannot use {CONFIG} of {model}"))
             }
         }
@@ -73,7 +74,7 @@ impl ModelFiles {
 
     /// Like [`Self::text`], for a file that the model must have.
     pub async fn require_text(&self, file: &str) -> Result<String> {
-        self.text(file).await?.with_context(|| format!("{} has no {file}", self.name))
+        self.text(file).await?.with_context(|| self.lack_of(file))
     }
 
     /// An object, or null if there is no such file.
@@ -82,6 +83,18 @@ impl ModelFiles {
         let value: Value = serde_json::from_str(&text).with_context(|| format!("{file} is not valid JSON"))?;
         ensure!(value.is_object(), "{file} is not a JSON object");
         Ok(value)
+    }
+
+    /// For a rare file that earlier releases never asked for, so that their caches do not say whether it exists. Such a
+    /// cache must still serve while the hub is down.
+    pub async fn is_known_to_have(&self, file: &str) -> Result<bool> {
+        match self.source.has(file).await {
+            Err(error) if matches!(error.downcast_ref(), Some(shardwright_hub::Error::Unreachable { .. })) => {
+                tracing::warn!("going on as if {} had no {file}: {error}", self.name);
+                Ok(false)
+            }
+            found => found,
+        }
     }
 
     /// Lists the safetensors files without downloading them.
@@ -104,16 +117,21 @@ impl ModelFiles {
     }
 
     pub async fn require(&self, file: &str) -> Result<PathBuf> {
-        self.fetch(file).await?.with_context(|| format!("{} has no {file}", self.name))
+        self.fetch(file).await?.with_context(|| self.lack_of(file))
     }
 
     async fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
         self.source.fetch(file, &|Progress { done, total }| (self.on_download)(file, done, total)).await
     }
 
+    fn lack_of(&self, file: &str) -> String {
+        let place = if self.source.is_offline() { " in the cache, and HF_HUB_OFFLINE allows no download" } else { "" };
+        format!("{} has no {file}{place}", self.name)
+    }
+
     /// The error for a missing file. It recognises two common mistakes: an adapter, and pickled weights.
     async fn explain_missing(&self, wanted: &str) -> anyhow::Error {
-        let lack = format!("{} has no {wanted}", self.name);
+        let lack = self.lack_of(wanted);
         if self.source.has("adapter_config.json").await.unwrap_or(false) {
             return anyhow::anyhow!(
                 "{lack}: it holds only an adapter. Merge that into its base model, and serve the result"
@@ -129,4 +147,9 @@ impl ModelFiles {
         }
         anyhow::anyhow!(lack)
     }
+}
+
+/// Reads a file that stands in for one of the model's, with the checks of [`ModelFiles::text`].
+pub fn read_text_file(path: &Path) -> Result<String> {
+    text_file::read(path, MAX_TEXT_BYTES)
 }

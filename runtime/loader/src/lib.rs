@@ -13,6 +13,7 @@ mod weight_file;
 mod weights;
 
 pub use checkpoint::Checkpoint;
-pub use files::ModelFiles;
+pub use files::{ModelFiles, read_text_file};
 pub use fp8::fp8_scales;
+pub use source::HubOptions;
 pub use weights::{WeightReader, WeightSource};

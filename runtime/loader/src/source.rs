@@ -7,7 +7,25 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use shardwright_hub::{Cache, Hub, Progress, Snapshot};
 
-pub const DEFAULT_REVISION: &str = "main";
+/// How to read a model from the hub. What is unset comes from the environment.
+#[derive(Default)]
+pub struct HubOptions {
+    /// Unset, `main`.
+    pub revision: Option<String>,
+    pub cache_folder: Option<PathBuf>,
+    pub token: Option<String>,
+}
+
+impl HubOptions {
+    pub(crate) fn revision(&self) -> &str {
+        self.revision.as_deref().unwrap_or("main")
+    }
+
+    pub(crate) fn hub(&self) -> Result<Hub> {
+        let hub = Hub::from_env()?;
+        Ok(if self.token.is_some() { hub.with_token(self.token.clone()) } else { hub })
+    }
+}
 
 pub trait Source: Send + Sync {
     /// Downloads the file if need be, and returns its local path. `None` if there is no such file.
@@ -22,13 +40,19 @@ pub trait Source: Send + Sync {
 
     /// The commit that the files are pinned to, if the source has versions.
     fn commit(&self) -> Option<&str>;
+
+    /// Whether it has only what was downloaded earlier.
+    fn is_offline(&self) -> bool {
+        false
+    }
 }
 
-pub async fn open(model: &str, revision: Option<&str>) -> Result<Box<dyn Source>> {
-    Ok(match as_folder(model, revision)? {
+pub async fn open(model: &str, options: &HubOptions) -> Result<Box<dyn Source>> {
+    Ok(match as_folder(model, options)? {
         Some(folder) => Box::new(Folder(folder)),
         None => {
-            Box::new(Hub::from_env()?.snapshot(&Cache::from_env(), model, revision.unwrap_or(DEFAULT_REVISION)).await?)
+            let cache = options.cache_folder.as_ref().map_or_else(Cache::from_env, Cache::at);
+            Box::new(options.hub()?.snapshot(&cache, model, options.revision()).await?)
         }
     })
 }
@@ -72,12 +96,16 @@ impl Source for Snapshot {
     fn commit(&self) -> Option<&str> {
         Some(Snapshot::commit(self))
     }
+
+    fn is_offline(&self) -> bool {
+        Snapshot::is_offline(self)
+    }
 }
 
-pub fn as_folder(model: &str, revision: Option<&str>) -> Result<Option<PathBuf>> {
+pub fn as_folder(model: &str, options: &HubOptions) -> Result<Option<PathBuf>> {
     let path = Path::new(model);
     if path.is_dir() {
-        ensure!(revision.is_none(), "--revision is for a hub id, and {model} is a folder");
+        ensure!(options.revision.is_none(), "--revision is for a hub id, and {model} is a folder");
         return Ok(Some(path.to_owned()));
     }
     if path.exists() {

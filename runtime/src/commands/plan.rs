@@ -6,6 +6,7 @@ use shardwright_planner::{Alternative, Bytes, Gpu, GpuNode, Hardware, ModelConfi
 
 use super::print;
 use crate::cli::{Output, PlanArgs};
+use crate::overrides;
 use shardwright_loader::ModelFiles;
 
 const BAR_CELLS: u64 = 48;
@@ -28,8 +29,10 @@ struct Report {
 /// Returns whether the model fits.
 pub async fn run(arguments: &PlanArgs) -> Result<bool> {
     let hardware = Hardware::Gpus(GpuNode { gpu: gpu(arguments)?, count: arguments.gpus_per_node.get() });
-    let model =
-        ModelConfig::parse(&ModelFiles::config_only(&arguments.model, arguments.sizing.revision.as_deref()).await?)?;
+    // A template changes no size, but `serve` would refuse one that cannot be read.
+    overrides::chat_template(&arguments.loading)?;
+    let config = ModelFiles::config_only(&arguments.model, &arguments.loading.hub_options()).await?;
+    let model = overrides::model_config(&config, &arguments.loading)?;
     let report = match plan(&model, &arguments.sizing.request(), &hardware) {
         Ok(plan) => admitted(&plan, &hardware),
         Err(Refusal::DoesNotFit(rejection)) => Report {

@@ -25,7 +25,7 @@ const FLUSH: Duration = Duration::from_secs(2);
 pub async fn run(mut arguments: ServeArgs) -> Result<()> {
     arguments.plan_version.map(check_plan_version).transpose()?;
     if let Some(json) = &arguments.plan {
-        arguments.sizing = Sizing::new(json.parse::<PlanDocument>()?.request(), arguments.sizing.revision);
+        arguments.sizing = Sizing::new(json.parse::<PlanDocument>()?.request());
     }
     let mut stop =
         StopSignals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };

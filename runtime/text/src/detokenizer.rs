@@ -14,10 +14,20 @@ const MAX_HELD_TOKENS: usize = 16;
 const CHARACTER_TOKENS: usize = 3;
 
 /// Which special tokens appear in the text.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum SpecialTokens {
     All,
-    Only(&'static [&'static str]),
+    /// Those that are part of one of these markers.
+    Within(Arc<[&'static str]>),
+}
+
+impl SpecialTokens {
+    pub(crate) fn shows(&self, token: &str) -> bool {
+        match self {
+            Self::All => true,
+            Self::Within(markers) => markers.iter().any(|marker| marker.contains(token)),
+        }
+    }
 }
 
 /// A token's text can depend on the previous token, as a leading space does. So new tokens are decoded together with
@@ -49,9 +59,9 @@ impl Detokenizer {
 
     /// Returns the text that `token` adds. It is empty while a character is incomplete.
     pub fn push(&mut self, token: u32) -> Result<String> {
-        let is_shown = match (self.special_tokens, self.vocabulary.special(token)) {
-            (SpecialTokens::Only(shown), Some(special)) => shown.contains(&special),
-            _ => !self.vocabulary.bytes(token).is_empty(),
+        let is_shown = match self.vocabulary.special(token) {
+            Some(special) => self.special_tokens.shows(special),
+            None => !self.vocabulary.bytes(token).is_empty(),
         };
         if !is_shown {
             return Ok(String::new());
@@ -68,7 +78,17 @@ impl Detokenizer {
         } else {
             new_text.clear();
         }
-        Ok(new_text)
+        Ok(self.with_marker_restored(token, new_text))
+    }
+
+    /// SentencePiece's decoder turns each `▁` into a space, even those in DeepSeek's markers.
+    fn with_marker_restored(&self, token: u32, text: String) -> String {
+        let may_be_marker = matches!(self.special_tokens, SpecialTokens::Within(_)) && self.vocabulary.is_added(token);
+        let own = may_be_marker.then(|| self.vocabulary.token_str(token));
+        match own.filter(|own| own.starts_with('<') && own.contains('▁') && self.special_tokens.shows(own)) {
+            Some(marker) => text.replace(&marker.replace('▁', " "), &marker),
+            None => text,
+        }
     }
 
     /// The text that has not been emitted, even if it ends in an incomplete character.

@@ -1,4 +1,4 @@
-//! Fixtures for this crate's tests, and a property test of chat templates, which are assembled from fragments.
+//! Fixtures for this crate's tests, and property tests of chat templates, which are assembled from fragments.
 
 use proptest::prelude::*;
 use serde_json::{Map, Value, json};
@@ -6,7 +6,7 @@ use shardwright_engine::{MemoryBudget, Reservation};
 use shardwright_tests::fuzz::seeded;
 use tokenizers::Tokenizer;
 
-use crate::{Chat, Conversation};
+use crate::template::ChatTemplate;
 
 pub fn memory() -> Reservation {
     MemoryBudget::new(1 << 30).reservation()
@@ -68,6 +68,33 @@ const TEMPLATE_PIECES: [&str; 16] = [
     "é",
 ];
 
+fn render(source: &str, variables: Value) -> anyhow::Result<String> {
+    ChatTemplate::new(source, &Map::new())?.render(variables.as_object().unwrap(), &memory())
+}
+
+/// Expressions with only the values that minijinja and Python spell alike.
+fn expression() -> impl Strategy<Value = String> {
+    let leaves = ["7", "n", "'é~%'", "s", "m['items']", "m[ ('get') ]", "(3, 4)[1]", "([] | length)", "-n"];
+    prop::sample::select(leaves.to_vec()).prop_map(String::from).prop_recursive(4, 16, 2, |inner| {
+        let forms = [
+            "A ~ B",
+            "A~B",
+            "(A) ~ (B)",
+            "(A)",
+            "A + B",
+            "A * B",
+            "(A) | string | length % 3 ~ B",
+            "(A if n else B)",
+            "[A, B][1]",
+            "(A,\nB)[0]",
+            "A | default(B)",
+            "{'items': A}[\"items\"]",
+        ];
+        let form = prop::sample::select(forms.to_vec());
+        (form, inner.clone(), inner).prop_map(|(form, a, b)| form.replace('A', &a).replace('B', &b))
+    })
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 2000, ..seeded() })]
 
@@ -75,15 +102,26 @@ proptest! {
     fn a_template_renders_or_says_that_it_is_at_fault(
         pieces in prop::collection::vec(prop::sample::select(&TEMPLATE_PIECES[..]), 0..7),
     ) {
-        let conversation = Conversation {
-            messages: vec![json!({"role": "user", "content": "a"})],
-            tools: Vec::new(),
-            add_generation_prompt: true,
-            continue_final_message: false,
-            variables: Map::new(),
-        };
-        if let Err(error) = Chat::new(&pieces.concat(), None, &[], None).and_then(|chat| chat.render(conversation, &memory())) {
+        if let Err(error) = render(&pieces.concat(), json!({"messages": [{"role": "user", "content": "a"}]})) {
             prop_assert!(error.to_string().contains("chat template"), "{error}");
+        }
+    }
+
+    #[test]
+    fn rewriting_a_template_keeps_its_meaning(expression in expression()) {
+        // The first two tags switch on the rewrites that few templates need.
+        let source = format!("{{{{ '' | safe }}}}{{{{ [].append(1) if false }}}}é{{{{ {expression} }}}}");
+        let variables = json!({"n": 2, "s": "a", "m": {"items": 5, "get": "b"}});
+        let expected = minijinja::Environment::new().render_str(&source, &variables).ok();
+        prop_assert_eq!(render(&source, variables).ok(), expected);
+    }
+
+    #[test]
+    fn a_format_string_gives_text_or_an_error(format in "[%{}():!.#*,<^0-9adefgrsxcé -]{0,8}") {
+        for source in ["{{ f % a }}", "{{ f % (1.5, 'é') }}", "{{ f.format(1.5, 'é', a=-1) }}"] {
+            if let Err(error) = render(source, json!({"f": format, "a": {"a": -1}})) {
+                prop_assert!(error.to_string().contains("chat template"), "{error}");
+            }
         }
     }
 }

@@ -9,16 +9,27 @@ use shardwright_engine::{Reservation, allocator};
 use shardwright_loader::ModelFiles;
 use tokenizers::Tokenizer;
 
-use crate::chat::Chat;
+use crate::chat::{self, Chat};
 use crate::encoder::{Encoder, Encoding, Wanted};
 use crate::grammar::{GrammarCompiler, GrammarSource, Matcher};
-use crate::tools::ToolFormat;
+use crate::parser::{ReasoningFormat, ToolFormat};
 use crate::vocabulary::Vocabulary;
+
+/// What replaces the model's own template, and the formats that would be told from it.
+#[derive(Default)]
+pub struct TextConfig {
+    pub chat_template: Option<String>,
+    pub tool_format: Option<ToolFormat>,
+    pub reasoning_format: Option<ReasoningFormat>,
+}
 
 pub struct TextProcessor {
     pub vocabulary: Arc<Vocabulary>,
     encoder: Encoder,
     chat: Option<Chat>,
+    /// `None` if the template writes calls in a format that we cannot parse.
+    pub tool_format: Option<ToolFormat>,
+    pub reasoning_format: ReasoningFormat,
     compiler: GrammarCompiler,
     /// The end-of-sequence ids from the tokenizer's config, config.json and generation_config.json together.
     pub end_tokens: BTreeSet<u32>,
@@ -28,17 +39,15 @@ pub struct TextProcessor {
 
 impl TextProcessor {
     /// `size` is the model's vocabulary size, which may be padded beyond the tokenizer's.
-    pub async fn load(files: &ModelFiles, size: usize, tool_format: Option<ToolFormat>) -> Result<Self> {
+    pub async fn load(files: &ModelFiles, size: usize, config: &TextConfig) -> Result<Self> {
         let json = files.require_text("tokenizer.json").await?;
         let (vocabulary, usage) = allocator::measure(|| tokenizer(&json).map(|own| Vocabulary::new(own, size)));
         let vocabulary = vocabulary.map_err(|error| anyhow!("cannot use tokenizer.json: {error}"))?;
         let tokenizer = &vocabulary.tokenizer;
 
-        let tokenizer_config = files.json("tokenizer_config.json").await?;
-        let special_tokens = files.json("special_tokens_map.json").await?;
-        let special = |name: &str| token_text(&tokenizer_config[name]).or(token_text(&special_tokens[name]));
-
-        let mut end_tokens = BTreeSet::from_iter(special("eos_token").and_then(|token| tokenizer.token_to_id(token)));
+        let special_tokens = chat::special_tokens(files).await?;
+        let eos_token = special_tokens.get("eos_token").and_then(Value::as_str);
+        let mut end_tokens = BTreeSet::from_iter(eos_token.and_then(|token| tokenizer.token_to_id(token)));
         for file in ["config.json", "generation_config.json"] {
             let ids = token_ids(&files.json(file).await?["eos_token_id"]);
             end_tokens
@@ -46,20 +55,18 @@ impl TextProcessor {
         }
         end_tokens.retain(|token| (*token as usize) < size);
 
-        let named = |name| named_template(&tokenizer_config["chat_template"], name);
-        let template = files.text("chat_template.jinja").await?;
-        let file = if template.is_some() { "chat_template.jinja" } else { "tokenizer_config.json" };
-        let template = template.as_deref().or(tokenizer_config["chat_template"].as_str()).or(named("default"));
-        let variables = ["bos_token", "eos_token", "unk_token", "pad_token"].map(|name| (name, special(name)));
-        let chat = template
-            .map(|template| Chat::new(template, named("tool_use"), &variables, tool_format))
-            .transpose()
-            .context(file)?;
+        let chat = Chat::load(files, config.chat_template.as_deref(), config.tool_format).await?;
+        let source = chat.as_ref().map_or("", Chat::source);
+        let inlined = chat.as_ref().filter(|chat| chat.inlines_calls()).map(|_| ToolFormat::Hermes);
+        let tool_format = config.tool_format.or(inlined).or_else(|| ToolFormat::of_template(source));
+        let reasoning_format = config.reasoning_format.unwrap_or_else(|| ReasoningFormat::of_template(source));
         let (compiler, index_usage) = allocator::measure(|| GrammarCompiler::new(&vocabulary, &end_tokens));
         Ok(Self {
             encoder: Encoder::new(tokenizer)?,
             vocabulary: Arc::new(vocabulary),
             chat,
+            tool_format,
+            reasoning_format,
             compiler,
             end_tokens,
             memory: usage.kept.unsigned_abs() + index_usage.kept.unsigned_abs(),
@@ -98,11 +105,6 @@ fn tokenizer(json: &str) -> tokenizers::Result<Tokenizer> {
     Ok(tokenizer)
 }
 
-/// A special token is written as a string, or as an object with its `content`.
-fn token_text(token: &Value) -> Option<&str> {
-    token.as_str().or(token["content"].as_str())
-}
-
 fn token_ids(ids: &Value) -> Option<Vec<u32>> {
     let id = |id: &Value| u32::try_from(id.as_u64()?).ok();
     match ids {
@@ -110,9 +112,4 @@ fn token_ids(ids: &Value) -> Option<Vec<u32>> {
         Value::Array(ids) => ids.iter().map(id).collect(),
         one => Some(vec![id(one)?]),
     }
-}
-
-/// Finds a template when `chat_template` is a list of named templates.
-fn named_template<'a>(setting: &'a Value, name: &str) -> Option<&'a str> {
-    setting.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
 }

@@ -10,12 +10,14 @@ pub struct StopFilter {
     includes_stop: bool,
     /// The end of the text so far that could be the start of a stop string.
     held: String,
+    /// The index of the stop string that has ended the text.
+    found: Option<usize>,
 }
 
 impl StopFilter {
     pub fn new(mut stops: Vec<String>, includes_stop: bool) -> Self {
         stops.retain(|stop| !stop.is_empty());
-        Self { stops: stops.into(), includes_stop, held: String::new() }
+        Self { stops: stops.into(), includes_stop, held: String::new(), found: None }
     }
 
     /// The bytes that its clones share.
@@ -24,12 +26,14 @@ impl StopFilter {
     }
 
     /// Returns the text that can be sent, and whether a stop string has ended it.
-    pub fn push(&mut self, text: &str) -> (String, bool) {
+    pub(crate) fn push(&mut self, text: &str) -> (String, bool) {
         let sent = if self.includes_stop { self.held.len() } else { 0 };
         self.held.push_str(text);
         // Choose the stop that ends first, so that the result does not depend on token boundaries.
-        let found = self.stops.iter().filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)));
-        if let Some((end, start)) = found.min() {
+        let find =
+            |(index, stop): (usize, &String)| self.held.find(stop).map(|start| (start + stop.len(), start, index));
+        if let Some((end, start, index)) = self.stops.iter().enumerate().filter_map(find).min() {
+            self.found = Some(index);
             let held = std::mem::take(&mut self.held);
             return (held[sent..if self.includes_stop { end } else { start }].to_owned(), true);
         }
@@ -39,9 +43,15 @@ impl StopFilter {
         (if self.includes_stop { text.to_owned() } else { released }, false)
     }
 
-    /// Returns the held text. Call it when the output ends without a stop string.
-    pub fn flush(&mut self) -> String {
-        if self.includes_stop { String::new() } else { std::mem::take(&mut self.held) }
+    /// The stop string that has ended the text.
+    pub(crate) fn found(&self) -> Option<&str> {
+        self.found.map(|index| self.stops[index].as_str())
+    }
+
+    /// Returns the held text, which can then no longer start a stop string.
+    pub(crate) fn flush(&mut self) -> String {
+        let held = std::mem::take(&mut self.held);
+        if self.includes_stop { String::new() } else { held }
     }
 }
 

@@ -1,8 +1,10 @@
 //! Looks up single tokens: their bytes, their display strings, and whether they are special.
 
 use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, anyhow};
+use shardwright_engine::ThoughtMarkers;
 use tokenizers::{AddedToken, Tokenizer};
 
 pub struct Vocabulary {
@@ -14,6 +16,8 @@ pub struct Vocabulary {
     pub size: usize,
     /// An upper bound on the bytes of one token.
     pub longest_token: usize,
+    /// The markers that were last asked for. A model has only one pair.
+    pub(super) thought_markers: Mutex<Option<([String; 2], Arc<ThoughtMarkers>)>>,
 }
 
 impl Vocabulary {
@@ -21,7 +25,14 @@ impl Vocabulary {
         let added = tokenizer.get_added_tokens_decoder().into_iter().collect();
         let decoder = serde_json::to_string(&tokenizer.get_decoder()).unwrap_or_default();
         let longest_token = tokenizer.get_vocab(true).keys().map(String::len).max().unwrap_or(1);
-        Self { tokenizer, added, is_byte_level: decoder.contains("\"ByteLevel\""), size, longest_token }
+        Self {
+            tokenizer,
+            added,
+            is_byte_level: decoder.contains("\"ByteLevel\""),
+            size,
+            longest_token,
+            thought_markers: Mutex::default(),
+        }
     }
 
     /// Special tokens are included in the text.
@@ -32,6 +43,14 @@ impl Vocabulary {
     /// Its text, if it is a special token.
     pub fn special(&self, token: u32) -> Option<&str> {
         self.added.get(&token).filter(|added| added.special).map(|added| added.content.as_str())
+    }
+
+    pub(super) fn special_tokens(&self) -> impl Iterator<Item = (u32, &str)> {
+        self.added.keys().filter_map(|token| Some((*token, self.special(*token)?)))
+    }
+
+    pub(super) fn is_added(&self, token: u32) -> bool {
+        self.added.contains_key(&token)
     }
 
     /// The token's bytes. An id in the vocabulary's padding has none.

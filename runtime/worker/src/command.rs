@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use shardwright_kernels::cuda::{NcclId, SmallProducts};
-use shardwright_kernels::{Bytes, Candidate, LogitEdit, SampleRequest, SampleResult};
+use shardwright_kernels::{Bytes, Candidate, LogitEdit, LogitRange, RangeSummary, SampleRequest, SampleResult};
 use shardwright_loader::WeightSource;
 use shardwright_planner::layout::BatchShape;
 use shardwright_planner::{Plan, wire};
@@ -72,11 +72,13 @@ pub enum Command {
         rows: Range<usize>,
         count: usize,
     },
+    /// Answers with one of the [`Reply::Summaries`] for each range.
+    SummarizeLogits(Vec<LogitRange>),
 }
 
 macro_rules! replies {
     ($($variant:ident($content:ty),)*) => {
-        /// Samples and candidates cover the rank's own part of the vocabulary.
+        /// Samples, candidates and summaries cover the rank's own part of the vocabulary.
         #[derive(Serialize, Deserialize)]
         pub enum Reply {
             $($variant($content),)*
@@ -107,6 +109,7 @@ replies! {
     Timings(Vec<MatmulTiming>),
     Samples(Vec<SampleResult>),
     Candidates(Vec<Vec<Candidate>>),
+    Summaries(Vec<RangeSummary>),
 }
 
 /// Why a command failed.

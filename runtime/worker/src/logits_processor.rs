@@ -7,7 +7,10 @@ use std::ops::Range;
 use anyhow::Result;
 use bytemuck::Zeroable;
 use shardwright_kernels::Element::U32;
-use shardwright_kernels::{ApplyPenalties, ApplyTokenBitmask, Candidate, LogitEdit, Op, Sample, Tensor, TopLogits};
+use shardwright_kernels::{
+    ApplyPenalties, ApplyTokenBitmask, Candidate, LogitEdit, LogitRange, Op, RangeSummary, Sample, SummarizeLogits,
+    Tensor, TopLogits,
+};
 use shardwright_planner::layout::Buffer;
 
 use crate::model_runner::ModelRunner;
@@ -57,6 +60,24 @@ impl ModelRunner {
             device.read(output.offset, bytemuck::cast_slice_mut(some))?;
         }
         Ok(found.chunks(count).map(<[_]>::to_vec).collect())
+    }
+
+    pub fn summarize_logits(&mut self, ranges: &[LogitRange]) -> Result<Vec<RangeSummary>> {
+        const { assert!(size_of::<LogitRange>() == size_of::<RangeSummary>()) };
+        let (layout, device) = self.layout_and_device();
+        let rows = ranges.iter().map(|range| range.row as usize + 1).fold(0, usize::max);
+        let (scratch, Sample { logits, first_token, .. }) =
+            (layout.workspace.region(Buffer::Partial), layout.sampler(rows)?.0);
+        let at_a_time = scratch.bytes as usize / (2 * size_of::<LogitRange>());
+        let mut found = vec![RangeSummary::zeroed(); ranges.len()];
+        for (some, found) in ranges.chunks(at_a_time).zip(found.chunks_mut(at_a_time)) {
+            let records = Tensor::records::<LogitRange>(scratch, 2 * some.len())?;
+            let (ranges, summaries) = (records.part(0..some.len()), records.part(some.len()..records.rows));
+            device.write(ranges.offset, bytemuck::cast_slice(some))?;
+            device.run(Op::SummarizeLogits(SummarizeLogits { logits, first_token, ranges, summaries }))?;
+            device.read(summaries.offset, bytemuck::cast_slice_mut(found))?;
+        }
+        Ok(found)
     }
 }
 

@@ -1,7 +1,7 @@
 //! A batch on its way through the ranks, and the logits that it leaves on their devices.
 
 use anyhow::Result;
-use shardwright_kernels::{Candidate, LogitEdit, SampleRequest, SampleResult};
+use shardwright_kernels::{Candidate, LogitEdit, LogitRange, RangeSummary, SampleRequest, SampleResult};
 
 use crate::batch::Batch;
 use crate::command::Command;
@@ -69,6 +69,17 @@ impl Logits<'_> {
             best.truncate(count);
         }
         Ok(best)
+    }
+
+    /// A summary of each range, over the whole vocabulary.
+    pub fn summarize(&self, ranges: Vec<LogitRange>) -> Result<Vec<RangeSummary>> {
+        if ranges.is_empty() {
+            return Ok(Vec::new());
+        }
+        let by_rank: Vec<Vec<RangeSummary>> = self.replica.call(Command::SummarizeLogits(ranges))?;
+        let join =
+            |low: Vec<RangeSummary>, high| low.into_iter().zip(high).map(|(low, high)| low.merge(high)).collect();
+        Ok(by_rank.into_iter().reduce(join).unwrap_or_default())
     }
 }
 

@@ -78,6 +78,7 @@ impl Worker {
                 runner.apply_penalties(*rows, edits).and_then(|()| runner.apply_token_bitmasks(bitmasks))?.into()
             }
             Command::TopLogits { rows, count } => runner.top_logits(rows.clone(), *count)?.into(),
+            Command::SummarizeLogits(ranges) => runner.summarize_logits(ranges)?.into(),
         })
     }
 }

@@ -109,15 +109,21 @@ impl TinyModel {
     /// Answers a prompt that ends in a colon with `pieces`, each a token of its own, and then ends.
     pub fn reciting(pieces: &[&str], special: &[&str]) -> Self {
         let mut model = Self::default().with("max_position_embeddings", 4096);
-        let tokens = tokenizer::add_tokens(&mut model.tokenizer, pieces, special);
         // The layers add nothing, so copying token A's embedding into row B of the head makes B follow A.
         let layers = model.tensors.iter_mut().filter(|(name, _)| name.contains("proj") || name.contains("lm_head"));
         layers.for_each(|(_, tensor)| tensor.values.fill(0.0));
-        for pair in [&[tokenizer::byte(b':')], &tokens[..], &[tokenizer::END]].concat().windows(2) {
-            let embedding = model.values("model.embed_tokens.weight")[pair[0] * HIDDEN..][..HIDDEN].to_vec();
-            model.values("lm_head.weight")[pair[1] * HIDDEN..][..HIDDEN].copy_from_slice(&embedding);
+        model.also_reciting(b':', pieces, special)
+    }
+
+    /// Gives a reciting model other pieces to say after the character `cue`.
+    pub fn also_reciting(mut self, cue: u8, pieces: &[&str], special: &[&str]) -> Self {
+        let tokens = tokenizer::add_tokens(&mut self.tokenizer, pieces, special);
+        for pair in [&[tokenizer::byte(cue)], &tokens[..], &[tokenizer::END]].concat().windows(2) {
+            let embedding = self.values("model.embed_tokens.weight")[pair[0] * HIDDEN..][..HIDDEN].to_vec();
+            let row = &mut self.values("lm_head.weight")[pair[1] * HIDDEN..][..HIDDEN];
+            row.iter_mut().zip(embedding).for_each(|(weight, value)| *weight += value);
         }
-        model
+        self
     }
 
     /// Changes the config, and not the weights.

@@ -12,6 +12,7 @@ pub fn byte(value: u8) -> usize {
 
 /// Gives `pieces` the ids of bytes that ASCII has no use for.
 pub fn add_tokens(tokenizer: &mut Value, pieces: &[&str], special: &[&str]) -> Vec<usize> {
+    let first = (0x80..=0xff).find(|value| tokenizer["model"]["vocab"].get(format!("<0x{value:02X}>")).is_some());
     let add = |(piece, value): (&&str, u8)| {
         let vocab = tokenizer["model"]["vocab"].as_object_mut().unwrap();
         let id = vocab.remove(&format!("<0x{value:02X}>")).unwrap();
@@ -19,7 +20,7 @@ pub fn add_tokens(tokenizer: &mut Value, pieces: &[&str], special: &[&str]) -> V
         tokenizer["added_tokens"].as_array_mut().unwrap().push(added(&id, piece, special.contains(piece)));
         byte(value)
     };
-    pieces.iter().zip(0x80..).map(add).collect()
+    pieces.iter().zip(first.unwrap()..).map(add).collect()
 }
 
 fn added(id: &Value, content: &str, special: bool) -> Value {

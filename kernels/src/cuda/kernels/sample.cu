@@ -85,3 +85,44 @@ extern "C" __global__ void nucleus(SampleRequest* requests, u32 rows, GatheredSa
     request.floor = found.logit, request.candidate = found.token, request.stage = TESTING_CANDIDATE;
   }
 }
+
+// `ops/src/logit_range.rs` describes these, and has the same layouts.
+struct LogitRange { u64 key; u32 row; float floor, ceiling, max, temperature; u32 draws; };
+struct RangeSummary { u32 count; float mass, moment, above_floor, below_floor, score, logit; u32 token; };
+
+// SummarizeLogits: sums over the logits between a floor and a ceiling, and a draw from them.
+// ranges and summaries are [blocks]. A block of 1024 threads takes one range, and a thread every 1024th logit.
+extern "C" __global__ void __launch_bounds__(1024, 1)
+    summarize_logits(const float* logits, u32 width, u32 first_token, const LogitRange* ranges,
+                     RangeSummary* summaries) {
+  pdl_launch_and_wait();
+  LogitRange range = ranges[blockIdx.x];
+  logits += (u64)range.row * width;
+
+  // The count is reduced as a float, which is exact below 2^24.
+  float count = 0.0f, mass = 0.0f, moment = 0.0f;
+  float negated_above = minus_infinity(), below = minus_infinity(), best = minus_infinity();
+  u32 best_at = 0;
+  for (u32 i = threadIdx.x; i < width; i += blockDim.x) {
+    float logit = logits[i];
+    if (logit > range.floor) negated_above = fmaxf(negated_above, -logit);
+    else below = fmaxf(below, logit);
+    if (!(logit > range.floor && logit < range.ceiling)) continue;
+    float weight = __expf((logit - range.max) / range.temperature);
+    count += 1.0f, mass += weight, moment += weight * (logit - range.max);
+    if (!range.draws) continue;
+    float score = logit + range.temperature * gumbel(range.key, first_token + i);
+    if (score > best) best = score, best_at = i;
+  }
+
+  RangeSummary summary = {};
+  summary.count = block_reduce(count, Add());
+  summary.mass = block_reduce(mass, Add());
+  summary.moment = block_reduce(moment, Add());
+  summary.above_floor = -block_reduce(negated_above, Max());
+  summary.below_floor = block_reduce(below, Max());
+  summary.score = block_reduce(best, Max());
+  u32 winner = block_first(best == summary.score, best_at);
+  if (summary.score > minus_infinity()) summary.logit = logits[winner], summary.token = first_token + winner;
+  if (threadIdx.x == 0) summaries[blockIdx.x] = summary;
+}

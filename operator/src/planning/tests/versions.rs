@@ -44,3 +44,21 @@ fn a_plan_of_version_1_asks_for_no_more_than_such_a_runtime_can_hold() {
         assert!((most * 9 / 10..=most).contains(&context), "{context} tokens, where {most} fit");
     }
 }
+
+#[test]
+fn a_field_that_an_old_image_would_refuse_is_an_invalid_spec() {
+    let verdict = |fields| {
+        let spec = spec(fields);
+        let input = plan_input(&spec);
+        PlanInput { legacy_image: Some(input.default_image), ..input }.plan(&source(LLAMA_8B), &fleet(&[a10g(4)]))
+    };
+    assert_eq!(verdict(json!({"toolCallParser": "hermes"})).unwrap().version, 1);
+    for (field, value) in [
+        ("chatTemplate", json!({"inline": "{{ messages }}"})),
+        ("reasoningParser", json!("qwen3")),
+        ("toolCallParser", json!("pythonic")),
+    ] {
+        let cause = verdict(json!({field: value})).unwrap_err();
+        assert!(cause.reason == Reason::InvalidSpec && cause.message.contains(field), "{cause}");
+    }
+}

@@ -1,69 +1,61 @@
-//! OpenAI's routes, with the extra parameters of vLLM.
+//! OpenAI's text and chat completions, with the extra parameters of vLLM.
 
+mod choices;
+mod conversation;
 mod logprobs;
-mod messages;
+mod message;
+
+mod models;
 mod reply;
 mod request;
-mod sampling_params;
-mod tools;
 
 use std::sync::Arc;
 
-use axum::extract::{Path, Request, State};
+use axum::extract::{Request, State};
 use axum::response::Response;
-use serde_json::{Value, json};
+use serde::de::DeserializeOwned;
 
-pub use self::messages::conversation;
-use self::reply::Reply;
-pub use self::request::{Api, parse};
+pub use self::conversation::{ConversationFields, ToolMode};
+pub use self::models::{Model, ModelList, model, models};
+pub use self::reply::{ChatContent, Completion, CompletionTokensDetails, TextContent};
+use self::reply::{Content, Reply};
+use self::request::Parsed;
+pub use self::request::{ChatCompletionRequest, CompletionRequest, Labels};
+use crate::body::JsonParser;
 use crate::error::ApiError;
-use crate::json_writer::Json;
 use crate::request::ModelInfo;
+use crate::response::Event;
 use crate::server::Server;
 use crate::{admission, response};
 
 pub async fn text(State(server): State<Arc<Server>>, request: Request) -> Result<Response, ApiError> {
-    complete(server, Api::Text, request).await
+    complete::<_, TextContent>(server, request, CompletionRequest::parse).await
 }
 
 pub async fn chat(State(server): State<Arc<Server>>, request: Request) -> Result<Response, ApiError> {
-    complete(server, Api::Chat, request).await
+    complete::<_, ChatContent>(server, request, ChatCompletionRequest::parse).await
 }
 
-async fn complete(server: Arc<Server>, api: Api, request: Request) -> Result<Response, ApiError> {
-    let prepared = admission::receive(&server, request, move |server, service, mut fields, admitted| {
-        let name = server.served_name(fields.take::<String>("model")?.as_deref())?;
-        let (request, options) = parse(api, fields, &ModelInfo::of(service))?;
-        let reply = Reply::new(options, &admitted.id, name, service.text.vocabulary.clone());
-        Ok((request.tokenize(service, admitted)?, reply))
+async fn complete<B: DeserializeOwned + 'static, C: Content + Send>(
+    server: Arc<Server>,
+    request: Request,
+    parse: fn(B, &ModelInfo, &JsonParser) -> Result<Parsed, ApiError>,
+) -> Result<Response, ApiError> {
+    let prepared = admission::receive(&server, request, move |server, service, mut body, admitted| {
+        let Parsed { request, options, model, id } = parse(body.read()?, &ModelInfo::of(service), &body.parser)?;
+        let (id, name) = (id.unwrap_or_else(|| admitted.id.clone()), server.served_name(model.as_deref())?);
+        Ok((request.tokenize(service, admitted)?, Reply::new(options, id, name, service.text.vocabulary.clone())))
     });
     let (request, mut reply) = prepared.await?;
     let (mut generation, pool) = (request.submit(&server).await?, &server.pools.long_replies);
-    if !reply.options.stream {
+    if !reply.format.options.stream {
         let choices = generation.whole().await?;
-        return Ok(response::json(reply.whole(choices, generation.usage), pool, generation));
+        return Ok(response::json(&reply.whole::<C>(choices, generation.usage), pool, generation));
     }
-    let done = || Json::Raw("[DONE]");
-    let chunks = generation.streamed(move |next, usage| match next {
-        Ok(Some(output)) => vec![reply.chunk(output, usage)],
-        Ok(None) => reply.usage_chunk(usage).into_iter().chain([done()]).collect(),
-        Err(error) => vec![error.body().into(), done()],
+    let events = generation.streamed(move |next, usage| match next {
+        Ok(Some(output)) => vec![Event::data(&reply.chunk::<C>(output, usage))],
+        Ok(None) => reply.usage_chunk::<C>(usage).iter().map(Event::data).chain([Event::done()]).collect(),
+        Err(error) => vec![Event::data(&error.for_openai()), Event::done()],
     });
-    Ok(response::events(chunks, pool.clone()))
-}
-
-pub async fn models(State(server): State<Arc<Server>>) -> axum::Json<Value> {
-    let all: Vec<Value> = server.model_names.iter().map(|name| describe(&server, name)).collect();
-    axum::Json(json!({"object": "list", "data": all}))
-}
-
-pub async fn model(State(server): State<Arc<Server>>, Path(name): Path<String>) -> Result<axum::Json<Value>, ApiError> {
-    Ok(axum::Json(describe(&server, server.served_name(Some(&name))?)))
-}
-
-fn describe(server: &Server, name: &str) -> Value {
-    let context = server.service.get().map(|service| service.plan.max_context_tokens());
-    json!({
-        "id": name, "object": "model", "created": server.started, "owned_by": "shardwright", "max_model_len": context,
-    })
+    Ok(response::events(events, pool.clone()))
 }

@@ -1,146 +1,238 @@
-//! The JSON of OpenAI's replies and stream chunks.
+//! OpenAI's replies and stream chunks.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_with::skip_serializing_none;
 use shardwright_engine::FinishReason;
-use shardwright_text::{Delta, Vocabulary};
+use shardwright_text::Vocabulary;
 
-use super::logprobs;
-use super::request::{Api, ReplyOptions};
-use crate::generation::{CompletionOutput, Usage};
-use crate::json_writer::{Json, Object};
+use super::logprobs::{ChatLogprobs, LogprobWriter, PromptLogprobs, TextLogprobs};
+use super::message::ChatOutput;
+use super::request::ReplyOptions;
+use crate::choice::{CompletionOutput, StopReason};
+use crate::generation::Usage;
+use crate::json_writer::{Array, Text};
 
-/// Mistral's templates reject an id of any other length when the client sends the call back.
-const CALL_ID_LETTERS: usize = 9;
+const FINGERPRINT: &str = concat!("shardwright-", env!("CARGO_PKG_VERSION"));
 
-pub struct Reply {
-    pub options: ReplyOptions,
-    vocabulary: Arc<Vocabulary>,
-    /// The fields that every chunk repeats.
-    envelope: [(&'static str, Value); 4],
-    sent: HashMap<usize, Sent>,
+/// A reply, or a chunk of a stream.
+#[skip_serializing_none]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "{C}Completion")]
+pub struct Completion<C> {
+    id: String,
+    object: &'static str,
+    created: i64,
+    model: String,
+    system_fingerprint: &'static str,
+    choices: Array<Choice<C>>,
+    /// With `include_usage`, it is null in a stream's other chunks.
+    usage: Option<Option<CompletionUsage>>,
+    /// For a chat. A text completion has them in each choice.
+    prompt_logprobs: Option<PromptLogprobs>,
+    /// For a chat, as in vLLM. Each choice has them too.
+    prompt_token_ids: Option<Array<u32>>,
+}
+
+#[skip_serializing_none]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "{C}Choice")]
+struct Choice<C> {
+    index: usize,
+    #[serde(flatten)]
+    content: C,
+    #[serialize_always]
+    finish_reason: Option<ChoiceFinishReason>,
+    /// The stop string or stop token that ended it.
+    stop_reason: Option<Option<StopReason>>,
+    token_ids: Option<Array<u32>>,
+    prompt_token_ids: Option<Array<u32>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum ChoiceFinishReason {
+    Stop,
+    Length,
+    ToolCalls,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct CompletionUsage {
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    total_tokens: usize,
+    prompt_tokens_details: PromptTokensDetails,
+    completion_tokens_details: CompletionTokensDetails,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct PromptTokensDetails {
+    cached_tokens: usize,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct CompletionTokensDetails {
+    pub reasoning_tokens: usize,
+}
+
+/// What a choice holds in one of the two APIs.
+pub trait Content: Serialize + Sized + 'static {
+    const ID_PREFIX: &str;
+    const OBJECT: &str;
+    const CHUNK_OBJECT: &str;
+    const HAS_ONE_PROMPT: bool;
+
+    fn new(output: CompletionOutput, sent: &mut Sent, format: &Format) -> (Self, Arc<CompletionOutput>);
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Text")]
+pub struct TextContent {
+    text: Text,
+    logprobs: Option<TextLogprobs>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<PromptLogprobs>,
+}
+
+impl Content for TextContent {
+    const ID_PREFIX: &str = "cmpl";
+    const OBJECT: &str = "text_completion";
+    const CHUNK_OBJECT: &str = Self::OBJECT;
+    const HAS_ONE_PROMPT: bool = false;
+
+    fn new(output: CompletionOutput, sent: &mut Sent, format: &Format) -> (Self, Arc<CompletionOutput>) {
+        let (output, Format { options, logprobs }) = (Arc::new(output), format);
+        let content = Self {
+            text: (output.echo().map_or("", |(_, echo)| &echo.text).to_owned() + &output.content()).into(),
+            logprobs: options.logprobs.map(|top| logprobs.of_text(&output, top, &mut sent.characters)),
+            prompt_logprobs: format.prompt_logprobs(&output),
+        };
+        (content, output)
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Chat")]
+pub struct ChatContent {
+    #[serde(flatten)]
+    output: ChatOutput,
+    logprobs: Option<ChatLogprobs>,
+}
+
+impl Content for ChatContent {
+    const ID_PREFIX: &str = "chatcmpl";
+    const OBJECT: &str = "chat.completion";
+    const CHUNK_OBJECT: &str = "chat.completion.chunk";
+    const HAS_ONE_PROMPT: bool = true;
+
+    fn new(mut output: CompletionOutput, sent: &mut Sent, format: &Format) -> (Self, Arc<CompletionOutput>) {
+        let (message, output) = (ChatOutput::new(&mut output, &mut sent.calls, &format.options), Arc::new(output));
+        (Self { output: message, logprobs: format.options.logprobs.map(|_| format.logprobs.of_chat(&output)) }, output)
+    }
 }
 
 /// How much of one choice has been sent.
 #[derive(Default)]
-struct Sent {
+pub struct Sent {
     characters: usize,
     calls: usize,
 }
 
+#[derive(Clone)]
+pub struct Format {
+    pub options: ReplyOptions,
+    logprobs: LogprobWriter,
+}
+
+impl Format {
+    fn choice<C: Content>(&self, index: usize, mut output: CompletionOutput, sent: &mut Sent) -> Choice<C> {
+        let stop_reason = output.finish.map(|_| output.stop_reason.take());
+        let (content, output) = C::new(output, sent, self);
+        let finish_reason = output.finish.map(|finish| match finish {
+            FinishReason::Length => ChoiceFinishReason::Length,
+            _ if sent.calls > 0 => ChoiceFinishReason::ToolCalls,
+            _ => ChoiceFinishReason::Stop,
+        });
+        let prompt_token_ids = self.prompt_token_ids(&output);
+        let ids = (0..output.tokens.len()).map(move |at| output.tokens[at].token.id);
+        let token_ids = self.options.token_ids.then(|| Array::new(ids));
+        Choice { index, content, finish_reason, stop_reason, token_ids, prompt_token_ids }
+    }
+
+    fn prompt_token_ids(&self, output: &CompletionOutput) -> Option<Array<u32>> {
+        let prompt = output.prefill_output.as_ref().filter(|_| self.options.token_ids)?.prompt.clone();
+        Some(Array::new((0..prompt.tokens.len()).map(move |at| prompt.tokens[at])))
+    }
+
+    fn prompt_logprobs(&self, output: &Arc<CompletionOutput>) -> Option<PromptLogprobs> {
+        self.logprobs.of_prompt(output, self.options.prompt_logprobs.filter(|_| !self.options.stream)?)
+    }
+}
+
+pub struct Reply {
+    pub format: Format,
+    id: String,
+    model: String,
+    created: i64,
+    sent: HashMap<usize, Sent>,
+}
+
 impl Reply {
-    pub fn new(options: ReplyOptions, id: &str, model: &str, vocabulary: Arc<Vocabulary>) -> Self {
-        let (prefix, object) = match (options.api, options.stream) {
-            (Api::Text, _) => ("cmpl", "text_completion"),
-            (Api::Chat, false) => ("chatcmpl", "chat.completion"),
-            (Api::Chat, true) => ("chatcmpl", "chat.completion.chunk"),
-        };
-        let (id, created) = (format!("{prefix}-{id}"), chrono::Utc::now().timestamp());
-        let envelope =
-            [("id", json!(id)), ("object", json!(object)), ("created", json!(created)), ("model", json!(model))];
-        Self { options, vocabulary, envelope, sent: HashMap::new() }
+    pub fn new(options: ReplyOptions, id: String, model: &str, vocabulary: Arc<Vocabulary>) -> Self {
+        let format = Format { options, logprobs: LogprobWriter { vocabulary, tokens_as_ids: options.tokens_as_ids } };
+        Self { format, id, model: model.into(), created: chrono::Utc::now().timestamp(), sent: HashMap::new() }
     }
 
-    pub fn whole(self, mut samples: Vec<CompletionOutput>, usage: Usage) -> Json {
-        let (options @ ReplyOptions { n, best_of, .. }, vocabulary) = (self.options, self.vocabulary.clone());
+    pub fn whole<C: Content>(self, mut samples: Vec<CompletionOutput>, usage: Usage) -> Completion<C> {
+        let (format, ReplyOptions { n, best_of, .. }) = (self.format.clone(), self.format.options);
         for of_one_prompt in samples.chunks_mut(best_of).filter(|_| best_of > n) {
-            of_one_prompt.sort_by(|a, b| b.mean_log_probability().total_cmp(&a.mean_log_probability()));
+            of_one_prompt.sort_by(|a, b| b.mean_log_probability.total_cmp(&a.mean_log_probability));
         }
+        let scored = samples.first_mut().filter(|_| C::HAS_ONE_PROMPT).map(CompletionOutput::split_off_prompt_logprobs);
+        let prompt_token_ids = scored.as_ref().and_then(|scored| format.prompt_token_ids(scored));
+        let prompt_logprobs = scored.and_then(|scored| format.prompt_logprobs(&Arc::new(scored)));
         let kept = samples.into_iter().enumerate().filter(move |(at, _)| at % best_of < n).map(|(_, sample)| sample);
-        let format = move |(index, sample)| choice(index, sample, &mut Sent::default(), options, &vocabulary);
-        self.body(kept.enumerate().map(format), Some(usage))
+        let choices = kept.enumerate().map(move |(index, sample)| format.choice(index, sample, &mut Sent::default()));
+        Completion { prompt_logprobs, prompt_token_ids, ..self.completion(Array::new(choices), Some(usage)) }
     }
 
-    pub fn chunk(&mut self, output: CompletionOutput, usage: Usage) -> Json {
-        let (index, options) = (output.choice, self.options);
-        let choice = choice(index, output, self.sent.entry(index).or_default(), options, &self.vocabulary);
-        self.body([choice].into_iter(), options.usage_in_each_chunk.then_some(usage))
+    pub fn chunk<C: Content + Send>(&mut self, output: CompletionOutput, usage: Usage) -> Completion<C> {
+        let (index, prompt_token_ids) =
+            (output.choice, self.format.prompt_token_ids(&output).filter(|_| C::HAS_ONE_PROMPT));
+        let choice = self.format.choice(index, output, self.sent.entry(index).or_default());
+        Completion {
+            prompt_token_ids,
+            ..self.completion(Array::new([choice]), self.format.options.usage_in_each_chunk.then_some(usage))
+        }
     }
 
     /// The stream's final chunk, if `include_usage` was set.
-    pub fn usage_chunk(&self, usage: Usage) -> Option<Json> {
-        self.options.usage_at_the_end.then(|| self.body(std::iter::empty(), Some(usage)))
+    pub fn usage_chunk<C: Content + Send>(&self, usage: Usage) -> Option<Completion<C>> {
+        self.format.options.usage_at_the_end.then(|| self.completion(Array::new([]), Some(usage)))
     }
 
-    fn body(&self, choices: impl Iterator<Item = Object> + Send + 'static, usage: Option<Usage>) -> Json {
-        let usage = usage.map(|Usage { prompt_tokens, cached_tokens, completion_tokens }| {
-            json!({
-                "prompt_tokens": prompt_tokens,
-                "completion_tokens": completion_tokens,
-                "total_tokens": prompt_tokens + completion_tokens,
-                "prompt_tokens_details": {"cached_tokens": cached_tokens},
-            })
+    fn completion<C: Content>(&self, choices: Array<Choice<C>>, usage: Option<Usage>) -> Completion<C> {
+        let usage = usage.map(|usage| CompletionUsage {
+            prompt_tokens: usage.prompt_tokens,
+            completion_tokens: usage.completion_tokens,
+            total_tokens: usage.prompt_tokens + usage.completion_tokens,
+            prompt_tokens_details: PromptTokensDetails { cached_tokens: usage.cached_tokens },
+            completion_tokens_details: CompletionTokensDetails { reasoning_tokens: usage.reasoning_tokens },
         });
-        let body = self.envelope.iter().fold(Object::default(), |body, (name, value)| body.with(name, value.clone()));
-        body.with("choices", Json::array(choices)).with_some("usage", usage).into()
-    }
-}
-
-fn choice(
-    index: usize,
-    output: CompletionOutput,
-    sent: &mut Sent,
-    options: ReplyOptions,
-    vocabulary: &Arc<Vocabulary>,
-) -> Object {
-    let (choice, output) = (Object::default().with("index", index), Arc::new(output));
-    let choice = if options.api == Api::Chat {
-        choice
-            .with(if options.stream { "delta" } else { "message" }, message(&output, sent, options))
-            .with("logprobs", Json::or_null(options.logprobs.then(|| logprobs::of_chat(&output, vocabulary))))
-    } else {
-        let logprobs = options.logprobs.then(|| logprobs::of_text(&output, &mut sent.characters, vocabulary));
-        let echo = output.echo().map_or("", |(_, echo)| &echo.text);
-        choice.with("text", echo.to_owned() + &output.content()).with("logprobs", Json::or_null(logprobs))
-    };
-    let reason = |finish| match finish {
-        FinishReason::Length => "length",
-        _ if sent.calls > 0 => "tool_calls",
-        _ => "stop",
-    };
-    let choice = choice.with("finish_reason", output.finish.map(reason));
-    if !options.token_ids {
-        return choice;
-    }
-    let prompt = output.prefill_output.as_ref().map(|prefill_output| prefill_output.prompt.clone());
-    let prompt_ids = prompt.map(|prompt| Json::array((0..prompt.tokens.len()).map(move |at| prompt.tokens[at])));
-    let ids = (0..output.tokens.len()).map(move |at| output.tokens[at].token.id);
-    choice.with("token_ids", Json::array(ids)).with_some("prompt_token_ids", prompt_ids)
-}
-
-/// Builds a chat reply's `message`, or a stream chunk's `delta`.
-fn message(output: &CompletionOutput, sent: &mut Sent, options: ReplyOptions) -> Object {
-    // Each call's index, its name if the call starts in this output, and its arguments.
-    let mut calls: Vec<(usize, Option<&str>, String)> = Vec::new();
-    for delta in &output.deltas {
-        match (delta, calls.last_mut()) {
-            (Delta::Content(_), _) => {}
-            (Delta::Call(name), _) => {
-                calls.push((sent.calls, Some(name), String::new()));
-                sent.calls += 1;
-            }
-            (Delta::Arguments(more), Some((.., arguments))) => *arguments += more,
-            (Delta::Arguments(more), None) => calls.push((sent.calls - 1, None, more.clone())),
+        Completion {
+            id: format!("{}-{}", C::ID_PREFIX, self.id),
+            object: if self.format.options.stream { C::CHUNK_OBJECT } else { C::OBJECT },
+            created: self.created,
+            model: self.model.clone(),
+            system_fingerprint: FINGERPRINT,
+            choices,
+            usage: (usage.is_some() || self.format.options.usage_at_the_end).then_some(usage),
+            prompt_logprobs: None,
+            prompt_token_ids: None,
         }
     }
-    calls.retain(|(number, ..)| options.parallel_calls || *number == 0);
-    let call = |(number, name, arguments): &(usize, Option<&str>, String)| {
-        let mut call = json!({"function": {"arguments": arguments}});
-        if let Some(name) = name {
-            call["id"] =
-                std::iter::repeat_with(fastrand::alphanumeric).take(CALL_ID_LETTERS).collect::<String>().into();
-            (call["type"], call["function"]["name"]) = (json!("function"), json!(name));
-        }
-        if options.stream {
-            call["index"] = json!(number);
-        }
-        call
-    };
-
-    Object::default()
-        .with_some("role", output.prefill_output.as_ref().map(|_| "assistant"))
-        .with("content", Some(output.content()).filter(|content| !content.is_empty() || sent.calls == 0))
-        .with_some("tool_calls", (!calls.is_empty()).then(|| Value::from_iter(calls.iter().map(call))))
 }

@@ -9,10 +9,11 @@ use axum::extract::{Request, State};
 use axum::response::Response;
 
 use self::reply::Reply;
-pub use self::request::parse;
+pub use self::reply::{Generated, GeneratedChunk};
+pub use self::request::GenerateRequest;
 use crate::error::ApiError;
-use crate::json_writer::Json;
 use crate::request::ModelInfo;
+use crate::response::Event;
 use crate::server::Server;
 use crate::{admission, response};
 
@@ -31,8 +32,9 @@ pub async fn either(State(server): State<Arc<Server>>, request: Request) -> Resp
 }
 
 async fn generate(server: Arc<Server>, request: Request, stream: Option<bool>) -> Result<Response, ApiError> {
-    let prepared = admission::receive(&server, request, move |_, service, fields, admitted| {
-        let (request, options) = parse(fields, stream, &ModelInfo::of(service))?;
+    let prepared = admission::receive(&server, request, move |_, service, mut body, admitted| {
+        let (request, options) =
+            body.read::<GenerateRequest>()?.parse(stream, &ModelInfo::of(service), &body.parser)?;
         // The reply keeps the prefix, and writes from a copy of it.
         admitted.memory.grow(2 * options.text_prefix.len())?;
         Ok((request.tokenize(service, admitted)?, Reply::new(options, service.text.vocabulary.clone())))
@@ -41,13 +43,17 @@ async fn generate(server: Arc<Server>, request: Request, stream: Option<bool>) -
     let (mut generation, pool) = (request.submit(&server).await?, &server.pools.long_replies);
     if !reply.options.stream {
         let body = reply.whole(generation.whole().await?);
-        let body = if stream.is_none() { Json::array([body].into_iter()) } else { body.into() };
-        return Ok(response::json(body, pool, generation));
+        return Ok(match stream {
+            None => response::json(&[body], pool, generation),
+            Some(_) => response::json(&body, pool, generation),
+        });
     }
     let mut text = String::new();
     let chunks = generation.streamed(move |next, usage| match next {
-        Ok(output) => Vec::from_iter(output.and_then(|output| reply.chunk(&output, &mut text, usage))),
-        Err(error) => vec![error.tgi_body().into()],
+        Ok(output) => {
+            output.and_then(|output| reply.chunk(&output, &mut text, usage)).iter().map(Event::data).collect()
+        }
+        Err(error) => vec![Event::data(&error.for_tgi())],
     });
     Ok(response::events(chunks, pool.clone()))
 }

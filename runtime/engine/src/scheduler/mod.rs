@@ -1,8 +1,8 @@
 //! The scheduler: continuous batching with chunked prefill. It decides which tokens go into each step.
 //!
-//! Sequence groups run first come, first served, and the oldest is never preempted, so each finishes in its turn. A
-//! group gets no tokens until all before it have all of theirs, so decodes come before prefills. A group that
-//! waits for its grammar is passed over.
+//! Sequence groups are admitted by priority, and then first come, first served. They are preempted in the opposite
+//! order, so the most urgent always finishes. A group gets no tokens until all that were admitted before it have all of
+//! theirs, so decodes come before prefills. A group that waits for its grammar is passed over.
 
 mod config;
 #[cfg(test)]
@@ -42,6 +42,7 @@ pub struct SchedulerOutput {
 }
 
 /// What is left of a step.
+#[derive(Clone, Copy)]
 struct Budget {
     tokens: usize,
     logits: usize,
@@ -70,8 +71,11 @@ enum Scheduled {
 pub struct Scheduler<T> {
     config: SchedulerConfig,
     blocks: BlockManager,
+    /// The most urgent first.
     pub waiting: VecDeque<SequenceGroup<T>>,
+    /// In the order of their admission.
     pub running: Vec<SequenceGroup<T>>,
+    arrivals: u64,
     admissions: u64,
     pub preemptions: u64,
 }
@@ -79,7 +83,21 @@ pub struct Scheduler<T> {
 impl<T> Scheduler<T> {
     pub fn new(config: SchedulerConfig) -> Self {
         let blocks = BlockManager::new(config.blocks, &config.kv_cache_groups);
-        Self { config, blocks, waiting: VecDeque::new(), running: Vec::new(), admissions: 0, preemptions: 0 }
+        Self {
+            config,
+            blocks,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            arrivals: 0,
+            admissions: 0,
+            preemptions: 0,
+        }
+    }
+
+    pub fn add(&mut self, mut group: SequenceGroup<T>) {
+        group.arrival = self.arrivals;
+        self.arrivals += 1;
+        self.enqueue(group);
     }
 
     /// Returns whether there was any to remove.
@@ -122,19 +140,27 @@ impl<T> Scheduler<T> {
     /// Fills a step. Beside decodes, prompts get at most `prefill_tokens` of it.
     pub fn schedule(&mut self, prefill_tokens: usize) -> SchedulerOutput {
         let SchedulerConfig { max_batch_tokens: tokens, max_batch_sequences: logits, .. } = self.config;
-        let mut budget = Budget { tokens, logits, prefill_tokens, has_decodes: false };
+        let whole_step = Budget { tokens, logits, prefill_tokens, has_decodes: false };
+        let mut budget = whole_step;
         let (mut output, mut index, preemptions) = (SchedulerOutput::default(), 0, self.preemptions);
         while index < self.running.len() || (!budget.is_spent() && self.preemptions == preemptions && self.admit()) {
             match self.schedule_group(index, &mut budget, &mut output) {
                 Scheduled::Wholly => index += 1,
                 Scheduled::Partly => break,
-                // The youngest group already has beams in this step. Running them may free blocks, so it is not preempted.
-                Scheduled::OutOfBlocks
-                    if output.chunks.last().is_some_and(|last| last.group + 1 == self.running.len()) =>
-                {
-                    break;
+                Scheduled::OutOfBlocks => {
+                    let victim =
+                        (0..self.running.len()).max_by_key(|at| self.running[*at].place_in_line()).unwrap_or(index);
+                    // It already has beams in this step. Running them may free blocks, so it is not preempted.
+                    if victim == index && output.chunks.last().is_some_and(|last| last.group == index) {
+                        break;
+                    }
+                    self.preempt(victim, &mut output.blocks_to_copy);
+                    // It has had its part of the step, so the step is filled anew. The others keep the slots they got.
+                    if victim < index {
+                        output.chunks.clear();
+                        (index, budget) = (0, whole_step);
+                    }
                 }
-                Scheduled::OutOfBlocks => self.preempt_youngest(),
             }
         }
         output
@@ -260,10 +286,16 @@ impl<T> Scheduler<T> {
 
     /// Preemption by recomputation: the group keeps its tokens and its place in line. When it resumes, it computes
     /// what the prefix cache has lost meanwhile. If that is part of a sliding window, it starts over.
-    fn preempt_youngest(&mut self) {
-        let Some(mut group) = self.running.pop() else { return };
+    fn preempt(&mut self, index: usize, blocks_to_copy: &mut Vec<[u32; 2]>) {
+        let mut group = self.running.remove(index);
         group.free(&mut self.blocks);
-        self.waiting.push_front(group);
+        blocks_to_copy.retain(|[_, to]| self.blocks.pool.holders(*to) > 0);
+        self.enqueue(group);
         self.preemptions += 1;
+    }
+
+    fn enqueue(&mut self, group: SequenceGroup<T>) {
+        let place = self.waiting.partition_point(|other| other.place_in_line() < group.place_in_line());
+        self.waiting.insert(place, group);
     }
 }

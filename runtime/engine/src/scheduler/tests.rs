@@ -15,6 +15,7 @@ struct Request {
     prompt: Vec<u32>,
     width: usize,
     prompt_logprobs: bool,
+    priority: i64,
     tokens_left: usize,
     /// The positions in the prompt whose logits it has had.
     scored: Vec<usize>,
@@ -22,19 +23,12 @@ struct Request {
 
 impl Request {
     fn plain(prompt: Vec<u32>) -> Self {
-        Self { id: 0, prompt, width: 1, prompt_logprobs: false, tokens_left: 99, scored: Vec::new() }
+        Self { id: 0, prompt, width: 1, prompt_logprobs: false, priority: 0, tokens_left: 99, scored: Vec::new() }
     }
 
     fn join(self, scheduler: &mut Scheduler<Self>) {
-        let Self { width, tokens_left, prompt_logprobs, .. } = self;
-        scheduler.waiting.push_back(SequenceGroup::new(
-            self.prompt.clone(),
-            "",
-            tokens_left,
-            width,
-            prompt_logprobs,
-            self,
-        ));
+        let Self { width, tokens_left, prompt_logprobs, priority, .. } = self;
+        scheduler.add(SequenceGroup::new(self.prompt.clone(), "", tokens_left, width, prompt_logprobs, priority, self));
     }
 }
 
@@ -154,6 +148,24 @@ fn a_blocked_sequence_keeps_nobody_waiting_and_then_goes_on() {
 }
 
 #[test]
+fn the_least_urgent_is_admitted_last_and_preempted_first_even_if_it_is_the_oldest() {
+    let (mut scheduler, mut model) = with_groups(&[Full]);
+    let request = |id, priority| Request { id, priority, tokens_left: 999, ..Request::plain(vec![id as u32; 16]) };
+    let running =
+        |scheduler: &Scheduler<Request>| Vec::from_iter(scheduler.running.iter().map(|group| group.request.id));
+    request(0, 5).join(&mut scheduler);
+    model.step(&mut scheduler, 256);
+    [request(1, 0), request(2, -1), request(3, 0)].into_iter().for_each(|request| request.join(&mut scheduler));
+    for (preemptions, expected) in [(0, &[0, 2, 1, 3][..]), (1, &[2, 1, 3]), (2, &[2, 1])] {
+        model.step(&mut scheduler, 256);
+        while scheduler.preemptions < preemptions {
+            assert_eq!(model.step(&mut scheduler, 256).len(), scheduler.running.len());
+        }
+        assert_eq!(running(&scheduler), expected);
+    }
+}
+
+#[test]
 fn equal_prompts_that_come_together_are_computed_once_and_stored_once() {
     let (mut scheduler, mut model) = with_groups(&[Full]);
     (0..3).for_each(|_| Request::plain(vec![1; 67]).join(&mut scheduler));
@@ -226,13 +238,18 @@ fn assert_within(scheduler: &Scheduler<Request>, SchedulerOutput { chunks, .. }:
     assert!(chunks.len() <= config.max_batch_sequences);
 }
 
+fn urgency(group: &SequenceGroup<Request>) -> (i64, usize) {
+    (group.request.priority, group.request.id)
+}
+
 const CONTEXT: usize = 256;
 
 /// Prompts are runs of two tokens, so that many have a prefix in common.
 fn requests() -> impl Strategy<Value = Request> {
     let (width, zeros) = (prop_oneof![Just(1), 1..5usize], prop_oneof![0..50usize, 0..200usize]);
-    (zeros, 1..20usize, width, prop::bool::weighted(0.2), 1..60usize).prop_map(
-        |(zeros, ones, width, prompt_logprobs, tokens_left)| Request {
+    (zeros, 1..20usize, width, prop::bool::weighted(0.2), 1..60usize, -1..2i64).prop_map(
+        |(zeros, ones, width, prompt_logprobs, tokens_left, priority)| Request {
+            priority,
             width,
             prompt_logprobs,
             tokens_left,
@@ -266,7 +283,7 @@ proptest! {
     #[test]
     fn every_request_finishes_within_the_limits_and_reads_only_what_its_own_tokens_made(
         requests in prop::collection::vec(requests(), 1..8), config in configs(),
-        prefill_tokens in 1..50usize, cancelled in 0..15usize, has_grammars: bool,
+        prefill_tokens in 1..50usize, cancelled in 0..15usize, has_grammars: bool, has_priorities: bool,
     ) {
         prop_assert_eq!(config.max_length(CONTEXT - 1, 1), CONTEXT);
         let (mut scheduler, mut model) = (Scheduler::new(config.clone()), Model::new());
@@ -277,7 +294,8 @@ proptest! {
                 let (prompt, width) = (request.prompt.len(), request.width.min(config.max_batch_sequences));
                 let room = config.max_length(prompt, width).saturating_sub(prompt);
                 let (width, tokens_left) = if room == 0 { (1, 1) } else { (width, request.tokens_left.min(room)) };
-                Request { id, width, tokens_left, ..request }.join(&mut scheduler);
+                let priority = if has_priorities { request.priority } else { 0 };
+                Request { id, width, tokens_left, priority, ..request }.join(&mut scheduler);
             } else if scheduler.is_idle() {
                 break;
             }
@@ -287,7 +305,14 @@ proptest! {
                 group.is_blocked = has_grammars && group.width == 1 && looks_ahead.bool();
             }
             if queued.is_none() {
+                let before = Vec::from_iter(scheduler.running.iter().map(urgency));
                 let output = scheduler.schedule(prefill_tokens);
+                let (preempted, passed_over): (Vec<_>, Vec<_>) =
+                    scheduler.waiting.iter().map(urgency).partition(|group| before.contains(group));
+                for group in scheduler.running.iter().map(urgency) {
+                    prop_assert!(preempted.iter().all(|other| group < *other));
+                    prop_assert!(before.contains(&group) || passed_over.iter().all(|other| group < *other));
+                }
                 let first = output.chunks.first().map(|chunk| chunk.group);
                 prop_assert!(first == Some(0) || scheduler.running[0].is_blocked);
                 prop_assert!(output.chunks.iter().all(|chunk| !scheduler.running[chunk.group].is_blocked));
@@ -295,7 +320,9 @@ proptest! {
                 model.forward(&mut scheduler, &output);
             }
             prop_assert!(scheduler.running.is_sorted_by(|a, b| a.id < b.id));
-            prop_assert!(scheduler.running.iter().chain(&scheduler.waiting).is_sorted_by_key(|group| group.request.id));
+            prop_assert!(scheduler.waiting.iter().is_sorted_by_key(urgency));
+            let groups = scheduler.running.iter().chain(&scheduler.waiting);
+            prop_assert!(has_priorities || groups.is_sorted_by_key(urgency));
             let tables = scheduler.running.iter().flat_map(|group| &group.sequences).flat_map(|sequence| &sequence.tables);
             let held: HashSet<u32> = tables.flat_map(|table| &table.blocks).copied().collect();
             prop_assert!(held.len() == scheduler.blocks.pool.used() && held.iter().all(|block| *block < config.blocks));

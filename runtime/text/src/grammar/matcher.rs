@@ -5,11 +5,15 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use llguidance::ParserFactory;
+use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, INVALID_TOKEN, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use shardwright_engine::{GrammarOutcome, TokenBitmask, allocator};
 
+use super::framing::{relax_arguments, replace_special_tokens};
 use super::source::GrammarSource;
 use crate::vocabulary::Vocabulary;
+
+const UNSATISFIABLE: &str = "no output can satisfy it";
 
 /// Holds an index of the vocabulary. If that cannot be made, only requests with a grammar fail.
 pub struct GrammarCompiler(Result<ParserFactory>);
@@ -20,7 +24,7 @@ impl GrammarCompiler {
     }
 
     pub fn compile(&self, source: &GrammarSource) -> Result<Matcher> {
-        Matcher::new(self.0.as_ref().map_err(|error| anyhow!("{error}"))?, source)
+        Matcher::new(self.0.as_ref().map_err(|error| anyhow!("{error}"))?, source, |_| ())
     }
 }
 
@@ -34,9 +38,24 @@ pub struct Matcher {
 }
 
 impl Matcher {
-    pub(super) fn new(factory: &ParserFactory, source: &GrammarSource) -> Result<Self> {
+    /// `factory` has the single-byte vocabulary.
+    pub(super) fn for_trial(factory: &ParserFactory, source: &GrammarSource) -> Result<Self> {
+        Self::new(factory, source, replace_special_tokens)
+    }
+
+    fn new(factory: &ParserFactory, source: &GrammarSource, edit: fn(&mut TopLevelGrammar)) -> Result<Self> {
         let (compiled, usage) = allocator::measure(|| {
-            let mut start = llguidance::Matcher::new(factory.create_parser(serde_json::from_str(source.as_str())?));
+            let read = || {
+                let mut grammar = serde_json::from_str(source.as_str())?;
+                edit(&mut grammar);
+                anyhow::Ok(grammar)
+            };
+            let parser = factory.create_parser(read()?).or_else(|error| {
+                let mut grammar = read()?;
+                let is_relaxed = relax_arguments(&mut grammar, |own| factory.create_parser(own).is_ok());
+                if is_relaxed { factory.create_parser(grammar) } else { Err(error) }
+            });
+            let mut start = llguidance::Matcher::new(parser);
             // Some errors in a grammar only show in its first bitmask.
             anyhow::Ok((bitmask(&mut start)?.as_slice().into(), start))
         });
@@ -70,14 +89,30 @@ impl Matcher {
 
 fn bitmask(matcher: &mut llguidance::Matcher) -> Result<SimpleVob> {
     let bitmask = matcher.compute_mask_or_eos().map_err(shorten_error)?;
-    ensure!(!bitmask.is_zero(), "no output can satisfy it");
+    ensure!(!bitmask.is_zero(), UNSATISFIABLE);
     Ok(bitmask)
 }
 
 /// Keeps the start of llguidance's error. The rest lists the whole grammar, or a backtrace.
 fn shorten_error(error: anyhow::Error) -> anyhow::Error {
     let text: String = error.to_string().chars().take(400).collect();
-    anyhow!("the grammar cannot be followed: {}", text.split("<backtrace>").next().unwrap_or_default().trim())
+    if text.starts_with("NoExtensionBias") {
+        return anyhow!(UNSATISFIABLE);
+    }
+    let cause = without_lark(text.split("<backtrace>").next().unwrap_or_default());
+    anyhow!("the grammar cannot be followed: {}", cause.trim())
+}
+
+/// llguidance writes `at 3(7): cause`, and then numbered lines of Lark, which is mostly ours and not the client's.
+fn without_lark(error: &str) -> String {
+    let Some((_, cause)) = error.strip_prefix("at ").and_then(|rest| rest.split_once("): ")) else {
+        return error.into();
+    };
+    let is_listing = |line: &str| line.split(" |").next().is_some_and(|number| number.trim().parse::<u32>().is_ok());
+    // A position helps only in Lark that the client wrote, and we write ours around schemas and regexes.
+    let is_ours = ["failed to compile JSON schema", "invalid regex"].iter().any(|start| cause.starts_with(start));
+    let lines = if is_ours { cause } else { error }.lines().take_while(|line| !is_listing(line));
+    Vec::from_iter(lines).join("\n")
 }
 
 fn index(vocabulary: &Vocabulary, end_tokens: &BTreeSet<u32>) -> TokEnv {

@@ -4,16 +4,17 @@ use anyhow::Result;
 use llguidance::api::TopLevelGrammar;
 use serde_json::{Value, json};
 
-use super::references::check_chains;
-use crate::tools::Function;
-
-/// The whitespace allowed in JSON: enough to indent, but bounded, so that a model cannot emit it for ever.
-const WHITESPACE: &str = r"[ ]|\n[ \t]{0,24}";
+use super::framing::Framing;
+use super::{gbnf, lark, schema};
+use crate::parser::Function;
+use crate::vocabulary::Vocabulary;
 
 pub enum Constraint<'a> {
     Schema(Value),
     Regex(String),
     Choice(Vec<String>),
+    /// In GBNF or in Lark.
+    Grammar(String),
     /// A call to one of these functions, in the format [`ToolFormat::Llama3Json`](crate::ToolFormat::Llama3Json).
     Calls {
         functions: Vec<Function<'a>>,
@@ -26,17 +27,19 @@ pub enum Constraint<'a> {
 pub struct GrammarSource(pub(super) String);
 
 impl GrammarSource {
-    pub fn new(constraint: Constraint) -> Result<Self> {
-        let grammar = match constraint {
-            Constraint::Schema(schema) => TopLevelGrammar::from_json_schema(prepare(schema)?),
+    pub fn new(constraint: Constraint, framing: &Framing, vocabulary: &Vocabulary) -> Result<Self> {
+        let answer = match constraint {
+            Constraint::Schema(schema) => TopLevelGrammar::from_json_schema(schema::prepare(&schema)?),
             Constraint::Regex(pattern) => TopLevelGrammar::from_regex(&pattern),
             Constraint::Choice(choices) => {
-                let literals: Vec<String> = choices.iter().map(|choice| json!(choice).to_string()).collect();
+                let literals: Vec<String> = choices.iter().map(|choice| lark::literal(choice)).collect();
                 TopLevelGrammar::from_lark(format!("start: CHOICE\nCHOICE: {}", literals.join(" | ")))
             }
+            Constraint::Grammar(text) if gbnf::is_gbnf(&text) => TopLevelGrammar::from_lark(gbnf::to_lark(&text)?),
+            Constraint::Grammar(text) => TopLevelGrammar::from_lark(text),
             Constraint::Calls { functions, parallel } => TopLevelGrammar::from_lark(calls(&functions, parallel)?),
         };
-        Ok(Self(serde_json::to_string(&grammar)?))
+        Ok(Self(serde_json::to_string(&framing.around(answer, vocabulary))?))
     }
 
     pub fn as_str(&self) -> &str {
@@ -44,23 +47,13 @@ impl GrammarSource {
     }
 }
 
-fn prepare(mut schema: Value) -> Result<Value> {
-    check_chains(&schema)?;
-    if let Some(fields) = schema.as_object_mut() {
-        fields.entry("x-guidance").or_insert(json!({"whitespace_pattern": WHITESPACE}));
-    }
-    Ok(schema)
-}
-
-/// A Lark grammar for tool calls. Each function's schema is a separate `%json` rule, so its `$ref`s still resolve.
+/// A Lark grammar for tool calls as bare JSON.
 fn calls(functions: &[Function], parallel: bool) -> Result<String> {
     let more = if parallel { r#"("\n" call)*"# } else { "" };
     let names: Vec<String> = (0..functions.len()).map(|index| format!("call_{index}")).collect();
     let rules = functions.iter().zip(&names).map(|(function, rule)| {
-        let head = json!(format!(r#"{{"name": {}, "arguments": "#, json!(function.name)));
-        let mut schema = prepare(function.parameters.cloned().unwrap_or(json!({"additionalProperties": false})))?;
-        schema["type"] = "object".into();
-        Ok(format!("{rule}: {head} {rule}_arguments \"}}\"\n{rule}_arguments: %json {schema}\n"))
+        let head = lark::literal(&format!(r#"{{"name": {}, "arguments": "#, json!(function.name)));
+        Ok(format!("{rule}: {head} {rule}_arguments \"}}\"\n{rule}_arguments: {}\n", lark::arguments(function)?))
     });
     Ok(format!("start: call {more}\ncall: {}\n{}", names.join(" | "), rules.collect::<Result<String>>()?))
 }

@@ -79,7 +79,7 @@ pub fn run_trial(argument: &str) -> Result<()> {
     limit_cpu_time(limits.cpu_time)?;
     let compile = move || {
         allocator::exit_above(limits.heap_bytes);
-        match allocator::measure(|| Matcher::new(&factory, &source)) {
+        match allocator::measure(|| Matcher::for_trial(&factory, &source)) {
             (Ok(_), usage) => Verdict::Compiles { peak_bytes: usage.peak },
             (Err(error), _) => Verdict::Invalid(error.to_string()),
         }

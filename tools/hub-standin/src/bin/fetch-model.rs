@@ -7,13 +7,15 @@ use anyhow::Context;
 use clap::Parser;
 use shardwright_hub::{Cache, Hub, Progress, Snapshot};
 
-const SETTINGS_AND_TOKENIZER: [&str; 6] = [
+const SETTINGS_AND_TOKENIZER: [&str; 8] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 ];
 const INDEX: &str = "model.safetensors.index.json";
 

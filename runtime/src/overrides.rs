@@ -1,0 +1,74 @@
+//! Applies the flags that stand in for a model's own files: its config, chat template and generation config.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+use shardwright_api::RequestDefaults;
+use shardwright_loader::{ModelFiles, read_text_file};
+use shardwright_planner::{Dtype, ModelConfig};
+
+use crate::cli::{DtypeChoice, ModelArgs, ServeArgs};
+use crate::values::JsonObject;
+
+const GENERATION_CONFIG: &str = "generation_config.json";
+
+pub fn model_config(json: &str, arguments: &ModelArgs) -> Result<ModelConfig> {
+    let model = ModelConfig::parse(json)?;
+    let mut config: Value = serde_json::from_str(json)?;
+    if let Some(asked) = &arguments.quant_method {
+        match config["quantization_config"]["quant_method"].as_str() {
+            Some(method) if method.eq_ignore_ascii_case(asked) => {}
+            Some(method) => {
+                bail!("--quantization {asked} does not match the checkpoint, which is {method}; leave it out")
+            }
+            None => bail!(
+                "--quantization {asked} is for a checkpoint in that format, and this one is not quantised; \
+                 int8 and int4 quantise it while it loads"
+            ),
+        }
+    }
+    config["dtype"] = match (arguments.dtype, model.dtype) {
+        (DtypeChoice::Bfloat16, Dtype::F16) => "bfloat16".into(),
+        (DtypeChoice::Float16, Dtype::Bf16) => {
+            let is_gemma = config["model_type"].as_str().is_some_and(|name| name.starts_with("gemma"));
+            ensure!(!is_gemma, "--dtype float16 is too narrow for Gemma's activations; use bfloat16");
+            "float16".into()
+        }
+        _ => return Ok(model),
+    };
+    // A serialised plan carries the config's text, so the text is edited and not the parsed model.
+    Ok(ModelConfig::parse(&config.to_string())?)
+}
+
+/// The source of the template that replaces the model's.
+pub fn chat_template(arguments: &ModelArgs) -> Result<Option<String>> {
+    let is_source = |text: &str| text.contains(['{', '\n']) && !Path::new(text).exists();
+    let source = match (&arguments.chat_template_text, &arguments.chat_template) {
+        (Some(text), _) => text.clone(),
+        (None, Some(text)) if is_source(text) => text.clone(),
+        (None, Some(file)) => read_text_file(Path::new(file)).context("--chat-template")?,
+        (None, None) => return Ok(None),
+    };
+    let source = source.trim_start_matches('\u{feff}');
+    ensure!(!source.trim().is_empty(), "the chat template is empty");
+    Ok(Some(source.to_owned()))
+}
+
+pub async fn request_defaults(files: &ModelFiles, arguments: &ServeArgs) -> Result<RequestDefaults> {
+    let config = match arguments.generation_config.as_str() {
+        "auto" => files.json(GENERATION_CONFIG).await?,
+        "vllm" => Value::Null,
+        folder => read_object(&Path::new(folder).join(GENERATION_CONFIG)).context("--generation-config")?.into(),
+    };
+    let overrides = merged(&arguments.override_generation_config);
+    RequestDefaults::new(&config, overrides, merged(&arguments.default_chat_template_kwargs))
+}
+
+fn read_object(path: &Path) -> Result<JsonObject> {
+    serde_json::from_str(&read_text_file(path)?).with_context(|| format!("{} is not a JSON object", path.display()))
+}
+
+fn merged(objects: &[JsonObject]) -> JsonObject {
+    objects.iter().flatten().map(|(name, value)| (name.clone(), value.clone())).collect()
+}
