@@ -157,6 +157,7 @@ fn a_chat_template_reaches_the_pod_as_it_was_written() {
         );
     };
     assert_prompt_starts_with("--inline");
+    let first_pod = model.pod_names().remove(0);
 
     model.edit(json!({"chatTemplate": {"inline": null, "configMapKeyRef": {"name": "templates", "key": "chat"}}}));
     assert_mentions(&model.becomes("Degraded=True", "ContainerNotCreated"), "templates");
@@ -164,6 +165,7 @@ fn a_chat_template_reaches_the_pod_as_it_was_written() {
         "apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "templates"},
         "data": {"chat": template("mapped")},
     }));
-    eventually("the first pod is gone", || (model.pods().len() == 1).then_some(()));
+    // The Service still reaches a terminating pod for a moment.
+    testenv.kubectl(&format!("wait pod/{first_pod} --for delete --timeout 3m"));
     assert_prompt_starts_with("mapped");
 }
