@@ -6,12 +6,17 @@ use std::marker::PhantomData;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer, StrDeserializer};
-use serde::de::{Error, MapAccess, SeqAccess, Visitor};
+use serde::de::{Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
 /// A field that is accepted with any value, because it cannot change the output.
-pub type Ignored = Option<Value>;
+pub type Ignored = Option<AnyValue>;
+
+// Unlike a `Value`, it makes no copy of what it reads.
+#[derive(Deserialize, JsonSchema)]
+#[schemars(inline)]
+pub struct AnyValue(#[schemars(with = "Value")] IgnoredAny);
 
 /// Implements `JsonSchema` for a type that is written out wherever it is used.
 macro_rules! inline_schema {
