@@ -71,3 +71,18 @@ impl JsonParser {
         Ok(serde_json::from_slice(text).map_err(|error| format!("is not a valid JSON object: {error}")))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_ignored_field_takes_any_value() {
+        for value in json!([null, true, -1, 0.5, "", "text", [], [1, [2]], {}, {"a": {"b": null}}]).as_array().unwrap()
+        {
+            assert!(read::<Ignored>("metadata", value.clone()).is_ok(), "{value}");
+        }
+    }
+}
