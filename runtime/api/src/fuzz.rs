@@ -155,7 +155,7 @@ fn an_error_names_the_innermost_field() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 2000, ..seeded() })]
+    #![proptest_config(ProptestConfig { cases: 3000, ..seeded() })]
 
     #[test]
     fn what_is_accepted_is_safe_for_the_engine(picks in prop::collection::vec((any::<Index>(), values(WORDS)), 1..4)) {
