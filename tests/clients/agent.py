@@ -1,7 +1,8 @@
 """What the scripted agent of tests/src/agent.rs is asked, and what it says."""
 
-from typing import Any
+from typing import Any, Literal
 
+import pydantic
 from served import CITY
 
 ASKED = "What is the weather in Oslo?"
@@ -11,3 +12,7 @@ TOO_LONG = "? " * 2000
 
 RESPONSES_TOOLS: Any = [{"type": "function", "name": "forecast", "parameters": CITY, "strict": False}]
 ANTHROPIC_TOOLS: Any = [{"name": "forecast", "description": "The weather", "input_schema": CITY}]
+
+
+class Report(pydantic.BaseModel):  # type: ignore[misc]
+    sky: Literal["snow"]

@@ -1,19 +1,14 @@
 """The `anthropic` package, on the scripted agent."""
 
 import unittest
-from typing import Any, Literal
+from typing import Any
 
 import anthropic
-import pydantic
-from agent import ANSWER, ANTHROPIC_TOOLS, ARGUMENTS, THOUGHT, TOO_LONG, USER
+from agent import ANSWER, ANTHROPIC_TOOLS, ARGUMENTS, THOUGHT, TOO_LONG, USER, Report
 from served import KEY, MODEL, URL
 
 client: Any = anthropic.Anthropic(base_url=URL, api_key=KEY, max_retries=0, _strict_response_validation=True)
 GREEDY: dict[str, Any] = {"model": MODEL, "max_tokens": 200, "extra_body": {"temperature": 0}}
-
-
-class Report(pydantic.BaseModel):  # type: ignore[misc]
-    sky: Literal["snow"]
 
 
 class Messages(unittest.TestCase):

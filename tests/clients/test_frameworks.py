@@ -8,8 +8,7 @@ from typing import Any, Literal
 import agents
 import litellm
 import openai
-import pydantic
-from agent import ANSWER, ARGUMENTS, ASKED, THOUGHT, TOO_LONG, USER
+from agent import ANSWER, ARGUMENTS, ASKED, THOUGHT, TOO_LONG, USER, Report
 from langchain_anthropic import ChatAnthropic
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.tools import tool
@@ -18,10 +17,6 @@ from langchain_openai import ChatOpenAI
 from served import KEY, MODEL, TOOLS, URL
 
 V1 = f"{URL}/v1"
-
-
-class Report(pydantic.BaseModel):  # type: ignore[misc]
-    sky: Literal["snow"]
 
 
 def forecast(city: Literal["Oslo", "Paris"], days: int) -> str:

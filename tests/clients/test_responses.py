@@ -2,20 +2,15 @@
 
 import json
 import unittest
-from typing import Any, Literal
+from typing import Any
 
 import openai
-import pydantic
-from agent import ANSWER, ARGUMENTS, ASKED, RESPONSES_TOOLS, THOUGHT, USER
+from agent import ANSWER, ARGUMENTS, ASKED, RESPONSES_TOOLS, THOUGHT, USER, Report
 from served import KEY, MODEL, URL
 
 # Strict validation holds each reply and each event to the client's own types.
 client: Any = openai.OpenAI(base_url=f"{URL}/v1", api_key=KEY, max_retries=0, _strict_response_validation=True)
 GREEDY: dict[str, Any] = {"model": MODEL, "temperature": 0}
-
-
-class Report(pydantic.BaseModel):  # type: ignore[misc]
-    sky: Literal["snow"]
 
 
 class Responses(unittest.TestCase):

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardwright_engine::{Penalties, Sampling, SamplingParams, TokenBitmask};
+use shardwright_engine::{Penalties, Sampling, SamplingParams, TokenBitmask, bitmask_of};
 use shardwright_text::{StopFilter, bad_word_tokens};
 
 use crate::body::{Count, Ignored, List, StringOr, number};
@@ -155,7 +155,5 @@ fn bitmask(tokens: &[u32], vocabulary: usize) -> Result<TokenBitmask, ApiError> 
         return Err(ApiError::invalid("allowed_token_ids", "must not be empty"));
     }
     check_vocabulary("allowed_token_ids", tokens.iter().copied(), vocabulary)?;
-    let mut words = vec![0; vocabulary.div_ceil(32)];
-    tokens.iter().for_each(|token| words[*token as usize / 32] |= 1 << (token % 32));
-    Ok(words.into())
+    Ok(bitmask_of(tokens, vocabulary).into())
 }

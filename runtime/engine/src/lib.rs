@@ -28,7 +28,7 @@ mod structured_output;
 mod typical;
 
 pub use beam_search::{BeamSearchParams, EarlyStopping};
-pub use bitmask::TokenBitmask;
+pub use bitmask::{TokenBitmask, bitmask_of};
 pub use engine::{Engine, Failure, Permits};
 pub use memory::{MemoryBudget, MemoryError, Reservation, Scratch};
 pub use metrics::Metrics;

@@ -8,7 +8,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use crate::bad_words::BadWords;
 use crate::beam_search::BeamSearch;
-use crate::bitmask::AllowedTokens;
+use crate::bitmask::{AllowedTokens, bitmask_of};
 use crate::memory::Reservation;
 use crate::metrics::Metrics;
 use crate::output::{Continuation, Event, FinishReason, RequestError, Token};
@@ -130,7 +130,7 @@ impl RequestState {
             }
             Next::Thought { banned } => end_tokens.iter().chain(banned).for_each(|token| allowed.set(*token, false)),
             Next::Forced(tokens) => {
-                let token_bitmask = AllowedTokens::only(self.vocab, tokens).into_bitmask();
+                let token_bitmask = Some(bitmask_of(tokens, self.vocab));
                 return RowRequest { wanted, alternatives, token_bitmask, ..RowRequest::default() };
             }
         }

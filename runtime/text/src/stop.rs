@@ -25,8 +25,8 @@ impl StopFilter {
         self.stops.iter().map(|stop| size_of::<String>() + stop.len()).sum()
     }
 
-    /// Returns the text that can be sent, and whether a stop string has ended it.
-    pub(crate) fn push(&mut self, text: &str) -> (String, bool) {
+    /// Returns the text that can be sent.
+    pub(crate) fn push(&mut self, text: &str) -> String {
         let sent = if self.includes_stop { self.held.len() } else { 0 };
         self.held.push_str(text);
         // Choose the stop that ends first, so that the result does not depend on token boundaries.
@@ -35,12 +35,12 @@ impl StopFilter {
         if let Some((end, start, index)) = self.stops.iter().enumerate().filter_map(find).min() {
             self.found = Some(index);
             let held = std::mem::take(&mut self.held);
-            return (held[sent..if self.includes_stop { end } else { start }].to_owned(), true);
+            return held[sent..if self.includes_stop { end } else { start }].to_owned();
         }
         let could_start_a_stop = |start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[*start..]));
         let safe = self.held.char_indices().map(|(start, _)| start).find(could_start_a_stop).unwrap_or(self.held.len());
         let released: String = self.held.drain(..safe).collect();
-        (if self.includes_stop { text.to_owned() } else { released }, false)
+        if self.includes_stop { text.to_owned() } else { released }
     }
 
     /// The stop string that has ended the text.
@@ -64,9 +64,10 @@ mod tests {
     #[test]
     fn only_the_possible_start_of_a_stop_is_held() {
         let mut filter = StopFilter::new(vec!["END".into()], false);
-        assert_eq!(filter.push("the EN"), ("the ".into(), false));
-        assert_eq!(filter.push("VY E"), ("ENVY ".into(), false));
-        assert_eq!(filter.push("ND and on"), (String::new(), true));
+        let mut push = |text| (filter.push(text), filter.found().is_some());
+        assert_eq!(push("the EN"), ("the ".into(), false));
+        assert_eq!(push("VY E"), ("ENVY ".into(), false));
+        assert_eq!(push("ND and on"), (String::new(), true));
     }
 
     proptest! {
@@ -88,8 +89,8 @@ mod tests {
             let (mut sent, mut stopped) = (String::new(), false);
             for piece in &pieces {
                 if !stopped {
-                    let (text, hit) = filter.push(piece);
-                    (sent, stopped) = (sent + &text, hit);
+                    sent += &filter.push(piece);
+                    stopped = filter.found().is_some();
                 }
             }
             prop_assert_eq!(stopped, expected.is_some());

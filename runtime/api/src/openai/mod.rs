@@ -4,7 +4,6 @@ mod choices;
 mod conversation;
 mod logprobs;
 mod message;
-
 mod models;
 mod reply;
 mod request;

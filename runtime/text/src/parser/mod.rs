@@ -91,9 +91,8 @@ impl OutputParser {
     pub fn skip_special_tokens(&mut self, vocabulary: &Vocabulary) {
         if !self.markers.is_empty() {
             let kept = self.special_tokens();
-            let added = vocabulary.tokenizer.get_added_vocabulary().get_added_tokens_decoder().values();
-            let stray = added.filter(|token| token.special && kept.shows(&token.content));
-            self.stray_tokens = StrayTokens::new(stray.map(|token| token.content.clone()).collect());
+            let stray = vocabulary.special_tokens().map(|(_, text)| text).filter(|text| kept.shows(text));
+            self.stray_tokens = StrayTokens::new(stray.map(String::from).collect());
         }
     }
 
@@ -154,7 +153,7 @@ impl Receiver for Stages<'_> {
             return;
         }
         if let (Part::Answer(text), true) = (&part, self.may_stop) {
-            return self.calls.push(&self.stops.push(text).0, false, self.deltas);
+            return self.calls.push(&self.stops.push(text), false, self.deltas);
         }
         self.flush_stops();
         match part {
