@@ -59,6 +59,16 @@ impl Hub {
         }
     }
 
+    /// Reads another small file as [`Self::config`] does, at the commit that it gave. `None` if there is no such file.
+    #[doc(hidden)]
+    pub async fn text(&self, repo: &str, commit: &str, file: &str) -> Result<Option<String>, Error> {
+        let file_ref = FileRef::new(repo, commit, file)?;
+        match self.transport.retry_policy.quick().retry(|| read_pinned(&self.transport, file_ref)).await {
+            Err(error) if http_error::is_absent_file(&error) => Ok(None),
+            read => Ok(Some(read?.json)),
+        }
+    }
+
     /// Pins `revision` of a model, which must have a config.json. A cached commit needs no network;
     /// a cached branch or tag serves when the hub cannot be reached.
     pub async fn snapshot(&self, cache: &Cache, repo: &str, revision: &str) -> Result<Snapshot, Error> {

@@ -19,6 +19,8 @@ mod hub;
 mod names;
 mod partial;
 mod retry;
+#[doc(hidden)]
+pub mod sentence_transformers;
 mod snapshot;
 mod transport;
 mod verify;

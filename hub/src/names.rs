@@ -72,7 +72,7 @@ fn is_repo_id(id: &str) -> bool {
     id.split('/').count() <= 2 && id.split('/').all(is_part) && !id.contains("--") && !id.contains("..")
 }
 
-fn is_relative_path(path: &str) -> bool {
+pub fn is_relative_path(path: &str) -> bool {
     let is_part = |part: &str| !matches!(part, "" | "." | "..") && part.len() <= 255;
     path.len() <= 1024 && path.split('/').all(is_part) && !path.contains(|c: char| c.is_control() || c == '\\')
 }

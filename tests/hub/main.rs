@@ -7,3 +7,4 @@ mod fixture;
 mod hashes;
 mod programs;
 mod repair;
+mod sentence_transformers;
