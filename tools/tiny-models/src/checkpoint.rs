@@ -29,6 +29,8 @@ pub struct TinyModel {
     pub tokenizer: Value,
     /// What `tokenizer_config.json` holds.
     pub settings: Value,
+    /// Further JSON files, such as `generation_config.json`, by their paths.
+    pub other_files: BTreeMap<String, Value>,
     pub dtype: Dtype,
     /// The number of safetensors files. With more than one, an index is written too.
     pub files: usize,
@@ -88,6 +90,7 @@ impl Default for TinyModel {
             raw: BTreeMap::new(),
             tokenizer: tokenizer::tokenizer(),
             settings: tokenizer::settings(),
+            other_files: BTreeMap::new(),
             dtype: Dtype::BF16,
             files: 1,
         }
@@ -132,6 +135,11 @@ impl TinyModel {
         self
     }
 
+    pub fn with_file(mut self, name: &str, contents: Value) -> Self {
+        self.other_files.insert(name.to_owned(), contents);
+        self
+    }
+
     pub fn values(&mut self, tensor: &str) -> &mut [f32] {
         &mut self.tensors.get_mut(tensor).unwrap().values
     }
@@ -149,6 +157,10 @@ impl TinyModel {
         write("config.json", self.config.to_string().as_bytes());
         write("tokenizer.json", self.tokenizer.to_string().as_bytes());
         write("tokenizer_config.json", self.settings.to_string().as_bytes());
+        for (name, contents) in &self.other_files {
+            std::fs::create_dir_all(folder.join(name).with_file_name("")).unwrap();
+            write(name, contents.to_string().as_bytes());
+        }
 
         let mut weight_map = Map::new();
         for index in 0..self.files {

@@ -169,14 +169,14 @@ impl TinyModel {
         Self::default().with("architectures", json!([architecture])).with("model_type", model_type)
     }
 
-    fn random(mut self, name: &str, shape: &[usize], middle: f32, spread: f32) -> Self {
+    pub(crate) fn random(mut self, name: &str, shape: &[usize], middle: f32, spread: f32) -> Self {
         let seed = name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(257).wrapping_add(byte.into()));
         self.tensors
             .insert(name.to_owned(), Tensor::random(&mut fastrand::Rng::with_seed(seed), shape, middle, spread));
         self
     }
 
-    fn without(mut self, parts: &[&str]) -> Self {
+    pub(crate) fn without(mut self, parts: &[&str]) -> Self {
         self.tensors.retain(|name, _| !parts.iter().any(|part| name.contains(part)));
         self
     }

@@ -1,6 +1,10 @@
 //! Tiny checkpoints with seeded random weights, of every family and quantised format.
 
 pub mod checkpoint;
+pub mod encoder_decoders;
 pub mod families;
+mod layers;
+pub mod pooling;
 pub mod quantized;
 mod tokenizer;
+mod vocabulary;

@@ -3,7 +3,9 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use shardwright_tiny_models::checkpoint::TinyModel;
+use shardwright_tiny_models::encoder_decoders::{self, encoder_decoder};
 use shardwright_tiny_models::families::{NAMES, family};
+use shardwright_tiny_models::pooling::{EMBEDDERS, RERANKERS, embedder, reranker};
 use shardwright_tiny_models::quantized::{self, quantized};
 
 /// Writes small checkpoints with random weights, for the scripts in tests/reference.
@@ -26,6 +28,15 @@ fn main() -> ExitCode {
     }
     for name in quantized::NAMES {
         quantized(name).write(folder.join("quantized").join(name));
+    }
+    for name in encoder_decoders::NAMES {
+        encoder_decoder(name).write(folder.join("encoder-decoders").join(name));
+    }
+    for name in EMBEDDERS {
+        embedder(name).write(folder.join("embedders").join(name));
+    }
+    for name in RERANKERS {
+        reranker(name).write(folder.join("rerankers").join(name));
     }
     ExitCode::SUCCESS
 }

@@ -23,7 +23,7 @@ pub fn add_tokens(tokenizer: &mut Value, pieces: &[&str], special: &[&str]) -> V
     pieces.iter().zip(first.unwrap()..).map(add).collect()
 }
 
-fn added(id: &Value, content: &str, special: bool) -> Value {
+pub fn added(id: &Value, content: &str, special: bool) -> Value {
     json!({
         "id": id, "content": content, "special": special,
         "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
