@@ -144,10 +144,7 @@ fn an_adapter_or_pickled_weights() {
     };
     assert_mentions(&refusal(TinyModel::default(), rename("config.json", "adapter_config.json")), &["only an adapter"]);
     assert_mentions(&refusal(TinyModel::default(), rename(WEIGHTS, "pytorch_model.bin")), &["pickled", "safetensors"]);
-    assert_mentions(
-        &refusal(TinyModel::default(), rename("tokenizer.json", "tokenizer.model")),
-        &["no tokenizer.json"],
-    );
+    assert_mentions(&refusal(TinyModel::default(), rename(TOKENIZER, "tokenizer.old")), &["no tokenizer.json"]);
 }
 
 #[test]

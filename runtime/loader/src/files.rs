@@ -77,12 +77,22 @@ impl ModelFiles {
         self.text(file).await?.with_context(|| self.lack_of(file))
     }
 
+    /// A small file that is not text, and that the model must have.
+    pub async fn require_bytes(&self, file: &str) -> Result<Vec<u8>> {
+        text_file::read_bytes(&self.require(file).await?, MAX_TEXT_BYTES)
+    }
+
     /// An object, or null if there is no such file.
     pub async fn json(&self, file: &str) -> Result<Value> {
         let Some(text) = self.text(file).await? else { return Ok(Value::Null) };
         let value: Value = serde_json::from_str(&text).with_context(|| format!("{file} is not valid JSON"))?;
         ensure!(value.is_object(), "{file} is not a JSON object");
         Ok(value)
+    }
+
+    /// Whether the file exists. It is not downloaded.
+    pub async fn has(&self, file: &str) -> Result<bool> {
+        self.source.has(file).await
     }
 
     /// For a rare file that earlier releases never asked for, so that their caches do not say whether it exists. Such a
@@ -124,7 +134,8 @@ impl ModelFiles {
         self.source.fetch(file, &|Progress { done, total }| (self.on_download)(file, done, total)).await
     }
 
-    fn lack_of(&self, file: &str) -> String {
+    /// The message for a file that the model must have, and does not.
+    pub fn lack_of(&self, file: &str) -> String {
         let place = if self.source.is_offline() { " in the cache, and HF_HUB_OFFLINE allows no download" } else { "" };
         format!("{} has no {file}{place}", self.name)
     }

@@ -11,14 +11,22 @@ use crate::local_file::{self, BYTE_ORDER_MARK};
 const REMEDY: &str = "copy or download it again";
 
 pub fn read(path: &Path, max_bytes: u64) -> Result<String> {
+    decode(&path.to_string_lossy(), read_bytes(path, max_bytes)?).with_context(|| cannot_use(path))
+}
+
+pub fn read_bytes(path: &Path, max_bytes: u64) -> Result<Vec<u8>> {
     let read = || {
         let (file, size) = local_file::open(path)?;
         ensure!(size <= max_bytes, "it has {size} bytes, and the limit is {} MiB; {REMEDY}", max_bytes >> 20);
         let mut bytes = Vec::with_capacity(size as usize);
         file.take(max_bytes).read_to_end(&mut bytes)?;
-        decode(&path.to_string_lossy(), bytes)
+        Ok(bytes)
     };
-    read().with_context(|| format!("cannot use {}", path.display()))
+    read().with_context(|| cannot_use(path))
+}
+
+fn cannot_use(path: &Path) -> String {
+    format!("cannot use {}", path.display())
 }
 
 /// The text without a byte-order mark. The caller adds the file's name to an error.

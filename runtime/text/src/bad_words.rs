@@ -8,9 +8,12 @@ use crate::vocabulary::Vocabulary;
 ///
 /// As in vLLM, the second counts only if the space joins the word's first token and leaves as many tokens.
 pub fn bad_word_tokens(vocabulary: &Vocabulary, words: &[String]) -> Result<Vec<Vec<u32>>> {
-    let encode = |text: &str| match vocabulary.tokenizer.encode_fast(text, false) {
-        Ok(encoding) => Ok(encoding.get_ids().to_vec()),
-        Err(error) => Err(anyhow!("cannot tokenize {text:?}: {error}")),
+    let encode = |text: &str| {
+        let tokens = match &vocabulary.segmenter {
+            Some(segmenter) => segmenter.tokenizer.encode(text, false).map(|encoding| segmenter.ids(&encoding)),
+            None => vocabulary.tokenizer.encode_fast(text, false).map(|encoding| encoding.get_ids().to_vec()),
+        };
+        tokens.map_err(|error| anyhow!("cannot tokenize {text:?}: {error}"))
     };
     let mut all = Vec::new();
     for word in words {

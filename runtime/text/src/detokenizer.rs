@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use crate::cleanup::Cleanup;
 use crate::vocabulary::Vocabulary;
 
 /// The most prompt tokens to keep as context. It covers one character in byte tokens, with some to spare.
@@ -40,6 +41,7 @@ pub struct Detokenizer {
     emitted: usize,
     /// Their text. It lacks the last character if that is still held.
     emitted_text: String,
+    cleanup: Cleanup,
 }
 
 impl Detokenizer {
@@ -50,11 +52,21 @@ impl Detokenizer {
             preceding.iter().rev().take(MAX_PREFIX_TOKENS).take_while(|token| vocabulary.special(**token).is_none());
         let whole = |count: usize| {
             let tail = &preceding[preceding.len() - count..];
-            let text = vocabulary.decode(tail).ok().filter(|text| !text.is_empty() && !text.contains('\u{fffd}'))?;
+            let text = vocabulary
+                .decode_without_cleanup(tail)
+                .ok()
+                .filter(|text| !text.is_empty() && !text.contains('\u{fffd}'))?;
             Some((tail.to_vec(), text))
         };
         let (window, emitted_text) = (1..=usable.count()).find_map(whole).unwrap_or_default();
-        Self { vocabulary, special_tokens, emitted: window.len(), window, emitted_text }
+        Self {
+            cleanup: vocabulary.cleanup.clone(),
+            vocabulary,
+            special_tokens,
+            emitted: window.len(),
+            window,
+            emitted_text,
+        }
     }
 
     /// Returns the text that `token` adds. It is empty while a character is incomplete.
@@ -67,7 +79,7 @@ impl Detokenizer {
             return Ok(String::new());
         }
         self.window.push(token);
-        let (mut new_text, held) = (self.pending()?, self.window.len() - self.emitted);
+        let (mut new_text, held) = (self.new_text()?, self.window.len() - self.emitted);
         let looks_whole = !new_text.is_empty() && !new_text.ends_with('\u{fffd}');
         if looks_whole || (held >= MAX_HELD_TOKENS / 2 && !self.ends_within_a_character()) {
             self.keep_as_context(held)?;
@@ -78,7 +90,7 @@ impl Detokenizer {
         } else {
             new_text.clear();
         }
-        Ok(self.with_marker_restored(token, new_text))
+        Ok(self.cleanup.push(self.with_marker_restored(token, new_text)))
     }
 
     /// SentencePiece's decoder turns each `▁` into a space, even those in DeepSeek's markers.
@@ -93,16 +105,20 @@ impl Detokenizer {
 
     /// The text that has not been emitted, even if it ends in an incomplete character.
     pub fn pending(&self) -> Result<String> {
-        match self.vocabulary.decode(&self.window)?.strip_prefix(&self.emitted_text) {
+        Ok(self.cleanup.finish(self.new_text()?))
+    }
+
+    fn new_text(&self) -> Result<String> {
+        match self.vocabulary.decode_without_cleanup(&self.window)?.strip_prefix(&self.emitted_text) {
             Some(new_text) => Ok(new_text.to_owned()),
             // After an invalid byte, some tokenizers also replace the valid bytes before it.
-            None => self.vocabulary.decode(&self.window[self.emitted..]),
+            None => self.vocabulary.decode_without_cleanup(&self.window[self.emitted..]),
         }
     }
 
     fn keep_as_context(&mut self, tokens: usize) -> Result<()> {
         self.window.drain(..self.window.len() - tokens);
-        (self.emitted, self.emitted_text) = (tokens, self.vocabulary.decode(&self.window)?);
+        (self.emitted, self.emitted_text) = (tokens, self.vocabulary.decode_without_cleanup(&self.window)?);
         Ok(())
     }
 

@@ -4,10 +4,13 @@
 //! that overlap. Tokens near a window's edge may be wrong, and two windows are joined only where they agree.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use shardwright_engine::{Reservation, Scratch};
 use tokenizers::Tokenizer;
+
+use crate::segmenter::Segmenter;
 
 const WINDOW_BYTES: usize = 16 << 10;
 /// In characters. Windows overlap by three of these, and must agree on the middle one.
@@ -35,22 +38,34 @@ pub enum Wanted {
 
 pub struct Encoding {
     pub spans: Vec<Span>,
+    /// Whether the spans reach the end of the text.
+    pub(crate) is_whole: bool,
     _memory: Scratch,
 }
 
 pub struct Encoder {
     /// The special tokens that the tokenizer puts before and after a text.
-    before: Vec<u32>,
-    after: Vec<u32>,
+    pub before: Vec<u32>,
+    pub after: Vec<u32>,
+    /// If there is one, it cuts the text in the tokenizer's place.
+    segmenter: Option<Arc<Segmenter>>,
+    has_language_prefixes: bool,
 }
 
 impl Encoder {
-    pub fn new(tokenizer: &Tokenizer) -> Result<Self> {
+    pub fn new(tokenizer: &Tokenizer, segmenter: Option<Arc<Segmenter>>, has_language_prefixes: bool) -> Result<Self> {
         let sample = tokenizer.encode("a", true).map_err(cannot_tokenize)?;
         let (tokens, added) = (sample.get_ids(), sample.get_special_tokens_mask());
         let start = added.iter().position(|is_added| *is_added == 0).unwrap_or(added.len());
         let end = added.iter().rposition(|is_added| *is_added == 0).map_or(start, |last| last + 1);
-        Ok(Self { before: tokens[..start].into(), after: tokens[end..].into() })
+        Ok(Self { before: tokens[..start].into(), after: tokens[end..].into(), segmenter, has_language_prefixes })
+    }
+
+    /// The token and the text of the target language that a text for Marian may start with, such as `>>fra<<`.
+    pub fn language_prefix<'a>(&self, text: &'a str) -> Option<(u32, &'a str)> {
+        let segmenter = self.segmenter.as_ref().filter(|_| self.has_language_prefixes && text.starts_with(">>"))?;
+        let prefix = &text[..text.find("<<")? + 2];
+        Some((segmenter.id(prefix), prefix))
     }
 
     pub fn encode(
@@ -61,11 +76,20 @@ impl Encoder {
         wanted: Wanted,
         memory: &Reservation,
     ) -> Result<Encoding> {
-        let windows = Windows { tokenizer, memory, bytes: WINDOW_BYTES, margin: MARGIN };
+        let (segmenter, language) = (self.segmenter.as_deref(), self.language_prefix(text));
+        let text = &text[language.map_or(0, |(_, prefix)| prefix.len())..];
+        let windows = Windows { tokenizer, segmenter, memory, bytes: WINDOW_BYTES, margin: MARGIN };
         let mut encoding = match wanted {
             Wanted::First(count) => windows.first(text, count)?,
             Wanted::Last(count) => windows.last(text, count)?,
         };
+        if let Some((token, prefix)) = language {
+            let length = prefix.chars().count() as u32;
+            for Span { characters, .. } in &mut encoding.spans {
+                *characters = characters.start + length..characters.end + length;
+            }
+            encoding.spans.insert(0, Span { token, characters: 0..length });
+        }
         if add_special_tokens {
             let span = |token: &u32| Span { token: *token, characters: 0..0 };
             encoding.spans.splice(..0, self.before.iter().map(span));
@@ -77,6 +101,7 @@ impl Encoder {
 
 struct Windows<'a> {
     tokenizer: &'a Tokenizer,
+    segmenter: Option<&'a Segmenter>,
     memory: &'a Reservation,
     bytes: usize,
     margin: u32,
@@ -113,8 +138,9 @@ impl Windows<'_> {
             spans.extend_from_slice(&window[index_at(&window, seam)..]);
             let own_text = &text[start.byte..text.floor_char_boundary(start.byte + bytes)];
             let end = start.character + own_text.chars().count() as u32;
-            if start.byte + own_text.len() == text.len() || index_at(&spans, end.saturating_sub(self.margin)) > count {
-                return Ok(Encoding { spans, _memory: memory });
+            let is_whole = start.byte + own_text.len() == text.len();
+            if is_whole || index_at(&spans, end.saturating_sub(self.margin)) > count {
+                return Ok(Encoding { spans, is_whole, _memory: memory });
             }
 
             // Starting where a token starts keeps the next window in step, even within a long run of one character.
@@ -140,12 +166,14 @@ impl Windows<'_> {
     fn encode(&self, text: &str, start: Position, bytes: usize) -> Result<Vec<Span>> {
         let text = &text[start.byte..text.floor_char_boundary(start.byte + bytes)];
         let _memory = self.memory.scratch(text.len() * MEMORY_PER_BYTE)?;
-        let encoding = self.tokenizer.encode_char_offsets(text, false).map_err(cannot_tokenize)?;
+        let tokenizer = self.segmenter.map_or(self.tokenizer, |segmenter| &segmenter.tokenizer);
+        let encoding = tokenizer.encode_char_offsets(text, false).map_err(cannot_tokenize)?;
+        let ids = self.segmenter.map(|segmenter| segmenter.ids(&encoding));
         let span = |(token, (from, to)): (&u32, &(usize, usize))| Span {
             token: *token,
             characters: start.character + *from as u32..start.character + *to as u32,
         };
-        Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(span).collect())
+        Ok(ids.as_deref().unwrap_or(encoding.get_ids()).iter().zip(encoding.get_offsets()).map(span).collect())
     }
 }
 
@@ -195,8 +223,10 @@ mod tests {
         let memory = memory();
         for (tokenizer, unit) in TOKENIZERS.iter().flat_map(|each| ["1.", "a ", "\n", "é", "<s>."].map(|at| (each, at)))
         {
-            let (text, windows) =
-                (unit.repeat(WINDOW_BYTES), Windows { tokenizer, memory: &memory, bytes: 0, margin: 0 });
+            let (text, windows) = (
+                unit.repeat(WINDOW_BYTES),
+                Windows { tokenizer, segmenter: None, memory: &memory, bytes: 0, margin: 0 },
+            );
             for bytes in [WINDOW_BYTES, WINDOW_BYTES / 2 + 9] {
                 let peak = allocator::measure(|| windows.encode(&text, Position::default(), bytes)).1.peak;
                 assert!(peak <= bytes * MEMORY_PER_BYTE, "{unit:?}: {} for each byte", peak / bytes);
@@ -210,7 +240,7 @@ mod tests {
         for (tokenizer, extra) in TOKENIZERS.iter().flat_map(|each| (0..4).map(move |extra| (each, extra))) {
             let (text, windows) = (
                 "b b".to_owned() + &"a".repeat(3000 + extra),
-                Windows { tokenizer, memory: &memory, bytes: 256, margin: 16 },
+                Windows { tokenizer, segmenter: None, memory: &memory, bytes: 256, margin: 16 },
             );
             let whole = windows.encode(&text, Position::default(), text.len()).unwrap();
             let last = |spans: &[super::Span]| Vec::from_iter(spans.iter().rev().take(4).map(|span| span.token));
@@ -225,7 +255,7 @@ mod tests {
         fn windows_give_the_tokens_and_the_offsets_of_the_whole_text(text in texts(), count in 0..300usize) {
             let memory = memory();
             for tokenizer in &*TOKENIZERS {
-                let windows = Windows { tokenizer, memory: &memory, bytes: 256, margin: 16 };
+                let windows = Windows { tokenizer, segmenter: None, memory: &memory, bytes: 256, margin: 16 };
                 let whole = windows.encode(&text, Position::default(), text.len()).unwrap();
                 prop_assert_eq!(&windows.first(&text, usize::MAX).unwrap().spans, &whole);
 

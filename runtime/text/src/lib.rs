@@ -2,16 +2,21 @@
 
 mod bad_words;
 mod chat;
+mod cleanup;
 mod detokenizer;
 mod encoder;
 #[cfg(test)]
 mod fuzz;
 mod grammar;
+mod input;
+mod languages;
 mod parser;
 mod processor;
+mod segmenter;
 mod stop;
 mod template;
 mod thought;
+mod tokenizer;
 mod vocabulary;
 
 pub use self::bad_words::bad_word_tokens;
@@ -21,6 +26,8 @@ pub use self::encoder::{Encoding, Span, Wanted};
 pub use self::grammar::{
     Constraint, Framing, GrammarSource, Matcher, OptionalCalls, TRIAL_COMMAND, TrialLimits, Verdict, run_trial,
 };
+pub use self::input::{EncodedInput, InputOptions};
+pub use self::languages::{Languages, TargetLanguage};
 pub use self::parser::{
     CallMode, CallTemplate, Delta, Function, OutputParser, ParserConfig, ReasoningFormat, ThoughtMarkers, ToolFormat,
 };

@@ -3,16 +3,18 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use serde_json::Value;
 use shardwright_engine::{Reservation, allocator};
 use shardwright_loader::ModelFiles;
-use tokenizers::Tokenizer;
 
-use crate::chat::{self, Chat};
+use crate::chat::Chat;
 use crate::encoder::{Encoder, Encoding, Wanted};
 use crate::grammar::{GrammarCompiler, GrammarSource, Matcher};
+use crate::input::{EncodedInput, InputEncoder, InputOptions, InputTemplate};
+use crate::languages::Languages;
 use crate::parser::{ReasoningFormat, ToolFormat};
+use crate::tokenizer::{self, LoadedTokenizer, Settings, TokenizerFiles};
 use crate::vocabulary::Vocabulary;
 
 /// What replaces the model's own template, and the formats that would be told from it.
@@ -26,6 +28,10 @@ pub struct TextConfig {
 pub struct TextProcessor {
     pub vocabulary: Arc<Vocabulary>,
     encoder: Encoder,
+    input_template: InputTemplate,
+    languages: Option<Languages>,
+    /// The tokenizer's `model_max_length`, if it sets a limit.
+    pub max_length: Option<usize>,
     chat: Option<Chat>,
     /// `None` if the template writes calls in a format that we cannot parse.
     pub tool_format: Option<ToolFormat>,
@@ -40,13 +46,13 @@ pub struct TextProcessor {
 impl TextProcessor {
     /// `size` is the model's vocabulary size, which may be padded beyond the tokenizer's.
     pub async fn load(files: &ModelFiles, size: usize, config: &TextConfig) -> Result<Self> {
-        let json = files.require_text("tokenizer.json").await?;
-        let (vocabulary, usage) = allocator::measure(|| tokenizer(&json).map(|own| Vocabulary::new(own, size)));
-        let vocabulary = vocabulary.map_err(|error| anyhow!("cannot use tokenizer.json: {error}"))?;
+        let mut settings = Settings::load(files).await?;
+        let tokenizer_files = TokenizerFiles::read(files, &mut settings).await?;
+        let (loaded, usage) = allocator::measure(|| tokenizer::load(&tokenizer_files, &settings, size));
+        let LoadedTokenizer { vocabulary, encoder, languages } = loaded?;
         let tokenizer = &vocabulary.tokenizer;
 
-        let special_tokens = chat::special_tokens(files).await?;
-        let eos_token = special_tokens.get("eos_token").and_then(Value::as_str);
+        let eos_token = settings.token("eos_token");
         let mut end_tokens = BTreeSet::from_iter(eos_token.and_then(|token| tokenizer.token_to_id(token)));
         for file in ["config.json", "generation_config.json"] {
             let ids = token_ids(&files.json(file).await?["eos_token_id"]);
@@ -55,14 +61,20 @@ impl TextProcessor {
         }
         end_tokens.retain(|token| (*token as usize) < size);
 
-        let chat = Chat::load(files, config.chat_template.as_deref(), config.tool_format).await?;
+        let chat = Chat::with_settings(files, &settings, config.chat_template.as_deref(), config.tool_format).await?;
         let source = chat.as_ref().map_or("", Chat::source);
         let inlined = chat.as_ref().filter(|chat| chat.inlines_calls()).map(|_| ToolFormat::Hermes);
         let tool_format = config.tool_format.or(inlined).or_else(|| ToolFormat::of_template(source));
         let reasoning_format = config.reasoning_format.unwrap_or_else(|| ReasoningFormat::of_template(source));
-        let (compiler, index_usage) = allocator::measure(|| GrammarCompiler::new(&vocabulary, &end_tokens));
+        let (compiler, index_usage) = allocator::measure(|| match settings.obstacle_to_grammars() {
+            Some(cause) => GrammarCompiler::refusing(cause),
+            None => GrammarCompiler::new(&vocabulary, &end_tokens),
+        });
         Ok(Self {
-            encoder: Encoder::new(tokenizer)?,
+            input_template: InputTemplate::new(tokenizer, &encoder, &settings),
+            encoder,
+            languages,
+            max_length: settings.max_length(),
             vocabulary: Arc::new(vocabulary),
             chat,
             tool_format,
@@ -87,22 +99,36 @@ impl TextProcessor {
         self.encoder.encode(&self.vocabulary.tokenizer, text, add_special_tokens, wanted, memory)
     }
 
+    /// The input of an encoder or an embedder, cut to `options.max_tokens`.
+    pub fn encode_input(&self, text: &str, options: InputOptions, memory: &Reservation) -> Result<EncodedInput> {
+        self.input_encoder(memory).single(text, options)
+    }
+
+    /// The input of a reranker, cut to `max_tokens` as by transformers' `longest_first`.
+    pub fn encode_pair(
+        &self,
+        first: &str,
+        second: &str,
+        max_tokens: usize,
+        memory: &Reservation,
+    ) -> Result<EncodedInput> {
+        self.input_encoder(memory).pair(first, second, max_tokens)
+    }
+
+    fn input_encoder<'a>(&'a self, memory: &'a Reservation) -> InputEncoder<'a> {
+        let (template, tokenizer) = (&self.input_template, &self.vocabulary.tokenizer);
+        InputEncoder { template, encoder: &self.encoder, tokenizer, languages: self.languages(), memory }
+    }
+
+    /// `None` unless the model is multilingual.
+    pub fn languages(&self) -> Option<&Languages> {
+        self.languages.as_ref()
+    }
+
     /// The source must have passed its [trial](crate::TrialLimits::trial).
     pub fn compile(&self, source: &GrammarSource) -> Result<Matcher> {
         self.compiler.compile(source)
     }
-}
-
-fn tokenizer(json: &str) -> tokenizers::Result<Tokenizer> {
-    // The crate panics on some damage, such as a bad `precompiled_charsmap`.
-    let mut tokenizer: Tokenizer = std::panic::catch_unwind(|| json.parse()).or(Err("it is damaged"))??;
-    // tokenizer.json may keep settings from training that would silently truncate or pad prompts.
-    tokenizer.with_padding(None).with_truncation(None)?;
-    // Each thread has a cache of words, which long words would fill with 80 MB.
-    let mut model = tokenizer.get_model().clone();
-    model.resize_cache(0);
-    tokenizer.with_model(model);
-    Ok(tokenizer)
 }
 
 fn token_ids(ids: &Value) -> Option<Vec<u32>> {

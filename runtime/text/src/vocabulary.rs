@@ -7,8 +7,14 @@ use anyhow::{Result, anyhow};
 use shardwright_engine::ThoughtMarkers;
 use tokenizers::{AddedToken, Tokenizer};
 
+use crate::cleanup::Cleanup;
+use crate::segmenter::Segmenter;
+
 pub struct Vocabulary {
     pub(super) tokenizer: Tokenizer,
+    /// If there is one, it cuts the output's language into tokens, and `tokenizer` cannot.
+    pub(super) segmenter: Option<Arc<Segmenter>>,
+    pub(super) cleanup: Cleanup,
     added: HashMap<u32, AddedToken>,
     /// True for GPT-2's byte-level alphabet of 256 characters, and false for SentencePiece's notation.
     is_byte_level: bool,
@@ -27,6 +33,8 @@ impl Vocabulary {
         let longest_token = tokenizer.get_vocab(true).keys().map(String::len).max().unwrap_or(1);
         Self {
             tokenizer,
+            segmenter: None,
+            cleanup: Cleanup::default(),
             added,
             is_byte_level: decoder.contains("\"ByteLevel\""),
             size,
@@ -37,6 +45,10 @@ impl Vocabulary {
 
     /// Special tokens are included in the text.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        Ok(self.cleanup.finish(self.decode_without_cleanup(tokens)?))
+    }
+
+    pub(super) fn decode_without_cleanup(&self, tokens: &[u32]) -> Result<String> {
         self.tokenizer.decode(tokens, false).map_err(|error| anyhow!("cannot decode the tokens: {error}"))
     }
 

@@ -1,13 +1,18 @@
-//! Finds a model's chat templates and special tokens among its files, with transformers' precedence.
+//! Finds a model's chat templates among its files, with transformers' precedence.
 
 use anyhow::{Context, Result, bail};
-use serde_json::{Map, Value};
+use serde_json::Value;
 use shardwright_loader::ModelFiles;
+
+use crate::tokenizer::Settings;
 
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const TEMPLATE: &str = "chat_template.jinja";
 const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+/// For a BlenderBot whose files have no template: two spaces between turns, and one more before the user's.
+const BLENDERBOT_TEMPLATE: &str = "{% for turn in messages %}{{ '' if loop.first else '  ' }}\
+    {{ ' ' if turn.role == 'user' else '' }}{{ turn.content }}{% endfor %}{{ eos_token }}";
 
 pub struct Source {
     /// Where it came from, for error messages.
@@ -21,7 +26,7 @@ pub struct Sources {
     pub tool_use: Option<Source>,
 }
 
-pub async fn templates(files: &ModelFiles) -> Result<Sources> {
+pub async fn templates(files: &ModelFiles, settings: &Settings) -> Result<Sources> {
     if let Some(text) = files.text(TEMPLATE).await? {
         let tool_use =
             if files.is_known_to_have(TOOL_TEMPLATE).await? { files.text(TOOL_TEMPLATE).await? } else { None };
@@ -32,6 +37,10 @@ pub async fn templates(files: &ModelFiles) -> Result<Sources> {
     // transformers reads this file only for a multimodal model's processor. For text, the tokenizer's is right.
     if sources.is_none() && files.is_known_to_have(PROCESSOR_TEMPLATE).await? {
         sources = from_file(files, PROCESSOR_TEMPLATE).await?;
+    }
+    if sources.is_none() && matches!(settings.model["model_type"].as_str(), Some("blenderbot" | "blenderbot-small")) {
+        let default = Source { origin: "BlenderBot's default template", text: BLENDERBOT_TEMPLATE.into() };
+        return Ok(Sources { default: Some(default), tool_use: None });
     }
     Ok(sources.unwrap_or_default())
 }
@@ -54,23 +63,4 @@ fn from_setting(setting: &Value, origin: &'static str) -> Result<Option<Sources>
         Value::Bool(_) | Value::Number(_) => bail!("`chat_template` must be a string, or a list of named templates"),
         _ => Ok(Some(Sources { default: named("default"), tool_use: named("tool_use") })),
     }
-}
-
-/// The text of each named special token, such as `bos_token` or `image_token`.
-pub async fn special_tokens(files: &ModelFiles) -> Result<Map<String, Value>> {
-    let (config, map) = (files.json(TOKENIZER_CONFIG).await?, files.json("special_tokens_map.json").await?);
-    // The later file wins. transformers prefers the map only for a config from before `added_tokens_decoder`.
-    let order = if config.get("added_tokens_decoder").is_some() { [&map, &config] } else { [&config, &map] };
-    let mut tokens = Map::new();
-    for file in order {
-        let named = file.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token"));
-        for (name, token) in named.chain(file["extra_special_tokens"].as_object().into_iter().flatten()) {
-            // A token is written as a string, or as an object with its `content`.
-            match token.as_str().or(token["content"].as_str()) {
-                Some(text) => tokens.insert(name.clone(), text.into()),
-                None => tokens.remove(name),
-            };
-        }
-    }
-    Ok(tokens)
 }

@@ -17,12 +17,12 @@ use shardwright_engine::Reservation;
 use shardwright_loader::ModelFiles;
 
 use self::adapt::Adaptation;
-pub use self::files::special_tokens;
 use self::files::{Source, Sources};
 use self::message::Message;
 use self::probe::Findings;
 use crate::parser::ToolFormat;
 use crate::template::{ChatTemplate, is_space};
+use crate::tokenizer::Settings;
 
 /// Marks the end of a message that is to be continued. It is transformers' mark, so templates treat it alike.
 const END_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -70,13 +70,22 @@ impl Chat {
         own_template: Option<&str>,
         parsed: Option<ToolFormat>,
     ) -> Result<Option<Self>> {
+        Self::with_settings(files, &Settings::load(files).await?, own_template, parsed).await
+    }
+
+    pub(crate) async fn with_settings(
+        files: &ModelFiles,
+        settings: &Settings,
+        own_template: Option<&str>,
+        parsed: Option<ToolFormat>,
+    ) -> Result<Option<Self>> {
         let sources = match own_template {
             Some(text) => {
                 Sources { default: Some(Source { origin: "--chat-template", text: text.into() }), tool_use: None }
             }
-            None => files::templates(files).await?,
+            None => files::templates(files, settings).await?,
         };
-        Self::new(sources, &special_tokens(files).await?, parsed)
+        Self::new(sources, &settings.special_tokens, parsed)
     }
 
     fn new(sources: Sources, special_tokens: &Map<String, Value>, parsed: Option<ToolFormat>) -> Result<Option<Self>> {

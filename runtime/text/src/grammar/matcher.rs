@@ -23,6 +23,11 @@ impl GrammarCompiler {
         Self(factory(&index(vocabulary, end_tokens)))
     }
 
+    /// Holds no index, and refuses every grammar with `cause`.
+    pub fn refusing(cause: &'static str) -> Self {
+        Self(Err(anyhow!(cause)))
+    }
+
     pub fn compile(&self, source: &GrammarSource) -> Result<Matcher> {
         Matcher::new(self.0.as_ref().map_err(|error| anyhow!("{error}"))?, source, |_| ())
     }
