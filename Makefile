@@ -6,7 +6,7 @@ CARGO_TEST := cargo test --locked --workspace
 SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*(ba)?sh$$' .ci bench images scripts tests tools)
 
 .PHONY: demo test test-quick test-simulator test-network test-cluster test-full test-gpu
-.PHONY: format lint generate bench bench-limits bench-operator gpu-bundle gpusim programs release root
+.PHONY: format lint generate bench bench-decoders bench-encoders bench-limits bench-operator gpu-bundle gpusim programs release root
 .NOTPARALLEL:
 
 # A local cluster and the chart: a rejection, and then an answer from a running pod.
@@ -67,10 +67,16 @@ format:
 generate:
 	SHARDWRIGHT_GENERATE=1 cargo test --locked --workspace --test definition --test plan_version
 
+bench: bench-decoders bench-encoders
+
 # Our speed on the CPU beside llama.cpp's, which the first run compiles.
-bench: release
+bench-decoders: release
 	scripts/install-tools bench
 	bench/compare $(TARGET)/release --output $(TARGET)/bench
+
+# The same beside CTranslate2, sentence-transformers and ONNX Runtime, which the first run installs.
+bench-encoders: release
+	bench/compare-encoders $(TARGET)/release --output $(TARGET)/bench $(BENCH_FLAGS)
 
 # What costly requests take from the server and its other clients, and a soak under a memory cap.
 bench-limits: root release

@@ -3,8 +3,6 @@
 import argparse
 import json
 import os
-import platform
-import re
 import signal
 import subprocess
 import sys
@@ -14,7 +12,7 @@ from pathlib import Path
 
 from . import costs, perplexity, plot, speed, tables
 from .costs import Finding
-from .servers import MODEL, OURS, SHARDED, THREADS, TITLES, Failure, Setup
+from .servers import MODEL, OURS, SHARDED, THREADS, TITLES, Failure, Setup, describe_machine
 from .speed import RACES, Standing
 
 REPO = Path(__file__).resolve().parents[2]
@@ -70,11 +68,6 @@ def measure(setup: Setup, parts: set[str], names: set[str], rounds: int) -> tupl
     if "perplexity" in parts:
         findings += perplexity.changes(setup)
     return standings, findings
-
-
-def describe_machine() -> str:
-    name = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    return f"{len(os.sched_getaffinity(0))} cores of {name[1] if name else platform.machine()}"
 
 
 def write(folder: Path, rounds: int, standings: dict[str, Standing], findings: list[Finding]) -> str:

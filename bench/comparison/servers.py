@@ -2,6 +2,8 @@
 
 import json
 import os
+import platform
+import re
 import socket
 import subprocess
 import time
@@ -134,6 +136,11 @@ class Setup:
                 yield server
             finally:
                 process.kill()
+
+
+def describe_machine() -> str:
+    name = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return f"{len(os.sched_getaffinity(0))} cores of {name[1] if name else platform.machine()}"
 
 
 def free_port() -> int:

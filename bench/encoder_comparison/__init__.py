@@ -1,0 +1,1 @@
+"""The comparison with CTranslate2, sentence-transformers and ONNX Runtime."""
