@@ -1,7 +1,9 @@
 //! Attention over the paged KV cache.
 
 use std::num::NonZeroU32;
+use std::ops::Range;
 
+use crate::element::Element::U32;
 use crate::kv_cache::KvCache;
 use crate::tensor::Tensor;
 use crate::validate::{Formats, Validate};
@@ -19,16 +21,52 @@ pub struct Heads {
     pub head_dim: usize,
 }
 
-/// Causal attention of the step's queries over the cache: `output = output_scale × softmax(scale × q · Kᵀ) · V`.
+/// Which keys a query sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct AttentionMask {
+    /// Keys after the query's position are hidden.
+    pub is_causal: bool,
+    /// The sliding window: keys that are so many positions away, or more, are hidden.
+    pub window: Option<NonZeroU32>,
+}
+
+impl AttentionMask {
+    pub fn causal(window: Option<NonZeroU32>) -> Self {
+        Self { is_causal: true, window }
+    }
+
+    /// The keys that `token` sees. A causal mask does not read `key_counts`. `attention.cuh` computes the same.
+    pub fn visible(self, token: usize, positions: &[u32], key_counts: &[u32]) -> Range<usize> {
+        let (position, window) = (positions[token] as usize, self.window.map_or(u32::MAX, u32::from) as usize);
+        let end = if self.is_causal { position + 1 } else { (key_counts[token] as usize).min(position + window) };
+        (position + 1).saturating_sub(window)..end
+    }
+}
+
+/// T5's relative position bias: a score gains a weight that depends on its head, and on how far the key is.
+#[derive(Clone, Copy, Debug)]
+pub struct PositionBias {
+    /// `[1, 2 × max_distance + 1]`, u32: the bucket of each `key - query`, from `-max_distance` up. Keys that are further
+    /// away take the first or the last.
+    pub buckets: Tensor,
+    /// `[1, buckets × heads]`, 16-bit.
+    pub weights: Tensor,
+}
+
+/// Attention of the step's queries over the cache: `output = output_scale × softmax(scale × q · Kᵀ + bias) · V`.
 #[derive(Clone, Copy, Debug)]
 pub struct PagedAttention {
-    /// As [`RopeAndCache`](crate::RopeAndCache) left it. Only the queries are read.
+    /// As [`RopeAndCache`](crate::RopeAndCache) left it. Only the queries are read, and for cross-attention it has
+    /// nothing else.
     pub qkv: Tensor,
     pub cache: KvCache,
     pub scale: f32,
-    /// The sliding window: how many keys a query sees, its own included.
+    /// As [`AttentionMask::window`].
     pub window: Option<NonZeroU32>,
-    /// What [`Queries::split`](crate::Queries::split) gave for this window. Without it, a GPU uses its plain kernel.
+    /// `[1, tokens]`, u32: how many keys each token's table has. Without it, attention is causal.
+    pub key_counts: Option<Tensor>,
+    pub position_bias: Option<PositionBias>,
+    /// What [`Queries::split`](crate::Queries::split) gave for this mask. Without it, a GPU uses its plain kernel.
     pub split: Option<SplitKv>,
     /// Multiplies the output before it is rounded.
     pub output_scale: f32,
@@ -36,7 +74,17 @@ pub struct PagedAttention {
     pub output: Tensor,
 }
 
-/// Where a step's work lists for split-KV are, for one window size.
+impl PagedAttention {
+    pub fn heads(&self) -> usize {
+        self.output.columns / self.cache.head_dim
+    }
+
+    pub fn mask(&self) -> AttentionMask {
+        AttentionMask { is_causal: self.key_counts.is_none(), window: self.window }
+    }
+}
+
+/// Where a step's work lists for split-KV are, for one mask.
 ///
 /// In a step that only decodes, this depends on nothing but the number of tokens, so a CUDA graph can be replayed.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,14 +121,23 @@ impl SplitKv {
 impl Validate for PagedAttention {
     fn tensors(&self) -> Vec<Tensor> {
         let lists = self.split.iter().flat_map(SplitKv::tensors);
-        [self.qkv, self.output].into_iter().chain(lists).chain(self.cache.tensors()).collect()
+        let bias = self.position_bias.into_iter().flat_map(|bias| [bias.buckets, bias.weights]);
+        let optional = lists.chain(bias).chain(self.key_counts);
+        optional.chain([self.qkv, self.output]).chain(self.cache.tensors()).collect()
     }
 
     fn shapes_agree(&self, formats: Formats) -> bool {
-        let Self { qkv, cache, split, output, .. } = *self;
+        let Self { qkv, cache, key_counts, position_bias, split, output, .. } = *self;
+        let is_bias = |PositionBias { buckets, weights }| {
+            buckets.is(1, buckets.columns | 1, U32)
+                && weights.is(1, weights.columns.next_multiple_of(self.heads()), formats.half())
+        };
         cache.suits(qkv, formats)
-            && split.is_none_or(|split| split.suits(cache.heads(qkv), cache.head_dim))
-            && output.is(qkv.rows, cache.heads(qkv) * cache.head_dim, formats.activation)
+            && output.is(qkv.rows, output.columns.next_multiple_of(cache.kv_heads * cache.head_dim), formats.activation)
+            && output.columns <= qkv.columns
+            && key_counts.is_none_or(|counts| counts.is(1, qkv.rows, U32))
+            && position_bias.is_none_or(is_bias)
+            && split.is_none_or(|split| split.suits(self.heads(), cache.head_dim))
             && output.is_aligned()
     }
 }

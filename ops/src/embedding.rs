@@ -1,4 +1,4 @@
-//! The token embedding.
+//! Embeddings of tokens, of their positions and of their types.
 
 use crate::element::Element::U32;
 use crate::packing::Code;
@@ -16,6 +16,8 @@ pub struct Embedding {
     /// The token in the table's first row.
     pub first_token: u32,
     pub scale: f32,
+    /// Adds to what the output holds.
+    pub accumulates: bool,
     /// `[tokens, hidden]`, f32 or the activation dtype.
     pub output: Tensor,
 }

@@ -51,19 +51,18 @@ impl KvCache {
         ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end))
     }
 
-    /// The number of query heads in `qkv`.
+    /// The number of query heads in a `qkv` that has keys and values.
     pub fn heads(&self, qkv: Tensor) -> usize {
         (qkv.columns / self.head_dim).saturating_sub(2 * self.kv_heads)
     }
 
+    /// `qkv` has a row for each token of the step.
     pub(crate) fn suits(&self, qkv: Tensor, formats: Formats) -> bool {
         let Self { blocks, kv_heads, head_dim, positions, table_starts, tables } = *self;
         (2..=MAX_HEAD_DIM).contains(&head_dim)
             && head_dim.is_multiple_of(2)
             && (1..qkv.columns).contains(&kv_heads)
-            && self.heads(qkv) > 0
-            && self.heads(qkv).is_multiple_of(kv_heads)
-            && qkv.is(qkv.rows, (self.heads(qkv) + 2 * kv_heads) * head_dim, F32)
+            && qkv.is(qkv.rows, qkv.columns.next_multiple_of(kv_heads * head_dim), F32)
             && blocks.is(blocks.rows, Self::block_elements(kv_heads, head_dim), formats.precision.kv_cache_element())
             && (blocks.element != Fp8 || head_dim.is_multiple_of(16))
             && blocks.is_aligned()
@@ -82,13 +81,15 @@ impl KvCache {
 #[derive(Clone, Copy, Debug)]
 pub struct RopeAndCache {
     /// `[tokens, (heads + 2 × kv_heads) × head_dim]`, f32: each token's query heads, then key heads, then value heads.
+    /// The encoder's side of cross-attention has no query heads.
     pub qkv: Tensor,
     /// `[1, qkv.columns]`, 16-bit. It is added to every row first.
     pub bias: Option<Tensor>,
     /// Normalises each query and key head before RoPE. Its weight is `[1, 2 × head_dim]`: that of queries, then of keys.
     pub qk_norm: Option<RmsNorm>,
     /// `[1, rotary_dim / 2]`, f32: the inverse frequencies. Dimensions past `rotary_dim` are not rotated.
-    pub frequencies: Tensor,
+    /// None for a model without RoPE.
+    pub frequencies: Option<Tensor>,
     /// Multiplies the rotated dimensions: the attention factor, or `mscale`, of YaRN and LongRoPE.
     pub magnitude: f32,
     pub cache: KvCache,
@@ -97,15 +98,16 @@ pub struct RopeAndCache {
 impl Validate for RopeAndCache {
     fn tensors(&self) -> Vec<Tensor> {
         let optional = self.bias.into_iter().chain(self.qk_norm.map(|rms| rms.weight));
-        optional.chain([self.qkv, self.frequencies]).chain(self.cache.tensors()).collect()
+        optional.chain(self.frequencies).chain([self.qkv]).chain(self.cache.tensors()).collect()
     }
 
     fn shapes_agree(&self, formats: Formats) -> bool {
         let Self { qkv, bias, qk_norm, frequencies, cache, .. } = *self;
         cache.suits(qkv, formats)
+            && qkv.columns >= 2 * cache.kv_heads * cache.head_dim
             && bias.is_none_or(|bias| bias.is(1, qkv.columns, formats.half()))
             && qk_norm.is_none_or(|rms| rms.weight.is(1, 2 * cache.head_dim, formats.half()))
-            && frequencies.is(1, frequencies.columns.min(cache.head_dim / 2), F32)
+            && frequencies.is_none_or(|each| each.is(1, each.columns.min(cache.head_dim / 2), F32))
     }
 }
 

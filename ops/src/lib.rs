@@ -22,6 +22,7 @@ mod matmul;
 mod norm;
 mod op;
 mod packing;
+mod pool;
 mod precision;
 mod sampling;
 mod split_kv;
@@ -29,8 +30,8 @@ mod sum;
 mod tensor;
 mod validate;
 
-pub use activation::{ActAndMul, Activation};
-pub use attention::{Heads, PagedAttention, SplitKv, WorkLists};
+pub use activation::{Activate, Activation, AddBias};
+pub use attention::{AttentionMask, Heads, PagedAttention, PositionBias, SplitKv, WorkLists};
 pub use bytes::{Bytes, Region};
 pub use device::Device;
 pub use dtype::{Dtype, KvCacheDtype};
@@ -42,9 +43,10 @@ pub use kv_cache::{BLOCK, BLOCK_TOKENS, CopyBlocks, KvCache, MAX_HEAD_DIM, RopeA
 pub use logit_range::{LogitRange, RangeSummary, SummarizeLogits};
 pub use logits::{ApplyPenalties, ApplyTokenBitmask, Candidate, LogitEdit, MASKED_LOGIT, TopLogits};
 pub use matmul::MatMul;
-pub use norm::{FusedAddRmsNorm, RmsNorm};
+pub use norm::{FusedAddLayerNorm, FusedAddRmsNorm, RmsNorm};
 pub use op::Op;
 pub use packing::{Code, PANEL, Packing};
+pub use pool::Pool;
 pub use precision::Precision;
 pub use sampling::{
     FUTURE_TOKEN, GatheredSamples, SAMPLE_PARTS, SAMPLE_RECORD_BYTES, Sample, SampleRequest, SampleResult, TopP,

@@ -1,4 +1,4 @@
-//! RMSNorm.
+//! RMSNorm and LayerNorm.
 
 use crate::element::Element::{F32, U32};
 use crate::tensor::Tensor;
@@ -31,6 +31,8 @@ pub struct FusedAddRmsNorm {
     /// `[1, output rows]`, u32, ascending. If given, only these tokens are processed.
     pub rows: Option<Tensor>,
     pub norm: RmsNorm,
+    /// Multiplies the output before it is rounded.
+    pub output_scale: f32,
     /// `[tokens, hidden]` in the activation dtype, or a row for each of `rows`.
     pub output: Tensor,
 }
@@ -43,11 +45,60 @@ impl Validate for FusedAddRmsNorm {
 
     fn shapes_agree(&self, formats: Formats) -> bool {
         let Self { residual, update, update_norm, rows, norm, output, .. } = *self;
-        residual.element == F32
-            && update.is(update.rows.next_multiple_of(residual.rows), residual.columns, update.element)
-            && update.is_f32_or(formats.activation)
-            && rows.map_or(output.rows == residual.rows, |rows| rows.is(1, output.rows, U32))
+        suits(residual, rows, output, formats)
+            && is_update_of(residual, update, formats)
             && update_norm.into_iter().chain([norm]).all(|rms| rms.weight.is(1, residual.columns, formats.half()))
-            && output.is(output.rows, residual.columns, formats.activation)
     }
+}
+
+/// `x = residual + update + update_bias`, and then `output = (x - mean(x)) / sqrt(variance(x) + epsilon) × weight + bias`.
+///
+/// The residual becomes `x`, or after a post-LN sublayer the output. The fields that [`FusedAddRmsNorm`] has too mean
+/// the same.
+#[derive(Clone, Copy, Debug)]
+pub struct FusedAddLayerNorm {
+    pub residual: Tensor,
+    /// None if an earlier norm has added it.
+    pub update: Option<Tensor>,
+    pub update_scale: f32,
+    /// `[1, hidden]`, 16-bit, as are the next two: the bias of the row-parallel product that made the update.
+    pub update_bias: Option<Tensor>,
+    pub weight: Tensor,
+    pub bias: Option<Tensor>,
+    pub epsilon: f32,
+    pub starts_residual: bool,
+    /// Post-LN: the output also replaces the residual.
+    pub normalizes_residual: bool,
+    pub rows: Option<Tensor>,
+    pub output: Tensor,
+}
+
+impl FusedAddLayerNorm {
+    fn vectors(&self) -> impl Iterator<Item = Tensor> {
+        [self.update_bias, Some(self.weight), self.bias].into_iter().flatten()
+    }
+}
+
+impl Validate for FusedAddLayerNorm {
+    fn tensors(&self) -> Vec<Tensor> {
+        self.vectors().chain(self.update).chain(self.rows).chain([self.residual, self.output]).collect()
+    }
+
+    fn shapes_agree(&self, formats: Formats) -> bool {
+        let Self { residual, update, rows, output, .. } = *self;
+        suits(residual, rows, output, formats)
+            && update.is_none_or(|update| is_update_of(residual, update, formats))
+            && self.vectors().all(|vector| vector.is(1, residual.columns, formats.half()))
+    }
+}
+
+fn suits(residual: Tensor, rows: Option<Tensor>, output: Tensor, formats: Formats) -> bool {
+    residual.element == F32
+        && rows.map_or(output.rows == residual.rows, |rows| rows.is(1, output.rows, U32))
+        && output.is(output.rows, residual.columns, formats.activation)
+}
+
+fn is_update_of(residual: Tensor, update: Tensor, formats: Formats) -> bool {
+    update.is(update.rows.next_multiple_of(residual.rows), residual.columns, update.element)
+        && update.is_f32_or(formats.activation)
 }

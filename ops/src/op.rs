@@ -1,6 +1,6 @@
 //! The list of all ops. Each is described, with its shapes, in the file of its kind.
 
-use crate::activation::ActAndMul;
+use crate::activation::{Activate, AddBias};
 use crate::attention::PagedAttention;
 use crate::embedding::Embedding;
 use crate::experts::{ExpertMatMul, MoeSum, TopkSoftmax};
@@ -8,7 +8,8 @@ use crate::kv_cache::{CopyBlocks, RopeAndCache};
 use crate::logit_range::SummarizeLogits;
 use crate::logits::{ApplyPenalties, ApplyTokenBitmask, TopLogits};
 use crate::matmul::MatMul;
-use crate::norm::FusedAddRmsNorm;
+use crate::norm::{FusedAddLayerNorm, FusedAddRmsNorm};
+use crate::pool::Pool;
 use crate::sampling::{GatheredSamples, Sample, TopP};
 use crate::sum::Sum;
 use crate::tensor::Tensor;
@@ -23,11 +24,14 @@ pub enum Op {
     /// An embedding whose tokens may be [`FUTURE_TOKEN`](crate::FUTURE_TOKEN)s, which are looked up in these samples.
     EmbeddingOfSampled(Embedding, GatheredSamples),
     FusedAddRmsNorm(FusedAddRmsNorm),
+    FusedAddLayerNorm(FusedAddLayerNorm),
     MatMul(MatMul),
     RopeAndCache(RopeAndCache),
     PagedAttention(PagedAttention),
     CopyBlocks(CopyBlocks),
-    ActAndMul(ActAndMul),
+    Activate(Activate),
+    AddBias(AddBias),
+    Pool(Pool),
     TopkSoftmax(TopkSoftmax),
     ExpertMatMul(ExpertMatMul),
     MoeSum(MoeSum),
@@ -47,11 +51,14 @@ impl Validate for Op {
             Self::Embedding(op) => op.tensors(),
             Self::EmbeddingOfSampled(op, sampled) => [op.tensors(), vec![sampled.results]].concat(),
             Self::FusedAddRmsNorm(op) => op.tensors(),
+            Self::FusedAddLayerNorm(op) => op.tensors(),
             Self::MatMul(op) => op.tensors(),
             Self::RopeAndCache(op) => op.tensors(),
             Self::PagedAttention(op) => op.tensors(),
             Self::CopyBlocks(op) => op.tensors(),
-            Self::ActAndMul(op) => op.tensors(),
+            Self::Activate(op) => op.tensors(),
+            Self::AddBias(op) => op.tensors(),
+            Self::Pool(op) => op.tensors(),
             Self::TopkSoftmax(op) => op.tensors(),
             Self::ExpertMatMul(op) => op.tensors(),
             Self::MoeSum(op) => op.tensors(),
@@ -71,11 +78,14 @@ impl Validate for Op {
             Self::Embedding(op) => op.shapes_agree(formats),
             Self::EmbeddingOfSampled(op, sampled) => op.shapes_agree(formats) && sampled.hold(1),
             Self::FusedAddRmsNorm(op) => op.shapes_agree(formats),
+            Self::FusedAddLayerNorm(op) => op.shapes_agree(formats),
             Self::MatMul(op) => op.shapes_agree(formats),
             Self::RopeAndCache(op) => op.shapes_agree(formats),
             Self::PagedAttention(op) => op.shapes_agree(formats),
             Self::CopyBlocks(op) => op.shapes_agree(formats),
-            Self::ActAndMul(op) => op.shapes_agree(formats),
+            Self::Activate(op) => op.shapes_agree(formats),
+            Self::AddBias(op) => op.shapes_agree(formats),
+            Self::Pool(op) => op.shapes_agree(formats),
             Self::TopkSoftmax(op) => op.shapes_agree(formats),
             Self::ExpertMatMul(op) => op.shapes_agree(formats),
             Self::MoeSum(op) => op.shapes_agree(formats),

@@ -6,12 +6,11 @@
 //! ones.
 
 use std::cmp::Reverse;
-use std::num::NonZeroU32;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::attention::{Heads, SOFTMAX_FLOATS, SplitKv, WorkLists};
+use crate::attention::{AttentionMask, Heads, SOFTMAX_FLOATS, SplitKv, WorkLists};
 use crate::bytes::Region;
 use crate::device::Device;
 use crate::element::Element::F32;
@@ -43,6 +42,8 @@ pub struct Queries<'a> {
     pub heads: Heads,
     pub positions: &'a [u32],
     pub table_starts: &'a [u32],
+    /// As [`PagedAttention::key_counts`](crate::PagedAttention::key_counts). It may be empty if all masks are causal.
+    pub key_counts: &'a [u32],
     /// How many tokens at the start of the step are decoding, one for each sequence. This affects speed only.
     pub decoding: usize,
 }
@@ -78,13 +79,13 @@ struct Tiles {
 }
 
 impl Queries<'_> {
-    /// Plans the step for each of `windows`, and uploads the lists to `room`. Partial results go in the rest of `room`,
+    /// Plans the step for each of `masks`, and uploads the lists to `room`. Partial results go in the rest of `room`,
     /// or in `spare` if that is larger. The result is empty if the device does not use split-KV, or if the lists do not
     /// fit.
     pub fn split(
         self,
         device: &mut dyn Device,
-        windows: &[Option<NonZeroU32>],
+        masks: &[AttentionMask],
         room: Region,
         spare: Region,
     ) -> Result<Vec<SplitKv>> {
@@ -92,14 +93,14 @@ impl Queries<'_> {
         let (decode, prefill) = self.tiles(tile_tokens);
         let each = decode.list_bytes() + prefill.list_bytes();
         // It takes tens of thousands of sequences for the lists not to fit, and those fill a GPU without any splitting.
-        let Some(left) = room.bytes.checked_sub((windows.len() * each) as u64) else { return Ok(Vec::new()) };
+        let Some(left) = room.bytes.checked_sub((masks.len() * each) as u64) else { return Ok(Vec::new()) };
         let scratch = if spare.bytes > left { spare } else { Region { offset: room.end() - left, bytes: left } };
         let slot_floats = self.heads.kv_heads * self.heads.group * (self.heads.head_dim + SOFTMAX_FLOATS);
         let partials = Tensor::new(scratch, scratch.bytes as usize / F32.bytes() / slot_floats, slot_floats, F32)?;
 
         let mut bytes = Vec::new();
-        let mut place = |tiles: &Tiles, window, is_padded: bool| {
-            let (mut items, mut merges) = tiles.split(self.positions, window, partials.rows);
+        let mut place = |tiles: &Tiles, mask, is_padded: bool| {
+            let (mut items, mut merges) = tiles.split(self, mask, partials.rows);
             let merged_tokens = merges.iter().map(|merge| merge.tokens as usize).fold(1, usize::max);
             if is_padded {
                 items.resize(tiles.max_items(), WorkItem::zeroed());
@@ -109,8 +110,8 @@ impl Queries<'_> {
             Ok::<_, Error>(WorkLists { items, merges, merged_tokens })
         };
         let mut splits = Vec::new();
-        for &window in windows {
-            let (decode, prefill) = (place(&decode, window, true)?, place(&prefill, window, false)?);
+        for &mask in masks {
+            let (decode, prefill) = (place(&decode, mask, true)?, place(&prefill, mask, false)?);
             splits.push(SplitKv { decode, prefill, partials });
         }
         device.write(room.offset, &bytes).map(|()| splits)
@@ -146,10 +147,11 @@ impl Tiles {
 
     /// Splits the tiles so that their partial results fit `slots`. The longest items come first, so that none of them
     /// starts when the rest are nearly done.
-    fn split(&self, positions: &[u32], window: Option<NonZeroU32>, slots: usize) -> (Vec<WorkItem>, Vec<Merge>) {
+    fn split(&self, queries: Queries, mask: AttentionMask, slots: usize) -> (Vec<WorkItem>, Vec<Merge>) {
         let visible = |tokens: &Range<usize>| {
-            let [first, last] = [tokens.start, tokens.end - 1].map(|token| positions[token] as usize + 1);
-            window.map_or(0, |window| first.saturating_sub(window.get() as usize)) / BLOCK * BLOCK..last
+            let [first, last] =
+                [tokens.start, tokens.end - 1].map(|token| mask.visible(token, queries.positions, queries.key_counts));
+            first.start / BLOCK * BLOCK..last.end
         };
         let tiles = || self.tokens.iter().map(|tokens| (tokens, visible(tokens)));
         let splits = |keys: &Range<usize>, size: usize| ((keys.len() + size / 2) / size).clamp(1, MAX_SPLITS);
@@ -192,6 +194,8 @@ fn append<T: Pod>(bytes: &mut Vec<u8>, room: Region, records: &[T]) -> Result<Te
 
 #[cfg(test)]
 mod tests {
+    use std::num::NonZeroU32;
+
     use super::*;
 
     fn split(contexts: &[(u32, u32)], window: u32, slots: usize) -> [(Tiles, Vec<WorkItem>, Vec<Merge>); 2] {
@@ -199,9 +203,15 @@ mod tests {
         let starts = (0..).zip(contexts).flat_map(|(start, (_, tokens))| vec![start; *tokens as usize]);
         let decoding = contexts.iter().take_while(|(_, tokens)| *tokens == 1).count();
         let heads = Heads { kv_heads: 8, group: 4, head_dim: 128 };
-        let queries = Queries { heads, positions: &positions, table_starts: &starts.collect::<Vec<_>>(), decoding };
+        let queries = Queries {
+            heads,
+            positions: &positions,
+            table_starts: &starts.collect::<Vec<_>>(),
+            key_counts: &[],
+            decoding,
+        };
         <[Tiles; 2]>::from(queries.tiles(32)).map(|tiles| {
-            let (items, merges) = tiles.split(&positions, NonZeroU32::new(window), slots);
+            let (items, merges) = tiles.split(queries, AttentionMask::causal(NonZeroU32::new(window)), slots);
             (tiles, items, merges)
         })
     }

@@ -4,19 +4,22 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
-use shardwright_ops::{Activation, Code, Dtype, EXPERT_RUN, KvCacheDtype, Packing};
+use shardwright_ops::{Code, Dtype, EXPERT_RUN, KvCacheDtype, Packing};
 
 use crate::family::MAX_POSITIONS;
 use crate::fields::{ConfigError, Fields, Parsed};
 use crate::models::family_of;
+use crate::pooler::{PoolerConfig, Pooling};
 use crate::quantization::Quantization;
 use crate::rope::Rope;
 use crate::scheme::Scheme;
-use crate::spec::{Dimensions, Experts, Ffn, LayerSpec, ModelSpec};
+use crate::spec::{Dimensions, Experts, Ffn, LayerSpec, ModelSpec, Norm, Stack, SublayerNorm};
+use crate::task::Task;
 
 /// A model that the runtime can run. Only [`ModelConfig::parse`] makes one.
 ///
-/// Where layers differ, a field has the first layer's value. A size that is edited after parsing counts in the plan.
+/// Where layers differ, a field has the first layer's value, and with an encoder and a decoder, the decoder's. A size
+/// that is edited after parsing counts in the plan.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ModelConfig {
@@ -35,7 +38,7 @@ pub struct ModelConfig {
     pub embedding_scale: f32,
     /// Multiplies the products of queries and keys.
     pub attention_scale: f32,
-    /// That of the layers that do not [slide](Self::sliding_at).
+    /// That of the layers that do not [slide](Self::sliding_at). It has no frequencies if the model has no RoPE.
     pub rope: Rope,
     pub sliding: Option<Sliding>,
     pub activation: Activation,
@@ -50,8 +53,20 @@ pub struct ModelConfig {
     /// These two are the request's, in the model of a [`Plan`](crate::Plan).
     pub quantization: Option<Quantization>,
     pub kv_cache_dtype: KvCacheDtype,
+    /// The checkpoint's own. Set it to serve the model for another; planning refuses one that it cannot do.
+    pub task: Task,
+    pub(crate) pooler: PoolerConfig,
     pub(crate) spec: Arc<ModelSpec>,
     pub(crate) json: Json,
+}
+
+/// What a causal language model's MLP applies to its gate. Other models may use an activation that has no variant here,
+/// and are then given as `GeluTanh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    /// GELU, by its approximation with tanh.
+    GeluTanh,
 }
 
 /// The attention of the layers that see only the latest tokens.
@@ -87,11 +102,23 @@ impl ModelConfig {
         };
         let spec = Arc::new((family.read)(&text_model)?);
         let tied_embeddings = file.flag("tie_word_embeddings")?.or(text_model.flag("tie_word_embeddings")?);
-        let (dtype, stored_as_f32) = dtype(&file)?.or(dtype(&text_model)?).unwrap_or((Dtype::Bf16, false));
+        let first = &spec.layers().kinds[0];
+        // Encoders are published in f32, and gain more from f16's digits than from bf16's range.
+        let has_encoder = spec.stacks.len() > 1 || spec.last_stack().embedding_norm.is_some();
+        let narrowed = (if has_encoder { Dtype::F16 } else { Dtype::Bf16 }, true);
+        let stated = dtype(&file, narrowed)?.or(dtype(&text_model, narrowed)?);
+        let (dtype, stored_as_f32) = stated.unwrap_or((narrowed.0, has_encoder));
+        let pooler = PoolerConfig::parse(&file)?;
 
-        let Dimensions { hidden, layers, heads, kv_heads, head_dim, vocab, max_positions } = spec.dimensions;
-        let (first, attentions) = (&spec.layers.kinds[0], || spec.layers.kinds.iter().map(LayerSpec::attention));
-        let rope = &attentions().find(|each| each.sliding_window.is_none()).unwrap_or(first.attention()).rope;
+        let Dimensions { hidden, layers, heads, kv_heads, head_dim, vocab, max_positions, .. } = spec.dimensions;
+        let attentions = || spec.layers().kinds.iter().map(LayerSpec::attention);
+        let full = attentions().find(|each| each.sliding_window.is_none()).unwrap_or(first.attention());
+        let rope = full.rope.clone().unwrap_or_else(Rope::none);
+        let (norm_epsilon, norm_offset) = match (&first.ffn_norm, first.ffn_norm.before()) {
+            (SublayerNorm::Post(norm), _) | (_, Some(Norm::Layer(norm))) => (norm.epsilon, 0.0),
+            (_, Some(Norm::Rms(norm))) => (norm.epsilon, norm.offset),
+            (_, None) => (0.0, 0.0),
+        };
         let model = Self {
             hidden,
             intermediate: first.ffn.mlp().width,
@@ -101,21 +128,27 @@ impl ModelConfig {
             head_dim,
             vocab,
             max_positions: rope.reach.unwrap_or(0).clamp(max_positions, MAX_POSITIONS),
-            norm_epsilon: first.input_norm.epsilon,
-            norm_offset: first.input_norm.offset,
+            norm_epsilon,
+            norm_offset,
             embedding_scale: spec.embedding_scale,
             attention_scale: first.attention().scale,
-            rope: rope.clone(),
+            rope,
             sliding: attentions()
-                .find_map(|each| Some(Sliding { window: each.sliding_window?, rope: each.rope.clone() })),
-            activation: first.ffn.mlp().activation,
-            experts: spec.layers.kinds.iter().find_map(|layer| layer.ffn.experts()),
-            tied_embeddings: tied_embeddings.unwrap_or(false),
+                .find_map(|each| Some(Sliding { window: each.sliding_window?, rope: each.rope.clone()? })),
+            activation: match first.ffn.mlp().activation {
+                shardwright_ops::Activation::Silu => Activation::Silu,
+                _ => Activation::GeluTanh,
+            },
+            experts: spec.layers().kinds.iter().find_map(|layer| layer.ffn.experts()),
+            tied_embeddings: tied_embeddings == Some(true)
+                && spec.lm_head.as_ref().is_some_and(|head| head.can_be_tied),
             dtype,
             stored_as_f32,
             scheme: Scheme::parse(&file)?,
             quantization: None,
             kv_cache_dtype: KvCacheDtype::Auto,
+            task: own_task(&spec, pooler),
+            pooler,
             spec: spec.clone(),
             json: Json(json.into()),
         };
@@ -125,16 +158,54 @@ impl ModelConfig {
         }
     }
 
+    pub fn is_encoder_decoder(&self) -> bool {
+        self.spec.stacks.len() > 1
+    }
+
+    /// Whether an embedding is to be scaled to length one.
+    pub fn normalizes_embeddings(&self) -> bool {
+        self.pooler.normalizes
+    }
+
+    /// Whether inputs go through a stack whole, in one step. Embedding with a decoder counts too.
+    pub(crate) fn has_encoder(&self) -> bool {
+        self.is_encoder_decoder() || self.task != Task::Generate
+    }
+
+    /// Without sentence-transformers' files, it is what that library would choose.
+    pub(crate) fn pooling(&self) -> Pooling {
+        let head = self.spec.score_head.as_ref().filter(|_| self.task == Task::Rerank);
+        let default = if self.spec.last_stack().is_causal { Pooling::Last } else { Pooling::Mean };
+        head.map(|head| head.pooling).or(self.pooler.pooling).unwrap_or(default)
+    }
+
+    /// The longest context, unless a request asks for more.
+    pub(crate) fn default_positions(&self) -> u64 {
+        let limit = self.pooler.max_seq_length.filter(|_| self.task != Task::Generate);
+        self.max_positions.min(limit.unwrap_or(u64::MAX))
+    }
+
+    fn check_task(&self) -> Result<(), String> {
+        let problem = match self.task {
+            Task::Generate if self.spec.lm_head.is_none() => "it has no language-model head",
+            Task::Embed if self.is_encoder_decoder() => "it is an encoder-decoder model",
+            Task::Rerank if self.spec.score_head.is_none() => "it is not a classifier with one label",
+            _ => return Ok(()),
+        };
+        let (task, own) = (self.task, own_task(&self.spec, self.pooler));
+        Err(format!("task {task} is not possible with this model: {problem}. Its own task is {own}"))
+    }
+
     /// None if the layer attends to the whole context.
     pub fn sliding_at(&self, layer: u64) -> Option<&Sliding> {
-        let slides = self.spec.layers.iter().nth(layer as usize)?.attention().sliding_window.is_some();
+        let slides = self.spec.layers().iter().nth(layer as usize)?.attention().sliding_window.is_some();
         self.sliding.as_ref().filter(|_| slides)
     }
 
     /// The largest tensor-parallel size. Every rank needs a query head, a part of each MLP and a vocabulary row.
     pub fn max_shards(&self) -> u32 {
         let spec = self.with_edits().spec;
-        let mlp_parts = spec.layers.kinds.iter().map(|layer| layer.ffn.mlp().width / self.least_mlp_part(&layer.ffn));
+        let mlp_parts = spec.layer_kinds().map(|layer| layer.ffn.mlp().width / self.least_mlp_part(&layer.ffn));
         mlp_parts.fold(self.heads.min(self.vocab), u64::min) as u32
     }
 
@@ -158,11 +229,15 @@ impl ModelConfig {
         quantization: Option<Quantization>,
         kv_cache_dtype: KvCacheDtype,
     ) -> Result<Self, String> {
+        self.check_task()?;
         match (quantization, self.packing_problem()) {
             (Some(asked), _) if self.scheme.is_some() => Err(format!(
                 "quantization {asked} is for 16-bit checkpoints, and this one is already quantised; leave it unset"
             )),
             (Some(asked), Some(problem)) => Err(format!("quantization {asked} is only for {problem}")),
+            _ if kv_cache_dtype == KvCacheDtype::Fp8 && self.task != Task::Generate => {
+                Err(format!("kvCacheDtype fp8 is not for task {}, which keeps no KV cache; leave it unset", self.task))
+            }
             _ if kv_cache_dtype == KvCacheDtype::Fp8 && !self.head_dim.is_multiple_of(16) => {
                 Err(format!("kvCacheDtype fp8 needs a head size that is a multiple of 16, not {}", self.head_dim))
             }
@@ -172,8 +247,9 @@ impl ModelConfig {
 
     /// The same model, cut down to one layer of each kind.
     pub(crate) fn with_one_layer_of_each_kind(&self) -> Self {
-        let spec = ModelSpec { layers: self.spec.layers.kinds.iter().cloned().collect(), ..(*self.spec).clone() };
-        Self { layers: spec.layers.count() as u64, spec: Arc::new(spec), ..self.clone() }
+        let cut = |stack: &Stack| Stack { layers: stack.layers.kinds.iter().cloned().collect(), ..stack.clone() };
+        let spec = ModelSpec { stacks: self.spec.stacks.iter().map(cut).collect(), ..(*self.spec).clone() };
+        Self { layers: spec.layers().count() as u64, spec: Arc::new(spec), ..self.clone() }
     }
 
     /// A rank's part of an MLP is a multiple of this width.
@@ -196,21 +272,30 @@ impl ModelConfig {
     }
 
     fn packing_problem(&self) -> Option<String> {
-        let mlps = self.spec.layers.kinds.iter().map(|layer| ("MLP width", layer.ffn.mlp().width));
+        let mlps = self.spec.layer_kinds().map(|layer| ("MLP width", layer.ffn.mlp().width));
         let mut widths = [("hidden size", self.hidden), ("head size", self.head_dim)].into_iter().chain(mlps);
         let (name, width) = widths.find(|(_, width)| !width.is_multiple_of(Packing::LEAST_GROUP))?;
         Some(format!("models whose {name} is a multiple of {}, not {width}", Packing::LEAST_GROUP))
     }
 }
 
+fn own_task(spec: &ModelSpec, pooler: PoolerConfig) -> Task {
+    let is_embedder = spec.lm_head.is_none() || pooler.pooling.is_some() || !spec.last_stack().is_causal;
+    match spec.score_head {
+        Some(_) => Task::Rerank,
+        None if is_embedder && spec.stacks.len() == 1 => Task::Embed,
+        None => Task::Generate,
+    }
+}
+
 /// The format to load, and whether the checkpoint is f32.
-fn dtype(fields: &Fields) -> Parsed<Option<(Dtype, bool)>> {
+fn dtype(fields: &Fields, narrowed: (Dtype, bool)) -> Parsed<Option<(Dtype, bool)>> {
     let field = fields.either("dtype", "torch_dtype");
     match fields.text(field)? {
         None => Ok(None),
         Some("bfloat16") => Ok(Some((Dtype::Bf16, false))),
         Some("float16") => Ok(Some((Dtype::F16, false))),
-        Some("float32") => Ok(Some((Dtype::Bf16, true))),
+        Some("float32") => Ok(Some(narrowed)),
         Some(_) => Err(fields.unsupported(field, "bfloat16, float16, float32")),
     }
 }

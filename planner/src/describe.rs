@@ -6,6 +6,7 @@ use crate::advice::{self, Alternative, counted};
 use crate::gpu::{GpuNode, Hardware};
 use crate::layout::Shard;
 use crate::plan::{Plan, RankMemory};
+use crate::task::Task;
 
 /// Room for fewer full-length sequences than this is worth a warning.
 const FEW_SEQUENCES: u64 = 4;
@@ -36,9 +37,15 @@ impl Plan {
             ),
         }];
         let sequences = counted(self.full_sequences(), "sequence");
-        sentences.push(format!("The KV cache holds {} tokens, or {sequences} of {context}.", self.kv_cache_tokens()));
+        sentences.push(match self.task() {
+            Task::Generate => {
+                let inputs = if model.is_encoder_decoder() { ", and as much input" } else { "" };
+                format!("The KV cache holds {} tokens, or {sequences} of {context}{inputs}.", self.kv_cache_tokens())
+            }
+            task => format!("Its task is {task}, for inputs of up to {context} tokens, so it keeps no KV cache."),
+        });
         if let Some(sliding) = model.sliding.as_ref().filter(|_| self.frees_blocks()) {
-            let short = self.kv_blocks() / self.ranks()[0].kv_cache_groups().len() as u64 * BLOCK_TOKENS;
+            let short = self.blocks_per_group() * BLOCK_TOKENS;
             let window = sliding.window;
             sentences
                 .push(format!("In sequences shorter than the {window}-token sliding window, it holds {short} tokens."));
@@ -46,12 +53,14 @@ impl Plan {
         if !Shard::is_even(model, shards) {
             sentences.push("The heads are split unevenly.".to_owned());
         }
-        if context < model.max_positions && self.limits.context_is_open {
+        if context < model.default_positions() && self.limits.context_is_open {
             let why = if self.limits.on_gpu { "the longest that fits" } else { "the default on the CPU" };
-            sentences
-                .push(format!("The context is shortened from {} to {context} tokens, {why}.", model.max_positions));
+            sentences.push(format!(
+                "The context is shortened from {} to {context} tokens, {why}.",
+                model.default_positions()
+            ));
         }
-        if self.max_batch_tokens() > self.limits.least_batch_tokens {
+        if self.limits.batch_tokens > self.limits.least_batch_tokens {
             sentences.push(format!("A step takes up to {} tokens, to keep the experts busy.", self.max_batch_tokens()));
         }
         if let Some(short) = model.rope.short_context().filter(|short| context > *short) {
@@ -60,9 +69,9 @@ impl Plan {
         if let Some(quantization) = model.quantization {
             sentences.push(format!("The weights are quantised to {quantization} while they load."));
         } else if model.stored_as_f32 {
-            sentences.push("The checkpoint is f32, and is planned and loaded as bf16.".to_owned());
+            sentences.push(format!("The checkpoint is f32, and is planned and loaded as {}.", model.dtype.name()));
         }
-        if self.full_sequences() < FEW_SEQUENCES {
+        if self.task() == Task::Generate && self.full_sequences() < FEW_SEQUENCES {
             let next = self.alternatives(hardware).first().map(|next| format!("; the next split is {next}"));
             sentences.push(format!("That is room for few full-length sequences{}.", next.unwrap_or_default()));
         }

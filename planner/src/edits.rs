@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use crate::config::ModelConfig;
 use crate::parameter::Parameter;
-use crate::spec::{Experts, Ffn, LayerSpec, Mixer, ModelSpec};
+use crate::spec::{Experts, Ffn, LayerSpec, Mixer};
 
 impl ModelConfig {
     /// The same model, with layers that agree with `layers`, `intermediate`, `experts` and `sliding`.
     pub(crate) fn with_edits(&self) -> Self {
-        let parsed = &self.spec.layers;
+        let parsed = self.spec.layers();
         let width = parsed.kinds[0].ffn.mlp().width;
         let experts = parsed.kinds.iter().find_map(|layer| layer.ffn.experts());
         let window = parsed.kinds.iter().find_map(|layer| layer.attention().sliding_window);
@@ -36,7 +36,9 @@ impl ModelConfig {
             return self.clone();
         }
         let layers = parsed.kind_of.iter().cycle().take(self.layers.max(1) as usize).map(|kind| kinds[*kind].clone());
-        Self { spec: Arc::new(ModelSpec { layers: layers.collect(), ..(*self.spec).clone() }), ..self.clone() }
+        let mut spec = (*self.spec).clone();
+        spec.stacks[self.spec.stacks.len() - 1].layers = layers.collect();
+        Self { spec: Arc::new(spec), ..self.clone() }
     }
 }
 

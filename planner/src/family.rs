@@ -6,22 +6,24 @@ use serde_json::{Value, json};
 use shardwright_ops::{Activation, EXPERT_RUN, MAX_EXPERTS, MAX_HEAD_DIM};
 
 use crate::fields::{Fields, Parsed};
-use crate::spec::{Dimensions, Experts, ModelSpec};
+use crate::parameter::Parameter;
+use crate::spec::{Dimensions, Experts, LayerNorm, ModelSpec};
 
 // Far above any real model, and low enough that no tensor's size can overflow.
-const MAX_HIDDEN: u64 = 1 << 17;
-const MAX_MLP_WIDTH: u64 = 1 << 20;
+pub const MAX_HIDDEN: u64 = 1 << 17;
+pub const MAX_MLP_WIDTH: u64 = 1 << 20;
 const MAX_EXPERT_WIDTH: u64 = 1 << 17;
-const MAX_LAYERS: u64 = 1 << 10;
-const MAX_HEADS: u64 = 1 << 10;
-const MAX_VOCAB: u64 = 1 << 22;
+pub const MAX_LAYERS: u64 = 1 << 10;
+pub const MAX_HEADS: u64 = 1 << 10;
+pub const MAX_VOCAB: u64 = 1 << 22;
 pub const MAX_POSITIONS: u64 = 1 << 24;
 /// Keeps the choices of the largest step countable in 32 bits.
 const MAX_CHOSEN_EXPERTS: u64 = 256;
 
-/// One architecture of transformers.
+/// One model type of transformers.
 pub struct Family {
-    pub architecture: &'static str,
+    /// Its classes, as `architectures` names them.
+    pub architectures: &'static [&'static str],
     pub model_type: &'static str,
     /// The object of `config.json` that describes the text model, if not the whole file.
     pub section: Option<&'static str>,
@@ -42,36 +44,79 @@ pub fn dimensions(config: &Fields) -> Parsed<Dimensions> {
         hidden,
         heads,
         kv_heads,
-        head_dim: head_dim(config, hidden, heads)?,
+        head_dim: head_dim(config, "head_dim", ["hidden_size", "num_attention_heads"])?,
         max_positions: config.required_count("max_position_embeddings", MAX_POSITIONS)?,
         layers: config.required_count("num_hidden_layers", MAX_LAYERS)?,
         vocab: config.required_count("vocab_size", MAX_VOCAB)?,
+        ..Dimensions::default()
     })
 }
 
-fn head_dim(config: &Fields, hidden: u64, heads: u64) -> Parsed<u64> {
-    let head_dim = match config.count("head_dim", MAX_HEAD_DIM as u64)? {
+/// The size that `field` states, or else the quotient of the other two fields.
+pub fn head_dim(config: &Fields, field: &str, [hidden_field, heads_field]: [&str; 2]) -> Parsed<u64> {
+    let (hidden, heads) =
+        (config.required_count(hidden_field, MAX_HIDDEN)?, config.required_count(heads_field, MAX_HEADS)?);
+    let head_dim = match config.count(field, MAX_HEAD_DIM as u64)? {
         Some(stated) => stated,
         None if hidden.is_multiple_of(heads) => hidden / heads,
         None => {
-            let problem = format!("({heads}) must divide `hidden_size` ({hidden}) when `head_dim` is not set");
-            return Err(config.invalid("num_attention_heads", problem));
+            let problem = format!("({heads}) must divide `{hidden_field}` ({hidden}) when `{field}` is not set");
+            return Err(config.invalid(heads_field, problem));
         }
     };
     if head_dim > MAX_HEAD_DIM as u64 || !head_dim.is_multiple_of(2) {
         let problem = format!(
-            "(by default `hidden_size` / `num_attention_heads`) must be even and at most {MAX_HEAD_DIM}, not {head_dim}"
+            "(by default `{hidden_field}` / `{heads_field}`) must be even and at most {MAX_HEAD_DIM}, not {head_dim}"
         );
-        return Err(config.invalid("head_dim", problem));
+        return Err(config.invalid(field, problem));
     }
     Ok(head_dim)
 }
 
+/// Of a causal language model. The public `Activation` can name only these two.
 pub fn activation(config: &Fields, field: &str) -> Parsed<Activation> {
     match config.text(field)? {
         None | Some("silu" | "swish") => Ok(Activation::Silu),
         Some("gelu_pytorch_tanh") => Ok(Activation::GeluTanh),
         Some(_) => Err(config.unsupported(field, "silu, gelu_pytorch_tanh")),
+    }
+}
+
+/// Of the other models. `name` is the part of the field's value that names it.
+pub fn activation_named(config: &Fields, field: &str, name: &str) -> Parsed<Activation> {
+    match name {
+        "gelu" | "gelu_python" => Ok(Activation::Gelu),
+        "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Ok(Activation::GeluTanh),
+        "relu" => Ok(Activation::Relu),
+        "silu" | "swish" => Ok(Activation::Silu),
+        _ => Err(config.unsupported(field, "gelu, gelu_new, gelu_fast, gelu_pytorch_tanh, relu, silu, swish")),
+    }
+}
+
+pub fn any_activation(config: &Fields, field: &str) -> Parsed<Activation> {
+    activation_named(config, field, config.text(field)?.ok_or_else(|| config.missing(field))?)
+}
+
+pub fn layer_norm([weight, bias]: [&'static str; 2], epsilon: f32) -> LayerNorm {
+    LayerNorm { weight: Parameter::hidden(weight), bias: Some(Parameter::hidden(bias)), epsilon }
+}
+
+/// The names of a module's weight and bias.
+macro_rules! module {
+    ($($part:literal),+) => { [concat!($($part),+, ".weight"), concat!($($part),+, ".bias")] };
+}
+pub(crate) use module;
+
+/// Whether the checkpoint is a cross-encoder: a classifier with one label. Other classifiers are refused.
+pub fn is_cross_encoder(config: &Fields) -> Parsed<bool> {
+    let classes = config.list("architectures", "names", Value::as_str)?.unwrap_or_default();
+    if !classes.iter().any(|class| class.ends_with("ForSequenceClassification")) {
+        return Ok(false);
+    }
+    let named = config.nested("id2label")?.map(|labels| labels.names().len() as u64);
+    match named.or(config.count("num_labels", u32::MAX.into())?) {
+        Some(1) => Ok(true),
+        _ => Err(config.unsupported(config.either("id2label", "num_labels"), "one label, as a reranker has")),
     }
 }
 
@@ -99,6 +144,15 @@ pub fn experts(config: &Fields) -> Parsed<Experts> {
 /// Each layer's sliding window. Where the config has no `layer_types`, `slides` says which layers have one.
 pub fn sliding_windows(config: &Fields, layers: u64, slides: impl Fn(u64) -> bool) -> Parsed<Vec<Option<NonZeroU32>>> {
     let window = config.count("sliding_window", u32::MAX.into())?.and_then(|window| NonZeroU32::new(window as u32));
+    let sliding = sliding_layers(config, layers, |layer| window.is_some() && slides(layer))?;
+    if window.is_none() && sliding.contains(&true) {
+        return Err(config.missing("sliding_window"));
+    }
+    Ok(sliding.into_iter().map(|slides| window.filter(|_| slides)).collect())
+}
+
+/// Whether each layer has a sliding window: by `layer_types`, or else by `slides`.
+pub fn sliding_layers(config: &Fields, layers: u64, slides: impl Fn(u64) -> bool) -> Parsed<Vec<bool>> {
     let is_sliding = |layer_type: &Value| match layer_type.as_str()? {
         "sliding_attention" => Some(true),
         "full_attention" => Some(false),
@@ -106,13 +160,10 @@ pub fn sliding_windows(config: &Fields, layers: u64, slides: impl Fn(u64) -> boo
     };
     let sliding = config
         .list("layer_types", "\"full_attention\" and \"sliding_attention\"", is_sliding)?
-        .unwrap_or_else(|| (0..layers).map(|layer| window.is_some() && slides(layer)).collect());
+        .unwrap_or_else(|| (0..layers).map(slides).collect());
     if sliding.len() as u64 != layers {
         let problem = format!("has {} entries, but `num_hidden_layers` is {layers}", sliding.len());
         return Err(config.invalid("layer_types", problem));
     }
-    if window.is_none() && sliding.contains(&true) {
-        return Err(config.missing("sliding_window"));
-    }
-    Ok(sliding.into_iter().map(|slides| window.filter(|_| slides)).collect())
+    Ok(sliding)
 }

@@ -15,6 +15,8 @@ pub mod layout;
 mod models;
 mod parameter;
 mod plan;
+mod pooler;
+mod positions;
 mod prune;
 mod quantization;
 mod request;
@@ -23,12 +25,13 @@ mod scheme;
 mod shortfall;
 mod spec;
 mod splits;
+mod task;
 mod verdict;
 #[doc(hidden)]
 pub mod wire;
 
 pub use advice::Alternative;
-pub use config::{ModelConfig, Sliding};
+pub use config::{Activation, ModelConfig, Sliding};
 pub use fields::ConfigError;
 pub use gpu::{Gpu, GpuNode, Hardware};
 pub use plan::{Plan, RankMemory};
@@ -36,9 +39,10 @@ pub use quantization::Quantization;
 pub use request::{DEFAULT_MEMORY_FRACTION, Request};
 pub use rope::Rope;
 pub use scheme::{Activations, Method, Scheme};
-pub use shardwright_ops::{Activation, BLOCK_TOKENS, Bytes, Code, Dtype, KvCacheDtype, MAX_EXPERTS};
+pub use shardwright_ops::{BLOCK_TOKENS, Bytes, Code, Dtype, KvCacheDtype, MAX_EXPERTS};
 pub use shortfall::Shortfall;
 pub use spec::Experts;
+pub use task::Task;
 pub use verdict::{Refusal, Rejection, plan};
 
 /// Names the sizing rules. It goes up whenever they change, which `tests/plan_version.rs` enforces.

@@ -16,6 +16,13 @@ pub enum Axis {
     /// Not split.
     Expert,
     Vocab,
+    /// One entry for each query head, and split like those.
+    Heads,
+    /// These four are not split.
+    Position,
+    TokenType,
+    Bucket,
+    One,
 }
 
 /// One tensor of a checkpoint.
@@ -48,9 +55,19 @@ impl Parameter {
         Self::column_parallel(&[(name, &[Axis::Vocab])])
     }
 
-    /// Scores the experts. Every rank has all of it.
+    /// Scores the experts.
     pub fn router(name: &'static str) -> Self {
-        Self::column_parallel(&[(name, &[Axis::Expert])])
+        Self::matrix(name, &[Axis::Expert], Axis::Hidden)
+    }
+
+    /// For what is none of the above: a small table, or a matrix that every rank has whole.
+    pub fn matrix(name: &'static str, rows: &'static [Axis], columns: Axis) -> Self {
+        Self(vec![CheckpointTensor { name, rows, columns }])
+    }
+
+    /// A vector of the hidden size: a norm's weight, or the bias of a row-parallel product.
+    pub fn hidden(name: &'static str) -> Self {
+        Self::vector(&[(name, Axis::Hidden)])
     }
 
     /// Vectors, end to end.

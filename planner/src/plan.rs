@@ -10,6 +10,8 @@ use crate::config::ModelConfig;
 use crate::gpu::Gpu;
 use crate::layout::{Buffer, KvCacheGroup, KvCacheSpec, RankLayout, Shard, StepLimits};
 use crate::request::Limits;
+use crate::spec::LayerSpec;
+use crate::task::Task;
 
 /// For the CUDA context, kernels and cuBLAS.
 const RESERVE_ALONE: Bytes = Bytes::mib(768);
@@ -31,6 +33,8 @@ const HOST_PER_GPU: Bytes = Bytes::mib(1536);
 const HOST_PER_BLOCK: Bytes = Bytes(160);
 /// Host memory has no fraction to fill, so the cache holds this many contexts unless more are asked for.
 const CPU_CONTEXTS: u64 = 4;
+/// An encoder-decoder model's context is short, and each of its requests has several beams.
+const CPU_CONTEXTS_WITH_ENCODER: u64 = 8;
 /// A larger step than the least may cost one part in this many of the cache that the request does not need.
 const SPARE_CACHE_PARTS: u64 = 8;
 /// Block ids and offsets into the block tables are 32-bit.
@@ -80,9 +84,15 @@ impl Plan {
     pub(crate) fn on_cpu(model: &ModelConfig, limits: Limits, shards: u32) -> Self {
         let model = Arc::new(model.clone());
         let with = |kv_spec| Self::new(&model, limits, shards, Vec::new(), kv_spec);
-        let (contexts, each) = (limits.concurrent_sequences.max(CPU_CONTEXTS), limits.blocks_per_sequence());
-        let uniform = with(KvCacheSpec::uniform(&model.spec.layers)).with_blocks(contexts * each);
-        let hybrid = with(KvCacheSpec::hybrid(&model.spec.layers, limits.context));
+        let least = if model.has_encoder() { CPU_CONTEXTS_WITH_ENCODER } else { CPU_CONTEXTS };
+        let (contexts, each) = (limits.concurrent_sequences.max(least), limits.blocks_per_sequence());
+        let uniform = with(KvCacheSpec::uniform(&model));
+        let blocks = uniform.blocks_for(contexts * each);
+        let uniform = uniform.with_blocks(blocks);
+        if model.has_encoder() {
+            return uniform;
+        }
+        let hybrid = with(KvCacheSpec::hybrid(&model, limits.context));
         // A batch of short sequences needs a window for each, so there is room for that too.
         let in_group = |group: &KvCacheGroup| {
             let windows = contexts.max(limits.batch_sequences) * group.kept_blocks(each as usize) as u64;
@@ -104,12 +114,12 @@ impl Plan {
 
     fn least(model: &Arc<ModelConfig>, limits: Limits, shards: u32, budgets: Vec<GpuBudget>) -> Self {
         let with = |kv_spec| Self::new(model, limits, shards, budgets.clone(), kv_spec);
-        let hybrid = with(KvCacheSpec::hybrid(&model.spec.layers, limits.context));
+        let hybrid = with(KvCacheSpec::hybrid(model, limits.context));
         if !hybrid.frees_blocks() || hybrid.fits() {
             return hybrid;
         }
         // If the context is barely longer than the window, padding the groups can cost more than freeing saves.
-        let uniform = with(KvCacheSpec::uniform(&model.spec.layers));
+        let uniform = with(KvCacheSpec::uniform(model));
         if uniform.tightest_rank().total() < hybrid.tightest_rank().total() { uniform } else { hybrid }
     }
 
@@ -121,7 +131,9 @@ impl Plan {
         budgets: Vec<GpuBudget>,
         kv_spec: KvCacheSpec,
     ) -> Self {
-        let Limits { on_gpu, batch_tokens: tokens, batch_sequences: sequences, context, .. } = limits;
+        let Limits { on_gpu, batch_tokens, batch_sequences: sequences, context, .. } = limits;
+        // An encoder takes each input in one step.
+        let tokens = if model.has_encoder() { batch_tokens.max(context) } else { batch_tokens };
         let (step, kv_spec) = (StepLimits { on_gpu, tokens, sequences, context }, Arc::new(kv_spec));
         let ranks = (0..shards).map(|rank| RankLayout::new(model, step, &kv_spec, Shard::new(model, rank, shards)));
         let plan = Self { model: model.clone(), limits, ranks: ranks.collect(), budgets };
@@ -136,6 +148,10 @@ impl Plan {
     /// Whether some layers keep only their sliding window.
     pub(crate) fn frees_blocks(&self) -> bool {
         self.kv_spec().groups.iter().any(|group| *group != KvCacheGroup::Full)
+    }
+
+    pub(crate) fn blocks_per_group(&self) -> u64 {
+        self.kv_blocks() / self.kv_spec().groups.len().max(1) as u64
     }
 
     fn blocks_for(&self, token_blocks: u64) -> u64 {
@@ -187,7 +203,7 @@ impl Plan {
     /// The cache that the tightest rank has room for.
     fn most_blocks(&self) -> u64 {
         let capacity = |(rank, gpu): (&RankLayout, &GpuBudget)| {
-            (gpu.budget - gpu.reserve - rank.kv_start).0 / rank.block_bytes().0
+            (gpu.budget - gpu.reserve - rank.kv_start).0.checked_div(rank.block_bytes().0).unwrap_or(0)
         };
         self.ranks.iter().zip(&self.budgets).map(capacity).fold(MAX_BLOCKS, u64::min)
     }
@@ -213,6 +229,8 @@ impl Plan {
     fn least_limits(&self) -> Limits {
         Limits {
             context: self.limits.least_context,
+            // With an encoder, a longer context would enlarge the step.
+            longest_context: if self.model.has_encoder() { self.limits.context } else { self.limits.longest_context },
             batch_tokens: self.limits.least_batch_tokens,
             most_batch_tokens: self.limits.batch_tokens,
             ..self.limits
@@ -222,9 +240,9 @@ impl Plan {
     /// A plan with one layer of each kind and the same step shapes, to warm the libraries before the arena is taken.
     pub fn rehearsal(&self) -> Self {
         let model = Arc::new(self.model.with_one_layer_of_each_kind());
-        let wanted = self.limits.batch_tokens.div_ceil(BLOCK_TOKENS) + self.limits.batch_sequences;
-        let blocks = wanted.min(self.kv_blocks() / self.kv_spec().groups.len() as u64);
-        let kv_spec = KvCacheSpec::uniform(&model.spec.layers);
+        let kv_spec = KvCacheSpec::uniform(&model);
+        let each = self.max_batch_tokens().div_ceil(BLOCK_TOKENS) + self.limits.batch_sequences;
+        let blocks = (each * kv_spec.tables_per_sequence() as u64).min(self.blocks_per_group());
         Self::new(&model, self.limits, self.shards(), self.budgets.clone(), kv_spec).with_blocks(blocks)
     }
 
@@ -236,6 +254,14 @@ impl Plan {
         &self.ranks
     }
 
+    pub fn is_on_gpus(&self) -> bool {
+        self.limits.on_gpu
+    }
+
+    pub fn task(&self) -> Task {
+        self.model.task
+    }
+
     /// The tensor-parallel size.
     pub fn shards(&self) -> u32 {
         self.ranks.len() as u32
@@ -245,6 +271,7 @@ impl Plan {
         self.limits.fraction
     }
 
+    /// For an encoder-decoder model, this limits the input and the output separately.
     pub fn max_context_tokens(&self) -> u64 {
         self.limits.context
     }
@@ -254,7 +281,7 @@ impl Plan {
     }
 
     pub fn max_batch_tokens(&self) -> u64 {
-        self.limits.batch_tokens
+        self.ranks[0].limits.tokens
     }
 
     pub fn max_batch_sequences(&self) -> u64 {
@@ -263,7 +290,7 @@ impl Plan {
 
     /// The batch sizes that get a CUDA graph, in ascending order. The CPU has none.
     pub fn graph_sizes(&self) -> Vec<u64> {
-        graph_sizes(&self.limits)
+        graph_sizes(&self.model, &self.limits)
     }
 
     /// The part of each rank's reserve that is for its graphs.
@@ -277,7 +304,7 @@ impl Plan {
     }
 
     /// The tokens that the cache holds, in sequences of the whole context. If some layers slide, it holds fewer in
-    /// shorter ones.
+    /// shorter ones. An encoder-decoder model's cache also holds as many tokens of input.
     pub fn kv_cache_tokens(&self) -> u64 {
         let most = self.kv_blocks().saturating_mul(self.limits.blocks_per_sequence()).min(u64::MAX >> 16);
         last_that(0..=most, |token_blocks| self.blocks_for(token_blocks) <= self.kv_blocks()).unwrap_or(0)
@@ -311,7 +338,7 @@ impl Plan {
             let mailboxes = Bytes(rank.workspace.region(Buffer::Partial).bytes) * if self.shards() > 1 { 2 } else { 0 };
             mailboxes + if self.limits.on_gpu { HOST_PER_GPU } else { rank.arena_bytes() }
         };
-        let further_blocks = self.kv_blocks() - self.kv_blocks() / self.kv_spec().groups.len() as u64;
+        let further_blocks = self.kv_blocks() - self.blocks_per_group();
         HOST_BASE + HOST_PER_BLOCK * further_blocks + self.ranks.iter().map(rank_needs).sum()
     }
 
@@ -321,9 +348,10 @@ impl Plan {
     }
 }
 
-fn graph_sizes(limits: &Limits) -> Vec<u64> {
+fn graph_sizes(model: &ModelConfig, limits: &Limits) -> Vec<u64> {
+    let has_graphs = limits.on_gpu && model.task == Task::Generate;
     let mut sizes: Vec<u64> =
-        GRAPH_SIZES.iter().filter(|_| limits.on_gpu).map(|size| limits.batch_sequences.min(*size)).collect();
+        GRAPH_SIZES.iter().filter(|_| has_graphs).map(|size| limits.batch_sequences.min(*size)).collect();
     sizes.dedup();
     sizes
 }
@@ -331,8 +359,10 @@ fn graph_sizes(limits: &Limits) -> Vec<u64> {
 /// The embedding, the head and sampling count as one more layer.
 fn graph_memory(model: &ModelConfig, limits: &Limits) -> Bytes {
     let each = |has_experts: bool| if has_experts { GRAPH_LAYER_WITH_EXPERTS } else { GRAPH_LAYER };
-    let layers: Bytes = model.spec.layers.iter().map(|layer| each(layer.ffn.experts().is_some())).sum();
-    (layers + each(model.experts.is_some())) * graph_sizes(limits).len() as u64
+    // Cross-attention takes fewer launches than a whole layer.
+    let of_layer = |layer: &LayerSpec| each(layer.ffn.experts().is_some()) * (1 + u64::from(layer.cross.is_some()));
+    let layers: Bytes = model.spec.layers().iter().map(of_layer).sum();
+    (layers + each(model.experts.is_some())) * graph_sizes(model, limits).len() as u64
 }
 
 /// The last value for which `holds` is true, given that it is true up to some point and false after it.

@@ -5,6 +5,7 @@ use shardwright_ops::{BLOCK_TOKENS, KvCacheDtype};
 
 use crate::config::ModelConfig;
 use crate::quantization::Quantization;
+use crate::task::Task;
 
 pub const DEFAULT_MEMORY_FRACTION: f64 = 0.9;
 
@@ -70,13 +71,26 @@ impl Limits {
         within("batch.maxTokens", request.max_batch_tokens, MAX_BATCH_TOKENS, "")?;
         within("batch.maxSequences", request.max_batch_sequences, MAX_SEQUENCES, "")?;
 
-        let (default_tokens, default_sequences) = if on_gpu { (2048, 256) } else { (256, 32) };
+        let (default_tokens, default_sequences) = match (on_gpu, model.task) {
+            (true, Task::Generate) => (2048, 256),
+            (true, _) => (8192, 1024),
+            // Each beam is a sequence, and an encoder-decoder model usually searches.
+            (false, Task::Generate) => (256, if model.is_encoder_decoder() { 128 } else { 32 }),
+            (false, _) => (512, 256),
+        };
         let batch_tokens = request.max_batch_tokens.unwrap_or(default_tokens);
         let for_experts = model
             .experts
             .filter(|_| on_gpu && request.max_batch_tokens.is_none())
             .map_or(0, |experts| (TOKENS_PER_EXPERT * experts.count / experts.chosen).next_power_of_two());
-        let context = request.max_context_tokens.unwrap_or(model.max_positions.min(DEFAULT_CONTEXT));
+        let context = request.max_context_tokens.unwrap_or(model.default_positions().min(DEFAULT_CONTEXT));
+        let longest_input = request.max_batch_tokens.unwrap_or(MAX_BATCH_TOKENS);
+        let longest_input = if model.has_encoder() { longest_input } else { u64::MAX };
+        if context > longest_input {
+            return Err(format!(
+                "batch.maxTokens ({longest_input}) must be at least maxContextTokens ({context}), since this model takes each input in one step"
+            ));
+        }
         let context_is_open = request.max_context_tokens.is_none();
         Ok(Self {
             on_gpu,
@@ -84,7 +98,11 @@ impl Limits {
             fraction,
             context,
             least_context: context,
-            longest_context: if on_gpu && context_is_open { model.max_positions } else { context },
+            longest_context: if on_gpu && context_is_open {
+                model.default_positions().min(longest_input)
+            } else {
+                context
+            },
             context_is_open,
             concurrent_sequences: request.min_concurrent_sequences.unwrap_or(1),
             batch_tokens,

@@ -35,6 +35,11 @@ impl Rope {
         self.long.as_ref().map(|(short, _)| *short)
     }
 
+    /// Rotates nothing.
+    pub(crate) fn none() -> Self {
+        Self::new(std::iter::empty())
+    }
+
     fn new(frequencies: impl Iterator<Item = f32>) -> Self {
         Self { magnitude: 1.0, frequencies: frequencies.collect(), long: None, reach: None }
     }
@@ -56,6 +61,14 @@ impl<'a> RopeFields<'a> {
     pub fn usual(config: &'a Fields) -> Parsed<Self> {
         let (parameters, scaling) = (config.nested("rope_parameters")?, config.nested("rope_scaling")?);
         Ok(Self { config, theta: "rope_theta", parameters, scaling, may_be_partial: false, longrope_aliases: &[] })
+    }
+
+    /// Transformers 5 writes RoPE's parameters for each type of layer.
+    pub fn of_layer_type(config: &'a Fields, layer_type: &str) -> Parsed<Self> {
+        let usual = Self::usual(config)?;
+        let Some(by_type) = &usual.parameters else { return Ok(usual) };
+        by_type.refuse_all_but(&["full_attention", "sliding_attention"])?;
+        Ok(Self { parameters: by_type.nested(layer_type)?, ..usual })
     }
 
     pub fn read(&self, head_dim: u64) -> Parsed<Rope> {

@@ -1,12 +1,14 @@
-//! A model as data: an embedding, a list of layers and a head.
+//! A model as data: an embedding, one or two stacks of layers, and its heads.
 //!
-//! Each file in `models/` reads its `config.json` into a [`ModelSpec`]. `layout/forward.rs` lowers that to ops.
+//! Each file in `models/` reads its `config.json` into a [`ModelSpec`]. `layout/forward/` lowers that to ops.
 
 use std::num::NonZeroU32;
 
 use shardwright_ops::Activation;
 
 use crate::parameter::Parameter;
+use crate::pooler::Pooling;
+use crate::positions::{Positions, RelativeBias};
 use crate::rope::Rope;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -15,46 +17,161 @@ pub struct ModelSpec {
     pub embedding: Parameter,
     /// Multiplies the embeddings.
     pub embedding_scale: f32,
-    pub layers: Layers,
-    pub final_norm: RmsNorm,
-    /// Not loaded if the config ties it to the embedding.
-    pub lm_head: Parameter,
+    /// An encoder, a decoder, or both in that order.
+    pub stacks: Vec<Stack>,
+    /// The task decides which head is loaded. Embedding needs none.
+    pub lm_head: Option<LmHead>,
+    pub score_head: Option<ScoreHead>,
     pub names: TensorNames,
 }
 
+impl ModelSpec {
+    /// The stack that a head follows.
+    pub fn last_stack(&self) -> &Stack {
+        &self.stacks[self.stacks.len() - 1]
+    }
+
+    /// Those of the last stack.
+    pub fn layers(&self) -> &Layers {
+        &self.last_stack().layers
+    }
+
+    /// The distinct layers of every stack.
+    pub fn layer_kinds(&self) -> impl Iterator<Item = &LayerSpec> {
+        self.stacks.iter().flat_map(|stack| &stack.layers.kinds)
+    }
+}
+
 /// The sizes that all layers share.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Dimensions {
     pub hidden: u64,
+    /// Of the last stack.
     pub layers: u64,
     pub heads: u64,
     pub kv_heads: u64,
     pub head_dim: u64,
     pub vocab: u64,
     pub max_positions: u64,
+    /// The row of position 0 in a table of positions. Models from fairseq leave some out, for padding.
+    pub first_position: u64,
+    pub token_types: u64,
+    /// Of a relative position bias.
+    pub buckets: u64,
 }
 
 /// How a checkpoint's tensor names are made from those of the parameters.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct TensorNames {
     /// Starts every name.
     pub prefix: &'static str,
-    /// A layer's names follow this and the layer's number.
-    pub layers: &'static str,
-    /// The starts of the names of tensors that are not loaded, and at most how many parameters those hold.
+    /// Comes next in all names but a head's: transformers' `base_model_prefix`. A model without a head may lack it.
+    pub base: &'static str,
+    /// Further names of the embedding, after `base`.
+    pub embedding_copies: &'static [&'static str],
+    /// Parts of the names of tensors that are not loaded, and at most how many parameters those hold.
     pub unused: &'static [&'static str],
     pub unused_parameters: u64,
 }
 
-/// `x += post_mixer_norm(mixer(input_norm(x)))`, and then `x += post_ffn_norm(ffn(pre_ffn_norm(x)))`.
+/// An encoder or a decoder.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stack {
+    /// Starts the names of its tensors.
+    pub prefix: &'static str,
+    /// A layer's names follow this and the layer's number.
+    pub layers_name: &'static str,
+    pub is_causal: bool,
+    pub positions: Option<Positions>,
+    /// Embeddings that tell the two texts of a pair apart.
+    pub token_types: Option<Parameter>,
+    pub embedding_norm: Option<LayerNorm>,
+    pub position_bias: Option<RelativeBias>,
+    pub layers: Layers,
+    pub final_norm: Option<Norm>,
+}
+
+impl Stack {
+    /// Those outside its layers.
+    pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
+        let positions = match &self.positions {
+            Some(Positions::Learned(table) | Positions::LearnedAfterNorm(table)) => Some(table),
+            _ => None,
+        };
+        let tables = [positions, self.token_types.as_ref(), self.position_bias.as_ref().map(|bias| &bias.weights)];
+        let embedding_norm = self.embedding_norm.iter().flat_map(LayerNorm::parameters);
+        tables.into_iter().flatten().chain(embedding_norm).chain(self.final_norm.iter().flat_map(Norm::parameters))
+    }
+}
+
+/// `logits = weight · (input_scale × hidden) + bias`
+#[derive(Clone, Debug, PartialEq)]
+pub struct LmHead {
+    /// Not loaded if it is tied to the embedding.
+    pub weight: Parameter,
+    /// If not, the config's `tie_word_embeddings` does not count.
+    pub can_be_tied: bool,
+    pub input_scale: f32,
+    /// Zeros, if the checkpoint lacks it.
+    pub bias: Option<Parameter>,
+}
+
+/// `score = classifier(norm(activation(dense(pooled))))`. Every rank has all of it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ScoreHead {
+    pub pooling: Pooling,
+    pub dense: Parameter,
+    pub dense_bias: Option<Parameter>,
+    pub activation: Activation,
+    pub norm: Option<LayerNorm>,
+    pub classifier: Parameter,
+    pub classifier_bias: Parameter,
+}
+
+impl ScoreHead {
+    pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
+        let always = [&self.dense, &self.classifier, &self.classifier_bias];
+        always.into_iter().chain(&self.dense_bias).chain(self.norm.iter().flat_map(LayerNorm::parameters))
+    }
+}
+
+/// The sublayers in order: the mixer, cross-attention if there is any, and the feed-forward part.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LayerSpec {
-    pub input_norm: RmsNorm,
+    pub mixer_norm: SublayerNorm,
     pub mixer: Mixer,
-    pub post_mixer_norm: Option<RmsNorm>,
-    pub pre_ffn_norm: RmsNorm,
+    pub cross: Option<CrossAttention>,
+    pub ffn_norm: SublayerNorm,
     pub ffn: Ffn,
-    pub post_ffn_norm: Option<RmsNorm>,
+}
+
+/// Where a sublayer `f` is normalised.
+#[derive(Clone, Debug, PartialEq)]
+pub enum SublayerNorm {
+    /// `x + f(x)`
+    None,
+    /// `x + f(norm(x))`
+    Pre(Norm),
+    /// `x + second(f(first(x)))`
+    Sandwich(Norm, RmsNorm),
+    /// `norm(x + f(x))`
+    Post(LayerNorm),
+}
+
+impl SublayerNorm {
+    /// The norm of the sublayer's input.
+    pub fn before(&self) -> Option<&Norm> {
+        if let Self::Pre(norm) | Self::Sandwich(norm, _) = self { Some(norm) } else { None }
+    }
+
+    fn parameters(&self) -> impl Iterator<Item = &Parameter> {
+        let after = match self {
+            Self::Sandwich(_, norm) => [Some(&norm.weight), None],
+            Self::Post(norm) => [Some(&norm.weight), norm.bias.as_ref()],
+            Self::None | Self::Pre(_) => [None; 2],
+        };
+        self.before().into_iter().flat_map(Norm::parameters).chain(after.into_iter().flatten())
+    }
 }
 
 /// The part of a layer in which tokens see each other.
@@ -75,28 +192,49 @@ pub enum Ffn {
     },
 }
 
-/// Causal grouped-query attention.
+/// Grouped-query self-attention.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attention {
     pub qkv_proj: Parameter,
     pub qkv_bias: Option<Parameter>,
     /// The norm of each query head, and then that of each key head.
     pub qk_norm: Option<RmsNorm>,
-    pub rope: Rope,
+    pub rope: Option<Rope>,
     /// Multiplies the products of queries and keys.
     pub scale: f32,
-    /// How many tokens a query sees, itself included, if not all.
+    /// A query sees no token that is so many positions away, or more.
     pub sliding_window: Option<NonZeroU32>,
     pub o_proj: Parameter,
+    pub o_bias: Option<Parameter>,
 }
 
-/// `down(activation(gate(x)) × up(x))`.
+/// A decoder's attention over the encoder's output. Its scale is that of the layer's self-attention.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CrossAttention {
+    pub norm: SublayerNorm,
+    pub q_proj: Parameter,
+    pub q_bias: Option<Parameter>,
+    pub kv_proj: Parameter,
+    pub kv_bias: Option<Parameter>,
+    pub o_proj: Parameter,
+    pub o_bias: Option<Parameter>,
+}
+
+/// `down(activation(gate(x)) × up(x))`, or without a gate `down(activation(up(x)))`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mlp {
     pub width: u64,
     pub gate_up_proj: Parameter,
     pub activation: Activation,
     pub down_proj: Parameter,
+    /// Those of the up and the down projection. Not with a gate.
+    pub biases: Option<[Parameter; 2]>,
+}
+
+impl Mlp {
+    pub fn is_gated(&self) -> bool {
+        self.gate_up_proj.0.iter().flat_map(|tensor| tensor.rows).count() == 2
+    }
 }
 
 /// How a mixture of experts routes its tokens.
@@ -111,6 +249,35 @@ pub struct Experts {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+pub enum Norm {
+    Rms(RmsNorm),
+    Layer(LayerNorm),
+}
+
+impl Norm {
+    fn parameters(&self) -> impl Iterator<Item = &Parameter> {
+        let (weight, bias) = match self {
+            Self::Rms(norm) => (&norm.weight, None),
+            Self::Layer(norm) => (&norm.weight, norm.bias.as_ref()),
+        };
+        [weight].into_iter().chain(bias)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct LayerNorm {
+    pub weight: Parameter,
+    pub bias: Option<Parameter>,
+    pub epsilon: f32,
+}
+
+impl LayerNorm {
+    fn parameters(&self) -> impl Iterator<Item = &Parameter> {
+        [&self.weight].into_iter().chain(&self.bias)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct RmsNorm {
     pub weight: Parameter,
     /// Added to the weights.
@@ -118,7 +285,7 @@ pub struct RmsNorm {
     pub epsilon: f32,
 }
 
-/// A model's layers. Equal ones are stored once, so planning a deep model costs little more than a shallow one.
+/// A stack's layers. Equal ones are stored once, so planning a deep model costs little more than a shallow one.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Layers {
     /// The distinct layers.
@@ -130,6 +297,11 @@ pub struct Layers {
 impl Layers {
     pub fn iter(&self) -> impl Iterator<Item = &LayerSpec> {
         self.kind_of.iter().map(|kind| &self.kinds[*kind])
+    }
+
+    /// So many that are all alike.
+    pub fn repeat(layer: LayerSpec, count: u64) -> Self {
+        Self { kinds: vec![layer], kind_of: vec![0; count as usize] }
     }
 
     pub fn count(&self) -> usize {
@@ -162,20 +334,25 @@ impl LayerSpec {
 
     /// In the order in which they lie in the arena.
     pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
-        fn weight(norm: &Option<RmsNorm>) -> Option<&Parameter> {
-            norm.as_ref().map(|norm| &norm.weight)
-        }
-        let Attention { qkv_proj, qkv_bias, qk_norm, o_proj, .. } = self.attention();
+        let Attention { qkv_proj, qkv_bias, qk_norm, o_proj, o_bias, .. } = self.attention();
+        let attention = [
+            Some(qkv_proj),
+            qkv_bias.as_ref(),
+            qk_norm.as_ref().map(|norm| &norm.weight),
+            Some(o_proj),
+            o_bias.as_ref(),
+        ];
+        let cross =
+            self.cross.iter().flat_map(|CrossAttention { norm, q_proj, q_bias, kv_proj, kv_bias, o_proj, o_bias }| {
+                norm.parameters()
+                    .chain([q_proj, kv_proj, o_proj])
+                    .chain([q_bias, kv_bias, o_bias].into_iter().flatten())
+            });
         let router = if let Ffn::Moe { router, .. } = &self.ffn { Some(router) } else { None };
-        let Mlp { gate_up_proj, down_proj, .. } = self.ffn.mlp();
-        let mixer = [Some(&self.input_norm.weight), Some(qkv_proj), qkv_bias.as_ref(), weight(qk_norm), Some(o_proj)];
-        let ffn = [Some(&self.pre_ffn_norm.weight), router, Some(gate_up_proj), Some(down_proj)];
-        mixer
-            .into_iter()
-            .chain([weight(&self.post_mixer_norm)])
-            .chain(ffn)
-            .chain([weight(&self.post_ffn_norm)])
-            .flatten()
+        let Mlp { gate_up_proj, down_proj, biases, .. } = self.ffn.mlp();
+        let ffn = router.into_iter().chain([gate_up_proj, down_proj]).chain(biases.iter().flatten());
+        let mixer = self.mixer_norm.parameters().chain(attention.into_iter().flatten());
+        mixer.chain(cross).chain(self.ffn_norm.parameters()).chain(ffn)
     }
 }
 

@@ -13,12 +13,14 @@ use crate::layout::{KvCacheSpec, RankLayout};
 use crate::plan::{GpuBudget, Plan};
 use crate::quantization::Quantization;
 use crate::request::Limits;
+use crate::task::Task;
 
 #[derive(Serialize, Deserialize)]
 struct Choices {
     config: String,
-    /// Fewer than the config's in a rehearsal.
-    layers: u64,
+    /// Of each stack. Fewer than the config's in a rehearsal.
+    layers: Vec<usize>,
+    task: Task,
     quantization: Option<Quantization>,
     kv_cache_dtype: KvCacheDtype,
     limits: Limits,
@@ -34,7 +36,8 @@ pub fn serialize<S: Serializer>(plan: &Arc<Plan>, serializer: S) -> Result<S::Ok
     let model = plan.model();
     let choices = Choices {
         config: model.json.0.to_string(),
-        layers: model.layers,
+        layers: layer_counts(model),
+        task: model.task,
         quantization: model.quantization,
         kv_cache_dtype: model.kv_cache_dtype,
         limits: plan.limits,
@@ -51,6 +54,7 @@ pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Pla
     let Choices {
         config,
         layers,
+        task,
         quantization,
         kv_cache_dtype,
         limits,
@@ -61,13 +65,16 @@ pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Pla
         arena_bytes,
     } = Choices::deserialize(deserializer)?;
     let whole = ModelConfig::parse(&config).map_err(Error::custom)?;
-    let whole = whole.held_as(quantization, kv_cache_dtype).map_err(Error::custom)?;
-    let model = Arc::new(if layers == whole.layers { whole } else { whole.with_one_layer_of_each_kind() });
-    let layers = &model.spec.layers;
-    let kv_spec = if frees_blocks { KvCacheSpec::hybrid(layers, limits.context) } else { KvCacheSpec::uniform(layers) };
+    let whole = ModelConfig { task, ..whole }.held_as(quantization, kv_cache_dtype).map_err(Error::custom)?;
+    let model = Arc::new(if layers == layer_counts(&whole) { whole } else { whole.with_one_layer_of_each_kind() });
+    let kv_spec = if frees_blocks { KvCacheSpec::hybrid(&model, limits.context) } else { KvCacheSpec::uniform(&model) };
     let plan = Plan::new(&model, limits, shards, budgets, kv_spec).with_blocks(kv_blocks);
     if plan.ranks().first().map(RankLayout::arena_bytes) != Some(arena_bytes) {
         return Err(Error::custom("the plan has another layout here than where it was made"));
     }
     Ok(Arc::new(plan))
+}
+
+fn layer_counts(model: &ModelConfig) -> Vec<usize> {
+    model.spec.stacks.iter().map(|stack| stack.layers.count()).collect()
 }

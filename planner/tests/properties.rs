@@ -154,7 +154,7 @@ proptest! {
         let Ok(plan) = plan(&model, &request, &if on_gpu { node(8, 90_000) } else { Hardware::Cpu }) else { return Ok(()) };
         let (most_tokens, most_logits) = (plan.max_batch_tokens() as usize, plan.max_batch_sequences() as usize);
         let tokens = 1 + tokens.index(most_tokens);
-        let shape = BatchShape { tokens, decodes: 0, logits: logits.index(1 + most_logits.min(tokens)) };
+        let shape = BatchShape::prefill(tokens, logits.index(1 + most_logits.min(tokens)));
         for rank in plan.ranks() {
             prop_assert!(rank.lower_to_inspect(shape).is_ok());
             let too_large = BatchShape { tokens: most_tokens + 1, ..shape };

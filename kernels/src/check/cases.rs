@@ -2,18 +2,16 @@
 
 use std::array::from_fn;
 use std::iter::repeat_with;
-use std::num::NonZeroU32;
 
 use bytemuck::Zeroable;
-use shardwright_ops::{Activation, Region};
 
+use super::attention::{bidirectional, copy_blocks, decode, prefill, rope_and_cache};
 use super::fixture::Fixture;
-use crate::BLOCK;
-use crate::Element::{F32, Fp8, Half, U32};
+use crate::Element::{F32, Half, U32};
 use crate::{
-    ActAndMul, ApplyPenalties, ApplyTokenBitmask, Candidate, CopyBlocks, Embedding, ExpertMatMul, FUTURE_TOKEN,
-    FusedAddRmsNorm, GatheredSamples, LogitEdit, LogitRange, MatMul, MoeSum, Op, PagedAttention, Queries, RangeSummary,
-    Result, RopeAndCache, Sample, SampleRequest, SampleResult, Sum, SummarizeLogits, Tensor, TopLogits, TopP,
+    Activate, Activation, AddBias, ApplyPenalties, ApplyTokenBitmask, Candidate, Embedding, ExpertMatMul, FUTURE_TOKEN,
+    FusedAddLayerNorm, FusedAddRmsNorm, GatheredSamples, LogitEdit, LogitRange, MatMul, MoeSum, Op, Pool, RangeSummary,
+    Result, Sample, SampleRequest, SampleResult, Sum, SummarizeLogits, Tensor, TopLogits, TopP,
 };
 
 /// The tolerance for results that differ only in the order of an f32 sum.
@@ -25,16 +23,20 @@ const FIRST_TOKEN: u32 = 7;
 
 pub type Case = fn(&mut Fixture) -> Result<Vec<f32>>;
 
-pub const CASES: [(&str, Case, f32); 19] = [
+pub const CASES: [(&str, Case, f32); 23] = [
     ("embedding", embed, 0.0),
     ("RMSNorm", norm, ROUNDED),
+    ("LayerNorm", layer_norm, ROUNDED),
     ("small matrix product", small_matmul, EXACT),
     ("large matrix product", large_matmul, EXACT),
     ("RoPE", rope_and_cache, EXACT),
     ("prefill attention", prefill, ROUNDED),
     ("decode attention", decode, ROUNDED),
+    ("bidirectional attention", bidirectional, ROUNDED),
     ("block copy", copy_blocks, 0.0),
-    ("activation", act_and_mul, ROUNDED),
+    ("activation", activate, ROUNDED),
+    ("bias", add_bias, 0.0),
+    ("pooling", pool, EXACT),
     ("routing", route_and_combine, EXACT),
     ("small expert product", small_expert_matmul, EXACT),
     ("large expert product", large_expert_matmul, EXACT),
@@ -73,14 +75,17 @@ fn embed(fixture: &mut Fixture) -> Result<Vec<f32>> {
         let (drawn, activation_dtype) =
             (GatheredSamples { results: fixture.records(&results)?, parts: 2 }, fixture.device.activation_dtype());
         let (tokens, table) = (fixture.indices(&tokens)?, fixture.packed(rows as usize, width)?);
-        let mut into = |element, scale| {
+        let mut into = |element, scale, accumulates| {
             let output = fixture.tensor(count, width, element)?;
             fixture.result(
-                Op::EmbeddingOfSampled(Embedding { tokens, table, first_token: FIRST_TOKEN, scale, output }, drawn),
+                Op::EmbeddingOfSampled(
+                    Embedding { tokens, table, first_token: FIRST_TOKEN, scale, accumulates, output },
+                    drawn,
+                ),
                 &[output],
             )
         };
-        Ok([into(F32, 1.5)?, into(activation_dtype, 2.0)?].concat())
+        Ok([into(F32, 1.5, true)?, into(activation_dtype, 2.0, false)?].concat())
     })
 }
 
@@ -106,9 +111,40 @@ fn norm(fixture: &mut Fixture) -> Result<Vec<f32>> {
                 starts_residual,
                 rows,
                 norm,
+                output_scale: 0.75,
                 output,
             };
             results.extend(fixture.result(Op::FusedAddRmsNorm(op), &[residual, output])?);
+        }
+        Ok(results)
+    })
+}
+
+fn layer_norm(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    both_widths(fixture, 4400, |fixture, width| {
+        let count = fixture.size(2) + 1;
+        let (residual, picked) = (fixture.tensor(count, width, F32)?, fixture.indices(&[count as u32 - 1])?);
+        let (weight, biases) = (fixture.vector(width)?, [Some(fixture.vector(width)?), Some(fixture.vector(width)?)]);
+        let mut results = Vec::new();
+        for (parts, element, [update_bias, bias], starts_residual, normalizes_residual, rows) in [
+            (1, F32, [None; 2], true, false, None),
+            (3, fixture.device.activation_dtype(), biases, false, true, None),
+            (0, F32, biases, false, false, Some(picked)),
+        ] {
+            let op = FusedAddLayerNorm {
+                residual,
+                update: (parts > 0).then(|| fixture.tensor(parts * count, width, element)).transpose()?,
+                update_scale: 1.5,
+                update_bias,
+                weight,
+                bias,
+                epsilon: 0.01,
+                starts_residual,
+                normalizes_residual,
+                rows,
+                output: fixture.activations(rows.map_or(count, Tensor::count), width)?,
+            };
+            results.extend(fixture.result(Op::FusedAddLayerNorm(op), &[residual, op.output])?);
         }
         Ok(results)
     })
@@ -132,95 +168,40 @@ fn large_matmul(fixture: &mut Fixture) -> Result<Vec<f32>> {
     matmul(fixture, count, depth)
 }
 
-fn rope_and_cache(fixture: &mut Fixture) -> Result<Vec<f32>> {
-    // Far positions, where a careless range reduction would show.
-    let far = fixture.random.u32(..131_072);
-    let plain = fixture.rope(&[0..2, far..far + 3], 3)?;
-    let (pairs, queries) = (plain.frequencies.columns, plain.cache.heads(plain.qkv) * plain.cache.head_dim);
-    let (even, ragged) = (pairs.min(4 * fixture.size(pairs.div_ceil(8))), fixture.size(pairs));
-    let mut results = Vec::new();
-    for op in [plain, fixture.with_every_option(plain, even)?, fixture.with_every_option(plain, ragged)?] {
-        let qkv = fixture.tensor(op.qkv.rows, op.qkv.columns, F32)?;
-        let rows = fixture.result(Op::RopeAndCache(RopeAndCache { qkv, ..op }), &[qkv])?;
-        results.extend(rows.chunks(qkv.columns).flat_map(|row| &row[..queries]));
-    }
-    Ok(results)
-}
-
-/// Each back end has its own cache layout, so the cache is filled by `RopeAndCache`. That checks its writes too.
-fn filled_cache(fixture: &mut Fixture, lengths: [usize; 3], every_option: bool) -> Result<RopeAndCache> {
-    let blocks = lengths.iter().map(|length| length.div_ceil(BLOCK)).sum();
-    let mut rope = fixture.rope(&lengths.map(|length| 0..length as u32), blocks)?;
-    if every_option {
-        rope = fixture.with_every_option(rope, rope.frequencies.columns.div_ceil(2))?;
-    }
-    // FP8 has three bits of mantissa, so a tiny difference in f32 could change how a key rounds. With zero frequencies
-    // and no norm, RoPE only multiplies by the magnitude, which is exact.
-    if rope.cache.blocks.element == Fp8 {
-        let frequencies = fixture.scaled(1, rope.frequencies.columns, F32, 0.0)?;
-        rope = RopeAndCache { frequencies, qk_norm: None, ..rope };
-    }
-    fixture.device.run(Op::RopeAndCache(rope))?;
-    Ok(rope)
-}
-
-/// Attends with and without a window, and with room for splits and for none.
-fn attend(fixture: &mut Fixture, RopeAndCache { qkv, cache, .. }: RopeAndCache, decoding: usize) -> Result<Vec<f32>> {
-    let width = cache.heads(qkv) * cache.head_dim;
-    // Scores this far apart make attention peaked, so that a wrong key changes the output.
-    let scale = 4.0 / (cache.head_dim as f32).sqrt();
-    let (narrow, wide) = (NonZeroU32::new(fixture.size(20) as u32), NonZeroU32::new(100 + fixture.size(30) as u32));
-    let (positions, table_starts) = (fixture.read_records(cache.positions)?, fixture.read_records(cache.table_starts)?);
-    let queries = Queries { heads: fixture.heads, positions: &positions, table_starts: &table_starts, decoding };
-    let region = |tensor: Tensor| Region { offset: tensor.offset, bytes: tensor.bytes() as u64 };
-    let (room, spare) = (region(fixture.place(1, 2048, U32)?), region(fixture.tensor(12, width, F32)?));
-    let mut results = Vec::new();
-    let settings = [(None, Region::default()), (narrow, spare), (None, spare), (wide, spare)];
-    for &(window, spare) in &settings[..if decoding == 0 { 2 } else { 4 }] {
-        let (split, output) =
-            (queries.split(fixture.device, &[window], room, spare)?.pop(), fixture.activations(qkv.rows, width)?);
-        let op = PagedAttention { qkv, cache, scale, window, split, output_scale: 0.75, output };
-        results.extend(fixture.result(Op::PagedAttention(op), &[output])?);
-    }
-    Ok(results)
-}
-
-fn prefill(fixture: &mut Fixture) -> Result<Vec<f32>> {
-    let lengths = [33 + fixture.size(40), 1, fixture.size(12)];
-    let step = filled_cache(fixture, lengths, false)?;
-    attend(fixture, step, 0)
-}
-
-/// Two sequences decode, and a third goes on with its long prompt in the same step.
-fn decode(fixture: &mut Fixture) -> Result<Vec<f32>> {
-    let lengths = [130 + fixture.size(40), fixture.size(17), 400 + fixture.size(40)];
-    let mut step = filled_cache(fixture, lengths, true)?;
-    let [first, second, third] = lengths.map(|length| length as u32);
-    let starts = [0, first.div_ceil(BLOCK as u32), first.div_ceil(BLOCK as u32) + second.div_ceil(BLOCK as u32)];
-    step.cache.positions = fixture.indices(&[first - 1, second - 1, third - 3, third - 2, third - 1])?;
-    step.cache.table_starts = fixture.indices(&[0, 1, 2, 2, 2].map(|sequence| starts[sequence]))?;
-    step.qkv = fixture.tensor(5, step.qkv.columns, F32)?;
-    attend(fixture, step, 2)
-}
-
-fn copy_blocks(fixture: &mut Fixture) -> Result<Vec<f32>> {
-    let size = 64 * fixture.size(50);
-    let (blocks, pairs) = (
-        fixture.tensor(5, size, fixture.device.precision().kv_cache_element())?,
-        fixture.records(&[[3u32, 0], [3, 4], [1, 2]])?,
-    );
-    fixture.result(Op::CopyBlocks(CopyBlocks { blocks, pairs }), &[blocks])
-}
-
-fn act_and_mul(fixture: &mut Fixture) -> Result<Vec<f32>> {
+fn activate(fixture: &mut Fixture) -> Result<Vec<f32>> {
     both_widths(fixture, 1500, |fixture, width| {
-        let count = fixture.size(5);
-        let (gate_up, output) = (fixture.scaled(count, 2 * width, F32, 8.0)?, fixture.activations(count, width)?);
-        let mut with = |activation| {
-            fixture.result(Op::ActAndMul(ActAndMul { gate_up, activation, output_scale: 0.5, output }), &[output])
-        };
-        Ok([with(Activation::Silu)?, with(Activation::GeluTanh)?].concat())
+        use Activation::{Gelu, GeluTanh, Relu, Silu, Tanh};
+        let (count, mut results) = (fixture.size(3), Vec::new());
+        let (gated, plain) = (fixture.scaled(count, 2 * width, F32, 8.0)?, fixture.scaled(count, width, F32, 4.0)?);
+        let (bias, output) = (Some(fixture.vector(width)?), fixture.activations(count, width)?);
+        for (activation, input, bias) in [
+            (Silu, gated, None),
+            (GeluTanh, gated, None),
+            (Gelu, plain, bias),
+            (Relu, plain, None),
+            (Tanh, plain, bias),
+        ] {
+            let op = Activate { input, bias, activation, output_scale: 0.5, output };
+            results.extend(fixture.result(Op::Activate(op), &[output])?);
+        }
+        Ok(results)
     })
+}
+
+fn add_bias(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let width = fixture.size(600);
+    let (values, bias) = (fixture.tensor(3, width, F32)?, fixture.vector(width)?);
+    fixture.result(Op::AddBias(AddBias { values, bias }), &[values])
+}
+
+fn pool(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let (width, activation_dtype) = (fixture.size(600), fixture.device.activation_dtype());
+    let (hidden, ranges) = (fixture.activations(12, width)?, fixture.records(&[[0u32, 1], [2, 9], [9, 12]])?);
+    let mut with = |takes_max, element| {
+        let output = fixture.tensor(3, width, element)?;
+        fixture.result(Op::Pool(Pool { hidden, ranges, takes_max, output }), &[output])
+    };
+    Ok([with(false, F32)?, with(true, activation_dtype)?].concat())
 }
 
 /// Every row is different, so the sums also show which row each choice was given.

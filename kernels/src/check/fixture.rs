@@ -50,6 +50,11 @@ impl Fixture<'_> {
         self.tensor(rows, columns, self.device.activation_dtype())
     }
 
+    /// A norm's weights, or a bias.
+    pub fn vector(&mut self, width: usize) -> Result<Tensor> {
+        self.tensor(1, width, Half(self.device.dtype()))
+    }
+
     /// Random 16-bit weights, after [`Op::Pack`].
     pub fn packed(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
         let weights = self.tensor(rows, columns, Half(self.device.dtype()))?;
@@ -99,23 +104,23 @@ impl Fixture<'_> {
             tables: self.indices(&tables)?,
         };
         let qkv = self.tensor(positions.len(), kv_heads * (group + 2) * head_dim, F32)?;
-        let frequencies = self.tensor(1, head_dim / 2, F32)?;
+        let frequencies = Some(self.tensor(1, head_dim / 2, F32)?);
         Ok(RopeAndCache { qkv, bias: None, qk_norm: None, frequencies, magnitude: 1.0, cache })
     }
 
     /// The same step with a bias, a QK norm and a magnitude, and with only `pairs` pairs of dimensions rotated.
     pub fn with_every_option(&mut self, plain: RopeAndCache, pairs: usize) -> Result<RopeAndCache> {
         Ok(RopeAndCache {
-            bias: Some(self.tensor(1, plain.qkv.columns, Half(self.device.dtype()))?),
+            bias: Some(self.vector(plain.qkv.columns)?),
             qk_norm: Some(self.rms(2 * plain.cache.head_dim, 0.25)?),
-            frequencies: plain.frequencies.slice(0..pairs)?,
+            frequencies: plain.frequencies.map(|all| all.slice(0..pairs)).transpose()?,
             magnitude: 1.125,
             ..plain
         })
     }
 
     pub fn rms(&mut self, width: usize, offset: f32) -> Result<RmsNorm> {
-        Ok(RmsNorm { weight: self.tensor(1, width, Half(self.device.dtype()))?, offset, epsilon: 0.01 })
+        Ok(RmsNorm { weight: self.vector(width)?, offset, epsilon: 0.01 })
     }
 
     /// Runs the router on scores that take few distinct values, so that there are ties.

@@ -2,6 +2,7 @@
 //!
 //! The warmup runs this on the very GPU that will serve; the tests run it with many seeds.
 
+mod attention;
 mod cases;
 mod fixture;
 mod packed;

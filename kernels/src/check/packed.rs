@@ -56,7 +56,10 @@ fn embed(fixture: &mut Fixture) -> Result<Vec<f32>> {
     let (table, tokens) =
         (weights(fixture, Code::Int8, rows, depth)?, fixture.indices(&Vec::from_iter(0..=rows as u32 + 1))?);
     let output = fixture.tensor(tokens.count(), table.columns, F32)?;
-    fixture.result(Op::Embedding(Embedding { tokens, table, first_token: 1, scale: 1.5, output }), &[output])
+    fixture.result(
+        Op::Embedding(Embedding { tokens, table, first_token: 1, scale: 1.5, accumulates: false, output }),
+        &[output],
+    )
 }
 
 /// A batch size for each kernel, and one so large that a GPU dequantises the weights for cuBLAS, in several parts.

@@ -1,105 +1,66 @@
-//! `RopeAndCache`, `CopyBlocks` and `PagedAttention`.
+//! `PagedAttention`.
 //!
 //! ```text
-//! RoPE:      (x[i], x[i + pairs]) is rotated by position × frequencies[i], and multiplied by magnitude
-//! attention: output[t][h] = output_scale × softmax(scale × q[t][h] · Kᵀ) · V, over the keys that token t sees
+//! output[t][h] = output_scale × softmax(scale × q[t][h] · Kᵀ + bias) · V, over the keys that token t sees
 //! ```
 //!
-//! Shapes: `qkv` is `[tokens, (heads + 2 × kv_heads) × head_dim]` and `output` is `[tokens, heads × head_dim]`, both
-//! f32. In a cache block, each KV head has its keys as `[head_dim][16 tokens]`, and then its values as
-//! `[16 tokens][head_dim]`. So both products of attention read 16 adjacent values at a time, and share the inner loop
-//! of the matrix product.
+//! Shapes: `output` is `[tokens, heads × head_dim]`, and each row of `qkv` starts with as much. Both are f32.
+//! `kv_cache.rs` has the layout of the cache.
 //!
-//! Tiling: RoPE and the copies run on the calling thread. In attention, a task takes up to 6 queries of one sequence
-//! that share a KV head. It computes all their scores, a cache block at a time, then the softmax, and then the output,
-//! 16 dimensions at a time.
+//! Tiling: a task takes up to 6 queries that share their keys: those of one KV head, and of one sequence or of the beams
+//! that attend to one encoder input. It computes all their scores, a cache block at a time, then the softmax, and then
+//! the output, 16 dimensions at a time.
 
 use std::array::from_fn;
+use std::ops::Range;
 
 use super::disjoint::DisjointSlices;
 use super::format::{Format, Half};
 use super::kernels::{Kernels, views};
+use super::kv_cache::keys_start;
 use super::math::{exp, max_of, sum_of};
-use super::rowwise::normalise;
-use super::simd::{Isa, LANES};
+use super::simd::{Isa, LANES, widened};
 use super::tile::{MAX_ROWS, Panels, Tile, with_rows};
-use crate::{BLOCK, MAX_HEAD_DIM};
-use crate::{CopyBlocks, KvCache, PagedAttention, RopeAndCache};
+use crate::{BLOCK, KvCache, PagedAttention};
 
 const _: () = assert!(BLOCK == LANES);
 const PREFETCH_BLOCKS: usize = 2;
 
-/// Where the keys of one head start in a block. Its values follow them.
-fn keys_start(cache: &KvCache, block: u32, kv_head: usize) -> usize {
-    (block as usize * cache.kv_heads + kv_head) * 2 * BLOCK * cache.head_dim
-}
-
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
-    pub fn rope_and_cache<C: Format>(self, op: RopeAndCache) {
-        let cache @ KvCache { kv_heads, head_dim, .. } = op.cache;
-        let absent = op.qkv.emptied();
-        views!(self.arena;
-            bias: u16 = op.bias.unwrap_or(absent), norms: u16 = op.qk_norm.map_or(absent, |rms| rms.weight),
-            qkv: f32 = op.qkv, frequencies: f32 = op.frequencies, blocks: C::Bits = cache.blocks,
-            positions: u32 = cache.positions, table_starts: u32 = cache.table_starts, tables: u32 = cache.tables);
-        let mut sin_cos = [(0.0, 0.0); MAX_HEAD_DIM / 2];
-        for (token, row) in qkv.chunks_exact_mut(op.qkv.columns).enumerate() {
-            let position = positions[token] as usize;
-            for (pair, frequency) in sin_cos.iter_mut().zip(&*frequencies) {
-                let (sin, cos) = (position as f32 * frequency).sin_cos();
-                *pair = (sin * op.magnitude, cos * op.magnitude);
-            }
-            row.iter_mut().zip(&*bias).for_each(|(value, bias)| *value += F::widen(*bias));
-            let (rotated, values) = row.split_at_mut(op.qkv.columns - kv_heads * head_dim);
-            for (index, head) in rotated.chunks_exact_mut(head_dim).enumerate() {
-                if let Some(rms) = op.qk_norm {
-                    normalise::<F>(head, &norms[if index < cache.heads(op.qkv) { 0 } else { head_dim }..], rms);
-                }
-                let (first, second) = head.split_at_mut(frequencies.len());
-                for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(&sin_cos) {
-                    (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
-                }
-            }
-            let keys = &rotated[rotated.len() - values.len()..];
-            let (block, slot) = (tables[table_starts[token] as usize + position / BLOCK], position % BLOCK);
-            for (kv_head, (key, value)) in keys.chunks_exact(head_dim).zip(values.chunks_exact(head_dim)).enumerate() {
-                let (keys, values) = blocks[keys_start(&cache, block, kv_head)..].split_at_mut(BLOCK * head_dim);
-                for dim in 0..head_dim {
-                    keys[dim * BLOCK + slot] = C::narrow(key[dim]);
-                    values[slot * head_dim + dim] = C::narrow(value[dim]);
-                }
-            }
-        }
-    }
-
-    pub fn copy_blocks(self, op: CopyBlocks) {
-        views!(self.arena; blocks: u8 = op.blocks, pairs: [u32; 2] = op.pairs);
-        let size = op.blocks.columns * op.blocks.element.bytes();
-        for [from, to] in pairs.iter().map(|pair| pair.map(|block| block as usize * size)) {
-            blocks.copy_within(from..from + size, to);
-        }
-    }
-
     pub fn paged_attention<C: Format>(self, op: PagedAttention) {
         let Self { isa, pool, arena, .. } = self;
+        let absent = op.qkv.emptied();
         views!(arena;
             qkv: f32 = op.qkv, output: f32 = op.output, blocks: C::Bits = op.cache.blocks,
             positions: u32 = op.cache.positions, table_starts: u32 = op.cache.table_starts,
-            tables: u32 = op.cache.tables);
-        let group = op.cache.heads(op.qkv) / op.cache.kv_heads;
+            tables: u32 = op.cache.tables, key_counts: u32 = op.key_counts.unwrap_or(absent),
+            buckets: u32 = op.position_bias.map_or(absent, |bias| bias.buckets),
+            bias_weights: u16 = op.position_bias.map_or(absent, |bias| bias.weights));
+        let group = op.heads() / op.cache.kv_heads;
 
-        // The queries of one sequence and KV head read the same keys, so they are taken a tile at a time.
+        let mut sharers: Vec<Range<usize>> = KvCache::sequences(positions, table_starts).collect();
+        if op.key_counts.is_some() && op.window.is_none() {
+            sharers.dedup_by(|next, last| {
+                let shares = table_starts[next.start] == table_starts[last.start];
+                last.end = if shares { next.end } else { last.end };
+                shares
+            });
+        }
         let mut tiles = Vec::new();
-        for tokens in KvCache::sequences(positions, table_starts) {
+        for tokens in sharers {
             let (first, end, table_start) =
                 (tokens.start * group, tokens.end * group, table_starts[tokens.start] as usize);
             tiles.extend((first..end).step_by(MAX_ROWS).map(|query| (query, end - query, table_start)));
         }
+        let (bias_weights, output) = (&widened::<F>(isa, bias_weights), DisjointSlices::new(output));
         let attention =
-            Attention::<I, C> { isa, op, group, qkv, blocks, positions, output: DisjointSlices::new(output) };
-        pool.run(op.cache.kv_heads * tiles.len(), &|task| {
-            let (query, count, table_start) = tiles[task % tiles.len()];
-            with_rows!(count, attention.tile(query, task / tiles.len(), &tables[table_start..]));
+            Attention::<I, C> { isa, op, group, qkv, blocks, positions, key_counts, buckets, bias_weights, output };
+        pool.run_in_ranges(op.cache.kv_heads * tiles.len(), &|tasks| {
+            let mut scores = Vec::new();
+            for task in tasks {
+                let (query, count, table_start) = tiles[task % tiles.len()];
+                with_rows!(count, attention.tile(query, task / tiles.len(), &tables[table_start..], &mut scores));
+            }
         });
     }
 }
@@ -111,28 +72,33 @@ struct Attention<'a, I, F: Format> {
     qkv: &'a [f32],
     blocks: &'a [F::Bits],
     positions: &'a [u32],
+    key_counts: &'a [u32],
+    /// Empty if there is no position bias.
+    buckets: &'a [u32],
+    bias_weights: &'a [f32],
     output: DisjointSlices<'a, f32>,
 }
 
 impl<I: Isa, F: Format> Attention<'_, I, F> {
     /// Attention for `ROWS` queries, which are numbered by token and then by head within the group.
-    fn tile<const ROWS: usize>(&self, first_query: usize, kv_head: usize, table: &[u32]) {
+    fn tile<const ROWS: usize>(&self, first_query: usize, kv_head: usize, table: &[u32], scores: &mut Vec<f32>) {
         let Self { isa, op, group, .. } = *self;
         let head_dim = op.cache.head_dim;
-        let token = |row: usize| (first_query + row) / group;
-        let column = |row: usize| (kv_head * group + (first_query + row) % group) * head_dim;
+        let tokens: [_; ROWS] = from_fn(|row| (first_query + row) / group);
+        let heads: [_; ROWS] = from_fn(|row| kv_head * group + (first_query + row) % group);
+        let (token, column) = (|row: usize| tokens[row], |row: usize| heads[row] * head_dim);
         // From here on, positions count from the first block that any of these queries sees. Earlier blocks may be
         // freed.
-        let end = |row: usize| self.positions[token(row)] as usize + 1;
-        let begin = |row: usize| op.window.map_or(0, |window| end(row).saturating_sub(window.get() as usize));
-        let skipped = begin(0) / BLOCK * BLOCK;
-        let visible: [_; ROWS] = from_fn(|row| begin(row) - skipped..end(row) - skipped);
+        let visible = tokens.map(|token| op.mask().visible(token, self.positions, self.key_counts));
+        let skipped = visible[0].start / BLOCK * BLOCK;
+        let visible = visible.map(|keys| keys.start - skipped..keys.end - skipped);
         let context = visible[ROWS - 1].end;
         let table = &table[skipped / BLOCK..][..context.div_ceil(BLOCK)];
         let pages = || table.iter().map(|block| &self.blocks[keys_start(&op.cache, *block, kv_head)..]);
 
         let padded = context.next_multiple_of(BLOCK);
-        let mut scores = vec![0.0; ROWS * padded];
+        scores.resize(ROWS * padded, 0.0);
+        let scores = &mut scores[..];
         isa.enable(
             #[inline(always)]
             || {
@@ -148,10 +114,13 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
                         scores[row * padded + index * BLOCK..][..BLOCK].copy_from_slice(&tile.get::<F>(row, 0));
                     }
                 }
-                for (scores, visible) in scores.chunks_exact_mut(padded).zip(visible) {
-                    scores[..visible.start].fill(0.0);
-                    scores[visible.end..].fill(0.0);
-                    softmax(&mut scores[visible], op.scale, op.output_scale);
+                for (row, (scores, visible)) in scores.chunks_exact_mut(padded).zip(visible).enumerate() {
+                    if !self.buckets.is_empty() {
+                        self.add_position_bias(scores, self.positions[token(row)] as usize - skipped, heads[row]);
+                    }
+                    scores[..visible.start].fill(f32::NEG_INFINITY);
+                    scores[visible.end..].fill(f32::NEG_INFINITY);
+                    softmax(scores, op.scale, op.output_scale);
                 }
 
                 // SAFETY: a task writes only the heads of its own queries, and uses one part at a time.
@@ -181,6 +150,16 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
                 }
             },
         );
+    }
+
+    /// The scores are not scaled yet, so the bias is divided by the scale.
+    #[inline(always)]
+    fn add_position_bias(&self, scores: &mut [f32], position: usize, head: usize) {
+        let (max_distance, heads, unscale) = (self.buckets.len() / 2, self.op.heads(), self.op.scale.recip());
+        for (key, score) in scores.iter_mut().enumerate() {
+            let bucket = self.buckets[(key + max_distance).saturating_sub(position).min(2 * max_distance)];
+            *score += self.bias_weights[bucket as usize * heads + head] * unscale;
+        }
     }
 }
 

@@ -14,7 +14,7 @@ pub(super) enum Kind {
 
 /// A float format of 16 or 8 bits. `widen` converts it to f32, and `narrow` rounds an f32 to it.
 pub(super) trait Format: Copy + Send + Sync {
-    type Bits: Pod + Sync;
+    type Bits: Pod + Send + Sync;
     const KIND: Kind;
 
     fn widen(bits: Self::Bits) -> f32;

@@ -106,7 +106,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
     pub fn apply_token_bitmask(self, op: ApplyTokenBitmask) {
         views!(self.arena; logits: f32 = op.logits, allowed: u32 = op.allowed);
         let runs = logits.chunks_exact_mut(op.logits.columns).flat_map(|row| row.chunks_mut(32));
-        for (run, word) in runs.zip(&*allowed) {
+        for (run, word) in runs.zip(&*allowed).filter(|(_, word)| **word != u32::MAX) {
             run.iter_mut()
                 .enumerate()
                 .filter(|(bit, _)| word >> bit & 1 == 0)

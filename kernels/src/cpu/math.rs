@@ -22,6 +22,12 @@ pub(super) fn exp(x: f32) -> f32 {
     if x < -87.0 { 0.0 } else { series * power_of_two }
 }
 
+/// `sums += terms`, as far as both go.
+#[inline(always)]
+pub(super) fn add(sums: &mut [f32], terms: &[f32]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+}
+
 #[inline(always)]
 pub(super) fn sum_of(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
     fold(values, 0.0, term, |sum, term| sum + term)

@@ -10,7 +10,7 @@
 //! one input. The last `width % 16` rows stay as they are.
 //!
 //! Tiling: a task takes a range of panels. It multiplies up to 6 rows of the input by up to 4 panels at a time, over
-//! the whole depth, with the sums in registers (`tile.rs`). The embedding runs on the calling thread.
+//! the whole depth, with the sums in registers (`tile.rs`). A task of the embedding takes some tokens.
 
 use std::array::from_fn;
 
@@ -19,7 +19,7 @@ use super::format::Half;
 use super::kernels::{Kernels, views};
 use super::packed;
 use super::pool::Pool;
-use super::simd::{Isa, LANES};
+use super::simd::{Isa, LANES, widened};
 use super::tile::{MAX_ROWS, Panels, Tile, with_rows};
 use crate::packed::unpack_row;
 use crate::{Embedding, MatMul, Tensor};
@@ -49,25 +49,27 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
     pub fn embedding(self, op: Embedding) {
         let (rows, depth) = (op.table.rows, op.table.columns);
         views!(self.arena; tokens: u32 = op.tokens, table: u16 = op.table, output: f32 = op.output);
-        for (token, output) in tokens.iter().zip(output.chunks_exact_mut(depth)) {
-            let row = token.wrapping_sub(op.first_token) as usize;
-            if row >= rows {
+        let isa = self.isa;
+        self.pool.for_each_row(output, depth, &|token, output| {
+            let row = tokens[token].wrapping_sub(op.first_token) as usize;
+            let values = match op.table.packing {
+                _ if row >= rows => vec![0.0; depth],
+                Some(packing) => {
+                    let mut values = vec![0.0; depth];
+                    unpack_row(packing, bytemuck::cast_slice(table), row, &mut values);
+                    values
+                }
+                None if row / LANES < rows / LANES => {
+                    let panel = table[row / LANES * LANES * depth..][..LANES * depth].as_chunks::<LANES>().0;
+                    widened::<F>(isa, &Vec::from_iter(panel.iter().map(|lanes| lanes[row % LANES])))
+                }
+                None => widened::<F>(isa, &table[row * depth..][..depth]),
+            };
+            if !op.accumulates {
                 output.fill(0.0);
-                continue;
             }
-            if let Some(packing) = op.table.packing {
-                unpack_row(packing, bytemuck::cast_slice(table), row, output);
-                output.iter_mut().for_each(|value| *value *= op.scale);
-                continue;
-            }
-            let is_packed = row / LANES < rows / LANES;
-            let (start, stride) =
-                if is_packed { (row / LANES * LANES * depth + row % LANES, LANES) } else { (row * depth, 1) };
-            output
-                .iter_mut()
-                .zip(table[start..].iter().step_by(stride))
-                .for_each(|(out, bits)| *out = F::widen(*bits) * op.scale);
-        }
+            output.iter_mut().zip(values).for_each(|(sum, value)| *sum += value * op.scale);
+        });
     }
 
     pub fn matmul(self, op: MatMul) {

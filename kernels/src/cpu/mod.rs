@@ -1,17 +1,20 @@
 //! The CPU back end. Weights and the KV cache stay in their stored formats, and are converted to f32 in registers.
 
+mod activation;
 mod attention;
 mod disjoint;
 mod experts;
 mod format;
 mod kernels;
+mod kv_cache;
 mod logits;
 mod math;
 mod matmul;
+mod norm;
 mod packed;
 mod pool;
 mod portable;
-mod rowwise;
+mod reduce;
 mod simd;
 mod tile;
 #[cfg(target_arch = "x86_64")]
@@ -184,12 +187,15 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
             Op::Embedding(op) => self.embedding(op),
             Op::EmbeddingOfSampled(op, draws) => self.embedding_of_sampled(op, draws),
             Op::FusedAddRmsNorm(op) => self.fused_add_rms_norm(op),
+            Op::FusedAddLayerNorm(op) => self.fused_add_layer_norm(op),
             Op::MatMul(op) => self.matmul(op),
             Op::RopeAndCache(op) if op.cache.blocks.element == Element::Fp8 => self.rope_and_cache::<Fp8>(op),
             Op::RopeAndCache(op) => self.rope_and_cache::<F>(op),
             Op::PagedAttention(op) if op.cache.blocks.element == Element::Fp8 => self.paged_attention::<Fp8>(op),
             Op::PagedAttention(op) => self.paged_attention::<F>(op),
-            Op::ActAndMul(op) => self.act_and_mul(op),
+            Op::Activate(op) => self.activate(op),
+            Op::AddBias(op) => self.add_bias(op),
+            Op::Pool(op) => self.pool(op),
             Op::TopkSoftmax(op) => self.topk_softmax(op),
             Op::ExpertMatMul(op) => self.expert_matmul(op),
             Op::MoeSum(op) => self.moe_sum(op),

@@ -3,9 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::disjoint::DisjointSlices;
 use crate::communicator::Communicator;
 use crate::task_queue::TaskQueue;
 use crate::{Error, Result};
+
+/// A pass over fewer values than this takes less time than handing it to another thread.
+pub(super) const VALUES_PER_TASK: usize = 8 << 10;
 
 pub(super) struct Pool {
     tasks: Arc<TaskQueue>,
@@ -38,6 +42,15 @@ impl Pool {
     /// As [`run`](Self::run), with `chunk` items to a task.
     pub fn run_in_chunks(&mut self, items: usize, chunk: usize, run: &(dyn Fn(usize) + Sync)) {
         self.run(items.div_ceil(chunk), &|task| (task * chunk..items.min((task + 1) * chunk)).for_each(run));
+    }
+
+    /// Calls `run` with the number and the values of each row of `matrix`.
+    pub fn for_each_row<T: Send>(&mut self, matrix: &mut [T], width: usize, run: &(impl Fn(usize, &mut [T]) + Sync)) {
+        let (rows, matrix) = (matrix.len() / width, DisjointSlices::new(matrix));
+        // SAFETY: each row is taken once.
+        self.run_in_chunks(rows, VALUES_PER_TASK.div_ceil(width), &|row| {
+            run(row, unsafe { matrix.slice(row * width, width) })
+        });
     }
 
     /// Calls `run` once for each of `0..tasks`, and returns when all are done.

@@ -18,6 +18,36 @@ pub(super) trait Isa: QuantOps + Send + Sync {
     /// `sum + factor × lanes`
     fn add_scaled(self, sum: Self::Lanes, factor: f32, lanes: Self::Lanes) -> Self::Lanes;
     fn store<F: Format>(self, lanes: Self::Lanes) -> [f32; LANES];
+
+    #[inline(always)]
+    fn narrow<F: Format>(self, values: &[f32; LANES]) -> [F::Bits; LANES] {
+        values.map(F::narrow)
+    }
+}
+
+/// A vector of weights as f32, for an op that applies it to many rows.
+pub(super) fn widened<F: Format>(isa: impl Isa, bits: &[F::Bits]) -> Vec<f32> {
+    let ((chunks, rest), mut values) = (bits.as_chunks(), Vec::with_capacity(bits.len()));
+    isa.enable(
+        #[inline(always)]
+        || {
+            for chunk in chunks {
+                values.extend(isa.store::<F>(isa.load::<F>(chunk)));
+            }
+        },
+    );
+    values.extend(rest.iter().copied().map(F::widen));
+    values
+}
+
+/// Rounds `values` into the start of `bits`.
+#[inline(always)]
+pub(super) fn narrow_into<F: Format>(isa: impl Isa, values: &[f32], bits: &mut [F::Bits]) {
+    let ((chunks, rest), (bit_chunks, bit_rest)) = (values.as_chunks(), bits[..values.len()].as_chunks_mut());
+    for (bits, chunk) in bit_chunks.iter_mut().zip(chunks) {
+        *bits = isa.narrow::<F>(chunk);
+    }
+    bit_rest.iter_mut().zip(rest).for_each(|(bits, value)| *bits = F::narrow(*value));
 }
 
 /// The operations of the quantised products. A lane is 32 bits, which each method takes as an integer or as an f32.

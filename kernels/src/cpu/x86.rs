@@ -83,6 +83,18 @@ impl Isa for Avx2 {
             cast([_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)])
         }
     }
+
+    #[inline(always)]
+    fn narrow<F: Format>(self, values: &[f32; LANES]) -> [F::Bits; LANES] {
+        if F::KIND != Kind::F16 {
+            return values.map(F::narrow);
+        }
+        let [low, high]: [__m256; 2] = cast(*values);
+        // SAFETY: `self` proves that the processor has these instructions.
+        cast(unsafe {
+            [_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(low), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(high)]
+        })
+    }
 }
 
 /// AVX-512 with VNNI, which multiplies and adds bytes in one instruction.
@@ -148,6 +160,11 @@ impl Isa for Avx512 {
     #[inline(always)]
     fn store<F: Format>(self, lanes: __m512) -> [f32; LANES] {
         cast(lanes)
+    }
+
+    #[inline(always)]
+    fn narrow<F: Format>(self, values: &[f32; LANES]) -> [F::Bits; LANES] {
+        self.0.narrow::<F>(values)
     }
 }
 

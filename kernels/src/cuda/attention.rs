@@ -19,6 +19,11 @@ struct AttentionArgument {
     qkv: CUdeviceptr,
     output: CUdeviceptr,
     partials: CUdeviceptr,
+    key_counts: CUdeviceptr,
+    buckets: CUdeviceptr,
+    bias_weights: CUdeviceptr,
+    max_distance: u32,
+    qkv_width: u32,
     heads: u32,
     window: u32,
     scale: f32,
@@ -27,13 +32,18 @@ struct AttentionArgument {
 
 impl Cuda {
     pub(super) fn paged_attention(&self, op: PagedAttention) -> Result<()> {
-        let PagedAttention { qkv, cache, split, .. } = op;
-        let (heads, variant) = (cache.heads(qkv), self.module.variant);
+        let PagedAttention { qkv, cache, position_bias, split, .. } = op;
+        let (heads, variant) = (op.heads(), self.module.variant);
         let argument = AttentionArgument {
             cache: self.cache_argument(cache),
             qkv: self.arena.address(qkv),
             output: self.arena.address(op.output),
             partials: split.map_or(0, |split| self.arena.address(split.partials)),
+            key_counts: op.key_counts.map_or(0, |counts| self.arena.address(counts)),
+            buckets: position_bias.map_or(0, |bias| self.arena.address(bias.buckets)),
+            bias_weights: position_bias.map_or(0, |bias| self.arena.address(bias.weights)),
+            max_distance: position_bias.map_or(0, |bias| bias.buckets.columns as u32 / 2),
+            qkv_width: qkv.columns as u32,
             heads: heads as u32,
             window: op.window.map_or(u32::MAX, u32::from),
             scale: op.scale,

@@ -23,8 +23,8 @@ macro_rules! embedded {
 const FILES: &[(&str, &str)] = embedded![
     "attention.cuh", "common.cuh", "draws.cuh", "flash_tile.cuh", "fp8.cuh", "kv_cache.cuh", "overlap.cuh",
     "packed.cuh", "product.cuh", "rms.cuh", "routing.cuh", "tensor_core.cuh", "vector.cuh", "weights.cuh",
-    "activate.cu", "attend.cu", "copy_blocks.cu", "embed.cu", "experts.cu", "flash.cu", "logits.cu", "matmul.cu",
-    "norm.cu", "rotate.cu", "route.cu", "sample.cu", "sum.cu"
+    "activate.cu", "attend.cu", "copy_blocks.cu", "embed.cu", "experts.cu", "flash.cu", "layer_norm.cu", "logits.cu",
+    "matmul.cu", "norm.cu", "pool.cu", "rotate.cu", "route.cu", "sample.cu", "sum.cu"
 ];
 
 /// The compiled kernels.

@@ -2,13 +2,14 @@
 
 use cudarc::driver::sys::CUdeviceptr;
 
-use super::launch::{CacheArgument, F32OrHalfArgument, MAX_THREADS, THREADS, VEC, launch};
+use super::launch::{CacheArgument, MAX_THREADS, THREADS, VEC, launch};
 use super::module::Grid;
+use super::norm::RmsArgument;
 use super::state::Cuda;
 use super::variant::WARP;
 use crate::{
-    ActAndMul, ApplyPenalties, ApplyTokenBitmask, CopyBlocks, Embedding, FusedAddRmsNorm, GatheredSamples, Op, Result,
-    RmsNorm, RopeAndCache, Sample, Sum, SummarizeLogits, Tensor, TopLogits, TopP,
+    Activate, AddBias, ApplyPenalties, ApplyTokenBitmask, CopyBlocks, Embedding, GatheredSamples, Op, Pool, Result,
+    RopeAndCache, Sample, Sum, SummarizeLogits, Tensor, TopLogits, TopP,
 };
 
 /// `draws.cuh` has the same layout.
@@ -21,29 +22,16 @@ struct SamplesArgument {
     parts: u32,
 }
 
-/// `rms.cuh` has the same layout.
+/// `activate.cu` has the same layout.
 #[repr(C)]
-#[derive(Default)]
-struct RmsArgument {
-    weight: CUdeviceptr,
-    offset: f32,
-    epsilon: f32,
-}
-
-/// `norm.cu` has the same layout.
-#[repr(C)]
-struct NormArgument {
-    residual: CUdeviceptr,
-    update: F32OrHalfArgument,
-    rows: CUdeviceptr,
+struct ActivateArgument {
+    input: CUdeviceptr,
+    bias: CUdeviceptr,
     output: CUdeviceptr,
-    update_norm: RmsArgument,
-    norm: RmsArgument,
-    part_stride: u64,
-    parts: u32,
     width: u32,
-    starts_residual: u32,
-    update_scale: f32,
+    is_gated: u32,
+    activation: u32,
+    scale: f32,
 }
 
 /// `rotate.cu` has the same layout.
@@ -80,10 +68,8 @@ impl Cuda {
                 Op::MoeSum(op) => self.moe_sum(op),
                 Op::Embedding(op) => self.embed(op, None),
                 Op::EmbeddingOfSampled(op, draws) => self.embed(op, Some(draws)),
-                Op::FusedAddRmsNorm(op) => {
-                    let threads = op.output.columns.div_ceil(VEC).next_multiple_of(WARP).min(MAX_THREADS);
-                    launch!(self, c"rms_norm", Grid::new(op.output.rows, 1, threads); self.norm_argument(op))
-                }
+                Op::FusedAddRmsNorm(op) => self.rms_norm(op),
+                Op::FusedAddLayerNorm(op) => self.layer_norm(op),
                 Op::RopeAndCache(op) => {
                     let head_lanes = op.cache.head_dim.div_ceil(2 * VEC).next_power_of_two();
                     launch!(self, c"rotate", covering(op.qkv.rows, op.qkv.columns / op.cache.head_dim * head_lanes);
@@ -92,11 +78,15 @@ impl Cuda {
                 Op::CopyBlocks(CopyBlocks { blocks, pairs }) =>
                     launch!(self, c"copy_blocks", a_block_per_row(pairs); 
                         at(blocks), (blocks.columns * blocks.element.bytes() / 16) as u32, at(pairs)),
-                Op::ActAndMul(op @ ActAndMul { gate_up, output, .. }) => {
-                    let (linear, cubic) = op.coefficients();
+                Op::Activate(op @ Activate { output, .. }) =>
                     launch!(self, c"activate", covering(output.rows, output.columns.div_ceil(VEC));
-                        at(gate_up), width(output), linear, cubic, op.output_scale, at(output))
-                }
+                        self.activate_argument(op)),
+                Op::AddBias(AddBias { values, bias }) =>
+                    launch!(self, c"add_bias", covering(values.rows, values.columns);
+                        at(values), width(values), at(bias)),
+                Op::Pool(Pool { hidden, ranges, takes_max, output }) =>
+                    launch!(self, c"pool", covering(output.rows, output.columns);
+                        at(hidden), width(hidden), at(ranges), u32::from(takes_max), floats(output)),
                 Op::Sum(Sum { parts, output }) =>
                     launch!(self, c"sum", Grid::new(parts.columns.div_ceil(THREADS), 1, THREADS);
                         floats(parts), parts.rows as u32, width(parts), floats(output)),
@@ -124,14 +114,16 @@ impl Cuda {
 
     fn embed(
         &self,
-        Embedding { tokens, table, first_token, scale, output }: Embedding,
+        Embedding { tokens, table, first_token, scale, accumulates, output }: Embedding,
         drawn: Option<GatheredSamples>,
     ) -> Result<()> {
         let (grid, tokens) = (Grid::new(output.rows, 1, THREADS), self.arena.address(tokens));
         let (drawn, table, output) =
             (self.samples_argument(drawn), self.weights_argument(table), self.f32_or_half_argument(output));
         // SAFETY: the list follows the kernel's signature.
-        unsafe { launch!(self, c"embed", grid; tokens, drawn, table, first_token, scale, output) }
+        unsafe {
+            launch!(self, c"embed", grid; tokens, drawn, table, first_token, scale, u32::from(accumulates), output)
+        }
     }
 
     fn samples_argument(&self, draws: Option<GatheredSamples>) -> SamplesArgument {
@@ -144,20 +136,16 @@ impl Cuda {
         draws.map(argument).unwrap_or_default()
     }
 
-    fn norm_argument(&self, op: FusedAddRmsNorm) -> NormArgument {
+    fn activate_argument(&self, op: Activate) -> ActivateArgument {
         let at = |tensor: Tensor| self.arena.address(tensor);
-        NormArgument {
-            residual: at(op.residual),
-            update: self.f32_or_half_argument(op.update),
-            rows: op.rows.map_or(0, at),
+        ActivateArgument {
+            input: at(op.input),
+            bias: op.bias.map_or(0, at),
             output: at(op.output),
-            update_norm: self.rms_argument(op.update_norm),
-            norm: self.rms_argument(Some(op.norm)),
-            part_stride: op.residual.count() as u64,
-            parts: (op.update.rows / op.residual.rows) as u32,
             width: op.output.columns as u32,
-            starts_residual: op.starts_residual.into(),
-            update_scale: op.update_scale,
+            is_gated: op.is_gated().into(),
+            activation: op.activation as u32,
+            scale: op.output_scale,
         }
     }
 
@@ -167,18 +155,12 @@ impl Cuda {
             cache: self.cache_argument(op.cache),
             qkv: at(op.qkv),
             bias: op.bias.map_or(0, at),
-            frequencies: at(op.frequencies),
+            frequencies: op.frequencies.map_or(0, at),
             qk_norm: self.rms_argument(op.qk_norm),
             magnitude: op.magnitude,
             heads: op.cache.heads(op.qkv) as u32,
-            pairs: op.frequencies.columns as u32,
+            pairs: op.frequencies.map_or(0, |frequencies| frequencies.columns as u32),
             head_lanes: head_lanes as u32,
         }
-    }
-
-    fn rms_argument(&self, rms: Option<RmsNorm>) -> RmsArgument {
-        let argument =
-            |RmsNorm { weight, offset, epsilon }| RmsArgument { weight: self.arena.address(weight), offset, epsilon };
-        rms.map(argument).unwrap_or_default()
     }
 }

@@ -18,6 +18,7 @@ mod matmul;
 mod matmul_choices;
 mod module;
 mod nccl;
+mod norm;
 mod overrides;
 mod product;
 mod staging;

@@ -2,7 +2,7 @@
 
 use shardwright_kernels::Element::{F32, Half, U32};
 use shardwright_kernels::{
-    CopyBlocks, Device, Element, Heads, KvCache, Op, PagedAttention, Queries, RopeAndCache, Tensor,
+    AttentionMask, CopyBlocks, Device, Element, Heads, KvCache, Op, PagedAttention, Queries, RopeAndCache, Tensor,
 };
 use shardwright_ops::{Bytes, Dtype, Region};
 
@@ -33,7 +33,7 @@ pub fn far_blocks_keep_their_own_values(device: &mut dyn Device, head_dim: usize
     };
     let rows_of = |width: usize| [1.0, 2.0, 3.0].map(|value| vec![value; width]).concat();
     let (qkv, frequencies) =
-        (put(device, 3, 3, &rows_of(3 * head_dim), F32), put(device, 4, 1, &vec![1.0; head_dim / 2], F32));
+        (put(device, 3, 3, &rows_of(3 * head_dim), F32), Some(put(device, 4, 1, &vec![1.0; head_dim / 2], F32)));
     device
         .run(Op::RopeAndCache(RopeAndCache { qkv, bias: None, qk_norm: None, frequencies, magnitude: 1.0, cache }))
         .unwrap();
@@ -45,13 +45,25 @@ pub fn far_blocks_keep_their_own_values(device: &mut dyn Device, head_dim: usize
     device.run(Op::CopyBlocks(CopyBlocks { blocks: cache.blocks, pairs })).unwrap();
     cache.tables = put(device, 2, 1, &[1.0, past_31, past_32 + 1.0], U32);
     let operand = device.activation_dtype();
-    for decoding in [0, 3] {
+    let cross = Some(put(device, 8, 1, &[1.0; 3], U32));
+    for (decoding, key_counts) in [(0, None), (3, None), (0, cross), (3, cross)] {
         let heads = Heads { kv_heads: 1, group: 1, head_dim };
-        let queries = Queries { heads, positions: &[0; 3], table_starts: &[0, 1, 2], decoding };
+        let queries = Queries { heads, positions: &[0; 3], table_starts: &[0, 1, 2], key_counts: &[1; 3], decoding };
         let room = Region { offset: 6 << 14, bytes: 1 << 14 };
-        let split = queries.split(device, &[None], room, Region::default()).unwrap().pop();
+        let mask = AttentionMask { is_causal: key_counts.is_none(), window: None };
+        let split = queries.split(device, &[mask], room, Region::default()).unwrap().pop();
         let output = put(device, 7, 3, &vec![0.0; 3 * head_dim], operand);
-        let op = PagedAttention { qkv, cache, scale: 0.01, window: None, split, output_scale: 1.0, output };
+        let op = PagedAttention {
+            qkv,
+            cache,
+            scale: 0.01,
+            window: None,
+            key_counts,
+            position_bias: None,
+            split,
+            output_scale: 1.0,
+            output,
+        };
         device.run(Op::PagedAttention(op)).unwrap();
         assert_eq!(device.read_floats(output).unwrap(), rows_of(head_dim));
     }

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use shardwright_kernels::Element::{F32, U32};
 use shardwright_kernels::{
-    BLOCK, Bytes, Device, Element, Heads, KvCache, Op, PagedAttention, Queries, Region, RopeAndCache, Tensor,
+    AttentionMask, BLOCK, Bytes, Device, Element, Heads, KvCache, Op, PagedAttention, Queries, Region, RopeAndCache,
+    Tensor,
 };
 
 const WINDOW: u32 = 400;
@@ -53,7 +54,7 @@ impl Fixture<'_> {
         let frequencies = self.put(1, F32, &F32.encode(&[0.5; 4]));
         let [positions, table_starts, tables] = [positions, table_starts, tables].map(|list| self.indices(list));
         let cache = KvCache { blocks, kv_heads, head_dim, positions, table_starts, tables };
-        let op = RopeAndCache { qkv, bias: None, qk_norm: None, frequencies, magnitude: 1.0, cache };
+        let op = RopeAndCache { qkv, bias: None, qk_norm: None, frequencies: Some(frequencies), magnitude: 1.0, cache };
         self.device.run(Op::RopeAndCache(op)).unwrap();
         op
     }
@@ -63,11 +64,23 @@ impl Fixture<'_> {
         let (positions, table_starts) = by_token(&STEP, starts);
         let RopeAndCache { qkv, cache, .. } = self.rope(blocks, &positions, &table_starts, tables);
         let (window, room, heads) = (NonZeroU32::new(WINDOW), self.take(1 << 20), self.heads);
-        let queries = Queries { heads, positions: &positions, table_starts: &table_starts, decoding: DECODING };
-        let split = queries.split(self.device, &[window], room, Region::default()).unwrap().pop();
+        let queries =
+            Queries { heads, positions: &positions, table_starts: &table_starts, key_counts: &[], decoding: DECODING };
+        let split =
+            queries.split(self.device, &[AttentionMask::causal(window)], room, Region::default()).unwrap().pop();
         let (element, width) = (self.device.activation_dtype(), heads.kv_heads * heads.group * heads.head_dim);
         let output = self.put(qkv.rows, element, &element.encode(&vec![f32::NAN; qkv.rows * width]));
-        let op = PagedAttention { qkv, cache, scale: 2.0, window, split, output_scale: 1.0, output };
+        let op = PagedAttention {
+            qkv,
+            cache,
+            scale: 2.0,
+            window,
+            key_counts: None,
+            position_bias: None,
+            split,
+            output_scale: 1.0,
+            output,
+        };
         self.device.run(Op::PagedAttention(op)).unwrap();
         self.device.read_floats(output).unwrap()
     }

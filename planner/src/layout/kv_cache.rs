@@ -2,13 +2,14 @@
 //!
 //! A group is some layers that keep the same tokens, and a sequence has a block table for each group. All groups have
 //! the same number of layers, so their blocks have one size and come from one pool. What a sliding-window group frees,
-//! any group can take.
+//! any group can take. Cross-attention keeps the encoder's keys and values in blocks of the same pool.
 
 use std::num::NonZeroU32;
 
 use shardwright_ops::{BLOCK, BLOCK_TOKENS};
 
-use crate::spec::Layers;
+use crate::config::ModelConfig;
+use crate::task::Task;
 
 /// To make groups equal, padding may add at most one layer for every 16 of a kind.
 const LAYERS_PER_PADDING: usize = 16;
@@ -50,27 +51,34 @@ pub struct KvCacheSpec {
     pub layers_per_group: u64,
     /// For each layer: its group, and its place within the group.
     pub places: Vec<(usize, u64)>,
+    /// Whether a request also has blocks for cross-attention. Its layers have the same places.
+    pub has_cross: bool,
 }
 
 impl KvCacheSpec {
     /// Sliding layers free what leaves their window, unless the window covers the `context`.
-    pub(crate) fn hybrid(layers: &Layers, context: u64) -> Self {
+    pub(crate) fn hybrid(model: &ModelConfig, context: u64) -> Self {
         let blocks = context.div_ceil(BLOCK_TOKENS) as usize;
         let group = |window: Option<NonZeroU32>| {
             let sliding = window.map(|window| KvCacheGroup::SlidingWindow { window });
             sliding.filter(|group| group.kept_blocks(blocks) < blocks).unwrap_or(KvCacheGroup::Full)
         };
-        Self::of(&Vec::from_iter(layers.iter().map(|layer| group(layer.attention().sliding_window))))
+        Self::of(model, group)
     }
 
     /// One group, in which every layer keeps every token.
-    pub(crate) fn uniform(layers: &Layers) -> Self {
-        Self::of(&vec![KvCacheGroup::Full; layers.count()])
+    pub(crate) fn uniform(model: &ModelConfig) -> Self {
+        Self::of(model, |_| KvCacheGroup::Full)
     }
 
-    fn of(layers: &[KvCacheGroup]) -> Self {
+    /// There are no groups unless the model generates.
+    fn of(model: &ModelConfig, group_of: impl Fn(Option<NonZeroU32>) -> KvCacheGroup) -> Self {
+        if model.task != Task::Generate {
+            return Self { groups: Vec::new(), layers_per_group: 0, places: Vec::new(), has_cross: false };
+        }
+        let layers = Vec::from_iter(model.spec.layers().iter().map(|layer| group_of(layer.attention().sliding_window)));
         let mut kinds = vec![KvCacheGroup::Full];
-        for layer in layers {
+        for layer in &layers {
             if !kinds.contains(layer) {
                 kinds.push(*layer);
             }
@@ -90,7 +98,16 @@ impl KvCacheSpec {
                 places[layer] = (groups.len() - 1, (index % size) as u64);
             }
         }
-        Self { groups, layers_per_group: size as u64, places }
+        Self { groups, layers_per_group: size as u64, places, has_cross: model.is_encoder_decoder() }
+    }
+
+    pub fn tables_per_sequence(&self) -> usize {
+        self.groups.len() + usize::from(self.has_cross)
+    }
+
+    /// Counts an encoder input of the same length as one more full group.
+    fn sized_groups(&self) -> impl Iterator<Item = &KvCacheGroup> {
+        self.groups.iter().chain(self.has_cross.then_some(&KvCacheGroup::Full))
     }
 
     /// The blocks that hold `token_blocks` × 16 tokens, divided into sequences of the whole context and one remainder.
@@ -101,7 +118,7 @@ impl KvCacheSpec {
             let kept = |blocks: u64| group.kept_blocks(blocks as usize) as u64;
             token_blocks.min(whole * kept(context_blocks) + kept(rest) + step_tokens.div_ceil(BLOCK_TOKENS))
         };
-        self.groups.iter().map(in_group).sum()
+        self.sized_groups().map(in_group).sum()
     }
 
     /// The most entries that the block tables of one step have together.
@@ -114,6 +131,6 @@ impl KvCacheSpec {
                 sequences * each + step_tokens.div_ceil(BLOCK_TOKENS) + context_blocks
             }
         };
-        self.groups.iter().map(in_group).sum()
+        self.sized_groups().map(in_group).sum()
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! These types pass data between Shardwright's own crates. They may change in any release.
 
+mod constants;
 mod forward;
 mod kv_cache;
 mod rank;
@@ -10,6 +11,7 @@ mod sizing;
 mod weights;
 mod workspace;
 
+pub use crate::pooler::Pooling;
 pub use forward::{Action, Instruction, Pass, Role};
 pub use kv_cache::{KvCacheGroup, KvCacheSpec};
 pub(crate) use rank::StepLimits;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardwright_ops::Element::{F32, Half, U32};
 use shardwright_ops::{
-    BLOCK_TOKENS, Bytes, Element, GatheredSamples, Heads, KvCache, Precision, Region, Result, Sample, SampleRequest,
+    BLOCK_TOKENS, Bytes, Element, GatheredSamples, Heads, KvCache, Precision, Result, Sample, SampleRequest,
     SampleResult, Tensor,
 };
 
@@ -13,6 +13,8 @@ use super::shard::{Shard, width};
 use super::weights::Weights;
 use super::workspace::{Buffer, Views, Workspace};
 use crate::config::ModelConfig;
+use crate::pooler::Pooling;
+use crate::task::Task;
 
 /// Room for the 2048 best tokens of one row of logits.
 const LEAST_LOGITS_SCRATCH: Bytes = Bytes(16 << 10);
@@ -45,14 +47,20 @@ pub struct BatchShape {
     pub tokens: usize,
     /// The tokens at the start that are each the only one of their sequence.
     pub decodes: usize,
-    /// The tokens that get a row of logits.
+    /// The tokens that get a row of logits, or the sequences that are pooled.
     pub logits: usize,
+    /// The step takes whole inputs through the encoder.
+    pub is_encoder: bool,
 }
 
 impl BatchShape {
     /// One token in and one out, for each sequence.
     pub fn decode(sequences: usize) -> Self {
-        Self { tokens: sequences, decodes: sequences, logits: sequences }
+        Self { tokens: sequences, decodes: sequences, logits: sequences, is_encoder: false }
+    }
+
+    pub fn prefill(tokens: usize, logits: usize) -> Self {
+        Self { tokens, decodes: 0, logits, is_encoder: false }
     }
 
     pub fn is_decode(self) -> bool {
@@ -67,9 +75,14 @@ pub struct Inputs {
     pub token_ids: Tensor,
     /// `[tokens]`
     pub positions: Tensor,
-    /// `[tokens]` for each KV cache group: where the token's block table starts in `block_tables`.
+    /// `[tokens]` for each KV cache group, and then for cross-attention: where the token's block table starts in
+    /// `block_tables`. A step of the encoder has one list.
     pub table_starts: Vec<Tensor>,
-    /// `[logits]`: the tokens that get logits.
+    /// `[tokens]`, if the model has an encoder: the length of the token's input to that.
+    pub key_counts: Tensor,
+    /// `[tokens]`, in a step of the encoder.
+    pub token_types: Tensor,
+    /// `[logits]`: the tokens that get logits. In a step of the encoder, a start and an end for each pooled output.
     pub logits_indices: Tensor,
     pub block_tables: Tensor,
 }
@@ -105,14 +118,20 @@ impl RankLayout {
         (0..self.kv_spec.layers_per_group).map(|place| self.kv_cache_tensor(place))
     }
 
-    /// What [`Buffer::Frequencies`] must hold: for each kind of layer, a region and its values.
-    pub fn rope_frequencies(&self) -> impl Iterator<Item = (Region, &[f32])> {
-        let views = self.workspace.views();
-        self.model.spec.layers.kinds.iter().enumerate().map(move |(kind, layer)| {
-            let tensor = self.frequencies_in(&views, kind);
-            let region = Region { offset: tensor.offset, bytes: tensor.bytes() as u64 };
-            (region, layer.attention().rope.frequencies(self.limits.context))
-        })
+    /// Whether its decoder attends to an encoder's output.
+    pub fn has_cross_attention(&self) -> bool {
+        self.kv_spec.has_cross
+    }
+
+    /// None if the model generates.
+    pub fn pooling(&self) -> Option<Pooling> {
+        (self.model.task != Task::Generate).then(|| self.model.pooling())
+    }
+
+    /// Where a step leaves the embedding, or the score, of so many sequences.
+    pub fn pooled(&self, sequences: usize) -> Result<Tensor> {
+        let width = if self.model.task == Task::Rerank { 1 } else { self.model.hidden as usize };
+        Tensor::new(self.workspace.region(Buffer::Projected), sequences, width, F32)
     }
 
     pub fn inputs(&self, shape: BatchShape) -> Result<Inputs> {
@@ -148,18 +167,26 @@ impl RankLayout {
         }
     }
 
-    pub(super) fn frequencies_in(&self, views: &Views, kind: usize) -> Tensor {
-        let (kinds, most_pairs) = (&self.model.spec.layers.kinds, self.model.head_dim as usize / 2);
-        let all = views.tensor(Buffer::Frequencies, kinds.len(), most_pairs, F32);
-        Tensor {
-            columns: kinds[kind].attention().rope.frequencies(self.limits.context).len(),
-            ..all.part(kind..kind + 1)
-        }
+    /// A model that does not generate has no other kind of step.
+    pub(super) fn encodes(&self, shape: BatchShape) -> bool {
+        shape.is_encoder || self.pooling().is_some()
+    }
+
+    /// The blocks that the inputs of one step of the encoder fill, at most.
+    pub fn encoder_blocks(&self) -> u64 {
+        let StepLimits { tokens, sequences, .. } = self.limits;
+        (tokens + sequences * (BLOCK_TOKENS - 1)) / BLOCK_TOKENS
     }
 
     pub(super) fn inputs_in(&self, views: &Views, shape: BatchShape) -> Inputs {
-        let StepLimits { tokens, sequences, context, .. } = self.limits;
-        let table_entries = self.kv_spec.table_entries(context.div_ceil(BLOCK_TOKENS), sequences, tokens);
+        let (StepLimits { tokens, sequences, context, .. }, encodes) = (self.limits, self.encodes(shape));
+        let (tables, table_entries) = match encodes {
+            true => (1, self.encoder_blocks()),
+            false => (
+                self.kv_spec.tables_per_sequence(),
+                self.kv_spec.table_entries(context.div_ceil(BLOCK_TOKENS), sequences, tokens),
+            ),
+        };
         let mut used = 0;
         let mut list = |length: usize| {
             used += length;
@@ -169,8 +196,10 @@ impl RankLayout {
         Inputs {
             token_ids: list(shape.tokens),
             positions: list(shape.tokens),
-            table_starts: self.kv_spec.groups.iter().map(|_| list(shape.tokens)).collect(),
-            logits_indices: list(shape.logits),
+            table_starts: (0..tables).map(|_| list(shape.tokens)).collect(),
+            key_counts: list(if self.model.has_encoder() { shape.tokens } else { 0 }),
+            token_types: list(if encodes { shape.tokens } else { 0 }),
+            logits_indices: list(if encodes { 2 * shape.logits } else { shape.logits }),
             block_tables: list(table_entries as usize),
         }
     }

@@ -9,7 +9,8 @@ use super::shard::{Shard, width};
 use super::workspace::Cursor;
 use crate::config::ModelConfig;
 use crate::parameter::{Axis, CheckpointTensor, Parameter};
-use crate::spec::{Ffn, LayerSpec};
+use crate::spec::{Dimensions, Ffn, ScoreHead, TensorNames};
+use crate::task::Task;
 
 /// One rank's part of a parameter. A vector has one row.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,16 +50,34 @@ fn bytes(rows: u64, columns: u64, packing: Option<Packing>) -> Bytes {
     packing.map_or(Bytes(Dtype::BYTES) * rows * columns, |packing| packing.bytes(rows, columns))
 }
 
-/// One rank's weights. They start the arena: the embedding, the final norm and the head, and then the layers.
+/// The part of a model that a parameter belongs to. No two parameters of one have the same name.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Scope {
+    Embedding,
+    Head,
+    Stack(usize),
+    Layer { stack: usize, index: usize },
+}
+
+/// Some parameters by their names, with offsets from the start of the first.
+type Placed = Vec<(&'static str, Matrix)>;
+
+/// One rank's weights. They start the arena: the embedding, the head, and then each stack.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Weights {
     model: Arc<ModelConfig>,
     shard: Shard,
-    /// By the parameter's name.
-    outer: Vec<(&'static str, Matrix)>,
-    /// The same for each kind of layer, with offsets from the start of the layer.
-    kinds: Vec<Vec<(&'static str, Matrix)>>,
-    /// Where each layer starts, and then where the last ends.
+    embedding: Placed,
+    head: (Bytes, Placed),
+    stacks: Vec<StackWeights>,
+    bytes: Bytes,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct StackWeights {
+    outer: (Bytes, Placed),
+    /// For each kind of layer.
+    kinds: Vec<Placed>,
     layer_starts: Vec<Bytes>,
 }
 
@@ -68,75 +87,118 @@ impl Weights {
             let (axes, mut cursor) = (Axes { model, shard, ffn }, Cursor(Bytes(0)));
             (Vec::from_iter(parameters.map(|each| (each.name(), axes.place(&mut cursor, each)))), cursor.0)
         };
-        let (outer, outer_bytes) = place_all(None, &mut outer_parameters(model));
-        let layers = &model.spec.layers;
-        let (kinds, sizes): (Vec<_>, Vec<_>) =
-            layers.kinds.iter().map(|layer| place_all(Some(&layer.ffn), &mut layer.parameters())).unzip();
-        let mut layer_starts = vec![outer_bytes];
-        for (index, kind) in layers.kind_of.iter().enumerate() {
-            layer_starts.push(layer_starts[index] + sizes[*kind]);
+        let (embedding, mut bytes) = place_all(None, &mut [&model.spec.embedding].into_iter());
+        let mut take = |size: Bytes| {
+            let start = bytes;
+            bytes = bytes + size;
+            start
+        };
+        let (head, size) = place_all(None, &mut head_parameters(model));
+        let head = (take(size), head);
+        let mut stacks = Vec::new();
+        for stack in &model.spec.stacks {
+            let (outer, size) = place_all(None, &mut stack.parameters());
+            let (kinds, sizes): (Vec<_>, Vec<_>) =
+                stack.layers.kinds.iter().map(|layer| place_all(Some(&layer.ffn), &mut layer.parameters())).unzip();
+            let outer = (take(size), outer);
+            let layer_starts = stack.layers.kind_of.iter().map(|kind| take(sizes[*kind])).collect();
+            stacks.push(StackWeights { outer, kinds, layer_starts });
         }
-        Self { model: model.clone(), shard: shard.clone(), outer, kinds, layer_starts }
+        Self { model: model.clone(), shard: shard.clone(), embedding, head, stacks, bytes }
     }
 
     pub fn bytes(&self) -> Bytes {
-        self.layer_starts[self.layer_starts.len() - 1]
+        self.bytes
     }
 
     /// Every matrix and vector, once.
     pub fn matrices(&self) -> impl Iterator<Item = Matrix> {
-        self.parameters().map(|(layer, parameter)| self.matrix(layer.map(|(index, _)| index), parameter))
+        self.parameters().map(|(scope, _, parameter)| self.matrix(scope, parameter))
     }
 
     /// All that this rank reads from the checkpoint. A fused tensor has a slice for each of its parts.
     pub fn slices(&self) -> impl Iterator<Item = TensorSlice> {
-        let names = self.model.spec.names;
-        self.parameters().flat_map(move |(layer, parameter)| {
-            let (index, spec) = layer.unzip();
-            let within = index.map(|index| format!("{}.{index}.", names.layers)).unwrap_or_default();
-            let axes = Axes { model: &self.model, shard: &self.shard, ffn: spec.map(|layer| &layer.ffn) };
-            axes.slices(&format!("{}{within}", names.prefix), parameter, self.matrix(index, parameter))
+        self.parameters().flat_map(move |(scope, ffn, parameter)| {
+            let axes = Axes { model: &self.model, shard: &self.shard, ffn };
+            axes.slices(&self.prefix(scope), parameter, self.matrix(scope, parameter))
         })
     }
 
-    /// The names of the embedding and of the head, if they are one tensor.
-    pub fn tied_names(&self) -> Option<[String; 2]> {
+    /// What starts the names of all tensors but a head's. A checkpoint without a head may lack it.
+    pub fn base_prefix(&self) -> String {
+        self.prefix(Scope::Embedding)
+    }
+
+    /// The name of the embedding, and then those under which a checkpoint may have the same tensor.
+    pub fn embedding_names(&self) -> Vec<String> {
         let spec = &self.model.spec;
-        let name = |parameter: &Parameter| format!("{}{}", spec.names.prefix, parameter.name());
-        self.model.tied_embeddings.then(|| [&spec.embedding, &spec.lm_head].map(name))
+        let own = [spec.embedding.name()].into_iter().chain(spec.names.embedding_copies.iter().copied());
+        let head = spec.lm_head.iter().filter(|_| self.model.tied_embeddings);
+        let head = head.map(|head| self.prefix(Scope::Head) + head.weight.name());
+        own.map(|name| self.base_prefix() + name).chain(head).collect()
+    }
+
+    /// The tensor that is all zeros if a checkpoint lacks it.
+    pub fn optional_name(&self) -> Option<String> {
+        Some(self.prefix(Scope::Head) + self.model.spec.lm_head.as_ref()?.bias.as_ref()?.name())
     }
 
     /// Whether a checkpoint may hold this tensor although it is not loaded.
     pub fn leaves_out(&self, name: &str) -> bool {
+        let is_of_a_head = !name.starts_with(&self.base_prefix()) || name.ends_with("lm_head.weight");
         // Old checkpoints store RoPE's frequencies, which the config determines.
         name.ends_with("rotary_emb.inv_freq")
-            || self.model.spec.names.unused.iter().any(|start| name.starts_with(start))
+            || self.model.spec.names.unused.iter().any(|part| name.contains(part))
+            || (self.model.task == Task::Embed && is_of_a_head)
     }
 
-    /// `parameter` must be one of that layer's, or with no layer one of the model's own.
-    pub(super) fn matrix(&self, layer: Option<usize>, parameter: &Parameter) -> Matrix {
-        let spec = &self.model.spec;
-        let (placed, start) = match layer {
-            Some(index) => (&self.kinds[spec.layers.kind_of[index]], self.layer_starts[index]),
-            None => (&self.outer, Bytes(0)),
+    /// `parameter` must be one of `scope`.
+    pub(super) fn matrix(&self, scope: Scope, parameter: &Parameter) -> Matrix {
+        let (start, placed) = match scope {
+            Scope::Embedding => (Bytes(0), &self.embedding),
+            Scope::Head => (self.head.0, &self.head.1),
+            Scope::Stack(stack) => (self.stacks[stack].outer.0, &self.stacks[stack].outer.1),
+            Scope::Layer { stack, index } => {
+                let kind = self.model.spec.stacks[stack].layers.kind_of[index];
+                (self.stacks[stack].layer_starts[index], &self.stacks[stack].kinds[kind])
+            }
         };
-        let is_tied_head = self.model.tied_embeddings && parameter.name() == spec.lm_head.name();
-        let name = if is_tied_head { spec.embedding.name() } else { parameter.name() };
-        let (_, mut matrix) = *placed.iter().find(|(each, _)| *each == name).expect("every parameter has been placed");
+        let found = placed.iter().find(|(name, _)| *name == parameter.name());
+        let (_, mut matrix) = *found.expect("every parameter has been placed");
         matrix.tensor.offset += start.0;
         matrix
     }
 
-    fn parameters(&self) -> impl Iterator<Item = (Option<(usize, &LayerSpec)>, &Parameter)> {
-        let layers = self.model.spec.layers.iter().enumerate();
-        let inner = layers.flat_map(|layer| layer.1.parameters().map(move |parameter| (Some(layer), parameter)));
-        outer_parameters(&self.model).map(|parameter| (None, parameter)).chain(inner)
+    fn prefix(&self, scope: Scope) -> String {
+        let (TensorNames { prefix, base, .. }, stacks) = (self.model.spec.names, &self.model.spec.stacks);
+        match scope {
+            Scope::Embedding => format!("{prefix}{base}"),
+            Scope::Head => prefix.to_owned(),
+            Scope::Stack(stack) => format!("{prefix}{base}{}", stacks[stack].prefix),
+            Scope::Layer { stack, index } => {
+                format!("{}{}.{index}.", self.prefix(Scope::Stack(stack)), stacks[stack].layers_name)
+            }
+        }
+    }
+
+    fn parameters(&self) -> impl Iterator<Item = (Scope, Option<&Ffn>, &Parameter)> {
+        let stacks = self.model.spec.stacks.iter().enumerate().flat_map(|(stack, spec)| {
+            let layers = spec.layers.iter().enumerate().flat_map(move |(index, layer)| {
+                layer.parameters().map(move |parameter| (Scope::Layer { stack, index }, Some(&layer.ffn), parameter))
+            });
+            spec.parameters().map(move |parameter| (Scope::Stack(stack), None, parameter)).chain(layers)
+        });
+        let head = head_parameters(&self.model).map(|parameter| (Scope::Head, None, parameter));
+        [(Scope::Embedding, None, &self.model.spec.embedding)].into_iter().chain(head).chain(stacks)
     }
 }
 
-fn outer_parameters(model: &ModelConfig) -> impl Iterator<Item = &Parameter> {
-    let spec = &model.spec;
-    [&spec.embedding, &spec.final_norm.weight].into_iter().chain((!model.tied_embeddings).then_some(&spec.lm_head))
+/// Those of the head that the task needs.
+fn head_parameters(model: &ModelConfig) -> impl Iterator<Item = &Parameter> {
+    let lm_head = model.spec.lm_head.iter().filter(|_| model.task == Task::Generate);
+    let lm_head =
+        lm_head.flat_map(|head| (!model.tied_embeddings).then_some(&head.weight).into_iter().chain(&head.bias));
+    lm_head.chain(model.spec.score_head.iter().filter(|_| model.task == Task::Rerank).flat_map(ScoreHead::parameters))
 }
 
 impl ModelConfig {
@@ -175,6 +237,7 @@ impl Axes<'_> {
         let Self { model, shard, ffn } = *self;
         let in_heads =
             |all: u64, own: &Range<u64>| (all * model.head_dim, own.start * model.head_dim..own.end * model.head_dim);
+        let Dimensions { max_positions, first_position, token_types, buckets, .. } = model.spec.dimensions;
         match axis {
             Axis::Hidden => (model.hidden, 0..model.hidden),
             Axis::Query => in_heads(model.heads, &shard.heads),
@@ -183,6 +246,11 @@ impl Axes<'_> {
             Axis::Expert => (self.experts(), 0..self.experts()),
             Axis::Mlp => ffn.map_or((0, 0..0), |ffn| (ffn.mlp().width, shard.mlp(model, ffn))),
             Axis::Vocab => (model.vocab, shard.vocab.clone()),
+            Axis::Heads => (model.heads, shard.heads.clone()),
+            Axis::Position => (first_position + max_positions, first_position..first_position + max_positions),
+            Axis::TokenType => (token_types, 0..token_types),
+            Axis::Bucket => (buckets, 0..buckets),
+            Axis::One => (1, 0..1),
         }
     }
 
@@ -195,6 +263,8 @@ impl Axes<'_> {
         let experts = if tensors[0].name.contains('*') { self.experts() } else { 1 };
         let (rows, columns) = match tensors.iter().flat_map(|tensor| tensor.rows).map(own).sum::<u64>() {
             0 => (1, tensors.iter().map(|vector| own(&vector.columns)).sum()),
+            // As one row, so that no device reorders it for a product.
+            rows if tensors[0].rows == [Axis::Bucket] => (1, rows * own(&tensors[0].columns)),
             rows => (experts * rows, own(&tensors[0].columns)),
         };
         let (packing, element) = (self.packing(&tensors[0]), Element::Half(self.model.dtype));
@@ -203,10 +273,11 @@ impl Axes<'_> {
         Matrix { tensor, experts: experts as usize }
     }
 
-    /// Vectors and routers are small, and stay at 16 bits.
+    /// Vectors, routers, tables of positions and the head of a reranker are small, and stay at 16 bits.
     fn packing(&self, tensor: &CheckpointTensor) -> Option<Packing> {
         match (tensor.rows, tensor.columns) {
-            ([] | [Axis::Expert], _) => None,
+            ([] | [Axis::Expert | Axis::Position | Axis::TokenType | Axis::Bucket | Axis::One], _)
+            | ([Axis::Hidden], Axis::Hidden) => None,
             ([Axis::Vocab], _) => self.model.vocabulary_packing(),
             (_, Axis::Query) => self.model.layer_packing(self.model.head_dim),
             (_, columns) => self.model.layer_packing(self.of(columns).0),

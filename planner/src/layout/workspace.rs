@@ -23,6 +23,10 @@ impl Cursor {
 pub enum Buffer {
     /// RoPE's radians per position, with a row for each kind of layer; f32.
     Frequencies,
+    /// Sinusoidal embeddings of the positions; 16-bit.
+    Sinusoids,
+    /// The bucket of each distance, with a row for each stack; u32.
+    Buckets,
     /// The step's token ids, positions and block tables; u32.
     Inputs,
     /// The residual stream; f32.
@@ -36,6 +40,8 @@ pub enum Buffer {
     Projected,
     /// The input of every row-parallel product; activations.
     RowParallelInput,
+    /// The keys and values of one layer, for a model that has no KV cache; 16-bit.
+    EncoderKv,
     /// Split-KV attention's work lists, and its partial results unless `Partial` has more room.
     SplitKv,
     /// The routing weight of each chosen expert; f32.

@@ -6,7 +6,7 @@ use crate::fields::{Fields, Parsed};
 use crate::spec::{ModelSpec, TensorNames};
 
 pub const FAMILY: Family = Family {
-    architecture: "Gemma3ForConditionalGeneration",
+    architectures: &["Gemma3ForConditionalGeneration"],
     model_type: "gemma3",
     section: Some("text_config"),
     defaults: gemma3_text::FAMILY.defaults,

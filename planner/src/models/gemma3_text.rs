@@ -9,10 +9,10 @@ use crate::family::{self, Family};
 use crate::fields::{Fields, Parsed};
 use crate::parameter::Axis::{self, Head, Hidden};
 use crate::rope::RopeFields;
-use crate::spec::{Attention, Ffn, LayerSpec, Mixer, ModelSpec, RmsNorm};
+use crate::spec::{Attention, Ffn, LayerSpec, Mixer, ModelSpec, Norm, RmsNorm, SublayerNorm};
 
 pub const FAMILY: Family = Family {
-    architecture: "Gemma3ForCausalLM",
+    architectures: &["Gemma3ForCausalLM"],
     model_type: "gemma3_text",
     section: None,
     defaults: || {
@@ -32,43 +32,39 @@ pub fn read(config: &Fields) -> Parsed<ModelSpec> {
     config.refuse_unless("use_bidirectional_attention", json!(false))?;
     let dimensions = family::dimensions(config)?;
 
-    let global = rope_of("full_attention", config)?.read(dimensions.head_dim)?;
-    let local = RopeFields { theta: "rope_local_base_freq", scaling: None, ..rope_of("sliding_attention", config)? }
-        .read(dimensions.head_dim)?;
+    let global = RopeFields::of_layer_type(config, "full_attention")?.read(dimensions.head_dim)?;
+    let local = RopeFields {
+        theta: "rope_local_base_freq",
+        scaling: None,
+        ..RopeFields::of_layer_type(config, "sliding_attention")?
+    }
+    .read(dimensions.head_dim)?;
+    let sandwich = |before, after| {
+        Ok(SublayerNorm::Sandwich(Norm::Rms(norm(config, &[(before, Hidden)])?), norm(config, &[(after, Hidden)])?))
+    };
     let layer = |sliding_window: Option<NonZeroU32>| {
         let rope = if sliding_window.is_some() { &local } else { &global };
         Ok(LayerSpec {
-            input_norm: norm(config, &[("input_layernorm.weight", Hidden)])?,
+            mixer_norm: sandwich("input_layernorm.weight", "post_attention_layernorm.weight")?,
             mixer: Mixer::Attention(Attention {
                 qk_norm: Some(norm(config, &[("self_attn.q_norm.weight", Head), ("self_attn.k_norm.weight", Head)])?),
                 scale: config.required_positive("query_pre_attn_scalar")?.sqrt().recip(),
                 sliding_window,
                 ..llama::attention(config, dimensions, rope.clone())?
             }),
-            post_mixer_norm: Some(norm(config, &[("post_attention_layernorm.weight", Hidden)])?),
-            pre_ffn_norm: norm(config, &[("pre_feedforward_layernorm.weight", Hidden)])?,
+            cross: None,
+            ffn_norm: sandwich("pre_feedforward_layernorm.weight", "post_feedforward_layernorm.weight")?,
             ffn: Ffn::Dense(llama::mlp(config, "hidden_activation")?),
-            post_ffn_norm: Some(norm(config, &[("post_feedforward_layernorm.weight", Hidden)])?),
         })
     };
     let period = config.count("sliding_window_pattern", u32::MAX.into())?.unwrap_or(6);
     let windows = family::sliding_windows(config, dimensions.layers, |layer| !(layer + 1).is_multiple_of(period))?;
-    Ok(ModelSpec {
-        embedding_scale: (dimensions.hidden as f32).sqrt(),
-        final_norm: norm(config, &[("model.norm.weight", Hidden)])?,
-        ..llama::model(config, dimensions, windows.into_iter().map(layer).collect::<Parsed<_>>()?)?
-    })
+    let mut model = llama::model(config, dimensions, windows.into_iter().map(layer).collect::<Parsed<_>>()?)?;
+    model.stacks[0].final_norm = Some(Norm::Rms(norm(config, &[("norm.weight", Hidden)])?));
+    Ok(ModelSpec { embedding_scale: (dimensions.hidden as f32).sqrt(), ..model })
 }
 
 /// Gemma stores a norm's weights less one.
 fn norm(config: &Fields, tensors: &[(&'static str, Axis)]) -> Parsed<RmsNorm> {
     Ok(RmsNorm { offset: 1.0, ..llama::norm(config, tensors)? })
-}
-
-/// Transformers 5 writes RoPE's parameters for each type of layer.
-fn rope_of<'a>(layer_type: &str, config: &'a Fields) -> Parsed<RopeFields<'a>> {
-    let usual = RopeFields::usual(config)?;
-    let Some(by_type) = &usual.parameters else { return Ok(usual) };
-    by_type.refuse_all_but(&["full_attention", "sliding_attention"])?;
-    Ok(RopeFields { parameters: by_type.nested(layer_type)?, ..usual })
 }

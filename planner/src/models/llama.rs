@@ -1,16 +1,19 @@
 //! Llama. The other families build on its parts, as they do in transformers.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::family::{self, Family};
 use crate::fields::{Fields, Parsed};
 use crate::parameter::Axis::{self, Hidden, KeyValue, Query};
 use crate::parameter::Parameter;
 use crate::rope::{Rope, RopeFields};
-use crate::spec::{Attention, Dimensions, Ffn, LayerSpec, Layers, Mixer, Mlp, ModelSpec, RmsNorm, TensorNames};
+use crate::spec::{
+    Attention, Dimensions, Ffn, LayerSpec, Layers, LmHead, Mixer, Mlp, ModelSpec, Norm, RmsNorm, Stack, SublayerNorm,
+    TensorNames,
+};
 
 pub const FAMILY: Family = Family {
-    architecture: "LlamaForCausalLM",
+    architectures: &["LlamaForCausalLM", "LlamaModel"],
     model_type: "llama",
     section: None,
     defaults: || json!({"max_position_embeddings": 2048}),
@@ -21,29 +24,43 @@ fn read(config: &Fields) -> Parsed<ModelSpec> {
     let dimensions = family::dimensions(config)?;
     let rope = RopeFields::usual(config)?.read(dimensions.head_dim)?;
     let layer = layer(config, attention(config, dimensions, rope)?, Ffn::Dense(mlp(config, "hidden_act")?))?;
-    model(config, dimensions, std::iter::repeat_n(layer, dimensions.layers as usize).collect())
+    model(config, dimensions, Layers::repeat(layer, dimensions.layers))
 }
 
 pub fn model(config: &Fields, dimensions: Dimensions, layers: Layers) -> Parsed<ModelSpec> {
+    // An embedder may be saved as the bare `LlamaModel`, and may have been trained without the causal mask.
+    let classes = config.list("architectures", "names", Value::as_str)?.unwrap_or_default();
+    let is_bare = !classes.is_empty() && classes.iter().all(|class| class.ends_with("Model"));
+    let decoder = Stack {
+        layers_name: "layers",
+        is_causal: config.flag("is_causal")?.unwrap_or(true),
+        layers,
+        final_norm: Some(Norm::Rms(norm(config, &[("norm.weight", Hidden)])?)),
+        ..Stack::default()
+    };
     Ok(ModelSpec {
         dimensions,
-        embedding: Parameter::vocab_parallel("model.embed_tokens.weight"),
+        embedding: Parameter::vocab_parallel("embed_tokens.weight"),
         embedding_scale: 1.0,
-        layers,
-        final_norm: norm(config, &[("model.norm.weight", Hidden)])?,
-        lm_head: Parameter::vocab_parallel("lm_head.weight"),
-        names: TensorNames { prefix: "", layers: "model.layers", unused: &[], unused_parameters: 0 },
+        stacks: vec![decoder],
+        lm_head: (!is_bare).then(lm_head),
+        score_head: None,
+        names: TensorNames { base: "model.", ..TensorNames::default() },
     })
 }
 
+pub fn lm_head() -> LmHead {
+    LmHead { weight: Parameter::vocab_parallel("lm_head.weight"), can_be_tied: true, input_scale: 1.0, bias: None }
+}
+
 pub fn layer(config: &Fields, attention: Attention, ffn: Ffn) -> Parsed<LayerSpec> {
+    let pre_norm = |name| norm(config, &[(name, Hidden)]).map(Norm::Rms).map(SublayerNorm::Pre);
     Ok(LayerSpec {
-        input_norm: norm(config, &[("input_layernorm.weight", Hidden)])?,
+        mixer_norm: pre_norm("input_layernorm.weight")?,
         mixer: Mixer::Attention(attention),
-        post_mixer_norm: None,
-        pre_ffn_norm: norm(config, &[("post_attention_layernorm.weight", Hidden)])?,
+        cross: None,
+        ffn_norm: pre_norm("post_attention_layernorm.weight")?,
         ffn,
-        post_ffn_norm: None,
     })
 }
 
@@ -57,10 +74,11 @@ pub fn attention(config: &Fields, dimensions: Dimensions, rope: Rope) -> Parsed<
         ]),
         qkv_bias: None,
         qk_norm: None,
-        rope,
+        rope: Some(rope),
         scale: (dimensions.head_dim as f32).sqrt().recip(),
         sliding_window: None,
         o_proj: Parameter::row_parallel("self_attn.o_proj.weight", Query),
+        o_bias: None,
     })
 }
 
@@ -73,6 +91,7 @@ pub fn mlp(config: &Fields, activation_field: &str) -> Parsed<Mlp> {
         ]),
         activation: family::activation(config, activation_field)?,
         down_proj: Parameter::row_parallel("mlp.down_proj.weight", Axis::Mlp),
+        biases: None,
     })
 }
 

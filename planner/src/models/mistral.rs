@@ -9,7 +9,7 @@ use crate::rope::RopeFields;
 use crate::spec::{Attention, Dimensions, Ffn, ModelSpec};
 
 pub const FAMILY: Family = Family {
-    architecture: "MistralForCausalLM",
+    architectures: &["MistralForCausalLM", "MistralModel"],
     model_type: "mistral",
     section: None,
     defaults: || json!({"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096}),

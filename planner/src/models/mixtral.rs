@@ -10,7 +10,7 @@ use crate::rope::RopeFields;
 use crate::spec::{Experts, Ffn, Mlp, ModelSpec};
 
 pub const FAMILY: Family = Family {
-    architecture: "MixtralForCausalLM",
+    architectures: &["MixtralForCausalLM"],
     model_type: "mixtral",
     section: None,
     defaults: || {
@@ -36,6 +36,7 @@ fn read(config: &Fields) -> Parsed<ModelSpec> {
             ]),
             activation: family::activation(config, "hidden_act")?,
             down_proj: Parameter::row_parallel("block_sparse_moe.experts.*.w2.weight", Axis::Mlp),
+            biases: None,
         },
     };
     mistral::model(config, dimensions, &attention, &moe)

@@ -22,6 +22,18 @@ families! {
     phi3,
     gemma3_text,
     gemma3,
+    t5,
+    bart,
+    mbart,
+    marian,
+    m2m_100,
+    blenderbot,
+    blenderbot_small,
+    bert,
+    roberta,
+    xlm_roberta,
+    mpnet,
+    modernbert,
 }
 
 /// Goes by `architectures`, since a classifier has the same `model_type` as the model that it was made from.
@@ -33,8 +45,8 @@ pub fn family_of(config: &Fields) -> Parsed<&'static Family> {
         let family = FAMILIES.iter().find(|family| family.model_type == model_type);
         return family.ok_or_else(|| config.unsupported("model_type", all(|family| family.model_type)));
     };
-    match FAMILIES.iter().find(|family| names.contains(&family.architecture)) {
-        None => Err(config.unsupported("architectures", all(|family| family.architecture))),
+    match FAMILIES.iter().find(|family| family.architectures.iter().any(|own| names.contains(own))) {
+        None => Err(config.unsupported("architectures", all(|family| family.architectures[0]))),
         Some(family) if model_type.is_none_or(|stated| stated == family.model_type) => Ok(family),
         Some(family) => Err(config.unsupported("model_type", family.model_type)),
     }

@@ -11,7 +11,7 @@ use crate::rope::RopeFields;
 use crate::spec::{Attention, Ffn, Mlp, ModelSpec};
 
 pub const FAMILY: Family = Family {
-    architecture: "Phi3ForCausalLM",
+    architectures: &["Phi3ForCausalLM"],
     model_type: "phi3",
     section: None,
     defaults: || json!({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}),

@@ -13,7 +13,7 @@ use crate::rope::RopeFields;
 use crate::spec::{Attention, Dimensions, Ffn, ModelSpec};
 
 pub const FAMILY: Family = Family {
-    architecture: "Qwen2ForCausalLM",
+    architectures: &["Qwen2ForCausalLM", "Qwen2Model"],
     model_type: "qwen2",
     section: None,
     defaults: || json!({"num_key_value_heads": 32, "max_position_embeddings": 32_768, "sliding_window": 4096}),

@@ -10,7 +10,7 @@ use crate::rope::RopeFields;
 use crate::spec::{Attention, Dimensions, ModelSpec};
 
 pub const FAMILY: Family = Family {
-    architecture: "Qwen3ForCausalLM",
+    architectures: &["Qwen3ForCausalLM", "Qwen3Model"],
     model_type: "qwen3",
     section: None,
     defaults: || json!({"num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 32_768, "sliding_window": 4096}),

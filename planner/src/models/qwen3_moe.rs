@@ -9,7 +9,7 @@ use crate::parameter::{Axis, Parameter};
 use crate::spec::{Attention, Ffn, Mlp, ModelSpec};
 
 pub const FAMILY: Family = Family {
-    architecture: "Qwen3MoeForCausalLM",
+    architectures: &["Qwen3MoeForCausalLM"],
     model_type: "qwen3_moe",
     section: None,
     defaults: || {
@@ -35,6 +35,7 @@ fn read(config: &Fields) -> Parsed<ModelSpec> {
             ]),
             activation: family::activation(config, "hidden_act")?,
             down_proj: Parameter::row_parallel("mlp.experts.*.down_proj.weight", Axis::Mlp),
+            biases: None,
         },
     };
     let sparse_step = config.count("decoder_sparse_step", u32::MAX.into())?.unwrap_or(1);

@@ -65,7 +65,7 @@ impl GenerationRequest {
     fn tokens_for(&self, prompt: &Prompt, service: &Service) -> Result<usize, ApiError> {
         let (context, length, width) =
             (service.plan.max_context_tokens() as usize, prompt.tokens.len(), self.params.width());
-        let longest = service.engine.config.max_length(length, width);
+        let longest = service.engine.config.max_length(0, length, width);
         let (least, most) = match self.max_tokens {
             MaxTokens::Explicit(tokens) => (tokens, tokens),
             MaxTokens::Default(tokens) => (1, tokens.max(self.params.min_tokens)),
@@ -162,6 +162,7 @@ impl TokenizedRequest {
             let (max_tokens, prompt) = &prompts[sequence / requests_each];
             Request {
                 prompt: prompt.tokens.clone(),
+                encoder_input: Vec::new(),
                 params: params.clone(),
                 max_tokens: *max_tokens,
                 seed: seed.wrapping_add((sequence % requests_each) as u64),

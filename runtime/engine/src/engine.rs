@@ -1,7 +1,6 @@
 //! The handle through which requests reach the engine's thread.
 
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
 use anyhow::Result;
 use shardwright_planner::Plan;
@@ -10,14 +9,16 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::bad_words::BadWords;
-use crate::engine_core::{EngineCore, Message};
+use crate::engine_core::EngineCore;
+use crate::inbox::Message;
 use crate::metrics::Metrics;
 use crate::output::Event;
-use crate::prefill_budget::PrefillBudget;
+use crate::pooling::{PoolingRequest, PoolingResult};
+use crate::pooling_core;
 use crate::request::{Request, SamplingParams};
 use crate::request_state::RequestState;
-use crate::scheduler::{Scheduler, SchedulerConfig};
-use crate::sequence::SequenceGroup;
+use crate::scheduler::SchedulerConfig;
+use crate::sequence::{Prompt, SequenceGroup};
 use crate::structured_output::Wake;
 
 pub struct Engine {
@@ -40,16 +41,15 @@ pub type Permits = OwnedSemaphorePermit;
 impl Engine {
     pub fn start(replica: Replica, plan: &Plan, max_queued: u32, metrics: Arc<Metrics>) -> Result<(Self, Failure)> {
         let config = SchedulerConfig::of(plan);
-        let mut core = EngineCore {
-            scheduler: Scheduler::new(config.clone()),
-            prefill_budget: PrefillBudget::new(config.max_batch_tokens),
-            metrics: metrics.clone(),
-            last_step: Duration::ZERO,
+        let (pooling, own_config, own_metrics) = (plan.ranks()[0].pooling(), config.clone(), metrics.clone());
+        let run = move |messages| match pooling {
+            Some(pooling) => pooling_core::run(&replica, &messages, &own_config, pooling, &own_metrics),
+            None => EngineCore::new(own_config, own_metrics).run(&replica, &messages),
         };
         let ((inbox, messages), (report, failure)) = (mpsc::channel(), oneshot::channel());
         // The output streams close as the thread ends.
         std::thread::Builder::new().name("engine".into()).spawn(move || {
-            if let Err(error) = core.run(&replica, &messages) {
+            if let Err(error) = run(messages) {
                 let _ = report.send(error);
             }
         })?;
@@ -79,17 +79,26 @@ impl Engine {
             let (senders, own): (Vec<_>, Vec<_>) = (0..outputs_each).map(|_| unbounded_channel()).unzip();
             receivers.extend(own);
             let (prompt, params, max_tokens) = (request.prompt.clone(), request.params.clone(), request.max_tokens);
+            let prompt =
+                Prompt { tokens: prompt, encoder_input: request.encoder_input.clone(), salt: &params.cache_salt };
             // Requests that share their parameters share one index.
             indexed.take_if(|(other, _)| !Arc::ptr_eq(other, &params));
             let (_, bad_words) =
                 indexed.get_or_insert_with(|| (params.clone(), BadWords::new(&params.bad_words).into()));
             let state =
                 RequestState::new(request, bad_words.clone(), self.vocab, senders, self.metrics.clone(), wake.clone());
-            let SamplingParams { cache_salt, prompt_logprobs, priority, .. } = &*params;
-            SequenceGroup::new(prompt, cache_salt, max_tokens, params.width(), *prompt_logprobs, *priority, state)
+            let SamplingParams { prompt_logprobs, priority, .. } = &*params;
+            SequenceGroup::new(prompt, max_tokens, params.width(), *prompt_logprobs, *priority, state)
         };
         let _ = self.inbox.send(Message::Add(requests.map(group).collect()));
         receivers
+    }
+
+    /// For a model that embeds or reranks. Dropping the receiver cancels the inputs that have not started.
+    pub fn pool(&self, request: PoolingRequest) -> oneshot::Receiver<PoolingResult> {
+        let (reply, result) = oneshot::channel();
+        let _ = self.inbox.send(Message::Pool(request, reply));
+        result
     }
 
     /// Resolves when no request is left.

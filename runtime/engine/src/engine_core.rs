@@ -6,41 +6,36 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use shardwright_kernels::FUTURE_TOKEN;
-use shardwright_worker::{Batch, Replica, RunningBatch, WATCH_INTERVAL};
+use shardwright_worker::{Batch, Replica, RunningBatch};
 
+use crate::inbox::{Message, wait};
 use crate::metrics::Metrics;
 use crate::prefill_budget::PrefillBudget;
 use crate::request_state::RequestState;
 use crate::sampler::{self, Outcome, RowRequest};
-use crate::scheduler::{Chunk, Scheduler, SchedulerOutput};
+use crate::scheduler::{Chunk, Scheduler, SchedulerConfig, SchedulerOutput};
 use crate::sequence::{PLACEHOLDER, SequenceGroup};
 
 /// The next step waits for grammars for at most this part of the last step's time.
 const GRAMMAR_WAIT_SHARE: f32 = 0.2;
 
-pub enum Message {
-    Add(Vec<SequenceGroup<RequestState>>),
-    /// A grammar has answered.
-    Wake,
-    Stop,
-}
-
 pub struct EngineCore {
-    pub scheduler: Scheduler<RequestState>,
-    pub prefill_budget: PrefillBudget,
-    pub metrics: Arc<Metrics>,
-    pub last_step: Duration,
+    scheduler: Scheduler<RequestState>,
+    prefill_budget: PrefillBudget,
+    metrics: Arc<Metrics>,
+    last_step: Duration,
 }
 
 /// `B` is a [`Batch`] once the step is scheduled, and a [`RunningBatch`] once the ranks have been given it.
 struct Step<B> {
     batch: B,
     chunks: Vec<Chunk>,
+    encoder_tokens: usize,
     /// One for each row of its logits.
     owners: Vec<RowOwner>,
 }
@@ -49,7 +44,8 @@ type RunningStep<'a> = Step<RunningBatch<'a>>;
 
 impl Step<Batch> {
     fn launch(self, replica: &Replica) -> Result<RunningStep<'_>> {
-        Ok(Step { batch: RunningBatch::launch(replica, self.batch)?, chunks: self.chunks, owners: self.owners })
+        let Self { batch, chunks, encoder_tokens, owners } = self;
+        Ok(Step { batch: RunningBatch::launch(replica, batch)?, chunks, encoder_tokens, owners })
     }
 }
 
@@ -61,6 +57,11 @@ struct RowOwner {
 }
 
 impl EngineCore {
+    pub fn new(config: SchedulerConfig, metrics: Arc<Metrics>) -> Self {
+        let prefill_budget = PrefillBudget::new(config.max_batch_tokens);
+        Self { scheduler: Scheduler::new(config), prefill_budget, metrics, last_step: Duration::ZERO }
+    }
+
     /// Returns when told to stop or when a rank fails.
     pub fn run(&mut self, replica: &Replica, inbox: &Receiver<Message>) -> Result<()> {
         let (is_async, mut launched, mut message) = (replica.is_async()?, None, None);
@@ -69,7 +70,7 @@ impl EngineCore {
             for message in message.take().into_iter().chain(inbox.try_iter()) {
                 match message {
                     Message::Add(groups) => groups.into_iter().for_each(|group| self.scheduler.add(group)),
-                    Message::Wake => {}
+                    Message::Pool(..) | Message::Wake => {}
                     Message::Stop => return Ok(()),
                 }
             }
@@ -111,12 +112,15 @@ impl EngineCore {
 
     /// The next step, if there is one. `unread` owns the rows of a step whose tokens have not been read yet.
     fn schedule(&mut self, unread: &[RowOwner]) -> Option<Step<Batch>> {
-        let SchedulerOutput { chunks, blocks_to_copy } = self.scheduler.schedule(self.prefill_budget.tokens());
-        if chunks.is_empty() {
+        let SchedulerOutput { encoder_inputs, chunks, blocks_to_copy } =
+            self.scheduler.schedule(self.prefill_budget.tokens());
+        if chunks.is_empty() && encoder_inputs.is_empty() {
             return None;
         }
         let unread_rows: HashMap<u64, u32> = unread.iter().map(|owner| owner.group_id).zip(0..).collect();
-        let (mut batch, mut owners) = (Batch { blocks_to_copy, ..Batch::default() }, Vec::new());
+        let (mut batch, mut owners) = (Batch::default(), Vec::new());
+        batch.blocks_to_copy = blocks_to_copy;
+        encoder_inputs.iter().for_each(|input| batch.encode(&input.tokens, &input.blocks));
         for chunk in &chunks {
             let group = &self.scheduler.running[chunk.group];
             let sequence = &group.sequences[chunk.sequence];
@@ -128,16 +132,23 @@ impl EngineCore {
                 sequence.tables.iter().map(|table| (table.first, &table.blocks[..])),
                 chunk.logits_positions().map(|position| group.request.first_sample(&sequence.tokens, position)),
             );
+            if let Some(input) = &group.encoder_input {
+                batch.attend_to(&input.blocks, input.tokens.len());
+            }
             let owner = |position| RowOwner { group_id: group.id, sequence: chunk.sequence, position };
             owners.extend(chunk.logits_positions().map(owner));
         }
-        Some(Step { batch, chunks, owners })
+        let encoder_tokens = encoder_inputs.iter().map(|input| input.tokens.len()).sum();
+        Some(Step { batch, chunks, encoder_tokens, owners })
     }
 
     /// This must wait until the step's tokens are known, since the prefix cache hashes them.
     fn commit(&mut self, chunks: &[Chunk]) {
         self.scheduler.commit(chunks);
-        chunks.iter().for_each(|chunk| self.scheduler.running[chunk.group].request.start(chunk.positions.start));
+        for chunk in chunks {
+            let SequenceGroup { encoder_input, request, .. } = &mut self.scheduler.running[chunk.group];
+            request.start(encoder_input.as_ref().map_or(chunk.positions.start, |input| input.cached_tokens()));
+        }
         self.update_metrics();
     }
 
@@ -148,7 +159,7 @@ impl EngineCore {
         replica: &'a Replica,
         is_async: bool,
     ) -> Result<Option<RunningStep<'a>>> {
-        let (Step { mut batch, chunks, owners }, begun) = (step, Instant::now());
+        let (Step { mut batch, chunks, encoder_tokens, owners }, begun) = (step, Instant::now());
         let mut row = |&RowOwner { group_id, sequence, position }| {
             let group = self.scheduler.running_group(group_id)?;
             Some(group.request.row_request(&group.sequences[sequence].tokens, position))
@@ -159,7 +170,7 @@ impl EngineCore {
         let mut scheduled = runs_ahead.then(|| self.schedule(&owners)).flatten();
         let mut next = None;
         // A prefill has no graph. Its launches can fill the driver's queue, which would hold these tokens back.
-        if let Some(decode) = scheduled.take_if(|next| next.batch.shape().is_decode()) {
+        if let Some(decode) = scheduled.take_if(|next| next.batch.shape().is_decode() && next.encoder_tokens == 0) {
             // A rank that fails to launch a step may leave the others waiting, so its error must be seen first.
             batch.await_launch()?;
             next.insert(decode.launch(replica)?).batch.await_launch()?;
@@ -167,7 +178,7 @@ impl EngineCore {
 
         let (logits, first_samples) = batch.finish()?;
         self.last_step = begun.elapsed();
-        let lengths = || chunks.iter().map(|chunk| chunk.positions.len());
+        let lengths = || chunks.iter().map(|chunk| chunk.positions.len()).chain([encoder_tokens]);
         self.prefill_budget.observe(lengths().sum(), lengths().filter(|length| *length > 1).sum(), self.last_step);
         let outcomes = sampler::outcomes(logits, &first_samples, &rows)?;
         let next = next.or(scheduled.map(|next| next.launch(replica)).transpose()?);
@@ -203,13 +214,5 @@ impl EngineCore {
         metrics.waiting.set(scheduler.waiting.len() as i64);
         metrics.cache_usage.set(scheduler.kv_cache_usage());
         metrics.preemptions.inc_by(scheduler.preemptions - metrics.preemptions.get());
-    }
-}
-
-/// Returns nothing after a while, so that the caller notices clients that have left.
-fn wait(replica: &Replica, inbox: &Receiver<Message>) -> Result<Option<Message>> {
-    match inbox.recv_timeout(WATCH_INTERVAL) {
-        Err(RecvTimeoutError::Timeout) => replica.health().map(|()| None),
-        received => Ok(Some(received.unwrap_or(Message::Stop))),
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! [`Engine`] is the handle that the API holds. `engine_core.rs` is the loop behind it, `scheduler/` fills each step,
 //! and `block_manager.rs` gives the sequences their blocks of the KV cache. `memory.rs` shares out the host's memory.
+//! A model that embeds or reranks has a simpler loop, in `pooling_core.rs`.
 
 pub mod allocator;
 mod bad_words;
@@ -9,12 +10,16 @@ mod beam_search;
 mod bitmask;
 mod block_manager;
 mod block_pool;
+mod encoder_input;
 mod engine;
 mod engine_core;
+mod inbox;
 mod memory;
 mod metrics;
 mod output;
 mod penalties;
+mod pooling;
+mod pooling_core;
 mod prefill_budget;
 mod priority;
 mod reasoning;
@@ -34,6 +39,7 @@ pub use memory::{MemoryBudget, MemoryError, Reservation, Scratch};
 pub use metrics::Metrics;
 pub use output::{Event, FinishReason, RequestError, Token};
 pub use penalties::Penalties;
+pub use pooling::{PoolingInput, PoolingRequest, PoolingResult};
 pub use priority::Priority;
 pub use reasoning::{Reasoning, ThoughtMarkers};
 pub use request::{Request, SamplingParams};

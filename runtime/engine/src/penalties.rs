@@ -46,11 +46,11 @@ impl LogitEdits {
         self.of(token).bias = BAN;
     }
 
-    /// Bans what would complete a run of `size` tokens that `tokens` already has. Zero bans nothing.
-    pub fn ban_repeats(&mut self, tokens: &[u32], size: usize) {
-        if (1..=tokens.len()).contains(&size) {
+    /// Bans what would make `tokens` end with a run of `size` that `source` has. Zero bans nothing.
+    pub fn ban_repeats(&mut self, source: &[u32], tokens: &[u32], size: usize) {
+        if (1..=tokens.len() + 1).contains(&size) {
             let start = &tokens[tokens.len() + 1 - size..];
-            let runs = tokens.windows(size).filter(|run| run.starts_with(start));
+            let runs = source.windows(size).filter(|run| run.starts_with(start));
             // In order, so that thousands of bans are mostly appended.
             BTreeSet::from_iter(runs.map(|run| run[size - 1])).into_iter().for_each(|token| self.ban(token));
         }

@@ -24,8 +24,10 @@ const WORD_BYTES: usize = 48;
 
 /// One prompt to continue once, or to search from.
 pub struct Request {
-    /// Not empty.
+    /// Not empty. With an encoder, it is the decoder's start token.
     pub prompt: Vec<u32>,
+    /// Within the context. It is empty if the model has no encoder.
+    pub encoder_input: Vec<u32>,
     pub params: Arc<SamplingParams>,
     /// With the prompt, within the context and the cache. At least one for a search.
     pub max_tokens: usize,
@@ -45,7 +47,15 @@ pub struct SamplingParams {
     pub penalties: Penalties,
     /// Takes the place of sampling, and of all penalties but the bias.
     pub beams: Option<BeamSearchParams>,
+    /// A search then scores a token by its probability among those that are allowed.
+    pub renormalizes_logits: bool,
     pub no_repeat_ngram_size: usize,
+    /// The same for runs of tokens that the encoder's input has.
+    pub encoder_no_repeat_ngram_size: usize,
+    /// These two overrule all else. They count as generated, and cost a beam nothing of its score.
+    pub forced_first_token: Option<u32>,
+    /// Token number `max_tokens`, if it comes to that.
+    pub forced_last_token: Option<u32>,
     /// A word's last token is banned whenever the output ends with the rest of it.
     pub bad_words: Vec<Vec<u32>>,
     pub allowed_tokens: Option<TokenBitmask>,

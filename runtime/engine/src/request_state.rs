@@ -21,6 +21,7 @@ use crate::structured_output::{GrammarState, Wake};
 pub struct RequestState {
     params: Arc<SamplingParams>,
     prompt_tokens: usize,
+    encoder_input: Vec<u32>,
     max_tokens: usize,
     seed: u64,
     penalties: PenaltyState,
@@ -48,10 +49,11 @@ impl RequestState {
         metrics: Arc<Metrics>,
         wake: Wake,
     ) -> Self {
-        let Request { prompt, params, max_tokens, seed, grammar, reasoning, memory, received } = request;
+        let Request { prompt, encoder_input, params, max_tokens, seed, grammar, reasoning, memory, received } = request;
         Self {
             params: params.clone(),
             prompt_tokens: prompt.len(),
+            encoder_input,
             max_tokens,
             seed,
             penalties: PenaltyState::new(&prompt, &params.penalties),
@@ -81,13 +83,13 @@ impl RequestState {
         self.grammar.as_ref().is_some_and(GrammarState::is_due_soon)
     }
 
-    /// Notes that it has been scheduled, from `position` on. Only the first time counts.
-    pub fn start(&mut self, position: usize) {
+    /// Notes that it has been scheduled, with so many tokens from the prefix cache. Only the first time counts.
+    pub fn start(&mut self, cached_tokens: usize) {
         if let Some(queued) = self.queued.take() {
             self.metrics.queue_time.observe(queued.elapsed().as_secs_f64());
-            self.metrics.prompt_tokens.inc_by(self.prompt_tokens as u64);
-            self.metrics.prefix_hit_tokens.inc_by(position as u64);
-            self.send(&Event::Started { cached_tokens: position });
+            self.metrics.prompt_tokens.inc_by(self.prompt_tokens.max(self.encoder_input.len()) as u64);
+            self.metrics.prefix_hit_tokens.inc_by(cached_tokens as u64);
+            self.send(&Event::Started { cached_tokens });
         }
     }
 
@@ -96,6 +98,8 @@ impl RequestState {
         let mut request = self.params.sampling.request(self.seed, position + 1);
         if position + 1 < self.prompt_tokens {
             request.target = tokens[position + 1];
+        } else if let Some(token) = self.forced(position + 2 - self.prompt_tokens) {
+            request.target = token;
         }
         // If the row is sure to be sampled again, top-p waits until then.
         let is_masked = self.params.allowed_tokens.is_some() || (self.grammar.is_some() && self.reasoning.is_none());
@@ -118,7 +122,15 @@ impl RequestState {
                 ..RowRequest::default()
             };
         }
-        let wanted = beams.map_or(Wanted::Sample(*sampling), |beams| Wanted::Best(beams.width + end_tokens.len()));
+        if let Some(token) = self.forced(position + 2 - self.prompt_tokens) {
+            let wanted = Wanted::Forced { token, is_for_beam: beams.is_some() };
+            return RowRequest { wanted, alternatives, ..RowRequest::default() };
+        }
+        let renormalizes = self.params.renormalizes_logits;
+        let wanted = beams.map_or(Wanted::Sample(*sampling), |beams| Wanted::Best {
+            count: beams.width + end_tokens.len(),
+            renormalizes,
+        });
         let mut allowed = AllowedTokens::all(self.vocab);
         match self.reasoning.as_ref().map_or(Next::Answer, |reasoning| reasoning.next(self.grammar.is_some())) {
             Next::Answer => {
@@ -141,7 +153,9 @@ impl RequestState {
             .for_each(|token| allowed.set(token, false));
 
         let mut edits = self.penalties.edits.clone();
-        edits.ban_repeats(&tokens[..=position], *no_repeat_ngram_size);
+        let tokens = &tokens[..=position];
+        edits.ban_repeats(tokens, tokens, *no_repeat_ngram_size);
+        edits.ban_repeats(&self.encoder_input, tokens, self.params.encoder_no_repeat_ngram_size);
         if self.generated < *min_tokens {
             end_tokens.iter().for_each(|token| edits.ban(*token));
         }
@@ -165,10 +179,12 @@ impl RequestState {
         self.penalties.push(token.id, &self.params.penalties);
         let first_bitmask = self.grammar.as_ref().map(GrammarState::first_bitmask);
         let is_answer = self.reasoning.as_mut().is_none_or(|reasoning| reasoning.push(token.id, first_bitmask));
+        let is_forced = self.forced(self.generated).is_some();
         match &mut self.grammar {
+            _ if is_forced && self.generated == self.max_tokens => self.send_token(token, None),
             _ if self.params.end_tokens.contains(&token.id) => self.send_token(token, Some(FinishReason::EndToken)),
             // The token is sent once the grammar has said whether it completes the output.
-            Some(grammar) if is_answer => grammar.submit(token, self.generated < self.max_tokens),
+            Some(grammar) if is_answer && !is_forced => grammar.submit(token, self.generated < self.max_tokens),
             _ => self.send_token(token, None),
         }
     }
@@ -196,8 +212,10 @@ impl RequestState {
         if !self.reserve(self.params.memory_per_output_token()) {
             return Vec::new();
         }
+        // A forced last token only marks where the length has cut the output.
+        let is_cut = self.generated == self.max_tokens && self.params.forced_last_token.is_some();
         let Some(search) = &mut self.search else { return Vec::new() };
-        let forks = search.advance(|token| self.params.end_tokens.contains(&token));
+        let forks = search.advance(|token| !is_cut && self.params.end_tokens.contains(&token));
         if forks.is_empty() {
             let mut results = search.results();
             for stream in self.streams.drain(..) {
@@ -216,6 +234,12 @@ impl RequestState {
 
     pub fn fail(&mut self, error: RequestError) {
         self.end(&Event::Failed(error));
+    }
+
+    /// The output's token with this number, counted from one, if there is no choice of it.
+    fn forced(&self, number: usize) -> Option<u32> {
+        let SamplingParams { forced_first_token, forced_last_token, .. } = *self.params;
+        forced_last_token.filter(|_| number == self.max_tokens).or(forced_first_token.filter(|_| number == 1))
     }
 
     /// Fails the request if there is no memory.
@@ -266,6 +290,7 @@ mod tests {
         let ((jobs, mut submitted), (stream, _events)) = (unbounded_channel(), unbounded_channel());
         let request = Request {
             prompt: vec![4],
+            encoder_input: Vec::new(),
             params: Arc::new(SamplingParams { end_tokens: [3].into(), ..SamplingParams::default() }),
             max_tokens: 9,
             seed: 0,

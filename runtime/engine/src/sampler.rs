@@ -27,7 +27,7 @@ impl RowRequest {
         let is_plain = match self.wanted {
             Wanted::Nothing => true,
             Wanted::Sample(sampling) => !sampling.has_floor(),
-            Wanted::PromptLogprob(_) | Wanted::Best(_) => false,
+            Wanted::PromptLogprob(_) | Wanted::Forced { .. } | Wanted::Best { .. } => false,
         };
         is_plain && self.alternatives == 0 && !self.changes_logits()
     }
@@ -44,8 +44,16 @@ pub enum Wanted {
     /// The log-probability and the rank of the token that the prompt has next.
     PromptLogprob(u32),
     Sample(Sampling),
-    /// So many of the best tokens.
-    Best(usize),
+    /// This token, whatever the logits are.
+    Forced {
+        token: u32,
+        is_for_beam: bool,
+    },
+    /// So many of the best tokens. They are scored among all, or if it `renormalizes`, among those that are allowed.
+    Best {
+        count: usize,
+        renormalizes: bool,
+    },
 }
 
 /// Log-probabilities are the model's own, whatever the edits and the temperature.
@@ -72,7 +80,9 @@ pub fn outcomes(logits: Logits, unedited: &[SampleResult], rows: &[RowRequest]) 
         let edits = rows.iter().enumerate().flat_map(|(index, row)| row.edits.in_row(index));
         let masks = rows.iter().enumerate().filter_map(|(index, row)| Some((index, row.token_bitmask.clone()?)));
         logits.edit(edits.collect(), masks.collect())?;
-        sampled = logits.sample(&requests)?;
+        if rows.iter().any(|row| matches!(row.wanted, Wanted::Sample(_) | Wanted::Best { renormalizes: true, .. })) {
+            sampled = logits.sample(&requests)?;
+        }
     }
 
     // The likeliest token survives any truncation but typical sampling.
@@ -89,7 +99,7 @@ pub fn outcomes(logits: Logits, unedited: &[SampleResult], rows: &[RowRequest]) 
         })
         .collect();
     let best = logits.top(rows.iter().zip(&truncated).map(|(row, truncated)| match row.wanted {
-        Wanted::Best(count) => count,
+        Wanted::Best { count, .. } => count,
         _ => truncated.map_or(0, |sampling| sampling.top_k),
     }))?;
     truncate(&logits, requests, &mut sampled, &truncated, &best)?;
@@ -166,9 +176,18 @@ fn outcome(
         Wanted::Nothing => None,
         Wanted::PromptLogprob(id) => Some(Outcome::PromptLogprob(token(id, unedited.target_logit))),
         Wanted::Sample(_) => unless_banned(sampled.token, sampled.logit).map(Outcome::Sampled),
-        Wanted::Best(_) => {
+        Wanted::Forced { token: id, is_for_beam } => {
+            let token = token(id, unedited.target_logit);
+            Some(if is_for_beam {
+                Outcome::Best(vec![Continuation { score: 0.0, token }])
+            } else {
+                Outcome::Sampled(token)
+            })
+        }
+        Wanted::Best { renormalizes, .. } => {
+            let softmax = if renormalizes { sampled } else { unedited };
             let continuation = |&Candidate { logit, token }| {
-                Some(Continuation { score: log_probability(logit), token: unless_banned(token, logit)? })
+                Some(Continuation { score: softmax.log_probability(logit), token: unless_banned(token, logit)? })
             };
             Some(Outcome::Best(best.iter().filter_map(continuation).collect()))
         }

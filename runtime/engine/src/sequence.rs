@@ -6,6 +6,7 @@ use shardwright_kernels::BLOCK;
 
 use crate::block_manager::{BlockManager, BlockTable};
 use crate::block_pool::BlockHash;
+use crate::encoder_input::EncoderInput;
 
 /// Stands for a token that is still being sampled.
 pub const PLACEHOLDER: u32 = u32::MAX;
@@ -17,13 +18,13 @@ pub struct Sequence {
     pub computed: usize,
     /// One for each KV cache group, once it has started.
     pub tables: Vec<BlockTable>,
-    /// The salt's root, and then the hash of each full block.
+    /// The hash of the salt and of any encoder input, and then the hash of each full block.
     chain: Vec<BlockHash>,
 }
 
 impl Sequence {
-    fn new(tokens: Vec<u32>, salt: &str) -> Self {
-        let mut sequence = Self { tokens, computed: 0, tables: Vec::new(), chain: vec![BlockHash::root(salt)] };
+    fn new(tokens: Vec<u32>, root: BlockHash) -> Self {
+        let mut sequence = Self { tokens, computed: 0, tables: Vec::new(), chain: vec![root] };
         sequence.hash_blocks(sequence.tokens.len() / BLOCK);
         sequence
     }
@@ -61,9 +62,18 @@ impl Sequence {
     }
 }
 
+/// All that a request's first keys and values depend on.
+pub struct Prompt<'a> {
+    pub tokens: Vec<u32>,
+    /// Empty if the model has no encoder.
+    pub encoder_input: Vec<u32>,
+    pub salt: &'a str,
+}
+
 /// One sequence, or the beams of one search. It is admitted and preempted as a whole.
 pub struct SequenceGroup<T> {
     pub sequences: Vec<Sequence>,
+    pub encoder_input: Option<EncoderInput>,
     /// The most sequences that it will have.
     pub width: usize,
     /// The first position whose logits the request wants and has not had.
@@ -84,8 +94,7 @@ pub struct SequenceGroup<T> {
 
 impl<T> SequenceGroup<T> {
     pub fn new(
-        prompt: Vec<u32>,
-        salt: &str,
+        Prompt { tokens: prompt, encoder_input, salt }: Prompt,
         max_tokens: usize,
         width: usize,
         prompt_logprobs: bool,
@@ -94,8 +103,11 @@ impl<T> SequenceGroup<T> {
     ) -> Self {
         let next_logits = if prompt_logprobs { 0 } else { prompt.len() - 1 };
         let max_length = prompt.len() + max_tokens;
+        let salt = BlockHash::root(salt);
+        let encoder_input = (!encoder_input.is_empty()).then(|| EncoderInput::new(encoder_input, salt));
         Self {
-            sequences: vec![Sequence::new(prompt, salt)],
+            sequences: vec![Sequence::new(prompt, encoder_input.as_ref().map_or(salt, |input| input.hash))],
+            encoder_input,
             width,
             next_logits,
             max_length,
@@ -135,6 +147,7 @@ impl<T> SequenceGroup<T> {
 
     pub fn free(&mut self, blocks: &mut BlockManager) {
         self.sequences.iter_mut().for_each(|sequence| sequence.free(blocks));
+        self.encoder_input.iter_mut().for_each(|input| input.free(&mut blocks.pool));
         blocks.unpin(&mut self.pinned);
     }
 }

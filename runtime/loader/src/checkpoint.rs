@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use shardwright_kernels::{Element, Packer, Packing};
-use shardwright_planner::layout::TensorSlice;
+use shardwright_planner::layout::{TensorSlice, Weights};
 use shardwright_planner::{Dtype, ModelConfig, Plan};
 
 use crate::quantized::Quantized;
@@ -34,14 +34,10 @@ impl Checkpoint {
     /// Fails unless the files hold exactly the tensors that the plan loads, in the right shapes.
     pub fn open(paths: &[PathBuf], plan: &Plan) -> Result<Self> {
         let (model, weights, mut stored) = (plan.model(), &plan.ranks()[0].weights, RemainingTensors::list(paths)?);
-        // Tied weights may be stored under either name, or under both.
-        if let Some([embedding, head]) = weights.tied_names()
-            && let Some(head) = stored.0.remove(&head)
-        {
-            stored.0.entry(embedding).or_insert(head);
-        }
+        use_our_names(&mut stored, weights);
+        let absent = weights.optional_name().filter(|name| !stored.0.contains_key(name));
         let mut tensors = BTreeMap::new();
-        for slice in weights.slices() {
+        for slice in weights.slices().filter(|slice| Some(&slice.name) != absent.as_ref()) {
             if let Entry::Vacant(entry) = tensors.entry(slice.name.clone()) {
                 entry.insert(StoredWeights::take(&mut stored, &slice, model)?);
             }
@@ -53,9 +49,12 @@ impl Checkpoint {
         Ok(Self { tensors, dtype: model.dtype })
     }
 
-    /// Reads `slice` in the plan's format, and calls `store` with each chunk's arena offset and bytes.
+    /// Reads `slice` in the plan's format, and calls `store` with each chunk's arena offset and bytes. An optional
+    /// tensor that is absent gives zeros.
     pub fn read(&self, slice: &TensorSlice, mut store: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
-        let source = &self.tensors[&slice.name];
+        let Some(source) = self.tensors.get(&slice.name) else {
+            return store(slice.offset, &vec![0; slice.bytes().0 as usize]);
+        };
         let most = if matches!(source, StoredWeights::Floats(_)) { CHUNK_WEIGHTS } else { QUANTIZED_CHUNK_WEIGHTS };
         let rows = most.div_ceil(slice.columns.end - slice.columns.start).next_multiple_of(Packing::PANEL_ROWS);
         let mut offset = slice.offset;
@@ -117,6 +116,22 @@ impl Checkpoint {
             }
         }
     }
+}
+
+/// Renames tensors as transformers does when it loads them.
+fn use_our_names(RemainingTensors(stored): &mut RemainingTensors, weights: &Weights) {
+    let base = weights.base_prefix();
+    let missing = if stored.keys().any(|name| name.starts_with(&base)) { "" } else { &base };
+    let rename = |name: String| {
+        missing.to_owned()
+            + &name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+    };
+    *stored = std::mem::take(stored).into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
+
+    // Tied weights may be stored under any of their names, or under all.
+    let names = weights.embedding_names();
+    let copies = Vec::from_iter(names.iter().filter_map(|name| stored.remove(name)));
+    stored.extend(names.into_iter().zip(copies).take(1));
 }
 
 impl StoredWeights {

@@ -1,9 +1,9 @@
 //! The input of one forward pass.
 
 use serde::{Deserialize, Serialize};
-use shardwright_kernels::{Device, Error, KvCache, Queries, Result, SampleRequest, SplitKv};
+use shardwright_kernels::{BLOCK, Device, Error, KvCache, Queries, Result, SampleRequest, SplitKv};
 use shardwright_planner::Plan;
-use shardwright_planner::layout::{BatchShape, Buffer, RankLayout};
+use shardwright_planner::layout::{BatchShape, Buffer, Pooling, RankLayout};
 
 /// Some tokens of each of several sequences, end to end.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -13,7 +13,17 @@ pub struct Batch {
     /// For each KV cache group and token: where in `block_tables` its sequence's block 0 is, or would be if it had not
     /// been freed.
     pub table_starts: Vec<Vec<u32>>,
+    /// The same for the blocks that cross-attention reads.
+    cross_table_starts: Vec<u32>,
     pub block_tables: Vec<u32>,
+    /// For each token, if the model has an encoder: the length of its input to that.
+    key_counts: Vec<u32>,
+    /// For each token. Only a batch of the encoder has them.
+    token_types: Vec<u32>,
+    /// The tokens that each output is pooled from: a start and an end.
+    pooled: Vec<[u32; 2]>,
+    /// The inputs that the encoder takes before this batch runs.
+    encoder: Option<Box<Batch>>,
     /// The tokens that get logits, and how each of those rows is sampled.
     pub logits_indices: Vec<u32>,
     pub samples: Vec<SampleRequest>,
@@ -48,10 +58,48 @@ impl Batch {
         self.samples.extend(samples);
     }
 
+    /// Lets the tokens of the last [`push`](Self::push) attend to an encoder input of this length.
+    pub fn attend_to(&mut self, blocks: &[u32], length: usize) {
+        // Beams share one table, by which a device can tell that they read the same keys.
+        let last = self.cross_table_starts.last().copied();
+        let start =
+            last.filter(|start| self.block_tables[*start as usize..].starts_with(blocks)).unwrap_or_else(|| {
+                self.block_tables.extend(blocks);
+                (self.block_tables.len() - blocks.len()) as u32
+            });
+        self.cross_table_starts.resize(self.token_ids.len(), start);
+        self.key_counts.resize(self.token_ids.len(), length as u32);
+    }
+
+    /// Has the encoder take an input, and leave the keys and values for cross-attention in `blocks`.
+    pub fn encode(&mut self, token_ids: &[u32], blocks: &[u32]) {
+        self.encoder.get_or_insert_default().push_input(token_ids, token_ids.len(), blocks);
+    }
+
+    /// Adds a whole input of a model that does not generate. Its tokens from `second_segment` on have type 1.
+    pub fn push_pooled(&mut self, token_ids: &[u32], second_segment: usize, pooling: Pooling) {
+        let rows = pooling.rows(self.token_ids.len() as u32..(self.token_ids.len() + token_ids.len()) as u32);
+        self.pooled.push([rows.start, rows.end]);
+        let blocks = Vec::from_iter((self.block_tables.len() as u32..).take(token_ids.len().div_ceil(BLOCK)));
+        self.push_input(token_ids, second_segment, &blocks);
+    }
+
+    fn push_input(&mut self, token_ids: &[u32], second_segment: usize, blocks: &[u32]) {
+        self.push(token_ids, 0, [(0, blocks)].into_iter(), std::iter::empty());
+        self.key_counts.resize(self.token_ids.len(), token_ids.len() as u32);
+        self.token_types.extend((0..token_ids.len()).map(|position| u32::from(position >= second_segment)));
+    }
+
+    /// The encoder's batch if there is one, and then this.
+    pub fn passes(&self) -> impl Iterator<Item = &Self> {
+        self.encoder.as_deref().into_iter().chain([self])
+    }
+
     pub fn shape(&self) -> BatchShape {
         let sequences = self.table_starts.iter().take(1).flat_map(|starts| KvCache::sequences(&self.positions, starts));
         let decodes = sequences.take_while(|tokens| tokens.len() == 1).count();
-        BatchShape { tokens: self.token_ids.len(), decodes, logits: self.samples.len() }
+        let (logits, is_encoder) = (self.samples.len() + self.pooled.len(), !self.token_types.is_empty());
+        BatchShape { tokens: self.token_ids.len(), decodes, logits, is_encoder }
     }
 
     /// Copies it to the device, with the work lists of split-KV attention, which it returns.
@@ -59,27 +107,35 @@ impl Batch {
     /// A graph's `shape` may be larger than the batch. The shortest sequence is then repeated as padding. The copies
     /// compute what it computes, so what they write to its cache does no harm.
     pub fn upload(&self, device: &mut dyn Device, layout: &RankLayout, shape: BatchShape) -> Result<Vec<SplitKv>> {
-        let (inputs, BatchShape { tokens, decodes, logits }) = (layout.inputs(shape)?, shape);
-        if self.table_starts.len() != inputs.table_starts.len() {
-            return Err(Error::InvalidOp("a batch needs block tables for each KV cache group".to_owned()));
-        }
+        let (inputs, BatchShape { tokens, decodes, logits, is_encoder }) = (layout.inputs(shape)?, shape);
         let shortest = (0..self.positions.len()).min_by_key(|token| self.positions[*token]).unwrap_or(0);
         let mut words = Vec::new();
-        for list in [&self.token_ids, &self.positions].into_iter().chain(&self.table_starts) {
+        let by_token = [&self.token_ids, &self.positions].into_iter().chain(&self.table_starts);
+        for list in by_token.chain([&self.cross_table_starts, &self.key_counts, &self.token_types]) {
             words.extend(padded(list, shortest, tokens));
         }
-        words.extend(self.logits_indices.iter().copied().chain(self.token_ids.len() as u32..).take(logits));
+        if is_encoder {
+            words.extend(self.pooled.as_flattened());
+        } else {
+            words.extend(self.logits_indices.iter().copied().chain(self.token_ids.len() as u32..).take(logits));
+        }
+        if inputs.token_ids.offset + size_of_val(&words[..]) as u64 != inputs.block_tables.offset {
+            return Err(Error::InvalidOp("a batch needs block tables for each KV cache group".to_owned()));
+        }
         inputs.block_tables.slice(0..self.block_tables.len())?;
         words.extend(&self.block_tables);
         device.write(inputs.token_ids.offset, bytemuck::cast_slice(&words))?;
-        let samples: Vec<SampleRequest> = padded(&self.samples, 0, logits).collect();
-        device.write(layout.sampler(logits)?.0.requests.offset, bytemuck::cast_slice(&samples))?;
+        if !is_encoder {
+            let samples: Vec<SampleRequest> = padded(&self.samples, 0, logits).collect();
+            device.write(layout.sampler(logits)?.0.requests.offset, bytemuck::cast_slice(&samples))?;
+        }
 
         let (positions, table_starts) = (&words[tokens..2 * tokens], &words[2 * tokens..3 * tokens]);
-        let queries = Queries { heads: layout.heads(), positions, table_starts, decoding: decodes };
+        let key_counts = &Vec::from_iter(padded(&self.key_counts, shortest, tokens));
+        let queries = Queries { heads: layout.heads(), positions, table_starts, key_counts, decoding: decodes };
         // `Partial` is free from a norm until the row-parallel product after it.
         let [lists, spare] = [Buffer::SplitKv, Buffer::Partial].map(|buffer| layout.workspace.region(buffer));
-        queries.split(device, &layout.attention_windows(), lists, spare)
+        queries.split(device, &layout.attention_masks(shape), lists, spare)
     }
 }
 
@@ -104,7 +160,7 @@ mod tests {
         for (left_out, blocks) in sequences {
             batch.push(&[1], 16 * left_out, [(left_out, blocks)].into_iter(), std::iter::empty());
         }
-        assert_eq!(batch.shape(), BatchShape { tokens: 3, decodes: 3, logits: 0 });
+        assert_eq!(batch.shape(), BatchShape { logits: 0, ..BatchShape::decode(3) });
         for (start, (left_out, blocks)) in batch.table_starts[0].iter().zip(sequences) {
             assert_eq!(batch.block_tables[*start as usize + left_out..][..blocks.len()], *blocks);
         }

@@ -57,6 +57,8 @@ pub enum Command {
     IsAsync,
     /// Launches the forward pass, and the first sample of each row of logits.
     ExecuteModel(Batch),
+    /// Runs a model that does not generate. The first rank answers with each input's output, as [`Reply::Floats`].
+    Pool(Batch),
     /// Answers with the [`Reply::Samples`] of the oldest batch that has not had them read.
     ReadSamples,
     /// Samples the last logits again, and answers with [`Reply::Samples`].
@@ -106,6 +108,7 @@ replies! {
     Flag(bool),
     Bytes(Bytes),
     Hash(u64),
+    Floats(Vec<f32>),
     Timings(Vec<MatmulTiming>),
     Samples(Vec<SampleResult>),
     Candidates(Vec<Vec<Candidate>>),

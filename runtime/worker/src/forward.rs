@@ -5,6 +5,7 @@ use std::iter::{once, repeat_n};
 use anyhow::{Context, Result};
 use shardwright_kernels::Element::U32;
 use shardwright_kernels::{CopyBlocks, Device, Op, SampleRequest, SampleResult, SplitKv, Tensor};
+use shardwright_planner::Task;
 use shardwright_planner::layout::{Action, BatchShape, Buffer, Instruction, Pass, RankLayout, Role};
 
 use crate::backend::Backend;
@@ -35,12 +36,26 @@ fn run(device: &mut dyn Device, instruction: &Instruction) -> shardwright_kernel
 impl ModelRunner {
     /// Whether a batch is only queued on the device, so that the next can follow before its samples are read.
     pub fn is_async(&self) -> Result<bool> {
+        if self.plan.task() != Task::Generate {
+            return Ok(false);
+        }
         let (largest, _) = self.plan.ranks()[self.rank].sampler(self.plan.max_batch_sequences() as usize)?;
         Ok(matches!(&self.backend, Backend::Cuda(cuda) if cuda.can_queue(largest.results.bytes())))
     }
 
-    pub fn execute_model(&mut self, batch: &Batch) -> Result<()> {
+    /// For a model that does not generate. The ranks have the same result, so only the first returns it.
+    pub fn pool(&mut self, batch: &Batch) -> Result<Vec<f32>> {
+        self.forward(batch)?;
+        let (layout, device) = self.layout_and_device();
+        let outputs = device.read_floats(layout.pooled(batch.shape().logits)?)?;
+        Ok(if layout.shard.rank == 0 { outputs } else { Vec::new() })
+    }
+
+    fn forward(&mut self, batch: &Batch) -> Result<()> {
         let (shape, is_async) = (batch.shape(), self.is_async()?);
+        if shape.tokens == 0 {
+            return Ok(());
+        }
         let graph = self.backend.cuda().filter(|_| shape.is_decode());
         let graph = graph.and_then(|cuda| cuda.captured_at_least(shape.tokens));
         if graph.is_none() && self.backend.cuda().is_some_and(|cuda| cuda.uses_nccl()) {
@@ -57,7 +72,13 @@ impl ModelRunner {
                 self.progress.heartbeat();
             }
         }
-        let sampler = Sampler::new(layout, shape.logits)?;
+        Ok(())
+    }
+
+    pub fn execute_model(&mut self, batch: &Batch) -> Result<()> {
+        batch.passes().try_for_each(|pass| self.forward(pass))?;
+        let (layout, is_async) = (&self.plan.ranks()[self.rank], self.is_async()?);
+        let sampler = Sampler::new(layout, batch.samples.len())?;
         sampler.apply_top_p(self.backend.device(), &batch.samples, is_async)?;
         self.unread.push_back(batch.samples.clone());
         Ok(self.backend.cuda().filter(|_| is_async).map_or(Ok(()), |cuda| cuda.begin_read(sampler.op.results))?)
@@ -87,6 +108,9 @@ impl ModelRunner {
         let layout = &plan.ranks()[self.rank];
         let tables = repeat_n((0, &[0][..]), layout.kv_cache_groups().len());
         batch.push(&[0], 0, tables, once(SampleRequest::new(0, 0.0, 0.0)));
+        if layout.has_cross_attention() {
+            batch.attend_to(&[0], 1);
+        }
         for shape in plan.graph_sizes().into_iter().map(|size| BatchShape::decode(size as usize)) {
             self.load_libraries(shape)?;
             let Some(cuda) = self.backend.cuda() else { break };
@@ -106,14 +130,18 @@ impl ModelRunner {
         let layout = &self.plan.ranks()[self.rank];
         let pass = layout.lower_each_kind_of_layer(shape)?;
         let matmuls = |is_head: bool| {
-            pass.iter().filter(move |each| (each.role == Role::LmHead) == is_head).filter_map(Instruction::matmul)
+            let own = move |each: &&Instruction| matches!(each.role, Role::LmHead | Role::Pooler) == is_head;
+            pass.iter().filter(own).filter_map(Instruction::matmul)
         };
-        cuda.at_first_use("layers", shape.tokens, |cuda| matmuls(false).try_for_each(|each| cuda.preload(each)))?;
+        let layers = if shape.is_encoder { "encoder" } else { "layers" };
+        cuda.at_first_use(layers, shape.tokens, |cuda| matmuls(false).try_for_each(|each| cuda.preload(each)))?;
         cuda.at_first_use("head", shape.logits, |cuda| matmuls(true).try_for_each(|each| cuda.preload(each)))?;
         if cuda.uses_nccl() {
-            let (mut sums, (_, gathered)) =
-                (pass.iter().filter(|each| each.role == Role::AllReduce), layout.sampler(0)?);
+            let mut sums = pass.iter().filter(|each| each.role == Role::AllReduce);
             cuda.at_first_use("all-reduce", shape.tokens, |cuda| sums.next().map_or(Ok(()), |sum| run(cuda, sum)))?;
+        }
+        if cuda.uses_nccl() && !shape.is_encoder {
+            let (_, gathered) = layout.sampler(0)?;
             cuda.at_first_use("all-gather", gathered.results.columns, |cuda| cuda.all_gather(gathered.results))?;
         }
         Ok(())

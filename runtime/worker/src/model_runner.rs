@@ -70,11 +70,14 @@ impl ModelRunner {
     }
 }
 
-/// Gives `device` the arena of `layout`, in place of any other, with RoPE's frequencies in it.
+/// Gives `device` the arena of `layout`, in place of any other, with its constants in it.
 pub fn allocate_arena(device: &mut dyn Device, layout: &RankLayout) -> Result<()> {
     device.allocate(layout.arena_bytes())?;
-    for (region, frequencies) in layout.rope_frequencies() {
-        device.write(region.offset, &Element::F32.encode(frequencies))?;
+    for (tensor, values) in layout.constants() {
+        device.write(tensor.offset, &tensor.element.encode(&values))?;
+        if matches!(tensor.element, Element::Half(_)) {
+            device.run(Op::Pack(tensor))?;
+        }
     }
     Ok(())
 }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use shardwright_planner::Plan;
 
 use crate::backend::DeviceConfig;
+use crate::batch::Batch;
 use crate::command::{Command, RankError, Reply};
 use crate::executor::Executor;
 use crate::progress::Progress;
@@ -62,6 +63,11 @@ impl Replica {
     /// Whether a batch may be launched before the last has finished, and take that one's tokens from the device.
     pub fn is_async(&self) -> Result<bool> {
         Ok(!self.call(Command::IsAsync)?.contains(&false))
+    }
+
+    /// For a model that does not generate: the embedding or the score of each input, end to end.
+    pub fn pool(&self, batch: Batch) -> Result<Vec<f32>> {
+        Ok(self.call::<Vec<f32>>(Command::Pool(batch))?.swap_remove(0))
     }
 
     pub fn health(&self) -> Result<()> {

@@ -24,7 +24,7 @@ impl ModelRunner {
     pub fn check_all_reduce(&mut self, tokens: usize) -> Result<()> {
         let (layout, device) = self.layout_and_device();
         let (rank, ranks) = (layout.shard.rank, layout.shard.world_size);
-        let mut pass = layout.lower_each_kind_of_layer(BatchShape { tokens, decodes: 0, logits: 0 })?.into_iter();
+        let mut pass = layout.lower_each_kind_of_layer(BatchShape::prefill(tokens, 0))?.into_iter();
         let Some(Action::AllReduce { values, exchange }) =
             pass.find_map(|each| Some(each.action).filter(|action| matches!(action, Action::AllReduce { .. })))
         else {

@@ -117,7 +117,7 @@ fn without_fp8(cuda: &Cuda, product: MatMul) -> Cow<'static, str> {
 /// A router's is left out: it must be computed in the same way on every rank, or they might choose different experts.
 fn like_matmuls(layout: &RankLayout, tokens: usize, logits: usize) -> Result<Vec<(&'static str, Vec<MatMul>)>> {
     let mut sets: Vec<(&'static str, Vec<MatMul>)> = Vec::new();
-    for instruction in layout.lower_to_inspect(BatchShape { tokens, decodes: tokens, logits })? {
+    for instruction in layout.lower_to_inspect(BatchShape { logits, ..BatchShape::decode(tokens) })? {
         let name = match instruction.role {
             Role::QkvProj => "qkv",
             Role::OProj => "attentionOutput",

@@ -72,6 +72,7 @@ impl Worker {
 
             Command::IsAsync => runner.is_async()?.into(),
             Command::ExecuteModel(batch) => runner.execute_model(batch)?.into(),
+            Command::Pool(batch) => runner.pool(batch)?.into(),
             Command::ReadSamples => runner.read_samples()?.into(),
             Command::Sample(requests) => runner.sample_again(requests)?.into(),
             Command::EditLogits { rows, edits, bitmasks } => {

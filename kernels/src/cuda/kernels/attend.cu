@@ -1,7 +1,7 @@
 // PagedAttention without tensor cores. It takes the shapes that `flash.cu` does not: a head size that is no multiple
 // of 16, or more than 16 query heads for each KV head.
 //
-//   output[t][h] = output_scale * softmax(scale * q[t][h] . K^T) . V, over the keys that token t sees
+//   output[t][h] = output_scale * softmax(scale * q[t][h] . K^T + bias) . V, over the keys that token t sees
 //
 // Shapes: see `attention.cuh`.
 // Tiling: the grid is (tokens, heads), and a block has 4 warps. Warp w takes every fourth key, starting at key w, and
@@ -33,6 +33,7 @@ extern "C" __global__ void attend(Attention op) {
     for (u32 i = 0; i < DIMS_PER_LANE; i++)
       if (i * WARP + lane < head_dim) score += query[i] * widen(key[dim_offset(i * WARP + lane)]);
     score = warp_reduce(score, Add());
+    if (op.buckets) score += op.position_bias(cache.position(token), position, head);
 
     float new_max = fmaxf(max, score), rescale = __expf(max - new_max), weight = __expf(score - new_max);
     max = new_max;

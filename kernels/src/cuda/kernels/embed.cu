@@ -2,6 +2,8 @@
 //
 //   output[t] = scale * table[tokens[t] - first_token], or zeros if another rank holds that token
 //
+// With `accumulates` it is added to the output, for the embeddings of positions and token types.
+//
 // If `sampled` is given, a token may be FUTURE_TOKEN + row. It stands for the token that the previous step sampled in
 // that row, which the host has not seen yet.
 //
@@ -12,13 +14,23 @@
 #include "packed.cuh"
 #include "vector.cuh"
 
+struct EmbeddingOutput {
+  F32OrHalf buffer;
+  u32 accumulates;
+
+  template <u32 N>
+  __device__ void write(u64 index, Vec<float, N> values) const {
+    buffer.write(index, accumulates ? buffer.read<N>(index) + values : values);
+  }
+};
+
 template <u32 N>
-__device__ inline void widen_row(const half* row, u32 width, float scale, F32OrHalf output) {
+__device__ inline void widen_row(const half* row, u32 width, float scale, EmbeddingOutput output) {
   for (u32 i = threadIdx.x * N; i < width; i += blockDim.x * N)
     output.write((u64)blockIdx.x * width + i, row ? load<N>(row + i) * scale : Vec<float, N>{});
 }
 
-__device__ inline void unpack_row(PackedWeights<Int8> table, u32 row, float scale, F32OrHalf output) {
+__device__ inline void unpack_row(PackedWeights<Int8> table, u32 row, float scale, EmbeddingOutput output) {
   for (u32 column = threadIdx.x * 8; column < table.depth; column += blockDim.x * 8) {
     uint4 pairs = table.decode(table.fetch(row / 4 * 4, column), row % 4);
     u32 words[] = {pairs.x, pairs.y, pairs.z, pairs.w};
@@ -31,14 +43,15 @@ __device__ inline void unpack_row(PackedWeights<Int8> table, u32 row, float scal
 }
 
 extern "C" __global__ void embed(const u32* tokens, GatheredSamples sampled, Weights table, u32 first_token,
-                                 float scale, F32OrHalf output) {
+                                 float scale, u32 accumulates, F32OrHalf buffer) {
   pdl_launch_and_wait();
+  EmbeddingOutput output = {buffer, accumulates};
   u32 token = tokens[blockIdx.x];
   if (sampled.results && token >= FUTURE_TOKEN) token = sampled.winner(token - FUTURE_TOKEN).token;
   // For a token of a lower rank the subtraction wraps around, so one comparison checks both ends.
   u32 index = token - first_token, width = table.depth;
   if (PACKED_WEIGHTS && table.group_shift && index < table.rows) return unpack_row({table}, index, scale, output);
   const half* row = index < table.rows ? (const half*)table.start + (u64)index * width : nullptr;
-  if (can_vectorize(width, row, output.address())) widen_row<4>(row, width, scale, output);
+  if (can_vectorize(width, row, buffer.address())) widen_row<4>(row, width, scale, output);
   else widen_row<1>(row, width, scale, output);
 }

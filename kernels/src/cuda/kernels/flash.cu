@@ -1,6 +1,6 @@
 // PagedAttention by FlashAttention-2, with long contexts split over several blocks as in flash-decoding (split-KV).
 //
-//   output[t][h] = output_scale * softmax(scale * q[t][h] . K^T) . V, over the keys that token t sees
+//   output[t][h] = output_scale * softmax(scale * q[t][h] . K^T + bias) . V, over the keys that token t sees
 //
 // Shapes: see `attention.cuh`. head_dim is FLASH_DIM, a multiple of 16, and a KV head has at most 16 query heads.
 // Tiling: the host lists work items (`ops/src/split_kv.rs`). An item is some tokens of one sequence, and a range of

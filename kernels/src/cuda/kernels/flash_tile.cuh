@@ -82,6 +82,8 @@ struct FlashTile {
   __device__ bool is_used(u32 row) const { return row < tokens * op.group(); }
   __device__ u32 token_of(u32 row) const { return first_token + min(row / op.group(), tokens - 1); }
   __device__ u32 head_of(u32 row) const { return kv_head * op.group() + row % op.group(); }
+  // The key of score `i` in one of this lane's rows.
+  __device__ u32 key_of(u32 first_key, u32 i) const { return first_key + i / 2 * 8 + lane() % 4 * 2 + i % 2; }
 
   // `keys` must start on a block boundary. No block-table entry before that block is read.
   __device__ __forceinline__ void attend(Keys keys) {
@@ -101,6 +103,7 @@ struct FlashTile {
       if (!is_used(first_row())) continue;
       Fragments<KEYS> scores = {};
       multiply_keys(scores, shared.stages[stage]);
+      if (op.buckets) add_position_bias(scores, start);
       if (start < seen_by_all.begin || start + KEYS > seen_by_all.end) mask(scores, {start, keys.end});
       online_softmax(scores);
       add_values(scores, shared.stages[stage]);
@@ -184,14 +187,25 @@ struct FlashTile {
     }
   }
 
-  // The causal and sliding-window masks.
+  // The scores are not scaled yet, so the bias is divided by the scale.
+  __device__ __forceinline__ void add_position_bias(Fragments<KEYS>& scores, u32 first_key) {
+    float unscale = __fdividef(1.0f, op.scale);
+#pragma unroll
+    for (u32 own = 0; own < OWN_ROWS; own++) {
+      u32 position = op.cache.position(token_of(own_row(own))), head = head_of(own_row(own));
+#pragma unroll
+      for (u32 i = 0; i < KEYS / 4; i++) scores(own, i) += op.position_bias(position, key_of(first_key, i), head) * unscale;
+    }
+  }
+
+  // Hides the keys that a query does not see.
   __device__ __forceinline__ void mask(Fragments<KEYS>& scores, Keys keys) {
 #pragma unroll
     for (u32 own = 0; own < OWN_ROWS; own++) {
       Keys visible = op.visible_to(token_of(own_row(own)));
 #pragma unroll
       for (u32 i = 0; i < KEYS / 4; i++) {
-        u32 key = keys.begin + i / 2 * 8 + lane() % 4 * 2 + i % 2;
+        u32 key = key_of(keys.begin, i);
         if (key < visible.begin || key >= min(visible.end, keys.end)) scores(own, i) = minus_infinity();
       }
     }

@@ -3,7 +3,8 @@
 //   u = update_scale * (update[0] + ... + update[parts - 1]), which finishes an all-reduce that only gathered
 //   u = rms_norm(u), if there is an `update_norm`
 //   residual = starts_residual ? u : residual + u
-//   output = rms_norm(residual), where rms_norm(x) = x / sqrt(mean(x^2) + epsilon) * (offset + weight)
+//   output = output_scale * rms_norm(residual),
+//   where rms_norm(x) = x / sqrt(mean(x^2) + epsilon) * (offset + weight)
 //
 // Shapes: residual is f32 [tokens][width]. update is f32 or 16-bit [parts][tokens][width]. output is 16-bit, with a row
 // for each token, or for each one listed in `rows`.
@@ -11,7 +12,7 @@
 // takes 4 adjacent columns at a time, or 1 if the rows are not aligned.
 #include "rms.cuh"
 
-// `dispatch.rs` has the same layout.
+// `norm.rs` has the same layout.
 struct FusedAddRmsNorm {
   float* residual;
   F32OrHalf update;
@@ -20,7 +21,7 @@ struct FusedAddRmsNorm {
   RmsNorm update_norm, norm;
   u64 part_stride;
   u32 parts, width, starts_residual;
-  float update_scale;
+  float update_scale, output_scale;
 
   template <u32 N>
   __device__ Vec<float, N> update_at(u64 index) const {
@@ -49,7 +50,7 @@ struct FusedAddRmsNorm {
       store(residual + start + i, sum);
       squares += sum_of_squares(sum);
     }
-    scale = norm.scale(block_reduce(squares, Add()), width);
+    scale = norm.scale(block_reduce(squares, Add()), width) * output_scale;
     for (u32 i = threadIdx.x * N; i < width; i += blockDim.x * N)
       store(output + (u64)blockIdx.x * width + i, norm.apply(load<N>(residual + start + i), scale, i));
   }

@@ -2,7 +2,7 @@
 #pragma once
 #include "vector.cuh"
 
-// `dispatch.rs` has the same layout.
+// `norm.rs` has the same layout.
 struct RmsNorm {
   const half* weight;  // Null for a norm that the model does not have.
   float offset, epsilon;

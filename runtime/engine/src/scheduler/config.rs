@@ -27,12 +27,12 @@ impl SchedulerConfig {
     }
 
     /// How long `beams` continuations of one prompt can grow, if they have the cache to themselves.
-    pub fn max_length(&self, prompt_tokens: usize, beams: usize) -> usize {
+    pub fn max_length(&self, encoder_tokens: usize, prompt_tokens: usize, beams: usize) -> usize {
         let fits = |length: usize| {
             let shared = length.min(prompt_tokens / BLOCK);
             let distinct = shared + beams * (length - shared);
             let needs = self.kv_cache_groups.iter().map(|group| self.peak_blocks(*group, distinct, length, beams));
-            needs.sum::<usize>() <= self.blocks as usize
+            encoder_tokens.div_ceil(BLOCK) + needs.sum::<usize>() <= self.blocks as usize
         };
         // A binary search, in blocks.
         let (mut low, mut high) = (0, self.max_context.div_ceil(BLOCK));

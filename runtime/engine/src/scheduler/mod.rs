@@ -3,6 +3,8 @@
 //! Sequence groups are admitted by priority, and then first come, first served. They are preempted in the opposite
 //! order, so the most urgent always finishes. A group gets no tokens until all that were admitted before it have all of
 //! theirs, so decodes come before prefills. A group that waits for its grammar is passed over.
+//!
+//! With an encoder, a group's whole input is encoded in the step that admits it, before the decoder runs.
 
 mod config;
 #[cfg(test)]
@@ -15,6 +17,7 @@ use shardwright_kernels::BLOCK;
 
 pub use self::config::SchedulerConfig;
 use crate::block_manager::BlockManager;
+use crate::encoder_input::EncoderInput;
 use crate::sequence::{PLACEHOLDER, Sequence, SequenceGroup};
 
 /// The tokens of one sequence that a step computes.
@@ -36,6 +39,8 @@ impl Chunk {
 
 #[derive(Default)]
 pub struct SchedulerOutput {
+    /// Those that the encoder takes first.
+    pub encoder_inputs: Vec<EncoderInput>,
     pub chunks: Vec<Chunk>,
     /// From, to: before the forward pass.
     pub blocks_to_copy: Vec<[u32; 2]>,
@@ -143,7 +148,9 @@ impl<T> Scheduler<T> {
         let whole_step = Budget { tokens, logits, prefill_tokens, has_decodes: false };
         let mut budget = whole_step;
         let (mut output, mut index, preemptions) = (SchedulerOutput::default(), 0, self.preemptions);
-        while index < self.running.len() || (!budget.is_spent() && self.preemptions == preemptions && self.admit()) {
+        while index < self.running.len()
+            || (!budget.is_spent() && self.preemptions == preemptions && self.admit(&budget, &mut output))
+        {
             match self.schedule_group(index, &mut budget, &mut output) {
                 Scheduled::Wholly => index += 1,
                 Scheduled::Partly => break,
@@ -252,22 +259,35 @@ impl<T> Scheduler<T> {
     }
 
     /// A group starts only when all its tokens have room, so that prefill is rarely thrown away.
-    fn admit(&mut self) -> bool {
+    fn admit(&mut self, budget: &Budget, output: &mut SchedulerOutput) -> bool {
         let Some(group) = self.waiting.front() else { return false };
+        let to_encode = group.encoder_input.as_ref().filter(|input| !input.is_cached(&self.blocks.pool));
+        let to_encode = to_encode.map(|input| input.tokens.len());
         // A blocked group takes no row of the step, and must not keep others out of it.
         let running: usize = self.running.iter().filter(|group| !group.is_blocked).map(|group| group.width).sum();
         if running + group.width > self.config.max_batch_sequences
             || self.blocks_to_start(group) > self.blocks.pool.free()
+            || to_encode.is_some_and(|tokens| !self.encoder_has_room(tokens, budget, &output.encoder_inputs))
         {
             return false;
         }
         self.admissions += 1;
         let admitted = self.waiting.pop_front().map(|mut group| {
             group.id = self.admissions;
+            group.encoder_input.iter_mut().for_each(|input| input.allocate(&mut self.blocks.pool));
+            output.encoder_inputs.extend(to_encode.and_then(|_| group.encoder_input.clone()));
             group
         });
         self.running.extend(admitted);
         true
+    }
+
+    /// An input cannot be cut into chunks, so a step takes its first even if that delays decodes.
+    fn encoder_has_room(&self, tokens: usize, budget: &Budget, taken: &[EncoderInput]) -> bool {
+        let SchedulerConfig { max_batch_tokens, max_batch_sequences, .. } = self.config;
+        let most = if budget.has_decodes { max_batch_tokens.min(budget.prefill_tokens) } else { max_batch_tokens };
+        let all = tokens + taken.iter().map(|input| input.tokens.len()).sum::<usize>();
+        taken.is_empty() || (all <= most && taken.len() < max_batch_sequences)
     }
 
     /// The free blocks that a waiting group takes, at most, until its tokens so far are computed.
@@ -281,7 +301,7 @@ impl<T> Scheduler<T> {
             let held = table.blocks.iter().filter(|block| self.blocks.pool.holders(**block) > 0).count();
             self.config.peak_blocks(*kv_group, distinct - table.first - held, length, group.sequences.len())
         });
-        needs.sum()
+        needs.sum::<usize>() + group.encoder_input.as_ref().map_or(0, |input| input.missing(&self.blocks.pool))
     }
 
     /// Preemption by recomputation: the group keeps its tokens and its place in line. When it resumes, it computes

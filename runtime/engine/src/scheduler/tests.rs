@@ -7,12 +7,13 @@ use shardwright_planner::layout::KvCacheSpec;
 use shardwright_worker::Batch;
 
 use super::{Scheduler, SchedulerConfig, SchedulerOutput};
-use crate::sequence::{PLACEHOLDER, SequenceGroup};
+use crate::sequence::{PLACEHOLDER, Prompt, SequenceGroup};
 
 #[derive(Clone, Debug)]
 struct Request {
     id: usize,
     prompt: Vec<u32>,
+    encoder_input: Vec<u32>,
     width: usize,
     prompt_logprobs: bool,
     priority: i64,
@@ -23,12 +24,22 @@ struct Request {
 
 impl Request {
     fn plain(prompt: Vec<u32>) -> Self {
-        Self { id: 0, prompt, width: 1, prompt_logprobs: false, priority: 0, tokens_left: 99, scored: Vec::new() }
+        Self {
+            id: 0,
+            prompt,
+            encoder_input: Vec::new(),
+            width: 1,
+            prompt_logprobs: false,
+            priority: 0,
+            tokens_left: 99,
+            scored: Vec::new(),
+        }
     }
 
     fn join(self, scheduler: &mut Scheduler<Self>) {
         let Self { width, tokens_left, prompt_logprobs, priority, .. } = self;
-        scheduler.add(SequenceGroup::new(self.prompt.clone(), "", tokens_left, width, prompt_logprobs, priority, self));
+        let prompt = Prompt { tokens: self.prompt.clone(), encoder_input: self.encoder_input.clone(), salt: "" };
+        scheduler.add(SequenceGroup::new(prompt, tokens_left, width, prompt_logprobs, priority, self));
     }
 }
 
@@ -36,6 +47,19 @@ impl Request {
 struct Model {
     slots: HashMap<u32, [(usize, u64); BLOCK]>,
     random: fastrand::Rng,
+}
+
+fn digests<'a>(tokens: impl Iterator<Item = &'a u32>) -> impl Iterator<Item = u64> {
+    tokens.scan(0u64, |digest, token| {
+        *digest = digest.wrapping_mul(1_000_003).wrapping_add(u64::from(*token) + 1);
+        Some(*digest)
+    })
+}
+
+/// The blocks of an encoder's input, each of which depends on all its tokens.
+fn encoded(input: &[u32]) -> impl Iterator<Item = [(usize, u64); BLOCK]> {
+    let digest = digests(input.iter()).last().unwrap_or(0);
+    (0..input.len().div_ceil(BLOCK)).map(move |index| [(usize::MAX - index, digest); BLOCK])
 }
 
 impl Model {
@@ -46,8 +70,11 @@ impl Model {
     fn forward(
         &mut self,
         scheduler: &mut Scheduler<Request>,
-        SchedulerOutput { chunks, blocks_to_copy }: &SchedulerOutput,
+        SchedulerOutput { encoder_inputs, chunks, blocks_to_copy }: &SchedulerOutput,
     ) {
+        for input in encoder_inputs {
+            self.slots.extend(input.blocks.iter().copied().zip(encoded(&input.tokens)));
+        }
         let targets: HashSet<u32> = blocks_to_copy.iter().map(|[_, to]| *to).collect();
         assert!(
             targets.len() == blocks_to_copy.len() && blocks_to_copy.iter().all(|[from, _]| !targets.contains(from))
@@ -60,10 +87,12 @@ impl Model {
             [false, true].into_iter().flat_map(|pass| chunks.iter().map(move |chunk| (chunk, pass)))
         {
             let sequence = &scheduler.running[chunk.group].sequences[chunk.sequence];
-            let digests = Vec::from_iter(sequence.tokens.iter().scan(0u64, |digest, token| {
-                *digest = digest.wrapping_mul(1_000_003).wrapping_add(u64::from(*token) + 1);
-                Some(*digest)
-            }));
+            let SequenceGroup { encoder_input, request, .. } = &scheduler.running[chunk.group];
+            let cross = encoder_input.iter().flat_map(|input| &input.blocks).map(|block| self.slots[block]);
+            assert!(cross.eq(encoded(&request.encoder_input)), "{chunk:?} attends to a wrong input");
+            let digests = Vec::from_iter(
+                digests(request.encoder_input.iter().chain(&sequence.tokens)).skip(request.encoder_input.len()),
+            );
             for (index, (table, group)) in sequence.tables.iter().zip(&scheduler.config.kv_cache_groups).enumerate() {
                 let window = if let KvCacheGroup::SlidingWindow { window } = group { window.get() } else { u32::MAX };
                 let first_key = (chunk.positions.start + 1).saturating_sub(window as usize);
@@ -219,12 +248,39 @@ fn a_running_sequence_keeps_its_shared_prefix_cached_while_others_come_and_go() 
     }
 }
 
-fn spec(groups: &[KvCacheGroup]) -> KvCacheSpec {
-    KvCacheSpec { groups: groups.to_vec(), layers_per_group: 1, places: Vec::new() }
+fn to_translate(encoder_input: Vec<u32>) -> Request {
+    Request { encoder_input, width: 2, ..Request::plain(vec![0]) }
 }
 
-fn assert_within(scheduler: &Scheduler<Request>, SchedulerOutput { chunks, .. }: &SchedulerOutput) {
+#[test]
+fn an_input_is_encoded_once_for_all_beams_and_all_requests_that_have_it() {
+    let (mut scheduler, mut model) = with_groups(&[Full]);
+    [vec![1; 40], vec![1; 40], vec![1; 41]].into_iter().for_each(|input| to_translate(input).join(&mut scheduler));
+    let first = scheduler.schedule(256);
+    assert_eq!(Vec::from_iter(first.encoder_inputs.iter().map(|input| input.tokens.len())), [40, 41]);
+    model.forward(&mut scheduler, &first);
+    model.sample(&mut scheduler);
+    assert!(scheduler.schedule(256).encoder_inputs.is_empty());
+    assert_eq!(scheduler.blocks.pool.used(), 2 * 3 + 3 * 2);
+}
+
+#[test]
+fn inputs_join_running_decodes_whole_and_one_at_a_time_if_they_exceed_the_budget() {
+    let (mut scheduler, mut model) = with_groups(&[Full]);
+    to_translate(vec![1; 5]).join(&mut scheduler);
+    model.step(&mut scheduler, 20);
+    (2..4).for_each(|token| to_translate(vec![token; 200]).join(&mut scheduler));
+    assert_eq!([(); 3].map(|()| model.step(&mut scheduler, 20).len()), [3, 5, 6]);
+}
+
+fn spec(groups: &[KvCacheGroup]) -> KvCacheSpec {
+    KvCacheSpec { groups: groups.to_vec(), layers_per_group: 1, places: Vec::new(), has_cross: false }
+}
+
+fn assert_within(scheduler: &Scheduler<Request>, SchedulerOutput { encoder_inputs, chunks, .. }: &SchedulerOutput) {
     let (config, mut batch) = (&scheduler.config, Batch::default());
+    assert!(encoder_inputs.iter().map(|input| input.tokens.len()).sum::<usize>() <= config.max_batch_tokens);
+    assert!(encoder_inputs.len() <= config.max_batch_sequences);
     for chunk in chunks {
         let tables = scheduler.running[chunk.group].sequences[chunk.sequence].tables.iter();
         batch.push(&[0], 0, tables.map(|table| (table.first, &table.blocks[..])), std::iter::empty());
@@ -284,15 +340,20 @@ proptest! {
     fn every_request_finishes_within_the_limits_and_reads_only_what_its_own_tokens_made(
         requests in prop::collection::vec(requests(), 1..8), config in configs(),
         prefill_tokens in 1..50usize, cancelled in 0..15usize, has_grammars: bool, has_priorities: bool,
+        has_encoder: bool,
     ) {
-        prop_assert_eq!(config.max_length(CONTEXT - 1, 1), CONTEXT);
+        prop_assert_eq!(config.max_length(0, CONTEXT - 1, 1), CONTEXT);
         let (mut scheduler, mut model) = (Scheduler::new(config.clone()), Model::new());
         let mut arrivals = requests.into_iter().enumerate();
         let (mut queued, mut looks_ahead): (Option<SchedulerOutput>, _) = (None, fastrand::Rng::with_seed(cancelled as u64));
         for step in 0.. {
-            if let Some((id, request)) = arrivals.next() {
+            if let Some((id, mut request)) = arrivals.next() {
+                if has_encoder {
+                    request.encoder_input = std::mem::replace(&mut request.prompt, vec![0]);
+                    request.encoder_input.truncate(config.max_batch_tokens);
+                }
                 let (prompt, width) = (request.prompt.len(), request.width.min(config.max_batch_sequences));
-                let room = config.max_length(prompt, width).saturating_sub(prompt);
+                let room = config.max_length(request.encoder_input.len(), prompt, width).saturating_sub(prompt);
                 let (width, tokens_left) = if room == 0 { (1, 1) } else { (width, request.tokens_left.min(room)) };
                 let priority = if has_priorities { request.priority } else { 0 };
                 Request { id, width, tokens_left, priority, ..request }.join(&mut scheduler);
@@ -324,7 +385,8 @@ proptest! {
             let groups = scheduler.running.iter().chain(&scheduler.waiting);
             prop_assert!(has_priorities || groups.is_sorted_by_key(urgency));
             let tables = scheduler.running.iter().flat_map(|group| &group.sequences).flat_map(|sequence| &sequence.tables);
-            let held: HashSet<u32> = tables.flat_map(|table| &table.blocks).copied().collect();
+            let cross = scheduler.running.iter().flat_map(|group| &group.encoder_input).flat_map(|input| &input.blocks);
+            let held: HashSet<u32> = tables.flat_map(|table| &table.blocks).chain(cross).copied().collect();
             prop_assert!(held.len() == scheduler.blocks.pool.used() && held.iter().all(|block| *block < config.blocks));
 
             queued = (looks_ahead.bool() && scheduler.can_schedule_ahead()).then(|| {
@@ -340,7 +402,7 @@ proptest! {
                 next
             });
             model.sample(&mut scheduler);
-            queued = queued.filter(|next| !next.chunks.is_empty());
+            queued = queued.filter(|next| !(next.chunks.is_empty() && next.encoder_inputs.is_empty()));
             if let Some(next) = &queued {
                 assert_within(&scheduler, next);
                 model.forward(&mut scheduler, next);

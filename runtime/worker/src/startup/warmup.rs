@@ -6,13 +6,16 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
-use shardwright_kernels::{BLOCK, SampleRequest, SampleResult};
-use shardwright_planner::{BLOCK_TOKENS, Plan};
+use shardwright_kernels::{BLOCK, SampleRequest};
+use shardwright_planner::{BLOCK_TOKENS, Plan, Task};
 
 use crate::batch::{Batch, doubling_sizes};
 use crate::command::Command;
 use crate::replica::Replica;
 use crate::running_batch::RunningBatch;
+
+/// A CPU has no libraries to warm, and would take minutes over a long input.
+const LONGEST_INPUT_ON_CPU: u64 = 512;
 
 /// The checks that have passed, in order.
 #[derive(Default, Serialize)]
@@ -39,39 +42,49 @@ impl WarmupReport {
 /// command of its own, so that no rank is still in one while another loads the next.
 pub fn check_collectives(replica: &Replica, plan: &Plan) -> Result<()> {
     doubling_sizes(plan).try_for_each(|tokens| replica.run(Command::CheckAllReduce { tokens: tokens as usize }))?;
-    replica.run(Command::CheckAllGather)
+    // Only samples are gathered.
+    if plan.task() == Task::Generate { replica.run(Command::CheckAllGather) } else { Ok(()) }
 }
 
 /// cuBLAS and NCCL load code and take memory for each new shape, which must happen before measuring.
 pub fn rehearse_every_shape(replica: &Replica, plan: &Plan) -> Result<()> {
     let sizes: BTreeSet<u64> = doubling_sizes(plan).chain(plan.graph_sizes()).collect();
     sizes.into_iter().map(|tokens| widest_batch(plan, tokens)).try_for_each(|batch| {
-        replica.run(Command::LoadLibraries(batch.shape()))?;
-        RunningBatch::launch(replica, batch)?.finish().map(drop)
+        batch.passes().try_for_each(|pass| replica.run(Command::LoadLibraries(pass.shape())))?;
+        run(replica, batch).map(drop)
     })
 }
 
 pub struct Outputs {
-    samples: Vec<SampleResult>,
+    are_finite: bool,
     /// A hash of each rank's hidden state.
     hidden: Vec<u64>,
+}
+
+/// Returns whether all its outputs are finite.
+fn run(replica: &Replica, batch: Batch) -> Result<bool> {
+    if batch.shape().is_encoder {
+        return Ok(replica.pool(batch)?.iter().all(|value| value.is_finite()));
+    }
+    Ok(RunningBatch::launch(replica, batch)?.finish()?.1.iter().all(|sample| sample.is_finite()))
 }
 
 pub fn run_the_largest_batches(replica: &Replica, plan: &Plan) -> Result<Vec<Outputs>> {
     let run = |batch: Batch| {
         let tokens = batch.token_ids.len();
-        Ok(Outputs {
-            samples: RunningBatch::launch(replica, batch)?.finish()?.1,
-            hidden: replica.call(Command::HashResidual { tokens })?,
-        })
+        Ok(Outputs { are_finite: run(replica, batch)?, hidden: replica.call(Command::HashResidual { tokens })? })
     };
     let each_graph = plan.graph_sizes().into_iter().map(|size| widest_batch(plan, size));
-    [widest_batch(plan, plan.max_batch_tokens()), deepest_batch(plan)].into_iter().chain(each_graph).map(run).collect()
+    [widest_batch(plan, longest(plan, plan.max_batch_tokens())), deepest_batch(plan)]
+        .into_iter()
+        .chain(each_graph)
+        .map(run)
+        .collect()
 }
 
 pub fn check_outputs(replica: &Replica, outputs: &[Outputs]) -> Result<()> {
-    for Outputs { samples, hidden } in outputs {
-        ensure!(samples.iter().all(SampleResult::is_finite), "the logits are NaN or infinite: the weights overflow");
+    for Outputs { are_finite, hidden } in outputs {
+        ensure!(*are_finite, "the logits are NaN or infinite: the weights overflow");
         if let Some(rank) = hidden.iter().position(|hash| *hash != hidden[0]) {
             bail!("{} and {} ended with different hidden states", replica.name(0), replica.name(rank));
         }
@@ -79,32 +92,67 @@ pub fn check_outputs(replica: &Replica, outputs: &[Outputs]) -> Result<()> {
     Ok(())
 }
 
-/// Up to `tokens` tokens over as many sequences as a batch can have, in the last blocks of the cache.
+/// `tokens`, or fewer if they would go through an encoder on the CPU.
+fn longest(plan: &Plan, tokens: u64) -> u64 {
+    let has_encoder = plan.task() != Task::Generate || plan.model().is_encoder_decoder();
+    if has_encoder && !plan.is_on_gpus() { tokens.min(LONGEST_INPUT_ON_CPU) } else { tokens }
+}
+
+fn random_tokens(plan: &Plan, length: u64, seed: u64) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..length).map(|_| random.u32(..plan.model().vocab as u32)).collect()
+}
+
+/// Up to `tokens` tokens over as many sequences as a batch can have, in the last blocks of the cache. With an encoder,
+/// that takes the same tokens.
 fn widest_batch(plan: &Plan, tokens: u64) -> Batch {
-    let groups = plan.ranks()[0].kv_cache_groups().len();
-    let blocks_per_group = plan.kv_blocks() / groups as u64;
-    let sequences = tokens.min(plan.max_batch_sequences()).min(blocks_per_group);
-    let longest = plan.max_context_tokens().min(blocks_per_group / sequences * BLOCK_TOKENS);
+    let layout = &plan.ranks()[0];
+    let groups = layout.kv_cache_groups().len();
+    let tables = groups + usize::from(layout.has_cross_attention());
+    let blocks_per_table = plan.kv_blocks().checked_div(tables as u64).unwrap_or(u32::MAX.into());
+    let sequences = tokens.min(plan.max_batch_sequences()).min(blocks_per_table);
+    let longest = plan.max_context_tokens().min(blocks_per_table / sequences * BLOCK_TOKENS);
     let (mut batch, mut blocks) = (Batch::default(), (0..plan.kv_blocks() as u32).rev());
-    let mut random = fastrand::Rng::with_seed(tokens);
     for index in 0..sequences {
-        let length = longest.min((tokens + index) / sequences) as usize;
-        let prompt: Vec<u32> = (0..length).map(|_| random.u32(..plan.model().vocab as u32)).collect();
-        let own: Vec<u32> = blocks.by_ref().take(groups * length.div_ceil(BLOCK)).collect();
-        batch.push(&prompt, 0, own.chunks(length.div_ceil(BLOCK)).map(|table| (0, table)), once(greedy()));
+        let prompt = random_tokens(plan, longest.min((tokens + index) / sequences), tokens + index);
+        if let Some(pooling) = layout.pooling() {
+            batch.push_pooled(&prompt, prompt.len(), pooling);
+            continue;
+        }
+        let each = prompt.len().div_ceil(BLOCK);
+        let own: Vec<u32> = blocks.by_ref().take(tables * each).collect();
+        let (own, cross) = own.split_at(groups * each);
+        batch.push(&prompt, 0, own.chunks(each).map(|table| (0, table)), once(greedy()));
+        if layout.has_cross_attention() {
+            batch.encode(&prompt, cross);
+            batch.attend_to(cross, prompt.len());
+        }
     }
     batch
 }
 
 /// One token at the very end of the context. Its whole past is one block, over and over, so nothing needs prefilling.
+/// An encoder takes one input of the whole context.
 fn deepest_batch(plan: &Plan) -> Batch {
-    let (position, mut batch) = (plan.max_context_tokens() as usize - 1, Batch::default());
-    let groups = plan.ranks()[0].kv_cache_groups().iter().zip((0..plan.kv_blocks() as u32).rev());
+    let (layout, mut batch) = (&plan.ranks()[0], Batch::default());
+    let input = || random_tokens(plan, longest(plan, plan.max_context_tokens()), 0);
+    if let Some(pooling) = layout.pooling() {
+        batch.push_pooled(&input(), usize::MAX, pooling);
+        return batch;
+    }
+    let position = plan.max_context_tokens() as usize - 1;
+    let groups = layout.kv_cache_groups().iter().zip((0..plan.kv_blocks() as u32).rev());
     let tables = Vec::from_iter(groups.map(|(group, block)| {
         let first = group.first_block(position);
         (first, vec![block; position / BLOCK + 1 - first])
     }));
     batch.push(&[0], position, tables.iter().map(|(first, blocks)| (*first, &blocks[..])), once(greedy()));
+    if layout.has_cross_attention() {
+        let input = input();
+        let blocks = Vec::from_iter(0..input.len().div_ceil(BLOCK) as u32);
+        batch.encode(&input, &blocks);
+        batch.attend_to(&blocks, input.len());
+    }
     batch
 }
 

@@ -44,7 +44,9 @@ fn name(role: Role) -> Option<&'static str> {
         Role::ActFn => "activation",
         Role::DownProj => "down",
         Role::MoeSum => "combining",
-        Role::EmbedTokens | Role::AllReduce | Role::FinalNorm | Role::LmHead | Role::Sampler => return None,
+        Role::EmbedTokens | Role::AllReduce | Role::FinalNorm | Role::LmHead | Role::Pooler | Role::Sampler => {
+            return None;
+        }
     })
 }
 

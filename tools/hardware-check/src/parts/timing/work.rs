@@ -27,7 +27,7 @@ fn of_one(op: Op, step: &Step) -> Work {
             (op.qkv.bytes() + queries + cached * op.cache.blocks.element.bytes(), 0)
         }
         Op::FusedAddRmsNorm(op) => (moving(&[op.residual, op.update, op.residual, op.output]), 0),
-        Op::ActAndMul(op) => (moving(&[op.gate_up, op.output]), 0),
+        Op::Activate(op) => (moving(&[op.input, op.output]), 0),
         Op::TopkSoftmax(op) => (op.scores.bytes(), 0),
         Op::MoeSum(op) => (moving(&[op.rows, op.output]), 0),
         Op::Sample(op) => (op.logits.bytes(), 0),
@@ -54,6 +54,8 @@ mod tests {
             cache: KvCache { blocks, kv_heads: 8, head_dim: 128, positions: list, table_starts: list, tables: list },
             scale: 1.0,
             window: None,
+            key_counts: None,
+            position_bias: None,
             split: None,
             output_scale: 1.0,
             output: tensor(3, 32 * 128, half).unwrap(),

@@ -1,0 +1,114 @@
+//! `Activate` and `AddBias`.
+//!
+//! ```text
+//! Activate: output = output_scale × activation(input + bias), or output_scale × activation(gate) × up
+//! AddBias:  values += bias
+//! ```
+//!
+//! Shapes: all but the bias are f32. `input` is `[tokens, width]`, or `[tokens, 2 × width]` with a gate.
+//!
+//! Tiling: a task takes some rows. The compiler vectorises the loops over a row.
+
+use std::f32::consts::FRAC_2_PI;
+
+use super::format::Half;
+use super::kernels::{Kernels, views};
+use super::math::{add, exp};
+use super::simd::{Isa, widened};
+use crate::{Activate, Activation, AddBias};
+
+/// `x × sigmoid(x × factor)`
+#[inline(always)]
+fn swish(x: f32, factor: f32) -> f32 {
+    x / (1.0 + exp(-x * factor))
+}
+
+/// `x × Φ(x)`, within 4e-6. The polynomial is a minimax fit of `logit(Φ(x)) / x`, and costs less than the error function.
+#[inline(always)]
+fn gelu(x: f32) -> f32 {
+    let s = x * x;
+    swish(x, 1.595_655_2 + s * (0.072_939_86 + s * (-2.509_515_3e-4 + s * (-6.093_458e-5 + s * 2.225_274_8e-6))))
+}
+
+impl<I: Isa, F: Half> Kernels<'_, I, F> {
+    pub fn activate(self, op: Activate) {
+        let linear = 2.0 * FRAC_2_PI.sqrt();
+        match op.activation {
+            Activation::Silu => self.activate_by(
+                op,
+                #[inline(always)]
+                |x| swish(x, 1.0),
+            ),
+            Activation::GeluTanh => self.activate_by(
+                op,
+                #[inline(always)]
+                |x| swish(x, linear + 0.044715 * linear * x * x),
+            ),
+            Activation::Gelu => self.activate_by(
+                op,
+                #[inline(always)]
+                |x| gelu(x),
+            ),
+            // Unlike `max`, this keeps NaN.
+            Activation::Relu => self.activate_by(
+                op,
+                #[inline(always)]
+                |x| if x < 0.0 { 0.0 } else { x },
+            ),
+            Activation::Tanh => self.activate_by(
+                op,
+                #[inline(always)]
+                |x| 2.0 / (1.0 + exp(-2.0 * x)) - 1.0,
+            ),
+        }
+    }
+
+    fn activate_by(self, op: Activate, activation: impl Fn(f32) -> f32 + Sync + Copy) {
+        let Self { isa, pool, arena, .. } = self;
+        views!(arena; input: f32 = op.input, bias: u16 = op.bias.unwrap_or(op.input.emptied()), output: f32 = op.output);
+        let (width, scale, mut bias) = (op.output.columns, op.output_scale, widened::<F>(isa, bias));
+        bias.resize(if op.is_gated() { 0 } else { width }, 0.0);
+        pool.for_each_row(output, width, &|row, output| {
+            let (input, up) = input[row * op.input.columns..][..op.input.columns].split_at(width);
+            isa.enable(
+                #[inline(always)]
+                || {
+                    // One of these two is empty.
+                    for ((output, gate), up) in output.iter_mut().zip(input).zip(up) {
+                        *output = activation(*gate) * up * scale;
+                    }
+                    for ((output, input), bias) in output.iter_mut().zip(input).zip(&bias) {
+                        *output = activation(input + bias) * scale;
+                    }
+                },
+            );
+        });
+    }
+
+    pub fn add_bias(self, op: AddBias) {
+        let Self { isa, pool, arena, .. } = self;
+        views!(arena; values: f32 = op.values, bias: u16 = op.bias);
+        let bias = widened::<F>(isa, bias);
+        pool.for_each_row(values, bias.len(), &|_, row| {
+            isa.enable(
+                #[inline(always)]
+                || add(row, &bias),
+            )
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::gelu;
+
+    #[test]
+    fn gelu_follows_the_normal_distribution() {
+        let (step, mut below) = (1e-3, 0.0);
+        for x in (-12_000..12_000).map(|at| f64::from(at) * step) {
+            assert!((f64::from(gelu(x as f32)) - x * below).abs() < 4e-6, "{x}");
+            below += step * (-(x + step / 2.0).powi(2) / 2.0).exp() / std::f64::consts::TAU.sqrt();
+        }
+        assert_eq!([gelu(-6e4), gelu(6e4)].map(f32::round), [0.0, 6e4]);
+    }
+}

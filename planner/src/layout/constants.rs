@@ -1,0 +1,54 @@
+//! The tables that follow from the config, and that a rank writes to its workspace once.
+
+use shardwright_ops::Element::{F32, Half, U32};
+use shardwright_ops::Tensor;
+
+use super::rank::RankLayout;
+use super::workspace::{Buffer, Views};
+use crate::positions::{Positions, RelativeBias, sinusoids};
+use crate::rope::Rope;
+
+impl RankLayout {
+    /// Each with its values. Those of 16 bits are read as weights are, so they need an `Op::Pack`.
+    pub fn constants(&self) -> Vec<(Tensor, Vec<f32>)> {
+        let (views, spec, context) = (self.workspace.views(), &self.model.spec, self.limits.context);
+        let mut constants = Vec::new();
+        for (kind, layer) in spec.layers().kinds.iter().enumerate() {
+            let of_rope = |rope| (self.frequencies_in(&views, kind, rope), Rope::frequencies(rope, context).to_vec());
+            constants.extend(layer.attention().rope.as_ref().map(of_rope));
+        }
+        for (index, stack) in spec.stacks.iter().enumerate() {
+            if let Some(bias) = &stack.position_bias {
+                let buckets = bias.buckets(spec.dimensions.buckets, stack.is_causal).map(|bucket| bucket as f32);
+                constants.push((self.buckets_in(&views, index, bias), buckets.collect()));
+            }
+        }
+        if let Some(Positions::Sinusoidal { last_pair }) = spec.last_stack().positions {
+            let first = spec.dimensions.first_position;
+            constants
+                .push((self.sinusoids_in(&views), sinusoids(first..first + context, self.model.hidden, last_pair)));
+        }
+        constants
+    }
+
+    pub(super) fn frequencies_in(&self, views: &Views, kind: usize, rope: &Rope) -> Tensor {
+        let (kinds, most_pairs) = (self.model.spec.layers().kinds.len(), self.model.head_dim as usize / 2);
+        let all = views.tensor(Buffer::Frequencies, kinds, most_pairs, F32);
+        Tensor { columns: rope.frequencies(self.limits.context).len(), ..all.part(kind..kind + 1) }
+    }
+
+    pub(super) fn buckets_in(&self, views: &Views, stack: usize, bias: &RelativeBias) -> Tensor {
+        let distances = 2 * bias.max_distance as usize + 1;
+        views.tensor(Buffer::Buckets, self.model.spec.stacks.len(), distances, U32).part(stack..stack + 1)
+    }
+
+    /// The encoder and the decoder share them.
+    pub(super) fn sinusoids_in(&self, views: &Views) -> Tensor {
+        views.tensor(
+            Buffer::Sinusoids,
+            self.limits.context as usize,
+            self.model.hidden as usize,
+            Half(self.model.dtype),
+        )
+    }
+}

@@ -1,0 +1,287 @@
+//! The state of a lowering, and the ops that every part of a model is made of: norms, products and all-reduces.
+
+use shardwright_ops::Element::F32;
+use shardwright_ops::{
+    Activate, Activation, AddBias, AttentionMask, Bytes, Dtype, Element, Embedding, FusedAddLayerNorm, FusedAddRmsNorm,
+    MatMul, Op, Tensor,
+};
+
+use super::instruction::{Action, Instruction, Pass, Role};
+use crate::layout::rank::{BatchShape, Inputs, RankLayout};
+use crate::layout::weights::Scope;
+use crate::layout::workspace::{Buffer, Views};
+use crate::parameter::Parameter;
+use crate::spec::{LayerNorm, LayerSpec, Layers, Norm, RmsNorm, SublayerNorm};
+
+/// NVIDIA's recommendation for Hopper, the largest of any architecture.
+const CUBLAS_WORKSPACE: Bytes = Bytes::mib(32);
+/// A larger matrix is dequantised a part at a time, each still large enough to fill a GPU.
+const MOST_DEQUANTIZED: Bytes = Bytes::mib(128);
+
+pub(super) const CROSS_MASK: AttentionMask = AttentionMask { is_causal: false, window: None };
+
+#[derive(Clone, Copy)]
+pub(super) enum LayerChoice {
+    All,
+    OneOfEachKind,
+}
+
+impl LayerChoice {
+    pub fn of(self, layers: &Layers) -> impl Iterator<Item = (usize, &LayerSpec)> {
+        let chosen: Vec<usize> = match self {
+            Self::All => (0..layers.count()).collect(),
+            Self::OneOfEachKind => layers.first_of_each_kind().collect(),
+        };
+        chosen.into_iter().map(|index| (index, &layers.kinds[layers.kind_of[index]]))
+    }
+}
+
+fn stack_of(layout: &RankLayout, shape: BatchShape) -> usize {
+    if shape.is_encoder { 0 } else { layout.model.spec.stacks.len() - 1 }
+}
+
+/// Generation is causal even if the checkpoint was tuned to embed without that mask.
+pub(super) fn mask_of(layout: &RankLayout, shape: BatchShape, layer: &LayerSpec) -> AttentionMask {
+    let is_causal = !layout.encodes(shape) || layout.model.spec.stacks[0].is_causal;
+    AttentionMask { is_causal, window: layer.attention().sliding_window }
+}
+
+pub(super) fn attention_masks(layout: &RankLayout, shape: BatchShape) -> Vec<AttentionMask> {
+    let kinds = &layout.model.spec.stacks[stack_of(layout, shape)].layers.kinds;
+    let of_layer = |layer: &LayerSpec| [Some(mask_of(layout, shape, layer)), layer.cross.as_ref().map(|_| CROSS_MASK)];
+    let mut masks = Vec::from_iter(kinds.iter().flat_map(of_layer).flatten());
+    masks.sort();
+    masks.dedup();
+    masks
+}
+
+pub(super) struct Lowering<'a> {
+    pub layout: &'a RankLayout,
+    pub views: &'a Views<'a>,
+    pub pass: Pass<'a>,
+    pub layers: LayerChoice,
+    pub inputs: Inputs,
+    /// The one that this step runs.
+    pub stack: usize,
+    /// Where parameters are looked up.
+    pub scope: Scope,
+    /// `[tokens, hidden]`: this rank's share of a sublayer's output.
+    pub partial: Tensor,
+    pub instructions: Vec<Instruction>,
+}
+
+/// A sublayer's output, which the next norm adds to the residual.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Update {
+    /// `[tokens, hidden]`, summed over the ranks; or each rank's share, stacked.
+    pub values: Option<Tensor>,
+    /// Undoes the [overflow scale](shardwright_ops::Precision::overflow_scale).
+    pub scale: f32,
+    pub bias: Option<Tensor>,
+    /// Applies to the update, before it is added.
+    pub own_norm: Option<shardwright_ops::RmsNorm>,
+    /// Applies to the residual, after the update is added.
+    pub post_norm: Option<PlacedLayerNorm>,
+    /// Embeddings of the positions, to be added after `post_norm`.
+    pub positions: Option<Tensor>,
+    pub starts_residual: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct PlacedLayerNorm {
+    weight: Tensor,
+    bias: Option<Tensor>,
+    epsilon: f32,
+}
+
+/// Which rows a norm gives, and what multiplies them.
+#[derive(Clone, Copy)]
+pub(super) struct NormOutput {
+    pub rows: Option<Tensor>,
+    /// Only with RMSNorm.
+    pub scale: f32,
+}
+
+impl NormOutput {
+    pub const ALL: Self = Self { rows: None, scale: 1.0 };
+}
+
+impl<'a> Lowering<'a> {
+    pub fn new(
+        layout: &'a RankLayout,
+        views: &'a Views,
+        pass: Pass<'a>,
+        layers: LayerChoice,
+        summed_as: Element,
+    ) -> Self {
+        Self {
+            layout,
+            views,
+            pass,
+            layers,
+            inputs: layout.inputs_in(views, pass.shape),
+            stack: stack_of(layout, pass.shape),
+            scope: Scope::Embedding,
+            partial: views.tensor(Buffer::Partial, pass.shape.tokens, layout.model.hidden as usize, summed_as),
+            instructions: Vec::new(),
+        }
+    }
+
+    /// Adds `update` to the residual, and returns that in the activation dtype, through `norm` if there is one.
+    /// Either the update has a `post_norm`, or there is a `norm`.
+    pub fn add_and_norm(&mut self, role: Role, mut update: Update, norm: Option<&Norm>, wanted: NormOutput) -> Tensor {
+        let (residual, rows) = (self.residual(self.partial.rows), wanted.rows);
+        let output = self.activations(Buffer::Normed, rows.map_or(residual.rows, Tensor::count), residual.columns);
+        if let Some(post_norm) = update.post_norm {
+            self.layer_norm(role, residual, update, post_norm, rows, output);
+            for (table, output) in update.positions.into_iter().flat_map(|table| [(table, residual), (table, output)]) {
+                self.look_up(self.inputs.positions, table, true, output);
+            }
+            update = Update::default();
+        }
+        match (norm, update.values) {
+            (Some(Norm::Layer(norm)), _) => self.layer_norm(role, residual, update, self.place(norm), rows, output),
+            (Some(Norm::Rms(norm)), Some(values)) => {
+                let op = FusedAddRmsNorm {
+                    residual,
+                    update: values,
+                    update_scale: update.scale,
+                    update_norm: update.own_norm,
+                    starts_residual: update.starts_residual,
+                    rows,
+                    norm: self.rms_norm(norm),
+                    output_scale: wanted.scale,
+                    output,
+                };
+                self.run(role, Op::FusedAddRmsNorm(op));
+            }
+            (None, None) => {}
+            _ => unreachable!("no family mixes RMSNorm with post-LN, or has two sublayers with no norm between them"),
+        }
+        output
+    }
+
+    pub fn layer_norm(
+        &mut self,
+        role: Role,
+        residual: Tensor,
+        update: Update,
+        norm: PlacedLayerNorm,
+        rows: Option<Tensor>,
+        output: Tensor,
+    ) {
+        let op = FusedAddLayerNorm {
+            residual,
+            update: update.values,
+            update_scale: update.scale,
+            update_bias: update.bias,
+            weight: norm.weight,
+            bias: norm.bias,
+            epsilon: norm.epsilon,
+            starts_residual: update.starts_residual,
+            normalizes_residual: update.post_norm.is_some(),
+            rows,
+            output,
+        };
+        self.run(role, Op::FusedAddLayerNorm(op));
+    }
+
+    /// For a table that every rank has whole.
+    pub fn look_up(&mut self, indices: Tensor, table: Tensor, accumulates: bool, output: Tensor) {
+        let op = Embedding { tokens: indices, table, first_token: 0, scale: 1.0, accumulates, output };
+        self.run(Role::EmbedTokens, Op::Embedding(op));
+    }
+
+    /// The column-parallel product: `[rows, hidden]` to `[rows, this rank's outputs]`.
+    pub fn column_parallel(&mut self, role: Role, input: Tensor, parameter: &Parameter) -> Tensor {
+        let weights = self.weights(parameter);
+        let output = self.views.tensor(Buffer::Projected, input.rows, weights.rows, F32);
+        self.matmul(role, input, weights, output);
+        output
+    }
+
+    /// The row-parallel product: `[tokens, this rank's inputs]` to `partial`, which still needs its all-reduce.
+    pub fn row_parallel(&mut self, role: Role, input: Tensor, parameter: &Parameter) {
+        self.matmul(role, input, self.weights(parameter), self.partial);
+    }
+
+    /// Ends a sublayer that has this norm, and this bias in its row-parallel product.
+    pub fn all_reduce(&mut self, norm: &SublayerNorm, bias: Option<&Parameter>) -> Update {
+        let (values, world_size) = (self.partial, self.layout.shard.world_size);
+        // Each rank's segment is rounded up to a whole element.
+        let room = if world_size > 1 { (values.count() + world_size) * values.element.bytes() } else { 0 };
+        let exchange = self.views.scratch(Buffer::Exchange, Bytes(room as u64));
+        self.push(Role::AllReduce, Action::AllReduce { values, exchange });
+        Update {
+            values: Some((self.pass.all_reduce_output)(values, exchange)),
+            scale: self.layout.precision().overflow_scale(),
+            bias: self.optional(bias),
+            own_norm: if let SublayerNorm::Sandwich(_, norm) = norm { Some(self.rms_norm(norm)) } else { None },
+            post_norm: if let SublayerNorm::Post(norm) = norm { Some(self.place(norm)) } else { None },
+            ..Update::default()
+        }
+    }
+
+    pub fn add_bias(&mut self, role: Role, values: Tensor, bias: Option<&Parameter>) {
+        if let Some(bias) = self.optional(bias) {
+            self.run(role, Op::AddBias(AddBias { values, bias }));
+        }
+    }
+
+    /// Gives `[rows, width]`.
+    pub fn activate(
+        &mut self,
+        input: Tensor,
+        width: usize,
+        bias: Option<&Parameter>,
+        activation: Activation,
+        output_scale: f32,
+    ) -> Tensor {
+        let (bias, output) = (self.optional(bias), self.activations(Buffer::RowParallelInput, input.rows, width));
+        self.run(Role::ActFn, Op::Activate(Activate { input, bias, activation, output_scale, output }));
+        output
+    }
+
+    fn matmul(&mut self, role: Role, input: Tensor, weights: Tensor, output: Tensor) {
+        let mut dequantized = None;
+        if self.layout.limits.on_gpu {
+            self.views.scratch(Buffer::Cublas, CUBLAS_WORKSPACE);
+            let at_16_bits = Bytes(Dtype::BYTES) * weights.packing.map_or(0, |_| weights.count() as u64);
+            dequantized =
+                weights.dequantize_buffer(self.views.scratch(Buffer::Dequantized, at_16_bits.min(MOST_DEQUANTIZED)));
+        }
+        self.run(role, Op::MatMul(MatMul { input, weights, dequantized, output }));
+    }
+
+    pub fn rms_norm(&self, &RmsNorm { ref weight, offset, epsilon }: &RmsNorm) -> shardwright_ops::RmsNorm {
+        shardwright_ops::RmsNorm { weight: self.weights(weight), offset, epsilon }
+    }
+
+    pub fn place(&self, LayerNorm { weight, bias, epsilon }: &LayerNorm) -> PlacedLayerNorm {
+        PlacedLayerNorm { weight: self.weights(weight), bias: self.optional(bias.as_ref()), epsilon: *epsilon }
+    }
+
+    pub fn weights(&self, parameter: &Parameter) -> Tensor {
+        self.layout.weights.matrix(self.scope, parameter).tensor
+    }
+
+    pub fn optional(&self, parameter: Option<&Parameter>) -> Option<Tensor> {
+        parameter.map(|parameter| self.weights(parameter))
+    }
+
+    pub fn residual(&self, rows: usize) -> Tensor {
+        self.views.tensor(Buffer::Residual, rows, self.partial.columns, F32)
+    }
+
+    pub fn activations(&self, buffer: Buffer, rows: usize, columns: usize) -> Tensor {
+        self.views.tensor(buffer, rows, columns, self.layout.activations())
+    }
+
+    pub fn run(&mut self, role: Role, op: Op) {
+        self.push(role, Action::Run(op));
+    }
+
+    pub fn push(&mut self, role: Role, action: Action) {
+        self.instructions.push(Instruction { role, action });
+    }
+}
