@@ -1,5 +1,6 @@
 //! The number formats of tensors.
 
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use crate::dtype::Dtype;
@@ -24,12 +25,17 @@ impl Element {
 
     /// Little-endian bytes, rounded to nearest.
     pub fn encode(self, values: &[f32]) -> Vec<u8> {
-        let values = values.iter().copied();
+        let (all, values) = (values, values.iter().copied());
         match self {
             Self::U32 => values.flat_map(|value| (value as u32).to_le_bytes()).collect(),
             Self::F32 => values.flat_map(f32::to_le_bytes).collect(),
             Self::Half(Dtype::Bf16) => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
-            Self::Half(Dtype::F16) => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
+            Self::Half(Dtype::F16) => {
+                // A whole slice is converted with vector instructions.
+                let mut halves = vec![f16::ZERO; all.len()];
+                halves.convert_from_f32_slice(all);
+                halves.into_iter().flat_map(f16::to_le_bytes).collect()
+            }
             Self::Fp8 => values.map(fp8::narrow).collect(),
         }
     }
