@@ -15,5 +15,6 @@ pub use pod::{PodSettings, Resources};
 pub use source::{Cache, HuggingFace, ModelSource, SecretKey, Volume};
 pub use spec::{
     Batch, Device, Gpu, InferenceModel, InferenceModelSpec, KvCacheDtype, Quantization, REPLAN_ANNOTATION, Rollout,
+    Task,
 };
 pub use status::{GpuRequest, InferenceModelStatus, InspectedSource, Measurement, Plan, RankMemory};

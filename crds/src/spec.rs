@@ -74,6 +74,10 @@ pub struct InferenceModelSpec {
     /// Where the weights come from: exactly one source.
     pub model: ModelSource,
 
+    /// What the model serves: text, embeddings or relevance scores. Unset, it is read from the checkpoint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task: Option<Task>,
+
     /// What computes the model.
     #[serde(default)]
     pub device: Device,
@@ -94,7 +98,8 @@ pub struct InferenceModelSpec {
     pub memory_fraction: Option<f64>,
 
     /// The longest sequence, prompt and answer together. Unset, the longest that fits is served, and that must be
-    /// at least 8192 or the model's own limit.
+    /// at least 8192 or the model's own limit. An encoder-decoder model has this limit on its input and on its output,
+    /// and an embedder or a reranker on each input.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 2147483647))]
     pub max_context_tokens: Option<u32>,
@@ -160,6 +165,14 @@ fn one() -> i32 {
     1
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Task {
+    Generate,
+    Embed,
+    Rerank,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Device {
@@ -171,12 +184,14 @@ pub enum Device {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Batch {
-    /// Tokens in one step. Default: 2048, or up to 8192 with experts, and 256 on the CPU.
+    /// Tokens in one step. Default: 2048, or up to 8192 with experts, and 256 on the CPU. To embed or rerank: 8192,
+    /// and 512 on the CPU. An encoder takes each input in one step, so it gets at least `maxContextTokens`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 2147483647))]
     pub max_tokens: Option<u32>,
 
-    /// Sequences in one step. Default: 256, and 32 on the CPU.
+    /// Sequences in one step; each beam is one. Default: 256, and on the CPU 32, or 128 for an encoder-decoder model.
+    /// To embed or rerank: 1024, and 256 on the CPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 2147483647))]
     pub max_sequences: Option<u32>,

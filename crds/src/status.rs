@@ -5,6 +5,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::Task;
+
 /// The verdict, and the state of the pods.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -82,6 +84,10 @@ pub struct Plan {
     /// A digest of the fields of the spec that decide the pods.
     pub spec_digest: String,
 
+    /// What the pods serve. Absent for a model that was planned before this field existed, which generates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task: Option<Task>,
+
     /// The tensor-parallel size; with device: cuda, the GPUs of one replica.
     pub shards: u32,
 
@@ -118,7 +124,7 @@ pub struct Plan {
     pub max_batch_sequences: u64,
 
     /// Tokens that the KV cache of one replica holds. With sliding windows, it holds fewer in shorter sequences than
-    /// the whole context.
+    /// the whole context. 0 for an embedder or a reranker, which has none.
     pub kv_cache_tokens: u64,
 
     /// The memory of each tensor-parallel rank.
@@ -167,7 +173,7 @@ pub struct InspectedSource {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
 
-    /// The fields of config.json that size the model.
+    /// The fields of config.json that size the model, with a `pooler_config` from any files of sentence-transformers.
     pub config: String,
 }
 

@@ -34,6 +34,7 @@ mod rollout;
 mod settings;
 mod source;
 mod status;
+mod task;
 mod watch;
 
 use std::io::{self, IsTerminal, Write};
@@ -89,7 +90,13 @@ enum Command {
     Explain(explain::Arguments),
     /// Read config.json, and write the result to the termination log. The inspection Job runs this
     #[command(hide = true)]
-    Inspect { folder: PathBuf, termination_log: PathBuf },
+    Inspect {
+        folder: PathBuf,
+        termination_log: PathBuf,
+        /// Leave sentence-transformers' files unread
+        #[arg(long)]
+        no_pooler: bool,
+    },
 }
 
 fn main() -> ExitCode {
@@ -97,8 +104,8 @@ fn main() -> ExitCode {
     let (result, on_error) = match &arguments.command {
         Some(Command::Crd) => (print_definition().map(|()| 0), FAILED),
         Some(Command::Explain(explain)) => (explain_models(explain, &arguments.settings), BAD_INPUT),
-        Some(Command::Inspect { folder, termination_log }) => {
-            (inspect::folder::write_report(folder, termination_log).map(|()| 0), FAILED)
+        Some(Command::Inspect { folder, termination_log, no_pooler }) => {
+            (inspect::folder::write_report(folder, !no_pooler, termination_log).map(|()| 0), FAILED)
         }
         None => (operate(arguments).map(|()| 0), FAILED),
     };

@@ -5,7 +5,7 @@
 
 use k8s_openapi::api::core::v1::ContainerStateTerminated;
 use shardwright_crds::InferenceModelSpec;
-use shardwright_planner::{ConfigError, ModelConfig};
+use shardwright_planner::{ConfigError, ModelConfig, Task};
 use shardwright_protocol::PlanDocument;
 
 pub const FLAGS_VERSION: u32 = 1;
@@ -37,6 +37,14 @@ pub fn unknown_field(spec: &InferenceModelSpec) -> Option<&'static str> {
         ("this toolCallParser", spec.tool_call_parser.as_deref().is_some_and(is_new_parser)),
     ];
     fields.into_iter().find_map(|(name, is_set)| is_set.then_some(name))
+}
+
+/// What kind of model this is, if such a runtime cannot run that kind.
+pub fn unknown_model(config: &ModelConfig) -> Option<String> {
+    match config.task {
+        Task::Generate => config.is_encoder_decoder().then(|| "an encoder-decoder model".to_owned()),
+        task => Some(format!("the task {task}")),
+    }
 }
 
 /// Such a runtime keeps every token in every layer, so it is sized as if no layer had a sliding window.

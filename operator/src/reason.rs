@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::time::Duration;
 
+use shardwright_hub::sentence_transformers::InvalidFile;
+
 macro_rules! reasons {
     ($($name:ident),* $(,)?) => {
         /// Each variant's name is the `reason` of a condition, and has a row in docs/troubleshooting.md.
@@ -58,6 +60,12 @@ impl Cause {
 
     pub fn retry_after(self, delay: Duration) -> Unplanned {
         Unplanned { cause: self, retry_after: Some(delay) }
+    }
+}
+
+impl From<InvalidFile> for Cause {
+    fn from(error: InvalidFile) -> Self {
+        Reason::UnsupportedModel.because(error)
     }
 }
 

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
-use shardwright_planner::{KvCacheDtype, PLAN_VERSION, Quantization, Request};
+use shardwright_planner::{KvCacheDtype, PLAN_VERSION, Quantization, Request, Task};
 
 /// The sizes that the operator chose. None is left to the runtime, so all replicas of a model agree.
 ///
@@ -15,6 +15,9 @@ use shardwright_planner::{KvCacheDtype, PLAN_VERSION, Quantization, Request};
 pub struct PlanDocument {
     /// The operator's [`PLAN_VERSION`].
     pub version: u32,
+    /// Absent for `generate`, so that a runtime from before this field still takes the document.
+    #[serde(default, skip_serializing_if = "generates")]
+    pub task: Task,
     /// The tensor-parallel size.
     pub shards: u32,
     /// Absent on the CPU.
@@ -44,7 +47,7 @@ pub fn check_plan_version(version: u32) -> Result<(), PlanError> {
 }
 
 impl PlanDocument {
-    /// The request for which the planner gives the operator's layout again.
+    /// The request for which the planner gives the operator's layout again, once the model has [`Self::task`].
     pub fn request(&self) -> Request {
         Request {
             shards: Some(self.shards),
@@ -81,6 +84,10 @@ impl Display for PlanDocument {
     }
 }
 
+fn generates(task: &Task) -> bool {
+    *task == Task::Generate
+}
+
 /// Reads a format by the name that its flag takes.
 fn by_name<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(deserializer: D) -> Result<Option<T>, D::Error> {
     let parse = |name: String| name.parse().map_err(|why| D::Error::custom(format!("unknown format `{name}`: {why}")));
@@ -110,6 +117,14 @@ mod tests {
     }
 
     #[test]
+    fn a_task_other_than_generate_is_written() {
+        let json = JSON.replace(r#""shards""#, r#""task":"rerank","shards""#);
+        let document: PlanDocument = json.parse().unwrap();
+        assert_eq!((document.task, document.to_string()), (Task::Rerank, json));
+        assert_eq!(JSON.parse::<PlanDocument>().unwrap().task, Task::Generate);
+    }
+
+    #[test]
     fn what_is_wrong_is_named() {
         for (from, to, cause) in [
             (r#""version":2"#, r#""version":999,"nodes":2"#, "plan version 999 is unknown"),
@@ -117,6 +132,7 @@ mod tests {
             (r#""version":2,"#, "", "missing field `version`"),
             (r#""shards":4"#, r#""shards":4,"nodes":2"#, "unknown field `nodes`"),
             (r#""shards":4,"#, "", "missing field `shards`"),
+            (r#""shards":4"#, r#""shards":4,"task":"classify""#, "`classify`"),
             ("int4", "int3", "unknown format `int3`"),
             ("}", "", "EOF"),
         ] {

@@ -56,6 +56,51 @@ fn the_autoscalers_and_the_route_reach_the_model_that_they_name() {
     );
 }
 
+/// The fields that size a published model of BART's kind.
+fn bart_like(
+    family: &str,
+    [vocabulary, width, heads, encoder_layers, decoder_layers, inner, positions]: [u32; 7],
+) -> Value {
+    json!({
+        "architectures": [format!("{family}ForConditionalGeneration")], "vocab_size": vocabulary, "d_model": width,
+        "encoder_layers": encoder_layers, "encoder_attention_heads": heads, "encoder_ffn_dim": inner,
+        "decoder_layers": decoder_layers, "decoder_attention_heads": heads, "decoder_ffn_dim": inner,
+        "max_position_embeddings": positions,
+    })
+}
+
+fn mini_lm(architecture: &str) -> Value {
+    json!({
+        "architectures": [architecture], "vocab_size": 30522, "hidden_size": 384, "num_attention_heads": 12,
+        "num_hidden_layers": 6, "intermediate_size": 1536, "max_position_embeddings": 512, "id2label": {"0": "LABEL_0"},
+    })
+}
+
+#[test]
+fn the_encoder_decoder_models_the_embedder_and_the_reranker_are_planned_as_they_say() {
+    let testenv = TestEnv::new("tasks");
+    testenv.add_a10g_node("gpu", 8);
+    for (file, config, task, shards) in [
+        ("beam-chat.yaml", bart_like("Blenderbot", [8008, 2560, 32, 2, 24, 10240, 128]), "generate", 4),
+        ("summaries.yaml", bart_like("Bart", [50264, 1024, 16, 12, 12, 4096, 1024]), "generate", 1),
+        ("translation.yaml", bart_like("M2M100", [128112, 1024, 16, 24, 24, 8192, 1024]), "generate", 2),
+        ("embedder.yaml", mini_lm("BertModel"), "embed", 1),
+        ("reranker.yaml", mini_lm("BertForSequenceClassification"), "rerank", 1),
+    ] {
+        let mut manifest = parsed(&testenv, file);
+        let repo = manifest["spec"]["model"]["huggingFace"]["repo"].as_str().unwrap();
+        testenv.cluster.publish_config(repo, &config.to_string());
+        // The stand-in has no weights for a pod to load.
+        manifest["spec"]["replicas"] = 0.into();
+        testenv.create(manifest.clone());
+        let model = testenv.model(manifest["metadata"]["name"].as_str().unwrap());
+        model.becomes("Planned=True", "Fits");
+        let plan = model.plan();
+        assert_eq!((&plan["task"], &plan["shards"]), (&json!(task), &json!(shards)), "{plan}");
+        assert_eq!(plan["kvCacheTokens"] == 0, task != "generate", "{plan}");
+    }
+}
+
 #[test]
 #[ignore = "slow: `make test-full` runs it"]
 fn argo_cd_sees_each_state_and_every_metric_that_an_example_names_exists() {

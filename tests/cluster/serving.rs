@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 use shardwright_cluster::{TestEnv, assert_mentions, built, eventually};
 use shardwright_hub_standin::Fault;
+use shardwright_tests::pooling::{MAX_SEQ_LENGTH, embedder};
 
 use crate::{continuation, serving_scene, simulated, with};
 
@@ -54,6 +55,26 @@ fn a_sharded_gpu_model_answers_survives_edits_and_is_deleted_whole() {
 
     testenv.kubectl("delete imodel --all");
     eventually("nothing is left", || testenv.workloads().is_empty().then_some(()));
+}
+
+#[test]
+fn an_embedder_with_a_causal_architecture_is_planned_as_one_and_embeds() {
+    let testenv = TestEnv::new("embedding");
+    testenv.cluster.pack_runtime();
+    let folder = testenv.cluster.scratch_folder();
+    embedder("qwen3").write(&folder);
+    testenv.cluster.hub.publish("embedding/tiny", folder).unwrap();
+    let model = testenv.apply("tiny", "embedding/tiny", json!({"device": "cpu"}));
+    model.becomes("Ready=True", "Serving");
+    let plan = model.plan();
+    let planned = json!([plan["task"], plan["kvCacheTokens"], plan["maxContextTokens"]]);
+    assert_eq!(planned, json!(["embed", 0, MAX_SEQ_LENGTH]));
+
+    let mut answer = model.post("/v1/embeddings", json!({"model": "tiny", "input": ["Once upon a time", "The end"]}));
+    let [first, second] =
+        [0, 1].map(|index| serde_json::from_value::<Vec<f64>>(answer["data"][index]["embedding"].take()).unwrap());
+    let dot = |other: &[f64]| first.iter().zip(other).map(|(a, b)| a * b).sum::<f64>();
+    assert!((dot(&first) - 1.0).abs() < 1e-3 && dot(&second) < 0.999, "{first:?} {second:?}");
 }
 
 #[test]

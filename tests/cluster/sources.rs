@@ -9,14 +9,14 @@ use crate::{continuation, tiny_model};
 #[test]
 fn a_source_that_cannot_be_used_is_named_as_such() {
     let testenv = TestEnv::new("bad-sources");
-    testenv.cluster.publish_config("sources/bert", r#"{"model_type": "bert", "architectures": ["BertModel"]}"#);
+    testenv.cluster.publish_config("sources/vit", r#"{"model_type": "vit", "architectures": ["ViTModel"]}"#);
     testenv.cluster.publish_config("sources/broken", "{");
     let rejection = |name, reason| {
         testenv.apply(name, &format!("sources/{name}"), json!({"device": "cpu"})).becomes("Planned=False", reason)
     };
 
     assert_mentions(&rejection("absent", "ModelNotFound"), "sources/absent");
-    assert_mentions(&rejection("bert", "UnsupportedModel").to_lowercase(), "bert");
+    assert_mentions(&rejection("vit", "UnsupportedModel").to_lowercase(), "vit");
     assert_mentions(&rejection("broken", "UnsupportedModel"), "JSON");
     assert_eq!(testenv.workloads(), "");
 }

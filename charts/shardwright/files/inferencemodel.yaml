@@ -473,14 +473,18 @@ spec:
                 nullable: true
                 properties:
                   maxSequences:
-                    description: "Sequences in one step. Default: 256, and 32 on the CPU."
+                    description: |-
+                      Sequences in one step; each beam is one. Default: 256, and on the CPU 32, or 128 for an encoder-decoder model.
+                      To embed or rerank: 1024, and 256 on the CPU.
                     format: int32
                     maximum: 2147483647.0
                     minimum: 1.0
                     nullable: true
                     type: integer
                   maxTokens:
-                    description: "Tokens in one step. Default: 2048, or up to 8192 with experts, and 256 on the CPU."
+                    description: |-
+                      Tokens in one step. Default: 2048, or up to 8192 with experts, and 256 on the CPU. To embed or rerank: 8192,
+                      and 512 on the CPU. An encoder takes each input in one step, so it gets at least `maxContextTokens`.
                     format: int32
                     maximum: 2147483647.0
                     minimum: 1.0
@@ -647,7 +651,8 @@ spec:
               maxContextTokens:
                 description: |-
                   The longest sequence, prompt and answer together. Unset, the longest that fits is served, and that must be
-                  at least 8192 or the model's own limit.
+                  at least 8192 or the model's own limit. An encoder-decoder model has this limit on its input and on its output,
+                  and an embedder or a reranker on each input.
                 format: int32
                 maximum: 2147483647.0
                 minimum: 1.0
@@ -908,6 +913,15 @@ spec:
                 minimum: 1.0
                 nullable: true
                 type: integer
+              task:
+                description: "What the model serves: text, embeddings or relevance scores. Unset, it is read from the checkpoint."
+                enum:
+                - generate
+                - embed
+                - rerank
+                - null
+                nullable: true
+                type: string
               tolerations:
                 description: "As in a pod. The taint nvidia.com/gpu is always tolerated with device: cuda."
                 items:
@@ -1167,7 +1181,7 @@ spec:
                   kvCacheTokens:
                     description: |-
                       Tokens that the KV cache of one replica holds. With sliding windows, it holds fewer in shorter sequences than
-                      the whole context.
+                      the whole context. 0 for an embedder or a reranker, which has none.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -1310,6 +1324,17 @@ spec:
                   summary:
                     description: The plan in words.
                     type: string
+                  task:
+                    description: >-
+                      What the pods serve. Absent for a model that was planned before this field
+                      existed, which generates.
+                    enum:
+                    - generate
+                    - embed
+                    - rerank
+                    - null
+                    nullable: true
+                    type: string
                   version:
                     description: >-
                       The version of the sizing rules. With 1 the pods get flags, and with later ones
@@ -1358,7 +1383,9 @@ spec:
                     nullable: true
                     type: string
                   config:
-                    description: The fields of config.json that size the model.
+                    description: >-
+                      The fields of config.json that size the model, with a `pooler_config` from any
+                      files of sentence-transformers.
                     type: string
                   digest:
                     description: A digest of the `model` field that was read.

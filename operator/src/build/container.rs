@@ -13,11 +13,10 @@ use shardwright_protocol::PlanDocument;
 
 use super::security::restricted_container;
 use super::{Builder, PORT_NAME, TERMINATION_LOG, chat, unless_empty};
-use crate::env;
 use crate::names::{PORT, RUNTIME_CONTAINER, SCRATCH_FOLDER};
 use crate::plan_v1::{FLAGS_VERSION, sizing_flags};
-use crate::precision;
 use crate::quantity::rounded_up;
+use crate::{env, precision, task};
 
 /// A stopping pod keeps serving for this long, until every proxy has dropped it.
 const DEREGISTER_SECONDS: i64 = 5;
@@ -82,6 +81,7 @@ impl Builder<'_> {
         let plan = self.plan;
         PlanDocument {
             version: plan.version,
+            task: plan.task.map(task::to_planner).unwrap_or_default(),
             shards: plan.shards,
             memory_fraction: plan.memory_fraction,
             max_context_tokens: plan.max_context_tokens,

@@ -24,6 +24,7 @@ pub struct Inspection<'a> {
     pub spec: &'a InferenceModelSpec,
     pub spec_digest: String,
     pub source: &'a dyn Source,
+    pub reads_pooler: bool,
     pub claim: Option<&'a Claim>,
     pub settings: &'a Settings,
 }
@@ -40,8 +41,9 @@ impl Inspection<'_> {
         let amounts = [("cpu", "100m"), ("memory", "128Mi")];
         let amounts = Some(amounts.map(|(name, amount)| (name.to_owned(), Quantity(amount.to_owned()))).into());
         let folder = self.source.location();
+        let no_pooler = (!self.reads_pooler).then_some("--no-pooler");
         let container = Container {
-            args: Some(["inspect", &folder, TERMINATION_LOG].map(str::to_owned).into()),
+            args: Some(["inspect", &folder, TERMINATION_LOG].into_iter().chain(no_pooler).map(str::to_owned).collect()),
             resources: Some(ResourceRequirements { requests: amounts.clone(), limits: amounts, claims: None }),
             volume_mounts: Some(mounts),
             ..restricted_container(INSPECT_CONTAINER, &self.settings.operator_image)

@@ -13,7 +13,7 @@ use kube::api::DynamicObject;
 use kube::{Api, Client, ResourceExt};
 use shardwright_crds::{Device, InspectedSource};
 use shardwright_hub::Hub;
-use shardwright_planner::Hardware;
+use shardwright_planner::{Hardware, Task};
 
 use crate::claim::Claim;
 use crate::fleet::Fleet;
@@ -34,7 +34,7 @@ pub struct Arguments {
     #[arg(short, long)]
     namespace: Option<String>,
 
-    /// A local folder with the model's config.json, to read instead of the source
+    /// A local folder with the model's config.json and any files of sentence-transformers, to read instead of the source
     #[arg(long, value_name = "FOLDER")]
     model_folder: Option<PathBuf>,
 
@@ -105,12 +105,13 @@ async fn explain(
     };
     let known = facts.source.as_ref().filter(|known| known.digest == input.source_digest());
     let clients = Clients { hub: hub.clone(), secrets: Api::namespaced(client.clone(), observed.namespace()) };
-    let config = match (&arguments.model_folder, known, source.config_access(input.pinned_commit(), clients)) {
-        (Some(path), ..) => folder::read(path)?,
+    let access = source.config_access(input.pinned_commit(), input.reads_pooler(), clients);
+    let config = match (&arguments.model_folder, known, access) {
+        (Some(path), ..) => folder::read(path, input.reads_pooler()).await?,
         (None, Some(known), _) => known.config.clone(),
         (None, None, ConfigAccess::Remote(fetch)) => fetch.await?.config,
         (None, None, ConfigAccess::Mounted) => {
-            bail!("only a pod could read the volume; give a copy of its config.json with --model-folder")
+            bail!("only a pod could read the volume; give a copy of its JSON files with --model-folder")
         }
     };
     let inspected = InspectedSource { digest: String::new(), commit: None, config };
@@ -126,7 +127,8 @@ fn report(input: &PlanInput, source: &InspectedSource, fleet: &Fleet) -> Result<
     let choice = ranking.choice(input);
     let mut lines = vec![match &choice {
         Ok((chosen, layout)) => {
-            format!("{} would run on {} × {}.", input.key, layout.shards(), chosen.pool.node.gpu.product)
+            let verb = if layout.task() == Task::Generate { "run".to_owned() } else { layout.task().to_string() };
+            format!("{} would {verb} on {} × {}.", input.key, layout.shards(), chosen.pool.node.gpu.product)
         }
         Err(cause) if ranking.verdicts.is_empty() => format!("{} would be rejected: {cause}", input.key),
         Err(cause) => format!("{} would be rejected: {}.", input.key, cause.reason.name()),

@@ -7,7 +7,7 @@ mod ranking;
 #[cfg(test)]
 mod tests;
 
-use shardwright_crds::{Device, InferenceModelSpec, InspectedSource, Measurement, Plan, RankMemory, Rollout};
+use shardwright_crds::{Device, InferenceModelSpec, InspectedSource, Measurement, Plan, RankMemory, Rollout, Task};
 use shardwright_planner::{self as planner, Bytes, Hardware, ModelConfig, PLAN_VERSION, Request};
 
 use crate::claim::Claim;
@@ -17,6 +17,7 @@ use crate::plan_v1::{self, FLAGS_VERSION};
 use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason};
 use crate::source::Source;
+use crate::task;
 pub use measurement::learn;
 pub use ranking::{PoolRanking, PoolVerdict};
 
@@ -101,15 +102,26 @@ impl<'a> PlanInput<'a> {
     /// Parses the config and plans for the CPU. That has no memory limit, so it fails only for a model or a request
     /// that is wrong on any hardware, and the error does not depend on the nodes.
     pub fn check(&self, source: &InspectedSource) -> Result<(ModelConfig, planner::Plan), Cause> {
-        if let Some(field) = plan_v1::unknown_field(self.spec).filter(|_| self.version() == FLAGS_VERSION) {
-            let image = self.image();
-            let problem = format!("The runtime image {image} is too old for {field}. With a newer image, replan.");
-            return Err(Reason::InvalidSpec.because(problem));
+        let (image, takes_flags) = (self.image(), self.version() == FLAGS_VERSION);
+        let too_old_for = |what: &str| {
+            let problem = format!("The runtime image {image} is too old for {what}. With a newer image, replan.");
+            Reason::InvalidSpec.because(problem)
+        };
+        if let Some(field) = plan_v1::unknown_field(self.spec).filter(|_| takes_flags) {
+            return Err(too_old_for(field));
         }
-        let parse = if self.version() == FLAGS_VERSION { plan_v1::parse_config } else { ModelConfig::parse };
-        let config = parse(&source.config).map_err(|error| Reason::UnsupportedModel.because(error))?;
+        let parse = if takes_flags { plan_v1::parse_config } else { ModelConfig::parse };
+        let mut config = parse(&source.config).map_err(|error| Reason::UnsupportedModel.because(error))?;
+        config.task = self.task().map_or(config.task, task::to_planner);
         let on_cpu = planner::plan(&config, &self.request(), &Hardware::Cpu);
-        Ok((config, on_cpu.map_err(|refusal| Reason::InvalidSpec.because(refusal))?))
+        let on_cpu = on_cpu.map_err(|refusal| Reason::InvalidSpec.because(refusal))?;
+        if let Some(kind) = plan_v1::unknown_model(&config).filter(|_| takes_flags) {
+            return Err(too_old_for(&kind));
+        }
+        if task::from_planner(on_cpu.task()).is_none() {
+            return Err(Reason::UnsupportedModel.because(format!("The operator has no task {}.", on_cpu.task())));
+        }
+        Ok((config, on_cpu))
     }
 
     /// Why a pod of `plan` is unschedulable, if the cause is a lack of GPUs.
@@ -133,8 +145,17 @@ impl<'a> PlanInput<'a> {
         self.current_plan.filter(|plan| plan.revision_digest == self.revision_digest())?.commit.as_deref()
     }
 
+    /// Whether sentence-transformers' files count. A model that must generate cannot be refused for what is in them.
+    pub fn reads_pooler(&self) -> bool {
+        self.task() != Some(Task::Generate)
+    }
+
+    /// The task decides which files are read. Without one, the digest is what earlier releases stored.
     pub fn source_digest(&self) -> String {
-        digest(&(&self.spec.model, self.replan))
+        match self.spec.task {
+            None => digest(&(&self.spec.model, self.replan)),
+            Some(task) => digest(&(&self.spec.model, self.replan, task)),
+        }
     }
 
     /// A digest of the spec, without the fields that can change with no new pods.
@@ -158,6 +179,18 @@ impl<'a> PlanInput<'a> {
 
     fn measurement(&self, product: &str) -> Option<&'a Measurement> {
         self.measurements.iter().find(|measurement| measurement.gpu_product == product)
+    }
+
+    /// `None` leaves it to the checkpoint.
+    fn task(&self) -> Option<Task> {
+        if self.predates_tasks() { Some(Task::Generate) } else { self.spec.task }
+    }
+
+    /// Earlier releases ran every checkpoint as a generator, even one that we now read as an embedder. Such a model
+    /// keeps generating, and its plans keep naming no task, until it gets a task, other files or a replan.
+    fn predates_tasks(&self) -> bool {
+        let has_no_task = |plan: &Plan| plan.task.is_none() && plan.revision_digest == self.revision_digest();
+        self.spec.task.is_none() && self.current_plan.is_some_and(has_no_task)
     }
 
     fn request(&self) -> Request {
@@ -208,6 +241,7 @@ impl<'a> PlanInput<'a> {
             commit: source.commit.clone(),
             revision_digest: self.revision_digest(),
             spec_digest: self.spec_digest(),
+            task: task::from_planner(layout.task()).filter(|_| !self.predates_tasks()),
             shards: layout.shards(),
             gpu_product: None,
             gpu_request: None,

@@ -32,7 +32,8 @@ impl Reconciler<'_> {
 
         let secrets = Api::namespaced(self.context.client.clone(), self.observed.namespace());
         let clients = Clients { hub: self.context.hub.clone(), secrets };
-        let inspected = match self.source.config_access(self.plan_input().pinned_commit(), clients) {
+        let input = self.plan_input();
+        let inspected = match self.source.config_access(input.pinned_commit(), input.reads_pooler(), clients) {
             ConfigAccess::Remote(fetch) => self.fetch_config(fetch, earlier_fetch).await,
             ConfigAccess::Mounted => self.read_config_by_job().await,
         };
@@ -67,7 +68,9 @@ impl Reconciler<'_> {
         fetch: FetchConfig,
         earlier: Option<RemoteFetch>,
     ) -> Result<FetchedConfig, Unplanned> {
-        let mut remote = RemoteFetch::resume(earlier, digest(&(&self.spec.model, self.plan_input().pinned_commit())));
+        let input = self.plan_input();
+        let wanted = digest(&(&self.spec.model, input.pinned_commit(), input.reads_pooler()));
+        let mut remote = RemoteFetch::resume(earlier, wanted);
         let (watch, key) = (self.context.watch.clone(), self.observed.key.clone());
         let result = remote.poll(&self.source.location(), fetch, move || watch.wake(key)).await;
         self.state.fetch = result.is_err().then(|| Box::new(remote));
@@ -80,6 +83,7 @@ impl Reconciler<'_> {
             spec: self.spec,
             spec_digest: self.plan_input().spec_digest(),
             source: self.source,
+            reads_pooler: self.plan_input().reads_pooler(),
             claim: self.claim.as_ref(),
             settings: &self.context.settings,
         };

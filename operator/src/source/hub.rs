@@ -4,7 +4,8 @@ use futures::FutureExt;
 use k8s_openapi::api::core::v1::{EnvVar, Secret, Volume, VolumeMount};
 use kube::Api;
 use shardwright_crds::{HuggingFace, Plan, SecretKey};
-use shardwright_hub::{Error as HubError, Missing};
+use shardwright_hub::sentence_transformers::with_pooler_config;
+use shardwright_hub::{Error as HubError, Missing, PinnedConfig};
 use shardwright_planner::ModelConfig;
 
 use super::traits::{Clients, ConfigAccess, FetchedConfig, Source};
@@ -53,22 +54,28 @@ impl Source for HuggingFace {
         self.cache.is_none() || current_plan.is_none_or(|current_plan| current_plan.commit != plan.commit)
     }
 
-    fn config_access(&self, pinned_commit: Option<&str>, clients: Clients) -> ConfigAccess {
+    fn config_access(&self, pinned_commit: Option<&str>, reads_pooler: bool, clients: Clients) -> ConfigAccess {
         let revision = pinned_commit.unwrap_or(&self.revision).to_owned();
-        ConfigAccess::Remote(fetch_config(Self { revision, ..self.clone() }, clients).boxed())
+        ConfigAccess::Remote(fetch_config(Self { revision, ..self.clone() }, reads_pooler, clients).boxed())
     }
 }
 
-async fn fetch_config(wanted: HuggingFace, clients: Clients) -> Result<FetchedConfig, Cause> {
+async fn fetch_config(wanted: HuggingFace, reads_pooler: bool, clients: Clients) -> Result<FetchedConfig, Cause> {
     let token = match &wanted.token_secret_ref {
         Some(reference) => read_token(&clients.secrets, reference).await?,
         None => None,
     };
     let remedy = token.is_none().then(|| token_remedy(wanted.token_secret_ref.as_ref()));
-    let pinned = clients.hub.with_token(token).config(&wanted.repo, &wanted.revision).await;
-    let pinned = pinned.map_err(|error| explain(&error, remedy))?;
-    let config = ModelConfig::prune_json(&pinned.json).map_err(|error| Reason::UnsupportedModel.because(error))?;
-    Ok(FetchedConfig { commit: Some(pinned.commit), config })
+    let (hub, repo) = (&clients.hub.with_token(token), &wanted.repo);
+    let to_cause = |error| explain(&error, remedy.as_deref());
+    let PinnedConfig { commit, mut json } = hub.config(repo, &wanted.revision).await.map_err(to_cause)?;
+    if reads_pooler {
+        let commit = &commit;
+        let read = |file: String| async move { hub.text(repo, commit, &file).await.map_err(to_cause) };
+        json = with_pooler_config(json, read).await?;
+    }
+    let config = ModelConfig::prune_json(&json).map_err(|error| Reason::UnsupportedModel.because(error))?;
+    Ok(FetchedConfig { commit: Some(commit), config })
 }
 
 async fn read_token(secrets: &Api<Secret>, reference: &SecretKey) -> Result<Option<String>, Cause> {
@@ -90,7 +97,7 @@ fn token_remedy(reference: Option<&SecretKey>) -> String {
     }
 }
 
-fn explain(error: &HubError, token_remedy: Option<String>) -> Cause {
+fn explain(error: &HubError, token_remedy: Option<&str>) -> Cause {
     let reason = match error {
         HubError::InvalidId { .. } => Reason::InvalidSpec,
         HubError::NotFound { .. } => Reason::ModelNotFound,

@@ -41,7 +41,8 @@ pub trait Source: Sync {
     fn needs_download(&self, plan: &Plan, current_plan: Option<&Plan>) -> bool;
 
     /// How to read config.json: at `pinned_commit` if there is one, and otherwise at the revision in the spec.
-    fn config_access(&self, pinned_commit: Option<&str>, clients: Clients) -> ConfigAccess;
+    /// With `reads_pooler`, sentence-transformers' files are read too.
+    fn config_access(&self, pinned_commit: Option<&str>, reads_pooler: bool, clients: Clients) -> ConfigAccess;
 }
 
 /// What a source may use to fetch config.json.

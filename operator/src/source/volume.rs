@@ -32,7 +32,7 @@ impl Source for crds::Volume {
         false
     }
 
-    fn config_access(&self, _: Option<&str>, _: Clients) -> ConfigAccess {
+    fn config_access(&self, _: Option<&str>, _: bool, _: Clients) -> ConfigAccess {
         ConfigAccess::Mounted
     }
 }

@@ -1,6 +1,7 @@
 mod choice;
 mod descriptions;
 mod history;
+mod tasks;
 mod versions;
 
 use serde_json::{Value, json};
