@@ -63,7 +63,8 @@ pub struct FusedAddLayerNorm {
     pub update_scale: f32,
     /// `[1, hidden]`, 16-bit, as are the next two: the bias of the row-parallel product that made the update.
     pub update_bias: Option<Tensor>,
-    pub weight: Tensor,
+    /// Without it the output is `x` itself, for a sublayer that has no norm before it.
+    pub weight: Option<Tensor>,
     pub bias: Option<Tensor>,
     pub epsilon: f32,
     pub starts_residual: bool,
@@ -75,7 +76,7 @@ pub struct FusedAddLayerNorm {
 
 impl FusedAddLayerNorm {
     fn vectors(&self) -> impl Iterator<Item = Tensor> {
-        [self.update_bias, Some(self.weight), self.bias].into_iter().flatten()
+        [self.update_bias, self.weight, self.bias].into_iter().flatten()
     }
 }
 

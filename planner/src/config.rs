@@ -206,7 +206,9 @@ impl ModelConfig {
     pub fn max_shards(&self) -> u32 {
         let spec = self.with_edits().spec;
         let mlp_parts = spec.layer_kinds().map(|layer| layer.ffn.mlp().width / self.least_mlp_part(&layer.ffn));
-        mlp_parts.fold(self.heads.min(self.vocab), u64::min) as u32
+        let attention_parts =
+            if self.least_kv_heads() > 1 { self.kv_heads / self.least_kv_heads() } else { self.heads };
+        mlp_parts.fold(attention_parts.min(self.vocab), u64::min) as u32
     }
 
     /// The name of the format in which the layers' weights are held.
@@ -252,6 +254,16 @@ impl ModelConfig {
         Self { layers: spec.layers().count() as u64, spec: Arc::new(spec), ..self.clone() }
     }
 
+    /// A rank has a multiple of so many KV heads.
+    pub(crate) fn least_kv_heads(&self) -> u64 {
+        if self.has_packed_weights() { self.heads_in_whole_groups() } else { 1 }
+    }
+
+    /// The fewest heads that make whole groups of quantised weights: four, if each is 40 wide as BlenderBot's are.
+    fn heads_in_whole_groups(&self) -> u64 {
+        Packing::LEAST_GROUP >> self.head_dim.trailing_zeros().min(Packing::LEAST_GROUP.ilog2())
+    }
+
     /// A rank's part of an MLP is a multiple of this width.
     pub(crate) fn least_mlp_part(&self, ffn: &Ffn) -> u64 {
         let unpacked = if ffn.experts().is_some() { EXPERT_RUN } else { 1 };
@@ -273,7 +285,9 @@ impl ModelConfig {
 
     fn packing_problem(&self) -> Option<String> {
         let mlps = self.spec.layer_kinds().map(|layer| ("MLP width", layer.ffn.mlp().width));
-        let mut widths = [("hidden size", self.hidden), ("head size", self.head_dim)].into_iter().chain(mlps);
+        let mut widths = [("hidden size", self.hidden), ("head size times KV heads", self.head_dim * self.kv_heads)]
+            .into_iter()
+            .chain(mlps);
         let (name, width) = widths.find(|(_, width)| !width.is_multiple_of(Packing::LEAST_GROUP))?;
         Some(format!("models whose {name} is a multiple of {}, not {width}", Packing::LEAST_GROUP))
     }

@@ -32,7 +32,7 @@ prop_compose! {
         sparse_step in 1..3u64, window in 1..9000u64,
     ) -> Value {
         let multiple = if can_be_quantized { 32 } else if matches!(family, "mixtral" | "qwen3_moe") { 8 } else { 1 };
-        let half_head = half_head.next_multiple_of(if can_be_quantized { 16 } else { 1 });
+        let half_head = half_head.next_multiple_of(if can_be_quantized { 16 >> kv_heads.trailing_zeros() } else { 1 });
         let (hidden, intermediate) = (hidden.next_multiple_of(multiple), intermediate.next_multiple_of(multiple));
         json!({
             "model_type": family, "hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": layers,

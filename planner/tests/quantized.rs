@@ -89,8 +89,8 @@ fn what_the_runtime_cannot_load_is_refused_by_name() {
         let refusal = quantized(&changed(settings, pointer, value)).unwrap_err();
         assert!(refusal.contains(&format!("`quantization_config.{}`", pointer.replace('/', "."))), "{refusal}");
     }
-    let odd = config("llama-2-70b-awq", json!({"head_dim": 80})).unwrap_err();
-    assert!(odd.contains("head size is a multiple of 32, not 80"), "{odd}");
+    let odd = config("llama-2-70b-awq", json!({"head_dim": 80, "num_key_value_heads": 1})).unwrap_err();
+    assert!(odd.contains("head size times KV heads is a multiple of 32, not 80"), "{odd}");
 }
 
 #[test]

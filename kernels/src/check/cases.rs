@@ -136,7 +136,7 @@ fn layer_norm(fixture: &mut Fixture) -> Result<Vec<f32>> {
                 update: (parts > 0).then(|| fixture.tensor(parts * count, width, element)).transpose()?,
                 update_scale: 1.5,
                 update_bias,
-                weight,
+                weight: (!starts_residual).then_some(weight),
                 bias,
                 epsilon: 0.01,
                 starts_residual,

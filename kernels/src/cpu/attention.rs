@@ -126,8 +126,9 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
                 // SAFETY: a task writes only the heads of its own queries, and uses one part at a time.
                 let output =
                     |row: usize| unsafe { self.output.slice(token(row) * op.output.columns + column(row), head_dim) };
-                let whole_lanes = head_dim / LANES * LANES;
-                for dim in (0..whole_lanes).step_by(LANES) {
+                // The last 16 dimensions may overlap those before them.
+                let whole_lanes = if head_dim < LANES { 0 } else { head_dim };
+                for dim in (0..whole_lanes).step_by(LANES).map(|dim| dim.min(head_dim - LANES)) {
                     let mut tile = Tile::<I, ROWS, 1>::new(isa);
                     for (index, page) in pages().enumerate() {
                         let weights = from_fn(|row| &scores[row * padded + index * BLOCK..]);

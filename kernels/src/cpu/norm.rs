@@ -92,9 +92,9 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         views!(arena;
             residual: f32 = op.residual, update: f32 = op.update.unwrap_or(absent),
             picked: u32 = op.rows.unwrap_or(absent), update_bias: u16 = op.update_bias.unwrap_or(absent),
-            weight: u16 = op.weight, bias: u16 = op.bias.unwrap_or(absent), output: f32 = op.output);
+            weight: u16 = op.weight.unwrap_or(absent), bias: u16 = op.bias.unwrap_or(absent), output: f32 = op.output);
         let [update_bias, weight, bias] = [update_bias, weight, bias].map(|bits| widened::<F>(isa, bits));
-        let rows = Rows { residual, update, update_scale: op.update_scale, picked, output, width: weight.len() };
+        let rows = Rows { residual, update, update_scale: op.update_scale, picked, output, width: op.output.columns };
         rows.for_each(
             isa,
             pool,

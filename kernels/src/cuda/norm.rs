@@ -84,7 +84,7 @@ impl Cuda {
             residual: at(op.residual),
             update: self.f32_or_half_argument(update),
             update_bias: op.update_bias.map_or(0, at),
-            weight: at(op.weight),
+            weight: op.weight.map_or(0, at),
             bias: op.bias.map_or(0, at),
             rows: op.rows.map_or(0, at),
             output: at(op.output),

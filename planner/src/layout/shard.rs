@@ -45,7 +45,7 @@ impl Shard {
     /// Whether all ranks get the same number of heads.
     pub(crate) fn is_even(model: &ModelConfig, shards: u32) -> bool {
         let shards = u64::from(shards);
-        model.heads.is_multiple_of(shards)
+        model.heads.is_multiple_of(shards * model.least_kv_heads())
             && (model.kv_heads.is_multiple_of(shards) || shards.is_multiple_of(model.kv_heads))
     }
 }
@@ -53,7 +53,9 @@ impl Shard {
 fn attention_part(model: &ModelConfig, rank: u64, shards: u64) -> (Range<u64>, Range<u64>) {
     let group = model.heads / model.kv_heads;
     if shards <= model.kv_heads {
-        let kv_heads = part(model.kv_heads, rank, shards);
+        let least = model.least_kv_heads();
+        let units = part(model.kv_heads / least, rank, shards);
+        let kv_heads = units.start * least..units.end * least;
         return (kv_heads.start * group..kv_heads.end * group, kv_heads);
     }
     // With more ranks than KV heads, each KV head is copied to several ranks, which divide its query heads.

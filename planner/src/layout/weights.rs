@@ -279,7 +279,7 @@ impl Axes<'_> {
             ([] | [Axis::Expert | Axis::Position | Axis::TokenType | Axis::Bucket | Axis::One], _)
             | ([Axis::Hidden], Axis::Hidden) => None,
             ([Axis::Vocab], _) => self.model.vocabulary_packing(),
-            (_, Axis::Query) => self.model.layer_packing(self.model.head_dim),
+            (_, Axis::Query) => self.model.layer_packing(self.model.least_kv_heads() * self.model.head_dim),
             (_, columns) => self.model.layer_packing(self.of(columns).0),
         }
     }

@@ -1,7 +1,7 @@
 // FusedAddLayerNorm: adds a sublayer's output to the residual stream, and normalises that.
 //
 //   x = residual + update_scale * (update[0] + ... + update[parts - 1]) + update_bias
-//   output = (x - mean(x)) / sqrt(variance(x) + epsilon) * weight + bias
+//   output = (x - mean(x)) / sqrt(variance(x) + epsilon) * weight + bias, or x itself if there is no weight
 //   residual = normalizes_residual ? output : x
 //
 // Shapes and tiling are those of `norm.cu`. The variance has a pass of its own, since mean(x^2) - mean(x)^2 loses its
@@ -12,7 +12,7 @@
 struct FusedAddLayerNorm {
   float* residual;
   F32OrHalf update;
-  const half *update_bias, *weight, *bias;  // The biases may be null.
+  const half *update_bias, *weight, *bias;  // Each may be null.
   const u32* rows;                          // May be null.
   half* output;
   u64 part_stride;
@@ -43,8 +43,11 @@ struct FusedAddLayerNorm {
     float scale = rsqrtf(block_reduce(squares, Add()) / width + epsilon);
 #pragma unroll 1
     for (u32 i = threadIdx.x * N; i < width; i += blockDim.x * N) {
-      Vec<float, N> x = load<N>(row + i), weights = load<N>(weight + i);
-      for (u32 j = 0; j < N; j++) x.at[j] = (x.at[j] - mean) * scale * weights.at[j];
+      Vec<float, N> x = load<N>(row + i);
+      if (weight) {
+        Vec<float, N> weights = load<N>(weight + i);
+        for (u32 j = 0; j < N; j++) x.at[j] = (x.at[j] - mean) * scale * weights.at[j];
+      }
       if (bias) x = x + load<N>(bias + i);
       if (normalizes_residual) store(row + i, x);
       store(output + (u64)blockIdx.x * width + i, x);

@@ -87,9 +87,10 @@ pub(super) struct Update {
     pub starts_residual: bool,
 }
 
-#[derive(Clone, Copy)]
+/// The default leaves its input as it is.
+#[derive(Clone, Copy, Default)]
 pub(super) struct PlacedLayerNorm {
-    weight: Tensor,
+    weight: Option<Tensor>,
     bias: Option<Tensor>,
     epsilon: f32,
 }
@@ -128,7 +129,6 @@ impl<'a> Lowering<'a> {
     }
 
     /// Adds `update` to the residual, and returns that in the activation dtype, through `norm` if there is one.
-    /// Either the update has a `post_norm`, or there is a `norm`.
     pub fn add_and_norm(&mut self, role: Role, mut update: Update, norm: Option<&Norm>, wanted: NormOutput) -> Tensor {
         let (residual, rows) = (self.residual(self.partial.rows), wanted.rows);
         let output = self.activations(Buffer::Normed, rows.map_or(residual.rows, Tensor::count), residual.columns);
@@ -155,8 +155,9 @@ impl<'a> Lowering<'a> {
                 };
                 self.run(role, Op::FusedAddRmsNorm(op));
             }
+            (Some(Norm::Rms(_)), None) => unreachable!("no family mixes RMSNorm with post-LN"),
+            (None, Some(_)) => self.layer_norm(role, residual, update, PlacedLayerNorm::default(), rows, output),
             (None, None) => {}
-            _ => unreachable!("no family mixes RMSNorm with post-LN, or has two sublayers with no norm between them"),
         }
         output
     }
@@ -258,7 +259,7 @@ impl<'a> Lowering<'a> {
     }
 
     pub fn place(&self, LayerNorm { weight, bias, epsilon }: &LayerNorm) -> PlacedLayerNorm {
-        PlacedLayerNorm { weight: self.weights(weight), bias: self.optional(bias.as_ref()), epsilon: *epsilon }
+        PlacedLayerNorm { weight: Some(self.weights(weight)), bias: self.optional(bias.as_ref()), epsilon: *epsilon }
     }
 
     pub fn weights(&self, parameter: &Parameter) -> Tensor {
