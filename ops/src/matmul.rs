@@ -15,13 +15,16 @@ pub struct MatMul {
     /// Scratch space for some rows of quantised weights at 16 bits. With it, a GPU can dequantise them there and call
     /// cuBLAS.
     pub dequantized: Option<Tensor>,
+    /// Lets a CPU round both sides to 16-bit integers, which is faster and about as precise as f16. A row's result then
+    /// depends on whether it is one of many.
+    pub allows_int16: bool,
     /// `[tokens, out_features]`, f32 or the activation dtype.
     pub output: Tensor,
 }
 
 impl MatMul {
     pub fn new(input: Tensor, weights: Tensor, output: Tensor) -> Self {
-        Self { input, weights, dequantized: None, output }
+        Self { input, weights, dequantized: None, allows_int16: false, output }
     }
 }
 
@@ -31,7 +34,7 @@ impl Validate for MatMul {
     }
 
     fn shapes_agree(&self, formats: Formats) -> bool {
-        let Self { input, weights, dequantized, output } = *self;
+        let Self { input, weights, dequantized, output, .. } = *self;
         let half = formats.half();
         input.is(output.rows, weights.columns, formats.activation)
             && weights.is_weights(output.columns, input.columns, formats.precision)

@@ -18,17 +18,20 @@ use crate::{
 pub const EXACT: f32 = 1e-4;
 /// The tolerance for one or two roundings to bf16, which keeps 8 bits.
 pub const ROUNDED: f32 = 1.5e-2;
+/// The tolerance for a sum of some hundred products of 16-bit integers.
+const INT16: f32 = 4e-3;
 /// Stands for the rank's first row of the vocabulary.
 const FIRST_TOKEN: u32 = 7;
 
 pub type Case = fn(&mut Fixture) -> Result<Vec<f32>>;
 
-pub const CASES: [(&str, Case, f32); 23] = [
+pub const CASES: [(&str, Case, f32); 24] = [
     ("embedding", embed, 0.0),
     ("RMSNorm", norm, ROUNDED),
     ("LayerNorm", layer_norm, ROUNDED),
     ("small matrix product", small_matmul, EXACT),
     ("large matrix product", large_matmul, EXACT),
+    ("encoder's matrix product", encoder_matmul, INT16),
     ("RoPE", rope_and_cache, EXACT),
     ("prefill attention", prefill, ROUNDED),
     ("decode attention", decode, ROUNDED),
@@ -166,6 +169,18 @@ fn small_matmul(fixture: &mut Fixture) -> Result<Vec<f32>> {
 fn large_matmul(fixture: &mut Fixture) -> Result<Vec<f32>> {
     let (count, depth) = (16 + fixture.size(20), fixture.size(200));
     matmul(fixture, count, depth)
+}
+
+/// The first row is parallel to the first weights, which gives the largest sum that the integers can have.
+fn encoder_matmul(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let (count, depth, width) = (32 + fixture.size(8), fixture.size(200), 16 + fixture.size(70));
+    let (input, weights) =
+        (fixture.activations(count, depth)?, fixture.tensor(width, depth, Half(fixture.device.dtype()))?);
+    let first = fixture.device.read_floats(weights.part(0..1))?;
+    fixture.device.write(input.offset, &input.element.encode(&first))?;
+    fixture.device.run(Op::Pack(weights))?;
+    let output = fixture.tensor(count, width, F32)?;
+    fixture.result(Op::MatMul(MatMul { allows_int16: true, ..MatMul::new(input, weights, output) }), &[output])
 }
 
 fn activate(fixture: &mut Fixture) -> Result<Vec<f32>> {

@@ -76,7 +76,9 @@ fn products(fixture: &mut Fixture, code: Code) -> Result<Vec<f32>> {
         let dequantized =
             room.map(|rows| fixture.tensor(rows, weights.columns, Half(fixture.device.dtype()))).transpose()?;
         let (input, output) = (input(fixture, tokens, weights)?, fixture.tensor(tokens, width, F32)?);
-        results.extend(fixture.result(Op::MatMul(MatMul { input, weights, dequantized, output }), &[output])?);
+        results.extend(
+            fixture.result(Op::MatMul(MatMul { dequantized, ..MatMul::new(input, weights, output) }), &[output])?,
+        );
     }
     for tokens in [fixture.size(10), 20 + fixture.size(10)] {
         let (routing, width, depth) = (fixture.routed(tokens, 3, 2, true)?, PANEL * fixture.size(3), fixture.size(130));

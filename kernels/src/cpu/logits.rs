@@ -29,6 +29,8 @@ use crate::{
 
 /// An upper bound on [`gumbel`]. A logit that cannot win even with this much noise needs none computed.
 const MAX_NOISE: f32 = 17.0;
+/// A search first asks whether any of so many logits could win, since few can.
+const RUN: usize = 64;
 
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
     pub fn sample(self, op: Sample) {
@@ -120,7 +122,10 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         self.pool.run(op.logits.rows, &|row| {
             // SAFETY: each task takes its own row.
             let best = unsafe { output.slice(row * count, count) };
-            find_best(&logits[row * width..][..width], op.first_token, best);
+            self.isa.enable(
+                #[inline(always)]
+                || find_best(&logits[row * width..][..width], op.first_token, best),
+            );
         });
     }
 }
@@ -130,17 +135,29 @@ fn merged(results: &[SampleResult], draws: GatheredSamples, row: usize, temperat
     parts.reduce(|low, high| low.merge(high, temperature)).expect("the op was validated")
 }
 
-/// Fills `best` with the largest logits, in order. Most logits cost one comparison, with the smallest kept so far.
+/// Fills `best` with the largest logits, in order.
+#[inline(always)]
 fn find_best(logits: &[f32], first_token: u32, best: &mut [Candidate]) {
     let mut kept = 0;
-    for (token, &logit) in (first_token..).zip(logits) {
-        if kept < best.len() || logit > best[kept - 1].logit {
-            kept = best.len().min(kept + 1);
-            let place = best[..kept - 1].partition_point(|other| other.logit >= logit);
-            best.copy_within(place..kept - 1, place + 1);
-            best[place] = Candidate { logit, token };
+    for (first, run) in (first_token..).step_by(RUN).zip(logits.chunks(RUN)) {
+        if kept == best.len() && !has_any(run, |logit| logit > best[kept - 1].logit) {
+            continue;
+        }
+        for (token, &logit) in (first..).zip(run) {
+            if kept < best.len() || logit > best[kept - 1].logit {
+                kept = best.len().min(kept + 1);
+                let place = best[..kept - 1].partition_point(|other| other.logit >= logit);
+                best.copy_within(place..kept - 1, place + 1);
+                best[place] = Candidate { logit, token };
+            }
         }
     }
+}
+
+/// Without an early exit this is vectorised.
+#[inline(always)]
+fn has_any(logits: &[f32], is_wanted: impl Fn(f32) -> bool) -> bool {
+    logits.iter().fold(false, |found, logit| found | is_wanted(*logit))
 }
 
 #[inline(always)]
@@ -188,11 +205,16 @@ fn gumbel_max(
     may_draw: impl Fn(f32) -> bool,
 ) -> (f32, f32, u32) {
     let mut best = (f32::NEG_INFINITY, 0.0, 0);
-    for (token, &logit) in (first_token..).zip(logits) {
-        if may_draw(logit) && logit + temperature * MAX_NOISE > best.0 {
-            let score = logit + temperature * gumbel(key, token);
-            if score > best.0 {
-                best = (score, logit, token);
+    for (first, run) in (first_token..).step_by(RUN).zip(logits.chunks(RUN)) {
+        if !has_any(run, |logit| logit + temperature * MAX_NOISE > best.0) {
+            continue;
+        }
+        for (token, &logit) in (first..).zip(run) {
+            if may_draw(logit) && logit + temperature * MAX_NOISE > best.0 {
+                let score = logit + temperature * gumbel(key, token);
+                if score > best.0 {
+                    best = (score, logit, token);
+                }
             }
         }
     }

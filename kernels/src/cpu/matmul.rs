@@ -17,10 +17,10 @@ use std::array::from_fn;
 use super::disjoint::DisjointSlices;
 use super::format::Half;
 use super::kernels::{Kernels, views};
-use super::packed;
 use super::pool::Pool;
 use super::simd::{Isa, LANES, widened};
 use super::tile::{MAX_ROWS, Panels, Tile, with_rows};
+use super::{int16, packed};
 use crate::packed::unpack_row;
 use crate::{Embedding, MatMul, Tensor};
 
@@ -79,10 +79,15 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         if let Some(packing) = op.weights.packing {
             return packed::multiply(isa, pool, (packing, bytemuck::cast_slice(weights), width), input, output);
         }
+        let in_int16 = op.allows_int16 && I::HAS_FAST_PAIRS && op.input.rows >= int16::LEAST_ROWS;
+        if in_int16 {
+            int16::multiply::<I, F>(isa, pool, weights, depth, input, output);
+        }
         let product = Product { isa, input, weights, output: DisjointSlices::new(output), depth, width, format };
         // With few rows, several panels are taken at once, so that there are enough independent sums to hide the FMA's
         // latency.
         match op.input.rows {
+            _ if in_int16 => {}
             1 => product.few_rows::<1, 4>(pool),
             2 => product.few_rows::<2, 2>(pool),
             3 => product.few_rows::<3, 2>(pool),

@@ -5,6 +5,7 @@ mod attention;
 mod disjoint;
 mod experts;
 mod format;
+mod int16;
 mod kernels;
 mod kv_cache;
 mod logits;

@@ -45,6 +45,8 @@ fn of_floats<const N: usize>(vectors: [Plain; N], combine: impl Fn([f32; N]) -> 
 impl QuantOps for Portable {
     type Vector = Plain;
 
+    const HAS_FAST_PAIRS: bool = false;
+
     fn vector(self, words: &Plain) -> Plain {
         *words
     }
@@ -78,6 +80,12 @@ impl QuantOps for Portable {
             let pairs = unsigned[lane].to_le_bytes().into_iter().zip(signed[lane].to_le_bytes());
             sum[lane].wrapping_add_signed(pairs.map(|(a, b)| i32::from(a) * i32::from(b as i8)).sum())
         })
+    }
+
+    fn add_pair_products(self, sum: Plain, a: Plain, b: Plain) -> Plain {
+        let product =
+            |lane: usize, shift: u32| i32::from((a[lane] >> shift) as i16) * i32::from((b[lane] >> shift) as i16);
+        from_fn(|lane| sum[lane].wrapping_add_signed(product(lane, 0)).wrapping_add_signed(product(lane, 16)))
     }
 
     fn to_floats(self, integers: Plain) -> Plain {

@@ -56,6 +56,8 @@ pub(super) trait QuantOps: Copy {
 
     /// Whether there are enough registers for the sums of several panels.
     const HAS_MANY_REGISTERS: bool = false;
+    /// Whether [`add_pair_products`](Self::add_pair_products) is faster than two products of floats.
+    const HAS_FAST_PAIRS: bool = true;
     /// What [`add_byte_products`](Self::add_byte_products) subtracts from each unsigned byte before it multiplies.
     const BYTE_BIAS: u32 = 0;
 
@@ -75,6 +77,8 @@ pub(super) trait QuantOps: Copy {
         self.add_byte_products(self.add_byte_products(sum, nibbles[0], by[0]), nibbles[1], by[1])
     }
 
+    /// Adds the dot product of each lane's two signed 16-bit integers to `sum`.
+    fn add_pair_products(self, sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn to_floats(self, integers: Self::Vector) -> Self::Vector;
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn multiply(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;

@@ -221,6 +221,7 @@ impl QuantOps for Avx2 {
             let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(signed, centred));
             _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
         };
+        add_pair_products(sum, a, b) => _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
         to_floats(integers) => _mm256_cvtepi32_ps(integers);
         min(a, b) => _mm256_min_ps(a, b);
         multiply(a, b) => _mm256_mul_ps(a, b);
@@ -259,6 +260,7 @@ impl QuantOps for Avx512 {
         shift_left(vector; bits) => _mm512_sll_epi32(vector, _mm_cvtsi32_si128(bits as i32));
         shift_right(vector; bits) => _mm512_srl_epi32(vector, _mm_cvtsi32_si128(bits as i32));
         add_byte_products(sum, unsigned, signed) => _mm512_dpbusd_epi32(sum, unsigned, signed);
+        add_pair_products(sum, a, b) => _mm512_dpwssd_epi32(sum, a, b);
         to_floats(integers) => _mm512_cvtepi32_ps(integers);
         min(a, b) => _mm512_min_ps(a, b);
         multiply(a, b) => _mm512_mul_ps(a, b);

@@ -251,7 +251,8 @@ impl<'a> Lowering<'a> {
             dequantized =
                 weights.dequantize_buffer(self.views.scratch(Buffer::Dequantized, at_16_bits.min(MOST_DEQUANTIZED)));
         }
-        self.run(role, Op::MatMul(MatMul { input, weights, dequantized, output }));
+        let allows_int16 = self.layout.encodes(self.pass.shape);
+        self.run(role, Op::MatMul(MatMul { input, weights, dequantized, allows_int16, output }));
     }
 
     pub fn rms_norm(&self, &RmsNorm { ref weight, offset, epsilon }: &RmsNorm) -> shardwright_ops::RmsNorm {
