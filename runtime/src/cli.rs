@@ -8,7 +8,8 @@ use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, ValueEnum};
 use shardwright_api::ApiConfig;
 use shardwright_loader::HubOptions;
-use shardwright_planner::{KvCacheDtype, Quantization, Request};
+use shardwright_planner::{KvCacheDtype, ModelConfig, Quantization, Request, Task};
+use shardwright_protocol::PlanDocument;
 use shardwright_text::{ReasoningFormat, ToolFormat};
 use shardwright_worker::startup::{CollectiveChoice, DeviceChoice, HostConfig, MatmulChoice};
 
@@ -18,7 +19,9 @@ const OTHER_SERVERS: &str =
     "The common flags and variables of vLLM and TGI work too, such as --tensor-parallel-size and --model-id.";
 
 /// The flags that `--plan` stands for.
-const REPLACED_BY_PLAN: [&str; 9] = [
+const REPLACED_BY_PLAN: [&str; 11] = [
+    "task",
+    "pooling",
     "plan_version",
     "shards",
     "memory_fraction",
@@ -49,7 +52,7 @@ pub enum Command {
 #[derive(Args)]
 #[command(args_override_self = true, after_help = OTHER_SERVERS)]
 pub struct PlanArgs {
-    /// A hub id or a folder; only its config.json is read
+    /// A hub id or a folder; only its configuration is read
     pub model: String,
     /// A short name such as A10G or H100, or a node's nvidia.com/gpu.product label
     #[arg(long, value_name = "NAME")]
@@ -208,13 +211,19 @@ impl ModelArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Sizing")]
 pub struct Sizing {
+    /// What the model is served for [default: the checkpoint's]
+    #[arg(long, value_name = "generate|embed|rerank")]
+    pub task: Option<Task>,
+    /// vLLM's `--runner pooling`: a reranker reranks, and any other model embeds.
+    #[arg(long, hide = true)]
+    pub pooling: bool,
     /// The tensor-parallel size: GPUs to split the model over [default: the fewest that fit]
     #[arg(long, value_name = "N", visible_alias = "num-shard")]
     pub shards: Option<u32>,
     /// Caps all that the process holds on each GPU [default: 0.9]
     #[arg(long, value_name = "FRACTION", visible_alias = "cuda-memory-fraction")]
     pub memory_fraction: Option<f64>,
-    /// Prompt and output together [default: the longest that fits; on the CPU at most 8192]
+    /// Prompt and output together, or with an encoder each by itself [default: the longest that fits; on the CPU at most 8192]
     #[arg(long, value_name = "TOKENS", value_parser = values::token_count)]
     pub max_context: Option<u64>,
     /// Full-length sequences that the KV cache must hold at once [default: 1]
@@ -235,9 +244,12 @@ pub struct Sizing {
 }
 
 impl Sizing {
-    /// The flags that make `request`.
-    pub fn new(request: Request) -> Self {
+    /// The flags that `document` stands for.
+    pub fn new(document: &PlanDocument) -> Self {
+        let request = document.request();
         Self {
+            task: Some(document.task),
+            pooling: false,
             shards: request.shards,
             memory_fraction: request.memory_fraction,
             max_context: request.max_context_tokens,
@@ -247,6 +259,10 @@ impl Sizing {
             quantization: request.quantization,
             kv_cache_dtype: request.kv_cache_dtype,
         }
+    }
+
+    pub fn task_of(&self, model: &ModelConfig) -> Task {
+        self.task.unwrap_or(if self.pooling && model.task == Task::Generate { Task::Embed } else { model.task })
     }
 
     pub fn request(&self) -> Request {

@@ -8,6 +8,7 @@ mod commands;
 mod compat;
 mod logging;
 mod overrides;
+mod pooler_config;
 mod start;
 mod values;
 

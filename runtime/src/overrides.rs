@@ -6,7 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use shardwright_api::RequestDefaults;
 use shardwright_loader::{ModelFiles, read_text_file};
-use shardwright_planner::{Dtype, ModelConfig};
+use shardwright_planner::{Dtype, ModelConfig, Plan, Task};
+use shardwright_text::TextProcessor;
 
 use crate::cli::{DtypeChoice, ModelArgs, ServeArgs};
 use crate::values::JsonObject;
@@ -55,14 +56,35 @@ pub fn chat_template(arguments: &ModelArgs) -> Result<Option<String>> {
     Ok(Some(source.to_owned()))
 }
 
-pub async fn request_defaults(files: &ModelFiles, arguments: &ServeArgs) -> Result<RequestDefaults> {
+pub async fn request_defaults(
+    files: &ModelFiles,
+    plan: &Plan,
+    text: &TextProcessor,
+    arguments: &ServeArgs,
+) -> Result<RequestDefaults> {
+    let (overrides, kwargs) =
+        (merged(&arguments.override_generation_config), merged(&arguments.default_chat_template_kwargs));
+    if plan.task() != Task::Generate {
+        ensure!(overrides.is_empty(), "--override-generation-config is for a model that generates");
+        return RequestDefaults::new(&Value::Null, overrides, kwargs);
+    }
     let config = match arguments.generation_config.as_str() {
         "auto" => files.json(GENERATION_CONFIG).await?,
         "vllm" => Value::Null,
         folder => read_object(&Path::new(folder).join(GENERATION_CONFIG)).context("--generation-config")?.into(),
     };
-    let overrides = merged(&arguments.override_generation_config);
-    RequestDefaults::new(&config, overrides, merged(&arguments.default_chat_template_kwargs))
+    if !plan.model().is_encoder_decoder() {
+        return RequestDefaults::new(&config, overrides, kwargs);
+    }
+    // Checkpoints from before generation_config.json have its fields in config.json.
+    let (own, of_model) = (files.json(GENERATION_CONFIG).await?, files.json("config.json").await?);
+    let config = if config.is_null() && arguments.generation_config == "auto" { &of_model } else { &config };
+    // The decoder cannot start without this, whichever defaults are chosen.
+    let starts = [config, &own, &of_model].map(|file| [&file["decoder_start_token_id"], &file["bos_token_id"]]);
+    let start = starts.into_iter().flatten().find(|token| !token.is_null());
+    let mut config = config.as_object().cloned().unwrap_or_default();
+    config.extend(start.map(|token| ("decoder_start_token_id".into(), token.clone())));
+    RequestDefaults::of_encoder_decoder(config, overrides, kwargs, text)
 }
 
 fn read_object(path: &Path) -> Result<JsonObject> {

@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use shardwright_api::Service;
+use shardwright_api::{PoolingConfig, PoolingFiles, Service};
 use shardwright_engine::{Engine, Failure, Metrics};
 use shardwright_loader::{ModelFiles, WeightSource};
+use shardwright_planner::{Plan, Task};
 use shardwright_text::{TextConfig, TextProcessor};
 use shardwright_worker::startup::{Collective, GpuMemorySample, Host, ReadyReplica, start_replica};
 use shardwright_worker::{Phase, Status};
 
 use crate::cli::ServeArgs;
-use crate::overrides;
+use crate::{overrides, pooler_config};
 
 /// All that can be refused cheaply is refused before the weights are downloaded.
 pub async fn start(
@@ -28,7 +29,10 @@ pub async fn start(
     let downloads = status.clone();
     let on_download = Box::new(move |file: &str, done, total| downloads.advance(file, done, total));
     let files = ModelFiles::open(&arguments.model, &arguments.loading.hub_options(), on_download).await?;
-    let model = overrides::model_config(&files.config().await?, &arguments.loading)?;
+    let config =
+        pooler_config::config_to_serve(&files, &arguments.model, &arguments.loading, &arguments.sizing).await?;
+    let mut model = overrides::model_config(&config, &arguments.loading)?;
+    model.task = arguments.sizing.task_of(&model);
     let (host, plan) = {
         let arguments = arguments.clone();
         off_the_runtime(move || Host::find_and_plan(&arguments.host_config(), &model, &arguments.sizing.request()))
@@ -38,7 +42,8 @@ pub async fn start(
 
     status.enter(Phase::Downloading);
     let text = TextProcessor::load(&files, plan.model().vocab as usize, &text_config).await?;
-    let defaults = overrides::request_defaults(&files, &arguments).await?;
+    let defaults = overrides::request_defaults(&files, &plan, &text, &arguments).await?;
+    let pooling = pooling(&files, &config, &plan, &text).await?;
     let mut paths = Vec::new();
     for name in &weight_names {
         paths.push(files.require(name).await?);
@@ -60,14 +65,27 @@ pub async fn start(
             metrics.collective.with_label_values(&[collective.mode()]).set(1);
         }
         let (engine, failure) = Engine::start(replica, &plan, arguments.max_queued_requests, metrics)?;
-        Ok((Service { engine, text: Arc::new(text), plan, info, defaults }, failure))
+        Ok((Service { engine, text: Arc::new(text), plan, info, defaults, pooling }, failure))
     })
     .await
+}
+
+async fn pooling(files: &ModelFiles, config: &str, plan: &Plan, text: &TextProcessor) -> Result<Option<PoolingConfig>> {
+    if plan.task() == Task::Generate {
+        return Ok(None);
+    }
+    let files = PoolingFiles {
+        config: serde_json::from_str(config)?,
+        transformer: files.json("sentence_bert_config.json").await?,
+        library: files.json("config_sentence_transformers.json").await?,
+    };
+    PoolingConfig::new(&files, plan, text).map(Some)
 }
 
 /// What `/info` answers.
 fn info(arguments: &ServeArgs, commit: Option<String>, host: &Host, ready: &ReadyReplica) -> Value {
     let ReadyReplica { plan, gpus, matmul, warmup, .. } = ready;
+    let shares_context = plan.task() == Task::Generate && !plan.model().is_encoder_decoder();
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "model": arguments.model,
@@ -77,6 +95,7 @@ fn info(arguments: &ServeArgs, commit: Option<String>, host: &Host, ready: &Read
         "collective": host.collective().map(Collective::name),
         "collectiveMode": host.collective().map(Collective::mode),
         "plan": {
+            "task": plan.task(),
             "shards": plan.shards(),
             "dtype": plan.model().dtype.name(),
             "weights": plan.model().weight_format(),
@@ -95,7 +114,7 @@ fn info(arguments: &ServeArgs, commit: Option<String>, host: &Host, ready: &Read
         // Clients of TGI read these.
         "model_id": arguments.model,
         "max_total_tokens": plan.max_context_tokens(),
-        "max_input_tokens": plan.max_context_tokens() - 1,
+        "max_input_tokens": plan.max_context_tokens() - u64::from(shares_context),
     })
 }
 

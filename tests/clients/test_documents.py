@@ -23,6 +23,8 @@ BODIES: dict[str, Any] = {
         {"inputs": COUNTING, "parameters": {"max_new_tokens": 1, "details": True, "top_n_tokens": 1}},
     ),
 }
+# test_pooling.py checks these, on models that serve them.
+POOLING_ROUTES = {"/v1/embeddings", "/v1/rerank", "/v2/rerank", "/rerank"}
 
 
 def samples() -> dict[str, float]:
@@ -40,6 +42,8 @@ class Documents(unittest.TestCase):
 
         self.assertLess(set(BODIES), set(document["paths"]))
         for template, methods in document["paths"].items():
+            if template in POOLING_ROUTES:
+                continue
             path, body = template.format(name=MODEL), BODIES.get(template)
             operation = methods["post" if body else "get"]
             if body:

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
+use shardwright_tests::pooling::{embedder, reranker};
 use shardwright_tests::server::serve;
 use shardwright_tests::{agent, fetch_model, python_with_clients, smollm2};
 
@@ -31,6 +32,12 @@ fn run_on(model: &Path, module: &str, flags: &str) {
 #[test]
 fn openai() {
     run("test_openai", "");
+}
+
+#[test]
+fn embeddings_and_reranking() {
+    run_on(embedder("bert").in_folder().path(), "test_pooling.Embeddings", "--max-context 64");
+    run_on(reranker("bert").in_folder().path(), "test_pooling.Reranking", "--max-context 64");
 }
 
 #[test]

@@ -95,7 +95,7 @@ fn a_bad_body_or_route_gets_its_own_status() {
         (TEXT, format!("{{\"prompt\": {}", "[".repeat(100_000)), 400, "nested more than 64 deep"),
         (TEXT, " ".repeat((8 << 20) + 1), 413, "over 8388608 bytes"),
         (TEXT, json!({"prompt": "a", "model": "gpt"}).to_string(), 404, "`gpt` is not served"),
-        ("/v1/embeddings", "{}".to_owned(), 404, "no POST /v1/embeddings"),
+        ("/v1/moderations", "{}".to_owned(), 404, "no POST /v1/moderations"),
         ("/info", "{}".to_owned(), 405, "no POST /info"),
         ("/detokenize", json!({"tokens": [312]}).to_string(), 400, "token 312 is outside"),
         (

@@ -51,20 +51,32 @@ pub async fn receive<T: Send + 'static>(
     let permits = server.ready_service()?.engine.try_acquire(1).ok_or_else(ApiError::overloaded)?;
     let admitted = AdmittedRequest { id: id.unwrap_or_default(), received, permits, memory: memory.clone() };
 
-    let pool = match body.len() {
-        ..=SHORT_BYTES if JsonSize::of(&body).containers <= SHORT_CONTAINERS => &server.pools.short_bodies,
-        ..=LONG_BYTES => &server.pools.long_bodies,
-        _ => &server.pools.huge_bodies,
-    };
-    let (server, mut cancel) = (server.clone(), CancelOnDrop(Some(memory.clone())));
-    let done = pool.run(move || {
+    let is_nested = body.len() <= SHORT_BYTES && JsonSize::of(&body).containers > SHORT_CONTAINERS;
+    let (own, bytes) = (server.clone(), if is_nested { LONG_BYTES } else { body.len() });
+    let prepared = run(server, bytes, memory.clone(), move || {
         let (parser, capacity) = (JsonParser::new(&memory)?, body.capacity());
         let parsed = Body::parse(&body, &parser)?;
         drop(body);
         memory.shrink(capacity);
-        work(&server, server.loaded_service()?, parsed, admitted)
+        work(&own, own.loaded_service()?, parsed, admitted)
     });
-    done.await?.inspect(|_| cancel.0 = None)
+    prepared.await
+}
+
+/// Runs `work` in the pool for so many `bytes` of text. Dropping the future cancels `memory`.
+pub async fn run<T: Send + 'static>(
+    server: &Server,
+    bytes: usize,
+    memory: Reservation,
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    let pool = match bytes {
+        ..=SHORT_BYTES => &server.pools.short_bodies,
+        ..=LONG_BYTES => &server.pools.long_bodies,
+        _ => &server.pools.huge_bodies,
+    };
+    let mut cancel = CancelOnDrop(Some(memory));
+    pool.run(work).await?.inspect(|_| cancel.0 = None)
 }
 
 async fn read(request: Request, client_timeout: Duration, memory: &Reservation) -> Result<Vec<u8>, ApiError> {

@@ -8,6 +8,7 @@ use serde::Serialize;
 use shardwright_engine::{MemoryError, RequestError};
 
 const MAX_MESSAGE_CHARACTERS: usize = 1000;
+const UNSUPPORTED_TASK: &str = "unsupported_task";
 
 /// An error response. It has OpenAI's format by default.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -80,6 +81,11 @@ impl ApiError {
         Self::invalid(param, problem).with_code("context_length_exceeded")
     }
 
+    /// For a route that the model cannot serve.
+    pub fn unsupported_task(problem: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, problem).with_code(UNSUPPORTED_TASK)
+    }
+
     pub fn overloaded() -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again shortly")
     }
@@ -138,8 +144,8 @@ impl ApiError {
     }
 
     pub fn into_tgi_response(self) -> Response {
-        let status =
-            if self.status == StatusCode::BAD_REQUEST { StatusCode::UNPROCESSABLE_ENTITY } else { self.status };
+        let is_bad_parameter = self.status == StatusCode::BAD_REQUEST && self.code != Some(UNSUPPORTED_TASK);
+        let status = if is_bad_parameter { StatusCode::UNPROCESSABLE_ENTITY } else { self.status };
         respond(status, self.for_tgi())
     }
 

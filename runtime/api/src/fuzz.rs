@@ -42,6 +42,16 @@ static TEXT: LazyLock<TextProcessor> = LazyLock::new(|| {
     })
 });
 
+/// Those of a decoder-only model, and of an encoder-decoder model that searches.
+static DEFAULTS: LazyLock<[RequestDefaults; 2]> = LazyLock::new(|| {
+    let config = json!({"decoder_start_token_id": 2, "num_beams": 4, "min_length": 20, "top_k": 5});
+    [
+        RequestDefaults::new(&Value::Null, Map::new(), Map::new()).unwrap(),
+        RequestDefaults::of_encoder_decoder(config.as_object().unwrap().clone(), Map::new(), Map::new(), &TEXT)
+            .unwrap(),
+    ]
+});
+
 fn documented(dialect: &str) -> Vec<(&'static String, &'static Value)> {
     SCHEMAS[dialect]["properties"].as_object().unwrap().iter().collect()
 }
@@ -51,6 +61,10 @@ fn body(bytes: &[u8]) -> Result<Body, ApiError> {
 }
 
 fn parse(dialect: &str, parameters: Value) -> Result<GenerationRequest, ApiError> {
+    parse_with(&RequestDefaults::new(&Value::Null, Map::new(), Map::new()).unwrap(), dialect, parameters)
+}
+
+fn parse_with(defaults: &RequestDefaults, dialect: &str, parameters: Value) -> Result<GenerationRequest, ApiError> {
     let messages = json!([{"role": "user", "content": "a"}]);
     let whole = match dialect {
         "CompletionRequest" => with(json!({"prompt": "a"}), parameters),
@@ -59,9 +73,7 @@ fn parse(dialect: &str, parameters: Value) -> Result<GenerationRequest, ApiError
         "MessagesRequest" => with(json!({"messages": messages, "max_tokens": 9}), parameters),
         _ => json!({"inputs": "a", "parameters": parameters}),
     };
-    let defaults = RequestDefaults::new(&Value::Null, Map::new(), Map::new()).unwrap();
-    let (model, mut body) =
-        (ModelInfo { text: &TEXT, defaults: &defaults, context: 99 }, body(whole.to_string().as_bytes())?);
+    let (model, mut body) = (ModelInfo { text: &TEXT, defaults, context: 99 }, body(whole.to_string().as_bytes())?);
     Ok(match dialect {
         "CompletionRequest" => body.read::<CompletionRequest>()?.parse(&model, &body.parser)?.request,
         "ChatCompletionRequest" => body.read::<ChatCompletionRequest>()?.parse(&model, &body.parser)?.request,
@@ -158,16 +170,22 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 3000, ..seeded() })]
 
     #[test]
-    fn what_is_accepted_is_safe_for_the_engine(picks in prop::collection::vec((any::<Index>(), values(WORDS)), 1..4)) {
+    fn what_is_accepted_is_safe_for_the_engine(
+        model: Index, picks in prop::collection::vec((any::<Index>(), values(WORDS)), 1..4),
+    ) {
         for dialect in DIALECTS {
             let names = documented(dialect);
-            match parse(dialect, picks.iter().map(|(name, value)| (name.get(&names).0.clone(), value.clone())).collect()) {
-                Ok(GenerationRequest { inputs, choices, max_tokens, params, .. }) => {
+            let parameters = picks.iter().map(|(name, value)| (name.get(&names).0.clone(), value.clone())).collect();
+            match parse_with(model.get(&*DEFAULTS), dialect, parameters) {
+                Ok(GenerationRequest { inputs, choices, max_tokens, params, encoder_decoder, .. }) => {
                     prop_assert!(!inputs.is_empty() && (1..=limits::CHOICES).contains(&choices));
                     prop_assert!(params.sampling.temperature >= 0.0 && params.sampling.top_k <= limits::TOP_K);
                     prop_assert!(params.penalties.repetition > 0.0);
                     prop_assert!(params.alternatives.max(params.prompt_alternatives) <= limits::TOP_LOGPROBS);
-                    let mut tokens = params.penalties.bias.iter().map(|(token, _)| token).chain(&params.end_tokens);
+                    let start = encoder_decoder.map(|own| own.decoder_start);
+                    let forced = [start, params.forced_first_token, params.forced_last_token];
+                    let tokens = params.penalties.bias.iter().map(|(token, _)| token).chain(&params.end_tokens);
+                    let mut tokens = tokens.chain(forced.iter().flatten()).chain(params.bad_words.iter().flatten());
                     prop_assert!(tokens.all(|token| (*token as usize) < VOCABULARY));
                     if let Some(beams) = params.beams {
                         prop_assert!(beams.width >= choices.max(2) && !matches!(max_tokens, MaxTokens::Explicit(0)));

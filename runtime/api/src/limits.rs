@@ -9,6 +9,8 @@ pub const NESTING: usize = 64;
 pub const CHOICES: usize = 128;
 /// The sequences of one request, summed over its prompts.
 pub const SEQUENCES: usize = 1024;
+/// The texts to embed, or the documents to rerank, in one request. It is OpenAI's limit.
+pub const POOLING_INPUTS: usize = 2048;
 pub const BEAMS: usize = 64;
 pub const NGRAM_TOKENS: usize = 256;
 pub const STOPS: usize = 64;

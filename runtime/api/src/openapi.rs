@@ -7,13 +7,14 @@ use serde_json::{Map, Value, json};
 use crate::anthropic::{CountTokensRequest, MessageEvent, MessageReply, MessagesRequest, TokenCount};
 use crate::error::{AnthropicError, OpenAiError, TgiError};
 use crate::openai::{ChatCompletionRequest, ChatContent, Completion, CompletionRequest, Model, ModelList, TextContent};
+use crate::pooling::{EmbeddingList, EmbeddingRequest, RerankRequest, Reranked};
 use crate::responses::{ResponseEvent, ResponseObject, ResponsesRequest};
 use crate::tgi::{GenerateRequest, Generated, GeneratedChunk};
 use crate::tokenize::{DetokenizeRequest, Detokenized, TokenizeRequest, Tokenized};
 
-const DESCRIPTION: &str = "OpenAI's completions and responses with vLLM's extra parameters, Anthropic's messages, and the \
-    routes of Text Generation Inference. Null is the same as leaving a parameter out. A parameter that is not listed is \
-    refused by name.";
+const DESCRIPTION: &str = "OpenAI's completions, responses and embeddings with vLLM's extra parameters, reranking, \
+    Anthropic's messages, and the routes of Text Generation Inference. A model generates, embeds or reranks, and refuses \
+    the other routes. Null is the same as leaving a parameter out. A parameter that is not listed is refused by name.";
 
 type Object = Map<String, Value>;
 
@@ -33,6 +34,11 @@ pub fn document() -> Value {
         .events::<MessageEvent>();
     api.post::<CountTokensRequest, AnthropicError>("/v1/messages/count_tokens", "Count a conversation's tokens")
         .json::<TokenCount>();
+    api.post::<EmbeddingRequest, OpenAiError>("/v1/embeddings", "Embed one text or several").json::<EmbeddingList>();
+    for path in ["/v1/rerank", "/v2/rerank", "/rerank"] {
+        api.post::<RerankRequest, OpenAiError>(path, "Order documents by their relevance to a query")
+            .json::<Reranked>();
+    }
     api.get("/v1/models", "List the served names").json::<ModelList>();
     api.get("/v1/models/{name}", "Describe one served name").json::<Model>().operation["parameters"] =
         json!([{"name": "name", "in": "path", "required": true, "schema": {"type": "string"}}]);

@@ -1,10 +1,12 @@
 //! Turns a prompt (text, token ids or a chat) into validated tokens.
 
+use serde_json::Value;
 use shardwright_engine::Reservation;
 use shardwright_text::{Conversation, Detokenizer, SpecialTokens, Wanted};
 
 use crate::error::ApiError;
 use crate::server::Service;
+use crate::token_ids::check_vocabulary;
 
 /// An echo's text and offsets are kept, and copied for the choice that is being written.
 const ECHO_COPIES: usize = 3;
@@ -16,18 +18,36 @@ pub enum Input {
     Chat(Conversation),
 }
 
+impl Input {
+    /// Reads OpenAI's `prompt`, or the `input` of its embeddings.
+    pub fn list(param: &str, value: Value) -> Result<Vec<Self>, ApiError> {
+        let one = |value: Value| match value {
+            Value::String(text) => Some(Self::Text(text)),
+            tokens => serde_json::from_value(tokens).ok().map(Self::Tokens),
+        };
+        let inputs = match value {
+            Value::Array(several) if several.first().is_some_and(|first| !first.is_number()) => {
+                several.into_iter().map(one).collect()
+            }
+            value => one(value).map(|input| vec![input]),
+        };
+        inputs.ok_or_else(|| ApiError::invalid(param, "must be a string or a list of token ids, or a list of either"))
+    }
+}
+
 /// How to tokenize each input.
 #[derive(Clone, Copy, Debug)]
 pub struct TokenizeParams {
     /// The name of the parameter that holds the inputs, for error messages.
     pub param: &'static str,
     pub add_special_tokens: bool,
-    /// Keeps only this many tokens, from the end.
+    /// Keeps only this many tokens: from the end, or for an encoder from the start of anything but a chat.
     pub truncate: Option<usize>,
     pub echo: bool,
 }
 
 pub struct Prompt {
+    /// For an encoder-decoder model, the encoder's input.
     pub tokens: Vec<u32>,
     pub echo: Option<Echo>,
     /// True if the output continues the prompt's text, and false if it starts a new chat message.
@@ -108,12 +128,6 @@ impl TokenizeParams {
         let echo = self.echo.then(|| Echo { text: prompt_text, offsets: offsets() });
         Ok((spans.iter().map(|span| span.token).collect(), echo))
     }
-}
-
-pub fn check_vocabulary(param: &str, mut tokens: impl Iterator<Item = u32>, size: usize) -> Result<(), ApiError> {
-    let outside = tokens.find(|token| *token as usize >= size);
-    let refuse = |token| ApiError::invalid(param, format!("token {token} is outside the model's vocabulary of {size}"));
-    outside.map(refuse).map_or(Ok(()), Err)
 }
 
 fn detokenize(tokens: &[u32], service: &Service, memory: &Reservation) -> anyhow::Result<Echo> {

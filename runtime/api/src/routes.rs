@@ -9,7 +9,7 @@ use axum::routing::{get, post};
 
 use crate::error::ApiError;
 use crate::server::Server;
-use crate::{access, anthropic, openai, probes, responses, tgi, tokenize};
+use crate::{access, anthropic, openai, pooling, probes, responses, tgi, tokenize};
 
 pub fn routes(server: Arc<Server>) -> Router {
     let cors = server.cors.clone();
@@ -19,6 +19,10 @@ pub fn routes(server: Arc<Server>) -> Router {
         .route("/v1/responses", post(responses::create))
         .route("/v1/messages", post(anthropic::messages))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/v1/embeddings", post(pooling::embeddings))
+        .route("/v1/rerank", post(pooling::rerank))
+        .route("/v2/rerank", post(pooling::rerank))
+        .route("/rerank", post(pooling::rerank))
         .route("/v1/models", get(openai::models))
         .route("/v1/models/{*name}", get(openai::model))
         .route("/", post(tgi::either))

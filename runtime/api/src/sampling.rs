@@ -8,11 +8,12 @@ use shardwright_engine::{Penalties, Sampling, SamplingParams, TokenBitmask, bitm
 use shardwright_text::{StopFilter, bad_word_tokens};
 
 use crate::body::{Count, Ignored, List, StringOr, number};
-use crate::defaults::SamplingDefaults;
+use crate::decoding::Decoding;
 use crate::error::ApiError;
+use crate::generation_config::{BeamFields, EncoderDecoderFields, GenerationConfig, LengthFields};
 use crate::limits;
-use crate::prompt::check_vocabulary;
 use crate::request::{ModelInfo, SamplingOptions};
+use crate::token_ids::check_vocabulary;
 
 number!(Temperature, 0.0..=2.0);
 number!(Probability, 0.0..=1.0);
@@ -56,8 +57,31 @@ pub struct SamplingFields {
 }
 
 impl SamplingFields {
-    pub fn check(self, defaults: &SamplingDefaults, model: &ModelInfo) -> Result<SamplingOptions, ApiError> {
-        let vocabulary = model.text.vocabulary.size;
+    /// For a route that has no other parameters for decoding.
+    pub fn check(self, model: &ModelInfo) -> Result<SamplingOptions, ApiError> {
+        let decoding = self.decoding(BeamFields::default(), EncoderDecoderFields::default(), false, model)?;
+        self.check_with(decoding, model)
+    }
+
+    /// `compares_samples` is whether the request asks for the best of several.
+    pub fn decoding(
+        &self,
+        beams: BeamFields,
+        fields: EncoderDecoderFields,
+        compares_samples: bool,
+        model: &ModelInfo,
+    ) -> Result<Decoding, ApiError> {
+        let has_filter = self.top_p.is_some_and(|own| own.0 < 1.0)
+            || self.top_k.is_some_and(|count| count > 0)
+            || self.min_p.is_some_and(|own| own.0 > 0.0);
+        let implies_sampling =
+            self.temperature.map(|own| own.0 > 0.0).or((has_filter || compares_samples).then_some(true));
+        let lengths = LengthFields { no_repeat_ngram_size: self.no_repeat_ngram_size, min_new_tokens: self.min_tokens };
+        Decoding::new(GenerationConfig(beams, fields, lengths), implies_sampling, model)
+    }
+
+    pub fn check_with(self, decoding: Decoding, model: &ModelInfo) -> Result<SamplingOptions, ApiError> {
+        let (vocabulary, defaults) = (model.text.vocabulary.size, decoding.sampling_defaults(model));
         let stop_tokens = self.stop_token_ids.unwrap_or_default().0;
         check_vocabulary("stop_token_ids", stop_tokens.iter().copied(), vocabulary)?;
         let own_ends = (self.ignore_eos != Some(true)).then_some(&model.text.end_tokens);
@@ -93,14 +117,17 @@ impl SamplingFields {
             ..SamplingParams::default()
         };
         let includes_stop = self.include_stop_str_in_output.unwrap_or(false);
-        Ok(SamplingOptions {
+        let mut options = SamplingOptions {
+            asked_min_tokens: params.min_tokens,
             params,
             seed: seed(self.seed),
             stops: StopFilter::new(self.stop.unwrap_or_default().0, includes_stop),
             stop_tokens,
             includes_stop_token: includes_stop,
             skip_special_tokens: self.skip_special_tokens.unwrap_or(true),
-        })
+            encoder_decoder: None,
+        };
+        decoding.apply(&mut options, model).map(|()| options)
     }
 }
 

@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use clap::ValueEnum;
 use serde_json::{Value, json};
 use shardwright_engine::{Engine, MemoryBudget, Metrics, allocator};
-use shardwright_planner::{Bytes, Plan};
+use shardwright_planner::{Bytes, Plan, Task};
 use shardwright_text::TextProcessor;
 use shardwright_worker::{Phase, Status};
 use tower_http::cors::CorsLayer;
@@ -18,6 +18,7 @@ use crate::cors;
 use crate::defaults::RequestDefaults;
 use crate::error::ApiError;
 use crate::grammar::Trials;
+use crate::pooling_config::PoolingConfig;
 use crate::pools::Pools;
 
 /// Model names that mean the default model. TGI ignores the name, so its clients send these.
@@ -60,6 +61,8 @@ pub struct Service {
     pub text: Arc<TextProcessor>,
     pub plan: Arc<Plan>,
     pub defaults: RequestDefaults,
+    /// For a model that embeds or reranks.
+    pub pooling: Option<PoolingConfig>,
     pub info: Value,
 }
 
@@ -70,7 +73,28 @@ impl Service {
         info["samplingDefaults"] = json!(self.defaults.sampling.0);
         info["toolCallParser"] = json!(self.text.tool_format.and_then(name_of));
         info["reasoningParser"] = json!(name_of(self.text.reasoning_format));
+        if let Some(pooling) = &self.pooling {
+            info["pooling"] = pooling.describe(self.plan.task());
+        }
         info
+    }
+
+    /// Refuses a route that is for another task than the model's.
+    pub(crate) fn check_task(&self, task: Task) -> Result<(), ApiError> {
+        let (does, routes) = match self.plan.task() {
+            own if own == task => return Ok(()),
+            Task::Embed => ("makes embeddings", "/v1/embeddings"),
+            Task::Rerank => ("reranks documents", "/v1/rerank"),
+            _ if self.text.chat().is_ok() => ("generates text", "/v1/chat/completions or /v1/completions"),
+            _ => ("generates text", "/v1/completions"),
+        };
+        let own = self.plan.task();
+        Err(ApiError::unsupported_task(format!("this model {does} (its task is `{own}`, not `{task}`); use {routes}")))
+    }
+
+    pub(crate) fn pooling(&self, task: Task) -> Result<&PoolingConfig, ApiError> {
+        self.check_task(task)?;
+        self.pooling.as_ref().ok_or_else(|| ApiError::internal("there is no pooling config"))
     }
 }
 

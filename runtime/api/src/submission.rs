@@ -35,7 +35,11 @@ impl GenerationRequest {
     pub fn tokenize(mut self, service: &Service, mut admitted: AdmittedRequest) -> Result<TokenizedRequest, ApiError> {
         let (engine, width, param) = (&service.engine, self.params.width(), self.tokenize_params.param);
         if let Some(grammar) = self.grammar.as_ref().filter(|_| width > 1) {
-            return Err(ApiError::invalid(grammar.param, "is not supported in a beam search"));
+            let advice = if self.encoder_decoder.is_some() { "; set `num_beams` to 1" } else { "" };
+            return Err(ApiError::invalid(grammar.param, format!("is not supported in a beam search{advice}")));
+        }
+        if let Some(grammar) = self.grammar.as_ref().filter(|_| self.params.forced_first_token.is_some()) {
+            return Err(ApiError::invalid(grammar.param, "cannot be used with a forced first token"));
         }
         if width > engine.config.max_batch_sequences {
             let problem =
@@ -50,9 +54,14 @@ impl GenerationRequest {
         }
         admitted.permits.merge(engine.try_acquire(sequences as u32 - 1).ok_or_else(ApiError::overloaded)?);
 
-        let mut prompts = Vec::new();
+        let (mut prompts, context) = (Vec::new(), service.plan.max_context_tokens() as usize);
         for input in std::mem::take(&mut self.inputs) {
-            let prompt = self.tokenize_params.prompt(input, service, &admitted.memory)?;
+            let prompt = match &self.encoder_decoder {
+                Some(options) => {
+                    options.prompt(input, self.tokenize_params, &service.text, context, &admitted.memory)?
+                }
+                None => self.tokenize_params.prompt(input, service, &admitted.memory)?,
+            };
             prompts.push((self.tokens_for(&prompt, service)?, Arc::new(prompt)));
         }
         let reasoning = self.reasoning(prompts.iter().any(|(_, prompt)| prompt.opens_thought), service)?;
@@ -63,12 +72,13 @@ impl GenerationRequest {
 
     /// The most tokens that may follow `prompt`.
     fn tokens_for(&self, prompt: &Prompt, service: &Service) -> Result<usize, ApiError> {
-        let (context, length, width) =
-            (service.plan.max_context_tokens() as usize, prompt.tokens.len(), self.params.width());
-        let longest = service.engine.config.max_length(0, length, width);
+        let (context, width) = (service.plan.max_context_tokens() as usize, self.params.width());
+        let (encoder_tokens, length) =
+            if self.encoder_decoder.is_some() { (prompt.tokens.len(), 1) } else { (0, prompt.tokens.len()) };
+        let longest = service.engine.config.max_length(encoder_tokens, length, width);
         let (least, most) = match self.max_tokens {
             MaxTokens::Explicit(tokens) => (tokens, tokens),
-            MaxTokens::Default(tokens) => (1, tokens.max(self.params.min_tokens)),
+            MaxTokens::Default(tokens) => (1, tokens.max(self.output.min_tokens)),
         };
         if length.saturating_add(least) > longest {
             let limit = if length.saturating_add(least) > context {
@@ -76,6 +86,10 @@ impl GenerationRequest {
             } else {
                 format!("the {longest} tokens that the KV cache holds for each of {width} beams")
             };
+            if self.encoder_decoder.is_some() {
+                let problem = format!("the decoder's start token, and {least} more to generate, exceed {limit}");
+                return Err(ApiError::invalid("max_tokens", problem).with_code("context_length_exceeded"));
+            }
             let problem = format!("{length} tokens, and {least} more to generate, exceed {limit}");
             return Err(ApiError::too_long(self.tokenize_params.param, problem, context));
         }
@@ -156,13 +170,17 @@ impl TokenizedRequest {
     fn add_to_engine(self, server: &Server, grammar: Option<Grammar>) -> Result<Generation, ApiError> {
         let (service, requests_each) = (server.loaded_service()?, self.requests_each());
         let Self { request, prompts, reasoning, admitted } = self;
-        let GenerationRequest { choices, seed, params, output, keeps_tokens, .. } = request;
+        let GenerationRequest { choices, seed, params, output, keeps_tokens, encoder_decoder, .. } = request;
         let (params, output) = (Arc::new(params), Arc::new(output));
         let engine_request = |sequence: usize| {
             let (max_tokens, prompt) = &prompts[sequence / requests_each];
+            let (encoder_input, prompt) = match &encoder_decoder {
+                Some(options) => (prompt.tokens.clone(), vec![options.decoder_start]),
+                None => (Vec::new(), prompt.tokens.clone()),
+            };
             Request {
-                prompt: prompt.tokens.clone(),
-                encoder_input: Vec::new(),
+                encoder_input,
+                prompt,
                 params: params.clone(),
                 max_tokens: *max_tokens,
                 seed: seed.wrapping_add((sequence % requests_each) as u64),

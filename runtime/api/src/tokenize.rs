@@ -15,9 +15,9 @@ use crate::chat::ThinkingFields;
 use crate::error::ApiError;
 use crate::json_writer::{Array, Text};
 use crate::openai::ConversationFields;
-use crate::prompt::check_vocabulary;
 use crate::request::ModelInfo;
 use crate::server::{Server, Service};
+use crate::token_ids::check_vocabulary;
 use crate::{admission, response};
 
 const ALL: Wanted = Wanted::First(usize::MAX);

@@ -2,12 +2,13 @@
 
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
-use shardwright_planner::{Alternative, Bytes, Gpu, GpuNode, Hardware, ModelConfig, Plan, RankMemory, Refusal, plan};
+use shardwright_planner::{
+    Alternative, Bytes, Gpu, GpuNode, Hardware, ModelConfig, Plan, RankMemory, Refusal, Task, plan,
+};
 
 use super::print;
 use crate::cli::{Output, PlanArgs};
-use crate::overrides;
-use shardwright_loader::ModelFiles;
+use crate::{overrides, pooler_config};
 
 const BAR_CELLS: u64 = 48;
 const LEGEND: &str = "█ weights  ▓ KV cache  ▒ workspace  ░ reserve  │ budget";
@@ -16,6 +17,7 @@ const LEGEND: &str = "█ weights  ▓ KV cache  ▒ workspace  ░ reserve  │
 #[serde(rename_all = "camelCase")]
 struct Report {
     fits: bool,
+    task: Task,
     shards: Option<u32>,
     kv_cache_tokens: Option<u64>,
     max_context_tokens: Option<u64>,
@@ -31,9 +33,10 @@ pub async fn run(arguments: &PlanArgs) -> Result<bool> {
     let hardware = Hardware::Gpus(GpuNode { gpu: gpu(arguments)?, count: arguments.gpus_per_node.get() });
     // A template changes no size, but `serve` would refuse one that cannot be read.
     overrides::chat_template(&arguments.loading)?;
-    let config = ModelFiles::config_only(&arguments.model, &arguments.loading.hub_options()).await?;
-    let model = overrides::model_config(&config, &arguments.loading)?;
-    let report = match plan(&model, &arguments.sizing.request(), &hardware) {
+    let config = pooler_config::config_to_plan(&arguments.model, &arguments.loading, &arguments.sizing).await?;
+    let mut model = overrides::model_config(&config, &arguments.loading)?;
+    model.task = arguments.sizing.task_of(&model);
+    let mut report = match plan(&model, &arguments.sizing.request(), &hardware) {
         Ok(plan) => admitted(&plan, &hardware),
         Err(Refusal::DoesNotFit(rejection)) => Report {
             ranks: rejection.nearest.memory().collect(),
@@ -47,6 +50,7 @@ pub async fn run(arguments: &PlanArgs) -> Result<bool> {
         }
         Err(Refusal::InvalidRequest(problem)) => bail!(problem),
     };
+    report.task = model.task;
     print(&match arguments.output {
         Output::Json => serde_json::to_string_pretty(&report)?,
         Output::Text => for_people(&arguments.model, &model, &report),
@@ -65,6 +69,7 @@ fn gpu(arguments: &PlanArgs) -> Result<Gpu> {
 fn admitted(plan: &Plan, hardware: &Hardware) -> Report {
     Report {
         fits: true,
+        task: plan.task(),
         shards: Some(plan.shards()),
         kv_cache_tokens: Some(plan.kv_cache_tokens()),
         max_context_tokens: Some(plan.max_context_tokens()),
@@ -77,8 +82,13 @@ fn admitted(plan: &Plan, hardware: &Hardware) -> Report {
 
 fn for_people(name: &str, model: &ModelConfig, report: &Report) -> String {
     let verdict = if report.fits { "fits" } else { "does not fit" };
-    let billions = model.parameters() as f64 / 1e9;
-    let mut lines = vec![format!("{name} ({billions:.1}B parameters, {}) {verdict}.\n", model.weight_format())];
+    let size = match model.parameters() as f64 / 1e6 {
+        millions @ ..10.0 => format!("{millions:.1}M"),
+        millions @ ..999.5 => format!("{millions:.0}M"),
+        millions => format!("{:.1}B", millions / 1e3),
+    };
+    let task = if report.task == Task::Generate { String::new() } else { format!(", to {}", report.task) };
+    let mut lines = vec![format!("{name} ({size} parameters, {}{task}) {verdict}.\n", model.weight_format())];
     if let Some(scale) = report.ranks.iter().map(|rank| rank.total().max(rank.budget)).max() {
         let bars = report.ranks.iter().enumerate();
         lines.extend(

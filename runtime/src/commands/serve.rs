@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use shardwright_protocol::{PlanDocument, check_plan_version};
+use shardwright_protocol::check_plan_version;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
@@ -25,7 +25,7 @@ const FLUSH: Duration = Duration::from_secs(2);
 pub async fn run(mut arguments: ServeArgs) -> Result<()> {
     arguments.plan_version.map(check_plan_version).transpose()?;
     if let Some(json) = &arguments.plan {
-        arguments.sizing = Sizing::new(json.parse::<PlanDocument>()?.request());
+        arguments.sizing = Sizing::new(&json.parse()?);
     }
     let mut stop =
         StopSignals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };

@@ -1,5 +1,5 @@
 use serde_json::{Value, json};
-use shardwright_planner::{KvCacheDtype, Quantization, Request};
+use shardwright_planner::{KvCacheDtype, Quantization, Request, Task};
 use shardwright_tests::assert_mentions;
 
 use super::*;
@@ -85,6 +85,24 @@ fn plan_takes_the_sizing_flags_and_none_of_a_server() {
     let Command::Plan(arguments) = read(&line).unwrap().0 else { panic!("it does not plan") };
     assert_eq!(arguments.sizing.request(), sizes());
     assert_mentions(&refusal(&format!("{line} --hostname a")), &["--hostname is for `shardwright serve`"]);
+}
+
+#[test]
+fn vllms_spellings_of_a_task_set_ours() {
+    for (flags, task) in [
+        ("--task embed --task auto", None),
+        ("--runner auto --convert none", None),
+        ("--runner generate", Some(Task::Generate)),
+        ("--task Embedding", Some(Task::Embed)),
+        ("--runner pooling --convert embed", Some(Task::Embed)),
+        ("--task rerank", Some(Task::Rerank)),
+        ("--task score", Some(Task::Rerank)),
+        ("--convert classify", Some(Task::Rerank)),
+    ] {
+        assert_eq!(serve(&format!("serve m {flags}")).sizing.task, task, "{flags}");
+    }
+    assert_mentions(&refusal("serve m --task reward"), &["--task (reward)", "generate, embed and rerank"]);
+    assert_mentions(&refusal("serve m --plan {} --task embed"), &["cannot be used with"]);
 }
 
 #[test]

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::response::Response;
+use shardwright_planner::Task;
 
 use self::reply::Reply;
 pub use self::reply::{MessageEvent, MessageReply, TokenCount};
@@ -24,6 +25,7 @@ pub async fn messages(State(server): State<Arc<Server>>, request: Request) -> Re
 
 pub async fn count_tokens(State(server): State<Arc<Server>>, request: Request) -> Response {
     let counted = admission::receive(&server, request, |server, service, mut body, admitted| {
+        service.check_task(Task::Generate)?;
         let (chat, model) = body.read::<CountTokensRequest>()?.parse(&body.parser)?;
         server.served_name(model.as_deref())?;
         let conversation = chat.into_conversation(&ModelInfo::of(service), &body.parser)?;
@@ -35,6 +37,7 @@ pub async fn count_tokens(State(server): State<Arc<Server>>, request: Request) -
 
 async fn answer(server: Arc<Server>, request: Request) -> Result<Response, ApiError> {
     let prepared = admission::receive(&server, request, |server, service, mut body, admitted| {
+        service.check_task(Task::Generate)?;
         let (request, options) = body.read::<MessagesRequest>()?.parse(&ModelInfo::of(service), &body.parser)?;
         let reply = Reply::new(&admitted.id, server.served_name(options.model.as_deref())?, options.max_tokens);
         Ok((request.tokenize(service, admitted)?, reply, options.stream))

@@ -144,7 +144,7 @@ impl MessagesRequest {
         }
         sampling.stop = output.stop_sequences.or(sampling.stop);
         let (chat, name) = prompt.into_chat(thinking, parser)?;
-        let mut request = chat.into_generation(sampling.check(&model.defaults.sampling, model)?, model, parser)?;
+        let mut request = chat.into_generation(sampling.check(model)?, model, parser)?;
         // The field is required, so agents send the largest that Anthropic's models take.
         request.set_max_tokens("max_tokens", MaxTokens::Default(output.max_tokens.0))?;
         let stream = output.stream.unwrap_or(false);

@@ -50,6 +50,9 @@ impl ChatRequest {
         parser: &JsonParser,
     ) -> Result<GenerationRequest, ApiError> {
         model.text.chat().map_err(|error| ApiError::invalid(self.param, error))?;
+        if self.ending == Ending::Continued && model.is_encoder_decoder() {
+            return Err(ApiError::invalid(self.param, "an encoder-decoder model cannot continue the final message"));
+        }
         let (reasoning, functions) = (model.text.reasoning_format, self.tools.callable()?);
         let answer_prefix = reasoning.markers().map_or("", |markers| markers.answer_prefix);
         let mut framing = Framing { answer_prefix, or_calls: None };

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::response::Response;
 use serde::de::DeserializeOwned;
+use shardwright_planner::Task;
 
 pub use self::conversation::{ConversationFields, ToolMode};
 pub use self::models::{Model, ModelList, model, models};
@@ -41,6 +42,7 @@ async fn complete<B: DeserializeOwned + 'static, C: Content + Send>(
     parse: fn(B, &ModelInfo, &JsonParser) -> Result<Parsed, ApiError>,
 ) -> Result<Response, ApiError> {
     let prepared = admission::receive(&server, request, move |server, service, mut body, admitted| {
+        service.check_task(Task::Generate)?;
         let Parsed { request, options, model, id } = parse(body.read()?, &ModelInfo::of(service), &body.parser)?;
         let (id, name) = (id.unwrap_or_else(|| admitted.id.clone()), server.served_name(model.as_deref())?);
         Ok((request.tokenize(service, admitted)?, Reply::new(options, id, name, service.text.vocabulary.clone())))

@@ -5,16 +5,17 @@ use serde::Deserialize;
 use serde_json::Value;
 use shardwright_text::Framing;
 
-use super::choices::{ChoiceFields, Choices, search};
+use super::choices::{ChoiceFields, Choices};
 use super::conversation::ConversationFields;
 use crate::body::{Count, Ignored, JsonParser, merged};
 use crate::chat::{ChatRequest, ThinkingFields};
 use crate::constraint::StructuredOutputFields;
-use crate::defaults::SamplingDefaults;
+use crate::encoder_input::PROMPT_IS_NOT_DECODED;
 use crate::error::ApiError;
+use crate::generation_config::{BeamFields, EncoderDecoderFields};
 use crate::limits;
 use crate::prompt::Input;
-use crate::request::{GenerationRequest, MaxTokens, ModelInfo, SamplingOptions};
+use crate::request::{GenerationRequest, MaxTokens, ModelInfo};
 use crate::sampling::SamplingFields;
 
 /// OpenAI's default `max_tokens` for text completions. For chat, the default is the rest of the context.
@@ -25,7 +26,16 @@ type TopLogprobs = Count<0, { limits::TOP_LOGPROBS }>;
 #[derive(Deserialize, JsonSchema)]
 #[schemars(transform = merged)]
 #[expect(dead_code, reason = "nothing reads the labels")]
-pub struct CompletionRequest(TextFields, CommonFields, SamplingFields, ChoiceFields, StructuredOutputFields, Labels);
+pub struct CompletionRequest(
+    TextFields,
+    CommonFields,
+    SamplingFields,
+    ChoiceFields,
+    BeamFields,
+    EncoderDecoderFields,
+    StructuredOutputFields,
+    Labels,
+);
 
 #[derive(Deserialize, JsonSchema)]
 #[schemars(transform = merged)]
@@ -37,6 +47,8 @@ pub struct ChatCompletionRequest(
     CommonFields,
     SamplingFields,
     ChoiceFields,
+    BeamFields,
+    EncoderDecoderFields,
     StructuredOutputFields,
     Labels,
 );
@@ -67,7 +79,8 @@ struct ChatFields {
 #[schemars(inline)]
 struct CommonFields {
     model: Option<String>,
-    /// By default 16, and for chat the rest of the context. 0 needs `echo`.
+    /// By default 16. For chat or an encoder-decoder model, the checkpoint's limit or else the rest of the context. 0
+    /// needs `echo`.
     max_tokens: Option<Count<0>>,
     /// Takes the place of `max_tokens`.
     max_completion_tokens: Option<Count<0>>,
@@ -75,7 +88,7 @@ struct CommonFields {
     stream_options: Option<StreamOptions>,
     /// By default true, and for chat false.
     add_special_tokens: Option<bool>,
-    /// Keeps so many tokens, from the end of the prompt. -1 keeps as many as fit.
+    /// Keeps so many tokens, from the end of the prompt, or from the start of a text for an encoder. -1 keeps as many as fit.
     truncate_prompt_tokens: Option<i64>,
     /// Scores each token of the prompt, with so many of the likeliest beside it.
     prompt_logprobs: Option<TopLogprobs>,
@@ -146,26 +159,28 @@ pub struct Parsed {
 
 impl CompletionRequest {
     pub fn parse(self, model: &ModelInfo, parser: &JsonParser) -> Result<Parsed, ApiError> {
-        let Self(text, common, sampling, choices, structured, _) = self;
-        let (choices, sampling) = choices_and_sampling(choices, sampling, model)?;
-        let mut request = GenerationRequest::new("prompt", prompts(text.prompt)?, sampling, model);
+        let Self(text, common, sampling, choices, beams, encoder_decoder, structured, _) = self;
+        let (choices, sampling) = choices.check(beams, encoder_decoder, sampling, model)?;
+        let mut request = GenerationRequest::new("prompt", Input::list("prompt", text.prompt)?, sampling, model);
         let grammar =
             structured.constraint(parser)?.map(|own| own.grammar(&Framing::default(), &model.text.vocabulary));
         (request.grammar, request.tokenize_params.echo) = (grammar.transpose()?, text.echo.unwrap_or(false));
-        request.max_tokens = MaxTokens::Default(DEFAULT_TEXT_TOKENS);
+        if !model.is_encoder_decoder() {
+            request.max_tokens = MaxTokens::Default(DEFAULT_TEXT_TOKENS);
+        }
         common.apply(request, &choices, text.logprobs.map(|count| count.0), model)
     }
 }
 
 impl ChatCompletionRequest {
     pub fn parse(self, model: &ModelInfo, parser: &JsonParser) -> Result<Parsed, ApiError> {
-        let Self(conversation, thinking, chat, common, sampling, choices, structured, _) = self;
+        let Self(conversation, thinking, chat, common, sampling, choices, beams, encoder_decoder, structured, _) = self;
         refuse_if("echo", chat.echo == Some(true))?;
         let logprobs = match (chat.logprobs.unwrap_or(false), chat.top_logprobs.map_or(0, |count| count.0)) {
             (false, 1..) => return Err(ApiError::invalid("top_logprobs", "needs `logprobs` to be true")),
             (wanted, count) => wanted.then_some(count),
         };
-        let (choices, sampling) = choices_and_sampling(choices, sampling, model)?;
+        let (choices, sampling) = choices.check(beams, encoder_decoder, sampling, model)?;
         let mut chat = ChatRequest { format: structured.constraint(parser)?, ..conversation.into_chat(thinking)? };
         let tools = chat.tools.all.into_iter().enumerate().map(|(at, tool)| tool.check(&format!("tools[{at}]")));
         chat.tools.all = tools.collect::<Result<_, _>>()?;
@@ -177,7 +192,7 @@ impl CommonFields {
     fn apply(
         self,
         mut request: GenerationRequest,
-        &Choices { n, best_of, .. }: &Choices,
+        &Choices { n, best_of }: &Choices,
         logprobs: Option<usize>,
         model: &ModelInfo,
     ) -> Result<Parsed, ApiError> {
@@ -185,6 +200,10 @@ impl CommonFields {
         refuse_if("modalities", self.modalities.is_some_and(|kinds| kinds != ["text"]))?;
         if self.functions.is_some_and(|functions| !functions.is_empty()) {
             return Err(ApiError::invalid("functions", "is not supported; use `tools`"));
+        }
+        let of_prompt = [("echo", request.tokenize_params.echo), ("prompt_logprobs", self.prompt_logprobs.is_some())];
+        if let Some((param, _)) = of_prompt.into_iter().find(|(_, is_asked)| *is_asked && model.is_encoder_decoder()) {
+            return Err(ApiError::invalid(param, PROMPT_IS_NOT_DECODED));
         }
         let stream_options = self.stream_options.unwrap_or_default();
         let options = ReplyOptions {
@@ -232,33 +251,7 @@ impl CommonFields {
     }
 }
 
-fn choices_and_sampling(
-    choices: ChoiceFields,
-    sampling: SamplingFields,
-    model: &ModelInfo,
-) -> Result<(Choices, SamplingOptions), ApiError> {
-    let choices = choices.check()?;
-    let Some(beams) = choices.beams else { return Ok((choices, sampling.check(&model.defaults.sampling, model)?)) };
-    // The model's defaults are for sampling, which a search would refuse.
-    let mut sampling = sampling.check(&SamplingDefaults::default(), model)?;
-    search(&mut sampling.params, beams).map(|()| (choices, sampling))
-}
-
 /// For a parameter that clients send at its default value, and whose other values we lack.
 fn refuse_if(param: &str, is_in_use: bool) -> Result<(), ApiError> {
     if is_in_use { Err(ApiError::invalid(param, "is not supported")) } else { Ok(()) }
-}
-
-fn prompts(prompt: Value) -> Result<Vec<Input>, ApiError> {
-    let one = |prompt: Value| match prompt {
-        Value::String(text) => Some(Input::Text(text)),
-        tokens => serde_json::from_value(tokens).ok().map(Input::Tokens),
-    };
-    let inputs = match prompt {
-        Value::Array(several) if several.first().is_some_and(|first| !first.is_number()) => {
-            several.into_iter().map(one).collect()
-        }
-        prompt => one(prompt).map(|input| vec![input]),
-    };
-    inputs.ok_or_else(|| ApiError::invalid("prompt", "must be a string or a list of token ids, or a list of either"))
 }

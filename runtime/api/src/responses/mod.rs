@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::response::Response;
+use shardwright_planner::Task;
 
 use self::reply::{Reply, Settings};
 pub use self::reply::{ResponseEvent, ResponseObject};
@@ -22,6 +23,7 @@ use crate::{admission, response};
 
 pub async fn create(State(server): State<Arc<Server>>, request: Request) -> Result<Response, ApiError> {
     let prepared = admission::receive(&server, request, |server, service, mut body, admitted| {
+        service.check_task(Task::Generate)?;
         let settings = Settings::of(&body, &admitted.memory)?;
         let (request, options) = body.read::<ResponsesRequest>()?.parse(&ModelInfo::of(service), &body.parser)?;
         let (name, sampling) = (server.served_name(options.model.as_deref())?, request.params.sampling);

@@ -146,7 +146,7 @@ impl ResponsesRequest {
             thinking,
             variables,
         };
-        let mut request = chat.into_generation(sampling.check(&model.defaults.sampling, model)?, model, parser)?;
+        let mut request = chat.into_generation(sampling.check(model)?, model, parser)?;
         if let Some(Count(tokens)) = fields.max_output_tokens {
             request.set_max_tokens("max_output_tokens", MaxTokens::Explicit(tokens))?;
         }

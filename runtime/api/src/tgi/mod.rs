@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::response::Response;
+use shardwright_planner::Task;
 
 use self::reply::Reply;
 pub use self::reply::{Generated, GeneratedChunk};
@@ -33,6 +34,7 @@ pub async fn either(State(server): State<Arc<Server>>, request: Request) -> Resp
 
 async fn generate(server: Arc<Server>, request: Request, stream: Option<bool>) -> Result<Response, ApiError> {
     let prepared = admission::receive(&server, request, move |_, service, mut body, admitted| {
+        service.check_task(Task::Generate)?;
         let (request, options) =
             body.read::<GenerateRequest>()?.parse(stream, &ModelInfo::of(service), &body.parser)?;
         // The reply keeps the prefix, and writes from a copy of it.
