@@ -138,13 +138,32 @@ fn a_broken_set_of_files() {
 }
 
 #[test]
-fn an_adapter_or_pickled_weights() {
+fn an_adapter_or_files_of_another_layout() {
     let rename = |from: &'static str, to: &'static str| {
         move |folder: &Path| fs::rename(folder.join(from), folder.join(to)).unwrap()
     };
     assert_mentions(&refusal(TinyModel::default(), rename("config.json", "adapter_config.json")), &["only an adapter"]);
-    assert_mentions(&refusal(TinyModel::default(), rename(WEIGHTS, "pytorch_model.bin")), &["pickled", "safetensors"]);
+    assert_mentions(&refusal(TinyModel::default(), rename(WEIGHTS, "consolidated.00.pth")), &["Meta's own layout"]);
+    assert_mentions(
+        &refusal(TinyModel::default(), rename(WEIGHTS, "a")),
+        &["no model.safetensors or pytorch_model.bin"],
+    );
     assert_mentions(&refusal(TinyModel::default(), rename(TOKENIZER, "tokenizer.old")), &["no tokenizer.json"]);
+}
+
+#[test]
+fn a_pickle_is_read_only_without_safetensors_and_only_as_data() {
+    let (folder, pickle) = (TinyModel::default().in_folder(), b"\x80\x02cbuiltins\nprint\n)R.");
+    let write = |name: &str, bytes: &[u8]| fs::write(folder.path().join(name), bytes).unwrap();
+    let launch = || serve(folder.path(), "--device cpu");
+    write("pytorch_model.bin", pickle);
+    drop(launch().ready());
+    fs::remove_file(folder.path().join(WEIGHTS)).unwrap();
+    assert_mentions(&launch().refusal(), &["pytorch_model.bin", "builtins.print", "never executed"]);
+
+    fs::rename(folder.path().join("pytorch_model.bin"), folder.path().join("1.bin")).unwrap();
+    write("pytorch_model.bin.index.json", br#"{"weight_map": {"a": "1.bin"}}"#);
+    assert_mentions(&launch().refusal(), &["1.bin", "never executed"]);
 }
 
 #[test]

@@ -13,9 +13,10 @@ use crate::text_file;
 
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
-const SINGLE_FILE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
-const PICKLES: [&str; 3] = ["pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth"];
+/// The weights' one file and the index of their several files, in each format. The first that a model has is read.
+const WEIGHTS: [(&str, &str); 2] =
+    [("model.safetensors", "model.safetensors.index.json"), ("pytorch_model.bin", "pytorch_model.bin.index.json")];
+const META_WEIGHTS: &str = "consolidated.00.pth";
 /// Far above any real file, and low enough that a wrong one cannot use up the memory.
 const MAX_TEXT_BYTES: u64 = 32 << 20;
 /// The tokenizer grows with the vocabulary, and the index with the number of tensors.
@@ -68,7 +69,8 @@ impl ModelFiles {
     /// The text of a file, without a byte-order mark. A `.json` file is also checked to be JSON.
     pub async fn text(&self, file: &str) -> Result<Option<String>> {
         let Some(path) = self.fetch(file).await? else { return Ok(None) };
-        let limit = if [TOKENIZER, INDEX].contains(&file) { MAX_LISTING_BYTES } else { MAX_TEXT_BYTES };
+        let is_listing = file == TOKENIZER || WEIGHTS.iter().any(|(_, index)| file == *index);
+        let limit = if is_listing { MAX_LISTING_BYTES } else { MAX_TEXT_BYTES };
         text_file::read(&path, limit).map(Some)
     }
 
@@ -107,23 +109,18 @@ impl ModelFiles {
         }
     }
 
-    /// Lists the safetensors files without downloading them.
+    /// Lists the weights' files without downloading them.
     pub async fn weight_names(&self) -> Result<BTreeSet<String>> {
-        if self.source.has(SINGLE_FILE).await? {
-            return Ok([SINGLE_FILE.to_owned()].into());
+        for (single_file, index) in WEIGHTS {
+            if self.source.has(single_file).await? {
+                return Ok([single_file.to_owned()].into());
+            }
+            if let Some(text) = self.text(index).await? {
+                return names_in_index(index, &text);
+            }
         }
-        let Some(index) = self.text(INDEX).await? else {
-            return Err(self.explain_missing(&format!("{SINGLE_FILE} or {INDEX}")).await);
-        };
-        let index: Index =
-            serde_json::from_str(&index).with_context(|| format!("{INDEX} has no valid `weight_map`"))?;
-        let names = BTreeSet::from_iter(index.weight_map.into_values());
-        ensure!(!names.is_empty(), "{INDEX} lists no files");
-        for name in &names {
-            let is_within = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-            ensure!(is_within && !name.is_empty(), "{INDEX} lists {name:?}, which is not a file of the model");
-        }
-        Ok(names)
+        let [(safetensors, _), (pickle, _)] = WEIGHTS;
+        Err(self.explain_missing(&format!("{safetensors} or {pickle}, nor the index of either")).await)
     }
 
     pub async fn require(&self, file: &str) -> Result<PathBuf> {
@@ -140,7 +137,7 @@ impl ModelFiles {
         format!("{} has no {file}{place}", self.name)
     }
 
-    /// The error for a missing file. It recognises two common mistakes: an adapter, and pickled weights.
+    /// The error for a missing file. It recognises two common mistakes: an adapter, and weights in Meta's layout.
     async fn explain_missing(&self, wanted: &str) -> anyhow::Error {
         let lack = self.lack_of(wanted);
         if self.source.has("adapter_config.json").await.unwrap_or(false) {
@@ -148,16 +145,22 @@ impl ModelFiles {
                 "{lack}: it holds only an adapter. Merge that into its base model, and serve the result"
             );
         }
-        for pickle in PICKLES {
-            if self.source.has(pickle).await.unwrap_or(false) {
-                return anyhow::anyhow!(
-                    "{lack}: it holds pickled weights ({pickle}), which can run code and are never loaded. \
-                     Convert them to safetensors"
-                );
-            }
+        if self.source.has(META_WEIGHTS).await.unwrap_or(false) {
+            return anyhow::anyhow!("{lack}: it holds Meta's own layout ({META_WEIGHTS}). Convert it to transformers'");
         }
         anyhow::anyhow!(lack)
     }
+}
+
+fn names_in_index(file: &str, text: &str) -> Result<BTreeSet<String>> {
+    let index: Index = serde_json::from_str(text).with_context(|| format!("{file} has no valid `weight_map`"))?;
+    let names = BTreeSet::from_iter(index.weight_map.into_values());
+    ensure!(!names.is_empty(), "{file} lists no files");
+    for name in &names {
+        let is_within = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+        ensure!(is_within && !name.is_empty(), "{file} lists {name:?}, which is not a file of the model");
+    }
+    Ok(names)
 }
 
 /// Reads a file that stands in for one of the model's, with the checks of [`ModelFiles::text`].

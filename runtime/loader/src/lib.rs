@@ -8,7 +8,9 @@ mod local_file;
 mod quantized;
 mod source;
 mod stored_tensor;
+mod tensor_info;
 mod text_file;
+mod torch;
 mod weight_file;
 mod weights;
 

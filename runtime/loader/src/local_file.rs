@@ -26,6 +26,11 @@ pub fn open(path: &Path) -> Result<(File, u64)> {
     Ok((file, metadata.len()))
 }
 
+pub fn ensure_holds(size: u64, needed: u64) -> Result<()> {
+    ensure!(size >= needed, "it is truncated: it has {size} bytes, and needs {needed}");
+    Ok(())
+}
+
 pub fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {
     let start = start.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(start);
     ensure!(

@@ -109,7 +109,7 @@ pub fn as_folder(model: &str, options: &HubOptions) -> Result<Option<PathBuf>> {
         return Ok(Some(path.to_owned()));
     }
     if path.exists() {
-        bail!("{model} is a file; give the folder that holds config.json and the safetensors files");
+        bail!("{model} is a file; give the folder that holds config.json and the weights");
     }
     ensure!(!model.starts_with(['/', '.', '~']), "there is no folder {model}");
     Ok(None)
