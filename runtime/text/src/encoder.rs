@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use shardwright_engine::{Reservation, Scratch};
-use tokenizers::Tokenizer;
+use tokenizers::{ModelWrapper, NormalizerWrapper, Tokenizer};
 
 use crate::segmenter::Segmenter;
 
@@ -17,6 +17,8 @@ const WINDOW_BYTES: usize = 16 << 10;
 const MARGIN: u32 = 256;
 /// What the tokenizer takes for a byte of text, at worst: when each is a word and a token of its own.
 const MEMORY_PER_BYTE: usize = 512;
+/// WordPiece takes more, and SentencePiece's normalizer makes 18 characters of U+FDFA.
+const MEMORY_PER_NORMALIZED_BYTE: usize = 1024;
 /// More than the bytes of an average token.
 const BYTES_PER_TOKEN: usize = 8;
 const WORD_SEARCH_BYTES: usize = 256 << 10;
@@ -165,7 +167,7 @@ impl Windows<'_> {
 
     fn encode(&self, text: &str, start: Position, bytes: usize) -> Result<Vec<Span>> {
         let text = &text[start.byte..text.floor_char_boundary(start.byte + bytes)];
-        let _memory = self.memory.scratch(text.len() * MEMORY_PER_BYTE)?;
+        let _memory = self.memory.scratch(text.len() * memory_per_byte(self.tokenizer))?;
         let tokenizer = self.segmenter.map_or(self.tokenizer, |segmenter| &segmenter.tokenizer);
         let encoding = tokenizer.encode_char_offsets(text, false).map_err(cannot_tokenize)?;
         let ids = self.segmenter.map(|segmenter| segmenter.ids(&encoding));
@@ -174,6 +176,20 @@ impl Windows<'_> {
             characters: start.character + *from as u32..start.character + *to as u32,
         };
         Ok(ids.as_deref().unwrap_or(encoding.get_ids()).iter().zip(encoding.get_offsets()).map(span).collect())
+    }
+}
+
+pub fn memory_per_byte(tokenizer: &Tokenizer) -> usize {
+    let is_plain = matches!(tokenizer.get_model(), ModelWrapper::BPE(_))
+        && tokenizer.get_normalizer().and_then(charsmap).is_none();
+    if is_plain { MEMORY_PER_BYTE } else { MEMORY_PER_NORMALIZED_BYTE }
+}
+
+/// The step of a normalizer that is SentencePiece's.
+pub fn charsmap(step: &NormalizerWrapper) -> Option<&NormalizerWrapper> {
+    match step {
+        NormalizerWrapper::Sequence(steps) => steps.as_ref().iter().find_map(charsmap),
+        step => matches!(step, NormalizerWrapper::Precompiled(_)).then_some(step),
     }
 }
 

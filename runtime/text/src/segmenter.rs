@@ -13,8 +13,7 @@ pub struct Segmenter {
 
 impl Segmenter {
     pub fn id(&self, piece: &str) -> u32 {
-        // A special token may have taken in the spaces around it.
-        self.ids.get(piece).or_else(|| self.ids.get(piece.trim())).copied().unwrap_or(self.unknown)
+        self.ids.get(piece).copied().unwrap_or(self.unknown)
     }
 
     /// `encoding` is from this segmenter's tokenizer.

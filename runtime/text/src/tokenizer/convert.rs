@@ -17,9 +17,9 @@ use tokenizers::pre_tokenizers::whitespace::WhitespaceSplit;
 use tokenizers::{AddedToken, DecoderWrapper, SplitDelimiterBehavior, Tokenizer};
 
 use super::files::{self, OwnFiles};
-use super::pipeline;
 use super::sentencepiece::{SentencePiece, replace};
 use super::settings::{Class, Settings};
+use super::{pipeline, uncached};
 use crate::segmenter::Segmenter;
 
 /// Marks the last piece of a word in BlenderBot-small's merges.
@@ -60,7 +60,7 @@ fn word_piece(files: &OwnFiles, settings: &Settings) -> Result<Tokenizer> {
     let unknown = settings.require_token("unk_token")?;
     ensure!(ids.contains_key(unknown), "it lacks the token {unknown}");
     let model = WordPiece::builder().vocab(ids).unk_token(unknown.into()).build().map_err(Error::from_boxed)?;
-    let mut tokenizer = Tokenizer::new(model);
+    let mut tokenizer = uncached::tokenizer(model);
     tokenizer.with_normalizer(Some(pipeline::bert_normalizer(settings))).map_err(Error::from_boxed)?;
     tokenizer.with_pre_tokenizer(Some(BertPreTokenizer));
     tokenizer.with_decoder(Some(tokenizers::decoders::wordpiece::WordPiece::default()));
@@ -73,7 +73,7 @@ fn byte_level(files: &OwnFiles, settings: &Settings) -> Result<Tokenizer> {
         bail!("{} lacks the merge of {left:?} and {right:?}", files::VOCABULARY);
     }
     let mut tokenizer =
-        Tokenizer::new(BPE::builder().vocab_and_merges(ids, merges).build().map_err(Error::from_boxed)?);
+        uncached::tokenizer(BPE::builder().vocab_and_merges(ids, merges).build().map_err(Error::from_boxed)?);
     tokenizer.with_pre_tokenizer(Some(ByteLevel::default().add_prefix_space(settings.class == Class::Blenderbot)));
     tokenizer.with_decoder(Some(ByteLevel::default()));
     Ok(tokenizer)
@@ -140,7 +140,7 @@ fn blenderbot_small(files: &OwnFiles, settings: &Settings) -> Result<Converted> 
     let merged = merges.iter().flat_map(|(left, right)| [left.clone(), right.clone(), format!("{left}{right}")]);
     let all = Vec::from_iter(piece_ids.keys().cloned().chain(merged).chain([unknown.clone()]));
     let model = BPE::builder().vocab_and_merges(Vocab::from_iter(unique(all).zip(0..)), merges).unk_token(unknown);
-    let mut pieces = Tokenizer::new(model.end_of_word_suffix(WORD_END.into()).build().map_err(Error::from_boxed)?);
+    let mut pieces = uncached::tokenizer(model.end_of_word_suffix(WORD_END.into()).build().map_err(Error::from_boxed)?);
 
     let line_breaks = replace(r"(?<=[^\s'])\n", " __newln__ ")?;
     let normalizer = normalizers::Sequence::new(vec![line_breaks, Lowercase.into()]);
@@ -175,7 +175,7 @@ fn lookup(
         ids.entry(token.content.clone()).or_insert(*id);
     }
     let model = WordLevel::builder().vocab(Vocab::from_iter(ids)).unk_token(unknown.into()).build();
-    let mut tokenizer = Tokenizer::new(model.map_err(Error::from_boxed)?);
+    let mut tokenizer = uncached::tokenizer(model.map_err(Error::from_boxed)?);
     tokenizer.with_decoder(decoder).add_tokens(added.into_iter().map(|(_, token)| token)).map_err(Error::from_boxed)?;
     pipeline::add_special(&mut tokenizer, settings.named_tokens().chain(settings.extra_tokens()))?;
     Ok(tokenizer)
@@ -191,9 +191,9 @@ fn segmenter(
     for (id, token) in &added {
         ids.entry(token.content.clone()).or_insert(*id);
     }
-    // These classes find added tokens before they normalize a text.
-    tokenizer.add_tokens(added.into_values().map(|token| token.normalized(false))).map_err(Error::from_boxed)?;
-    pipeline::drop_cache(&mut tokenizer);
+    // These classes find added tokens before they normalize. A token that took in spaces would not be found in `ids`.
+    let added = added.into_values().map(|token| token.normalized(false).lstrip(false).rstrip(false));
+    tokenizer.add_tokens(added).map_err(Error::from_boxed)?;
     let unknown = ids[settings.require_token("unk_token")?];
     Ok(Arc::new(Segmenter { tokenizer, ids, unknown }))
 }

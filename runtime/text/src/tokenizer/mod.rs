@@ -6,6 +6,9 @@ mod language_codes;
 mod pipeline;
 mod sentencepiece;
 mod settings;
+#[cfg(test)]
+mod tests;
+mod uncached;
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -41,7 +44,6 @@ fn build(files: &TokenizerFiles, settings: &Settings, size: usize) -> Result<Loa
         TokenizerFiles::Json(json) => Converted { tokenizer: from_json(json, settings)?, segmenters: None },
         TokenizerFiles::Own(own) => convert::convert(own, settings)?,
     };
-    pipeline::drop_cache(&mut tokenizer);
     let [source, target] = segmenters.map_or([None, None], |both| both.map(Some));
 
     let languages = languages(&tokenizer, source.as_deref(), settings, size)?;
@@ -62,7 +64,7 @@ fn build(files: &TokenizerFiles, settings: &Settings, size: usize) -> Result<Loa
 }
 
 fn from_json(json: &str, settings: &Settings) -> Result<Tokenizer> {
-    let mut tokenizer: Tokenizer = json.parse().map_err(Error::from_boxed)?;
+    let mut tokenizer = uncached::parse(json)?;
     // tokenizer.json may keep settings from training that would silently truncate or pad prompts.
     tokenizer.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
     if !matches!(settings.class, Class::Llama | Class::Other) {

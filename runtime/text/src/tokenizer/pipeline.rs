@@ -5,11 +5,12 @@ use tokenizers::normalizers::{BertNormalizer, Strip};
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::pre_tokenizers::whitespace::WhitespaceSplit;
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
-use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper, Tokenizer, normalizers, pre_tokenizers};
+use tokenizers::{AddedToken, PreTokenizerWrapper, Tokenizer, normalizers, pre_tokenizers};
 
 use super::language_codes;
 use super::sentencepiece::replace;
 use super::settings::{Class, Settings};
+use crate::encoder::charsmap;
 
 /// Sets the normalizer, pre-tokenizer and decoder. A tokenizer of another kind than its class's is left as it is.
 pub fn set_text_steps(tokenizer: &mut Tokenizer, settings: &Settings) -> Result<()> {
@@ -45,13 +46,6 @@ fn has_metaspace(step: &PreTokenizerWrapper) -> bool {
     }
 }
 
-fn charsmap(step: &NormalizerWrapper) -> Option<&NormalizerWrapper> {
-    match step {
-        NormalizerWrapper::Sequence(steps) => steps.as_ref().iter().find_map(charsmap),
-        step => matches!(step, NormalizerWrapper::Precompiled(_)).then_some(step),
-    }
-}
-
 /// The classes differ only in what they make of runs of spaces, and of spaces at the end.
 fn set_sentencepiece_steps(tokenizer: &mut Tokenizer, settings: &Settings) -> Result<()> {
     let mut steps = Vec::from_iter(tokenizer.get_normalizer().and_then(charsmap).cloned());
@@ -80,13 +74,6 @@ pub fn add_special(tokenizer: &mut Tokenizer, tokens: impl Iterator<Item = Added
     };
     let tokens = Vec::from_iter(tokens.map(as_added));
     tokenizer.add_tokens(tokens).map(drop).map_err(Error::from_boxed)
-}
-
-/// Each thread has a cache of words, which long words would fill with 80 MB.
-pub fn drop_cache(tokenizer: &mut Tokenizer) {
-    let mut model = tokenizer.get_model().clone();
-    model.resize_cache(0);
-    tokenizer.with_model(model);
 }
 
 /// The tokens of the class's own languages, in the order of their ids.

@@ -12,6 +12,8 @@ use tokenizers::normalizers::{Precompiled, Sequence};
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, DecoderWrapper, ModelWrapper, NormalizerWrapper, Tokenizer};
 
+use super::uncached;
+
 /// SentencePiece's trainer allows 512 characters. Finding a piece's merges takes the square of its length.
 const MAX_PIECE_BYTES: usize = 2048;
 
@@ -113,7 +115,7 @@ impl SentencePiece {
         // Without runs of spaces no piece spans two words, and short words are faster than a whole text.
         let splits = self.normalizer.remove_extra_whitespaces() && self.trainer.split_by_whitespace();
 
-        let mut tokenizer = Tokenizer::new(self.model()?);
+        let mut tokenizer = uncached::tokenizer(self.model()?);
         tokenizer.with_normalizer(Some(Sequence::new(normalizers))).map_err(anyhow::Error::from_boxed)?;
         tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', prepend, splits))).with_decoder(Some(self.decoder()?));
         // A unigram model finds user-defined symbols by their scores.
