@@ -275,12 +275,21 @@ impl ModelConfig {
     pub(crate) fn layer_packing(&self, unit: u64) -> Option<Packing> {
         let Packing { code, group } =
             self.scheme.map(Scheme::packing).or(self.quantization.map(Quantization::packing))?;
-        Packing::dividing(code, &[group, unit])
+        Packing::dividing(code, &[group, unit, self.largest_group()])
     }
 
     /// For the embedding and the head, which suffer more from 4 bits than the layers do.
     pub(crate) fn vocabulary_packing(&self) -> Option<Packing> {
-        self.quantization.and(Packing::dividing(Code::Int8, &[self.hidden]))
+        self.quantization.and(Packing::dividing(Code::Int8, &[self.hidden, self.largest_group()]))
+    }
+
+    /// Embeddings are stored, and compared with those of other servers, so they are worth the finest groups.
+    fn largest_group(&self) -> u64 {
+        if self.quantization.is_some() && self.task != Task::Generate {
+            Packing::LEAST_GROUP
+        } else {
+            Packing::GROUPS[0]
+        }
     }
 
     fn packing_problem(&self) -> Option<String> {

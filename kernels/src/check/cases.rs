@@ -19,7 +19,7 @@ pub const EXACT: f32 = 1e-4;
 /// The tolerance for one or two roundings to bf16, which keeps 8 bits.
 pub const ROUNDED: f32 = 1.5e-2;
 /// The tolerance for a sum of some hundred products of 16-bit integers.
-const INT16: f32 = 4e-3;
+pub const INT16: f32 = 4e-3;
 /// Stands for the rank's first row of the vocabulary.
 const FIRST_TOKEN: u32 = 7;
 

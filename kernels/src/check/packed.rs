@@ -4,16 +4,17 @@ use std::iter::repeat_with;
 
 use shardwright_ops::{Code, Packing, Region};
 
-use super::cases::{Case, EXACT, ROUNDED};
+use super::cases::{Case, EXACT, INT16, ROUNDED};
 use super::fixture::Fixture;
 use crate::Element::{F32, Half};
 use crate::PANEL;
 use crate::{Embedding, ExpertMatMul, MatMul, Op, Packer, Result, ScaleAndZero, Tensor};
 
-pub const CASES: [(&str, Case, f32); 5] = [
+pub const CASES: [(&str, Case, f32); 6] = [
     ("quantised embedding", embed, 0.0),
     ("int4 matrix product", |fixture| products(fixture, Code::Int4), EXACT),
     ("int8 matrix product", |fixture| products(fixture, Code::Int8), EXACT),
+    ("encoder's int8 product", encoder_product, INT16),
     ("FP8 matrix product", |fixture| products(fixture, Code::Fp8), EXACT),
     ("matrix product into 16 bits", narrow_outputs, ROUNDED),
 ];
@@ -89,6 +90,13 @@ fn products(fixture: &mut Fixture, code: Code) -> Result<Vec<f32>> {
         results.extend(fixture.result(Op::ExpertMatMul(op), &[output])?);
     }
     Ok(results)
+}
+
+fn encoder_product(fixture: &mut Fixture) -> Result<Vec<f32>> {
+    let (tokens, width, depth) = (fixture.size(12), fixture.size(70), fixture.size(200));
+    let weights = weights(fixture, Code::Int8, width, depth)?;
+    let (input, output) = (fixture.activations(tokens, weights.columns)?, fixture.tensor(tokens, width, F32)?);
+    fixture.result(Op::MatMul(MatMul { allows_int16: true, ..MatMul::new(input, weights, output) }), &[output])
 }
 
 /// Each way to multiply, into a 16-bit output, at a width that allows vector stores and at one that does not.

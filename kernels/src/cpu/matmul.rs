@@ -76,18 +76,16 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         let Self { isa, pool, arena, format } = self;
         views!(arena; input: f32 = op.input, weights: u16 = op.weights, output: f32 = op.output);
         let (depth, width) = (op.input.columns, op.output.columns);
+        if int16::suits::<I>(&op) {
+            return int16::multiply::<I, F>(isa, pool, op, weights, input, output);
+        }
         if let Some(packing) = op.weights.packing {
             return packed::multiply(isa, pool, (packing, bytemuck::cast_slice(weights), width), input, output);
-        }
-        let in_int16 = op.allows_int16 && I::HAS_FAST_PAIRS && op.input.rows >= int16::LEAST_ROWS;
-        if in_int16 {
-            int16::multiply::<I, F>(isa, pool, weights, depth, input, output);
         }
         let product = Product { isa, input, weights, output: DisjointSlices::new(output), depth, width, format };
         // With few rows, several panels are taken at once, so that there are enough independent sums to hide the FMA's
         // latency.
         match op.input.rows {
-            _ if in_int16 => {}
             1 => product.few_rows::<1, 4>(pool),
             2 => product.few_rows::<2, 2>(pool),
             3 => product.few_rows::<3, 2>(pool),

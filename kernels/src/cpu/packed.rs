@@ -25,7 +25,7 @@ use shardwright_ops::{Code, Packing};
 use super::disjoint::DisjointSlices;
 use super::math::{max_of, sum_of};
 use super::pool::Pool;
-use super::simd::{Isa, LANES, QuantOps};
+use super::simd::{Isa, LANES, QuantOps, store_start};
 use super::tile::{MAX_ROWS, with_rows};
 use crate::PANEL;
 use crate::fp8;
@@ -311,10 +311,7 @@ impl<I: Isa, C: QuantFormat> Tiles<'_, I, C> {
                         // SAFETY: these are the columns of this task's own panels.
                         let output =
                             unsafe { self.product.output.slice(row * width + column, PANEL.min(width - column)) };
-                        match output.first_chunk_mut() {
-                            Some(whole) => *whole = isa.floats(*total),
-                            None => output.copy_from_slice(&isa.floats(*total)[..width - column]),
-                        }
+                        store_start(isa.floats(*total), output);
                     }
                 }
             },

@@ -87,3 +87,12 @@ pub(super) trait QuantOps: Copy {
     /// `sum - a × b`
     fn multiply_subtract(self, sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 }
+
+/// Fills `output` with the first of `lanes`.
+#[inline(always)]
+pub(super) fn store_start(lanes: [f32; LANES], output: &mut [f32]) {
+    match output.first_chunk_mut() {
+        Some(whole) => *whole = lanes,
+        None => output.copy_from_slice(&lanes[..output.len()]),
+    }
+}
