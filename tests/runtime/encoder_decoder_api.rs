@@ -195,6 +195,29 @@ fn a_multilingual_model_needs_a_target_from_the_request_or_the_checkpoint() {
 }
 
 #[test]
+fn marians_target_may_be_a_field_or_start_the_prompt() {
+    let mut model = encoder_decoder("marian");
+    let vocabulary = model.tokenizer["model"]["vocab"].as_object_mut().unwrap();
+    let codes = [">>fra<<", ">>deu<<"].map(|code| {
+        let id = vocabulary.len();
+        vocabulary.insert(code.into(), id.into());
+        (code, id)
+    });
+    let added = model.tokenizer["added_tokens"].as_array_mut().unwrap();
+    added.extend(codes.map(|(code, id)| with(added[0].clone(), json!({"id": id, "content": code}))));
+    model.settings["tokenizer_class"] = "MarianTokenizer".into();
+    let server = start(model, "");
+
+    let expected = input(&server, json!({"tgt_lang": "fra"}));
+    assert_eq!(expected[0] as usize, codes[0].1);
+    for prompt in [json!(format!(">>fra<< {PROMPT}")), json!(expected)] {
+        assert_eq!(input(&server, json!({"prompt": prompt})), expected);
+    }
+    assert_refused(&server, json!({}), &["`tgt_lang`", "is required"]);
+    assert_refused(&server, json!({"prompt": expected, "tgt_lang": "fra"}), &["`tgt_lang`", "token ids"]);
+}
+
+#[test]
 fn what_makes_no_sense_is_refused_by_name() {
     let server = start(encoder_decoder("bart"), "");
     for (more, phrases) in [

@@ -72,7 +72,7 @@ pub async fn run<T: Send + 'static>(
 ) -> Result<T, ApiError> {
     let pool = match bytes {
         ..=SHORT_BYTES => &server.pools.short_bodies,
-        ..=LONG_BYTES => &server.pools.long_bodies,
+        _ if bytes <= LONG_BYTES => &server.pools.long_bodies,
         _ => &server.pools.huge_bodies,
     };
     let mut cancel = CancelOnDrop(Some(memory));

@@ -39,6 +39,9 @@ impl EncoderDecoderOptions {
             let options = InputOptions { src_lang, tgt_lang, add_special_tokens, max_tokens };
             text.encode_input(prompt, options, memory).map_err(refuse)
         };
+        if self.lacks_target && !names_target(&input, text) {
+            return Err(ApiError::invalid("tgt_lang", "is required, since this model translates into many languages"));
+        }
         let counted = |EncodedInput { tokens, length, is_counted, .. }| (tokens, length, is_counted);
         let (tokens, length, is_counted) = match input {
             Input::Text(prompt) => counted(encode(&prompt, max_tokens)?),
@@ -72,19 +75,22 @@ impl EncoderDecoderOptions {
             );
             return Err(ApiError::too_long(param, problem, context));
         }
-        let Some(first) = tokens.first() else { return Err(ApiError::invalid(param, "is empty")) };
-        token_ids::check_vocabulary(param, tokens.iter().copied(), text.vocabulary.size)?;
-        if self.lacks_target && !names_target(*first, text) {
-            return Err(ApiError::invalid("tgt_lang", "is required, since this model translates into many languages"));
+        if tokens.is_empty() {
+            return Err(ApiError::invalid(param, "is empty"));
         }
+        token_ids::check_vocabulary(param, tokens.iter().copied(), text.vocabulary.size)?;
         memory.grow(tokens.capacity() * size_of::<u32>())?;
         Ok(Prompt { tokens, echo: None, is_continued: false, opens_thought: false, breaks_line: false })
     }
 }
 
 /// A prompt for Marian may start with its target, as in `>>fra<< Hello`.
-fn names_target(token: u32, text: &TextProcessor) -> bool {
-    let name = text.vocabulary.token_str(token);
-    let code = name.strip_prefix(">>").and_then(|rest| rest.strip_suffix("<<"));
+fn names_target(input: &Input, text: &TextProcessor) -> bool {
+    let start = match input {
+        Input::Text(prompt) => prompt,
+        Input::Tokens(tokens) => &tokens.first().map(|token| text.vocabulary.token_str(*token)).unwrap_or_default(),
+        Input::Chat(_) => return false,
+    };
+    let code = start.strip_prefix(">>").and_then(|rest| Some(rest.split_once("<<")?.0));
     code.zip(text.languages()).is_some_and(|(code, all)| matches!(all.target(code), Ok(TargetLanguage::InInput)))
 }
