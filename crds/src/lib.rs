@@ -8,6 +8,7 @@ mod pod;
 mod source;
 mod spec;
 mod status;
+mod task;
 
 pub use chat::{ChatTemplate, ConfigMapKey};
 pub use definition::definition;
@@ -15,6 +16,6 @@ pub use pod::{PodSettings, Resources};
 pub use source::{Cache, HuggingFace, ModelSource, SecretKey, Volume};
 pub use spec::{
     Batch, Device, Gpu, InferenceModel, InferenceModelSpec, KvCacheDtype, Quantization, REPLAN_ANNOTATION, Rollout,
-    Task,
 };
 pub use status::{GpuRequest, InferenceModelStatus, InspectedSource, Measurement, Plan, RankMemory};
+pub use task::Task;

@@ -15,7 +15,7 @@ pub struct ModelSource {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hugging_face: Option<HuggingFace>,
 
-    /// A folder on a PersistentVolumeClaim, with config.json, the tokenizer and safetensors files.
+    /// A folder on a PersistentVolumeClaim, with config.json, the tokenizer and the weights.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub volume: Option<Volume>,
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::chat::{REASONING_PARSERS, TOOL_CALL_PARSERS};
-use crate::{ChatTemplate, InferenceModelStatus, ModelSource, PodSettings, SecretKey};
+use crate::{ChatTemplate, InferenceModelStatus, ModelSource, PodSettings, SecretKey, Task};
 
 /// Setting this annotation to a new value makes the operator plan the model again, as if it had just been created.
 pub const REPLAN_ANNOTATION: &str = "shardwright.dev/replan";
@@ -163,14 +163,6 @@ pub struct InferenceModelSpec {
 
 fn one() -> i32 {
     1
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Task {
-    Generate,
-    Embed,
-    Rerank,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

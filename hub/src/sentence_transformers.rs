@@ -62,12 +62,12 @@ where
     let library = read_object(&read, LIBRARY_CONFIG).await?;
 
     let mut pooler = Map::new();
-    let unsupported = unsupported_module(&modules).or_else(|| unsupported_option(&transformer, &tokenizer, &library));
+    let unsupported = unsupported_module(&modules).or_else(|| unsupported_option(&transformer));
     if let Some(description) = unsupported {
         pooler.insert("pooling_type".into(), shortened(&description));
     } else if let Some(pooling) = modules.iter().find(|module| module.class == "Pooling") {
         let file = pooling.config_file()?;
-        let pooling_type = pooling_type(&file, &read_object(&read, &file).await?)?;
+        let pooling_type = pooling_type(&file, &read_object(&read, &file).await?, &library)?;
         pooler.insert("pooling_type".into(), shortened(&pooling_type));
         pooler.insert("normalize".into(), modules.iter().any(|module| module.class == "Normalize").into());
     } else if transformer["transformer_task"] != "sequence-classification" {
@@ -126,25 +126,22 @@ fn unsupported_module(modules: &[Module]) -> Option<String> {
     None
 }
 
-fn unsupported_option(transformer: &Value, tokenizer: &Value, library: &Value) -> Option<String> {
+fn unsupported_option(transformer: &Value) -> Option<String> {
     let is_set = |name: &&str| transformer[name].as_object().is_some_and(|options| !options.is_empty());
     if let Some(name) = UNSUPPORTED_OPTIONS.into_iter().find(is_set) {
         return Some(format!("{name} in {TRANSFORMER_CONFIG}"));
     }
-    if transformer["do_lower_case"] == true && tokenizer["do_lower_case"] != true {
-        return Some("do_lower_case with a cased tokenizer".to_owned());
-    }
-    if transformer["modality_config"].get("message").is_some() {
-        return Some("a chat template around each input".to_owned());
-    }
-    let default_prompt = library["default_prompt_name"].as_str().and_then(|name| library["prompts"][name].as_str());
-    default_prompt.filter(|prompt| !prompt.is_empty()).map(|_| "a default prompt before each input".to_owned())
+    transformer["modality_config"].get("message").map(|_| "a chat template around each input".to_owned())
 }
 
 /// vLLM's name for the mode that `pooling`, the Pooling module's config, chooses.
-fn pooling_type(file: &str, pooling: &Value) -> Result<String, InvalidFile> {
+fn pooling_type(file: &str, pooling: &Value, library: &Value) -> Result<String, InvalidFile> {
     if pooling.is_null() {
         return Err(invalid(MODULES, format!("it lists a Pooling module, but there is no {file}")));
+    }
+    let default_prompt = library["default_prompt_name"].as_str().and_then(|name| library["prompts"][name].as_str());
+    if pooling["include_prompt"] == false && default_prompt.is_some_and(|prompt| !prompt.is_empty()) {
+        return Ok("pooling that leaves out a default prompt".to_owned());
     }
     let modes: Option<Vec<&str>> = match &pooling["pooling_mode"] {
         Value::Null => {

@@ -16,6 +16,7 @@ use crate::tensor::Tensor;
 use crate::validate::{Formats, Validate};
 
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::large_enum_variant, reason = "ops are plain data, and are copied")]
 pub enum Op {
     /// Reorders freshly loaded 16-bit weights in place, into the layout in which this device's [`Embedding`] and
     /// [`MatMul`] read them. On a GPU it does nothing.

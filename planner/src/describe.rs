@@ -82,5 +82,7 @@ impl Plan {
 pub fn breakdown(rank: &RankMemory) -> String {
     let [weights, kv_cache, workspace, reserve] =
         [rank.weights, rank.kv_cache, rank.workspace, rank.reserve].map(Bytes::as_gib);
-    format!("(weights {weights:.1}, KV cache {kv_cache:.1}, workspace {workspace:.1}, reserve {reserve:.1})")
+    // An embedder may have only some tens of MiB.
+    let digits = if weights < 0.1 { 2 } else { 1 };
+    format!("(weights {weights:.digits$}, KV cache {kv_cache:.1}, workspace {workspace:.1}, reserve {reserve:.1})")
 }

@@ -103,15 +103,16 @@ async fn what_we_lack_is_recorded() {
         (MODULES, modules(&["Transformer"]), "no Pooling module"),
         (MODULES, json!([{"path": "", "type": "custom.Transformer"}]), "a custom.Transformer module"),
         (MODULES, json!([{"path": "0", "type": "sentence_transformers.models.Transformer"}]), "in a subfolder"),
-        (TRANSFORMER, json!({"do_lower_case": true}), "do_lower_case"),
         (TRANSFORMER, json!({"config_args": {"is_causal": false}}), "config_args"),
         (TRANSFORMER, json!({"modality_config": {"text": {}, "message": {}}}), "a chat template"),
-        ("config_sentence_transformers.json", prompt, "a default prompt"),
     ] {
         assert_says(&pooler_config(&[(file, content)]).await["pooling_type"], expected);
     }
-    let uncased = [TRANSFORMER, TOKENIZER].map(|file| (file, json!({"do_lower_case": true})));
-    assert_eq!(pooler_config(&uncased).await["pooling_type"], "MEAN");
+    let with_prompt = |is_pooled| {
+        [("config_sentence_transformers.json", prompt.clone()), (POOLING, json!({"include_prompt": is_pooled}))]
+    };
+    assert_says(&pooler_config(&with_prompt(false)).await["pooling_type"], "leaves out a default prompt");
+    assert_eq!(pooler_config(&with_prompt(true)).await["pooling_type"], "MEAN");
 }
 
 #[tokio::test]

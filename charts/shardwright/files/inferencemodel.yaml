@@ -735,8 +735,8 @@ spec:
                     type: object
                   volume:
                     description: >-
-                      A folder on a PersistentVolumeClaim, with config.json, the tokenizer and
-                      safetensors files.
+                      A folder on a PersistentVolumeClaim, with config.json, the tokenizer and the
+                      weights.
                     nullable: true
                     properties:
                       claimName:

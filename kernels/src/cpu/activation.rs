@@ -9,8 +9,6 @@
 //!
 //! Tiling: a task takes some rows. The compiler vectorises the loops over a row.
 
-use std::f32::consts::FRAC_2_PI;
-
 use super::format::Half;
 use super::kernels::{Kernels, views};
 use super::math::{add, exp};
@@ -23,6 +21,16 @@ fn swish(x: f32, factor: f32) -> f32 {
     x / (1.0 + exp(-x * factor))
 }
 
+#[inline(always)]
+fn silu(x: f32) -> f32 {
+    swish(x, 1.0)
+}
+
+#[inline(always)]
+fn gelu_tanh(x: f32) -> f32 {
+    swish(x, 1.595_769_1 + 0.071_354_816 * x * x)
+}
+
 /// `x × Φ(x)`, within 4e-6. The polynomial is a minimax fit of `logit(Φ(x)) / x`, and costs less than the error function.
 #[inline(always)]
 fn gelu(x: f32) -> f32 {
@@ -30,36 +38,25 @@ fn gelu(x: f32) -> f32 {
     swish(x, 1.595_655_2 + s * (0.072_939_86 + s * (-2.509_515_3e-4 + s * (-6.093_458e-5 + s * 2.225_274_8e-6))))
 }
 
+/// Unlike `max`, this keeps NaN.
+#[inline(always)]
+fn relu(x: f32) -> f32 {
+    if x < 0.0 { 0.0 } else { x }
+}
+
+#[inline(always)]
+fn tanh(x: f32) -> f32 {
+    2.0 / (1.0 + exp(-2.0 * x)) - 1.0
+}
+
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
     pub fn activate(self, op: Activate) {
-        let linear = 2.0 * FRAC_2_PI.sqrt();
         match op.activation {
-            Activation::Silu => self.activate_by(
-                op,
-                #[inline(always)]
-                |x| swish(x, 1.0),
-            ),
-            Activation::GeluTanh => self.activate_by(
-                op,
-                #[inline(always)]
-                |x| swish(x, linear + 0.044715 * linear * x * x),
-            ),
-            Activation::Gelu => self.activate_by(
-                op,
-                #[inline(always)]
-                |x| gelu(x),
-            ),
-            // Unlike `max`, this keeps NaN.
-            Activation::Relu => self.activate_by(
-                op,
-                #[inline(always)]
-                |x| if x < 0.0 { 0.0 } else { x },
-            ),
-            Activation::Tanh => self.activate_by(
-                op,
-                #[inline(always)]
-                |x| 2.0 / (1.0 + exp(-2.0 * x)) - 1.0,
-            ),
+            Activation::Silu => self.activate_by(op, silu),
+            Activation::GeluTanh => self.activate_by(op, gelu_tanh),
+            Activation::Gelu => self.activate_by(op, gelu),
+            Activation::Relu => self.activate_by(op, relu),
+            Activation::Tanh => self.activate_by(op, tanh),
         }
     }
 

@@ -47,8 +47,8 @@ impl Pool {
     /// Calls `run` with the number and the values of each row of `matrix`.
     pub fn for_each_row<T: Send>(&mut self, matrix: &mut [T], width: usize, run: &(impl Fn(usize, &mut [T]) + Sync)) {
         let (rows, matrix) = (matrix.len() / width, DisjointSlices::new(matrix));
-        // SAFETY: each row is taken once.
         self.run_in_chunks(rows, VALUES_PER_TASK.div_ceil(width), &|row| {
+            // SAFETY: each row is taken once.
             run(row, unsafe { matrix.slice(row * width, width) })
         });
     }
