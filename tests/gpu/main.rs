@@ -3,11 +3,13 @@
 mod beams;
 mod collectives;
 mod efficiency;
+mod encoder_decoders;
 mod families;
 mod faults;
 mod memory;
 mod output;
 mod overload;
+mod pooling;
 mod quantized;
 mod released;
 mod sliding;

@@ -69,14 +69,18 @@ def sure_cases(model: Any) -> Iterator[dict[str, Any]]:
         yield case
 
 
+def save_config(folder: Path, target: Path) -> None:
+    config = json.loads(AutoConfig.from_pretrained(folder).to_json_string())
+    target.with_suffix(".json").write_text(json.dumps(config) + "\n")
+
+
 def main() -> None:
     for folder in map(Path, sys.argv[1:]):
         with torch.no_grad():
             cases = list(sure_cases(load(folder)))
         target = Path(__file__).with_name("families") / folder.name
         target.with_suffix(".jsonl").write_text("".join(json.dumps(case) + "\n" for case in cases))
-        config = json.loads(AutoConfig.from_pretrained(folder).to_json_string())
-        target.with_suffix(".json").write_text(json.dumps(config) + "\n")
+        save_config(folder, target)
 
 
 if __name__ == "__main__":

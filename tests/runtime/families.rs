@@ -32,7 +32,7 @@ fn every_family_matches_on_the_cpu_at_even_and_uneven_splits() {
 #[test]
 fn every_family_matches_with_its_config_as_transformers_5_saves_it() {
     for name in NAMES {
-        let model = TinyModel { config: saved_config(name), ..family(name) };
+        let model = TinyModel { config: saved_config("families", name), ..family(name) };
         assert_agrees(name, on_the_cpu(name, &model, ""), MEAN_TOLERANCE);
     }
 }

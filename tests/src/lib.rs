@@ -16,6 +16,8 @@ pub const TEXT: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
 pub const RESPONSES: &str = "/v1/responses";
 pub const MESSAGES: &str = "/v1/messages";
+pub const EMBEDDINGS: &str = "/v1/embeddings";
+pub const RERANK: &str = "/v1/rerank";
 
 /// The largest error allowed in a log-probability. The reference is in float32, whereas our KV cache is
 /// rounded to 16 bits, and on a GPU so are the inputs of the matrix products.
@@ -34,6 +36,14 @@ pub fn assert_mentions(text: &str, phrases: &[&str]) {
 pub fn with(mut request: serde_json::Value, more: serde_json::Value) -> serde_json::Value {
     request.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     request
+}
+
+/// Runs `work` on every item, each in a thread of its own.
+pub fn concurrently<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let threads = Vec::from_iter(items.iter().map(|item| scope.spawn(|| work(item))));
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
 }
 
 /// Real weights, downloaded into the usual cache on first use.

@@ -52,14 +52,14 @@ impl Search {
     }
 }
 
-fn read<T: DeserializeOwned>(name: &str) -> Vec<T> {
+pub(crate) fn read<T: DeserializeOwned>(name: &str) -> Vec<T> {
     let lines = std::fs::read_to_string(format!("{}/reference/{name}.jsonl", env!("CARGO_MANIFEST_DIR"))).unwrap();
     lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 /// A family's config as transformers 5 saves it.
-pub fn saved_config(family: &str) -> Value {
-    let path = format!("{}/reference/families/{family}.json", env!("CARGO_MANIFEST_DIR"));
+pub fn saved_config(folder: &str, family: &str) -> Value {
+    let path = format!("{}/reference/{folder}/{family}.json", env!("CARGO_MANIFEST_DIR"));
     serde_json::from_str(&std::fs::read_to_string(path).unwrap()).unwrap()
 }
 

@@ -1,6 +1,8 @@
 //! Checks that both the CPU suite and the GPU suite make.
 
+pub mod encoder_decoders;
 pub mod families;
+pub mod pooling;
 pub mod prompts;
 pub mod quantized;
 pub mod sliding;

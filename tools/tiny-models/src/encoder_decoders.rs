@@ -31,9 +31,11 @@ pub fn encoder_decoder(name: &str) -> TinyModel {
     }
 }
 
-/// A T5 that is cheap to run, but caches 2^14 keys and as many values for each token, in its one decoder layer.
+/// A T5 that is cheap to run, but has 320 heads of 256 to cache, in its one decoder layer.
 pub fn t5_with_a_wide_cache() -> TinyModel {
-    t5_of(Sizes { hidden: 32, heads: 128, head_dim: 128, layers: [1, 1] }, &["wi"], 32)
+    t5_of(Sizes { hidden: 8, heads: 320, head_dim: 256, layers: [1, 1] }, &["wi"], 32)
+        // In a large batch, a CPU's encoder multiplies in 16-bit integers, which would blur a sum of so many terms.
+        .matrix("encoder.block.0.layer.0.SelfAttention.o", [8, 320 * 256], 0.0)
 }
 
 #[derive(Clone, Copy)]

@@ -7,4 +7,5 @@ mod layers;
 pub mod pooling;
 pub mod quantized;
 mod tokenizer;
+mod torch;
 mod vocabulary;

@@ -7,7 +7,7 @@ use anyhow::Context;
 use clap::Parser;
 use shardwright_hub::{Cache, Hub, Progress, Snapshot};
 
-const SETTINGS_AND_TOKENIZER: [&str; 8] = [
+const SETTINGS_AND_TOKENIZER: [&str; 12] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -16,6 +16,10 @@ const SETTINGS_AND_TOKENIZER: [&str; 8] = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
 ];
 const INDEX: &str = "model.safetensors.index.json";
 
