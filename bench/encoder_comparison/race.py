@@ -16,8 +16,9 @@ from .contender import Contender, load_tokenizer
 PAUSE_SECONDS = 0.3
 """A thread pool spins for a while after its work, which would slow whoever runs next."""
 MAX_DISTANCE = 0.02
-MIN_SIMILARITY = {False: 0.9, True: 0.6}
-"""By whether the weights are int8, which each side rounds in its own way. One near tie changes the rest of a text."""
+MIN_SIMILARITY = {False: 0.9, True: 0.4}
+"""By whether the weights are int8, which each side rounds in its own way. One near tie changes the rest of a text,
+and a summary then picks other sentences."""
 
 
 @dataclass

@@ -15,8 +15,8 @@ pub struct MatMul {
     /// Scratch space for some rows of quantised weights at 16 bits. With it, a GPU can dequantise them there and call
     /// cuBLAS.
     pub dequantized: Option<Tensor>,
-    /// Lets a CPU round both sides to 16-bit integers, which is faster and about as precise as f16. A row's result then
-    /// depends on whether it is one of many.
+    /// Lets a CPU round both sides to 16-bit integers, which is faster than f32 and more precise than 8 bits. A row's
+    /// result then depends on whether it is one of many.
     pub allows_int16: bool,
     /// `[tokens, out_features]`, f32 or the activation dtype.
     pub output: Tensor,

@@ -141,7 +141,7 @@ impl ModelConfig {
             },
             experts: spec.layers().kinds.iter().find_map(|layer| layer.ffn.experts()),
             tied_embeddings: tied_embeddings == Some(true)
-                && spec.lm_head.as_ref().is_some_and(|head| head.can_be_tied),
+                && spec.lm_head.as_ref().is_some_and(|head| !head.is_tied_if_absent),
             dtype,
             stored_as_f32,
             scheme: Scheme::parse(&file)?,
@@ -172,7 +172,7 @@ impl ModelConfig {
         self.is_encoder_decoder() || self.task != Task::Generate
     }
 
-    /// Without sentence-transformers' files, it is what that library would choose.
+    /// Without sentence-transformers' files, a decoder gives its last token, as in vLLM, and an encoder the mean.
     pub(crate) fn pooling(&self) -> Pooling {
         let head = self.spec.score_head.as_ref().filter(|_| self.task == Task::Rerank);
         let default = if self.spec.last_stack().is_causal { Pooling::Last } else { Pooling::Mean };

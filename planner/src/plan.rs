@@ -9,7 +9,7 @@ use shardwright_ops::{BLOCK_TOKENS, Bytes};
 use crate::config::ModelConfig;
 use crate::gpu::Gpu;
 use crate::layout::{Buffer, KvCacheGroup, KvCacheSpec, RankLayout, Shard, StepLimits};
-use crate::request::Limits;
+use crate::request::{Limits, step_tokens};
 use crate::spec::LayerSpec;
 use crate::task::Task;
 
@@ -132,8 +132,7 @@ impl Plan {
         kv_spec: KvCacheSpec,
     ) -> Self {
         let Limits { on_gpu, batch_tokens, batch_sequences: sequences, context, .. } = limits;
-        // An encoder takes each input in one step.
-        let tokens = if model.has_encoder() { batch_tokens.max(context) } else { batch_tokens };
+        let tokens = step_tokens(model, batch_tokens, context);
         let (step, kv_spec) = (StepLimits { on_gpu, tokens, sequences, context }, Arc::new(kv_spec));
         let ranks = (0..shards).map(|rank| RankLayout::new(model, step, &kv_spec, Shard::new(model, rank, shards)));
         let plan = Self { model: model.clone(), limits, ranks: ranks.collect(), budgets };

@@ -8,7 +8,7 @@ pub enum Positions {
     Learned(Parameter),
     /// The same, but added after the embedding's norm.
     LearnedAfterNorm(Parameter),
-    /// Sines, and then cosines. The slowest wave would turn 10,000 times slower than the first at pair `last_pair`.
+    /// Sines, and then cosines. Pair `i` has the frequency `10000^(-i / last_pair)`.
     Sinusoidal {
         last_pair: u64,
     },

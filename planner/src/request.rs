@@ -109,13 +109,22 @@ impl Limits {
             least_batch_tokens: batch_tokens,
             most_batch_tokens: batch_tokens.max(for_experts.min(LARGEST_DEFAULT_STEP)),
             // Each sequence in a step brings at least one token.
-            batch_sequences: request.max_batch_sequences.unwrap_or(default_sequences).min(batch_tokens),
+            batch_sequences: request.max_batch_sequences.unwrap_or(default_sequences).min(step_tokens(
+                model,
+                batch_tokens,
+                context,
+            )),
         })
     }
 
     pub fn blocks_per_sequence(&self) -> u64 {
         self.context.div_ceil(BLOCK_TOKENS)
     }
+}
+
+/// An encoder takes each input in one step, which grows to hold it.
+pub(crate) fn step_tokens(model: &ModelConfig, batch_tokens: u64, context: u64) -> u64 {
+    if model.has_encoder() { batch_tokens.max(context) } else { batch_tokens }
 }
 
 fn within(field: &str, value: Option<u64>, most: u64, why: &str) -> Result<(), String> {

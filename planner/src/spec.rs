@@ -109,8 +109,9 @@ impl Stack {
 pub struct LmHead {
     /// Not loaded if it is tied to the embedding.
     pub weight: Parameter,
-    /// If not, the config's `tie_word_embeddings` does not count.
-    pub can_be_tied: bool,
+    /// The config's `tie_word_embeddings` does not count: the head has room of its own, and a checkpoint without it
+    /// fills that with the embedding.
+    pub is_tied_if_absent: bool,
     pub input_scale: f32,
     /// Zeros, if the checkpoint lacks it.
     pub bias: Option<Parameter>,

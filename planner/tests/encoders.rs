@@ -100,6 +100,31 @@ fn encoders_in_f32_are_held_as_f16_and_decoders_still_as_bf16() {
 }
 
 #[test]
+fn a_download_has_the_head_that_embedding_leaves_out() {
+    let mut model = model_with(QWEN3, json!({})).unwrap();
+    let whole = model.checkpoint_bytes();
+    model.task = Task::Embed;
+    assert_eq!(model.checkpoint_bytes(), whole);
+}
+
+#[test]
+fn a_step_that_grows_to_the_context_may_have_as_many_sequences() {
+    let request = Request { max_batch_sequences: Some(600), ..Request::default() };
+    let plan = plan(&model_with(CLASSES[1], json!({})).unwrap(), &request, &Hardware::Cpu).unwrap();
+    assert_eq!((plan.max_batch_tokens(), plan.max_batch_sequences()), (512, 512));
+}
+
+#[test]
+fn quantised_heads_are_split_in_sets_that_fill_groups() {
+    let model =
+        model_with(QWEN3, json!({"head_dim": 80, "num_attention_heads": 24, "num_key_value_heads": 6})).unwrap();
+    let request = Request { shards: Some(2), quantization: Some(Quantization::Int8), ..Request::default() };
+    let plan = plan(&model, &request, &Hardware::Cpu).unwrap();
+    assert_eq!(Vec::from_iter(plan.ranks().iter().map(|rank| rank.shard.kv_heads.clone())), [0..2, 2..6]);
+    assert!(plan.describe(&Hardware::Cpu).contains("unevenly"));
+}
+
+#[test]
 fn what_cannot_be_served_is_named() {
     for (class, changes, cause) in [
         (CLASSES[8], json!({"id2label": {"0": "no", "1": "yes"}}), "one label"),

@@ -28,14 +28,34 @@ fn silu(x: f32) -> f32 {
 
 #[inline(always)]
 fn gelu_tanh(x: f32) -> f32 {
-    swish(x, 1.595_769_1 + 0.071_354_816 * x * x)
+    swish(x, 1.595_769_1 + 0.071_354_82 * x * x)
 }
 
-/// `x × Φ(x)`, within 4e-6. The polynomial is a minimax fit of `logit(Φ(x)) / x`, and costs less than the error function.
+/// `x × Φ(x)`, within 2e-5. A polynomial takes a third of the time that the error function does.
 #[inline(always)]
-fn gelu(x: f32) -> f32 {
-    let s = x * x;
-    swish(x, 1.595_655_2 + s * (0.072_939_86 + s * (-2.509_515_3e-4 + s * (-6.093_458e-5 + s * 2.225_274_8e-6))))
+fn gelu<I: Isa>(x: f32) -> f32 {
+    /// Beyond this, `Φ` counts as 0 or 1.
+    const LIMIT: f32 = 4.5;
+    /// A minimax fit of `(Φ(x) - ½) / x` in `2 (x / LIMIT)² - 1`, highest power first.
+    const COEFFICIENTS: [f32; 10] = [
+        -9.964_05e-4,
+        4.273_743e-3,
+        -7.704_918e-3,
+        1.074_950_4e-2,
+        -1.756_325_6e-2,
+        2.832_978e-2,
+        -4.042_049_4e-2,
+        5.471_539_7e-2,
+        -7.717_659e-2,
+        0.156_904_35,
+    ];
+    let bounded = x.clamp(-LIMIT, LIMIT);
+    let t = I::mul_add(bounded * bounded, 2.0 / (LIMIT * LIMIT), -1.0);
+    let mut slope = COEFFICIENTS[0];
+    for coefficient in &COEFFICIENTS[1..] {
+        slope = I::mul_add(slope, t, *coefficient);
+    }
+    if x < -LIMIT { 0.0 } else { x * I::mul_add(bounded, slope, 0.5) }
 }
 
 /// Unlike `max`, this keeps NaN.
@@ -54,7 +74,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
         match op.activation {
             Activation::Silu => self.activate_by(op, silu),
             Activation::GeluTanh => self.activate_by(op, gelu_tanh),
-            Activation::Gelu => self.activate_by(op, gelu),
+            Activation::Gelu => self.activate_by(op, gelu::<I>),
             Activation::Relu => self.activate_by(op, relu),
             Activation::Tanh => self.activate_by(op, tanh),
         }
@@ -97,13 +117,14 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
 
 #[cfg(test)]
 mod tests {
-    use super::gelu;
+    use crate::cpu::portable::Portable;
 
     #[test]
     fn gelu_follows_the_normal_distribution() {
+        let gelu = super::gelu::<Portable>;
         let (step, mut below) = (1e-3, 0.0);
         for x in (-12_000..12_000).map(|at| f64::from(at) * step) {
-            assert!((f64::from(gelu(x as f32)) - x * below).abs() < 4e-6, "{x}");
+            assert!((f64::from(gelu(x as f32)) - x * below).abs() < 2e-5, "{x}");
             below += step * (-(x + step / 2.0).powi(2) / 2.0).exp() / std::f64::consts::TAU.sqrt();
         }
         assert_eq!([gelu(-6e4), gelu(6e4)].map(f32::round), [0.0, 6e4]);

@@ -8,16 +8,16 @@
 //! 16 bits, and by the Cauchy-Schwarz inequality every sum fits 32, at any depth. The error is about 10⁻⁵ of the product
 //! of the two lengths, which at the usual depths is what rounding both to f16 would give.
 //!
-//! Int8 weights come here too, so that the input keeps 16 bits: a LayerNorm's output has outliers, and at 8 bits it would
-//! lose twice as much as the weights do.
-//!
 //! Shapes: as in `matmul.rs`. A word holds the codes of two adjacent columns.
 //!
-//! Tiling: up to 512 rows of the input are converted at a time. A task converts one panel of the weights, or three with
-//! AVX-512, and multiplies up to 6 rows at a time by that, with the sums in registers.
+//! Tiling: up to 1024 rows of the input are converted at a time. A task converts some panels of the weights, and passes
+//! over the input. It multiplies up to 6 rows at a time by one panel, or by three with AVX-512, with the sums in registers.
 
 use std::array::from_fn;
+use std::borrow::Cow;
 use std::marker::PhantomData;
+
+use bytemuck::cast;
 
 use super::disjoint::DisjointSlices;
 use super::format::Half;
@@ -25,13 +25,15 @@ use super::math::sum_of;
 use super::pool::Pool;
 use super::simd::{Isa, LANES, store_start};
 use super::tile::{MAX_ROWS, with_rows};
-use crate::packed::{ROUNDER, ScaleAndZero};
-use crate::{Code, MatMul, Packing};
+use crate::MatMul;
+use crate::packed::ROUNDER;
 
 /// With fewer rows, converting the weights costs more than it saves.
 const LEAST_ROWS: usize = 32;
 /// Bounds the memory for the converted input.
-const CHUNK_ROWS: usize = 512;
+const CHUNK_ROWS: usize = 1024;
+/// A task converts this much of the weights at a time, which stays in the L2 cache.
+const CONVERTED_BYTES: usize = 192 << 10;
 /// Leaves room for what rounding adds.
 const LENGTH: f32 = 32_000.0;
 
@@ -47,13 +49,12 @@ fn scale_for(squares: f32) -> f32 {
 }
 
 #[inline(always)]
-fn code(value: f32, inverse_scale: f32) -> u16 {
-    (value * inverse_scale + ROUNDER).to_bits() as u16
+fn load<I: Isa, F: Half>(isa: I, bits: &[u16; LANES]) -> I::Vector {
+    isa.vector(&cast(isa.store::<F>(isa.load::<F>(bits))))
 }
 
 pub(super) fn suits<I: Isa>(op: &MatMul) -> bool {
-    let is_faster = I::HAS_FAST_PAIRS && op.input.rows >= LEAST_ROWS;
-    op.allows_int16 && op.weights.packing.map_or(is_faster, |packing| packing.code == Code::Int8)
+    op.allows_int16 && op.weights.packing.is_none() && I::HAS_FAST_PAIRS && op.input.rows >= LEAST_ROWS
 }
 
 /// `op` must [suit](suits). The slices are its tensors.
@@ -65,7 +66,7 @@ pub(super) fn multiply<I: Isa, F: Half>(
     input: &[f32],
     output: &mut [f32],
 ) {
-    let (depth, width, packing) = (op.input.columns, op.output.columns, op.weights.packing);
+    let (depth, width) = (op.input.columns, op.output.columns);
     let pairs = depth.div_ceil(2);
     for (input, output) in input.chunks(CHUNK_ROWS * depth).zip(output.chunks_mut(CHUNK_ROWS * width)) {
         let mut converted = vec![0; input.len() / depth * (1 + pairs)];
@@ -77,33 +78,16 @@ pub(super) fn multiply<I: Isa, F: Half>(
                     let scale = scale_for(sum_of(values, |value| value * value));
                     words[0] = scale.to_bits();
                     let (codes, inverse) = (bytemuck::cast_slice_mut::<u32, u16>(&mut words[1..]), scale.recip());
-                    codes.iter_mut().zip(values).for_each(|(own, value)| *own = code(*value, inverse));
+                    codes
+                        .iter_mut()
+                        .zip(values)
+                        .for_each(|(own, value)| *own = (value * inverse + ROUNDER).to_bits() as u16);
                 },
             );
         });
         let output = DisjointSlices::new(output);
-        let product =
-            Product::<I, F> { isa, input: &converted, weights, packing, output, depth, width, format: PhantomData };
+        let product = Product::<I, F> { isa, input: &converted, weights, output, depth, width, format: PhantomData };
         if I::HAS_MANY_REGISTERS { product.run::<3>(pool) } else { product.run::<1>(pool) }
-    }
-}
-
-/// Rounds a panel of weights into `lines`, the first of which gets the scales.
-#[inline(always)]
-fn convert(pairs: &[[[f32; LANES]; 2]], lines: &mut [Line]) {
-    let mut squares = [0.0; LANES];
-    for [low, high] in pairs {
-        for lane in 0..LANES {
-            squares[lane] += low[lane] * low[lane] + high[lane] * high[lane];
-        }
-    }
-    let (scales, inverses) = (squares.map(scale_for), squares.map(|squares| scale_for(squares).recip()));
-    lines[0] = Line(scales.map(f32::to_bits));
-    for (Line(words), [low, high]) in lines[1..].iter_mut().zip(pairs) {
-        for lane in 0..LANES {
-            words[lane] =
-                u32::from(code(low[lane], inverses[lane])) | u32::from(code(high[lane], inverses[lane])) << 16;
-        }
     }
 }
 
@@ -112,7 +96,6 @@ struct Product<'a, I, F> {
     /// Each row has its scale, and then its codes.
     input: &'a [u32],
     weights: &'a [u16],
-    packing: Option<Packing>,
     output: DisjointSlices<'a, f32>,
     depth: usize,
     width: usize,
@@ -124,58 +107,61 @@ impl<I: Isa, F: Half> Product<'_, I, F> {
         let (panels, words) = (self.width.div_ceil(LANES), 1 + self.depth.div_ceil(2));
         let rows = self.input.len() / words;
         let passes = rows.div_ceil(MAX_ROWS);
+        let at_a_time = (CONVERTED_BYTES / size_of::<Line>() / words).max(1).next_multiple_of(PANELS);
         pool.run_in_ranges(panels.div_ceil(PANELS), &|groups| {
-            let mut converted = vec![Line([0; LANES]); PANELS * words];
-            let mut values = vec![[0.0; LANES]; self.depth.next_multiple_of(2)];
-            for first in groups.map(|group| group * PANELS) {
-                for (panel, lines) in (first..panels).zip(converted.chunks_exact_mut(words)) {
-                    self.isa.enable(
-                        #[inline(always)]
-                        || {
-                            self.widen(panel, &mut values[..self.depth]);
-                            convert(values.as_chunks().0, lines);
-                        },
-                    );
-                }
+            let own = groups.start * PANELS..panels.min(groups.end * PANELS);
+            let mut converted = vec![Line([0; LANES]); at_a_time.min(groups.len() * PANELS) * words];
+            for first in own.clone().step_by(at_a_time) {
+                let some = first..own.end.min(first + at_a_time);
+                some.clone()
+                    .zip(converted.chunks_exact_mut(words))
+                    .for_each(|(panel, lines)| self.convert(panel, lines));
                 for (row, end) in (0..passes).map(|pass| (rows * pass / passes, rows * (pass + 1) / passes)) {
-                    with_rows!(end - row, self.tile::<PANELS>(row, first, &converted));
+                    for (panel, lines) in some.clone().step_by(PANELS).zip(converted.chunks_exact(PANELS * words)) {
+                        with_rows!(end - row, self.tile::<PANELS>(row, panel, lines));
+                    }
                 }
             }
         });
     }
 
-    /// Fills `values` with a panel's weights, as `[depth][16]`.
-    #[inline(always)]
-    fn widen(&self, panel: usize, values: &mut [[f32; LANES]]) {
-        let Self { isa, weights, depth, .. } = *self;
-        let Some(packing) = self.packing else {
-            let weights = &weights[panel * LANES * depth..];
-            if weights.len() >= LANES * depth {
-                for (values, bits) in values.iter_mut().zip(weights.as_chunks().0) {
-                    *values = isa.store::<F>(isa.load::<F>(bits));
-                }
-            } else {
-                // The last rows are not in a panel.
-                for (step, values) in values.iter_mut().enumerate() {
-                    *values = from_fn(|lane| weights.get(lane * depth + step).map_or(0.0, |bits| F::widen(*bits)));
-                }
-            }
-            return;
+    /// `[depth][16]`, with zeros for any rows past the last, and for a step that makes the depth even.
+    fn panel(&self, panel: usize) -> Cow<'_, [[u16; LANES]]> {
+        let (depth, weights) = (self.depth, &self.weights[panel * LANES * self.depth..]);
+        let mut steps: Cow<_> = match weights.get(..LANES * depth) {
+            Some(packed) => packed.as_chunks().0.into(),
+            None => (0..depth).map(|step| from_fn(|lane| *weights.get(lane * depth + step).unwrap_or(&0))).collect(),
         };
-        let (group, lines) = (packing.group as usize, bytemuck::cast_slice::<u16, [u32; LANES]>(weights));
-        let groups = lines.chunks_exact(packing.group_words() as usize).skip(panel * (depth / group));
-        for (values, lines) in values.chunks_exact_mut(group).zip(groups) {
-            let (header, byte) = (isa.vector(&lines[0]), isa.splat(0xff));
-            let zeros = isa.to_floats(isa.and(header, isa.splat(ScaleAndZero::ZERO_BITS)));
-            let scales = isa.and(header, isa.splat(!ScaleAndZero::ZERO_BITS));
-            let offsets = isa.multiply_subtract(isa.splat(0), zeros, scales);
-            for (values, line) in values.as_chunks_mut::<4>().0.iter_mut().zip(&lines[1..]) {
-                for (place, values) in (0..).zip(values) {
-                    let codes = isa.to_floats(isa.and(isa.shift_right(isa.vector(line), 8 * place), byte));
-                    *values = isa.floats(isa.multiply_add(offsets, codes, scales));
-                }
-            }
+        if !depth.is_multiple_of(2) {
+            steps.to_mut().push([0; LANES]);
         }
+        steps
+    }
+
+    /// Rounds a panel into `lines`, the first of which gets the scales.
+    fn convert(&self, panel: usize, lines: &mut [Line]) {
+        let (isa, steps) = (self.isa, self.panel(panel));
+        isa.enable(
+            #[inline(always)]
+            || {
+                let (pairs, mut squares) = (steps.as_chunks::<2>().0, [isa.splat(0); 2]);
+                for pair in pairs {
+                    for (squares, bits) in squares.iter_mut().zip(pair) {
+                        let values = load::<I, F>(isa, bits);
+                        *squares = isa.multiply_add(*squares, values, values);
+                    }
+                }
+                let (even, odd) = (isa.floats(squares[0]), isa.floats(squares[1]));
+                let scales: [f32; LANES] = from_fn(|lane| scale_for(even[lane] + odd[lane]));
+                lines[0] = Line(cast(scales));
+                let (inverses, rounder) = (isa.vector(&cast(scales.map(f32::recip))), isa.splat(ROUNDER.to_bits()));
+                for (line, [low, high]) in lines[1..].iter_mut().zip(pairs) {
+                    let low = isa.multiply_add(rounder, load::<I, F>(isa, low), inverses);
+                    let high = isa.multiply_add(rounder, load::<I, F>(isa, high), inverses);
+                    line.0 = cast(isa.floats(isa.add(isa.and(low, isa.splat(0xffff)), isa.shift_left(high, 16))));
+                }
+            },
+        );
     }
 
     /// Panels past the last are multiplied too, and dropped.

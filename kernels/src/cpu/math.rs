@@ -1,5 +1,6 @@
 //! `exp`, sums and maxima, written so that the compiler vectorises them: no calls, and a separate accumulator per lane.
 
+use std::array::from_fn;
 use std::f32::consts::LOG2_E;
 
 use super::simd::LANES;
@@ -48,7 +49,11 @@ fn fold(values: &[f32], start: f32, term: impl Fn(f32) -> f32, combine: impl Fn(
             lanes[lane] = combine(lanes[lane], term(chunk[lane]));
         }
     }
-    lanes.into_iter().chain(rest.iter().copied().map(term)).fold(start, combine)
+    // By halves, so that each step is one vector instruction.
+    let eight: [f32; 8] = from_fn(|lane| combine(lanes[lane], lanes[lane + 8]));
+    let four: [f32; 4] = from_fn(|lane| combine(eight[lane], eight[lane + 4]));
+    let all = combine(combine(four[0], four[2]), combine(four[1], four[3]));
+    rest.iter().copied().map(term).fold(all, combine)
 }
 
 #[cfg(test)]

@@ -80,7 +80,14 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
             return int16::multiply::<I, F>(isa, pool, op, weights, input, output);
         }
         if let Some(packing) = op.weights.packing {
-            return packed::multiply(isa, pool, (packing, bytemuck::cast_slice(weights), width), input, output);
+            return packed::multiply(
+                isa,
+                pool,
+                (packing, bytemuck::cast_slice(weights), width),
+                op.allows_int16,
+                input,
+                output,
+            );
         }
         let product = Product { isa, input, weights, output: DisjointSlices::new(output), depth, width, format };
         // With few rows, several panels are taken at once, so that there are enough independent sums to hide the FMA's

@@ -8,6 +8,9 @@
 //!                input_scale × weight_scale × (Σ input_code × weight_code - zero × Σ input_code)
 //! ```
 //!
+//! With int8 weights, the input gets 16 bits instead if that is as fast, as it is without VNNI, or if the op allows it.
+//! An encoder's does, since LayerNorm leaves outliers.
+//!
 //! FP8 weights are converted to f32 in registers, and the input stays f32.
 //!
 //! Shapes: `input` is `[rows, depth]` and `output` is `[rows, width]`, both f32. The weights are `[width, depth]`, laid
@@ -47,6 +50,7 @@ pub(super) fn multiply<I: Isa>(
     isa: I,
     pool: &mut Pool,
     (packing, weights, width): (Packing, &[Line], usize),
+    allows_int16: bool,
     input: &[f32],
     output: &mut [f32],
 ) {
@@ -56,6 +60,7 @@ pub(super) fn multiply<I: Isa>(
         let product = Product { isa, weights, output, width, group, groups: depth / group };
         match packing.code {
             Code::Int4 => product.run::<Int4>(pool, input),
+            Code::Int8 if allows_int16 || !I::HAS_VNNI => product.run::<Int8ByInt16>(pool, input),
             Code::Int8 => product.run::<Int8>(pool, input),
             Code::Fp8 => product.run::<Fp8>(pool, input),
         }
@@ -83,6 +88,7 @@ trait QuantFormat: Sync {
 
 struct Int4;
 struct Int8;
+struct Int8ByInt16;
 struct Fp8;
 
 impl QuantFormat for Int4 {
@@ -151,7 +157,45 @@ impl QuantFormat for Int8 {
 
     #[inline(always)]
     fn finish<I: QuantOps>(isa: I, sums: I::Vector, zeros: I::Vector, input_sum: I::Vector) -> I::Vector {
-        Int4::finish(isa, sums, isa.add(zeros, isa.splat(I::BYTE_BIAS.wrapping_neg())), input_sum)
+        Int4::finish(isa, sums, zeros, input_sum)
+    }
+}
+
+impl QuantFormat for Int8ByInt16 {
+    const COLUMNS: usize = 4;
+    const INPUT_WORDS: usize = 2;
+
+    /// Of each four columns, the first word has the even two and the second the odd two.
+    #[inline(always)]
+    fn prepare(values: &[f32], words: &mut [u32]) -> [f32; HEADER] {
+        // The sum of a group of 128 still fits 32 bits.
+        let scale = max_of(values, f32::abs).max(1e-30) / (127.0 * 256.0);
+        let inverse = scale.recip();
+        for (codes, values) in bytemuck::cast_slice_mut::<_, [u16; 4]>(words).iter_mut().zip(values.as_chunks::<4>().0)
+        {
+            *codes = [0, 2, 1, 3].map(|column| (values[column] * inverse + ROUNDER).to_bits() as u16);
+        }
+        [scale, sum_of(values, |value| value * inverse + ROUNDER - ROUNDER)]
+    }
+
+    #[inline(always)]
+    fn add<I: QuantOps, const ROWS: usize>(
+        isa: I,
+        mut sums: [I::Vector; ROWS],
+        line: I::Vector,
+        input: impl Fn(usize, usize) -> I::Vector,
+    ) -> [I::Vector; ROWS] {
+        for (word, weights) in [isa.low_bytes(line), isa.high_bytes(line)].into_iter().enumerate() {
+            for (row, sum) in sums.iter_mut().enumerate() {
+                *sum = isa.add_pair_products(*sum, weights, input(row, word));
+            }
+        }
+        sums
+    }
+
+    #[inline(always)]
+    fn finish<I: QuantOps>(isa: I, sums: I::Vector, zeros: I::Vector, input_sum: I::Vector) -> I::Vector {
+        Int4::finish(isa, sums, zeros, input_sum)
     }
 }
 

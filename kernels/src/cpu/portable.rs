@@ -34,6 +34,11 @@ impl Isa for Portable {
     fn store<F: Format>(self, lanes: Self::Lanes) -> [f32; LANES] {
         lanes
     }
+
+    #[inline(always)]
+    fn mul_add(a: f32, b: f32, c: f32) -> f32 {
+        a * b + c
+    }
 }
 
 type Plain = [u32; LANES];
@@ -73,6 +78,14 @@ impl QuantOps for Portable {
 
     fn shift_right(self, vector: Plain, bits: u32) -> Plain {
         vector.map(|word| word >> bits)
+    }
+
+    fn low_bytes(self, vector: Plain) -> Plain {
+        vector.map(|word| word & 0x00ff_00ff)
+    }
+
+    fn high_bytes(self, vector: Plain) -> Plain {
+        self.low_bytes(self.shift_right(vector, 8))
     }
 
     fn add_byte_products(self, sum: Plain, unsigned: Plain, signed: Plain) -> Plain {

@@ -19,6 +19,12 @@ pub(super) trait Isa: QuantOps + Send + Sync {
     fn add_scaled(self, sum: Self::Lanes, factor: f32, lanes: Self::Lanes) -> Self::Lanes;
     fn store<F: Format>(self, lanes: Self::Lanes) -> [f32; LANES];
 
+    /// `a × b + c`, fused where that is faster.
+    #[inline(always)]
+    fn mul_add(a: f32, b: f32, c: f32) -> f32 {
+        a.mul_add(b, c)
+    }
+
     #[inline(always)]
     fn narrow<F: Format>(self, values: &[f32; LANES]) -> [F::Bits; LANES] {
         values.map(F::narrow)
@@ -58,8 +64,8 @@ pub(super) trait QuantOps: Copy {
     const HAS_MANY_REGISTERS: bool = false;
     /// Whether [`add_pair_products`](Self::add_pair_products) is faster than two products of floats.
     const HAS_FAST_PAIRS: bool = true;
-    /// What [`add_byte_products`](Self::add_byte_products) subtracts from each unsigned byte before it multiplies.
-    const BYTE_BIAS: u32 = 0;
+    /// Whether [`add_byte_products`](Self::add_byte_products) is right for every unsigned byte, and not only for nibbles.
+    const HAS_VNNI: bool = true;
 
     fn vector(self, words: &[u32; LANES]) -> Self::Vector;
     fn floats(self, vector: Self::Vector) -> [f32; LANES];
@@ -68,10 +74,13 @@ pub(super) trait QuantOps: Copy {
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn shift_left(self, vector: Self::Vector, bits: u32) -> Self::Vector;
     fn shift_right(self, vector: Self::Vector, bits: u32) -> Self::Vector;
+    /// These two give one byte of each 16 bits, as an unsigned 16-bit integer.
+    fn low_bytes(self, vector: Self::Vector) -> Self::Vector;
+    fn high_bytes(self, vector: Self::Vector) -> Self::Vector;
     /// Adds the dot product of each lane's four bytes to `sum`, as VNNI does. No signed byte may be -128.
     fn add_byte_products(self, sum: Self::Vector, unsigned: Self::Vector, signed: Self::Vector) -> Self::Vector;
 
-    /// Two such dot products, for unsigned bytes below 16. No bias is subtracted.
+    /// Two such dot products, for unsigned bytes below 16.
     #[inline(always)]
     fn add_nibble_products(self, sum: Self::Vector, nibbles: [Self::Vector; 2], by: [Self::Vector; 2]) -> Self::Vector {
         self.add_byte_products(self.add_byte_products(sum, nibbles[0], by[0]), nibbles[1], by[1])

@@ -207,8 +207,8 @@ macro_rules! by_register {
 impl QuantOps for Avx2 {
     type Vector = [__m256i; 2];
 
-    /// AVX2 adds pairs of byte products in 16 bits, which can overflow. With the weights centred on zero, it cannot.
-    const BYTE_BIAS: u32 = 128;
+    /// AVX2 adds pairs of byte products in 16 bits, which can overflow.
+    const HAS_VNNI: bool = false;
 
     by_register! { 2;
         splat(; word) => _mm256_set1_epi32(word as i32);
@@ -216,11 +216,10 @@ impl QuantOps for Avx2 {
         add(a, b) => _mm256_add_epi32(a, b);
         shift_left(vector; bits) => _mm256_sll_epi32(vector, _mm_cvtsi32_si128(bits as i32));
         shift_right(vector; bits) => _mm256_srl_epi32(vector, _mm_cvtsi32_si128(bits as i32));
-        add_byte_products(sum, unsigned, signed) => {
-            let centred = _mm256_xor_si256(unsigned, _mm256_set1_epi8(i8::MIN));
-            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(signed, centred));
-            _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
-        };
+        low_bytes(vector) => _mm256_and_si256(vector, _mm256_set1_epi16(0xff));
+        high_bytes(vector) => _mm256_srli_epi16::<8>(vector);
+        add_byte_products(sum, unsigned, signed) =>
+            _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(unsigned, signed), _mm256_set1_epi16(1)));
         add_pair_products(sum, a, b) => _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
         to_floats(integers) => _mm256_cvtepi32_ps(integers);
         min(a, b) => _mm256_min_ps(a, b);
@@ -259,6 +258,8 @@ impl QuantOps for Avx512 {
         add(a, b) => _mm512_add_epi32(a, b);
         shift_left(vector; bits) => _mm512_sll_epi32(vector, _mm_cvtsi32_si128(bits as i32));
         shift_right(vector; bits) => _mm512_srl_epi32(vector, _mm_cvtsi32_si128(bits as i32));
+        low_bytes(vector) => _mm512_and_si512(vector, _mm512_set1_epi16(0xff));
+        high_bytes(vector) => _mm512_srli_epi16::<8>(vector);
         add_byte_products(sum, unsigned, signed) => _mm512_dpbusd_epi32(sum, unsigned, signed);
         add_pair_products(sum, a, b) => _mm512_dpwssd_epi32(sum, a, b);
         to_floats(integers) => _mm512_cvtepi32_ps(integers);

@@ -45,7 +45,10 @@ impl Shard {
     /// Whether all ranks get the same number of heads.
     pub(crate) fn is_even(model: &ModelConfig, shards: u32) -> bool {
         let shards = u64::from(shards);
-        model.heads.is_multiple_of(shards * model.least_kv_heads())
+        if model.least_kv_heads() > 1 {
+            return model.kv_heads.is_multiple_of(shards * model.least_kv_heads());
+        }
+        model.heads.is_multiple_of(shards)
             && (model.kv_heads.is_multiple_of(shards) || shards.is_multiple_of(model.kv_heads))
     }
 }

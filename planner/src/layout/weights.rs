@@ -138,6 +138,12 @@ impl Weights {
         own.map(|name| self.base_prefix() + name).chain(head).collect()
     }
 
+    /// The head, if its config cannot say whether it is tied. It then is, unless the checkpoint has it.
+    pub fn possibly_tied_name(&self) -> Option<String> {
+        let head = self.model.spec.lm_head.as_ref().filter(|head| head.is_tied_if_absent)?;
+        Some(self.prefix(Scope::Head) + head.weight.name())
+    }
+
     /// The tensor that is all zeros if a checkpoint lacks it.
     pub fn optional_name(&self) -> Option<String> {
         Some(self.prefix(Scope::Head) + self.model.spec.lm_head.as_ref()?.bias.as_ref()?.name())
@@ -215,7 +221,9 @@ impl ModelConfig {
             Some(_) => Bytes((tensor.bytes() + tensor.bytes() / 64) as u64),
             None => float * tensor.count() as u64,
         };
-        float * self.spec.names.unused_parameters + self.unsplit().matrices().map(stored).sum()
+        // The files have the head even if the task does not load it.
+        let task = if self.spec.lm_head.is_some() { Task::Generate } else { Task::Rerank };
+        float * self.spec.names.unused_parameters + Self { task, ..self.clone() }.unsplit().matrices().map(stored).sum()
     }
 
     fn unsplit(&self) -> Weights {

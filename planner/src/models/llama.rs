@@ -50,7 +50,12 @@ pub fn model(config: &Fields, dimensions: Dimensions, layers: Layers) -> Parsed<
 }
 
 pub fn lm_head() -> LmHead {
-    LmHead { weight: Parameter::vocab_parallel("lm_head.weight"), can_be_tied: true, input_scale: 1.0, bias: None }
+    LmHead {
+        weight: Parameter::vocab_parallel("lm_head.weight"),
+        is_tied_if_absent: false,
+        input_scale: 1.0,
+        bias: None,
+    }
 }
 
 pub fn layer(config: &Fields, attention: Attention, ffn: Ffn) -> Parsed<LayerSpec> {

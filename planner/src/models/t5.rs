@@ -84,7 +84,7 @@ fn read(config: &Fields) -> Parsed<ModelSpec> {
         embedding: Parameter::vocab_parallel("shared.weight"),
         embedding_scale: 1.0,
         stacks: vec![encoder, decoder],
-        lm_head: Some(LmHead { can_be_tied: is_tied, input_scale, ..llama::lm_head() }),
+        lm_head: Some(LmHead { is_tied_if_absent: !is_tied, input_scale, ..llama::lm_head() }),
         score_head: None,
         names: TensorNames {
             embedding_copies: &["encoder.embed_tokens.weight", "decoder.embed_tokens.weight"],

@@ -35,6 +35,7 @@ impl Checkpoint {
     pub fn open(paths: &[PathBuf], plan: &Plan) -> Result<Self> {
         let (model, weights, mut stored) = (plan.model(), &plan.ranks()[0].weights, RemainingTensors::list(paths)?);
         use_our_names(&mut stored, weights);
+        tie_embeddings(&mut stored, weights, model)?;
         let absent = weights.optional_name().filter(|name| !stored.0.contains_key(name));
         let mut tensors = BTreeMap::new();
         for slice in weights.slices().filter(|slice| Some(&slice.name) != absent.as_ref()) {
@@ -127,11 +128,33 @@ fn use_our_names(RemainingTensors(stored): &mut RemainingTensors, weights: &Weig
             + &name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
     };
     *stored = std::mem::take(stored).into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
+}
 
-    // Tied weights may be stored under any of their names, or under all.
+/// Keeps one of the embedding's copies. A checkpoint may have it under any of its names, or under all.
+fn tie_embeddings(
+    RemainingTensors(stored): &mut RemainingTensors,
+    weights: &Weights,
+    model: &ModelConfig,
+) -> Result<()> {
     let names = weights.embedding_names();
     let copies = Vec::from_iter(names.iter().filter_map(|name| stored.remove(name)));
-    stored.extend(names.into_iter().zip(copies).take(1));
+    let Some((embedding, others)) = copies.split_first() else { return Ok(()) };
+    // Untied, an encoder and a decoder may have been trained apart, which would show in any of their rows.
+    let start = |tensor: &StoredTensor| {
+        tensor.clone().with_shape(&[model.vocab, model.hidden])?.read(0..model.vocab.min(256), 0..model.hidden)
+    };
+    for other in others.iter().filter(|_| !model.tied_embeddings) {
+        let (first, second) = (&embedding.name, &other.name);
+        ensure!(
+            start(embedding)? == start(other)?,
+            "tensors {first} and {second} differ, and only a shared embedding is supported"
+        );
+    }
+    if let Some(head) = weights.possibly_tied_name() {
+        stored.entry(head).or_insert_with(|| embedding.clone());
+    }
+    stored.insert(names[0].clone(), embedding.clone());
+    Ok(())
 }
 
 impl StoredWeights {

@@ -17,6 +17,7 @@ pub const MISMATCH: &str = "the checkpoint does not match config.json";
 /// Elements that are further apart are read one at a time, and not with what lies between them.
 const MAX_SPANNED_STRIDE: u64 = 16;
 
+#[derive(Clone)]
 pub struct StoredTensor {
     pub name: String,
     pub shape: Vec<u64>,

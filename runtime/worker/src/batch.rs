@@ -120,7 +120,7 @@ impl Batch {
             words.extend(self.logits_indices.iter().copied().chain(self.token_ids.len() as u32..).take(logits));
         }
         if inputs.token_ids.offset + size_of_val(&words[..]) as u64 != inputs.block_tables.offset {
-            return Err(Error::InvalidOp("a batch needs block tables for each KV cache group".to_owned()));
+            return Err(Error::InvalidOp("the batch has other lists than this model needs".to_owned()));
         }
         inputs.block_tables.slice(0..self.block_tables.len())?;
         words.extend(&self.block_tables);

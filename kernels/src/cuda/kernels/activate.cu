@@ -12,7 +12,7 @@ enum Activation : u32 { SILU, GELU_TANH, GELU, RELU, TANH };
 
 __device__ inline float sigmoid(float x) { return 1.0f / (1.0f + __expf(-x)); }
 
-// Both GELUs are x * sigmoid(an odd polynomial). `cpu/activation.rs` explains the longer one.
+// Both GELUs are x * sigmoid(an odd polynomial). The longer one is a minimax fit, within 4e-6.
 __device__ inline float act(Activation activation, float x) {
   if (activation == RELU) return x < 0.0f ? 0.0f : x;
   if (activation == TANH) return 2.0f * sigmoid(2.0f * x) - 1.0f;

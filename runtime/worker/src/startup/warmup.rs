@@ -84,7 +84,7 @@ pub fn run_the_largest_batches(replica: &Replica, plan: &Plan) -> Result<Vec<Out
 
 pub fn check_outputs(replica: &Replica, outputs: &[Outputs]) -> Result<()> {
     for Outputs { are_finite, hidden } in outputs {
-        ensure!(*are_finite, "the logits are NaN or infinite: the weights overflow");
+        ensure!(*are_finite, "the outputs are NaN or infinite: the weights overflow");
         if let Some(rank) = hidden.iter().position(|hash| *hash != hidden[0]) {
             bail!("{} and {} ended with different hidden states", replica.name(0), replica.name(rank));
         }
@@ -103,8 +103,8 @@ fn random_tokens(plan: &Plan, length: u64, seed: u64) -> Vec<u32> {
     (0..length).map(|_| random.u32(..plan.model().vocab as u32)).collect()
 }
 
-/// Up to `tokens` tokens over as many sequences as a batch can have, in the last blocks of the cache. With an encoder,
-/// that takes the same tokens.
+/// Up to `tokens` tokens over as many sequences as a batch can have, in the last blocks of the cache. An encoder gets
+/// the same tokens as its decoder.
 fn widest_batch(plan: &Plan, tokens: u64) -> Batch {
     let layout = &plan.ranks()[0];
     let groups = layout.kv_cache_groups().len();
