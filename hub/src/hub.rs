@@ -76,6 +76,7 @@ impl Hub {
         let store = cache.repo(repo);
         let cached = store.commit_of(revision).filter(|commit| store.holds(FileRef { revision: commit, ..config }));
         let retry_policy = self.transport.retry_policy;
+        let mut hub_failed = false;
         let commit = match cached {
             Some(commit) if commit == revision || self.is_offline() => commit,
             None if self.is_offline() => {
@@ -87,6 +88,7 @@ impl Hub {
                 Ok(newest) => newest,
                 Err(error @ Error::Unreachable { .. }) => {
                     tracing::warn!("using the cached commit {commit} for {revision} of {repo}: {error}");
+                    hub_failed = true;
                     commit
                 }
                 Err(error) => return Err(self.detect_adapter(config, error).await),
@@ -102,7 +104,7 @@ impl Hub {
             },
         };
         store.pin(revision, &commit)?;
-        Ok(Snapshot::new(self.transport.clone(), store, repo, commit))
+        Ok(Snapshot::new(self.transport.clone(), store, repo, commit, hub_failed))
     }
 
     async fn resolve(&self, file_ref: FileRef<'_>) -> Result<String, Error> {

@@ -14,6 +14,8 @@ use crate::names::is_relative_path;
 const POOLER_CONFIG: &str = "pooler_config";
 const MODULES: &str = "modules.json";
 const TRANSFORMER_CONFIG: &str = "sentence_bert_config.json";
+/// Early versions of the library named that file after the model's family.
+const OLD_TRANSFORMER_CONFIGS: [&str; 2] = ["sentence_roberta_config.json", "sentence_xlm-roberta_config.json"];
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const LIBRARY_CONFIG: &str = "config_sentence_transformers.json";
 
@@ -54,7 +56,7 @@ where
     }
     let Some(modules) = read(MODULES.to_owned()).await? else { return Ok(config) };
     let modules = parse_modules(&modules)?;
-    let transformer = read_object(&read, TRANSFORMER_CONFIG).await?;
+    let transformer = transformer_config(&read).await?;
     if transformer["transformer_task"] == "text-generation" {
         return Ok(config);
     }
@@ -81,6 +83,21 @@ where
     }
     fields.insert(POOLER_CONFIG.into(), pooler.into());
     Ok(Value::Object(fields).to_string())
+}
+
+/// The Transformer module's config, or null if there is none.
+pub async fn transformer_config<E, F>(read: &impl Fn(String) -> F) -> Result<Value, E>
+where
+    E: From<InvalidFile>,
+    F: Future<Output = Result<Option<String>, E>>,
+{
+    let mut config = read_object(read, TRANSFORMER_CONFIG).await?;
+    for file in OLD_TRANSFORMER_CONFIGS {
+        if config.is_null() {
+            config = read_object(read, file).await?;
+        }
+    }
+    Ok(config)
 }
 
 /// An entry of modules.json.

@@ -19,14 +19,14 @@ pub struct Snapshot {
     repo: String,
     commit: String,
     folder: PathBuf,
-    /// Set once the hub has failed to give the hash of a copied file, so that only one file waits for it.
+    /// Set once the hub has failed to give what the cache could do without, so that it is waited for only once.
     hub_failed: Arc<AtomicBool>,
 }
 
 impl Snapshot {
-    pub(crate) fn new(transport: Transport, store: RepoStore, repo: &str, commit: String) -> Self {
+    pub(crate) fn new(transport: Transport, store: RepoStore, repo: &str, commit: String, hub_failed: bool) -> Self {
         let folder = store.snapshot(&commit);
-        Self { transport, store, repo: repo.to_owned(), commit, folder, hub_failed: Arc::default() }
+        Self { transport, store, repo: repo.to_owned(), commit, folder, hub_failed: Arc::new(hub_failed.into()) }
     }
 
     pub fn commit(&self) -> &str {
@@ -41,6 +41,12 @@ impl Snapshot {
     /// Whether its [`Hub`](crate::Hub) is offline. A file that is not cached then counts as absent from the commit.
     pub fn is_offline(&self) -> bool {
         self.transport.is_offline
+    }
+
+    /// Whether the hub has failed to answer, and the cache was used in its place.
+    #[doc(hidden)]
+    pub fn hub_failed(&self) -> bool {
+        self.hub_failed.load(Ordering::Relaxed)
     }
 
     /// Whether the commit has the file, without downloading it.
@@ -97,7 +103,7 @@ impl Snapshot {
 
     /// A cache that was copied without its links has lost the hashes. The hub is asked, but it need not answer.
     async fn hash_of_copy(&self, file_ref: FileRef<'_>) -> Option<Hash> {
-        if self.is_offline() || self.hub_failed.load(Ordering::Relaxed) {
+        if self.is_offline() || self.hub_failed() {
             return None;
         }
         match self.transport.head(file_ref).await {

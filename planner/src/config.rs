@@ -172,10 +172,11 @@ impl ModelConfig {
         self.is_encoder_decoder() || self.task != Task::Generate
     }
 
-    /// Without sentence-transformers' files, a decoder gives its last token, as in vLLM, and an encoder the mean.
+    /// Without its files, sentence-transformers takes a language model's last token, and the mean of any other.
     pub(crate) fn pooling(&self) -> Pooling {
         let head = self.spec.score_head.as_ref().filter(|_| self.task == Task::Rerank);
-        let default = if self.spec.last_stack().is_causal { Pooling::Last } else { Pooling::Mean };
+        let is_language_model = self.spec.lm_head.is_some() && self.spec.last_stack().is_causal;
+        let default = if is_language_model { Pooling::Last } else { Pooling::Mean };
         head.map(|head| head.pooling).or(self.pooler.pooling).unwrap_or(default)
     }
 
@@ -303,7 +304,7 @@ impl ModelConfig {
 }
 
 fn own_task(spec: &ModelSpec, pooler: PoolerConfig) -> Task {
-    let is_embedder = spec.lm_head.is_none() || pooler.pooling.is_some() || !spec.last_stack().is_causal;
+    let is_embedder = spec.lm_head.is_none() || pooler.pooling.is_some();
     match spec.score_head {
         Some(_) => Task::Rerank,
         None if is_embedder && spec.stacks.len() == 1 => Task::Embed,

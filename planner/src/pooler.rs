@@ -35,7 +35,7 @@ pub(crate) struct PoolerConfig {
 impl PoolerConfig {
     pub fn parse(config: &Fields) -> Parsed<Self> {
         let Some(fields) = config.nested("pooler_config")? else {
-            return Ok(Self { pooling: None, normalizes: true, max_seq_length: None });
+            return Ok(Self { pooling: None, normalizes: false, max_seq_length: None });
         };
         let pooling = match fields.text("pooling_type")? {
             None => None,
@@ -45,7 +45,7 @@ impl PoolerConfig {
             Some("MAX") => Some(Pooling::Max),
             Some(_) => return Err(fields.unsupported("pooling_type", "CLS, LAST, MEAN or MAX, with no further module")),
         };
-        let normalizes = fields.flag("normalize")?.unwrap_or(true);
+        let normalizes = fields.flag("normalize")? == Some(true);
         Ok(Self { pooling, normalizes, max_seq_length: fields.count("max_seq_length", u32::MAX.into())? })
     }
 }

@@ -55,9 +55,18 @@ pub struct Dimensions {
     pub max_positions: u64,
     /// The row of position 0 in a table of positions. Models from fairseq leave some out, for padding.
     pub first_position: u64,
+    /// Whether the token with the id `first_position - 1` has that row wherever it is, and takes up no position.
+    pub skips_padding: bool,
     pub token_types: u64,
     /// Of a relative position bias.
     pub buckets: u64,
+}
+
+impl Dimensions {
+    /// The rows that a table needs for so many positions.
+    pub fn position_rows(&self, count: u64) -> std::ops::Range<u64> {
+        self.first_position - u64::from(self.skips_padding)..self.first_position + count
+    }
 }
 
 /// How a checkpoint's tensor names are made from those of the parameters.

@@ -74,7 +74,18 @@ fn the_task_follows_from_the_checkpoint() {
     );
     assert_eq!(task(QWEN3, json!({})), Task::Generate);
     assert_eq!(task(QWEN3, json!({"pooler_config": {"pooling_type": "LAST"}})), Task::Embed);
-    assert_eq!(task(QWEN3, json!({"is_causal": false})), Task::Embed);
+    assert_eq!(task(QWEN3, json!({"is_causal": false})), Task::Generate);
+}
+
+#[test]
+fn without_its_files_an_embedder_pools_as_sentence_transformers_does() {
+    for (class, pooling) in
+        [(CLASSES[7], Pooling::Mean), (("qwen3", "Qwen3Model"), Pooling::Mean), (QWEN3, Pooling::Last)]
+    {
+        let mut model = model_with(class, json!({})).unwrap();
+        model.task = Task::Embed;
+        assert_eq!((planned(&model).ranks()[0].pooling(), model.normalizes_embeddings()), (Some(pooling), false));
+    }
 }
 
 #[test]

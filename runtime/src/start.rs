@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use shardwright_api::{PoolingConfig, PoolingFiles, Service};
 use shardwright_engine::{Engine, Failure, Metrics};
+use shardwright_hub::sentence_transformers::transformer_config;
 use shardwright_loader::{ModelFiles, WeightSource};
 use shardwright_planner::{Plan, Task};
 use shardwright_text::{TextConfig, TextProcessor};
@@ -29,8 +30,7 @@ pub async fn start(
     let downloads = status.clone();
     let on_download = Box::new(move |file: &str, done, total| downloads.advance(file, done, total));
     let files = ModelFiles::open(&arguments.model, &arguments.loading.hub_options(), on_download).await?;
-    let config =
-        pooler_config::config_to_serve(&files, &arguments.model, &arguments.loading, &arguments.sizing).await?;
+    let config = pooler_config::config_to_serve(&files, &arguments.loading, &arguments.sizing).await?;
     let mut model = overrides::model_config(&config, &arguments.loading)?;
     model.task = arguments.sizing.task_of(&model);
     let (host, plan) = {
@@ -76,7 +76,7 @@ async fn pooling(files: &ModelFiles, config: &str, plan: &Plan, text: &TextProce
     }
     let files = PoolingFiles {
         config: serde_json::from_str(config)?,
-        transformer: files.json("sentence_bert_config.json").await?,
+        transformer: transformer_config(&async |file| files.text(&file).await).await?,
         library: files.json("config_sentence_transformers.json").await?,
     };
     PoolingConfig::new(&files, plan, text).map(Some)

@@ -24,7 +24,7 @@ fn a_nan_weight_is_named_even_where_the_warmup_would_not_use_it() {
 fn weights_that_overflow_fail_the_warmup() {
     let mut model = TinyModel::default();
     model.values("model.norm.weight").fill(3e38);
-    assert_mentions(&refusal(&model, "", ""), &["warmup", "logits are NaN or infinite"]);
+    assert_mentions(&refusal(&model, "", ""), &["warmup", "outputs are NaN or infinite"]);
 }
 
 #[test]

@@ -55,6 +55,13 @@ async fn the_files_are_read_at_the_commit_of_the_config() {
 }
 
 #[tokio::test]
+async fn the_length_may_be_in_a_file_that_is_named_after_the_family() {
+    let old = ("sentence_xlm-roberta_config.json", json!({"max_seq_length": 128}));
+    assert_eq!(pooler_config(std::slice::from_ref(&old)).await["max_seq_length"], 128);
+    assert_eq!(pooler_config(&[old, (TRANSFORMER, json!({"max_seq_length": 64}))]).await["max_seq_length"], 64);
+}
+
+#[tokio::test]
 async fn the_text_of_other_models_is_unchanged() {
     assert_eq!(read(BERT, &[(MODULES, Value::Null)]).await.unwrap(), BERT);
     let language_model = [

@@ -106,11 +106,11 @@ class Model:
         return case if self.is_random else case | {"text": self.tokenizer.decode(best[0], skip_special_tokens=True)}
 
 
-def sure_case(model: Model, chance: random.Random, settings: Request, most_words: int, turns: int = 0) -> Any:
+def sure_case(model: Model, chance: random.Random, settings: Request, most_words: int, turns: int = 0, start: str = "") -> Any:
     """Draws inputs until one meets no near tie. With turns, it is a chat."""
     contrast = next((name for name, value in CONTRASTS.items() if settings.get(name, value) != value), None)
     for draw in range(10_000):
-        request = {"prompt": passage(chance, most_words), **settings}
+        request = {"prompt": start + passage(chance, most_words), **settings}
         if turns:
             roles = ("user", "assistant")
             messages = [{"role": roles[turn % 2], "content": passage(chance, most_words)} for turn in range(turns)]
@@ -145,6 +145,9 @@ def random_cases(model: Model) -> Iterator[Any]:
             yield sure_case(model, chance, settings, MOST_WORDS[min(index, len(MOST_WORDS) - 1)])
     if model.model.generation_config.renormalize_logits:
         yield sure_case(model, chance, {"renormalize_logits": True}, MOST_WORDS[-1])
+    if model.model.config.model_type == "m2m_100":
+        # A padding token takes up no position.
+        yield sure_case(model, chance, GREEDY, 8, start="a<pad>the<pad>")
     if model.tokenizer.chat_template:
         yield from (sure_case(model, chance, {}, 5, turns) for turns in (1, 3, 5, 1, 3, 1))
 

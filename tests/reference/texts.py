@@ -33,7 +33,7 @@ NOTICE = (
     "that nobody was hurt, and that the port should open again on Wednesday."
 )
 
-UNUSUAL = "  Naïve CAFÉ owners\tpaid €12.50 — 東京, Привет!\n"
+UNUSUAL = "  Naïve CAFÉ owners\tpaid €12.50 — 東京, Привет! <pad> a\n"
 
 QUERIES = ("How much did the new library cost?", "ferry")
 

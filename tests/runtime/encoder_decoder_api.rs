@@ -163,6 +163,28 @@ fn blenderbot_chats_in_each_dialect_and_a_long_chat_keeps_its_end() {
 }
 
 #[test]
+fn a_chat_template_need_not_write_the_special_tokens() {
+    let server = start(encoder_decoder("nllb"), "--chat-template {{messages[0].content}}");
+    let options = json!({"src_lang": "deu_Latn", "tgt_lang": "fra_Latn", "return_token_ids": true, "max_tokens": 2});
+    let chat = with(options.clone(), json!({"messages": [{"role": "user", "content": PROMPT}]}));
+    let whole = input(&server, options);
+    assert_eq!(ids(&server.chat(chat.clone()), "prompt_token_ids"), whole);
+    let cut = ids(&server.chat(with(chat, json!({"truncate_prompt_tokens": 4}))), "prompt_token_ids");
+    assert_eq!(cut, [&whole[..1], &whole[whole.len() - 3..]].concat());
+}
+
+#[test]
+fn a_bad_word_may_begin_with_the_start_token() {
+    let server = start(encoder_decoder("t5"), "");
+    let ask = |bad_words: Value| {
+        output(&server, json!({"decoder_start_token_id": 0, "num_beams": 1, "bad_words_ids": bad_words}))[0]
+    };
+    let first = ask(Value::Null);
+    assert_eq!(ask(json!([[5, first]])), first);
+    assert_ne!(ask(json!([[0, first]])), first);
+}
+
+#[test]
 fn a_multilingual_model_needs_a_target_from_the_request_or_the_checkpoint() {
     let server = start(encoder_decoder("nllb"), "");
     let [german, french] = ["deu_Latn", "fra_Latn"].map(|code| token(&server, code));
@@ -178,6 +200,7 @@ fn a_multilingual_model_needs_a_target_from_the_request_or_the_checkpoint() {
         (json!({"tgt_lang": "fra_Latn", "src_lang": "xx"}), ["`src_lang`", "deu_Latn"]),
         (json!({"tgt_lang": "fra_Latn", "forced_bos_token_id": german}), ["`forced_bos_token_id`", "`tgt_lang`"]),
         (with(languages.clone(), json!({"prompt": [5, 2]})), ["`src_lang`", "token ids"]),
+        (with(languages.clone(), json!({"add_special_tokens": false})), ["`src_lang`", "`add_special_tokens`"]),
     ] {
         assert_refused(&server, more, &phrases);
     }

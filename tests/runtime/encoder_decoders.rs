@@ -9,7 +9,7 @@ use shardwright_tests::encoder_decoders::{NAMES, encoder_decoder};
 use shardwright_tests::reference::saved_config;
 use shardwright_tests::server::{Server, eventually, serve};
 
-use crate::{TEXT, with};
+use crate::{TEXT, assert_mentions, with};
 
 fn start(model: &TinyModel, flags: &str) -> Server {
     serve(model.in_folder().path(), flags).ready()
@@ -49,6 +49,29 @@ fn pytorch_model_bin_serves_the_same_as_safetensors() {
     let folder = encoder_decoder("marian").pickled_in_folder("model.shared.weight", &tied);
     let server = serve(folder.path(), "--shards 2").ready();
     Agreement::batched(&server, &cases("marian")).assert_within("pickled", RANDOM_F16);
+}
+
+#[test]
+fn an_encoder_with_an_embedding_of_its_own_is_refused() {
+    let (mut model, own) =
+        (encoder_decoder("bart").with("tie_word_embeddings", false), "model.encoder.embed_tokens.weight");
+    for copy in [own, "lm_head.weight"] {
+        model.tensors.insert(copy.into(), model.tensors["model.shared.weight"].clone());
+    }
+    Agreement::batched(&start(&model, ""), &cases("bart")[..2]).assert_within("equal copies", RANDOM_F16);
+    model.values(own)[0] += 1.0;
+    assert_mentions(&serve(model.in_folder().path(), "").refusal(), &[own, "differ"]);
+}
+
+#[test]
+fn a_t5_without_a_head_uses_its_embedding() {
+    let mut model = encoder_decoder("flan-t5");
+    model.tensors.insert("lm_head.weight".into(), model.tensors["shared.weight"].clone());
+    let output =
+        |model: &TinyModel| start(model, "").complete(json!({"prompt": "a", "logprobs": 0}))["logprobs"].take();
+    let expected = output(&model);
+    model.tensors.remove("lm_head.weight");
+    assert!(expected.is_object() && output(&model) == expected);
 }
 
 #[test]

@@ -51,6 +51,18 @@ fn a_cache_that_knows_nothing_of_the_rarer_template_files_serves_while_the_hub_i
 }
 
 #[test]
+fn a_hub_that_is_down_is_waited_for_only_once() {
+    let ((hub, commit, _folder), cache) = (publish(TinyModel::default()), TempDir::new().unwrap());
+    let launch = || serve(REPO, "").env("HF_ENDPOINT", hub.endpoint()).env("HF_HOME", cache.path());
+    drop(launch().ready());
+    fs::remove_file(cache.path().join(format!("hub/models--test--tiny/.no_exist/{commit}/modules.json"))).unwrap();
+    hub.set_outage(REPO, Some(503));
+    let before = hub.requests().len();
+    drop(launch().ready());
+    assert_eq!(hub.requests().len() - before, 3);
+}
+
+#[test]
 fn a_damaged_cache_is_named_while_the_hub_is_down_and_repaired_once_it_is_up() {
     let ((hub, commit, _folder), cache) = (publish(TinyModel::default()), TempDir::new().unwrap());
     let launch =

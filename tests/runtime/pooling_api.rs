@@ -223,7 +223,7 @@ fn a_route_for_another_task_names_the_right_one() {
 #[test]
 fn a_flag_makes_a_language_model_embed() {
     for flags in ["--task embed", "--runner pooling"] {
-        assert!((norm(&embed(&start(TinyModel::default(), flags), json!({"input": "a"})).0) - 1.0).abs() < 1e-5);
+        assert!(norm(&embed(&start(TinyModel::default(), flags), json!({"input": "a"})).0) > 2.0);
     }
     assert_eq!(scores(&start(reranker("bert"), "--runner pooling")).len(), 4);
     assert_mentions(&serve(embedder("bert").in_folder().path(), "--task generate").refusal(), &["generate"]);

@@ -24,9 +24,11 @@ impl RankLayout {
             }
         }
         if let Some(Positions::Sinusoidal { last_pair }) = spec.last_stack().positions {
-            let first = spec.dimensions.first_position;
-            constants
-                .push((self.sinusoids_in(&views), sinusoids(first..first + context, self.model.hidden, last_pair)));
+            let mut table = sinusoids(spec.dimensions.position_rows(context), self.model.hidden, last_pair);
+            if spec.dimensions.skips_padding {
+                table[..self.model.hidden as usize].fill(0.0);
+            }
+            constants.push((self.sinusoids_in(&views), table));
         }
         constants
     }
@@ -44,11 +46,7 @@ impl RankLayout {
 
     /// The encoder and the decoder share them.
     pub(super) fn sinusoids_in(&self, views: &Views) -> Tensor {
-        views.tensor(
-            Buffer::Sinusoids,
-            self.limits.context as usize,
-            self.model.hidden as usize,
-            Half(self.model.dtype),
-        )
+        let rows = self.model.spec.dimensions.position_rows(self.limits.context).count();
+        views.tensor(Buffer::Sinusoids, rows, self.model.hidden as usize, Half(self.model.dtype))
     }
 }

@@ -82,6 +82,8 @@ pub struct Inputs {
     pub key_counts: Tensor,
     /// `[tokens]`, in a step of the encoder.
     pub token_types: Tensor,
+    /// `[tokens]`, if there is a [padding token](RankLayout::padding_token): the rows of the table of positions.
+    pub position_ids: Tensor,
     /// `[logits]`: the tokens that get logits. In a step of the encoder, a start and an end for each pooled output.
     pub logits_indices: Tensor,
     pub block_tables: Tensor,
@@ -172,6 +174,12 @@ impl RankLayout {
         shape.is_encoder || self.pooling().is_some()
     }
 
+    /// The token that takes up no position. It has row 0 of the table of positions, and position 0 has row 1.
+    pub fn padding_token(&self) -> Option<u32> {
+        let dimensions = &self.model.spec.dimensions;
+        dimensions.skips_padding.then(|| (dimensions.first_position - 1) as u32)
+    }
+
     /// The blocks that the inputs of one step of the encoder fill, at most.
     pub fn encoder_blocks(&self) -> u64 {
         let StepLimits { tokens, sequences, .. } = self.limits;
@@ -199,6 +207,7 @@ impl RankLayout {
             table_starts: (0..tables).map(|_| list(shape.tokens)).collect(),
             key_counts: list(if self.model.has_encoder() { shape.tokens } else { 0 }),
             token_types: list(if encodes { shape.tokens } else { 0 }),
+            position_ids: list(if self.padding_token().is_some() { shape.tokens } else { 0 }),
             logits_indices: list(if encodes { 2 * shape.logits } else { shape.logits }),
             block_tables: list(table_entries as usize),
         }

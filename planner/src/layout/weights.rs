@@ -245,7 +245,7 @@ impl Axes<'_> {
         let Self { model, shard, ffn } = *self;
         let in_heads =
             |all: u64, own: &Range<u64>| (all * model.head_dim, own.start * model.head_dim..own.end * model.head_dim);
-        let Dimensions { max_positions, first_position, token_types, buckets, .. } = model.spec.dimensions;
+        let dimensions @ Dimensions { max_positions, first_position, token_types, buckets, .. } = model.spec.dimensions;
         match axis {
             Axis::Hidden => (model.hidden, 0..model.hidden),
             Axis::Query => in_heads(model.heads, &shard.heads),
@@ -255,7 +255,7 @@ impl Axes<'_> {
             Axis::Mlp => ffn.map_or((0, 0..0), |ffn| (ffn.mlp().width, shard.mlp(model, ffn))),
             Axis::Vocab => (model.vocab, shard.vocab.clone()),
             Axis::Heads => (model.heads, shard.heads.clone()),
-            Axis::Position => (first_position + max_positions, first_position..first_position + max_positions),
+            Axis::Position => (first_position + max_positions, dimensions.position_rows(max_positions)),
             Axis::TokenType => (token_types, 0..token_types),
             Axis::Bucket => (buckets, 0..buckets),
             Axis::One => (1, 0..1),

@@ -37,7 +37,8 @@ pub fn dimensions(config: &Fields, first_position: u64) -> Parsed<Dimensions> {
         return Err(config.invalid("max_position_embeddings", format!("must be above {first_position}")));
     }
     let token_types = config.count("type_vocab_size", 1 << 16)?.unwrap_or(0);
-    Ok(Dimensions { max_positions: all.max_positions - first_position, first_position, token_types, ..all })
+    let (max_positions, skips_padding) = (all.max_positions - first_position, first_position > 0);
+    Ok(Dimensions { max_positions, first_position, skips_padding, token_types, ..all })
 }
 
 pub fn model(

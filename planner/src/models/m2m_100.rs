@@ -25,6 +25,8 @@ pub const FAMILY: Family = Family {
 fn read(config: &Fields) -> Parsed<ModelSpec> {
     let positions = Positions::Sinusoidal { last_pair: bart::sinusoid_pairs(config)? - 1 };
     let first_position = config.whole("pad_token_id", 0..=u32::MAX.into())?.unwrap_or(1) + 1;
-    let model = bart::model(config, Variant { positions, first_position, is_pre_ln: true, has_embedding_norm: false })?;
+    let mut model =
+        bart::model(config, Variant { positions, first_position, is_pre_ln: true, has_embedding_norm: false })?;
+    model.dimensions.skips_padding = true;
     Ok(ModelSpec { lm_head: Some(llama::lm_head()), ..model })
 }

@@ -1,7 +1,7 @@
 //! Turns a prompt into the input of an encoder-decoder model's encoder.
 
 use shardwright_engine::Reservation;
-use shardwright_text::{EncodedInput, InputOptions, TargetLanguage, TextProcessor, Wanted};
+use shardwright_text::{EncodedInput, InputOptions, TargetLanguage, TextProcessor};
 
 use crate::error::ApiError;
 use crate::prompt::{Input, Prompt, TokenizeParams};
@@ -35,15 +35,19 @@ impl EncoderDecoderOptions {
         let max_tokens = truncate.map_or(context, |kept| kept.min(context));
         let (src_lang, tgt_lang) = (self.src_lang.as_deref(), self.tgt_lang.as_deref());
         let refuse = |error| ApiError::in_param(param, error);
+        let options =
+            InputOptions { src_lang, tgt_lang, add_special_tokens, max_tokens, counts_excess: truncate.is_none() };
         let encode = |prompt: &str, max_tokens| {
-            let options = InputOptions { src_lang, tgt_lang, add_special_tokens, max_tokens };
-            text.encode_input(prompt, options, memory).map_err(refuse)
+            text.encode_input(prompt, InputOptions { max_tokens, ..options }, memory).map_err(refuse)
         };
         if self.lacks_target && !names_target(&input, text) {
             return Err(ApiError::invalid("tgt_lang", "is required, since this model translates into many languages"));
         }
         let counted = |EncodedInput { tokens, length, is_counted, .. }| (tokens, length, is_counted);
         let (tokens, length, is_counted) = match input {
+            Input::Text(_) if !add_special_tokens && self.needs_text == Some("src_lang") => {
+                return Err(ApiError::invalid("src_lang", "is a special token, and `add_special_tokens` is false"));
+            }
             Input::Text(prompt) => counted(encode(&prompt, max_tokens)?),
             Input::Tokens(mut tokens) => {
                 if let Some(language) = self.needs_text {
@@ -56,16 +60,7 @@ impl EncoderDecoderOptions {
             Input::Chat(chat) => {
                 let prompt = text.chat().and_then(|own| own.render(chat, memory)).map_err(refuse)?;
                 let _memory = memory.scratch(prompt.len())?;
-                match encode(&prompt, max_tokens)? {
-                    // The latest turns matter most.
-                    EncodedInput { length, .. } if length > max_tokens && truncate.is_some() => {
-                        let wanted = Wanted::Last(max_tokens);
-                        let spans = &text.encode(&prompt, add_special_tokens, wanted, memory).map_err(refuse)?.spans;
-                        let end = &spans[spans.len().saturating_sub(max_tokens)..];
-                        (end.iter().map(|span| span.token).collect(), length, true)
-                    }
-                    whole => counted(whole),
-                }
+                counted(text.encode_chat_input(&prompt, options, memory).map_err(refuse)?)
             }
         };
         if length > context && truncate.is_none() {

@@ -81,6 +81,12 @@ impl PoolingConfig {
         info
     }
 
+    /// A text is copied to put the prompt before it, and into lower case, which can lengthen it.
+    pub(crate) fn memory_to_prepare(&self, text: &str) -> usize {
+        let copies = usize::from(!self.prompt.is_empty()) + if self.lower_case_except.is_some() { 3 } else { 0 };
+        copies * (self.prompt.len() + text.len())
+    }
+
     /// The text that the tokenizer gets.
     pub(crate) fn prepare<'a>(&self, prompt: &str, text: &'a str) -> Cow<'a, str> {
         let text = if prompt.is_empty() { text.into() } else { Cow::from([prompt, text].concat()) };

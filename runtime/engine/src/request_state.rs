@@ -147,10 +147,9 @@ impl RequestState {
             }
         }
         self.params.allowed_tokens.iter().for_each(|own| allowed.intersect(own));
-        self.bad_words
-            .banned(&tokens[self.prompt_tokens..=position])
-            .into_iter()
-            .for_each(|token| allowed.set(token, false));
+        // As in transformers, a bad word may begin with the decoder's start token.
+        let start = if self.encoder_input.is_empty() { self.prompt_tokens } else { 0 };
+        self.bad_words.banned(&tokens[start..=position]).into_iter().for_each(|token| allowed.set(token, false));
 
         let mut edits = self.penalties.edits.clone();
         let tokens = &tokens[..=position];

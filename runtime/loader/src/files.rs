@@ -6,7 +6,8 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
-use shardwright_hub::Progress;
+use shardwright_hub::sentence_transformers::with_pooler_config;
+use shardwright_hub::{PinnedConfig, Progress};
 
 use crate::source::{self, HubOptions, Source};
 use crate::text_file;
@@ -43,16 +44,18 @@ impl ModelFiles {
         Ok(Self { name: model.to_owned(), source: source::open(model, options).await?, on_download })
     }
 
-    /// Reads config.json without writing to the download cache.
-    pub async fn config_only(model: &str, options: &HubOptions) -> Result<String> {
+    /// Reads config.json without writing to the download cache. If `may_pool`, it gets its `pooler_config`.
+    pub async fn config_only(model: &str, options: &HubOptions, may_pool: bool) -> Result<String> {
         let hub = source::as_folder(model, options)?.is_none().then(|| options.hub()).transpose()?;
-        match hub.filter(|hub| !hub.is_offline()) {
-            None => Self::open(model, options, Box::new(|_, _, _| ())).await?.config().await,
-            Some(hub) => {
-                let config = hub.config(model, options.revision()).await?;
-                text_file::decode(CONFIG, config.json.into()).with_context(|| format!("cannot use {CONFIG} of {model}"))
-            }
-        }
+        let Some(hub) = &hub.filter(|hub| !hub.is_offline()) else {
+            let files = Self::open(model, options, Box::new(|_, _, _| ())).await?;
+            return if may_pool { files.config_with_pooler().await } else { files.config().await };
+        };
+        let PinnedConfig { commit, json } = hub.config(model, options.revision()).await?;
+        let config =
+            text_file::decode(CONFIG, json.into()).with_context(|| format!("cannot use {CONFIG} of {model}"))?;
+        let read = async |file: String| Ok(hub.text(model, &commit, &file).await?);
+        if may_pool { with_pooler_config(config, read).await } else { Ok(config) }
     }
 
     pub fn commit(&self) -> Option<&str> {
@@ -64,6 +67,11 @@ impl ModelFiles {
             Some(config) => Ok(config),
             None => Err(self.explain_missing(CONFIG).await),
         }
+    }
+
+    /// config.json, with what sentence-transformers' files say about pooling.
+    pub async fn config_with_pooler(&self) -> Result<String> {
+        with_pooler_config(self.config().await?, async |file| self.text(&file).await).await
     }
 
     /// The text of a file, without a byte-order mark. A `.json` file is also checked to be JSON.
@@ -97,9 +105,17 @@ impl ModelFiles {
         self.source.has(file).await
     }
 
+    /// Whether the file is on this machine already. The hub is not asked.
+    pub fn holds(&self, file: &str) -> bool {
+        self.source.holds(file)
+    }
+
     /// For a rare file that earlier releases never asked for, so that their caches do not say whether it exists. Such a
     /// cache must still serve while the hub is down.
     pub async fn is_known_to_have(&self, file: &str) -> Result<bool> {
+        if self.source.has_failed() {
+            return Ok(self.holds(file));
+        }
         match self.source.has(file).await {
             Err(error) if matches!(error.downcast_ref(), Some(shardwright_hub::Error::Unreachable { .. })) => {
                 tracing::warn!("going on as if {} had no {file}: {error}", self.name);

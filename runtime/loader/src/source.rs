@@ -38,11 +38,19 @@ pub trait Source: Send + Sync {
     /// Whether the file exists. It is not downloaded.
     fn has<'a>(&'a self, file: &'a str) -> BoxFuture<'a, Result<bool>>;
 
+    /// Whether the file is on this machine already.
+    fn holds(&self, file: &str) -> bool;
+
     /// The commit that the files are pinned to, if the source has versions.
     fn commit(&self) -> Option<&str>;
 
     /// Whether it has only what was downloaded earlier.
     fn is_offline(&self) -> bool {
+        false
+    }
+
+    /// Whether it has failed to answer, and what was downloaded earlier was used in its place.
+    fn has_failed(&self) -> bool {
         false
     }
 }
@@ -75,6 +83,10 @@ impl Source for Folder {
         async { Ok(self.find(file).is_some()) }.boxed()
     }
 
+    fn holds(&self, file: &str) -> bool {
+        self.find(file).is_some()
+    }
+
     fn commit(&self) -> Option<&str> {
         None
     }
@@ -93,12 +105,20 @@ impl Source for Snapshot {
         async { Ok(Snapshot::has(self, file).await?) }.boxed()
     }
 
+    fn holds(&self, file: &str) -> bool {
+        self.folder().join(file).exists()
+    }
+
     fn commit(&self) -> Option<&str> {
         Some(Snapshot::commit(self))
     }
 
     fn is_offline(&self) -> bool {
         Snapshot::is_offline(self)
+    }
+
+    fn has_failed(&self) -> bool {
+        self.hub_failed()
     }
 }
 

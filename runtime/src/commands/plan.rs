@@ -2,13 +2,14 @@
 
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
+use shardwright_loader::ModelFiles;
 use shardwright_planner::{
     Alternative, Bytes, Gpu, GpuNode, Hardware, ModelConfig, Plan, RankMemory, Refusal, Task, plan,
 };
 
 use super::print;
 use crate::cli::{Output, PlanArgs};
-use crate::{overrides, pooler_config};
+use crate::overrides;
 
 const BAR_CELLS: u64 = 48;
 const LEGEND: &str = "█ weights  ▓ KV cache  ▒ workspace  ░ reserve  │ budget";
@@ -33,7 +34,8 @@ pub async fn run(arguments: &PlanArgs) -> Result<bool> {
     let hardware = Hardware::Gpus(GpuNode { gpu: gpu(arguments)?, count: arguments.gpus_per_node.get() });
     // A template changes no size, but `serve` would refuse one that cannot be read.
     overrides::chat_template(&arguments.loading)?;
-    let config = pooler_config::config_to_plan(&arguments.model, &arguments.loading, &arguments.sizing).await?;
+    let may_pool = arguments.sizing.task != Some(Task::Generate);
+    let config = ModelFiles::config_only(&arguments.model, &arguments.loading.hub_options(), may_pool).await?;
     let mut model = overrides::model_config(&config, &arguments.loading)?;
     model.task = arguments.sizing.task_of(&model);
     let mut report = match plan(&model, &arguments.sizing.request(), &hardware) {

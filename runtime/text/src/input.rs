@@ -23,6 +23,8 @@ pub struct InputOptions<'a> {
     pub tgt_lang: Option<&'a str>,
     pub add_special_tokens: bool,
     pub max_tokens: usize,
+    /// Whether to go on tokenizing past `max_tokens`, for the input's length.
+    pub counts_excess: bool,
 }
 
 #[derive(Debug)]
@@ -95,6 +97,37 @@ struct Counted<'a> {
 
 impl InputEncoder<'_> {
     pub fn single(&self, text: &str, options: InputOptions) -> Result<EncodedInput> {
+        let [mut tokens, after] = self.special_tokens(text, options)?;
+        let special = tokens.len() + after.len();
+        let room = room(options.max_tokens, special)?;
+        let text = self.count(text, room, options.counts_excess)?;
+        tokens.reserve_exact(text.length.min(room) + after.len());
+        self.append(&text, text.length.min(room), self.template.cuts_start, &mut tokens)?;
+        tokens.extend(after);
+        let (length, is_counted) = (text.length + special, text.encoding.is_whole);
+        Ok(EncodedInput { second_segment: tokens.len(), tokens, length, is_counted })
+    }
+
+    /// A rendered chat keeps its end. It gets the special tokens once, whether or not its template wrote them.
+    pub fn chat(&self, text: &str, options: InputOptions) -> Result<EncodedInput> {
+        let [before, after] = self.special_tokens(text, InputOptions { add_special_tokens: true, ..options })?;
+        let special = before.len() + after.len();
+        let room = room(options.max_tokens, special)?;
+        let (text, mut end) = (self.count(text, options.max_tokens, options.counts_excess)?, Vec::new());
+        self.append(&text, options.max_tokens, true, &mut end)?;
+
+        let InputTemplate { before: opening, after: closing, .. } = self.template;
+        let first = text.encoding.spans.iter().take(opening.len()).map(|span| span.token);
+        let opened = if first.eq(opening.iter().copied()) { opening.len() } else { 0 };
+        let own = end.strip_suffix(&closing[..]).unwrap_or(&end);
+        let length = text.length.saturating_sub(opened + end.len() - own.len());
+        let tokens = [&before, &own[own.len().saturating_sub(length.min(room))..], &after].concat();
+        let is_counted = text.encoding.is_whole;
+        Ok(EncodedInput { second_segment: tokens.len(), tokens, length: length + special, is_counted })
+    }
+
+    /// Those before the text, and those after it.
+    fn special_tokens(&self, text: &str, options: InputOptions) -> Result<[Vec<u32>; 2]> {
         let (mut before, mut after) = (self.template.before.clone(), self.template.after.clone());
         if let Some(code) = options.src_lang {
             let default = self.languages()?.default_source.context("this model is not told the source language")?;
@@ -113,15 +146,7 @@ impl InputEncoder<'_> {
                 None => before.push(target),
             }
         }
-
-        let special = before.len() + after.len();
-        let (room, mut tokens) = (room(options.max_tokens, special)?, before);
-        let text = self.count(text, room)?;
-        tokens.reserve_exact(text.length.min(room) + after.len());
-        self.append(&text, text.length.min(room), &mut tokens)?;
-        tokens.extend(after);
-        let (length, is_counted) = (text.length + special, text.encoding.is_whole);
-        Ok(EncodedInput { second_segment: tokens.len(), tokens, length, is_counted })
+        Ok([before, after])
     }
 
     pub fn pair(&self, first: &str, second: &str, max_tokens: usize) -> Result<EncodedInput> {
@@ -129,14 +154,18 @@ impl InputEncoder<'_> {
             self.template.pair.as_ref().context("the tokenizer has no valid template for a pair of texts")?;
         let special = template.len() - PLACEHOLDERS.len();
         let room = room(max_tokens, special)?;
-        let texts = [self.count(first, room)?, self.count(second, room)?];
+        let mut texts = [self.count(first, room, false)?, self.count(second, room, false)?];
+        // Of two long texts, the longer gets the odd token.
+        if room % 2 == 1 && texts.iter().all(|text| text.length > room) {
+            texts = [self.count(first, room, true)?, self.count(second, room, true)?];
+        }
         let kept = longest_first([texts[0].length, texts[1].length], room);
 
         let (mut tokens, mut second_segment) = (Vec::with_capacity(kept[0] + kept[1] + special), None);
         for (token, kind) in template {
             second_segment = second_segment.or((*kind == 1).then_some(tokens.len()));
             match PLACEHOLDERS.iter().position(|own| own == token) {
-                Some(index) => self.append(&texts[index], kept[index], &mut tokens)?,
+                Some(index) => self.append(&texts[index], kept[index], self.template.cuts_start, &mut tokens)?,
                 None => tokens.push(*token),
             }
         }
@@ -152,18 +181,19 @@ impl InputEncoder<'_> {
         self.languages.context("this model is not multilingual, so it takes no language")
     }
 
-    fn count<'a>(&self, text: &'a str, room: usize) -> Result<Counted<'a>> {
-        let most = room.saturating_add(COUNTED_EXCESS);
+    fn count<'a>(&self, text: &'a str, room: usize, counts_excess: bool) -> Result<Counted<'a>> {
+        let most = room.saturating_add(if counts_excess { COUNTED_EXCESS } else { 1 });
         let encoding = self.encoder.encode(self.tokenizer, text, false, Wanted::First(most), self.memory)?;
         Ok(Counted { text, length: if encoding.is_whole { encoding.spans.len() } else { most }, encoding })
     }
 
-    fn append(&self, Counted { text, encoding, .. }: &Counted, count: usize, tokens: &mut Vec<u32>) -> Result<()> {
-        let needs_end = self.template.cuts_start && !encoding.is_whole;
+    fn append(&self, counted: &Counted, count: usize, cuts_start: bool, tokens: &mut Vec<u32>) -> Result<()> {
+        let Counted { text, encoding, .. } = counted;
+        let needs_end = cuts_start && !encoding.is_whole;
         let end = needs_end.then(|| self.encoder.encode(self.tokenizer, text, false, Wanted::Last(count), self.memory));
         let end = end.transpose()?;
         let spans = &end.as_ref().unwrap_or(encoding).spans;
-        let skipped = if self.template.cuts_start { spans.len().saturating_sub(count) } else { 0 };
+        let skipped = if cuts_start { spans.len().saturating_sub(count) } else { 0 };
         tokens.extend(spans.iter().skip(skipped).take(count).map(|span| span.token));
         Ok(())
     }

@@ -104,6 +104,11 @@ impl TextProcessor {
         self.input_encoder(memory).single(text, options)
     }
 
+    /// The same for a rendered chat, which keeps its end.
+    pub fn encode_chat_input(&self, text: &str, options: InputOptions, memory: &Reservation) -> Result<EncodedInput> {
+        self.input_encoder(memory).chat(text, options)
+    }
+
     /// The input of a reranker, cut to `max_tokens` as by transformers' `longest_first`.
     pub fn encode_pair(
         &self,

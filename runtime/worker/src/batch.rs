@@ -102,6 +102,17 @@ impl Batch {
         BatchShape { tokens: self.token_ids.len(), decodes, logits, is_encoder }
     }
 
+    /// Counts from 1, as fairseq does. In an encoder's input, a padding token gets 0 and is not counted.
+    fn position_ids(&self, padding: u32) -> Vec<u32> {
+        let mut skipped = 0;
+        let id = |(token, position): (&u32, &u32)| {
+            let is_padding = *token == padding && !self.token_types.is_empty();
+            skipped = if *position == 0 { 0 } else { skipped } + u32::from(is_padding);
+            if is_padding { 0 } else { position + 1 - skipped }
+        };
+        self.token_ids.iter().zip(&self.positions).map(id).collect()
+    }
+
     /// Copies it to the device, with the work lists of split-KV attention, which it returns.
     ///
     /// A graph's `shape` may be larger than the batch. The shortest sequence is then repeated as padding. The copies
@@ -111,7 +122,8 @@ impl Batch {
         let shortest = (0..self.positions.len()).min_by_key(|token| self.positions[*token]).unwrap_or(0);
         let mut words = Vec::new();
         let by_token = [&self.token_ids, &self.positions].into_iter().chain(&self.table_starts);
-        for list in by_token.chain([&self.cross_table_starts, &self.key_counts, &self.token_types]) {
+        let position_ids = layout.padding_token().map(|padding| self.position_ids(padding)).unwrap_or_default();
+        for list in by_token.chain([&self.cross_table_starts, &self.key_counts, &self.token_types, &position_ids]) {
             words.extend(padded(list, shortest, tokens));
         }
         if is_encoder {

@@ -51,7 +51,8 @@ impl Lowering<'_> {
             None => None,
         };
         let token_types = self.optional(stack.token_types.as_ref());
-        for (indices, table) in [(self.inputs.positions, positions), (self.inputs.token_types, token_types)] {
+        let rows = if spec.dimensions.skips_padding { self.inputs.position_ids } else { self.inputs.positions };
+        for (indices, table) in [(rows, positions), (self.inputs.token_types, token_types)] {
             if let Some(table) = table {
                 self.look_up(indices, table, !update.starts_residual, residual);
                 update.starts_residual = false;

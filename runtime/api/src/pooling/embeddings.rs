@@ -123,11 +123,15 @@ fn tokenize(
     for (at, input) in inputs.into_iter().enumerate() {
         let param = if count > 1 { format!("input[{at}]") } else { "input".into() };
         let encode = |input: &str, max_tokens| {
-            let options = InputOptions { src_lang: None, tgt_lang: None, add_special_tokens, max_tokens };
+            let options =
+                InputOptions { src_lang: None, tgt_lang: None, add_special_tokens, max_tokens, counts_excess: false };
             text.encode_input(input, options, &memory).map_err(|error| ApiError::in_param(&param, error))
         };
         let tokens = match input {
-            Input::Text(input) => encode(&config.prepare(&config.prompt, &input), max_tokens)?.tokens,
+            Input::Text(input) => {
+                let _copies = memory.scratch(config.memory_to_prepare(&input))?;
+                encode(&config.prepare(&config.prompt, &input), max_tokens)?.tokens
+            }
             Input::Tokens(mut tokens) if tokens.len() > max_tokens => {
                 token_ids::truncate(&mut tokens, max_tokens, &encode("", config.max_tokens)?.tokens);
                 tokens

@@ -17,9 +17,6 @@ use crate::json_writer::{Array, Text};
 use crate::server::{Server, Service};
 use crate::{admission, limits, response};
 
-/// A text is copied to put the prompt before it, and into lower case, which can lengthen it.
-const PREPARED_COPIES: usize = 4;
-
 #[derive(Deserialize, JsonSchema)]
 #[schemars(transform = merged)]
 pub struct RerankRequest(RerankFields, PoolingFields);
@@ -133,8 +130,8 @@ impl Parsed {
 
     fn tokenize(&mut self, service: &Service) -> Result<(), ApiError> {
         let (config, memory) = (service.pooling(Task::Rerank)?, self.batch.admitted.memory.clone());
-        let longest = self.documents.iter().map(String::len).max().unwrap_or(0);
-        let _copies = memory.scratch(PREPARED_COPIES * (self.query.len() + longest))?;
+        let longest = self.documents.iter().map(|document| config.memory_to_prepare(document)).max().unwrap_or(0);
+        let _copies = memory.scratch(config.memory_to_prepare(&self.query) + longest)?;
         let query = config.prepare(&config.prompt, &self.query);
         for (at, document) in self.documents.iter().enumerate() {
             let param = format!("documents[{at}]");

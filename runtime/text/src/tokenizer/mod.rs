@@ -1,5 +1,6 @@
 //! Loads a model's tokenizer as transformers does: from tokenizer.json, or from the files of the tokenizer's class.
 
+mod charsmap;
 mod convert;
 mod files;
 mod language_codes;
@@ -67,6 +68,7 @@ fn from_json(json: &str, settings: &Settings) -> Result<Tokenizer> {
     let mut tokenizer = uncached::parse(json)?;
     // tokenizer.json may keep settings from training that would silently truncate or pad prompts.
     tokenizer.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
+    tokenizer.get_normalizer().map_or(Ok(()), charsmap::check)?;
     if !matches!(settings.class, Class::Llama | Class::Other) {
         pipeline::set_text_steps(&mut tokenizer, settings)?;
         let languages = pipeline::language_tokens(settings)?.into_iter().map(|token| AddedToken::from(token, true));

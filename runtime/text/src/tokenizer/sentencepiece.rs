@@ -7,15 +7,17 @@ use prost::Message;
 use tokenizers::decoders::{byte_fallback::ByteFallback, fuse::Fuse};
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::models::unigram::Unigram;
+use tokenizers::normalizers::Sequence;
 use tokenizers::normalizers::replace::{Replace, ReplacePattern};
-use tokenizers::normalizers::{Precompiled, Sequence};
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, DecoderWrapper, ModelWrapper, NormalizerWrapper, Tokenizer};
 
-use super::uncached;
+use super::{charsmap, uncached};
 
 /// SentencePiece's trainer allows 512 characters. Finding a piece's merges takes the square of its length.
 const MAX_PIECE_BYTES: usize = 2048;
+/// Several times what a vocabulary of 256,000 pieces takes.
+const MAX_MERGES_BYTES: usize = 128 << 20;
 
 const UNIGRAM: i32 = 1;
 const PAIR_ENCODING: i32 = 2;
@@ -82,6 +84,8 @@ impl SentencePiece {
         let (trainer, normalizer) = trainer.zip(normalizer).context(DAMAGED)?;
         let is_sound = |piece: &Piece| (1..=MAX_PIECE_BYTES).contains(&piece.text.len()) && piece.score.is_finite();
         ensure!(pieces.iter().all(is_sound) && pieces.iter().any(|piece| piece.kind() == UNKNOWN), DAMAGED);
+        let texts = HashSet::<&str>::from_iter(pieces.iter().map(|piece| piece.text.as_str()));
+        ensure!(texts.len() == pieces.len(), "it lists a piece twice");
         ensure!(!trainer.treat_whitespace_as_suffix, "`treat_whitespace_as_suffix` is not supported");
         Ok(Self { pieces, trainer, normalizer })
     }
@@ -107,7 +111,10 @@ impl SentencePiece {
 
     /// `prepend` says which parts of a text get SentencePiece's leading space, when special tokens divide it.
     pub fn tokenizer(&self, prepend: PrependScheme) -> Result<Tokenizer> {
-        let mut normalizers = Vec::from_iter(self.charsmap()?.map(NormalizerWrapper::from));
+        let mut normalizers = Vec::new();
+        if !self.normalizer.precompiled_charsmap.is_empty() {
+            normalizers.push(charsmap::parse(&self.normalizer.precompiled_charsmap)?.into());
+        }
         if self.normalizer.remove_extra_whitespaces() {
             normalizers.extend([replace(" {2,}", " ")?, replace(r"\A | \z", "")?]);
         }
@@ -137,18 +144,6 @@ impl SentencePiece {
         Ok(tokenizers::decoders::sequence::Sequence::new(decoders).into())
     }
 
-    fn charsmap(&self) -> Result<Option<Precompiled>> {
-        const DAMAGED: &str = "its normalizer is damaged";
-        let bytes = &self.normalizer.precompiled_charsmap;
-        if bytes.is_empty() {
-            return Ok(None);
-        }
-        // The crate allocates by this length before it checks it.
-        let trie_bytes = bytes.first_chunk().map(|length| u32::from_le_bytes(*length) as usize);
-        ensure!(trie_bytes.is_some_and(|length| (1024..bytes.len()).contains(&length)), DAMAGED);
-        Precompiled::from(bytes).map(Some).context(DAMAGED)
-    }
-
     fn model(&self) -> Result<ModelWrapper> {
         let unknown =
             self.pieces.iter().position(|piece| piece.kind() == UNKNOWN).context("it has no unknown piece")?;
@@ -159,7 +154,7 @@ impl SentencePiece {
             }
             PAIR_ENCODING => {
                 let ids = Vocab::from_iter(self.pieces.iter().zip(0..).map(|(piece, id)| (piece.text.clone(), id)));
-                let model = BPE::builder().vocab_and_merges(ids, self.merges()).fuse_unk(true);
+                let model = BPE::builder().vocab_and_merges(ids, self.merges()?).fuse_unk(true);
                 let model = model.unk_token(self.pieces[unknown].text.clone());
                 model.byte_fallback(self.trainer.byte_fallback).build().map(ModelWrapper::from)
             }
@@ -169,13 +164,19 @@ impl SentencePiece {
     }
 
     /// The file lists no merges: any two pieces that spell a third may merge, the best score first.
-    fn merges(&self) -> Vec<(String, String)> {
+    fn merges(&self) -> Result<Vec<(String, String)>> {
         let mut normal = Vec::from_iter(self.pieces.iter().filter(|piece| piece.kind() == NORMAL));
         normal.sort_by(|first, second| second.score.total_cmp(&first.score));
         let known: HashSet<&str> = normal.iter().map(|piece| piece.text.as_str()).collect();
         let halves = normal.iter().flat_map(|piece| piece.text.char_indices().map(|(at, _)| piece.text.split_at(at)));
         let merges = halves.filter(|(left, right)| known.contains(left) && known.contains(right));
-        merges.map(|(left, right)| (left.into(), right.into())).collect()
+        let mut bytes = 0;
+        let owned = |(left, right): (&str, &str)| {
+            bytes += size_of::<(String, String)>() + left.len() + right.len();
+            ensure!(bytes <= MAX_MERGES_BYTES, "its pieces merge in more ways than fit {} MiB", MAX_MERGES_BYTES >> 20);
+            Ok((left.into(), right.into()))
+        };
+        merges.map(owned).collect()
     }
 }
 
@@ -187,4 +188,24 @@ impl Piece {
 
 pub fn replace(regex: &str, content: &str) -> Result<NormalizerWrapper> {
     Ok(Replace::new(ReplacePattern::Regex(regex.into()), content).map_err(anyhow::Error::from_boxed)?.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_pieces(texts: impl Iterator<Item = String>) -> Result<Tokenizer> {
+        let pieces = texts.map(|text| Piece::new(text, NORMAL)).chain([Piece::new("<unk>".into(), UNKNOWN)]).collect();
+        let trainer = Some(TrainerSpec { model_type: Some(PAIR_ENCODING), ..TrainerSpec::default() });
+        let file = ModelProto { pieces, trainer, normalizer: Some(NormalizerSpec::default()) }.encode_to_vec();
+        SentencePiece::parse(&file)?.tokenizer(PrependScheme::Always)
+    }
+
+    #[test]
+    fn pieces_that_would_make_too_many_merges_are_refused() {
+        let runs = |longest| (1..=longest).rev().map(|length| "a".repeat(length));
+        with_pieces(runs(9)).unwrap();
+        assert!(with_pieces(runs(9).chain(runs(1))).unwrap_err().to_string().contains("twice"));
+        assert!(with_pieces(runs(800)).unwrap_err().to_string().contains("128 MiB"));
+    }
 }

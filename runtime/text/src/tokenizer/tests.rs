@@ -14,8 +14,13 @@ use crate::{
     TargetLanguage, TextConfig, TextProcessor, Wanted, bad_word_tokens,
 };
 
-const WHOLE: InputOptions =
-    InputOptions { src_lang: None, tgt_lang: None, add_special_tokens: true, max_tokens: usize::MAX };
+const WHOLE: InputOptions = InputOptions {
+    src_lang: None,
+    tgt_lang: None,
+    add_special_tokens: true,
+    max_tokens: usize::MAX,
+    counts_excess: true,
+};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
@@ -149,6 +154,13 @@ fn a_long_input_is_cut_and_counted_only_so_far() {
         assert_eq!(cut.tokens, encode(text, kept, WHOLE).tokens);
         assert!(!cut.is_counted && (65_000..100_000).contains(&cut.length));
     }
+    let uncounted = encode(&right, &long, InputOptions { counts_excess: false, ..options });
+    assert_eq!((uncounted.tokens, uncounted.length), (encode(&right, "i ,", WHOLE).tokens, 5));
+
+    let (shorter, longer) = ("a ".repeat(20_000), "i ".repeat(30_000));
+    for (first, second, second_segment) in [(&shorter, &longer, 3), (&longer, &shorter, 4)] {
+        assert_eq!(right.encode_pair(first, second, 6, &memory()).unwrap().second_segment, second_segment);
+    }
     let error = right.encode_pair("a", "a", 2, &memory()).unwrap_err();
     assert!(error.to_string().contains("no room for the 3 special tokens"), "{error}");
 }
@@ -209,6 +221,18 @@ fn blenderbot_chats_without_a_template() {
         };
         let prompt = processor(name).chat().unwrap().render(conversation, &memory()).unwrap();
         assert_eq!(prompt, format!(" Hi.  Hello.   Well?{end}"));
+    }
+}
+
+#[test]
+fn a_chat_has_the_special_tokens_once_and_keeps_its_end() {
+    let (text, bare) = (processor("bert"), InputOptions { add_special_tokens: false, ..WHOLE });
+    for (opening, closing) in [("", ""), ("[CLS]", ""), ("", "[SEP]"), ("[CLS]", "[SEP]")] {
+        for (repeats, max_tokens, kept) in [(1, 9, "i a , s"), (1, 6, "i a , s"), (1, 5, "a , s"), (20_000, 4, ", s")] {
+            let prompt = format!("{opening}i {}, s{closing}", "a ".repeat(repeats));
+            let chat = text.encode_chat_input(&prompt, InputOptions { max_tokens, ..bare }, &memory()).unwrap();
+            assert_eq!((chat.tokens, chat.length), (encode(&text, kept, WHOLE).tokens, repeats + 5));
+        }
     }
 }
 
