@@ -17,18 +17,18 @@ use crate::{Activate, Activation, AddBias};
 
 /// `x × sigmoid(x × factor)`
 #[inline(always)]
-fn swish(x: f32, factor: f32) -> f32 {
-    x / (1.0 + exp(-x * factor))
+fn swish<I: Isa>(x: f32, factor: f32) -> f32 {
+    x / (1.0 + exp::<I>(-x * factor))
 }
 
 #[inline(always)]
-fn silu(x: f32) -> f32 {
-    swish(x, 1.0)
+fn silu<I: Isa>(x: f32) -> f32 {
+    swish::<I>(x, 1.0)
 }
 
 #[inline(always)]
-fn gelu_tanh(x: f32) -> f32 {
-    swish(x, 1.595_769_1 + 0.071_354_82 * x * x)
+fn gelu_tanh<I: Isa>(x: f32) -> f32 {
+    swish::<I>(x, 1.595_769_1 + 0.071_354_82 * x * x)
 }
 
 /// `x × Φ(x)`, within 2e-5. A polynomial takes a third of the time that the error function does.
@@ -65,18 +65,18 @@ fn relu(x: f32) -> f32 {
 }
 
 #[inline(always)]
-fn tanh(x: f32) -> f32 {
-    2.0 / (1.0 + exp(-2.0 * x)) - 1.0
+fn tanh<I: Isa>(x: f32) -> f32 {
+    2.0 / (1.0 + exp::<I>(-2.0 * x)) - 1.0
 }
 
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
     pub fn activate(self, op: Activate) {
         match op.activation {
-            Activation::Silu => self.activate_by(op, silu),
-            Activation::GeluTanh => self.activate_by(op, gelu_tanh),
+            Activation::Silu => self.activate_by(op, silu::<I>),
+            Activation::GeluTanh => self.activate_by(op, gelu_tanh::<I>),
             Activation::Gelu => self.activate_by(op, gelu::<I>),
             Activation::Relu => self.activate_by(op, relu),
-            Activation::Tanh => self.activate_by(op, tanh),
+            Activation::Tanh => self.activate_by(op, tanh::<I>),
         }
     }
 

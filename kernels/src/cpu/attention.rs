@@ -120,7 +120,7 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
                     }
                     scores[..visible.start].fill(f32::NEG_INFINITY);
                     scores[visible.end..].fill(f32::NEG_INFINITY);
-                    softmax(scores, op.scale, op.output_scale);
+                    softmax::<I>(scores, op.scale, op.output_scale);
                 }
 
                 // SAFETY: a task writes only the heads of its own queries, and uses one part at a time.
@@ -165,9 +165,9 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
 }
 
 #[inline(always)]
-fn softmax(scores: &mut [f32], scale: f32, total: f32) {
+fn softmax<I: Isa>(scores: &mut [f32], scale: f32, total: f32) {
     let max = max_of(scores, |score| score);
-    scores.iter_mut().for_each(|score| *score = exp((*score - max) * scale));
+    scores.iter_mut().for_each(|score| *score = exp::<I>((*score - max) * scale));
     let normaliser = total / sum_of(scores, |weight| weight);
     scores.iter_mut().for_each(|weight| *weight *= normaliser);
 }

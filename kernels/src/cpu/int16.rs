@@ -23,8 +23,9 @@ use super::disjoint::DisjointSlices;
 use super::format::Half;
 use super::math::sum_of;
 use super::pool::Pool;
+use super::scratch;
 use super::simd::{Isa, LANES, store_start};
-use super::tile::{MAX_ROWS, with_rows};
+use super::tile::{passes, with_rows};
 use crate::MatMul;
 use crate::packed::ROUNDER;
 
@@ -38,9 +39,7 @@ const CONVERTED_BYTES: usize = 192 << 10;
 const LENGTH: f32 = 32_000.0;
 
 /// The same word of each of the 16 rows of a panel.
-#[derive(Clone, Copy)]
-#[repr(align(64))]
-struct Line([u32; LANES]);
+type Line = [u32; LANES];
 
 #[inline(always)]
 fn scale_for(squares: f32) -> f32 {
@@ -69,26 +68,28 @@ pub(super) fn multiply<I: Isa, F: Half>(
     let (depth, width) = (op.input.columns, op.output.columns);
     let pairs = depth.div_ceil(2);
     for (input, output) in input.chunks(CHUNK_ROWS * depth).zip(output.chunks_mut(CHUNK_ROWS * width)) {
-        let mut converted = vec![0; input.len() / depth * (1 + pairs)];
-        pool.for_each_row(&mut converted, 1 + pairs, &|row, words| {
-            isa.enable(
-                #[inline(always)]
-                || {
-                    let values = &input[row * depth..][..depth];
-                    let scale = scale_for(sum_of(values, |value| value * value));
-                    words[0] = scale.to_bits();
-                    let (codes, inverse) = (bytemuck::cast_slice_mut::<u32, u16>(&mut words[1..]), scale.recip());
-                    codes
-                        .iter_mut()
-                        .zip(values)
-                        .for_each(|(own, value)| *own = (value * inverse + ROUNDER).to_bits() as u16);
-                },
-            );
+        scratch::with(&scratch::INPUT, input.len() / depth * (1 + pairs), |converted| {
+            pool.for_each_row(converted, 1 + pairs, &|row, words| {
+                convert_row(isa, &input[row * depth..][..depth], words)
+            });
+            let output = DisjointSlices::new(output);
+            let product = Product::<I, F> { isa, input: converted, weights, output, depth, width, format: PhantomData };
+            if I::HAS_MANY_REGISTERS { product.run::<3>(pool) } else { product.run::<1>(pool) }
         });
-        let output = DisjointSlices::new(output);
-        let product = Product::<I, F> { isa, input: &converted, weights, output, depth, width, format: PhantomData };
-        if I::HAS_MANY_REGISTERS { product.run::<3>(pool) } else { product.run::<1>(pool) }
     }
+}
+
+/// A code that makes the depth even is left as it is, since its weight is zero.
+fn convert_row(isa: impl Isa, values: &[f32], words: &mut [u32]) {
+    isa.enable(
+        #[inline(always)]
+        || {
+            let scale = scale_for(sum_of(values, |value| value * value));
+            words[0] = scale.to_bits();
+            let (codes, inverse) = (bytemuck::cast_slice_mut::<u32, u16>(&mut words[1..]), scale.recip());
+            codes.iter_mut().zip(values).for_each(|(own, value)| *own = (value * inverse + ROUNDER).to_bits() as u16);
+        },
+    );
 }
 
 struct Product<'a, I, F> {
@@ -106,22 +107,23 @@ impl<I: Isa, F: Half> Product<'_, I, F> {
     fn run<const PANELS: usize>(&self, pool: &mut Pool) {
         let (panels, words) = (self.width.div_ceil(LANES), 1 + self.depth.div_ceil(2));
         let rows = self.input.len() / words;
-        let passes = rows.div_ceil(MAX_ROWS);
+        let passes = passes(rows);
         let at_a_time = (CONVERTED_BYTES / size_of::<Line>() / words).max(1).next_multiple_of(PANELS);
         pool.run_in_ranges(panels.div_ceil(PANELS), &|groups| {
             let own = groups.start * PANELS..panels.min(groups.end * PANELS);
-            let mut converted = vec![Line([0; LANES]); at_a_time.min(groups.len() * PANELS) * words];
-            for first in own.clone().step_by(at_a_time) {
-                let some = first..own.end.min(first + at_a_time);
-                some.clone()
-                    .zip(converted.chunks_exact_mut(words))
-                    .for_each(|(panel, lines)| self.convert(panel, lines));
-                for (row, end) in (0..passes).map(|pass| (rows * pass / passes, rows * (pass + 1) / passes)) {
-                    for (panel, lines) in some.clone().step_by(PANELS).zip(converted.chunks_exact(PANELS * words)) {
-                        with_rows!(end - row, self.tile::<PANELS>(row, panel, lines));
+            scratch::with(&scratch::WEIGHTS, at_a_time * words, |converted| {
+                for first in own.clone().step_by(at_a_time) {
+                    let some = first..own.end.min(first + at_a_time);
+                    some.clone()
+                        .zip(converted.chunks_exact_mut(words))
+                        .for_each(|(panel, lines)| self.convert(panel, lines));
+                    for &(row, end) in &passes {
+                        for (panel, lines) in some.clone().step_by(PANELS).zip(converted.chunks_exact(PANELS * words)) {
+                            with_rows!(end - row, self.tile::<PANELS>(row, panel, lines));
+                        }
                     }
                 }
-            }
+            });
         });
     }
 
@@ -153,12 +155,12 @@ impl<I: Isa, F: Half> Product<'_, I, F> {
                 }
                 let (even, odd) = (isa.floats(squares[0]), isa.floats(squares[1]));
                 let scales: [f32; LANES] = from_fn(|lane| scale_for(even[lane] + odd[lane]));
-                lines[0] = Line(cast(scales));
+                lines[0] = cast(scales);
                 let (inverses, rounder) = (isa.vector(&cast(scales.map(f32::recip))), isa.splat(ROUNDER.to_bits()));
                 for (line, [low, high]) in lines[1..].iter_mut().zip(pairs) {
                     let low = isa.multiply_add(rounder, load::<I, F>(isa, low), inverses);
                     let high = isa.multiply_add(rounder, load::<I, F>(isa, high), inverses);
-                    line.0 = cast(isa.floats(isa.add(isa.and(low, isa.splat(0xffff)), isa.shift_left(high, 16))));
+                    *line = cast(isa.floats(isa.add(isa.and(low, isa.splat(0xffff)), isa.shift_left(high, 16))));
                 }
             },
         );
@@ -176,7 +178,7 @@ impl<I: Isa, F: Half> Product<'_, I, F> {
                 for step in 1..words {
                     for (sums, panel) in sums.iter_mut().zip(panels) {
                         // SAFETY: each panel has `words` lines.
-                        let line = isa.vector(unsafe { &panel.get_unchecked(step).0 });
+                        let line = isa.vector(unsafe { panel.get_unchecked(step) });
                         for (sum, row) in sums.iter_mut().zip(rows) {
                             // SAFETY: each row has `words` words.
                             *sum = isa.add_pair_products(*sum, line, isa.splat(unsafe { *row.get_unchecked(step) }));
@@ -186,7 +188,7 @@ impl<I: Isa, F: Half> Product<'_, I, F> {
                 let columns = (first_panel * LANES..self.width).step_by(LANES);
                 for (column, (sums, lines)) in columns.zip(sums.iter().zip(panels)) {
                     for (row, (sum, words)) in (first_row..).zip(sums.iter().zip(rows)) {
-                        let scales = isa.multiply(isa.vector(&lines[0].0), isa.splat(words[0]));
+                        let scales = isa.multiply(isa.vector(&lines[0]), isa.splat(words[0]));
                         // SAFETY: these are the columns of this task's own panels.
                         let output =
                             unsafe { self.output.slice(row * self.width + column, LANES.min(self.width - column)) };

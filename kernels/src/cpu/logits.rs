@@ -49,7 +49,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
             let result = unsafe { results.slice(task, 1) };
             result[0] = isa.enable(
                 #[inline(always)]
-                || draw(&logits[row * width..][start..end], op.first_token + start as u32, requests[row]),
+                || draw::<I>(&logits[row * width..][start..end], op.first_token + start as u32, requests[row]),
             );
         });
     }
@@ -81,7 +81,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
             let summary = unsafe { summaries.slice(task, 1) };
             summary[0] = isa.enable(
                 #[inline(always)]
-                || summarize(&logits[ranges[task].row as usize * width..][..width], op.first_token, ranges[task]),
+                || summarize::<I>(&logits[ranges[task].row as usize * width..][..width], op.first_token, ranges[task]),
             );
         });
     }
@@ -161,14 +161,14 @@ fn has_any(logits: &[f32], is_wanted: impl Fn(f32) -> bool) -> bool {
 }
 
 #[inline(always)]
-fn draw(logits: &[f32], first_token: u32, request: SampleRequest) -> SampleResult {
+fn draw<I: Isa>(logits: &[f32], first_token: u32, request: SampleRequest) -> SampleResult {
     let SampleRequest { key, temperature, floor, .. } = request;
     let mut result = SampleResult::zeroed();
     let max = max_of(logits, |logit| logit);
     (result.min, result.max) = (-max_of(logits, |logit| -logit), max);
-    result.total = sum_of(logits, |logit| exp(logit - max));
+    result.total = sum_of(logits, |logit| exp::<I>(logit - max));
     if temperature > 0.0 {
-        result.mass = sum_of(logits, |logit| if logit > floor { exp((logit - max) / temperature) } else { 0.0 });
+        result.mass = sum_of(logits, |logit| if logit > floor { exp::<I>((logit - max) / temperature) } else { 0.0 });
     }
     result.target_logit = *logits.get(request.target.wrapping_sub(first_token) as usize).unwrap_or(&f32::NEG_INFINITY);
     (result.score, result.logit, result.token) =
@@ -177,10 +177,10 @@ fn draw(logits: &[f32], first_token: u32, request: SampleRequest) -> SampleResul
 }
 
 #[inline(always)]
-fn summarize(logits: &[f32], first_token: u32, range: LogitRange) -> RangeSummary {
+fn summarize<I: Isa>(logits: &[f32], first_token: u32, range: LogitRange) -> RangeSummary {
     let LogitRange { key, floor, ceiling, max, temperature, draws, .. } = range;
     let is_inside = |logit: f32| (logit > floor) & (logit < ceiling);
-    let weight = |logit: f32| if is_inside(logit) { exp((logit - max) / temperature) } else { 0.0 };
+    let weight = |logit: f32| if is_inside(logit) { exp::<I>((logit - max) / temperature) } else { 0.0 };
     let drawn_from = if draws == 1 { logits } else { &[] };
     let (score, logit, token) = gumbel_max(drawn_from, first_token, key, temperature, is_inside);
     RangeSummary {

@@ -3,22 +3,24 @@
 use std::array::from_fn;
 use std::f32::consts::LOG2_E;
 
-use super::simd::LANES;
+use super::simd::{Isa, LANES};
 use crate::packed::ROUNDER;
 
 /// `eˣ` to about 2 ulp. It is zero below -87, stops growing at 88, and keeps NaN.
 #[inline(always)]
-pub(super) fn exp(x: f32) -> f32 {
+pub(super) fn exp<I: Isa>(x: f32) -> f32 {
     // ln 2 is split in two. The first part has so few bits that its multiples are exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = -2.121_944_4e-4;
 
     let bounded = if x > 88.0 { 88.0 } else { x };
-    let rounded = bounded * LOG2_E + ROUNDER;
+    let rounded = I::mul_add(bounded, LOG2_E, ROUNDER);
     let whole = rounded - ROUNDER;
-    let r = bounded - whole * LN_2_HIGH - whole * LN_2_LOW;
-    let series =
-        1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
+    let r = I::mul_add(whole, -LN_2_LOW, I::mul_add(whole, -LN_2_HIGH, bounded));
+    let mut series = 1.0 / 720.0;
+    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = I::mul_add(series, r, coefficient);
+    }
     let power_of_two = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
     if x < -87.0 { 0.0 } else { series * power_of_two }
 }
@@ -58,10 +60,11 @@ fn fold(values: &[f32], start: f32, term: impl Fn(f32) -> f32, combine: impl Fn(
 
 #[cfg(test)]
 mod tests {
-    use super::exp;
+    use crate::cpu::portable::Portable;
 
     #[test]
     fn exp_follows_the_standard_library() {
+        let exp = super::exp::<Portable>;
         for x in (-8700..8800).map(|step| step as f32 / 100.0) {
             assert!((exp(x) / x.exp() - 1.0).abs() < 5e-7, "{x}");
         }

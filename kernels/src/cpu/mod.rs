@@ -16,6 +16,7 @@ mod packed;
 mod pool;
 mod portable;
 mod reduce;
+mod scratch;
 mod simd;
 mod tile;
 #[cfg(target_arch = "x86_64")]

@@ -28,8 +28,9 @@ use shardwright_ops::{Code, Packing};
 use super::disjoint::DisjointSlices;
 use super::math::{max_of, sum_of};
 use super::pool::Pool;
+use super::scratch;
 use super::simd::{Isa, LANES, QuantOps, store_start};
-use super::tile::{MAX_ROWS, with_rows};
+use super::tile::{passes, with_rows};
 use crate::PANEL;
 use crate::fp8;
 use crate::packed::{NIBBLE_COLUMNS, ROUNDER, ScaleAndZero};
@@ -255,23 +256,24 @@ impl<I: Isa> Product<'_, I> {
     fn run<C: QuantFormat>(self, pool: &mut Pool, input: &[f32]) {
         let (depth, lines) = (self.groups * self.group, self.group / C::COLUMNS);
         let (rows, group_words) = (input.len() / depth, HEADER + lines * C::INPUT_WORDS);
-        let mut prepared = vec![0; rows * self.groups * group_words];
-        let parts = DisjointSlices::new(&mut prepared);
-        pool.run_in_chunks(rows, 8, &|row| {
-            // SAFETY: each row is taken once.
-            let words = unsafe { parts.slice(row * self.groups * group_words, self.groups * group_words) };
-            self.isa.enable(
-                #[inline(always)]
-                || {
-                    let groups = input[row * depth..].chunks_exact(self.group);
-                    for (words, values) in words.chunks_exact_mut(group_words).zip(groups) {
-                        let (header, words) = words.split_at_mut(HEADER);
-                        header.copy_from_slice(&C::prepare(values, words).map(f32::to_bits));
-                    }
-                },
-            );
+        scratch::with(&scratch::INPUT, rows * self.groups * group_words, |prepared| {
+            let parts = DisjointSlices::new(prepared);
+            pool.run_in_chunks(rows, 8, &|row| {
+                // SAFETY: each row is taken once.
+                let words = unsafe { parts.slice(row * self.groups * group_words, self.groups * group_words) };
+                self.isa.enable(
+                    #[inline(always)]
+                    || {
+                        let groups = input[row * depth..].chunks_exact(self.group);
+                        for (words, values) in words.chunks_exact_mut(group_words).zip(groups) {
+                            let (header, words) = words.split_at_mut(HEADER);
+                            header.copy_from_slice(&C::prepare(values, words).map(f32::to_bits));
+                        }
+                    },
+                );
+            });
+            Tiles::<I, C> { product: self, input: prepared, lines, format: PhantomData }.run(pool, rows);
         });
-        Tiles::<I, C> { product: self, input: &prepared, lines, format: PhantomData }.run(pool, rows);
     }
 }
 
@@ -287,17 +289,21 @@ impl<I: Isa, C: QuantFormat> Tiles<'_, I, C> {
     /// Every tile of rows passes over the same panels while those are in the CPU's cache. Two panels share each input
     /// load.
     fn run(&self, pool: &mut Pool, rows: usize) {
-        let (panels, passes) = (self.product.width.div_ceil(PANEL), rows.div_ceil(MAX_ROWS));
+        let (panels, passes) = (self.product.width.div_ceil(PANEL), passes(rows));
+        // A single pass prefetches just ahead of its reads. Several passes each prefetch a part of the next panel.
+        let panel_lines = self.product.groups * (1 + self.lines);
+        let first_ahead = if passes.len() == 1 { PREFETCH_LINES } else { panel_lines };
+        let (part, step) = (panel_lines / passes.len(), size_of::<Line>().div_ceil(passes.len()));
         let paired = if I::HAS_MANY_REGISTERS { 2 } else { 1 };
         pool.run_in_ranges(panels.div_ceil(paired), &|range| {
             // The two panels are half the matrix apart, so that each continues its own sequential stream of reads.
             for (first, second) in range.map(|first| (first, first + panels.div_ceil(paired))) {
-                for pass in 0..passes {
-                    let (row, end) = (rows * pass / passes, rows * (pass + 1) / passes);
+                for (pass, &(row, end)) in passes.iter().enumerate() {
+                    let ahead = (first_ahead + pass * part, step);
                     if I::HAS_MANY_REGISTERS && second < panels {
-                        with_rows!(end - row, self.tile::<2>(row, [first, second], (pass, passes)));
+                        with_rows!(end - row, self.tile::<2>(row, [first, second], ahead));
                     } else {
-                        with_rows!(end - row, self.tile::<1>(row, [first], (pass, passes)));
+                        with_rows!(end - row, self.tile::<1>(row, [first], ahead));
                     }
                 }
             }
@@ -308,16 +314,13 @@ impl<I: Isa, C: QuantFormat> Tiles<'_, I, C> {
         &self,
         first_row: usize,
         panels: [usize; PANELS],
-        (pass, passes): (usize, usize),
+        (ahead, prefetch_step): (usize, usize),
     ) {
         let Product { isa, weights, width, groups, .. } = self.product;
         let (panel_lines, group_words) = (groups * (1 + self.lines), HEADER + self.lines * C::INPUT_WORDS);
         let row_words = groups * group_words;
         let weights = panels.map(|panel| weights[panel * panel_lines..][..panel_lines].as_ptr());
         let input = self.input[first_row * row_words..][..ROWS * row_words].as_ptr();
-        // A single pass prefetches just ahead of its reads. Several passes each prefetch a part of the next panel.
-        let ahead = if passes == 1 { PREFETCH_LINES } else { panel_lines + panel_lines * pass / passes };
-        let prefetch_step = size_of::<Line>().div_ceil(passes);
         isa.enable(
             #[inline(always)]
             || {

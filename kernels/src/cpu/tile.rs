@@ -15,6 +15,12 @@ use super::simd::{Isa, LANES};
 /// With one panel, six rows fill twelve of AVX2's sixteen registers with sums.
 pub(super) const MAX_ROWS: usize = 6;
 
+/// Divides `rows` evenly into the fewest tiles, and gives the start and the end of each.
+pub(super) fn passes(rows: usize) -> Vec<(usize, usize)> {
+    let count = rows.div_ceil(MAX_ROWS);
+    (0..count).map(|pass| (rows * pass / count, rows * (pass + 1) / count)).collect()
+}
+
 /// The right-hand side of a product: `PANELS` panels, each with 16 adjacent values for every step.
 #[derive(Clone, Copy)]
 pub(super) struct Panels<'a, T, const PANELS: usize> {
