@@ -2,6 +2,8 @@
 
 use std::marker::PhantomData;
 
+use super::simd::Isa;
+
 /// A mutable buffer that threads share, each writing to slices that no other touches.
 pub(super) struct DisjointSlices<'a, T> {
     start: *mut T,
@@ -15,6 +17,14 @@ unsafe impl<T: Send> Sync for DisjointSlices<'_, T> {}
 impl<'a, T> DisjointSlices<'a, T> {
     pub fn new(buffer: &'a mut [T]) -> Self {
         Self { start: buffer.as_mut_ptr(), len: buffer.len(), borrow: PhantomData }
+    }
+
+    /// Fetches a column of `rows` elements that will be written. Otherwise their cache misses stall the next stores.
+    #[inline(always)]
+    pub fn prefetch(&self, isa: impl Isa, start: usize, rows: usize, width: usize) {
+        for row in 0..rows {
+            isa.prefetch(self.start.wrapping_add(start + row * width).cast());
+        }
     }
 
     /// # Safety

@@ -172,9 +172,13 @@ impl QuantFormat for Int8ByInt16 {
         // The sum of a group of 128 still fits 32 bits.
         let scale = max_of(values, f32::abs).max(1e-30) / (127.0 * 256.0);
         let inverse = scale.recip();
-        for (codes, values) in bytemuck::cast_slice_mut::<_, [u16; 4]>(words).iter_mut().zip(values.as_chunks::<4>().0)
-        {
-            *codes = [0, 2, 1, 3].map(|column| (values[column] * inverse + ROUNDER).to_bits() as u16);
+        for (code, value) in bytemuck::cast_slice_mut::<_, u16>(words).iter_mut().zip(values) {
+            *code = (value * inverse + ROUNDER).to_bits() as u16;
+        }
+        // Swaps the middle two of each four codes, in a form that is vectorised well.
+        for codes in bytemuck::cast_slice_mut::<_, u64>(words) {
+            let difference = (*codes ^ *codes >> 16) & 0xffff_0000;
+            *codes ^= difference | difference << 16;
         }
         [scale, sum_of(values, |value| value * inverse + ROUNDER - ROUNDER)]
     }
@@ -332,6 +336,9 @@ impl<I: Isa, C: QuantFormat> Tiles<'_, I, C> {
                 // SAFETY: the loops below ask only for a row's own words.
                 let word = |row: usize, index: usize| isa.splat(unsafe { *input.add(row * row_words + index) });
 
+                for start in panels.map(|panel| first_row * width + panel * PANEL) {
+                    self.product.output.prefetch(isa, start, ROWS, width);
+                }
                 let mut totals = [[isa.splat(0); ROWS]; PANELS];
                 for (first_line, header) in (0..groups).map(|group| (group * (1 + self.lines), group * group_words)) {
                     let mut sums = [[isa.splat(0); ROWS]; PANELS];
