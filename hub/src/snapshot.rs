@@ -19,7 +19,7 @@ pub struct Snapshot {
     repo: String,
     commit: String,
     folder: PathBuf,
-    /// Set once the hub has failed to give what the cache could do without, so that it is waited for only once.
+    /// Set once the hub has failed to give a branch's commit or a copied file's hash, so that what is optional need not wait.
     hub_failed: Arc<AtomicBool>,
 }
 

@@ -55,7 +55,7 @@ pub struct Dimensions {
     pub max_positions: u64,
     /// The row of position 0 in a table of positions. Models from fairseq leave some out, for padding.
     pub first_position: u64,
-    /// Whether the token with the id `first_position - 1` has that row wherever it is, and takes up no position.
+    /// Whether the token with the id `first_position - 1` has that row in an encoder's input, and takes up no position.
     pub skips_padding: bool,
     pub token_types: u64,
     /// Of a relative position bias.

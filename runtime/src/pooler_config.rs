@@ -26,6 +26,5 @@ pub async fn config_to_serve(files: &ModelFiles, loading: &ModelArgs, sizing: &S
 /// it is in the cache if it exists.
 fn is_pinned_and_cached_without_modules(files: &ModelFiles, loading: &ModelArgs) -> bool {
     let is_pinned = files.commit().is_some_and(|commit| loading.revision.as_deref() == Some(commit));
-    let has_weights = files.holds("model.safetensors") || files.holds("model.safetensors.index.json");
-    is_pinned && has_weights && !files.holds(MODULES)
+    is_pinned && files.holds_weights() && !files.holds(MODULES)
 }

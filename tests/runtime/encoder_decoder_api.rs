@@ -169,6 +169,8 @@ fn a_chat_template_need_not_write_the_special_tokens() {
     let chat = with(options.clone(), json!({"messages": [{"role": "user", "content": PROMPT}]}));
     let whole = input(&server, options);
     assert_eq!(ids(&server.chat(chat.clone()), "prompt_token_ids"), whole);
+    let counted = server.reply("/v1/messages/count_tokens", json!({"messages": chat["messages"]}));
+    assert_eq!(counted["input_tokens"], whole.len());
     let cut = ids(&server.chat(with(chat, json!({"truncate_prompt_tokens": 4}))), "prompt_token_ids");
     assert_eq!(cut, [&whole[..1], &whole[whole.len() - 3..]].concat());
 }

@@ -28,7 +28,7 @@ fn silu<I: Isa>(x: f32) -> f32 {
 
 #[inline(always)]
 fn gelu_tanh<I: Isa>(x: f32) -> f32 {
-    swish::<I>(x, 1.595_769_1 + 0.071_354_82 * x * x)
+    swish::<I>(x, 1.595_769 + 0.071_354_82 * x * x)
 }
 
 /// `x × Φ(x)`, within 2e-5. A polynomial takes a third of the time that the error function does.
@@ -45,7 +45,7 @@ fn gelu<I: Isa>(x: f32) -> f32 {
         -1.756_325_6e-2,
         2.832_978e-2,
         -4.042_049_4e-2,
-        5.471_539_7e-2,
+        5.471_54e-2,
         -7.717_659e-2,
         0.156_904_35,
     ];

@@ -79,7 +79,7 @@ pub(super) fn multiply<I: Isa, F: Half>(
     }
 }
 
-/// A code that makes the depth even is left as it is, since its weight is zero.
+/// At an odd depth the last code is stale, which is harmless because its weight is zero.
 fn convert_row(isa: impl Isa, values: &[f32], words: &mut [u32]) {
     isa.enable(
         #[inline(always)]

@@ -8,8 +8,7 @@
 //!                input_scale × weight_scale × (Σ input_code × weight_code - zero × Σ input_code)
 //! ```
 //!
-//! With int8 weights, the input gets 16 bits instead if that is as fast, as it is without VNNI, or if the op allows it.
-//! An encoder's does, since LayerNorm leaves outliers.
+//! Int8 weights get a 16-bit input in an encoder, where LayerNorm leaves outliers, and without VNNI, where it is as fast.
 //!
 //! FP8 weights are converted to f32 in registers, and the input stays f32.
 //!

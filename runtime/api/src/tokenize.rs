@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use shardwright_engine::Reservation;
-use shardwright_text::{Conversation, Encoding, Span, Wanted};
+use shardwright_text::{Conversation, Encoding, InputOptions, Span, Wanted};
 
 use crate::body::{Body, merged};
 use crate::chat::ThinkingFields;
@@ -138,8 +138,21 @@ pub async fn detokenize(State(server): State<Arc<Server>>, request: Request) -> 
     .await
 }
 
+/// How many tokens the model would read.
+pub fn count_chat(conversation: Conversation, service: &Service, memory: &Reservation) -> Result<usize, ApiError> {
+    if !service.plan.model().is_encoder_decoder() {
+        return Ok(encode_chat(conversation, false, service, memory)?.spans.len());
+    }
+    let refuse = |error| ApiError::in_param("messages", error);
+    let prompt = service.text.chat().and_then(|chat| chat.render(conversation, memory)).map_err(refuse)?;
+    let (_memory, max_tokens) = (memory.scratch(prompt.len())?, service.plan.max_context_tokens() as usize);
+    let options =
+        InputOptions { src_lang: None, tgt_lang: None, add_special_tokens: true, max_tokens, counts_excess: true };
+    Ok(service.text.encode_chat_input(&prompt, options, memory).map_err(refuse)?.length)
+}
+
 /// All of a chat's tokens, however long it is.
-pub fn encode_chat(
+fn encode_chat(
     conversation: Conversation,
     add_special_tokens: bool,
     service: &Service,

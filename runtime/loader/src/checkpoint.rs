@@ -139,7 +139,7 @@ fn tie_embeddings(
     let names = weights.embedding_names();
     let copies = Vec::from_iter(names.iter().filter_map(|name| stored.remove(name)));
     let Some((embedding, others)) = copies.split_first() else { return Ok(()) };
-    // Untied, an encoder and a decoder may have been trained apart, which would show in any of their rows.
+    // Untied, an encoder and a decoder may have been trained apart, which would show in their first rows too.
     let start = |tensor: &StoredTensor| {
         tensor.clone().with_shape(&[model.vocab, model.hidden])?.read(0..model.vocab.min(256), 0..model.hidden)
     };
@@ -150,8 +150,10 @@ fn tie_embeddings(
             "tensors {first} and {second} differ, and only a shared embedding is supported"
         );
     }
-    if let Some(head) = weights.possibly_tied_name() {
-        stored.entry(head).or_insert_with(|| embedding.clone());
+    // A quantised head has other tensors than `weight`.
+    let is_absent = |head: &String| !stored.keys().any(|name| name.starts_with(head.trim_end_matches("weight")));
+    if let Some(head) = weights.possibly_tied_name().filter(is_absent) {
+        stored.insert(head, embedding.clone());
     }
     stored.insert(names[0].clone(), embedding.clone());
     Ok(())

@@ -110,10 +110,15 @@ impl ModelFiles {
         self.source.holds(file)
     }
 
+    /// Whether the weights, or their index, are on this machine. The rare files are fetched before them.
+    pub fn holds_weights(&self) -> bool {
+        WEIGHTS.iter().any(|(single_file, index)| self.holds(single_file) || self.holds(index))
+    }
+
     /// For a rare file that earlier releases never asked for, so that their caches do not say whether it exists. Such a
     /// cache must still serve while the hub is down.
     pub async fn is_known_to_have(&self, file: &str) -> Result<bool> {
-        if self.source.has_failed() {
+        if self.source.has_failed() && self.holds_weights() {
             return Ok(self.holds(file));
         }
         match self.source.has(file).await {

@@ -110,17 +110,18 @@ impl InputEncoder<'_> {
 
     /// A rendered chat keeps its end. It gets the special tokens once, whether or not its template wrote them.
     pub fn chat(&self, text: &str, options: InputOptions) -> Result<EncodedInput> {
-        let [before, after] = self.special_tokens(text, InputOptions { add_special_tokens: true, ..options })?;
+        let [mut before, after] = self.special_tokens(text, InputOptions { add_special_tokens: true, ..options })?;
+        before.extend(self.encoder.language_prefix(text).map(|(token, _)| token));
         let special = before.len() + after.len();
         let room = room(options.max_tokens, special)?;
         let (text, mut end) = (self.count(text, options.max_tokens, options.counts_excess)?, Vec::new());
         self.append(&text, options.max_tokens, true, &mut end)?;
 
-        let InputTemplate { before: opening, after: closing, .. } = self.template;
-        let first = text.encoding.spans.iter().take(opening.len()).map(|span| span.token);
-        let opened = if first.eq(opening.iter().copied()) { opening.len() } else { 0 };
-        let own = end.strip_suffix(&closing[..]).unwrap_or(&end);
-        let length = text.length.saturating_sub(opened + end.len() - own.len());
+        let opens = |token: &u32| before.contains(token) || self.template.before.contains(token);
+        let closes = |token: &&u32| after.contains(token) || self.template.after.contains(token);
+        let opening = text.encoding.spans.iter().map(|span| span.token).take(before.len()).take_while(opens).count();
+        let closing = end.iter().rev().take(after.len()).take_while(closes).count();
+        let (own, length) = (&end[..end.len() - closing], text.length.saturating_sub(opening + closing));
         let tokens = [&before, &own[own.len().saturating_sub(length.min(room))..], &after].concat();
         let is_counted = text.encoding.is_whole;
         Ok(EncodedInput { second_segment: tokens.len(), tokens, length: length + special, is_counted })

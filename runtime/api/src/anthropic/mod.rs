@@ -29,7 +29,7 @@ pub async fn count_tokens(State(server): State<Arc<Server>>, request: Request) -
         let (chat, model) = body.read::<CountTokensRequest>()?.parse(&body.parser)?;
         server.served_name(model.as_deref())?;
         let conversation = chat.into_conversation(&ModelInfo::of(service), &body.parser)?;
-        let input_tokens = tokenize::encode_chat(conversation, false, service, &admitted.memory)?.spans.len();
+        let input_tokens = tokenize::count_chat(conversation, service, &admitted.memory)?;
         Ok(response::json(&TokenCount { input_tokens }, &server.pools.long_replies, ()))
     });
     counted.await.unwrap_or_else(ApiError::into_anthropic_response)

@@ -237,6 +237,19 @@ fn a_chat_has_the_special_tokens_once_and_keeps_its_end() {
 }
 
 #[test]
+fn a_chat_has_its_language_once_even_if_it_is_cut() {
+    let chat =
+        |text: &TextProcessor, prompt, options| text.encode_chat_input(prompt, options, &memory()).unwrap().tokens;
+    let (text, french) = (processor("m2m-100"), InputOptions { src_lang: Some("fr"), ..WHOLE });
+    assert_eq!(chat(&text, "__fr__the cat</s>", french), encode(&text, "the cat", french).tokens);
+
+    let (text, prompt) = (processor("marian"), ">>fra<< the cat is on the mat");
+    let (whole, cut) = (encode(&text, prompt, WHOLE).tokens, InputOptions { max_tokens: 3, ..WHOLE });
+    assert_eq!(chat(&text, prompt, WHOLE), whole);
+    assert_eq!(chat(&text, prompt, cut), [&whole[..1], &whole[whole.len() - 2..]].concat());
+}
+
+#[test]
 fn a_grammar_is_refused_where_tokens_do_not_spell_their_text() {
     let compile = |name| {
         let text = processor(name);
