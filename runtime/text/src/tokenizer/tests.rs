@@ -240,8 +240,8 @@ fn a_chat_has_the_special_tokens_once_and_keeps_its_end() {
 fn a_chat_has_its_language_once_even_if_it_is_cut() {
     let chat =
         |text: &TextProcessor, prompt, options| text.encode_chat_input(prompt, options, &memory()).unwrap().tokens;
-    let (text, french) = (processor("m2m-100"), InputOptions { src_lang: Some("fr"), ..WHOLE });
-    assert_eq!(chat(&text, "__fr__the cat</s>", french), encode(&text, "the cat", french).tokens);
+    let (text, german) = (processor("m2m-100"), InputOptions { src_lang: Some("de"), ..WHOLE });
+    assert_eq!(chat(&text, "__de__the cat</s>", german), encode(&text, "the cat", german).tokens);
 
     let (text, prompt) = (processor("marian"), ">>fra<< the cat is on the mat");
     let (whole, cut) = (encode(&text, prompt, WHOLE).tokens, InputOptions { max_tokens: 3, ..WHOLE });
