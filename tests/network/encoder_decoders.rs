@@ -45,8 +45,10 @@ fn t5_and_flan_t5_match_at_the_other_shard_counts() {
 
 #[test]
 #[ignore = "slow: `make test-full` runs it"]
-fn bart_matches_at_three_shards_and_in_int8() {
-    assert_matches_on_the_cpu(BART, "--shards 3", F16);
+fn bart_matches_at_one_two_and_three_shards_and_in_int8() {
+    for shards in 1..=3 {
+        assert_matches_on_the_cpu(BART, &format!("--shards {shards}"), F16);
+    }
     assert_matches_on_the_cpu(BART, "--quantization int8", INT8);
 }
 
