@@ -34,14 +34,19 @@ fn the_program_installs_from_a_git_url_and_from_a_clone_and_then_serves() {
     let (url, clone) = (publish_working_tree(scratch.path()), scratch.path().join("clone"));
     run(Command::new("git").args(["clone", &url]).arg(&clone));
 
+    // The folder keeps the dependencies for the next run. Our own crates must go: cargo takes a checkout from a git URL
+    // for unchanged, and would reuse what it built from an older one.
+    let target = concat!(env!("CARGO_TARGET_TMPDIR"), "/install");
+    run(Command::new(env!("CARGO")).current_dir(&clone).args(["clean", "--workspace", "--target-dir", target]));
+
     let from_git = (scratch.path(), &["--git", &url, "shardwright"][..]);
     let from_a_clone = (clone.as_path(), &["--path", "runtime"][..]);
     let roots = [from_git, from_a_clone].map(|(folder, source)| {
         let root = TempDir::new().unwrap();
         let mut cargo = Command::new(env!("CARGO"));
         cargo.current_dir(folder).args(["install", "--locked"]).args(source).arg("--root").arg(root.path());
-        // A release build would take several times as long. The folder keeps the dependencies for the next run.
-        run(cargo.args(["--debug", "--target-dir", concat!(env!("CARGO_TARGET_TMPDIR"), "/install")]));
+        // A release build would take several times as long.
+        run(cargo.args(["--debug", "--target-dir", target]));
         root
     });
 
