@@ -19,7 +19,7 @@ use super::format::Half;
 use super::kernels::{Kernels, views};
 use super::pool::Pool;
 use super::simd::{Isa, LANES, widened};
-use super::tile::{MAX_ROWS, Panels, Tile, with_rows};
+use super::tile::{Panels, Tile, passes, with_rows};
 use super::{int16, packed};
 use crate::packed::unpack_row;
 use crate::{Embedding, MatMul, Tensor};
@@ -131,12 +131,12 @@ impl<I: Isa, F: Half> Product<'_, I, F> {
     /// For prefill: every tile of rows passes over the same panels while those are in the CPU's cache. Each pass also
     /// prefetches a part of the next panels.
     fn many_rows<const PANELS: usize>(&self, pool: &mut Pool, rows: usize) {
-        let (panels, passes) = (self.width / LANES, rows.div_ceil(MAX_ROWS));
-        let prefetch_step = LANES.div_ceil(passes);
+        let (panels, passes) = (self.width / LANES, passes(rows));
+        let prefetch_step = LANES.div_ceil(passes.len());
         pool.run_in_ranges(panels.div_ceil(PANELS), &|groups| {
-            for (panel, pass) in groups.flat_map(|group| (0..passes).map(move |pass| (group * PANELS, pass))) {
-                let (first, end) = (rows * pass / passes, rows * (pass + 1) / passes);
-                let ahead = ((LANES * PANELS + LANES * pass / passes) * self.depth, prefetch_step);
+            for (panel, pass) in groups.flat_map(|group| (0..passes.len()).map(move |pass| (group * PANELS, pass))) {
+                let (first, end) = passes[pass];
+                let ahead = ((LANES * PANELS + LANES * pass / passes.len()) * self.depth, prefetch_step);
                 if panel + PANELS <= panels {
                     with_rows!(end - first, self.tile::<PANELS>(first, panel, ahead));
                 } else {

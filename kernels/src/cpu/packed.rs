@@ -82,8 +82,11 @@ trait QuantFormat: Sync {
         line: I::Vector,
         input: impl Fn(usize, usize) -> I::Vector,
     ) -> [I::Vector; ROWS];
-    /// Converts a group's sums to floats, and subtracts `zero point × the input's sum`.
-    fn finish<I: QuantOps>(isa: I, sums: I::Vector, zeros: I::Vector, input_sum: I::Vector) -> I::Vector;
+    /// Converts a group's integer sums to floats, and subtracts `zero point × the input's sum`.
+    #[inline(always)]
+    fn finish<I: QuantOps>(isa: I, sums: I::Vector, zeros: I::Vector, input_sum: I::Vector) -> I::Vector {
+        isa.multiply_subtract(isa.to_floats(sums), isa.to_floats(zeros), input_sum)
+    }
 }
 
 struct Int4;
@@ -120,11 +123,6 @@ impl QuantFormat for Int4 {
         }
         sums
     }
-
-    #[inline(always)]
-    fn finish<I: QuantOps>(isa: I, sums: I::Vector, zeros: I::Vector, input_sum: I::Vector) -> I::Vector {
-        isa.multiply_subtract(isa.to_floats(sums), isa.to_floats(zeros), input_sum)
-    }
 }
 
 impl QuantFormat for Int8 {
@@ -153,11 +151,6 @@ impl QuantFormat for Int8 {
             *sum = isa.add_byte_products(*sum, line, input(row, 0));
         }
         sums
-    }
-
-    #[inline(always)]
-    fn finish<I: QuantOps>(isa: I, sums: I::Vector, zeros: I::Vector, input_sum: I::Vector) -> I::Vector {
-        Int4::finish(isa, sums, zeros, input_sum)
     }
 }
 
@@ -195,11 +188,6 @@ impl QuantFormat for Int8ByInt16 {
             }
         }
         sums
-    }
-
-    #[inline(always)]
-    fn finish<I: QuantOps>(isa: I, sums: I::Vector, zeros: I::Vector, input_sum: I::Vector) -> I::Vector {
-        Int4::finish(isa, sums, zeros, input_sum)
     }
 }
 
