@@ -4,7 +4,7 @@ use shardwright_engine::Reservation;
 use shardwright_text::{EncodedInput, InputOptions, TargetLanguage, TextProcessor};
 
 use crate::error::ApiError;
-use crate::prompt::{Input, Prompt, TokenizeParams};
+use crate::prompt::{Input, Prompt, TokenizeParams, render_chat};
 use crate::token_ids;
 
 pub const PROMPT_IS_NOT_DECODED: &str =
@@ -58,8 +58,7 @@ impl EncoderDecoderOptions {
                 (tokens, length, true)
             }
             Input::Chat(chat) => {
-                let prompt = text.chat().and_then(|own| own.render(chat, memory)).map_err(refuse)?;
-                let _memory = memory.scratch(prompt.len())?;
+                let (prompt, _memory) = render_chat(chat, param, text, memory)?;
                 counted(text.encode_chat_input(&prompt, options, memory).map_err(refuse)?)
             }
         };

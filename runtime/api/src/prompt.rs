@@ -1,8 +1,8 @@
 //! Turns a prompt (text, token ids or a chat) into validated tokens.
 
 use serde_json::Value;
-use shardwright_engine::Reservation;
-use shardwright_text::{Conversation, Detokenizer, SpecialTokens, Wanted};
+use shardwright_engine::{Reservation, Scratch};
+use shardwright_text::{Conversation, Detokenizer, SpecialTokens, TextProcessor, Wanted};
 
 use crate::error::ApiError;
 use crate::server::Service;
@@ -64,6 +64,19 @@ pub struct Echo {
     pub offsets: Vec<usize>,
 }
 
+/// A chat's text, and the memory that is reserved for it.
+pub fn render_chat(
+    chat: Conversation,
+    param: &str,
+    text: &TextProcessor,
+    memory: &Reservation,
+) -> Result<(String, Scratch), ApiError> {
+    let rendered = text.chat().and_then(|own| own.render(chat, memory));
+    let prompt = rendered.map_err(|error| ApiError::in_param(param, error))?;
+    let scratch = memory.scratch(prompt.len())?;
+    Ok((prompt, scratch))
+}
+
 impl TokenizeParams {
     /// The prompt fits the context, and `memory` has grown by its size.
     pub fn prompt(self, input: Input, service: &Service, memory: &Reservation) -> Result<Prompt, ApiError> {
@@ -79,8 +92,7 @@ impl TokenizeParams {
                 let last_message = last.and_then(|last| last["content"].as_str()).unwrap_or_default();
                 let _copy = memory.scratch(last_message.len())?;
                 let last_message = last_message.to_owned();
-                let prompt_text = text.chat().and_then(|own| own.render(chat, memory)).map_err(refuse)?;
-                let _memory = memory.scratch(prompt_text.len())?;
+                let (prompt_text, _memory) = render_chat(chat, self.param, text, memory)?;
                 opens_thought = text.reasoning_format.is_open_in(&prompt_text, &last_message, continues_answer);
                 breaks_line = text.reasoning_format.follows_line_break(&prompt_text);
                 self.encode(prompt_text, service, memory)?

@@ -15,6 +15,7 @@ use crate::chat::ThinkingFields;
 use crate::error::ApiError;
 use crate::json_writer::{Array, Text};
 use crate::openai::ConversationFields;
+use crate::prompt::render_chat;
 use crate::request::ModelInfo;
 use crate::server::{Server, Service};
 use crate::token_ids::check_vocabulary;
@@ -144,8 +145,8 @@ pub fn count_chat(conversation: Conversation, service: &Service, memory: &Reserv
         return Ok(encode_chat(conversation, false, service, memory)?.spans.len());
     }
     let refuse = |error| ApiError::in_param("messages", error);
-    let prompt = service.text.chat().and_then(|chat| chat.render(conversation, memory)).map_err(refuse)?;
-    let (_memory, max_tokens) = (memory.scratch(prompt.len())?, service.plan.max_context_tokens() as usize);
+    let (prompt, _memory) = render_chat(conversation, "messages", &service.text, memory)?;
+    let max_tokens = service.plan.max_context_tokens() as usize;
     let options =
         InputOptions { src_lang: None, tgt_lang: None, add_special_tokens: true, max_tokens, counts_excess: true };
     Ok(service.text.encode_chat_input(&prompt, options, memory).map_err(refuse)?.length)
@@ -159,8 +160,7 @@ fn encode_chat(
     memory: &Reservation,
 ) -> Result<Encoding, ApiError> {
     let refuse = |error| ApiError::in_param("messages", error);
-    let prompt = service.text.chat().and_then(|chat| chat.render(conversation, memory)).map_err(refuse)?;
-    let _memory = memory.scratch(prompt.len())?;
+    let (prompt, _memory) = render_chat(conversation, "messages", &service.text, memory)?;
     service.text.encode(&prompt, add_special_tokens, ALL, memory).map_err(refuse)
 }
 
