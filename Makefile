@@ -6,7 +6,8 @@ CARGO_TEST := cargo test --locked --workspace
 SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*(ba)?sh$$' .ci bench images scripts tests tools)
 
 .PHONY: demo test test-quick test-simulator test-network test-cluster test-full test-gpu
-.PHONY: format lint generate bench bench-decoders bench-encoders bench-limits bench-operator gpu-bundle gpusim programs release root
+.PHONY: format lint generate bench bench-decoders bench-families bench-encoders bench-limits bench-operator
+.PHONY: gpu-bundle gpusim programs release root
 .NOTPARALLEL:
 
 # A local cluster and the chart: a rejection, and then an answer from a running pod.
@@ -67,12 +68,17 @@ format:
 generate:
 	SHARDWRIGHT_GENERATE=1 cargo test --locked --workspace --test definition --test plan_version
 
-bench: bench-decoders bench-encoders
+bench: bench-decoders bench-families bench-encoders
 
 # Our speed on the CPU beside llama.cpp's, which the first run compiles.
 bench-decoders: release
 	scripts/install-tools bench
 	bench/compare $(TARGET)/release --output $(TARGET)/bench
+
+# The same for a hybrid and for an expert model, of a billion random parameters each.
+bench-families: release
+	bench/compare $(TARGET)/release --model hybrid --output $(TARGET)/bench/hybrid
+	bench/compare $(TARGET)/release --model experts --output $(TARGET)/bench/experts
 
 # The same beside CTranslate2, sentence-transformers and ONNX Runtime, which the first run installs.
 bench-encoders: release

@@ -183,7 +183,7 @@ pub struct Batch {
     pub max_tokens: Option<u32>,
 
     /// Sequences in one step; each beam is one. Default: 256, and on the CPU 32, or 128 for an encoder-decoder model.
-    /// To embed or rerank: 1024, and 256 on the CPU.
+    /// To embed or rerank: 1024, and 256 on the CPU. A hybrid model gets as many as its recurrent states allow.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 2147483647))]
     pub max_sequences: Option<u32>,

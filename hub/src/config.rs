@@ -4,7 +4,8 @@ use crate::Error;
 use crate::names::FileRef;
 use crate::transport::{Metadata, Transport};
 
-const MAX_CONFIG_BYTES: usize = 4 << 20;
+/// A quantisation config that names each expert takes several MiB.
+const MAX_CONFIG_BYTES: usize = 16 << 20;
 
 /// A model's config.json, and the commit that it was read from.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod blocks;
 pub mod check;
 mod communicator;
 pub mod cpu;
@@ -11,6 +12,7 @@ mod shared_memory;
 mod signal;
 mod task_queue;
 
+pub use blocks::block_scale;
 pub use communicator::Communicator;
 pub use packed::{Packer, ScaleAndZero};
 pub use shardwright_ops::*;

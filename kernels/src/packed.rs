@@ -2,8 +2,9 @@
 
 use std::array::from_fn;
 
-use shardwright_ops::{Code, Packing};
+use shardwright_ops::{Encoding, Packing};
 
+use crate::blocks::{self, FITTED_GLOBAL_SCALE, block_scale, level};
 use crate::{PANEL, fp8};
 
 /// The column of each nibble of a word, lowest first. In this order, one mask gives a GPU two adjacent columns.
@@ -28,13 +29,13 @@ impl ScaleAndZero {
         Self(scale.to_bits().wrapping_add(0x80) & !Self::ZERO_BITS | u32::from(zero))
     }
 
-    pub fn value(self, kind: Code, code: u8) -> f32 {
-        let steps = if kind == Code::Fp8 { fp8::widen(code) } else { f32::from(code) - f32::from(self.0 as u8) };
+    pub fn value(self, kind: Encoding, code: u8) -> f32 {
+        let steps = if kind == Encoding::Fp8 { fp8::widen(code) } else { f32::from(code) - f32::from(self.0 as u8) };
         steps * f32::from_bits(self.0 & !Self::ZERO_BITS)
     }
 
     /// Quantises one group into `codes`, with the scale and zero point that give the least squared error.
-    fn fit(kind: Code, values: &[f32], codes: &mut [u8]) -> Self {
+    fn fit(kind: Encoding, values: &[f32], codes: &mut [u8]) -> Self {
         let (low, high) =
             values.iter().fold((0.0, 0.0), |(low, high), value| (fast_min(low, *value), fast_max(high, *value)));
         if high - low < 1e-30 {
@@ -42,13 +43,13 @@ impl ScaleAndZero {
             return Self(0);
         }
         let (max_code, candidates) = match kind {
-            Code::Int4 => (15.0, &INT4_STEPS[..]),
-            Code::Int8 => (255.0, &[255.0][..]),
-            Code::Fp8 => {
+            Encoding::Int4 => (15.0, &INT4_STEPS[..]),
+            Encoding::Fp8 => {
                 let scale = high.max(-low) / fp8::LARGEST;
                 codes.iter_mut().zip(values).for_each(|(code, value)| *code = fp8::narrow(value / scale));
                 return Self::new(scale, 0);
             }
+            _ => (255.0, &[255.0][..]),
         };
         let trials = candidates.iter().map(|steps| {
             let inverse_scale = steps / (high - low);
@@ -99,17 +100,13 @@ impl Packer {
 
     /// Adds a row that is already quantised: a byte for each weight, and a scale and zero point for each group.
     pub fn push(&mut self, codes: &[u8], scale_zeros: &[ScaleAndZero]) {
-        let (group_words, lane) = (self.packing.group_words() as usize, self.rows % PANEL);
-        if lane == 0 {
-            self.lines.resize(self.lines.len() + scale_zeros.len() * group_words, [0; PANEL]);
-        }
-        self.rows += 1;
-        let groups = self.lines.rchunks_exact_mut(group_words).take(scale_zeros.len()).rev();
-        for ((lines, codes), scale_zero) in groups.zip(codes.chunks_exact(self.packing.group as usize)).zip(scale_zeros)
-        {
+        let Packing { encoding, group } = self.packing;
+        let (panel, lane) = self.add_row(codes.len());
+        let groups = panel.chunks_exact_mut(1 + (group * encoding.bits() / 32) as usize);
+        for ((lines, codes), scale_zero) in groups.zip(codes.chunks_exact(group as usize)).zip(scale_zeros) {
             lines[0][lane] = scale_zero.0;
             let words = lines[1..].iter_mut().map(|line| &mut line[lane]);
-            if self.packing.code == Code::Int4 {
+            if encoding == Encoding::Int4 {
                 words.zip(codes.as_chunks().0).for_each(|(word, codes)| *word = nibbles(codes));
             } else {
                 words.zip(codes.as_chunks().0).for_each(|(word, codes)| *word = u32::from_le_bytes(*codes));
@@ -117,12 +114,55 @@ impl Packer {
         }
     }
 
+    /// Adds a row of an encoding with blocks, as checkpoints store it: two codes in each byte, the first in its low
+    /// half, and the bytes of each block's scale. All rows of a panel must have the same `global_scale`.
+    pub fn push_blocks(&mut self, codes: &[u8], scales: &[u8], global_scale: f32) {
+        let size = self.packing.encoding.blocks().expect("the caller has chosen an encoding with blocks").scale_bytes;
+        let (header_lines, span) = (self.packing.header_lines() as usize, self.packing.span() as usize);
+        let (panel, lane) = self.add_row(2 * codes.len());
+        let (header, spans) = panel.split_at_mut(header_lines);
+        header.fill([global_scale.to_bits(); PANEL]);
+        for ((lines, codes), scales) in spans.chunks_mut(1 + span / 8).zip(codes.chunks(span / 2)).zip(scales.chunks(4))
+        {
+            let blocks = bytemuck::bytes_of_mut(&mut lines[0]).chunks_exact_mut(PANEL * size);
+            for (block, scale) in blocks.zip(scales.chunks_exact(size)) {
+                block[lane * size..][..size].copy_from_slice(scale);
+            }
+            for (line, word) in lines[1..].iter_mut().zip(codes.as_chunks().0) {
+                line[lane] = even_nibbles_first(u32::from_le_bytes(*word));
+            }
+        }
+    }
+
     /// Adds a row of finite values, rounded to the packing's codes.
     pub fn quantize(&mut self, values: &[f32]) {
-        let (Packing { code, group }, mut codes) = (self.packing, vec![0; values.len()]);
+        let Packing { encoding, group } = self.packing;
+        if let Some(blocks) = encoding.blocks() {
+            let (mut codes, mut scales) = (Vec::new(), Vec::new());
+            values.chunks_exact(blocks.columns).for_each(|block| blocks::fit(encoding, block, &mut codes, &mut scales));
+            return self.push_blocks(&codes, &scales, FITTED_GLOBAL_SCALE);
+        }
+        let mut codes = vec![0; values.len()];
         let groups = values.chunks_exact(group as usize).zip(codes.chunks_exact_mut(group as usize));
-        let scale_zeros: Vec<_> = groups.map(|(values, codes)| ScaleAndZero::fit(code, values, codes)).collect();
+        let scale_zeros: Vec<_> = groups.map(|(values, codes)| ScaleAndZero::fit(encoding, values, codes)).collect();
         self.push(&codes, &scale_zeros);
+    }
+
+    /// The new row's panel, and its place in that.
+    fn add_row(&mut self, columns: usize) -> (&mut [[u32; PANEL]], usize) {
+        let (panel_lines, row) = (self.packing.panel_lines(columns as u64) as usize, self.rows);
+        self.rows += 1;
+        self.lines.resize(self.rows.div_ceil(PANEL) * panel_lines, [0; PANEL]);
+        (&mut self.lines[row / PANEL * panel_lines..], row % PANEL)
+    }
+
+    /// What the rows so far stand for: `[rows, columns]`.
+    pub fn values(&self, columns: usize) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows * columns];
+        for (row, values) in values.chunks_exact_mut(columns).enumerate() {
+            unpack_row(self.packing, &self.lines, row, values);
+        }
+        values
     }
 
     /// The rows so far, with the last panel filled up with zeros.
@@ -135,17 +175,33 @@ fn nibbles(codes: &[u8; 8]) -> u32 {
     NIBBLE_COLUMNS.iter().rev().fold(0, |word, column| word << 4 | u32::from(codes[*column]))
 }
 
+/// Puts a word's nibbles in the order of [`NIBBLE_COLUMNS`], by two swaps.
+fn even_nibbles_first(word: u32) -> u32 {
+    [(4, 0x00f0_00f0), (8, 0x0000_ff00)].into_iter().fold(word, |word, (distance, mask)| {
+        let difference = (word ^ word >> distance) & mask;
+        word ^ difference ^ difference << distance
+    })
+}
+
 /// Fills `values` with one row of the matrix that `lines` hold.
 pub(crate) fn unpack_row(packing: Packing, lines: &[[u32; PANEL]], row: usize, values: &mut [f32]) {
-    let (group, group_words, lane) = (packing.group as usize, packing.group_words() as usize, row % PANEL);
-    let groups = lines.chunks_exact(group_words).skip(row / PANEL * (values.len() / group));
-    let bits = packing.code.bits() as usize;
-    for (lines, values) in groups.zip(values.chunks_exact_mut(group)) {
-        for (line, values) in lines[1..].iter().zip(values.chunks_exact_mut(32 / bits)) {
-            let columns = if bits == 4 { &NIBBLE_COLUMNS[..] } else { &[0, 1, 2, 3] };
+    let (encoding, span, lane) = (packing.encoding, packing.span() as usize, row % PANEL);
+    let (bits, panel_lines) = (encoding.bits() as usize, packing.panel_lines(values.len() as u64) as usize);
+    let (header, spans) = lines[row / PANEL * panel_lines..][..panel_lines].split_at(packing.header_lines() as usize);
+    let global_scale = header.first().map_or(1.0, |line| f32::from_bits(line[lane]));
+    let columns = if bits == 4 { &NIBBLE_COLUMNS[..] } else { &[0, 1, 2, 3] };
+    for (lines, values) in spans.chunks(1 + span * bits / 32).zip(values.chunks_mut(span)) {
+        for (word, (line, values)) in lines[1..].iter().zip(values.chunks_exact_mut(32 / bits)).enumerate() {
+            let scale = encoding.blocks().map(|blocks| {
+                let start = (word * 8 / blocks.columns * PANEL + lane) * blocks.scale_bytes;
+                block_scale(encoding, &bytemuck::bytes_of(&lines[0])[start..]) * global_scale
+            });
             for (place, column) in columns.iter().enumerate() {
-                let code = (line[lane] >> (place * bits)) & ((1 << bits) - 1);
-                values[*column] = ScaleAndZero(lines[0][lane]).value(packing.code, code as u8);
+                let code = (line[lane] >> (place * bits) & ((1 << bits) - 1)) as u8;
+                values[*column] = match scale {
+                    Some(scale) => level(encoding, code) * scale,
+                    None => ScaleAndZero(lines[0][lane]).value(encoding, code),
+                };
             }
         }
     }
@@ -168,20 +224,27 @@ mod tests {
     fn bell_shaped_weights_lose_little() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut normal = || (0..12).map(|_| random.f32()).sum::<f32>() - 6.0;
-        let rows: Vec<Vec<f32>> = (0..37).map(|_| (0..256).map(|_| normal()).collect()).collect();
-        for (code, group, most_error) in [(Code::Int4, 32, 0.077), (Code::Int4, 64, 0.086), (Code::Int8, 128, 0.006)] {
-            let unpacked = round_trip(Packing { code, group }, &rows).concat();
+        let rows: Vec<Vec<f32>> = (0..37).map(|_| (0..384).map(|_| normal() / 4.0).collect()).collect();
+        for (encoding, group, most_error) in [
+            (Encoding::Int4, 32, 0.077),
+            (Encoding::Int4, 64, 0.086),
+            (Encoding::Int8, 128, 0.006),
+            (Encoding::SymmetricInt4, 32, 0.1),
+            (Encoding::Nvfp4, 32, 0.1),
+            (Encoding::Mxfp4, 32, 0.12),
+        ] {
+            let unpacked = round_trip(Packing { encoding, group }, &rows).concat();
             let squares: f32 = unpacked.iter().zip(rows.concat()).map(|(got, value)| (got - value).powi(2)).sum();
-            let error = (squares / unpacked.len() as f32).sqrt();
-            assert!(error < most_error, "{code:?} in groups of {group}: {error}");
+            let error = (squares / unpacked.len() as f32).sqrt() * 4.0;
+            assert!(error < most_error, "{encoding:?} in groups of {group}: {error}");
         }
     }
 
     #[test]
     fn flat_groups_and_extreme_ones_keep_their_value() {
-        for code in [Code::Int4, Code::Int8] {
+        for encoding in [Encoding::Int4, Encoding::Int8] {
             let rows = [0.0, 1e-38, 1e-25, 0.5, -3.0, 60_000.0].map(|value| vec![value; 32]);
-            for (got, row) in round_trip(Packing { code, group: 32 }, &rows).iter().zip(rows) {
+            for (got, row) in round_trip(Packing { encoding, group: 32 }, &rows).iter().zip(rows) {
                 assert!((got[7] - row[7]).abs() <= 1e-30 + row[7].abs() * 1e-4, "{} for {}", got[7], row[7]);
             }
         }

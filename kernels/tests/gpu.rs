@@ -2,19 +2,22 @@
 //! the simulated one under `make test`, and the real one under `make test-gpu`.
 
 mod common;
+mod recurrence;
+mod recurrence_on_gpu;
 
 use common::large_offsets::far_blocks_keep_their_own_values;
 use common::sliding_window::assert_freed_blocks_are_not_read;
 use common::{
-    Open, assert_every_rank_gets_the_sum, assert_malformed_ops_are_refused, cpu, equals_the_reference, floats,
+    Open, assert_every_rank_gets_the_sum, assert_malformed_ops_are_refused, cpu, equals_the_reference, floats, latent,
     quantized,
 };
 use shardwright_kernels::check::{Heads, against_cpu};
 use shardwright_kernels::cuda::{Cuda, SmallProducts, gpus};
 use shardwright_kernels::{
-    Communicator, Device, Element, MoeSum, Op, Precision, Routing, Sum, Tensor, TopkSoftmax, single_rank,
+    AttentionMask, Communicator, Device, Element, Mixers, MoeSum, Op, Precision, Queries, Routing, SelectExperts, Sum,
+    Tensor, single_rank,
 };
-use shardwright_ops::{Bytes, Dtype, ROUTING_LISTS, Region};
+use shardwright_ops::{Bytes, Dtype, KvCacheDtype, ROUTING_LISTS, Region};
 
 fn cuda(precision: impl Into<Precision>, head_dim: usize, communicator: Box<dyn Communicator>) -> Cuda {
     Cuda::new(&gpus().expect("run this through `make test`")[0], precision, head_dim, communicator).unwrap()
@@ -37,14 +40,69 @@ fn the_cuda_kernels_equal_the_reference_for_every_group() {
     equals_the_reference(gpu, &Vec::from_iter(1..=17));
 }
 
-/// A group of 17 takes the plain attention kernel.
+fn assert_attention_equals_the_reference(dtype: Dtype, kv_cache: KvCacheDtype, shapes: &[&[Heads]]) {
+    for (seed, shapes) in (0..).zip(shapes) {
+        let mixers = Mixers { attention: [0, 1].map(|index| shapes.get(index).copied()), recurrent: None };
+        let precision = Precision { kv_cache, ..dtype.into() };
+        let mut device = Cuda::new(&gpus().unwrap()[0], precision, mixers, single_rank()).unwrap();
+        for heads in mixers.attention().filter(|heads| heads.head_dim % 16 == 0) {
+            assert!(device.attention_tile(heads).is_some(), "{heads:?} would take the plain kernel");
+        }
+        against_cpu(&mut device, mixers, seed).unwrap_or_else(|error| panic!("{precision:?}, {shapes:?}: {error}"));
+    }
+}
+
+/// The shapes of Gemma 4 and of DeepSeek on eight GPUs.
+#[test]
+fn large_heads_and_latent_attention_equal_the_reference() {
+    let gemma = [Heads::new(2, 2, 256), Heads::new(2, 8, 512)];
+    assert_attention_equals_the_reference(Dtype::Bf16, KvCacheDtype::Auto, &[&gemma, &[latent(16, 512, 64)]]);
+}
+
+#[test]
+fn each_kind_of_attention_gets_work_lists_of_its_own() {
+    let shapes = [Heads::new(2, 2, 256), Heads::new(2, 8, 512)];
+    let mixers = Mixers { attention: shapes.map(Some), recurrent: None };
+    let mut device = Cuda::new(&gpus().unwrap()[0], Dtype::Bf16, mixers, single_rank()).unwrap();
+    device.allocate(Bytes::mib(1)).unwrap();
+    let (positions, room) = (Vec::from_iter(0..40), Region { offset: 0, bytes: 1 << 20 });
+    let queries = Queries { positions: &positions, table_starts: &[0; 40], key_counts: &[], decoding: 0 };
+    let mut split = |shapes: &[Heads]| {
+        let kinds = Vec::from_iter(shapes.iter().map(|heads| (*heads, AttentionMask::causal(None))));
+        queries.split(&mut device, &kinds, room, Region::default()).unwrap()
+    };
+    let [small, large] = split(&shapes).try_into().unwrap();
+    assert_eq!([small, large].map(|each| (each.prefill.items.rows, each.partials.columns)), [(2, 1056), (5, 8320)]);
+    assert!(small.prefill.items.span().end <= large.prefill.items.span().start);
+    assert!(split(&[]).is_empty() && split(&[shapes[0], Heads::new(1, 1, 24)]).is_empty());
+}
+
+/// Among them are groups that take several blocks, slices that are uneven, and latents that take the plain kernel.
+#[test]
+#[ignore = "slow: `make test-full` runs it"]
+fn attention_of_unusual_shapes_equals_the_reference_in_every_format() {
+    let shapes: [&[Heads]; 3] = [
+        &[latent(128, 512, 64), Heads::new(1, 8, 512)],
+        &[latent(3, 32, 16), Heads::new(2, 20, 336)],
+        &[latent(5, 272, 32), Heads::new(2, 130, 16)],
+    ];
+    assert_attention_equals_the_reference(Dtype::F16, KvCacheDtype::Auto, &shapes);
+    assert_attention_equals_the_reference(Dtype::Bf16, KvCacheDtype::Fp8, &shapes);
+    assert_attention_equals_the_reference(
+        Dtype::Bf16,
+        KvCacheDtype::Auto,
+        &[&[latent(2, 22, 4), Heads::new(1, 2, 300)]],
+    );
+}
+
+/// A group of 17 decodes with the prefill kernel.
 #[test]
 fn the_quantised_cuda_kernels_equal_the_reference() {
     for (dtype, head_dim) in [(Dtype::Bf16, 64), (Dtype::F16, 32)] {
         let mut device = cuda(quantized(dtype), head_dim, single_rank());
         for (group, products) in [(4, SmallProducts::Own), (17, SmallProducts::Cublas)] {
             device.choose_small_products(products);
-            let outcome = against_cpu(&mut device, Heads { kv_heads: 1, group, head_dim }, (head_dim + group) as u64);
+            let outcome = against_cpu(&mut device, Heads::new(1, group, head_dim), (head_dim + group) as u64);
             outcome.unwrap_or_else(|error| panic!("{dtype:?}, {products:?}: {error}"));
         }
     }
@@ -94,14 +152,20 @@ fn routing_holds_for_many_experts_and_many_tokens_and_keeps_a_nan_to_its_token()
                 (floats(0, tokens, experts), floats(1 << 20, choices, 1), floats(2 << 20, tokens, 1));
             let lists =
                 Tensor::new(Region { offset: 3 << 20, bytes: 1 << 20 }, ROUTING_LISTS as usize, choices, Element::U32);
-            let routing = Routing { experts, topk_weights: floats(4 << 20, tokens, chosen), lists: lists.unwrap() };
+            let routing = Routing {
+                experts,
+                first_local: 0,
+                local_experts: experts,
+                topk_weights: floats(4 << 20, tokens, chosen),
+                lists: lists.unwrap(),
+            };
             for tensor in [scores, rows] {
                 let values: Vec<f32> = (0..tensor.count()).map(|_| random.f32()).collect();
                 device.write(tensor.offset, &Element::F32.encode(&values)).unwrap();
             }
             device.write(scores.offset, &Element::F32.encode(&vec![f32::NAN; experts])).unwrap();
-            device.run(Op::TopkSoftmax(TopkSoftmax { scores, renormalises: true, routing })).unwrap();
-            device.run(Op::MoeSum(MoeSum { rows, routing, output })).unwrap();
+            device.run(Op::SelectExperts(SelectExperts::softmax(scores, true, routing))).unwrap();
+            device.run(Op::MoeSum(MoeSum { rows, routing, shared: None, shared_gate: None, output })).unwrap();
             device.read_floats(output).unwrap()
         });
         assert!(expected[0].is_nan() && got[0].is_nan());

@@ -1,11 +1,13 @@
 //! What can be known of the CUDA back end from the real compiler and from its source.
 
+mod recurrence_compiled;
+
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use shardwright_kernels::Precision;
 use shardwright_kernels::cuda::{Library, Program, Variant};
-use shardwright_ops::{Dtype, KvCacheDtype};
+use shardwright_kernels::{Heads, Mixers, Precision};
+use shardwright_ops::{Dtype, Encodings, KvCacheDtype};
 
 const ARCHITECTURES: [u32; 6] = [80, 86, 89, 90, 100, 120];
 
@@ -23,7 +25,7 @@ fn assert_compiles_without_spills(variant: Variant) {
 #[test]
 fn the_kernels_compile_for_every_architecture_without_spills() {
     for compute in ARCHITECTURES {
-        assert_compiles_without_spills(Variant { compute, precision: Dtype::Bf16.into(), head_dim: 256 });
+        assert_compiles_without_spills(Variant { compute, precision: Dtype::Bf16.into(), mixers: 256.into() });
     }
 }
 
@@ -34,14 +36,41 @@ fn every_variant_compiles_without_spills() {
         ARCHITECTURES.into_iter().flat_map(|compute| [(compute, Dtype::Bf16), (compute, Dtype::F16)])
     {
         for head_dim in [64, 96, 128, 256] {
-            assert_compiles_without_spills(Variant { compute, precision: dtype.into(), head_dim });
+            assert_compiles_without_spills(Variant { compute, precision: dtype.into(), mixers: head_dim.into() });
         }
-        let precision = Precision { dtype, packed_weights: true, kv_cache: KvCacheDtype::Fp8 };
+        let precision = Precision { dtype, packed_weights: Encodings::ALL, kv_cache: KvCacheDtype::Fp8 };
         assert_compiles_without_spills(Variant {
             compute,
             precision,
-            head_dim: if dtype == Dtype::F16 { 128 } else { 256 },
+            mixers: if dtype == Dtype::F16 { 128 } else { 256 }.into(),
         });
+    }
+}
+
+/// A program with the kernels for Gemma 4's heads of 512, and for DeepSeek's latent.
+fn with_large_heads(compute: u32, precision: Precision) -> Variant {
+    let latent = Heads { latent_dim: Some(512), ..Heads::new(1, 16, 576) };
+    Variant {
+        compute,
+        precision,
+        mixers: Mixers { attention: [Heads::new(2, 8, 512), latent].map(Some), recurrent: None },
+    }
+}
+
+#[test]
+fn the_kernels_for_large_heads_compile_without_spills() {
+    assert_compiles_without_spills(with_large_heads(90, Dtype::Bf16.into()));
+}
+
+#[test]
+#[ignore = "slow: `make test-full` runs it"]
+fn the_kernels_for_large_heads_compile_without_spills_in_every_variant() {
+    for compute in ARCHITECTURES {
+        for dtype in [Dtype::Bf16, Dtype::F16] {
+            for kv_cache in [KvCacheDtype::Auto, KvCacheDtype::Fp8] {
+                assert_compiles_without_spills(with_large_heads(compute, Precision { kv_cache, ..dtype.into() }));
+            }
+        }
     }
 }
 
@@ -64,14 +93,14 @@ fn sass(variant: Variant) -> String {
 /// ptxas is free to move the wait above these loads, and the PTX, which the simulator runs, would not show it.
 #[test]
 fn decode_products_load_weights_before_they_wait_for_the_last_kernel() {
-    let precision = Precision { dtype: Dtype::Bf16, packed_weights: true, kv_cache: KvCacheDtype::Fp8 };
-    let sass = sass(Variant { compute: 90, precision, head_dim: 64 });
-    for (format, loads_a_piece) in [("half", 4), ("int4", 2), ("int8", 3), ("fp8", 3)] {
+    let precision = Precision { dtype: Dtype::Bf16, packed_weights: Encodings::ALL, kv_cache: KvCacheDtype::Fp8 };
+    let sass = sass(Variant { compute: 90, precision, mixers: 64.into() });
+    for (format, loads) in [("half", 16), ("int4", 8), ("int8", 12), ("fp8", 12), ("nvfp4", 9), ("mxfp4", 8)] {
         for kernel in [format!("matmul_8_{format}"), format!("matmul_few_{format}")] {
             let (_, code) = sass.split_once(&format!("\n.text.{kernel}:")).unwrap();
             // This is `griddepcontrol.wait`.
             let (early, _) = code.split_once("ACQBULK").unwrap();
-            assert_eq!(early.matches("LDG").count(), 4 * loads_a_piece, "{kernel} must load a warp's four pieces");
+            assert_eq!(early.matches("LDG").count(), loads, "{kernel} must load a warp's four pieces");
         }
     }
 }
@@ -97,12 +126,12 @@ fn the_probed_symbols_are_exactly_those_that_are_called() {
 /// A wait that leaves two groups of copies in flight is followed by the start of a third.
 #[test]
 fn large_tiles_load_their_weights_three_stages_ahead() {
-    let precision = Precision { dtype: Dtype::Bf16, packed_weights: true, kv_cache: KvCacheDtype::Fp8 };
-    let (program, _) = Program::compile(Variant { compute: 86, precision, head_dim: 64 }).unwrap();
+    let precision = Precision { dtype: Dtype::Bf16, packed_weights: Encodings::ALL, kv_cache: KvCacheDtype::Fp8 };
+    let (program, _) = Program::compile(Variant { compute: 86, precision, mixers: 64.into() }).unwrap();
     let ptx = String::from_utf8_lossy(&program.ptx);
     let is_large = |entry: &&str| entry.starts_with("matmul_many_") || entry.starts_with("experts_many_");
     let kernels: Vec<&str> = ptx.split(".entry ").filter(is_large).collect();
-    assert_eq!(kernels.len(), 7);
+    assert_eq!(kernels.len(), 13);
     for kernel in kernels {
         let waits = kernel.matches("cp.async.wait_group").count();
         assert!(waits > 0 && waits == kernel.matches("cp.async.wait_group 2;").count());

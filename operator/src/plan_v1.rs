@@ -42,16 +42,14 @@ pub fn unknown_field(spec: &InferenceModelSpec) -> Option<&'static str> {
 /// What kind of model this is, if such a runtime cannot run that kind.
 pub fn unknown_model(config: &ModelConfig) -> Option<String> {
     match config.task {
-        Task::Generate => config.is_encoder_decoder().then(|| "an encoder-decoder model".to_owned()),
+        Task::Generate if config.is_encoder_decoder() => Some("an encoder-decoder model".to_owned()),
+        Task::Generate => config.newer_than_plan_version_1(),
         task => Some(format!("the task {task}")),
     }
 }
 
-/// Such a runtime keeps every token in every layer, so it is sized as if no layer had a sliding window.
 pub fn parse_config(json: &str) -> Result<ModelConfig, ConfigError> {
-    let mut config = ModelConfig::parse(json)?;
-    config.sliding = None;
-    Ok(config)
+    ModelConfig::parse(json).map(ModelConfig::by_plan_version_1)
 }
 
 /// Such a runtime exits with a usage error. It writes no termination log, so the kubelet reports the end of its output.

@@ -13,12 +13,30 @@ use crate::validate::{Formats, Validate};
 pub(crate) const SOFTMAX_FLOATS: usize = 8;
 
 /// The shape of attention on one rank.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Heads {
     pub kv_heads: usize,
     /// The query heads for each KV head.
     pub group: usize,
     pub head_dim: usize,
+    /// As [`KvCache::latent_dim`].
+    pub latent_dim: Option<usize>,
+}
+
+impl Heads {
+    pub fn new(kv_heads: usize, group: usize, head_dim: usize) -> Self {
+        Self { kv_heads, group, head_dim, latent_dim: None }
+    }
+
+    /// The size of a head's output.
+    pub fn value_dim(self) -> usize {
+        self.latent_dim.unwrap_or(self.head_dim)
+    }
+
+    /// The elements of the cache that one layer keeps of one block.
+    pub fn page_elements(self) -> usize {
+        KvCache::block_elements(self.kv_heads, self.head_dim) >> usize::from(self.latent_dim.is_some())
+    }
 }
 
 /// Which keys a query sees.
@@ -66,17 +84,34 @@ pub struct PagedAttention {
     /// `[1, tokens]`, u32: how many keys each token's table has. Without it, attention is causal.
     pub key_counts: Option<Tensor>,
     pub position_bias: Option<PositionBias>,
+    /// Bounds the scaled scores, as Gemma 2 does: `soft_cap × tanh(score / soft_cap)`.
+    pub soft_cap: Option<f32>,
+    /// `[1, heads]`, 16-bit: gpt-oss's attention sinks. Each is one more score in its head's softmax, with no value.
+    pub sinks: Option<Tensor>,
+    /// Each row of `qkv` ends with a gate for each output, whose sigmoid multiplies that.
+    pub is_gated: bool,
     /// What [`Queries::split`](crate::Queries::split) gave for this mask. Without it, a GPU uses its plain kernel.
     pub split: Option<SplitKv>,
     /// Multiplies the output before it is rounded.
     pub output_scale: f32,
-    /// `[tokens, heads × head_dim]`, in the activation dtype.
+    /// `[tokens, heads × value_dim]`, in the activation dtype.
     pub output: Tensor,
 }
 
 impl PagedAttention {
     pub fn heads(&self) -> usize {
-        self.output.columns / self.cache.head_dim
+        self.output.columns / self.cache.value_dim()
+    }
+
+    /// The heads for which [`Queries::split`](crate::Queries::split) must have planned.
+    pub fn shape(&self) -> Heads {
+        let KvCache { kv_heads, head_dim, latent_dim, .. } = self.cache;
+        Heads { kv_heads, group: self.heads() / kv_heads, head_dim, latent_dim }
+    }
+
+    /// The column of `qkv` at which the gates start.
+    pub fn gates_column(&self) -> Option<usize> {
+        self.is_gated.then(|| self.qkv.columns - self.output.columns)
     }
 
     pub fn mask(&self) -> AttentionMask {
@@ -91,7 +126,7 @@ impl PagedAttention {
 pub struct SplitKv {
     pub decode: WorkLists,
     pub prefill: WorkLists,
-    /// `[slots, heads × (head_dim + 8)]`, f32. A slot holds one token's partial results for one split. Decode and then
+    /// `[slots, heads × (value_dim + 8)]`, f32. A slot holds one token's partial results for one split. Decode and then
     /// prefill use the same slots.
     pub partials: Tensor,
 }
@@ -113,8 +148,8 @@ impl SplitKv {
         lists.chain([self.partials]).filter(|tensor| tensor.count() > 0)
     }
 
-    fn suits(&self, heads: usize, head_dim: usize) -> bool {
-        self.partials.columns == heads * (head_dim + SOFTMAX_FLOATS) && self.partials.is_aligned()
+    fn suits(&self, heads: usize, value_dim: usize) -> bool {
+        self.partials.columns == heads * (value_dim + SOFTMAX_FLOATS) && self.partials.is_aligned()
     }
 }
 
@@ -122,7 +157,7 @@ impl Validate for PagedAttention {
     fn tensors(&self) -> Vec<Tensor> {
         let lists = self.split.iter().flat_map(SplitKv::tensors);
         let bias = self.position_bias.into_iter().flat_map(|bias| [bias.buckets, bias.weights]);
-        let optional = lists.chain(bias).chain(self.key_counts);
+        let optional = lists.chain(bias).chain(self.key_counts).chain(self.sinks);
         optional.chain([self.qkv, self.output]).chain(self.cache.tensors()).collect()
     }
 
@@ -132,12 +167,15 @@ impl Validate for PagedAttention {
             buckets.is(1, buckets.columns | 1, U32)
                 && weights.is(1, weights.columns.next_multiple_of(self.heads()), formats.half())
         };
+        let (value_dim, gates) = (cache.value_dim(), if self.is_gated { output.columns } else { 0 });
         cache.suits(qkv, formats)
-            && output.is(qkv.rows, output.columns.next_multiple_of(cache.kv_heads * cache.head_dim), formats.activation)
-            && output.columns <= qkv.columns
+            && output.is(qkv.rows, output.columns.next_multiple_of(cache.kv_heads * value_dim), formats.activation)
+            && self.heads() * cache.head_dim + gates <= qkv.columns
+            && self.soft_cap.is_none_or(|cap| cap > 0.0 && cap.is_finite())
+            && self.sinks.is_none_or(|sinks| sinks.is(1, self.heads(), formats.half()))
             && key_counts.is_none_or(|counts| counts.is(1, qkv.rows, U32))
             && position_bias.is_none_or(is_bias)
-            && split.is_none_or(|split| split.suits(self.heads(), cache.head_dim))
+            && split.is_none_or(|split| split.suits(self.heads(), value_dim))
             && output.is_aligned()
     }
 }

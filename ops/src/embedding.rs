@@ -1,7 +1,7 @@
 //! Embeddings of tokens, of their positions and of their types.
 
 use crate::element::Element::U32;
-use crate::packing::Code;
+use crate::packing::Encoding;
 use crate::tensor::Tensor;
 use crate::validate::{Formats, Validate};
 
@@ -11,7 +11,7 @@ use crate::validate::{Formats, Validate};
 pub struct Embedding {
     /// `[1, tokens]`, u32.
     pub tokens: Tensor,
-    /// `[this rank's vocabulary, hidden]`, 16-bit or quantised as [`Code::Int8`].
+    /// `[this rank's vocabulary, hidden]`, 16-bit or quantised as [`Encoding::Int8`].
     pub table: Tensor,
     /// The token in the table's first row.
     pub first_token: u32,
@@ -31,7 +31,7 @@ impl Validate for Embedding {
         let Self { tokens, table, output, .. } = *self;
         tokens.is(1, output.rows, U32)
             && table.is_weights(table.rows, output.columns, formats.precision)
-            && table.packing.is_none_or(|packing| packing.code == Code::Int8)
+            && table.packing.is_none_or(|packing| packing.encoding == Encoding::Int8)
             && output.is_f32_or(formats.activation)
     }
 }

@@ -16,21 +16,24 @@ mod error;
 mod experts;
 pub mod fp8;
 mod kv_cache;
+mod latent;
 mod logit_range;
 mod logits;
 mod matmul;
+mod mixers;
 mod norm;
 mod op;
 mod packing;
 mod pool;
 mod precision;
+mod recurrent;
 mod sampling;
 mod split_kv;
 mod sum;
 mod tensor;
 mod validate;
 
-pub use activation::{Activate, Activation, AddBias};
+pub use activation::{Activate, Activation, AddBias, ClampedSwiglu, SoftCap};
 pub use attention::{AttentionMask, Heads, PagedAttention, PositionBias, SplitKv, WorkLists};
 pub use bytes::{Bytes, Region};
 pub use device::Device;
@@ -38,16 +41,27 @@ pub use dtype::{Dtype, KvCacheDtype};
 pub use element::Element;
 pub use embedding::Embedding;
 pub use error::{Error, Result};
-pub use experts::{EXPERT_RUN, ExpertMatMul, MAX_EXPERTS, MoeSum, ROUTING_LISTS, Routing, TopkSoftmax};
-pub use kv_cache::{BLOCK, BLOCK_TOKENS, CopyBlocks, KvCache, MAX_HEAD_DIM, RopeAndCache};
+pub use experts::{
+    EXPERT_RUN, ExpertGroups, ExpertMatMul, MAX_EXPERTS, MoeSum, ROUTING_LISTS, Routing, Scoring, SelectExperts,
+};
+pub use kv_cache::{
+    BLOCK, BLOCK_TOKENS, CopyBlocks, KvCache, MAX_HEAD_DIM, MAX_LATENT_KEY, NewKv, QkSquares, QueryScaling,
+    RopeAndCache,
+};
+pub use latent::{BatchedMatMul, LatentRopeAndCache};
 pub use logit_range::{LogitRange, RangeSummary, SummarizeLogits};
 pub use logits::{ApplyPenalties, ApplyTokenBitmask, Candidate, LogitEdit, MASKED_LOGIT, TopLogits};
 pub use matmul::MatMul;
+pub use mixers::Mixers;
 pub use norm::{FusedAddLayerNorm, FusedAddRmsNorm, RmsNorm};
 pub use op::Op;
-pub use packing::{Code, PANEL, Packing};
+pub use packing::{Blocks, Code, Encoding, Encodings, PANEL, Packing};
 pub use pool::Pool;
 pub use precision::Precision;
+pub use recurrent::{
+    CausalConv, GatedRmsNorm, MAX_CONV_WIDTH, MAX_STATE_DIM, NO_SLOT, Recurrence, RecurrentHeads, RecurrentScan,
+    SCAN_CHUNK, STATE_RUN, StateSlots,
+};
 pub use sampling::{
     FUTURE_TOKEN, GatheredSamples, SAMPLE_PARTS, SAMPLE_RECORD_BYTES, Sample, SampleRequest, SampleResult, TopP,
 };

@@ -20,34 +20,72 @@ pub struct FusedAddRmsNorm {
     /// `[tokens, hidden]`, f32.
     pub residual: Tensor,
     /// The previous sublayer's output as an all-reduce leaves it: `[parts × tokens, hidden]`, f32 or the activation
-    /// dtype. The parts are added up.
-    pub update: Tensor,
+    /// dtype. The parts are added up. Without it, the residual is only read.
+    pub update: Option<Tensor>,
     /// Multiplies the sum of the parts.
     pub update_scale: f32,
+    /// `[1, hidden]`, 16-bit: the bias of the row-parallel product that made the update. It is added after that.
+    pub update_bias: Option<Tensor>,
     /// Normalises the update before it is added, as Gemma does.
     pub update_norm: Option<RmsNorm>,
     /// For the first layer: the update replaces the residual instead of being added to it.
     pub starts_residual: bool,
+    /// `[1, 1]`, 16-bit: multiplies the residual once the update is added, as Gemma 4 does after each layer.
+    pub residual_scale: Option<Tensor>,
     /// `[1, output rows]`, u32, ascending. If given, only these tokens are processed.
     pub rows: Option<Tensor>,
-    pub norm: RmsNorm,
+    /// Without it the output is the residual itself, for a sublayer that has no norm before it.
+    pub norm: Option<RmsNorm>,
     /// Multiplies the output before it is rounded.
     pub output_scale: f32,
-    /// `[tokens, hidden]` in the activation dtype, or a row for each of `rows`.
-    pub output: Tensor,
+    /// `[tokens, hidden]`, f32 or the activation dtype, or a row for each of `rows`. Without it, the op only adds.
+    pub output: Option<Tensor>,
+}
+
+impl FusedAddRmsNorm {
+    /// `output = norm(input)`, and nothing else.
+    pub fn plain(input: Tensor, norm: RmsNorm, output: Tensor) -> Self {
+        Self {
+            residual: input,
+            update: None,
+            update_scale: 1.0,
+            update_bias: None,
+            update_norm: None,
+            starts_residual: false,
+            residual_scale: None,
+            rows: None,
+            norm: Some(norm),
+            output_scale: 1.0,
+            output: Some(output),
+        }
+    }
+
+    /// How many tokens it processes.
+    pub fn tokens(&self) -> usize {
+        self.rows.map_or(self.residual.rows, Tensor::count)
+    }
+
+    fn vectors(&self) -> impl Iterator<Item = Tensor> {
+        self.update_norm.into_iter().chain(self.norm).map(|rms| rms.weight).chain(self.update_bias)
+    }
 }
 
 impl Validate for FusedAddRmsNorm {
     fn tensors(&self) -> Vec<Tensor> {
-        let optional = self.rows.into_iter().chain(self.update_norm.map(|rms| rms.weight));
-        optional.chain([self.residual, self.update, self.norm.weight, self.output]).collect()
+        let optional = [self.update, self.residual_scale, self.rows, self.output].into_iter().flatten();
+        optional.chain(self.vectors()).chain([self.residual]).collect()
     }
 
     fn shapes_agree(&self, formats: Formats) -> bool {
-        let Self { residual, update, update_norm, rows, norm, output, .. } = *self;
-        suits(residual, rows, output, formats)
-            && is_update_of(residual, update, formats)
-            && update_norm.into_iter().chain([norm]).all(|rms| rms.weight.is(1, residual.columns, formats.half()))
+        let Self { residual, update, update_bias, update_norm, residual_scale, rows, output, .. } = *self;
+        let is_read_only = update_bias.or(residual_scale).is_none() && update_norm.is_none() && !self.starts_residual;
+        let is_output = |output: Tensor| (output.rows, output.columns) == (self.tokens(), residual.columns);
+        residual.element == F32
+            && rows.is_none_or(|rows| rows.is(1, rows.columns, U32))
+            && update.map_or(is_read_only, |update| is_update_of(residual, update, formats))
+            && self.vectors().all(|vector| vector.is(1, residual.columns, formats.half()))
+            && residual_scale.is_none_or(|scale| scale.is(1, 1, formats.half()))
+            && output.is_none_or(|output| is_output(output) && output.is_f32_or(formats.activation))
     }
 }
 
@@ -87,16 +125,12 @@ impl Validate for FusedAddLayerNorm {
 
     fn shapes_agree(&self, formats: Formats) -> bool {
         let Self { residual, update, rows, output, .. } = *self;
-        suits(residual, rows, output, formats)
+        residual.element == F32
+            && rows.map_or(output.rows == residual.rows, |rows| rows.is(1, output.rows, U32))
+            && output.is(output.rows, residual.columns, formats.activation)
             && update.is_none_or(|update| is_update_of(residual, update, formats))
             && self.vectors().all(|vector| vector.is(1, residual.columns, formats.half()))
     }
-}
-
-fn suits(residual: Tensor, rows: Option<Tensor>, output: Tensor, formats: Formats) -> bool {
-    residual.element == F32
-        && rows.map_or(output.rows == residual.rows, |rows| rows.is(1, output.rows, U32))
-        && output.is(output.rows, residual.columns, formats.activation)
 }
 
 fn is_update_of(residual: Tensor, update: Tensor, formats: Formats) -> bool {

@@ -1,15 +1,17 @@
 //! The list of all ops. Each is described, with its shapes, in the file of its kind.
 
-use crate::activation::{Activate, AddBias};
+use crate::activation::{Activate, AddBias, SoftCap};
 use crate::attention::PagedAttention;
 use crate::embedding::Embedding;
-use crate::experts::{ExpertMatMul, MoeSum, TopkSoftmax};
-use crate::kv_cache::{CopyBlocks, RopeAndCache};
+use crate::experts::{ExpertMatMul, MoeSum, SelectExperts};
+use crate::kv_cache::{CopyBlocks, QkSquares, RopeAndCache};
+use crate::latent::{BatchedMatMul, LatentRopeAndCache};
 use crate::logit_range::SummarizeLogits;
 use crate::logits::{ApplyPenalties, ApplyTokenBitmask, TopLogits};
 use crate::matmul::MatMul;
 use crate::norm::{FusedAddLayerNorm, FusedAddRmsNorm};
 use crate::pool::Pool;
+use crate::recurrent::{CausalConv, GatedRmsNorm, RecurrentScan};
 use crate::sampling::{GatheredSamples, Sample, TopP};
 use crate::sum::Sum;
 use crate::tensor::Tensor;
@@ -29,11 +31,18 @@ pub enum Op {
     MatMul(MatMul),
     RopeAndCache(RopeAndCache),
     PagedAttention(PagedAttention),
+    QkSquares(QkSquares),
+    LatentRopeAndCache(LatentRopeAndCache),
+    BatchedMatMul(BatchedMatMul),
+    CausalConv(CausalConv),
+    RecurrentScan(RecurrentScan),
+    GatedRmsNorm(GatedRmsNorm),
+    SoftCap(SoftCap),
     CopyBlocks(CopyBlocks),
     Activate(Activate),
     AddBias(AddBias),
     Pool(Pool),
-    TopkSoftmax(TopkSoftmax),
+    SelectExperts(SelectExperts),
     ExpertMatMul(ExpertMatMul),
     MoeSum(MoeSum),
     Sum(Sum),
@@ -56,11 +65,18 @@ impl Validate for Op {
             Self::MatMul(op) => op.tensors(),
             Self::RopeAndCache(op) => op.tensors(),
             Self::PagedAttention(op) => op.tensors(),
+            Self::QkSquares(op) => op.tensors(),
+            Self::LatentRopeAndCache(op) => op.tensors(),
+            Self::BatchedMatMul(op) => op.tensors(),
+            Self::CausalConv(op) => op.tensors(),
+            Self::RecurrentScan(op) => op.tensors(),
+            Self::GatedRmsNorm(op) => op.tensors(),
+            Self::SoftCap(op) => op.tensors(),
             Self::CopyBlocks(op) => op.tensors(),
             Self::Activate(op) => op.tensors(),
             Self::AddBias(op) => op.tensors(),
             Self::Pool(op) => op.tensors(),
-            Self::TopkSoftmax(op) => op.tensors(),
+            Self::SelectExperts(op) => op.tensors(),
             Self::ExpertMatMul(op) => op.tensors(),
             Self::MoeSum(op) => op.tensors(),
             Self::Sum(op) => op.tensors(),
@@ -83,11 +99,18 @@ impl Validate for Op {
             Self::MatMul(op) => op.shapes_agree(formats),
             Self::RopeAndCache(op) => op.shapes_agree(formats),
             Self::PagedAttention(op) => op.shapes_agree(formats),
+            Self::QkSquares(op) => op.shapes_agree(formats),
+            Self::LatentRopeAndCache(op) => op.shapes_agree(formats),
+            Self::BatchedMatMul(op) => op.shapes_agree(formats),
+            Self::CausalConv(op) => op.shapes_agree(formats),
+            Self::RecurrentScan(op) => op.shapes_agree(formats),
+            Self::GatedRmsNorm(op) => op.shapes_agree(formats),
+            Self::SoftCap(op) => op.shapes_agree(formats),
             Self::CopyBlocks(op) => op.shapes_agree(formats),
             Self::Activate(op) => op.shapes_agree(formats),
             Self::AddBias(op) => op.shapes_agree(formats),
             Self::Pool(op) => op.shapes_agree(formats),
-            Self::TopkSoftmax(op) => op.shapes_agree(formats),
+            Self::SelectExperts(op) => op.shapes_agree(formats),
             Self::ExpertMatMul(op) => op.shapes_agree(formats),
             Self::MoeSum(op) => op.shapes_agree(formats),
             Self::Sum(op) => op.shapes_agree(formats),

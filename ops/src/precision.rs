@@ -2,13 +2,14 @@
 
 use crate::dtype::{Dtype, KvCacheDtype};
 use crate::element::Element;
+use crate::packing::Encodings;
 
 /// The formats that a device supports. A GPU compiles its kernels for these alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Precision {
     pub dtype: Dtype,
-    /// Whether weights may be quantised, in any [`Packing`](crate::Packing).
-    pub packed_weights: bool,
+    /// Those that quantised weights may have.
+    pub packed_weights: Encodings,
     pub kv_cache: KvCacheDtype,
 }
 
@@ -29,6 +30,6 @@ impl Precision {
 /// Everything at 16 bits.
 impl From<Dtype> for Precision {
     fn from(dtype: Dtype) -> Self {
-        Self { dtype, packed_weights: false, kv_cache: KvCacheDtype::Auto }
+        Self { dtype, packed_weights: Encodings::NONE, kv_cache: KvCacheDtype::Auto }
     }
 }

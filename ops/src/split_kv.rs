@@ -27,6 +27,9 @@ const MAX_SPLITS: usize = 128;
 /// A decode block is one warp, and a large GPU runs about this many at once.
 const DECODE: SplitTarget = SplitTarget { blocks: 2048, min_keys: 64 };
 const PREFILL: SplitTarget = SplitTarget { blocks: 256, min_keys: 256 };
+/// Above either of these, a decode block has several warps and a large partial result, as in prefill.
+const ONE_WARP_HEAD_DIM: usize = 256;
+const ONE_WARP_GROUP: usize = 16;
 
 #[derive(Clone, Copy)]
 struct SplitTarget {
@@ -39,7 +42,6 @@ struct SplitTarget {
 /// A step's tokens, as [`KvCache`] lists them.
 #[derive(Clone, Copy)]
 pub struct Queries<'a> {
-    pub heads: Heads,
     pub positions: &'a [u32],
     pub table_starts: &'a [u32],
     /// As [`PagedAttention::key_counts`](crate::PagedAttention::key_counts). It may be empty if all masks are causal.
@@ -79,28 +81,28 @@ struct Tiles {
 }
 
 impl Queries<'_> {
-    /// Plans the step for each of `masks`, and uploads the lists to `room`. Partial results go in the rest of `room`,
-    /// or in `spare` if that is larger. The result is empty if the device does not use split-KV, or if the lists do not
-    /// fit.
+    /// Plans the step for each of `kinds`, and uploads the lists to `room`. Partial results go in the rest of `room`,
+    /// or in `spare` if that is larger. The result is empty if the device does not use split-KV for all of them, or if
+    /// the lists do not fit.
     pub fn split(
         self,
         device: &mut dyn Device,
-        masks: &[AttentionMask],
+        kinds: &[(Heads, AttentionMask)],
         room: Region,
         spare: Region,
     ) -> Result<Vec<SplitKv>> {
-        let Some(tile_tokens) = device.attention_tile(self.heads) else { return Ok(Vec::new()) };
-        let (decode, prefill) = self.tiles(tile_tokens);
-        let each = decode.list_bytes() + prefill.list_bytes();
+        let tiles = kinds.iter().map(|(heads, _)| Some(self.tiles(*heads, device.attention_tile(*heads)?)));
+        let Some(tiles) = tiles.collect::<Option<Vec<_>>>().filter(|tiles| !tiles.is_empty()) else {
+            return Ok(Vec::new());
+        };
+        let list_bytes: usize = tiles.iter().map(|(decode, prefill)| decode.list_bytes() + prefill.list_bytes()).sum();
         // It takes tens of thousands of sequences for the lists not to fit, and those fill a GPU without any splitting.
-        let Some(left) = room.bytes.checked_sub((masks.len() * each) as u64) else { return Ok(Vec::new()) };
+        let Some(left) = room.bytes.checked_sub(list_bytes as u64) else { return Ok(Vec::new()) };
         let scratch = if spare.bytes > left { spare } else { Region { offset: room.end() - left, bytes: left } };
-        let slot_floats = self.heads.kv_heads * self.heads.group * (self.heads.head_dim + SOFTMAX_FLOATS);
-        let partials = Tensor::new(scratch, scratch.bytes as usize / F32.bytes() / slot_floats, slot_floats, F32)?;
 
         let mut bytes = Vec::new();
-        let mut place = |tiles: &Tiles, mask, is_padded: bool| {
-            let (mut items, mut merges) = tiles.split(self, mask, partials.rows);
+        let mut place = |tiles: &Tiles, mask, slots: usize, is_padded: bool| {
+            let (mut items, mut merges) = tiles.split(self, mask, slots);
             let merged_tokens = merges.iter().map(|merge| merge.tokens as usize).fold(1, usize::max);
             if is_padded {
                 items.resize(tiles.max_items(), WorkItem::zeroed());
@@ -110,25 +112,30 @@ impl Queries<'_> {
             Ok::<_, Error>(WorkLists { items, merges, merged_tokens })
         };
         let mut splits = Vec::new();
-        for &mask in masks {
-            let (decode, prefill) = (place(&decode, mask, true)?, place(&prefill, mask, false)?);
+        for (&(heads, mask), (decode, prefill)) in kinds.iter().zip(&tiles) {
+            let slot_floats = heads.kv_heads * heads.group * (heads.value_dim() + SOFTMAX_FLOATS);
+            let slots = scratch.bytes as usize / F32.bytes() / slot_floats;
+            let (decode, prefill) = (place(decode, mask, slots, true)?, place(prefill, mask, slots, false)?);
+            let partials = Tensor::new(scratch, slots, slot_floats, F32)?;
             splits.push(SplitKv { decode, prefill, partials });
         }
         device.write(room.offset, &bytes).map(|()| splits)
     }
 
-    fn tiles(self, tile_tokens: usize) -> (Tiles, Tiles) {
+    fn tiles(self, heads: Heads, tile_tokens: usize) -> (Tiles, Tiles) {
         let mut prefill = Vec::new();
         for sequence in KvCache::sequences(&self.positions[self.decoding..], &self.table_starts[self.decoding..]) {
             let (start, end) = (self.decoding + sequence.start, self.decoding + sequence.end);
             prefill.extend((start..end).step_by(tile_tokens).map(|first| first..end.min(first + tile_tokens)));
         }
         let with = |tokens: Vec<Range<usize>>, SplitTarget { blocks, min_keys }| Tiles {
-            extra: blocks.div_ceil(self.heads.kv_heads).min(MAX_SPLITS * tokens.len()),
+            extra: blocks.div_ceil(heads.kv_heads).min(MAX_SPLITS * tokens.len()),
             min_keys,
             tokens,
         };
-        (with((0..self.decoding).map(|token| token..token + 1).collect(), DECODE), with(prefill, PREFILL))
+        let decode =
+            if heads.head_dim <= ONE_WARP_HEAD_DIM && heads.group <= ONE_WARP_GROUP { DECODE } else { PREFILL };
+        (with((0..self.decoding).map(|token| token..token + 1).collect(), decode), with(prefill, PREFILL))
     }
 }
 
@@ -202,15 +209,10 @@ mod tests {
         let positions: Vec<u32> = contexts.iter().flat_map(|(cached, tokens)| *cached..cached + tokens).collect();
         let starts = (0..).zip(contexts).flat_map(|(start, (_, tokens))| vec![start; *tokens as usize]);
         let decoding = contexts.iter().take_while(|(_, tokens)| *tokens == 1).count();
-        let heads = Heads { kv_heads: 8, group: 4, head_dim: 128 };
-        let queries = Queries {
-            heads,
-            positions: &positions,
-            table_starts: &starts.collect::<Vec<_>>(),
-            key_counts: &[],
-            decoding,
-        };
-        <[Tiles; 2]>::from(queries.tiles(32)).map(|tiles| {
+        let heads = Heads::new(8, 4, 128);
+        let queries =
+            Queries { positions: &positions, table_starts: &starts.collect::<Vec<_>>(), key_counts: &[], decoding };
+        <[Tiles; 2]>::from(queries.tiles(heads, 32)).map(|tiles| {
             let (items, merges) = tiles.split(queries, AttentionMask::causal(NonZeroU32::new(window)), slots);
             (tiles, items, merges)
         })

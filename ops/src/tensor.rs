@@ -124,7 +124,7 @@ impl Tensor {
 
     pub fn is_weights(self, rows: usize, columns: usize, precision: Precision) -> bool {
         Self { packing: None, ..self }.is(rows, columns, Element::Half(precision.dtype))
-            && (self.packing.is_none() || precision.packed_weights)
+            && self.packing.is_none_or(|packing| precision.packed_weights.contains(packing.encoding))
     }
 }
 

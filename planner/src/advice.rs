@@ -34,6 +34,10 @@ pub enum Alternative {
     MinConcurrentSequences {
         min_concurrent_sequences: u64,
     },
+    /// A smaller batch, for a model that keeps a recurrent state for each sequence of it.
+    MaxBatchSequences {
+        max_batch_sequences: u64,
+    },
     /// Less precise weights on the same node, with their split and the KV cache that they leave room for.
     Quantization {
         quantization: Quantization,
@@ -70,6 +74,7 @@ impl fmt::Display for Alternative {
             Self::MinConcurrentSequences { min_concurrent_sequences } => {
                 write!(f, "minConcurrentSequences {min_concurrent_sequences}")
             }
+            Self::MaxBatchSequences { max_batch_sequences } => write!(f, "batch.maxSequences {max_batch_sequences}"),
             Self::Quantization { quantization, shards, kv_cache_tokens } => {
                 let shards = counted((*shards).into(), "shard");
                 write!(f, "quantization {quantization} ({shards}, KV cache of {kv_cache_tokens} tokens)")
@@ -93,9 +98,19 @@ pub(crate) fn for_rejection(model: &ModelConfig, limits: Limits, node: &GpuNode)
     let context = last_that(SHORTEST_CONTEXT..=limits.context, |context| fits(Limits { context, ..limits }))
         .map(|max_context_tokens| Alternative::MaxContextTokens { max_context_tokens });
     let sequences = last_that(1..=limits.concurrent_sequences, |concurrent_sequences| {
-        fits(Limits { concurrent_sequences, ..limits })
+        fits(limits.with_concurrent_sequences(concurrent_sequences))
     })
     .map(|min_concurrent_sequences| Alternative::MinConcurrentSequences { min_concurrent_sequences });
+    let batch = model.recurrent_heads().and_then(|_| {
+        let with = |count| Limits {
+            batch_sequences: count,
+            least_batch_sequences: count,
+            most_batch_sequences: count,
+            ..limits
+        };
+        last_that(1..=limits.batch_sequences, |count| fits(with(count)))
+    });
+    let batch = batch.map(|max_batch_sequences| Alternative::MaxBatchSequences { max_batch_sequences });
 
     let more_gpus = on_other_gpus(model, any_shards, &node.gpu, &node.gpu.product)
         .filter(|option| matches!(option, Alternative::Gpus { count, .. } if *count > node.count));
@@ -103,7 +118,7 @@ pub(crate) fn for_rejection(model: &ModelConfig, limits: Limits, node: &GpuNode)
         let gpu = Gpu::known(name).filter(|gpu| gpu.memory.share(0.9) > node.gpu.memory)?;
         on_other_gpus(model, any_shards, &gpu, label)
     });
-    let as_precise = [shards, fraction, context, sequences, more_gpus, larger_gpus].into_iter().flatten();
+    let as_precise = [shards, fraction, context, sequences, batch, more_gpus, larger_gpus].into_iter().flatten();
     as_precise.chain(less_precise(model, limits, node)).collect()
 }
 
@@ -121,7 +136,8 @@ fn less_precise(model: &ModelConfig, limits: Limits, node: &GpuNode) -> impl Ite
 
 /// The next split after `plan`'s that holds more tokens.
 pub(crate) fn next_split(plan: &Plan, node: &GpuNode) -> Option<Alternative> {
-    let limits = Limits { shards: None, batch_tokens: plan.limits.least_batch_tokens, ..plan.limits };
+    let Limits { least_batch_tokens: batch_tokens, least_batch_sequences: batch_sequences, .. } = plan.limits;
+    let limits = Limits { shards: None, batch_tokens, batch_sequences, ..plan.limits };
     let holds_more = |shards: &u32| {
         let larger = Plan::on_gpus(plan.model(), limits, *shards, &node.gpu);
         larger.fits() && larger.filled().kv_cache_tokens() > plan.kv_cache_tokens()

@@ -3,17 +3,19 @@
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use serde_json::{Map, Value};
-use shardwright_ops::{Code, Dtype, EXPERT_RUN, KvCacheDtype, Packing};
+use shardwright_ops::{Dtype, KvCacheDtype, Packing, RecurrentHeads};
 
 use crate::family::MAX_POSITIONS;
 use crate::fields::{ConfigError, Fields, Parsed};
+use crate::json::parse_config;
 use crate::models::family_of;
+use crate::nearest;
 use crate::pooler::{PoolerConfig, Pooling};
 use crate::quantization::Quantization;
+use crate::quantization_config::Quantized;
 use crate::rope::Rope;
 use crate::scheme::Scheme;
-use crate::spec::{Dimensions, Experts, Ffn, LayerSpec, ModelSpec, Norm, Stack, SublayerNorm};
+use crate::spec::{Dimensions, Experts, LayerSpec, Mixer, ModelSpec, Norm, Stack, SublayerNorm};
 use crate::task::Task;
 
 /// A model that the runtime can run. Only [`ModelConfig::parse`] makes one.
@@ -48,20 +50,23 @@ pub struct ModelConfig {
     pub dtype: Dtype,
     /// The checkpoint is f32, and is narrowed to `dtype` while loading.
     pub stored_as_f32: bool,
-    /// Set if the checkpoint is quantised.
+    /// Set if all quantised matrices of the checkpoint have one format, and a [`Scheme`] can describe it. It cannot
+    /// describe NVFP4 or MXFP4: see [`weight_format`](Self::weight_format).
     pub scheme: Option<Scheme>,
     /// These two are the request's, in the model of a [`Plan`](crate::Plan).
     pub quantization: Option<Quantization>,
     pub kv_cache_dtype: KvCacheDtype,
     /// The checkpoint's own. Set it to serve the model for another; planning refuses one that it cannot do.
     pub task: Task,
+    /// It is sized for a runtime that knows only plan version 1.
+    pub(crate) is_of_version_1: bool,
     pub(crate) pooler: PoolerConfig,
+    pub(crate) quantized: Quantized,
     pub(crate) spec: Arc<ModelSpec>,
     pub(crate) json: Json,
 }
 
-/// What a causal language model's MLP applies to its gate. Other models may use an activation that has no variant here,
-/// and are then given as `GeluTanh`.
+/// What an MLP applies to its gate. One that has no variant here is given as `GeluTanh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
     Silu,
@@ -91,18 +96,29 @@ impl PartialEq for Json {
 impl ModelConfig {
     /// Reads `config.json` as transformers 4 or 5 writes it. Absent fields take transformers' defaults.
     pub fn parse(json: &str) -> Result<Self, ConfigError> {
-        let object: Map<String, Value> = serde_json::from_str(json.trim_start_matches('\u{feff}'))
-            .map_err(|error| ConfigError::Syntax(error.to_string()))?;
+        let object = parse_config(json)?;
         let file = Fields::new(&object);
         let family = family_of(&file)?;
         let defaults = (family.defaults)();
-        let text_model = match family.section {
-            Some(section) => file.nested(section)?.ok_or_else(|| file.missing(section))?.or(&defaults),
-            None => file.clone().or(&defaults),
+        let text_model =
+            match family.section.filter(|name| file.get(name).is_some() || file.get("hidden_size").is_none()) {
+                Some(section) => file.nested(section)?.ok_or_else(|| file.missing(section))?.or(&defaults),
+                None => file.clone().or(&defaults),
+            };
+        nearest::refuse_missing_features(&text_model)?;
+        let mut spec = (family.read)(&text_model)?;
+        let quantized = Quantized::read(&file, &text_model, &mut spec)?;
+        let tied_embeddings = match [file.flag("tie_word_embeddings")?, text_model.flag("tie_word_embeddings")?] {
+            // Transformers saves Qwen2.5-VL-3B so, and ties it.
+            [Some(false), Some(true)] if family.model_type == "qwen2_5_vl" => Some(true),
+            // The outer `true` may be only a default, as in Mistral 3, so the checkpoint decides.
+            [Some(true), Some(false)] => {
+                spec.lm_head.iter_mut().for_each(|head| head.is_tied_if_absent = true);
+                Some(false)
+            }
+            [of_file, of_text_model] => of_file.or(of_text_model),
         };
-        let spec = Arc::new((family.read)(&text_model)?);
-        let tied_embeddings = file.flag("tie_word_embeddings")?.or(text_model.flag("tie_word_embeddings")?);
-        let first = &spec.layers().kinds[0];
+        let spec = Arc::new(spec);
         // Encoders are published in f32, and gain more from f16's digits than from bf16's range.
         let has_encoder = spec.stacks.len() > 1 || spec.last_stack().embedding_norm.is_some();
         let narrowed = (if has_encoder { Dtype::F16 } else { Dtype::Bf16 }, true);
@@ -111,17 +127,25 @@ impl ModelConfig {
         let pooler = PoolerConfig::parse(&file)?;
 
         let Dimensions { hidden, layers, heads, kv_heads, head_dim, vocab, max_positions, .. } = spec.dimensions;
-        let attentions = || spec.layers().kinds.iter().map(LayerSpec::attention);
-        let full = attentions().find(|each| each.sliding_window.is_none()).unwrap_or(first.attention());
-        let rope = full.rope.clone().unwrap_or_else(Rope::none);
+        let kinds = &spec.layers().kinds;
+        let attending = || kinds.iter().map(|layer| &layer.mixer).filter(|mixer| mixer.attention_scale().is_some());
+        let Some(attention) = attending().next() else {
+            return Err(text_model.invalid(
+                text_model.either("layers_block_type", text_model.either("hybrid_override_pattern", "layer_types")),
+                "must have a layer with attention",
+            ));
+        };
+        let full = attending().find(|each| each.sliding_window().is_none()).unwrap_or(attention);
+        let rope = full.rope().cloned().unwrap_or_else(Rope::none);
+        let first = kinds.iter().find(|layer| layer.ffn.mlp().is_some()).unwrap_or(&kinds[0]);
         let (norm_epsilon, norm_offset) = match (&first.ffn_norm, first.ffn_norm.before()) {
             (SublayerNorm::Post(norm), _) | (_, Some(Norm::Layer(norm))) => (norm.epsilon, 0.0),
-            (_, Some(Norm::Rms(norm))) => (norm.epsilon, norm.offset),
+            (SublayerNorm::Output(norm), _) | (_, Some(Norm::Rms(norm))) => (norm.epsilon, norm.offset),
             (_, None) => (0.0, 0.0),
         };
         let model = Self {
             hidden,
-            intermediate: first.ffn.mlp().width,
+            intermediate: first.ffn.mlp().map_or(0, |mlp| mlp.width),
             layers,
             heads,
             kv_heads,
@@ -131,12 +155,14 @@ impl ModelConfig {
             norm_epsilon,
             norm_offset,
             embedding_scale: spec.embedding_scale,
-            attention_scale: first.attention().scale,
+            attention_scale: attention.attention_scale().unwrap_or(1.0),
             rope,
-            sliding: attentions()
+            sliding: kinds
+                .iter()
+                .filter_map(LayerSpec::attention)
                 .find_map(|each| Some(Sliding { window: each.sliding_window?, rope: each.rope.clone()? })),
-            activation: match first.ffn.mlp().activation {
-                shardwright_ops::Activation::Silu => Activation::Silu,
+            activation: match first.ffn.mlp().map(|mlp| mlp.activation) {
+                Some(shardwright_ops::Activation::Silu) => Activation::Silu,
                 _ => Activation::GeluTanh,
             },
             experts: spec.layers().kinds.iter().find_map(|layer| layer.ffn.experts()),
@@ -144,15 +170,17 @@ impl ModelConfig {
                 && spec.lm_head.as_ref().is_some_and(|head| !head.is_tied_if_absent),
             dtype,
             stored_as_f32,
-            scheme: Scheme::parse(&file)?,
+            scheme: quantized.scheme(),
             quantization: None,
             kv_cache_dtype: KvCacheDtype::Auto,
             task: own_task(&spec, pooler),
+            is_of_version_1: false,
             pooler,
+            quantized,
             spec: spec.clone(),
             json: Json(json.into()),
         };
-        match model.scheme.and(model.packing_problem()) {
+        match model.packing_problem().filter(|_| model.is_prequantized()) {
             Some(problem) => Err(file.unsupported("quantization_config", problem)),
             None => Ok(model),
         }
@@ -190,6 +218,10 @@ impl ModelConfig {
         let problem = match self.task {
             Task::Generate if self.spec.lm_head.is_none() => "it has no language-model head",
             Task::Embed if self.is_encoder_decoder() => "it is an encoder-decoder model",
+            Task::Embed if self.recurrent_heads().is_some() => "it has recurrent layers",
+            Task::Embed if self.spec.layer_kinds().any(|layer| layer.mixer.shares_kv()) => {
+                "its layers share a KV cache"
+            }
             Task::Rerank if self.spec.score_head.is_none() => "it is not a classifier with one label",
             _ => return Ok(()),
         };
@@ -199,31 +231,18 @@ impl ModelConfig {
 
     /// None if the layer attends to the whole context.
     pub fn sliding_at(&self, layer: u64) -> Option<&Sliding> {
-        let slides = self.spec.layers().iter().nth(layer as usize)?.attention().sliding_window.is_some();
+        let slides = self.spec.layers().iter().nth(layer as usize)?.mixer.sliding_window().is_some();
         self.sliding.as_ref().filter(|_| slides)
     }
 
-    /// The largest tensor-parallel size. Every rank needs a query head, a part of each MLP and a vocabulary row.
-    pub fn max_shards(&self) -> u32 {
-        let spec = self.with_edits().spec;
-        let mlp_parts = spec.layer_kinds().map(|layer| layer.ffn.mlp().width / self.least_mlp_part(&layer.ffn));
-        let attention_parts =
-            if self.least_kv_heads() > 1 { self.kv_heads / self.least_kv_heads() } else { self.heads };
-        mlp_parts.fold(attention_parts.min(self.vocab), u64::min) as u32
+    /// Those of all ranks together, if some layers keep a state for each sequence.
+    pub(crate) fn recurrent_heads(&self) -> Option<RecurrentHeads> {
+        let heads = |layer: &LayerSpec| if let Mixer::Recurrent(own) = &layer.mixer { Some(own.heads) } else { None };
+        self.spec.layer_kinds().find_map(heads)
     }
 
-    /// The name of the format in which the layers' weights are held.
-    pub fn weight_format(&self) -> &'static str {
-        match self.layer_packing(self.hidden).map(|packing| packing.code) {
-            None => self.dtype.name(),
-            Some(Code::Int4) => "int4",
-            Some(Code::Int8) => "int8",
-            Some(Code::Fp8) => "fp8",
-        }
-    }
-
-    pub fn has_packed_weights(&self) -> bool {
-        self.scheme.is_some() || self.quantization.is_some()
+    pub(crate) fn has_latent_attention(&self) -> bool {
+        self.spec.layer_kinds().any(|layer| matches!(layer.mixer, Mixer::Latent(_)))
     }
 
     /// The same model, to be held in these formats. The error says why it cannot be.
@@ -234,7 +253,7 @@ impl ModelConfig {
     ) -> Result<Self, String> {
         self.check_task()?;
         match (quantization, self.packing_problem()) {
-            (Some(asked), _) if self.scheme.is_some() => Err(format!(
+            (Some(asked), _) if self.is_prequantized() => Err(format!(
                 "quantization {asked} is for 16-bit checkpoints, and this one is already quantised; leave it unset"
             )),
             (Some(asked), Some(problem)) => Err(format!("quantization {asked} is only for {problem}")),
@@ -250,61 +269,24 @@ impl ModelConfig {
 
     /// The same model, cut down to one layer of each kind.
     pub(crate) fn with_one_layer_of_each_kind(&self) -> Self {
-        let cut = |stack: &Stack| Stack { layers: stack.layers.kinds.iter().cloned().collect(), ..stack.clone() };
+        let cut = |stack: &Stack| Stack { layers: stack.layers.one_of_each_kind(), ..stack.clone() };
         let spec = ModelSpec { stacks: self.spec.stacks.iter().map(cut).collect(), ..(*self.spec).clone() };
         Self { layers: spec.layers().count() as u64, spec: Arc::new(spec), ..self.clone() }
     }
 
-    /// A rank has a multiple of so many KV heads.
-    pub(crate) fn least_kv_heads(&self) -> u64 {
-        if self.has_packed_weights() { self.heads_in_whole_groups() } else { 1 }
-    }
-
-    /// The fewest heads that make whole groups of quantised weights: four, if each is 40 wide as BlenderBot's are.
-    fn heads_in_whole_groups(&self) -> u64 {
-        Packing::LEAST_GROUP >> self.head_dim.trailing_zeros().min(Packing::LEAST_GROUP.ilog2())
-    }
-
-    /// A rank's part of an MLP is a multiple of this width.
-    pub(crate) fn least_mlp_part(&self, ffn: &Ffn) -> u64 {
-        let unpacked = if ffn.experts().is_some() { EXPERT_RUN } else { 1 };
-        self.layer_packing(ffn.mlp().width).map_or(unpacked, |packing| packing.group)
-    }
-
-    /// For a layer's matrix whose columns come in runs of `unit`. It does not depend on the split, so neither do the
-    /// quantised values.
-    pub(crate) fn layer_packing(&self, unit: u64) -> Option<Packing> {
-        let Packing { code, group } =
-            self.scheme.map(Scheme::packing).or(self.quantization.map(Quantization::packing))?;
-        Packing::dividing(code, &[group, unit, self.largest_group()])
-    }
-
-    /// For the embedding and the head, which suffer more from 4 bits than the layers do.
-    pub(crate) fn vocabulary_packing(&self) -> Option<Packing> {
-        self.quantization.and(Packing::dividing(Code::Int8, &[self.hidden, self.largest_group()]))
-    }
-
-    /// Embeddings are stored, and compared with those of other servers, so they are worth the finest groups.
-    fn largest_group(&self) -> u64 {
-        if self.quantization.is_some() && self.task != Task::Generate {
-            Packing::LEAST_GROUP
-        } else {
-            Packing::GROUPS[0]
-        }
-    }
-
     fn packing_problem(&self) -> Option<String> {
-        let mlps = self.spec.layer_kinds().map(|layer| ("MLP width", layer.ffn.mlp().width));
-        let mut widths = [("hidden size", self.hidden), ("head size times KV heads", self.head_dim * self.kv_heads)]
-            .into_iter()
-            .chain(mlps);
+        let mlps = self.spec.layer_kinds().flat_map(|layer| layer.ffn.mlp().into_iter().chain(layer.ffn.dense()));
+        let keys =
+            (!self.has_latent_attention()).then_some(("head size times KV heads", self.head_dim * self.kv_heads));
+        let mut widths =
+            [("hidden size", self.hidden)].into_iter().chain(keys).chain(mlps.map(|mlp| ("MLP width", mlp.width)));
         let (name, width) = widths.find(|(_, width)| !width.is_multiple_of(Packing::LEAST_GROUP))?;
         Some(format!("models whose {name} is a multiple of {}, not {width}", Packing::LEAST_GROUP))
     }
 }
 
 fn own_task(spec: &ModelSpec, pooler: PoolerConfig) -> Task {
-    let is_embedder = spec.lm_head.is_none() || pooler.pooling.is_some();
+    let is_embedder = spec.lm_head.is_none() || !spec.last_stack().is_causal || pooler.pooling.is_some();
     match spec.score_head {
         Some(_) => Task::Rerank,
         None if is_embedder && spec.stacks.len() == 1 => Task::Embed,

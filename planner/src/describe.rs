@@ -4,7 +4,7 @@ use shardwright_ops::{BLOCK_TOKENS, Bytes};
 
 use crate::advice::{self, Alternative, counted};
 use crate::gpu::{GpuNode, Hardware};
-use crate::layout::Shard;
+use crate::layout::{ExpertPlacement, Shard};
 use crate::plan::{Plan, RankMemory};
 use crate::task::Task;
 
@@ -50,6 +50,19 @@ impl Plan {
             sentences
                 .push(format!("In sequences shorter than the {window}-token sliding window, it holds {short} tokens."));
         }
+        if self.state_slots() > 0 {
+            let (batch, each) = (counted(self.max_batch_sequences(), "sequence"), self.slot_bytes());
+            let is_limit = self.max_batch_sequences() < self.limits.wanted_batch_sequences;
+            let batch = if is_limit {
+                format!("which limits a batch to {batch}")
+            } else {
+                format!("and a batch has up to {batch}")
+            };
+            sentences.push(format!("Each sequence keeps {each} of recurrent state, {batch}."));
+        }
+        if self.placement() == ExpertPlacement::Whole {
+            sentences.push("Each rank holds whole experts (expert parallelism).".to_owned());
+        }
         if !Shard::is_even(model, shards) {
             sentences.push("The heads are split unevenly.".to_owned());
         }
@@ -80,9 +93,13 @@ impl Plan {
 }
 
 pub fn breakdown(rank: &RankMemory) -> String {
-    let [weights, kv_cache, workspace, reserve] =
-        [rank.weights, rank.kv_cache, rank.workspace, rank.reserve].map(Bytes::as_gib);
+    let [weights, kv_cache, states, workspace, reserve] =
+        [rank.weights, rank.kv_cache - rank.recurrent_state, rank.recurrent_state, rank.workspace, rank.reserve]
+            .map(Bytes::as_gib);
     // An embedder may have only some tens of MiB.
     let digits = if weights < 0.1 { 2 } else { 1 };
-    format!("(weights {weights:.digits$}, KV cache {kv_cache:.1}, workspace {workspace:.1}, reserve {reserve:.1})")
+    let states = if states > 0.0 { format!(", recurrent state {states:.1}") } else { String::new() };
+    format!(
+        "(weights {weights:.digits$}, KV cache {kv_cache:.1}{states}, workspace {workspace:.1}, reserve {reserve:.1})"
+    )
 }

@@ -5,28 +5,29 @@
 use std::sync::Arc;
 
 use crate::config::ModelConfig;
-use crate::parameter::Parameter;
-use crate::spec::{Experts, Ffn, LayerSpec, Mixer};
+use crate::spec::{Experts, Ffn, LayerSpec, Mixer, Moe, Router};
 
 impl ModelConfig {
     /// The same model, with layers that agree with `layers`, `intermediate`, `experts` and `sliding`.
     pub(crate) fn with_edits(&self) -> Self {
         let parsed = self.spec.layers();
-        let width = parsed.kinds[0].ffn.mlp().width;
+        let width = parsed.kinds.iter().find_map(|layer| layer.ffn.mlp()).map(|mlp| mlp.width);
         let experts = parsed.kinds.iter().find_map(|layer| layer.ffn.experts());
-        let window = parsed.kinds.iter().find_map(|layer| layer.attention().sliding_window);
+        let window = parsed.kinds.iter().find_map(|layer| layer.mixer.sliding_window());
         // A field stands for the layers that had its value after parsing.
         let edit = |layer: &LayerSpec| {
             let mut layer = layer.clone();
-            let Mixer::Attention(attention) = &mut layer.mixer;
-            if attention.sliding_window == window {
+            if let Mixer::Attention(attention) = &mut layer.mixer
+                && attention.sliding_window == window
+            {
                 attention.sliding_window = self.sliding.as_ref().map(|sliding| sliding.window);
             }
             if layer.ffn.experts() == experts {
                 layer.ffn = with_experts(layer.ffn, self.experts);
             }
-            let (Ffn::Dense(mlp) | Ffn::Moe { mlp, .. }) = &mut layer.ffn;
-            if mlp.width == width {
+            if let Ffn::Dense(mlp) | Ffn::Moe(Moe { mlp, .. }) = &mut layer.ffn
+                && Some(mlp.width) == width
+            {
                 mlp.width = self.intermediate;
             }
             layer
@@ -35,7 +36,12 @@ impl ModelConfig {
         if kinds == parsed.kinds && self.layers == parsed.count() as u64 {
             return self.clone();
         }
-        let layers = parsed.kind_of.iter().cycle().take(self.layers.max(1) as usize).map(|kind| kinds[*kind].clone());
+        let layers = parsed
+            .kind_of
+            .iter()
+            .cycle()
+            .take(self.layers.max(1) as usize)
+            .map(|kind| (kinds[*kind].clone(), parsed.formats[*kind].clone()));
         let mut spec = (*self.spec).clone();
         spec.stacks[self.spec.stacks.len() - 1].layers = layers.collect();
         Self { spec: Arc::new(spec), ..self.clone() }
@@ -44,8 +50,9 @@ impl ModelConfig {
 
 fn with_experts(ffn: Ffn, experts: Option<Experts>) -> Ffn {
     match (ffn, experts) {
-        (Ffn::Moe { router, mlp, .. }, Some(experts)) => Ffn::Moe { router, experts, mlp },
-        (Ffn::Dense(mlp), Some(experts)) => Ffn::Moe { router: Parameter::router("mlp.gate.weight"), experts, mlp },
-        (Ffn::Dense(mlp) | Ffn::Moe { mlp, .. }, None) => Ffn::Dense(mlp),
+        (Ffn::Moe(moe), Some(experts)) => Ffn::Moe(Moe { experts, ..moe }),
+        (Ffn::Dense(mlp), Some(experts)) => Ffn::Moe(Moe::new(Router::softmax("mlp.gate.weight"), experts, mlp)),
+        (Ffn::Dense(mlp) | Ffn::Moe(Moe { mlp, .. }), None) => Ffn::Dense(mlp),
+        (Ffn::None, _) => Ffn::None,
     }
 }

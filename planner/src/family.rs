@@ -3,11 +3,14 @@
 use std::num::NonZeroU32;
 
 use serde_json::{Value, json};
-use shardwright_ops::{Activation, EXPERT_RUN, MAX_EXPERTS, MAX_HEAD_DIM};
+use shardwright_ops::{
+    Activation, EXPERT_RUN, MAX_CONV_WIDTH, MAX_EXPERTS, MAX_HEAD_DIM, MAX_STATE_DIM, Recurrence, RecurrentHeads,
+    STATE_RUN,
+};
 
 use crate::fields::{Fields, Parsed};
-use crate::parameter::Parameter;
-use crate::spec::{Dimensions, Experts, LayerNorm, ModelSpec};
+use crate::parameter::{Axis, Parameter};
+use crate::spec::{Dimensions, Experts, LayerNorm, Mlp, ModelSpec, TensorNames};
 
 // Far above any real model, and low enough that no tensor's size can overflow.
 pub const MAX_HIDDEN: u64 = 1 << 17;
@@ -25,7 +28,8 @@ pub struct Family {
     /// Its classes, as `architectures` names them.
     pub architectures: &'static [&'static str],
     pub model_type: &'static str,
-    /// The object of `config.json` that describes the text model, if not the whole file.
+    /// The object of `config.json` that describes the text model, if not the whole file. A file that lacks it may
+    /// have the text model's fields itself, as Qwen2.5-VL's does.
     pub section: Option<&'static str>,
     /// What transformers assumes for the fields that a config leaves out.
     pub defaults: fn() -> Value,
@@ -33,18 +37,20 @@ pub struct Family {
 }
 
 pub fn dimensions(config: &Fields) -> Parsed<Dimensions> {
-    let hidden = config.required_count("hidden_size", MAX_HIDDEN)?;
+    config.required_count("hidden_size", MAX_HIDDEN)?;
     let heads = config.required_count("num_attention_heads", MAX_HEADS)?;
     let kv_heads = config.count("num_key_value_heads", MAX_HEADS)?.unwrap_or(heads);
     if !heads.is_multiple_of(kv_heads) {
         let problem = format!("({kv_heads}) must divide `num_attention_heads` ({heads})");
         return Err(config.invalid("num_key_value_heads", problem));
     }
+    let head_dim = head_dim(config, "head_dim", ["hidden_size", "num_attention_heads"])?;
+    Ok(Dimensions { heads, kv_heads, head_dim, ..without_heads(config)? })
+}
+
+pub fn without_heads(config: &Fields) -> Parsed<Dimensions> {
     Ok(Dimensions {
-        hidden,
-        heads,
-        kv_heads,
-        head_dim: head_dim(config, "head_dim", ["hidden_size", "num_attention_heads"])?,
+        hidden: config.required_count("hidden_size", MAX_HIDDEN)?,
         max_positions: config.required_count("max_position_embeddings", MAX_POSITIONS)?,
         layers: config.required_count("num_hidden_layers", MAX_LAYERS)?,
         vocab: config.required_count("vocab_size", MAX_VOCAB)?,
@@ -107,6 +113,71 @@ macro_rules! module {
 }
 pub(crate) use module;
 
+/// The names of the three matrices of a gated MLP.
+macro_rules! gated {
+    ($module:literal) => {
+        [
+            concat!($module, ".gate_proj.weight"),
+            concat!($module, ".up_proj.weight"),
+            concat!($module, ".down_proj.weight"),
+        ]
+    };
+}
+pub(crate) use gated;
+
+pub fn gated_mlp([gate, up, down]: [&'static str; 3], width: u64, activation: Activation) -> Mlp {
+    let gate_up_proj = Parameter::column_parallel(&[(gate, &[Axis::Mlp]), (up, &[Axis::Mlp])]);
+    Mlp { width, gate_up_proj, activation, down_proj: Parameter::row_parallel(down, Axis::Mlp), biases: None }
+}
+
+/// A size that tensor cores take: that of a recurrent state, or of a part of a head.
+pub fn tile_dim(config: &Fields, field: &str, most: usize) -> Parsed<u64> {
+    match config.required_count(field, most as u64)? {
+        size if size.is_multiple_of(STATE_RUN as u64) => Ok(size),
+        _ => Err(config.unsupported(field, format!("multiples of {STATE_RUN}"))),
+    }
+}
+
+/// The shape of a recurrent layer. The fields are those of its key and value heads, of their sizes, and of the width of its convolution.
+pub fn recurrent_heads(config: &Fields, recurrence: Recurrence, fields: [&str; 5]) -> Parsed<RecurrentHeads> {
+    let [key_field, value_field, key_dim, value_dim, conv_width] = fields;
+    let (key_heads, value_heads) =
+        (config.required_count(key_field, MAX_HEADS)?, config.required_count(value_field, MAX_HEADS)?);
+    if !value_heads.is_multiple_of(key_heads) {
+        return Err(config.invalid(key_field, format!("({key_heads}) must divide `{value_field}` ({value_heads})")));
+    }
+    Ok(RecurrentHeads {
+        recurrence,
+        key_heads: key_heads as usize,
+        group: (value_heads / key_heads) as usize,
+        key_dim: tile_dim(config, key_dim, MAX_STATE_DIM)? as usize,
+        value_dim: tile_dim(config, value_dim, MAX_STATE_DIM)? as usize,
+        conv_width: config.whole(conv_width, 2..=MAX_CONV_WIDTH as u64)?.ok_or_else(|| config.missing(conv_width))?
+            as usize,
+    })
+}
+
+/// The text model of a multimodal checkpoint, whose other parts are not loaded and have at most so many parameters.
+pub fn text_model_of(text: ModelSpec, other_parameters: u64) -> ModelSpec {
+    const OTHERS: &[&str] = &[
+        "mtp.",
+        "visual.",
+        "vision_tower.",
+        "audio_tower.",
+        "_projector.",
+        "vision_embedder.",
+        "embed_vision.",
+        "embed_audio.",
+    ];
+    ModelSpec { names: TensorNames { unused: OTHERS, unused_parameters: other_parameters, ..text.names }, ..text }
+}
+
+/// Notes the layers for multi-token prediction that `field` counts, which are not loaded.
+pub fn with_mtp_layers(config: &Fields, field: &str, model: ModelSpec) -> Parsed<ModelSpec> {
+    let mtp_layers = config.whole(field, 0..=MAX_LAYERS)?.unwrap_or(0);
+    Ok(ModelSpec { names: TensorNames { unused: &["mtp."], mtp_layers, ..model.names }, ..model })
+}
+
 /// Whether the checkpoint is a cross-encoder: a classifier with one label. Other classifiers are refused.
 pub fn is_cross_encoder(config: &Fields) -> Parsed<bool> {
     let classes = config.list("architectures", "names", Value::as_str)?.unwrap_or_default();
@@ -136,8 +207,10 @@ pub fn expert_width(config: &Fields, field: &str) -> Parsed<u64> {
 }
 
 pub fn experts(config: &Fields) -> Parsed<Experts> {
-    let count = config.required_count(config.either("num_local_experts", "num_experts"), MAX_EXPERTS)?;
-    let chosen = config.required_count("num_experts_per_tok", count.min(MAX_CHOSEN_EXPERTS))?;
+    let count = config.either("num_local_experts", config.either("n_routed_experts", "num_experts"));
+    let count = config.required_count(count, MAX_EXPERTS)?;
+    let chosen =
+        config.required_count(config.either("top_k_experts", "num_experts_per_tok"), count.min(MAX_CHOSEN_EXPERTS))?;
     Ok(Experts { count, chosen, renormalises: config.flag("norm_topk_prob")?.unwrap_or(false) })
 }
 
@@ -153,17 +226,18 @@ pub fn sliding_windows(config: &Fields, layers: u64, slides: impl Fn(u64) -> boo
 
 /// Whether each layer has a sliding window: by `layer_types`, or else by `slides`.
 pub fn sliding_layers(config: &Fields, layers: u64, slides: impl Fn(u64) -> bool) -> Parsed<Vec<bool>> {
-    let is_sliding = |layer_type: &Value| match layer_type.as_str()? {
-        "sliding_attention" => Some(true),
-        "full_attention" => Some(false),
-        _ => None,
-    };
-    let sliding = config
-        .list("layer_types", "\"full_attention\" and \"sliding_attention\"", is_sliding)?
-        .unwrap_or_else(|| (0..layers).map(slides).collect());
-    if sliding.len() as u64 != layers {
-        let problem = format!("has {} entries, but `num_hidden_layers` is {layers}", sliding.len());
+    layers_of_type(config, "sliding_attention", layers, slides)
+}
+
+/// Whether each layer has this type, and not full attention: by `layer_types`, or else by `by_default`.
+pub fn layers_of_type(config: &Fields, name: &str, layers: u64, by_default: impl Fn(u64) -> bool) -> Parsed<Vec<bool>> {
+    let has_type = |stated: &Value| (stated == name || stated == "full_attention").then(|| stated == name);
+    let flags = config
+        .list("layer_types", &format!("\"full_attention\" and \"{name}\""), has_type)?
+        .unwrap_or_else(|| (0..layers).map(by_default).collect());
+    if flags.len() as u64 != layers {
+        let problem = format!("has {} entries, but `num_hidden_layers` is {layers}", flags.len());
         return Err(config.invalid("layer_types", problem));
     }
-    Ok(sliding)
+    Ok(flags)
 }

@@ -4,21 +4,33 @@
 //! there is one formula. Nothing here does I/O.
 
 mod advice;
+mod compressed_tensors;
 mod config;
 mod deprecated;
 mod describe;
 mod edits;
 mod family;
 mod fields;
+mod format;
 mod gpu;
+mod graphs;
+#[doc(hidden)]
+pub mod json;
 pub mod layout;
+#[doc(hidden)]
+pub mod modelopt;
 mod models;
+mod module_lists;
+mod module_names;
+mod nearest;
+mod packing;
 mod parameter;
 mod plan;
 mod pooler;
 mod positions;
 mod prune;
 mod quantization;
+mod quantization_config;
 mod request;
 mod rope;
 mod scheme;
@@ -27,6 +39,7 @@ mod spec;
 mod splits;
 mod task;
 mod verdict;
+mod version_1;
 #[doc(hidden)]
 pub mod wire;
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use shardwright_ops::{Code, Packing};
+use shardwright_ops::{Encoding, Packing};
 
 /// What a 16-bit checkpoint is narrowed to while it loads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,9 +21,9 @@ impl Quantization {
     /// For the layers' matrices, where their widths allow so large a group.
     pub(crate) fn packing(self) -> Packing {
         match self {
-            Self::Int8 => Packing { code: Code::Int8, group: 128 },
+            Self::Int8 => Packing { encoding: Encoding::Int8, group: 128 },
             // Without calibration, larger groups lose more than llama.cpp's Q4_0 does.
-            Self::Int4 => Packing { code: Code::Int4, group: 32 },
+            Self::Int4 => Packing { encoding: Encoding::Int4, group: 32 },
         }
     }
 }

@@ -51,6 +51,12 @@ pub(crate) struct Limits {
     pub least_batch_tokens: u64,
     pub most_batch_tokens: u64,
     pub batch_sequences: u64,
+    /// The bounds within which the batch follows the memory. They differ only for the default of a recurrent model,
+    /// whose every sequence has a state.
+    pub least_batch_sequences: u64,
+    pub most_batch_sequences: u64,
+    /// What was asked for, or else the default.
+    pub wanted_batch_sequences: u64,
 }
 
 impl Limits {
@@ -92,6 +98,12 @@ impl Limits {
             ));
         }
         let context_is_open = request.max_context_tokens.is_none();
+        // Each sequence in a step brings at least one token.
+        let most_batch_sequences =
+            request.max_batch_sequences.unwrap_or(default_sequences).min(step_tokens(model, batch_tokens, context));
+        let concurrent_sequences = request.min_concurrent_sequences.unwrap_or(1);
+        let batch_is_open = on_gpu && request.max_batch_sequences.is_none() && model.recurrent_heads().is_some();
+        let batch_sequences = most_batch_sequences.min(if batch_is_open { concurrent_sequences } else { u64::MAX });
         Ok(Self {
             on_gpu,
             shards: request.shards,
@@ -104,17 +116,22 @@ impl Limits {
                 context
             },
             context_is_open,
-            concurrent_sequences: request.min_concurrent_sequences.unwrap_or(1),
+            concurrent_sequences,
             batch_tokens,
             least_batch_tokens: batch_tokens,
             most_batch_tokens: batch_tokens.max(for_experts.min(LARGEST_DEFAULT_STEP)),
-            // Each sequence in a step brings at least one token.
-            batch_sequences: request.max_batch_sequences.unwrap_or(default_sequences).min(step_tokens(
-                model,
-                batch_tokens,
-                context,
-            )),
+            batch_sequences,
+            least_batch_sequences: batch_sequences,
+            most_batch_sequences,
+            wanted_batch_sequences: most_batch_sequences,
         })
+    }
+
+    /// As if this many had been asked for, in place of more.
+    pub fn with_concurrent_sequences(self, concurrent_sequences: u64) -> Self {
+        let is_open = self.least_batch_sequences < self.most_batch_sequences;
+        let batch_sequences = self.batch_sequences.min(if is_open { concurrent_sequences } else { u64::MAX });
+        Self { concurrent_sequences, batch_sequences, ..self }
     }
 
     pub fn blocks_per_sequence(&self) -> u64 {

@@ -1,6 +1,7 @@
 use std::f32::consts::TAU;
 
 use serde_json::Value;
+use shardwright_ops::QueryScaling;
 
 use crate::fields::{Fields, Parsed, as_positive};
 
@@ -22,6 +23,9 @@ pub struct Rope {
     long: Option<(u64, Vec<f32>)>,
     /// The context that YaRN stretches to, which configs often leave out of `max_position_embeddings`.
     pub(crate) reach: Option<u64>,
+    /// YaRN's `mscale_all_dim`, by which latent attention multiplies whole queries and keys.
+    pub(crate) magnitude_of_all: f32,
+    pub(crate) query_scaling: Option<QueryScaling>,
 }
 
 impl Rope {
@@ -41,7 +45,14 @@ impl Rope {
     }
 
     fn new(frequencies: impl Iterator<Item = f32>) -> Self {
-        Self { magnitude: 1.0, frequencies: frequencies.collect(), long: None, reach: None }
+        Self {
+            magnitude: 1.0,
+            frequencies: frequencies.collect(),
+            long: None,
+            reach: None,
+            magnitude_of_all: 1.0,
+            query_scaling: None,
+        }
     }
 }
 
@@ -54,13 +65,31 @@ pub(crate) struct RopeFields<'a> {
     pub scaling: Option<Fields<'a>>,
     /// The family can leave the end of each head unrotated.
     pub may_be_partial: bool,
+    /// The field that counts the rotated dimensions, if no share of the head is stated.
+    pub dims: Option<&'static str>,
     pub longrope_aliases: &'static [&'static str],
+    /// The parameters that only this family may have.
+    pub further: &'static [&'static str],
 }
 
 impl<'a> RopeFields<'a> {
     pub fn usual(config: &'a Fields) -> Parsed<Self> {
         let (parameters, scaling) = (config.nested("rope_parameters")?, config.nested("rope_scaling")?);
-        Ok(Self { config, theta: "rope_theta", parameters, scaling, may_be_partial: false, longrope_aliases: &[] })
+        Ok(Self {
+            config,
+            theta: "rope_theta",
+            parameters,
+            scaling,
+            may_be_partial: false,
+            dims: None,
+            longrope_aliases: &[],
+            further: &[],
+        })
+    }
+
+    /// M-RoPE gives a token three positions. In text they are equal, which makes it plain RoPE.
+    pub fn multimodal(config: &'a Fields) -> Parsed<Self> {
+        Ok(Self { further: &["mrope_section", "mrope_interleaved", "interleaved"], ..Self::usual(config)? })
     }
 
     /// Transformers 5 writes RoPE's parameters for each type of layer.
@@ -71,13 +100,22 @@ impl<'a> RopeFields<'a> {
         Ok(Self { parameters: by_type.nested(layer_type)?, ..usual })
     }
 
-    pub fn read(&self, head_dim: u64) -> Parsed<Rope> {
+    fn theta_and_dims(&self, head_dim: u64) -> Parsed<(f32, u64)> {
         let mut theta = self.config.positive(self.theta)?.unwrap_or(10_000.0);
-        let mut dims = self.rotated_dims(self.config, head_dim)?.unwrap_or(head_dim);
+        let mut dims = self.rotated_dims(self.config, head_dim)?.or(self.stated_dims(head_dim)?).unwrap_or(head_dim);
         for place in self.parameters.iter().chain(&self.scaling) {
             theta = place.positive("rope_theta")?.unwrap_or(theta);
             dims = self.rotated_dims(place, head_dim)?.unwrap_or(dims);
         }
+        Ok((theta, dims))
+    }
+
+    pub fn read_unscaled(&self, head_dim: u64) -> Parsed<Rope> {
+        self.theta_and_dims(head_dim).map(|(theta, dims)| Rope::new(unscaled(theta, dims)))
+    }
+
+    pub fn read(&self, head_dim: u64) -> Parsed<Rope> {
+        let (theta, dims) = self.theta_and_dims(head_dim)?;
         let Some(fields) = self.scaling.as_ref().or(self.parameters.as_ref()) else {
             return Ok(Rope::new(unscaled(theta, dims)));
         };
@@ -87,24 +125,36 @@ impl<'a> RopeFields<'a> {
             None if fields.get("factor").is_some() => Err(fields.missing("rope_type")),
             None | Some("default") => Ok(Rope::new(unscaled(theta, dims))),
             Some(name) if name == "longrope" || self.longrope_aliases.contains(&name) => scaling.longrope(),
+            Some("mrope") if self.further.contains(&"mrope_section") => Ok(Rope::new(unscaled(theta, dims))),
+            Some("proportional") => scaling.proportional(head_dim),
             Some("linear") => Ok(scaling.blend(fields.required_positive("factor")?, |_, _| 1.0)),
             Some("llama3") => scaling.llama3(),
             Some("yarn") => scaling.yarn(),
-            Some(_) => Err(fields.unsupported(kind, "default, linear, llama3, yarn, longrope")),
+            Some(_) => Err(fields.unsupported(kind, "default, linear, llama3, yarn, longrope, proportional")),
         }?;
-        self.parameters.iter().chain(&self.scaling).try_for_each(|place| place.refuse_all_but(&PARAMETERS))?;
+        let known = [&PARAMETERS, self.further].concat();
+        self.parameters.iter().chain(&self.scaling).try_for_each(|place| place.refuse_all_but(&known))?;
         if !rope.frequencies.iter().chain(rope.frequencies(u64::MAX)).chain([&rope.magnitude]).all(|x| x.is_finite()) {
             return Err(fields.invalid(kind, "has parameters that give no finite rotation"));
         }
-        Ok(rope)
+        Ok(Rope { query_scaling: scaling.query_scaling()?, ..rope })
+    }
+
+    fn stated_dims(&self, head_dim: u64) -> Parsed<Option<u64>> {
+        let Some(field) = self.dims else { return Ok(None) };
+        match self.config.count(field, head_dim)? {
+            Some(dims) if dims % 2 == 1 => Err(self.config.invalid(field, "must be even")),
+            dims => Ok(dims),
+        }
     }
 
     fn rotated_dims(&self, place: &Fields, head_dim: u64) -> Parsed<Option<u64>> {
         const FIELD: &str = "partial_rotary_factor";
         // At full precision, so that it is rounded down as Python rounds it.
         let Some(share) = place.positive(FIELD)?.and(place.get(FIELD)).and_then(Value::as_f64) else { return Ok(None) };
+        let may_be_partial = self.may_be_partial || place.get("rope_type").is_some_and(|kind| kind == "proportional");
         match (head_dim as f64 * share) as u64 {
-            dims if dims != head_dim && !self.may_be_partial => Err(place.unsupported(FIELD, "1")),
+            dims if dims != head_dim && !may_be_partial => Err(place.unsupported(FIELD, "1")),
             dims if (2..=head_dim).contains(&dims) && dims.is_multiple_of(2) => Ok(Some(dims)),
             dims => Err(place.invalid(FIELD, format!("must give an even part of {head_dim} dimensions, not {dims}"))),
         }
@@ -148,13 +198,31 @@ impl Scaling<'_> {
         let ramp = if first == last { 0.001 } else { last - first };
 
         let growth = |rate: f32| 1.0 + 0.1 * rate * factor.max(1.0).ln();
-        let rates = fields.positive("mscale")?.zip(fields.positive("mscale_all_dim")?);
-        let magnitude = rates.map_or(growth(1.0), |(own, shared)| growth(own) / growth(shared));
+        let (own, shared) = (self.unless_zero("mscale")?, self.unless_zero("mscale_all_dim")?);
+        let magnitude = own.zip(shared).map_or(growth(1.0), |(own, shared)| growth(own) / growth(shared));
         Ok(Rope {
             magnitude: fields.positive("attention_factor")?.unwrap_or(magnitude),
+            magnitude_of_all: shared.map_or(1.0, growth),
             reach: Some((factor * trained) as u64),
             ..self.blend(factor, |pair, _| (pair as f32 - first) / ramp)
         })
+    }
+
+    /// The pairs are those of the whole head, and only the first of them turn.
+    fn proportional(&self, head_dim: u64) -> Parsed<Rope> {
+        let factor = self.fields.positive("factor")?.unwrap_or(1.0);
+        let frequency = |(pair, frequency)| if pair < self.dims / 2 { frequency / factor } else { 0.0 };
+        Ok(Rope::new((0..).zip(unscaled(self.theta, head_dim)).map(frequency)))
+    }
+
+    fn query_scaling(&self) -> Parsed<Option<QueryScaling>> {
+        let Some(beta) = self.unless_zero("llama_4_scaling_beta")? else { return Ok(None) };
+        Ok(Some(QueryScaling { beta, period: (self.trained_positions()? as u32).max(1) }))
+    }
+
+    /// A positive number that a config may turn off with a zero.
+    fn unless_zero(&self, name: &str) -> Parsed<Option<f32>> {
+        if self.fields.get(name).and_then(Value::as_f64) == Some(0.0) { Ok(None) } else { self.fields.positive(name) }
     }
 
     /// Each pair has a factor of its own.

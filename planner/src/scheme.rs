@@ -6,11 +6,6 @@ use shardwright_ops::{Code, Packing};
 use crate::fields::{Fields, Parsed};
 
 const MAX_GROUP: u64 = 1 << 20;
-/// The last part of the name of each matrix that a quantised checkpoint must have packed.
-const PACKED_MODULES: [&str; 9] =
-    ["proj", "self_attn", "mlp", "experts", "block_sparse_moe", "w1", "w2", "w3", "Linear"];
-/// Parts of a checkpoint that we never load.
-const UNUSED_MODULES: [&str; 3] = ["vision", "visual", "multi_modal"];
 
 /// Whose way of naming and packing the tensors a checkpoint follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,38 +48,28 @@ pub struct Scheme {
     /// The config says that FP8 weights have a scale for each row.
     pub per_channel: bool,
     pub activations: Activations,
+    /// GPTQ's `sym`: every zero point is the middle code.
+    #[doc(hidden)]
+    pub is_symmetric: bool,
 }
 
 impl Scheme {
     fn new(method: Method, code: Code, block: Option<(u64, u64)>) -> Self {
-        Self { method, code, block, per_channel: false, activations: Activations::Unquantized }
+        Self { method, code, block, per_channel: false, activations: Activations::Unquantized, is_symmetric: false }
     }
 
-    pub(crate) fn parse(config: &Fields) -> Parsed<Option<Self>> {
-        let Some(fields) = config.nested("quantization_config")? else { return Ok(None) };
-        let scheme = match fields.text("quant_method")? {
-            Some("awq") => awq(&fields),
-            Some("gptq") => gptq(&fields),
-            Some("fp8") => fp8(&fields),
-            Some("compressed-tensors") => compressed_tensors(&fields),
-            _ => Err(fields.unsupported("quant_method", "awq, gptq, fp8, compressed-tensors")),
-        }?;
-        for list in ["modules_to_not_convert", "ignored_layers", "ignore"] {
-            if fields.list(list, "names", Value::as_str)?.into_iter().flatten().any(names_packed_matrices) {
-                return Err(fields.unsupported(list, "the head, the embedding, norms and routers"));
-            }
-        }
-        Ok(Some(scheme))
+    pub(crate) fn fp8(block: Option<(u64, u64)>, activations: Activations) -> Self {
+        Self { activations, ..Self::new(Method::Fp8, Code::Fp8, block) }
     }
 
     /// For the layers' matrices, where their widths allow so large a group.
     pub(crate) fn packing(self) -> Packing {
         let columns = self.block.map(|(_, columns)| columns);
-        Packing::dividing(self.code, columns.as_slice()).expect("the block was checked when it was read")
+        Packing::dividing(self.code.into(), columns.as_slice()).expect("the block was checked when it was read")
     }
 }
 
-fn awq(fields: &Fields) -> Parsed<Scheme> {
+pub(crate) fn awq(fields: &Fields) -> Parsed<Scheme> {
     fields.only("bits", &[4.into()], "4")?;
     fields.only("zero_point", &[true.into()], "true")?;
     fields.only("backend", &["auto".into(), "autoawq".into()], "autoawq")?;
@@ -94,7 +79,7 @@ fn awq(fields: &Fields) -> Parsed<Scheme> {
     Ok(Scheme::new(Method::Awq, Code::Int4, group(fields, Some(128))?))
 }
 
-fn gptq(fields: &Fields) -> Parsed<Scheme> {
+pub(crate) fn gptq(fields: &Fields) -> Parsed<Scheme> {
     let block = group(fields, Some(128))?;
     // With one group to a row, or with static groups, the order of quantising leaves no trace.
     if block.is_some() && fields.flag("static_groups")? != Some(true) {
@@ -102,16 +87,34 @@ fn gptq(fields: &Fields) -> Parsed<Scheme> {
     }
     fields.only("is_marlin_format", &[false.into()], "false")?;
     fields.only("pack_dtype", &["int32".into()], "int32")?;
-    fields.only("dynamic", &[Value::Object(Default::default())], "one setting for all layers")?;
     fields.only("modules_in_block_to_quantize", &[], "all of them")?;
     let format = if fields.get("checkpoint_format").is_some() { "checkpoint_format" } else { "format" };
     fields.only(format, &["gptq".into(), "gptq_v2".into()], "gptq, gptq_v2")?;
     let method = Method::Gptq { zeros_less_one: fields.text(format)? != Some("gptq_v2") };
-    Ok(Scheme::new(method, integers(fields, "bits")?, block))
+    Ok(Scheme {
+        is_symmetric: fields.flag("sym")? == Some(true),
+        ..Scheme::new(method, integers(fields, "bits")?, block)
+    })
 }
 
-fn fp8(fields: &Fields) -> Parsed<Scheme> {
-    fields.only("fmt", &["e4m3".into()], "e4m3")?;
+/// The regular expressions in GPTQModel's `dynamic` that leave modules unquantised. The other entries give modules
+/// settings of their own, and must be empty.
+pub(crate) fn left_out_by_gptq<'a>(fields: &Fields<'a>) -> Parsed<Vec<&'a str>> {
+    let refuse = || fields.unsupported("dynamic", "entries that start with `-:`, or are empty");
+    let Some(entries) = fields.get("dynamic") else { return Ok(Vec::new()) };
+    let mut patterns = Vec::new();
+    for (pattern, settings) in entries.as_object().ok_or_else(refuse)? {
+        match pattern.strip_prefix("-:") {
+            Some(pattern) => patterns.push(pattern),
+            None if settings.as_object().is_some_and(|settings| settings.is_empty()) => {}
+            None => return Err(refuse()),
+        }
+    }
+    Ok(patterns)
+}
+
+pub(crate) fn fp8(fields: &Fields) -> Parsed<Scheme> {
+    fields.only("fmt", &["e4m3".into(), "float8_e4m3fn".into()], "e4m3")?;
     let block = block(fields, "weight_block_size")?;
     let activations = match (fields.get("activation_scheme").map_or(Some("dynamic"), Value::as_str), block) {
         (Some("static"), _) => Activations::Static,
@@ -119,46 +122,36 @@ fn fp8(fields: &Fields) -> Parsed<Scheme> {
         (Some("dynamic"), Some((_, 128))) => Activations::PerGroup,
         _ => Activations::Unknown,
     };
-    Ok(Scheme { activations, ..Scheme::new(Method::Fp8, Code::Fp8, block) })
+    Ok(Scheme::fp8(block, activations))
 }
 
-fn compressed_tensors(fields: &Fields) -> Parsed<Scheme> {
-    let nothing = Value::Object(Default::default());
-    fields.only("transform_config", std::slice::from_ref(&nothing), "no transforms")?;
-    if let Some(sparsity) = fields.nested("sparsity_config")? {
-        sparsity.only("format", &["dense".into()], "dense")?;
-    }
-    fields.only("quantization_status", &["compressed".into(), "frozen".into()], "compressed")?;
-    let groups = fields.nested("config_groups")?.ok_or_else(|| fields.missing("config_groups"))?;
-    let only_group = match groups.names()[..] {
-        [name] => groups.nested(name)?,
-        _ => None,
-    };
-    let layers = only_group.ok_or_else(|| fields.unsupported("config_groups", "one group for all layers"))?;
-    layers.only("targets", &[["Linear"].into()], "[\"Linear\"]")?;
+/// FBGEMM bounds each token's scale by `activation_scale_ub`. Our FP8 products do not, so the inputs keep 16 bits.
+pub(crate) fn fbgemm_fp8() -> Scheme {
+    Scheme { per_channel: true, ..Scheme::fp8(None, Activations::Unknown) }
+}
 
-    let weights = layers.nested("weights")?.ok_or_else(|| layers.missing("weights"))?;
-    weights.only("actorder", &["weight".into(), "static".into(), false.into()], "weight, static")?;
-    let block = match weights.text("strategy")? {
-        Some("tensor" | "channel") => None,
-        Some("group") | None => group(&weights, None)?,
-        Some("block") => Some(block(&weights, "block_structure")?.ok_or_else(|| weights.missing("block_structure"))?),
-        Some(_) => return Err(weights.unsupported("strategy", "tensor, channel, group, block")),
-    };
-    match (fields.text("format")?, weights.text("type")?) {
-        (Some("pack-quantized"), Some("int") | None) => {
-            weights.only("strategy", &["channel".into(), "group".into()], "channel, group")?;
-            let method = Method::PackQuantized { symmetric: weights.flag("symmetric")?.unwrap_or(true) };
-            Ok(Scheme::new(method, integers(&weights, "num_bits")?, block))
-        }
-        (Some("float-quantized" | "naive-quantized"), Some("float")) => {
-            weights.only("num_bits", &[8.into()], "8")?;
-            weights.only("symmetric", &[true.into()], "true")?;
-            let per_channel = block.is_none() && weights.text("strategy")? != Some("tensor");
-            let activations = layers.get("input_activations").map_or(Activations::Unquantized, input_activations);
-            Ok(Scheme { per_channel, activations, ..Scheme::new(Method::Fp8, Code::Fp8, block) })
-        }
-        _ => Err(fields.unsupported("format", "pack-quantized integers, float-quantized FP8")),
+/// From the `weights` of a group of compressed-tensors.
+pub(crate) fn pack_quantized(weights: &Fields) -> Parsed<Scheme> {
+    weights.only("strategy", &["channel".into(), "group".into()], "channel, group")?;
+    let method = Method::PackQuantized { symmetric: weights.flag("symmetric")?.unwrap_or(true) };
+    Ok(Scheme::new(method, integers(weights, "num_bits")?, block_of_strategy(weights)?))
+}
+
+/// From the `weights` and the `input_activations` of a group of compressed-tensors.
+pub(crate) fn float_quantized(weights: &Fields, inputs: Option<&Value>) -> Parsed<Scheme> {
+    weights.only("num_bits", &[8.into()], "8")?;
+    weights.only("symmetric", &[true.into()], "true")?;
+    let block = block_of_strategy(weights)?;
+    let per_channel = block.is_none() && weights.text("strategy")? != Some("tensor");
+    Ok(Scheme { per_channel, ..Scheme::fp8(block, inputs.map_or(Activations::Unquantized, input_activations)) })
+}
+
+fn block_of_strategy(weights: &Fields) -> Parsed<Option<(u64, u64)>> {
+    match weights.text("strategy")? {
+        Some("tensor" | "channel") => Ok(None),
+        Some("group") | None => group(weights, None),
+        Some("block") => block(weights, "block_structure")?.ok_or_else(|| weights.missing("block_structure")).map(Some),
+        Some(_) => Err(weights.unsupported("strategy", "tensor, channel, group, block")),
     }
 }
 
@@ -185,7 +178,7 @@ fn integers(fields: &Fields, name: &str) -> Parsed<Code> {
 }
 
 /// A group is a block of one row. A size of -1 stands for the whole row.
-fn group(fields: &Fields, default: Option<u64>) -> Parsed<Option<(u64, u64)>> {
+pub(crate) fn group(fields: &Fields, default: Option<u64>) -> Parsed<Option<(u64, u64)>> {
     if fields.get("group_size") == Some(&Value::from(-1)) {
         return Ok(None);
     }
@@ -205,13 +198,4 @@ fn block(fields: &Fields, name: &str) -> Parsed<Option<(u64, u64)>> {
         }
         _ => Err(fields.unsupported(name, "rows and columns, the latter a multiple of 32")),
     }
-}
-
-/// Whether a module's name, or a pattern for one, ends in a matrix of a layer or in something that holds them.
-fn names_packed_matrices(name: &str) -> bool {
-    let mut words = name.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
-    let last = words.rfind(|word| !word.is_empty()).unwrap_or_default();
-    let is_whole_layer = last.bytes().all(|byte| byte.is_ascii_digit()) || last == "layers";
-    (is_whole_layer || PACKED_MODULES.iter().any(|module| last.ends_with(module)))
-        && !UNUSED_MODULES.iter().any(|module| name.contains(module))
 }

@@ -78,6 +78,10 @@ impl fmt::Display for Rejection {
             write!(f, "Needs {} on {place} {}; ", rank.total(), breakdown(&rank))?;
             write!(f, "{} allows {} at memoryFraction {}.", gpu.product, rank.budget, nearest.memory_fraction())?;
         }
+        if alternatives.iter().any(|option| matches!(option, Alternative::MaxBatchSequences { .. })) {
+            let (sequences, each) = (nearest.max_batch_sequences(), nearest.slot_bytes());
+            write!(f, " Recurrent state is what limits it: each of the batch's {sequences} sequences keeps {each}.")?;
+        }
         let listed = |costs_precision: bool| {
             let options = alternatives.iter().filter(|option| option.costs_precision() == costs_precision);
             options.map(|option| format!("{} {option}", option.preposition())).reduce(|all, next| all + ", or " + &next)

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use shardwright_ops::{Bytes, KvCacheDtype};
 
 use crate::config::ModelConfig;
-use crate::layout::{KvCacheSpec, RankLayout};
+use crate::layout::{ExpertPlacement, KvCacheSpec, RankLayout};
 use crate::plan::{GpuBudget, Plan};
 use crate::quantization::Quantization;
 use crate::request::Limits;
@@ -28,6 +28,8 @@ struct Choices {
     budgets: Vec<GpuBudget>,
     frees_blocks: bool,
     kv_blocks: u64,
+    snapshots: u64,
+    placement: ExpertPlacement,
     /// Shows that the other end has come to the same layout.
     arena_bytes: Bytes,
 }
@@ -45,6 +47,8 @@ pub fn serialize<S: Serializer>(plan: &Arc<Plan>, serializer: S) -> Result<S::Ok
         budgets: plan.budgets.clone(),
         frees_blocks: plan.frees_blocks(),
         kv_blocks: plan.kv_blocks(),
+        snapshots: plan.state_slots().saturating_sub(plan.max_batch_sequences()),
+        placement: plan.placement(),
         arena_bytes: plan.ranks()[0].arena_bytes(),
     };
     choices.serialize(serializer)
@@ -62,13 +66,20 @@ pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Pla
         budgets,
         frees_blocks,
         kv_blocks,
+        snapshots,
+        placement,
         arena_bytes,
     } = Choices::deserialize(deserializer)?;
     let whole = ModelConfig::parse(&config).map_err(Error::custom)?;
     let whole = ModelConfig { task, ..whole }.held_as(quantization, kv_cache_dtype).map_err(Error::custom)?;
     let model = Arc::new(if layers == layer_counts(&whole) { whole } else { whole.with_one_layer_of_each_kind() });
-    let kv_spec = if frees_blocks { KvCacheSpec::hybrid(&model, limits.context) } else { KvCacheSpec::uniform(&model) };
-    let plan = Plan::new(&model, limits, shards, budgets, kv_spec).with_blocks(kv_blocks);
+    let kv_spec = if frees_blocks {
+        KvCacheSpec::hybrid(&model, shards, limits.context)
+    } else {
+        KvCacheSpec::uniform(&model, shards)
+    };
+    let plan =
+        Plan::new(&model, limits, shards, budgets, kv_spec, placement).with_blocks(kv_blocks).with_snapshots(snapshots);
     if plan.ranks().first().map(RankLayout::arena_bytes) != Some(arena_bytes) {
         return Err(Error::custom("the plan has another layout here than where it was made"));
     }

@@ -74,7 +74,7 @@ fn the_task_follows_from_the_checkpoint() {
     );
     assert_eq!(task(QWEN3, json!({})), Task::Generate);
     assert_eq!(task(QWEN3, json!({"pooler_config": {"pooling_type": "LAST"}})), Task::Embed);
-    assert_eq!(task(QWEN3, json!({"is_causal": false})), Task::Generate);
+    assert_eq!(task(QWEN3, json!({"is_causal": false})), Task::Embed);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What each family reads from its config, and what it refuses.
 
 use serde_json::{Value, json};
+use shardwright_planner::layout::RankLayout;
 use shardwright_planner::{Activation, Hardware, ModelConfig, Refusal, Request, plan};
 
 fn parse_with(name: &str, changes: Value) -> Result<ModelConfig, String> {
@@ -85,16 +86,11 @@ fn yarn_lengthens_the_context() {
 
 #[test]
 fn experts_are_not_split_finer_than_their_kernels_can_load() {
-    let model = parse_with("qwen3-30b-a3b", json!({"moe_intermediate_size": 24})).unwrap();
+    let changes = json!({"moe_intermediate_size": 24, "num_experts": 1, "num_experts_per_tok": 1});
+    let model = parse_with("qwen3-30b-a3b", changes).unwrap();
     let on = |shards| plan(&model, &Request { shards: Some(shards), ..Request::default() }, &Hardware::Cpu);
-    assert_eq!(
-        on(2)
-            .unwrap()
-            .ranks()
-            .iter()
-            .map(|rank| rank.weights.slices().find(|slice| slice.name.contains("down_proj")).unwrap().columns)
-            .collect::<Vec<_>>(),
-        [0..8, 8..24]
-    );
+    let columns =
+        |rank: &RankLayout| rank.weights.slices().find(|each| each.name.contains("down_proj")).unwrap().columns;
+    assert_eq!(Vec::from_iter(on(2).unwrap().ranks().iter().map(columns)), [0..8, 8..24]);
     assert!(matches!(on(4), Err(Refusal::InvalidRequest(why)) if why.contains("from 1 to 3")));
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use shardwright_planner::{
-    Activations, Code, Hardware, KvCacheDtype, Method, ModelConfig, Quantization, Request, plan,
+    Activations, Code, Hardware, KvCacheDtype, Method, ModelConfig, Quantization, Request, modelopt, plan,
 };
 
 fn config(name: &str, changes: Value) -> Result<ModelConfig, String> {
@@ -38,6 +38,49 @@ fn compressed_tensors() -> Value {
     })
 }
 
+fn compressed_fp4(format: &str, strategy: &str, size: u32) -> Value {
+    let weights = json!({"num_bits": 4, "type": "float", "strategy": strategy, "group_size": size});
+    let settings = changed(compressed_tensors(), "config_groups/group_0/weights", weights);
+    changed(settings, "format", json!(format!("{format}-pack-quantized")))
+}
+
+fn of_modelopt(algorithm: &str) -> Value {
+    json!({"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"]})
+}
+
+#[test]
+fn small_blocks_are_held_at_their_true_size_on_every_rank() {
+    let int4 = changed(compressed_tensors(), "config_groups/group_0/weights/group_size", json!(32));
+    for (settings, name, bits) in [
+        (of_modelopt("NVFP4"), "nvfp4", 4.5),
+        (compressed_fp4("nvfp4", "tensor_group", 16), "nvfp4", 4.5),
+        (compressed_fp4("mxfp4", "group", 32), "mxfp4", 4.25),
+        (int4, "int4", 4.5),
+    ] {
+        // These widths are gpt-oss's, and no multiples of 128.
+        let changes =
+            json!({"hidden_size": 2880, "intermediate_size": 2880, "head_dim": 64, "quantization_config": settings});
+        let model = config("qwen2.5-72b", changes).unwrap();
+        assert_eq!((model.weight_format(), model.scheme.is_some()), (name, name == "int4"));
+        let plan = plan(&model, &Request { shards: Some(4), ..Request::default() }, &Hardware::Cpu).unwrap();
+        for matrix in plan.ranks().iter().flat_map(|rank| rank.weights.matrices()) {
+            let held = 8.0 * matrix.tensor.bytes() as f64 / matrix.tensor.count() as f64;
+            assert!(matrix.tensor.packing.is_none() || (bits..bits * 1.015).contains(&held), "{name}: {held}");
+        }
+    }
+}
+
+#[test]
+fn the_file_of_modelopt_counts_unless_the_config_has_its_own_settings() {
+    let (plain, file) = (include_str!("configs/llama-2-70b.json"), r#"{"quantization": {"quant_algo": "FP8"}}"#);
+    let merged = modelopt::merge(plain, Some(file)).unwrap();
+    assert!(modelopt::may_apply(plain) && !modelopt::may_apply(&merged));
+    assert_eq!(ModelConfig::parse(&merged).unwrap().scheme.unwrap().activations, Activations::Static);
+    let only_the_cache = r#"{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}"#;
+    assert_eq!(ModelConfig::parse(&modelopt::merge(plain, Some(only_the_cache)).unwrap()), ModelConfig::parse(plain));
+    assert!(modelopt::merge(plain, Some("{}")).unwrap_err().to_string().contains("hf_quant_config.json"));
+}
+
 #[test]
 fn settings_that_leave_the_packing_as_it_is_are_admitted() {
     let unpacked = json!([
@@ -70,18 +113,22 @@ fn what_the_runtime_cannot_load_is_refused_by_name() {
         (awq(), "bits", json!(3)),
         (awq(), "zero_point", json!(false)),
         (awq(), "group_size", json!(16)),
-        (awq(), "modules_to_not_convert", json!(["self_attn"])),
-        (awq(), "modules_to_not_convert", json!(["model.layers.0."])),
         (gptq(), "desc_act", json!(true)),
         (gptq(), "bits", json!(2)),
         (gptq(), "checkpoint_format", json!("marlin")),
-        (gptq(), "dynamic", json!({"-:.*mlp.*": {}})),
+        (gptq(), "dynamic", json!({"+:.*mlp.*": {"bits": 8}})),
         (json!({"quant_method": "fp8"}), "fmt", json!("e5m2")),
         (json!({"quant_method": "fp8"}), "weight_block_size", json!([128, 0])),
         (compressed_tensors(), "format", json!("int-quantized")),
-        (compressed_tensors(), "ignore", json!(["re:.*down_proj"])),
+        (compressed_tensors(), "ignore", json!(["re:.*(down_proj"])),
         (compressed_tensors(), "sparsity_config/format", json!("sparse-24-bitmask")),
-        (compressed_tensors(), "config_groups", json!({"group_0": {}, "group_1": {}})),
+        (compressed_tensors(), "config_groups", json!({})),
+        (compressed_tensors(), "config_groups/group_0/targets", json!(["Embedding"])),
+        (compressed_fp4("nvfp4", "tensor_group", 16), &of_weights("group_size"), json!(32)),
+        (compressed_fp4("mxfp4", "group", 32), &of_weights("symmetric"), json!(false)),
+        (of_modelopt("NVFP4"), "quant_algo", json!("NVFP4_AWQ")),
+        (of_modelopt("NVFP4"), "group_size", json!(32)),
+        (of_modelopt("MIXED_PRECISION"), "quantized_layers/lm_head/quant_algo", json!("W4A8_AWQ")),
         (compressed_tensors(), &of_weights("actorder"), json!("group")),
         (compressed_tensors(), &of_weights("strategy"), json!("tensor_group")),
         (compressed_tensors(), &of_weights("num_bits"), json!(3)),
@@ -91,6 +138,40 @@ fn what_the_runtime_cannot_load_is_refused_by_name() {
     }
     let odd = config("llama-2-70b-awq", json!({"head_dim": 80, "num_key_value_heads": 1})).unwrap_err();
     assert!(odd.contains("head size times KV heads is a multiple of 32, not 80"), "{odd}");
+}
+
+/// The modules of the first two layers, and the head, that are held at 16 bits.
+fn unpacked(model: &ModelConfig) -> Vec<String> {
+    let plan = plan(model, &Request::default(), &Hardware::Cpu).unwrap();
+    let matrices = plan.ranks()[0].weights.slices().filter(|slice| slice.shape.len() == 2 && slice.packing.is_none());
+    let names = matrices.map(|slice| slice.name.replace("model.layers.", "").replace(".weight", ""));
+    names.filter(|name| ["0.", "1.", "lm_head"].iter().any(|start| name.starts_with(start))).collect()
+}
+
+#[test]
+fn modules_that_a_config_leaves_out_stay_at_16_bits() {
+    let down = ["lm_head", "0.mlp.down_proj", "1.mlp.down_proj"];
+    for (settings, list, pattern, expected) in [
+        (awq(), "modules_to_not_convert", "down_proj", &down[..]),
+        (awq(), "modules_to_not_convert", "model.layers.*.mlp.down_proj", &down),
+        (awq(), "modules_to_not_convert", "*language_model.layers.0.mlp.down*", &down[..2]),
+        (awq(), "modules_to_not_convert", "backbone.layers.0.mlp.down_proj", &down[..2]),
+        (awq(), "modules_to_not_convert", "gate", &down[..1]),
+        (compressed_tensors(), "ignore", "re:.*down_proj", &down),
+        (compressed_tensors(), "ignore", r"re:language_model\.model\.layers\.(?!1).*down", &down[..2]),
+        (compressed_tensors(), "ignore", "re:down_proj", &down[..1]),
+        (compressed_tensors(), "ignore", "model.layers.0.mlp", &down[..1]),
+    ] {
+        assert_eq!(unpacked(&quantized(&changed(settings, list, json!([pattern]))).unwrap()), expected, "{pattern}");
+    }
+    let dynamic = json!({"lm_head": {}, "-:.*down_proj.*": {}});
+    assert_eq!(unpacked(&quantized(&changed(gptq(), "dynamic", dynamic)).unwrap()), down);
+    let layer = unpacked(&quantized(&changed(awq(), "modules_to_not_convert", json!(["model.layers.1."]))).unwrap());
+    assert!(layer.len() == 8 && layer[1..].iter().all(|name| name.starts_with("1.")), "{layer:?}");
+
+    let refusal =
+        quantized(&changed(awq(), "modules_to_not_convert", json!(["layers.2.self_attn.k_proj"]))).unwrap_err();
+    assert!(refusal.contains("model.layers.2.self_attn.q_proj and model.layers.2.self_attn.k_proj"), "{refusal}");
 }
 
 #[test]
@@ -141,6 +222,38 @@ fn a_long_list_of_modules_is_not_among_the_essentials() {
     let pruned = ModelConfig::prune_json(&config.to_string()).unwrap();
     assert!(pruned.len() < 600, "{pruned}");
     assert_eq!(ModelConfig::parse(&pruned), ModelConfig::parse(&config.to_string()));
+}
+
+#[test]
+fn a_format_for_each_module_and_expert_fits_a_termination_message() {
+    let mut layers = serde_json::Map::new();
+    for layer in 0..32 {
+        let mut add = |module: String, algorithm: &str| {
+            layers.insert(format!("model.language_model.layers.{layer}.{module}"), json!({"quant_algo": algorithm}));
+        };
+        ["q", "k", "v", "o"]
+            .iter()
+            .filter(|_| layer % 4 != 1)
+            .for_each(|name| add(format!("self_attn.{name}_proj"), "FP8"));
+        for (expert, name) in (0..8).flat_map(|expert| ["w1", "w2", "w3"].map(|name| (expert, name))) {
+            add(format!("block_sparse_moe.experts.{expert}.{name}"), if layer % 5 == 0 { "FP8" } else { "NVFP4" });
+        }
+    }
+    layers.insert("lm_head".to_owned(), json!({"quant_algo": "NVFP4"}));
+    let vision = (0..300).map(|block| format!("model.visual.blocks.{block}.attn*")).collect();
+    let settings =
+        changed(changed(of_modelopt("MIXED_PRECISION"), "ignore", vision), "quantized_layers", layers.into());
+    let mut config: Value = serde_json::from_str(include_str!("configs/mixtral-8x7b.json")).unwrap();
+    config["quantization_config"] = settings;
+
+    let (model, pruned) =
+        (ModelConfig::parse(&config.to_string()), ModelConfig::prune_json(&config.to_string()).unwrap());
+    assert!(pruned.len() < 1200 && !pruned.contains("visual"), "{pruned}");
+    assert_eq!(ModelConfig::parse(&pruned), model);
+    let model = model.unwrap();
+    assert_eq!((model.weight_format(), model.scheme), ("mixed", None));
+    let attention = ["q", "k", "v", "o"].map(|name| format!("1.self_attn.{name}_proj"));
+    assert!(unpacked(&model).iter().filter(|name| !name.ends_with("gate")).eq(&attention), "{:?}", unpacked(&model));
 }
 
 /// The config that an older operator stored lacks these fields, and it admitted any value of them.

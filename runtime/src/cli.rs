@@ -232,7 +232,7 @@ pub struct Sizing {
     /// Tokens in one step [default: 2048, or up to 8192 with experts; on the CPU 256]
     #[arg(long, value_name = "TOKENS", value_parser = values::token_count)]
     pub max_batch_tokens: Option<u64>,
-    /// Sequences in one step, at most its tokens [default: 256; on the CPU 32]
+    /// Sequences in one step, at most its tokens [default: 256, or what fits of a hybrid's states; on the CPU 32]
     #[arg(long, value_name = "N")]
     pub max_batch_sequences: Option<u64>,
     /// Quantise a 16-bit checkpoint while it loads [default: keep the checkpoint's precision]

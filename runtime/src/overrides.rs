@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use shardwright_api::RequestDefaults;
 use shardwright_loader::{ModelFiles, read_text_file};
+use shardwright_planner::json::{parse_config, quantization_config};
 use shardwright_planner::{Dtype, ModelConfig, Plan, Task};
 use shardwright_text::TextProcessor;
 
@@ -16,9 +17,12 @@ const GENERATION_CONFIG: &str = "generation_config.json";
 
 pub fn model_config(json: &str, arguments: &ModelArgs) -> Result<ModelConfig> {
     let model = ModelConfig::parse(json)?;
-    let mut config: Value = serde_json::from_str(json)?;
+    let config = parse_config(json)?;
     if let Some(asked) = &arguments.quant_method {
-        match config["quantization_config"]["quant_method"].as_str() {
+        // Only ModelOpt's settings are admitted without a method, and it has several names.
+        let stated =
+            quantization_config(&config).map(|settings| settings["quant_method"].as_str().unwrap_or("modelopt"));
+        match stated.map(|method| if method.starts_with("modelopt") { "modelopt" } else { method }) {
             Some(method) if method.eq_ignore_ascii_case(asked) => {}
             Some(method) => {
                 bail!("--quantization {asked} does not match the checkpoint, which is {method}; leave it out")
@@ -29,6 +33,7 @@ pub fn model_config(json: &str, arguments: &ModelArgs) -> Result<ModelConfig> {
             ),
         }
     }
+    let mut config = Value::Object(config);
     config["dtype"] = match (arguments.dtype, model.dtype) {
         (DtypeChoice::Bfloat16, Dtype::F16) => "bfloat16".into(),
         (DtypeChoice::Float16, Dtype::Bf16) => {

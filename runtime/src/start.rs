@@ -30,7 +30,7 @@ pub async fn start(
     let downloads = status.clone();
     let on_download = Box::new(move |file: &str, done, total| downloads.advance(file, done, total));
     let files = ModelFiles::open(&arguments.model, &arguments.loading.hub_options(), on_download).await?;
-    let config = pooler_config::config_to_serve(&files, &arguments.loading, &arguments.sizing).await?;
+    let config = pooler_config::config_to_serve(&files, &arguments.sizing).await?;
     let mut model = overrides::model_config(&config, &arguments.loading)?;
     model.task = arguments.sizing.task_of(&model);
     let (host, plan) = {

@@ -1,6 +1,8 @@
 //! What a step asks of the GPU, as the simulated driver counts it. None of this is a time.
 
 mod cliffs;
+mod counted;
+mod families;
 
 use std::path::Path;
 

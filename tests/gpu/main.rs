@@ -12,6 +12,7 @@ mod overload;
 mod pooling;
 mod quantized;
 mod released;
+mod shrunk;
 mod sliding;
 
 use shardwright_tests::{TEXT, TOLERANCE, assert_mentions, with};

@@ -1,6 +1,7 @@
 //! Quantised checkpoints give on GPUs what their makers' libraries give.
 
 mod fp8;
+mod reads;
 mod tiles;
 
 use shardwright_tests::checks::quantized::{
@@ -13,7 +14,13 @@ const ON_GPUS: &str = "--device cuda --max-batch-tokens 80 --max-batch-sequences
 
 #[test]
 fn each_code_matches_its_makers_on_gpus() {
-    for (name, flags) in [("gptq", "--shards 2"), ("ct-w8a16", "--matmul cublas"), ("fp8-blocks", "--matmul own")] {
+    for (name, flags) in [
+        ("gptq", "--shards 2"),
+        ("ct-w8a16", "--matmul cublas"),
+        ("fp8-blocks", "--matmul own"),
+        ("modelopt-mixed", "--shards 2 --matmul own"),
+        ("mxfp4", "--matmul own"),
+    ] {
         assert_matches_its_makers(name, &format!("{ON_GPUS} {flags}"));
     }
 }

@@ -113,7 +113,7 @@ async fn a_hiccup_is_ridden_out_and_an_outage_is_reported() {
 #[tokio::test]
 async fn a_config_that_is_huge_or_binary_is_refused() {
     let f = Fixture::new();
-    for (bytes, cause) in [(vec![b' '; 5 << 20], "larger than 4 MiB"), (vec![0xff], "not UTF-8")] {
+    for (bytes, cause) in [(vec![b' '; 17 << 20], "larger than 16 MiB"), (vec![0xff], "not UTF-8")] {
         f.publish(REPO, &[(CONFIG, &bytes)]);
         assert_says(f.hub.config(REPO, "main").await.unwrap_err(), cause);
     }

@@ -1,5 +1,6 @@
 """Writes runtime/text/fixtures: tiny tokenizer files of each kind, and what transformers makes of them."""
 
+import base64
 import io
 import json
 import random
@@ -10,8 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import sentencepiece
+import tiktoken
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.integrations.mistral.tokenizer import MistralConverter
 from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES
 
 FIXTURES = Path(__file__).parents[2] / "runtime/text/fixtures"
@@ -26,6 +30,13 @@ TEXTS = [
 PAIRS = [(ENGLISH[0], "hats"), ("cat", ENGLISH[1]), (ENGLISH[2], ENGLISH[0]), ("a", "the")]
 # Each line is code points and what they become.
 RULES = "9\t20\nA\t20\nFB01\t66 69\nFF34\t54\n"
+RANKED_TEXTS = [*TEXTS, "THE HAT'S theRe語a 語語the 12345\r\n\n  é\xad x", "[BOS]<think>the<|im_end|> <s>[INST]cat<SPECIAL_5>"]
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+KIMI_WORDS = (
+    rf"\p{{Han}}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 Json = dict[str, Any]
 
 
@@ -159,9 +170,59 @@ def cases() -> list[Json]:
     ]
 
 
+def ranked_tokens() -> list[bytes]:
+    """Merged across the borders of words too, so that a wrong border shows."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    trainer = trainers.BpeTrainer(vocab_size=120, show_progress=False)
+    tokenizer.train_from_iterator([*ENGLISH, *RANKED_TEXTS[-2:-1] * 3], trainer)
+    values = {character: value for value, character in bytes_to_unicode().items()}
+    merged = ("".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"])
+    return [bytes([value]) for value in range(256)] + [bytes(map(values.__getitem__, token)) for token in merged]
+
+
+def ranked_case(name: str, files: dict[str, str], settings: Json, encode: Any, decode: Any) -> Json:
+    inputs = [{"text": text, "ids": encode(text)} for text in RANKED_TEXTS]
+    outputs = [{"ids": given["ids"], "text": decode(given["ids"])} for given in inputs]
+    case = {"name": name, "model_type": name, "files": files, "settings": settings}
+    return case | {"inputs": inputs, "outputs": outputs}
+
+
+def kimi_case(tokens: list[bytes]) -> Json:
+    """Kimi's own class is a thin layer over tiktoken."""
+    lines = (f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens))
+    (FIXTURES / "kimi.model").write_text("".join(lines))
+    ids = {name: len(tokens) + at for name, at in [("[BOS]", 0), ("[EOS]", 1), ("<|im_end|>", 2), ("<think>", 6)]}
+    ranks = {token: rank for rank, token in enumerate(tokens)}
+    encoding = tiktoken.Encoding("kimi", pat_str=KIMI_WORDS, mergeable_ranks=ranks, special_tokens=ids)
+    added = {own: {"content": name, "special": name != "<think>"} for name, own in ids.items()}
+    return ranked_case(
+        "kimi", {"tiktoken.model": "kimi.model"},
+        {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added},
+        lambda text: encoding.encode(text, allowed_special="all"),
+        lambda given: encoding.decode([own for own in given if not added.get(own, {}).get("special")]),
+    )
+
+
+def tekken_case(tokens: list[bytes]) -> Json:
+    words = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    special = ["<unk>", "<s>", "</s>", "[INST]"]
+    tekken = {
+        "config": {"pattern": words, "default_vocab_size": len(tokens) - 20, "default_num_special_tokens": 8},
+        "vocab": [{"token_bytes": base64.b64encode(token).decode()} for token in tokens],
+        "special_tokens": [{"rank": rank, "token_str": token} for rank, token in enumerate(special)],
+    }
+    (FIXTURES / "tekken.json").write_text(json.dumps(tekken, separators=(",", ":")) + "\n")
+    tokenizer = MistralConverter(str(FIXTURES / "tekken.json")).converted()
+    return ranked_case(
+        "tekken", {"tekken.json": "tekken.json"}, {},
+        lambda text: [special.index("<s>"), *tokenizer.encode(text, add_special_tokens=False).ids], tokenizer.decode,
+    )
+
+
 def main() -> None:
     FIXTURES.mkdir(exist_ok=True)
-    lines = []
+    done = []
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         write_files()
         for case in cases():
@@ -170,7 +231,9 @@ def main() -> None:
             texts = TEXTS + [">>fra<< the cat", ">>xx<<cat"] * (case["model_type"] == "marian")
             outputs = 0 if is_encoder or case["model_type"] == "llama" else 4
             case |= expected(Path(case["name"]), texts, PAIRS * is_encoder, case.pop("languages").split(), outputs)
-            lines.append(json.dumps(case, ensure_ascii=False, separators=(",", ":")) + "\n")
+            done.append(case)
+    done += [kimi_case(ranked_tokens()), tekken_case(ranked_tokens())]
+    lines = (json.dumps(case, ensure_ascii=False, separators=(",", ":")) + "\n" for case in done)
     (FIXTURES / "cases.jsonl").write_text("".join(lines))
 
 

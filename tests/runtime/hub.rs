@@ -101,9 +101,9 @@ fn a_gated_repo_needs_its_token() {
 
 #[test]
 fn an_unsupported_model_is_refused_by_name_before_its_weights_are_downloaded() {
-    let gemma2 = family("gemma3").with("architectures", json!(["Gemma2ForCausalLM"]));
+    let falcon = family("gemma3").with("architectures", json!(["FalconForCausalLM"]));
     let biased = family("qwen3-moe").with("attention_bias", true);
-    for (model, name) in [(gemma2, "Gemma2ForCausalLM"), (biased, "attention_bias")] {
+    for (model, name) in [(falcon, "FalconForCausalLM"), (biased, "attention_bias")] {
         let (hub, _, _folder) = publish(model);
         assert_mentions(&serve(REPO, "").env("HF_ENDPOINT", hub.endpoint()).refusal(), &[name, "not supported"]);
         let requests = format!("{:?}", hub.requests());

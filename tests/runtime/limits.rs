@@ -61,7 +61,7 @@ fn a_bad_parameter_is_refused_with_its_cause() {
         (json!({"messages": [7]}), "`messages[0]`"),
         (json!({"messages": [{"content": "a"}]}), "`messages[0].role`: is required"),
         (
-            json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
+            json!({"messages": [{"role": "user", "content": [{"type": "file"}]}]}),
             "`messages[0].content[0].type`: must be one of",
         ),
         (json!({"top_logprobs": 2}), "needs `logprobs`"),

@@ -24,6 +24,7 @@ mod pooling_api;
 mod prefix_cache;
 mod quantized;
 mod sampling;
+mod shrunk;
 mod sliding;
 mod structured;
 mod vllm_parameters;

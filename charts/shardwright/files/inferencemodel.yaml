@@ -475,7 +475,7 @@ spec:
                   maxSequences:
                     description: |-
                       Sequences in one step; each beam is one. Default: 256, and on the CPU 32, or 128 for an encoder-decoder model.
-                      To embed or rerank: 1024, and 256 on the CPU.
+                      To embed or rerank: 1024, and 256 on the CPU. A hybrid model gets as many as its recurrent states allow.
                     format: int32
                     maximum: 2147483647.0
                     minimum: 1.0

@@ -1,20 +1,20 @@
 //! Random inputs for the cases.
 
 use std::iter::repeat_with;
-use std::ops::Range;
 
 use bytemuck::Pod;
-use shardwright_ops::{ROUTING_LISTS, Region};
+use shardwright_ops::Region;
 
-use crate::BLOCK;
-use crate::Element::{F32, Half, U32};
+use crate::Element::{Half, U32};
 use crate::Heads;
-use crate::{Device, Element, KvCache, Op, Result, RmsNorm, RopeAndCache, Routing, Tensor, TopkSoftmax};
+use crate::{Device, Element, Op, RecurrentHeads, Result, RmsNorm, Tensor};
 
 /// Builds a case's tensors on one device.
 pub struct Fixture<'a> {
     pub device: &'a mut dyn Device,
     pub heads: Heads,
+    /// Given for the cases of recurrent layers.
+    pub recurrent: Option<RecurrentHeads>,
     pub random: fastrand::Rng,
     pub used: u64,
 }
@@ -23,6 +23,12 @@ impl Fixture<'_> {
     /// A random size from 1 to `most`.
     pub fn size(&mut self, most: usize) -> usize {
         self.random.usize(1..=most)
+    }
+
+    /// Runs a case at a width that allows vector loads, and at an odd one that does not.
+    pub fn both_widths(&mut self, most: usize, case: fn(&mut Fixture, usize) -> Result<Vec<f32>>) -> Result<Vec<f32>> {
+        let (even, ragged) = (8 * self.size(most / 8), self.size(most) | 1);
+        Ok([case(self, even)?, case(self, ragged)?].concat())
     }
 
     /// Allocates a tensor, and leaves its contents as they are.
@@ -78,58 +84,8 @@ impl Fixture<'_> {
         Ok(values)
     }
 
-    /// A step with these positions of each sequence, over shuffled blocks that start full of stale values.
-    pub fn rope(&mut self, sequences: &[Range<u32>], blocks: usize) -> Result<RopeAndCache> {
-        let Heads { kv_heads, group, head_dim } = self.heads;
-        let mut free: Vec<u32> = (0..=blocks as u32).collect();
-        self.random.shuffle(&mut free);
-        let (mut positions, mut table_starts, mut tables) = (Vec::new(), Vec::new(), Vec::new());
-        for sequence in sequences {
-            positions.extend(sequence.clone());
-            table_starts.resize(positions.len(), tables.len() as u32);
-            let (first, last) = (sequence.start as usize / BLOCK, (sequence.end as usize - 1) / BLOCK);
-            tables.resize(tables.len() + first, 0);
-            tables.extend(free.drain(..=last - first));
-        }
-        let cache = KvCache {
-            blocks: self.tensor(
-                blocks + 1,
-                KvCache::block_elements(kv_heads, head_dim),
-                self.device.precision().kv_cache_element(),
-            )?,
-            kv_heads,
-            head_dim,
-            positions: self.indices(&positions)?,
-            table_starts: self.indices(&table_starts)?,
-            tables: self.indices(&tables)?,
-        };
-        let qkv = self.tensor(positions.len(), kv_heads * (group + 2) * head_dim, F32)?;
-        let frequencies = Some(self.tensor(1, head_dim / 2, F32)?);
-        Ok(RopeAndCache { qkv, bias: None, qk_norm: None, frequencies, magnitude: 1.0, cache })
-    }
-
-    /// The same step with a bias, a QK norm and a magnitude, and with only `pairs` pairs of dimensions rotated.
-    pub fn with_every_option(&mut self, plain: RopeAndCache, pairs: usize) -> Result<RopeAndCache> {
-        Ok(RopeAndCache {
-            bias: Some(self.vector(plain.qkv.columns)?),
-            qk_norm: Some(self.rms(2 * plain.cache.head_dim, 0.25)?),
-            frequencies: plain.frequencies.map(|all| all.slice(0..pairs)).transpose()?,
-            magnitude: 1.125,
-            ..plain
-        })
-    }
-
     pub fn rms(&mut self, width: usize, offset: f32) -> Result<RmsNorm> {
         Ok(RmsNorm { weight: self.vector(width)?, offset, epsilon: 0.01 })
-    }
-
-    /// Runs the router on scores that take few distinct values, so that there are ties.
-    pub fn routed(&mut self, tokens: usize, experts: usize, chosen: usize, renormalises: bool) -> Result<Routing> {
-        let (scores, topk_weights) = (self.scaled(tokens, experts, F32, 2.0)?, self.tensor(tokens, chosen, F32)?);
-        let routing =
-            Routing { experts, topk_weights, lists: self.place(ROUTING_LISTS as usize, topk_weights.count(), U32)? };
-        self.device.run(Op::TopkSoftmax(TopkSoftmax { scores, renormalises, routing }))?;
-        Ok(routing)
     }
 
     /// Runs `op`, and reads all of `outputs`.

@@ -1,8 +1,9 @@
-//! `Activate` and `AddBias`.
+//! `Activate`, `AddBias` and `SoftCap`.
 //!
 //! ```text
 //! Activate: output = output_scale × activation(input + bias), or output_scale × activation(gate) × up
 //! AddBias:  values += bias
+//! SoftCap:  values = cap × tanh(values / cap)
 //! ```
 //!
 //! Shapes: all but the bias are f32. `input` is `[tokens, width]`, or `[tokens, 2 × width]` with a gate.
@@ -11,9 +12,11 @@
 
 use super::format::Half;
 use super::kernels::{Kernels, views};
-use super::math::{add, exp};
+use super::math::{add, exp, tanh};
+use super::pool::VALUES_PER_TASK;
+use super::routing::RoutingLists;
 use super::simd::{Isa, widened};
-use crate::{Activate, Activation, AddBias};
+use crate::{Activate, Activation, AddBias, ClampedSwiglu, SoftCap};
 
 /// `x × sigmoid(x × factor)`
 #[inline(always)]
@@ -64,38 +67,46 @@ fn relu(x: f32) -> f32 {
     if x < 0.0 { 0.0 } else { x }
 }
 
-#[inline(always)]
-fn tanh<I: Isa>(x: f32) -> f32 {
-    2.0 / (1.0 + exp::<I>(-2.0 * x)) - 1.0
-}
-
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
     pub fn activate(self, op: Activate) {
+        if let Some(ClampedSwiglu { alpha, limit }) = op.clamped {
+            return self.activate_by(op, |gate, up| {
+                let (gate, up) = (if gate > limit { limit } else { gate }, if up > limit { limit } else { up });
+                swish::<I>(gate, alpha) * (if up < -limit { -limit } else { up } + 1.0)
+            });
+        }
         match op.activation {
-            Activation::Silu => self.activate_by(op, silu::<I>),
-            Activation::GeluTanh => self.activate_by(op, gelu_tanh::<I>),
-            Activation::Gelu => self.activate_by(op, gelu::<I>),
-            Activation::Relu => self.activate_by(op, relu),
-            Activation::Tanh => self.activate_by(op, tanh::<I>),
+            Activation::Silu => self.activate_by(op, |x, up| silu::<I>(x) * up),
+            Activation::GeluTanh => self.activate_by(op, |x, up| gelu_tanh::<I>(x) * up),
+            Activation::Gelu => self.activate_by(op, |x, up| gelu::<I>(x) * up),
+            Activation::Relu => self.activate_by(op, |x, up| relu(x) * up),
+            Activation::ReluSquared => self.activate_by(op, |x, up| relu(x) * relu(x) * up),
+            Activation::Tanh => self.activate_by(op, |x, up| tanh::<I>(x) * up),
         }
     }
 
-    fn activate_by(self, op: Activate, activation: impl Fn(f32) -> f32 + Sync + Copy) {
-        let Self { isa, pool, arena, .. } = self;
-        views!(arena; input: f32 = op.input, bias: u16 = op.bias.unwrap_or(op.input.emptied()), output: f32 = op.output);
+    /// `activation` takes the gate and the up projection, which is 1 if there is none.
+    fn activate_by(self, op: Activate, activation: impl Fn(f32, f32) -> f32 + Sync + Copy) {
+        let (Self { isa, pool, arena, .. }, absent) = (self, op.input.emptied());
+        views!(arena;
+            input: f32 = op.input, bias: u16 = op.bias.unwrap_or(absent), up: f32 = op.up.map_or(absent, |up| up.0),
+            lists: u32 = op.routing.map_or(absent, |routing| routing.lists), output: f32 = op.output);
+        let rows = op.routing.map_or(op.output.rows, |it| RoutingLists::new(lists, it).local_rows(it.local_experts));
         let (width, scale, mut bias) = (op.output.columns, op.output_scale, widened::<F>(isa, bias));
         bias.resize(if op.is_gated() { 0 } else { width }, 0.0);
-        pool.for_each_row(output, width, &|row, output| {
-            let (input, up) = input[row * op.input.columns..][..op.input.columns].split_at(width);
+        let up = if op.up.is_some() { &*up } else { &*input };
+        pool.for_each_row(&mut output[..rows * width], width, &|row, output| {
+            let input = &input[row * op.input.columns..];
+            let up = op.up_projection().map_or(&[][..], |(tensor, column)| &up[row * tensor.columns + column..]);
             isa.enable(
                 #[inline(always)]
                 || {
                     // One of these two is empty.
                     for ((output, gate), up) in output.iter_mut().zip(input).zip(up) {
-                        *output = activation(*gate) * up * scale;
+                        *output = activation(*gate, *up) * scale;
                     }
                     for ((output, input), bias) in output.iter_mut().zip(input).zip(&bias) {
-                        *output = activation(input + bias) * scale;
+                        *output = activation(input + bias, 1.0) * scale;
                     }
                 },
             );
@@ -110,6 +121,22 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
             isa.enable(
                 #[inline(always)]
                 || add(row, &bias),
+            )
+        });
+    }
+
+    pub fn soft_cap(self, SoftCap { values, cap }: SoftCap) {
+        let (Self { isa, pool, arena, .. }, inverse) = (self, cap.recip());
+        views!(arena; values: f32 = values);
+        // One row of logits is enough for several tasks.
+        pool.for_each_row(values, VALUES_PER_TASK, &|_, part| {
+            isa.enable(
+                #[inline(always)]
+                || {
+                    for value in part {
+                        *value = cap * tanh::<I>(*value * inverse);
+                    }
+                },
             )
         });
     }

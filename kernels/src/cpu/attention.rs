@@ -4,7 +4,7 @@
 //! output[t][h] = output_scale × softmax(scale × q[t][h] · Kᵀ + bias) · V, over the keys that token t sees
 //! ```
 //!
-//! Shapes: `output` is `[tokens, heads × head_dim]`, and each row of `qkv` starts with as much. Both are f32.
+//! Shapes: `output` is `[tokens, heads × value_dim]`, and each row of `qkv` starts with its queries. Both are f32.
 //! `kv_cache.rs` has the layout of the cache.
 //!
 //! Tiling: a task takes up to 6 queries that share their keys: those of one KV head, and of one sequence or of the beams
@@ -18,7 +18,7 @@ use super::disjoint::DisjointSlices;
 use super::format::{Format, Half};
 use super::kernels::{Kernels, views};
 use super::kv_cache::keys_start;
-use super::math::{exp, max_of, sum_of};
+use super::math::{exp, max_of, sigmoid, sum_of, tanh};
 use super::simd::{Isa, LANES, widened};
 use super::tile::{MAX_ROWS, Panels, Tile, with_rows};
 use crate::{BLOCK, KvCache, PagedAttention};
@@ -35,7 +35,8 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
             positions: u32 = op.cache.positions, table_starts: u32 = op.cache.table_starts,
             tables: u32 = op.cache.tables, key_counts: u32 = op.key_counts.unwrap_or(absent),
             buckets: u32 = op.position_bias.map_or(absent, |bias| bias.buckets),
-            bias_weights: u16 = op.position_bias.map_or(absent, |bias| bias.weights));
+            bias_weights: u16 = op.position_bias.map_or(absent, |bias| bias.weights),
+            sinks: u16 = op.sinks.unwrap_or(absent));
         let group = op.heads() / op.cache.kv_heads;
 
         let mut sharers: Vec<Range<usize>> = KvCache::sequences(positions, table_starts).collect();
@@ -52,9 +53,21 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
                 (tokens.start * group, tokens.end * group, table_starts[tokens.start] as usize);
             tiles.extend((first..end).step_by(MAX_ROWS).map(|query| (query, end - query, table_start)));
         }
-        let (bias_weights, output) = (&widened::<F>(isa, bias_weights), DisjointSlices::new(output));
-        let attention =
-            Attention::<I, C> { isa, op, group, qkv, blocks, positions, key_counts, buckets, bias_weights, output };
+        let [bias_weights, sinks] = &[bias_weights, sinks].map(|bits| widened::<F>(isa, bits));
+        let output = DisjointSlices::new(output);
+        let attention = Attention::<I, C> {
+            isa,
+            op,
+            group,
+            qkv,
+            blocks,
+            positions,
+            key_counts,
+            buckets,
+            bias_weights,
+            sinks,
+            output,
+        };
         pool.run_in_ranges(op.cache.kv_heads * tiles.len(), &|tasks| {
             let mut scores = Vec::new();
             for task in tasks {
@@ -76,6 +89,8 @@ struct Attention<'a, I, F: Format> {
     /// Empty if there is no position bias.
     buckets: &'a [u32],
     bias_weights: &'a [f32],
+    /// Empty if there are none.
+    sinks: &'a [f32],
     output: DisjointSlices<'a, f32>,
 }
 
@@ -83,10 +98,11 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
     /// Attention for `ROWS` queries, which are numbered by token and then by head within the group.
     fn tile<const ROWS: usize>(&self, first_query: usize, kv_head: usize, table: &[u32], scores: &mut Vec<f32>) {
         let Self { isa, op, group, .. } = *self;
-        let head_dim = op.cache.head_dim;
+        let (head_dim, value_dim, is_latent) = (op.cache.head_dim, op.cache.value_dim(), op.cache.latent_dim.is_some());
+        let values_start = if is_latent { 0 } else { BLOCK * head_dim };
         let tokens: [_; ROWS] = from_fn(|row| (first_query + row) / group);
         let heads: [_; ROWS] = from_fn(|row| kv_head * group + (first_query + row) % group);
-        let (token, column) = (|row: usize| tokens[row], |row: usize| heads[row] * head_dim);
+        let qkv_row = |row: usize| &self.qkv[tokens[row] * op.qkv.columns..];
         // From here on, positions count from the first block that any of these queries sees. Earlier blocks may be
         // freed.
         let visible = tokens.map(|token| op.mask().visible(token, self.positions, self.key_counts));
@@ -102,55 +118,104 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
         isa.enable(
             #[inline(always)]
             || {
-                let queries = from_fn(|row| &self.qkv[token(row) * op.qkv.columns + column(row)..]);
+                let queries = from_fn(|row| &qkv_row(row)[heads[row] * head_dim..]);
                 for (index, page) in pages().enumerate() {
-                    let mut tile = Tile::<I, ROWS, 1>::new(isa);
                     // The hardware prefetcher cannot follow a block table, so a later block is prefetched here.
                     let later = table.get(index + PREFETCH_BLOCKS).unwrap_or(&table[index]);
                     let [here, there] = [table[index], *later].map(|block| keys_start(&op.cache, block, kv_head));
-                    let keys = Panels { starts: [page], stride: BLOCK, ahead: (there.wrapping_sub(here), 2 * BLOCK) };
-                    tile.accumulate::<F>(queries, keys, head_dim);
-                    for row in 0..ROWS {
-                        scores[row * padded + index * BLOCK..][..BLOCK].copy_from_slice(&tile.get::<F>(row, 0));
+                    let ahead = there.wrapping_sub(here);
+                    let of_block: [_; ROWS] = if is_latent {
+                        self.latent_scores(queries, page, ahead)
+                    } else {
+                        let mut tile = Tile::<I, ROWS, 1>::new(isa);
+                        let keys = Panels { starts: [page], stride: BLOCK, ahead: (ahead, 2 * BLOCK) };
+                        tile.accumulate::<F>(queries, keys, head_dim);
+                        let mut of_block = [[0.0; BLOCK]; ROWS];
+                        for (row, scores) in of_block.iter_mut().enumerate() {
+                            *scores = tile.get::<F>(row, 0);
+                        }
+                        of_block
+                    };
+                    for (row, of_block) in of_block.iter().enumerate() {
+                        scores[row * padded + index * BLOCK..][..BLOCK].copy_from_slice(of_block);
                     }
                 }
                 for (row, (scores, visible)) in scores.chunks_exact_mut(padded).zip(visible).enumerate() {
                     if !self.buckets.is_empty() {
-                        self.add_position_bias(scores, self.positions[token(row)] as usize - skipped, heads[row]);
+                        self.add_position_bias(scores, self.positions[tokens[row]] as usize - skipped, heads[row]);
+                    }
+                    if let Some(cap) = op.soft_cap {
+                        soft_cap::<I>(scores, cap / op.scale);
                     }
                     scores[..visible.start].fill(f32::NEG_INFINITY);
                     scores[visible.end..].fill(f32::NEG_INFINITY);
-                    softmax::<I>(scores, op.scale, op.output_scale);
+                    let sink = self.sinks.get(heads[row]).copied().unwrap_or(f32::NEG_INFINITY);
+                    softmax::<I>(scores, op.scale, sink, op.output_scale);
                 }
 
                 // SAFETY: a task writes only the heads of its own queries, and uses one part at a time.
-                let output =
-                    |row: usize| unsafe { self.output.slice(token(row) * op.output.columns + column(row), head_dim) };
+                let output = |row: usize| unsafe {
+                    self.output.slice(tokens[row] * op.output.columns + heads[row] * value_dim, value_dim)
+                };
                 // The last 16 dimensions may overlap those before them.
-                let whole_lanes = if head_dim < LANES { 0 } else { head_dim };
-                for dim in (0..whole_lanes).step_by(LANES).map(|dim| dim.min(head_dim - LANES)) {
+                let whole_lanes = if value_dim < LANES { 0 } else { value_dim };
+                for dim in (0..whole_lanes).step_by(LANES).map(|dim| dim.min(value_dim - LANES)) {
                     let mut tile = Tile::<I, ROWS, 1>::new(isa);
                     for (index, page) in pages().enumerate() {
                         let weights = from_fn(|row| &scores[row * padded + index * BLOCK..]);
-                        let values =
-                            Panels { starts: [&page[BLOCK * head_dim + dim..]], stride: head_dim, ahead: (0, 0) };
+                        let values = Panels { starts: [&page[values_start + dim..]], stride: head_dim, ahead: (0, 0) };
                         tile.accumulate::<F>(weights, values, BLOCK.min(context - index * BLOCK));
                     }
                     for row in 0..ROWS {
                         output(row)[dim..][..LANES].copy_from_slice(&tile.get::<F>(row, 0));
                     }
                 }
-                for dim in whole_lanes..head_dim {
+                for dim in whole_lanes..value_dim {
                     for row in 0..ROWS {
-                        let values =
-                            pages().flat_map(|page| (0..BLOCK).map(move |slot| page[(BLOCK + slot) * head_dim + dim]));
+                        let values = pages()
+                            .flat_map(|page| (0..BLOCK).map(move |slot| page[values_start + slot * head_dim + dim]));
                         let weights = &scores[row * padded..][..context];
                         output(row)[dim] =
                             weights.iter().zip(values).map(|(weight, bits)| weight * F::widen(bits)).sum();
                     }
                 }
+                if let Some(column) = op.gates_column() {
+                    for (row, head) in heads.iter().enumerate() {
+                        let gates = &qkv_row(row)[column + head * value_dim..];
+                        output(row).iter_mut().zip(gates).for_each(|(value, gate)| *value *= sigmoid::<I>(*gate));
+                    }
+                }
             },
         );
+    }
+
+    /// The scores of one block of a latent cache. Its keys are laid out as values, so each score is a dot product.
+    #[inline(always)]
+    fn latent_scores<const ROWS: usize>(
+        &self,
+        queries: [&[f32]; ROWS],
+        page: &[F::Bits],
+        ahead: usize,
+    ) -> [[f32; BLOCK]; ROWS] {
+        let (isa, head_dim, mut scores) = (self.isa, self.op.cache.head_dim, [[0.0; BLOCK]; ROWS]);
+        let queries = queries.map(|query| query[..head_dim].as_chunks::<LANES>());
+        for (slot, key) in page.chunks_exact(head_dim).take(BLOCK).enumerate() {
+            let ((chunks, rest), mut sums) = (key.as_chunks(), [[0.0; LANES]; ROWS]);
+            for (index, chunk) in chunks.iter().enumerate() {
+                isa.prefetch(chunk.as_ptr().wrapping_add(ahead).cast());
+                let lanes = isa.store::<F>(isa.load::<F>(chunk));
+                for (sums, (query, _)) in sums.iter_mut().zip(queries) {
+                    for lane in 0..LANES {
+                        sums[lane] = I::mul_add(query[index][lane], lanes[lane], sums[lane]);
+                    }
+                }
+            }
+            for (row, (_, query_rest)) in queries.into_iter().enumerate() {
+                let of_rest: f32 = query_rest.iter().zip(rest).map(|(query, bits)| query * F::widen(*bits)).sum();
+                scores[row][slot] = sum_of(&sums[row], |sum| sum) + of_rest;
+            }
+        }
+        scores
     }
 
     /// The scores are not scaled yet, so the bias is divided by the scale.
@@ -164,10 +229,18 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
     }
 }
 
+/// `cap × tanh(score / cap)`
 #[inline(always)]
-fn softmax<I: Isa>(scores: &mut [f32], scale: f32, total: f32) {
+fn soft_cap<I: Isa>(scores: &mut [f32], cap: f32) {
+    let inverse = cap.recip();
+    scores.iter_mut().for_each(|score| *score = cap * tanh::<I>(*score * inverse));
+}
+
+/// `sink` is one more score, which is already scaled and whose weight is dropped.
+#[inline(always)]
+fn softmax<I: Isa>(scores: &mut [f32], scale: f32, sink: f32, total: f32) {
     let max = max_of(scores, |score| score);
     scores.iter_mut().for_each(|score| *score = exp::<I>((*score - max) * scale));
-    let normaliser = total / sum_of(scores, |weight| weight);
+    let normaliser = total / (sum_of(scores, |weight| weight) + exp::<I>(sink - max * scale));
     scores.iter_mut().for_each(|weight| *weight *= normaliser);
 }

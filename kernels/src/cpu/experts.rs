@@ -1,93 +1,114 @@
-//! A mixture of experts: `TopkSoftmax`, `ExpertMatMul` and `MoeSum`.
+//! The experts of a mixture: `ExpertMatMul` and `MoeSum`.
 //!
 //! ```text
-//! TopkSoftmax:  each token's top_k highest scores, weighted by their softmax; the choices are then sorted by expert
-//! ExpertMatMul: output[r] = input[r] · W[expert of r]ᵀ
+//! ExpertMatMul: output[r] = input[r] · W[expert of r]ᵀ + factor × bias[expert of r]
 //! MoeSum:       output[t] = the sum over t's choices c of topk_weights[c] × rows[row of c]
+//!                           + sigmoid(shared_gate[t]) × shared[t]
 //! ```
 //!
-//! Shapes: `scores` is `[tokens, experts]`. The products have a row for each of the `tokens × top_k` choices.
+//! Shapes: the products have a row for each of the `tokens × top_k` choices. Both ops skip those of other ranks.
 //!
-//! Tiling: routing and the sum run on the calling thread. The experts are multiplied one after another, each by the
-//! dense matrix product on all threads, once its rows are gathered.
+//! Tiling: a tile is up to 96 rows of one expert, and a strip is 128 columns of a tile's output. All the strips make
+//! one parallel loop. A task takes a range of them, and runs the dense product on its own thread, once for each tile. A
+//! task of the sum takes some tokens.
 
+use std::ops::Range;
+
+use super::disjoint::DisjointSlices;
 use super::format::Half;
 use super::kernels::{Kernels, views};
-use super::simd::Isa;
-use crate::{ExpertMatMul, MatMul, MoeSum, Routing, TopkSoftmax};
+use super::math::{add_scaled, sigmoid};
+use super::matmul::multiply;
+use super::pool::Pool;
+use super::routing::RoutingLists;
+use super::scratch;
+use super::simd::{Isa, widened};
+use crate::{ExpertMatMul, MoeSum};
 
-/// What the CPU keeps in [`Routing::lists`].
-struct RoutingLists<'a> {
-    /// For each choice, its expert and its row.
-    experts: &'a mut [u32],
-    rows: &'a mut [u32],
-    /// For each row, its choice.
-    choices: &'a mut [u32],
-}
+/// Enough rows that reading the weights again costs little, and few enough that the input stays in the CPU's cache.
+const TILE_ROWS: usize = 96;
+const STRIP_COLUMNS: usize = 128;
 
-impl<'a> RoutingLists<'a> {
-    fn new(words: &'a mut [u32], routing: Routing) -> Self {
-        let (experts, rest) = words.split_at_mut(routing.choices());
-        let (rows, rest) = rest.split_at_mut(routing.choices());
-        Self { experts, rows, choices: &mut rest[..routing.choices()] }
+/// The expert and the rows of each tile.
+fn tiles(lists: &RoutingLists, local_experts: usize) -> Vec<(usize, Range<usize>)> {
+    let (expert_of, mut start, mut tiles) = (|choice: &u32| lists.experts[*choice as usize] as usize, 0, Vec::new());
+    for own in lists.choices[..lists.local_rows(local_experts)].chunk_by(|a, b| expert_of(a) == expert_of(b)) {
+        let (expert, count) = (expert_of(&own[0]), own.len().div_ceil(TILE_ROWS));
+        let bound = |tile: usize| start + own.len() * tile / count;
+        tiles.extend((0..count).map(|tile| (expert, bound(tile)..bound(tile + 1))));
+        start += own.len();
     }
+    tiles
 }
 
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
-    pub fn topk_softmax(self, TopkSoftmax { scores, renormalises, routing }: TopkSoftmax) {
-        views!(self.arena; scores: f32 = scores, topk_weights: f32 = routing.topk_weights, lists: u32 = routing.lists);
-        let (RoutingLists { experts, rows, choices }, chosen) =
-            (RoutingLists::new(lists, routing), routing.topk_weights.columns);
-        let outputs = topk_weights.chunks_exact_mut(chosen).zip(experts.chunks_exact_mut(chosen));
-        for (scores, (topk_weights, experts)) in scores.chunks_exact(routing.experts).zip(outputs) {
-            let mut ranking: Vec<usize> = (0..scores.len()).collect();
-            ranking.sort_by(|a, b| scores[*b].total_cmp(&scores[*a]));
-            let weight = |expert: &usize| (scores[*expert] - scores[ranking[0]]).exp();
-            let total: f32 = ranking[..if renormalises { chosen } else { scores.len() }].iter().map(weight).sum();
-            for ((topk_weight, expert), best) in topk_weights.iter_mut().zip(experts).zip(&ranking) {
-                (*topk_weight, *expert) = (weight(best) / total, *best as u32);
-            }
-        }
-        choices.iter_mut().zip(0..).for_each(|(choice, index)| *choice = index);
-        choices.sort_by_key(|choice| experts[*choice as usize]);
-        choices.iter().zip(0..).for_each(|(choice, row)| rows[*choice as usize] = row);
-    }
-
     pub fn expert_matmul(self, op: ExpertMatMul) {
-        let Self { isa, pool, arena, format } = self;
-        views!(arena; lists: u32 = op.routing.lists);
-        let RoutingLists { experts, choices, .. } = RoutingLists::new(lists, op.routing);
-        let expert_and_token = |choice: usize| (experts[choice] as usize, choice / op.routing.topk_weights.columns);
-        let rows: Vec<_> = choices.iter().map(|choice| expert_and_token(*choice as usize)).collect();
+        let (Self { isa, pool, arena, .. }, absent) = (self, op.input.emptied());
+        views!(arena;
+            input: f32 = op.input, weights: u16 = op.weights, bias: u16 = op.bias.map_or(absent, |bias| bias.0),
+            lists: u32 = op.routing.lists, output: f32 = op.output);
+        let (depth, width, top_k) = (op.input.columns, op.output.columns, op.routing.topk_weights.columns);
+        let (lists, output) = (RoutingLists::new(lists, op.routing), DisjointSlices::new(output));
 
-        let mut first = 0;
-        for own in rows.chunk_by(|a, b| a.0 == b.0) {
-            let range = first..first + own.len();
-            first = range.end;
-            let input = if let Some(scratch) = op.gather_into {
-                for (row, (_, token)) in own.iter().enumerate() {
-                    arena.copy_within(op.input.part(*token..token + 1).span(), scratch.part(row..row + 1).span().start);
+        let multiply_part = |(expert, rows): (usize, Range<usize>), columns: Range<usize>| {
+            let weight_rows = expert * width + columns.start..expert * width + columns.end;
+            let matrix = op.weights.part(weight_rows.clone());
+            let weights = &weights[(matrix.offset - op.weights.offset) as usize / 2..][..matrix.bytes() / 2];
+            let bias = op.bias.map(|(_, factor)| (widened::<F>(isa, &bias[weight_rows]), factor));
+            scratch::with(&scratch::EXPERT_ROWS, rows.len() * (depth + columns.len()), |room: &mut [f32]| {
+                let (gathered, products) = room.split_at_mut(rows.len() * depth);
+                let input = if op.gathers {
+                    for (row, choice) in gathered.chunks_exact_mut(depth).zip(&lists.choices[rows.clone()]) {
+                        row.copy_from_slice(&input[*choice as usize / top_k * depth..][..depth]);
+                    }
+                    &*gathered
+                } else {
+                    &input[rows.start * depth..rows.end * depth]
+                };
+                multiply::<I, F>(isa, &mut Pool::serial(), (matrix, weights), false, input, products);
+                for (row, products) in rows.zip(products.chunks_exact_mut(columns.len())) {
+                    if let Some((bias, factor)) = &bias {
+                        add_scaled(products, *factor, bias);
+                    }
+                    // SAFETY: these are the rows and columns of this task's own strips.
+                    unsafe { output.slice(row * width + columns.start, columns.len()) }.copy_from_slice(products);
                 }
-                scratch.part(0..own.len())
-            } else {
-                op.input.part(range.clone())
-            };
-            let weights = op.weights.expert(own[0].0, op.routing.experts);
-            Kernels { isa, pool, arena, format }.matmul(MatMul::new(input, weights, op.output.part(range)));
-        }
+            });
+        };
+
+        let (tiles, strips) = (tiles(&lists, op.routing.local_experts), width.div_ceil(STRIP_COLUMNS));
+        pool.run_in_ranges(tiles.len() * strips, &|own| {
+            for (index, tile) in tiles[..own.end.div_ceil(strips)].iter().enumerate().skip(own.start / strips) {
+                let column = |strip: usize| width.min(strip.saturating_sub(index * strips) * STRIP_COLUMNS);
+                multiply_part(tile.clone(), column(own.start)..column(own.end));
+            }
+        });
     }
 
     pub fn moe_sum(self, op: MoeSum) {
-        views!(self.arena;
+        let (Self { isa, pool, arena, .. }, absent) = (self, op.rows.emptied());
+        views!(arena;
             values: f32 = op.rows, topk_weights: f32 = op.routing.topk_weights, lists: u32 = op.routing.lists,
+            shared: f32 = op.shared.unwrap_or(absent), gates: f32 = op.shared_gate.unwrap_or(absent),
             output: f32 = op.output);
-        let (width, chosen) = (op.output.columns, op.routing.topk_weights.columns);
-        output.fill(0.0);
-        for (choice, (row, topk_weight)) in
-            RoutingLists::new(lists, op.routing).rows.iter().zip(topk_weights).enumerate()
-        {
-            let (sums, values) = (&mut output[choice / chosen * width..][..width], &values[*row as usize * width..]);
-            sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += *topk_weight * value);
-        }
+        let (width, top_k) = (op.output.columns, op.routing.topk_weights.columns);
+        let RoutingLists { experts, rows, .. } = RoutingLists::new(lists, op.routing);
+        pool.for_each_row(output, width, &|token, sums| {
+            isa.enable(
+                #[inline(always)]
+                || {
+                    sums.fill(0.0);
+                    for choice in token * top_k..(token + 1) * top_k {
+                        if (experts[choice] as usize) < op.routing.local_experts {
+                            add_scaled(sums, topk_weights[choice], &values[rows[choice] as usize * width..]);
+                        }
+                    }
+                    if op.shared.is_some() {
+                        let gate = op.shared_gate.map(|gate| gates[(token + 1) * gate.columns - 1]);
+                        add_scaled(sums, gate.map_or(1.0, sigmoid::<I>), &shared[token * width..]);
+                    }
+                },
+            )
+        });
     }
 }

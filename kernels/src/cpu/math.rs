@@ -1,4 +1,5 @@
-//! `exp`, sums and maxima, written so that the compiler vectorises them: no calls, and a separate accumulator per lane.
+//! `exp` and its relatives, sums and maxima, written so that the compiler vectorises them: no calls, and a separate
+//! accumulator per lane.
 
 use std::array::from_fn;
 use std::f32::consts::LOG2_E;
@@ -23,6 +24,27 @@ pub(super) fn exp<I: Isa>(x: f32) -> f32 {
     }
     let power_of_two = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
     if x < -87.0 { 0.0 } else { series * power_of_two }
+}
+
+#[inline(always)]
+pub(super) fn sigmoid<I: Isa>(x: f32) -> f32 {
+    1.0 / (1.0 + exp::<I>(-x))
+}
+
+/// Near zero this is Taylor's series, because the subtraction from the sigmoid would leave few digits.
+#[inline(always)]
+pub(super) fn tanh<I: Isa>(x: f32) -> f32 {
+    let mut series = 62.0 / 2835.0;
+    for coefficient in [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
+        series = I::mul_add(series, x * x, coefficient);
+    }
+    if x.abs() < 0.25 { x * series } else { 2.0 * sigmoid::<I>(2.0 * x) - 1.0 }
+}
+
+/// `sums += factor × terms`, as far as both go.
+#[inline(always)]
+pub(super) fn add_scaled(sums: &mut [f32], factor: f32, terms: &[f32]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
 }
 
 /// `sums += terms`, as far as both go.
@@ -70,5 +92,12 @@ mod tests {
         }
         assert_eq!(exp(f32::NEG_INFINITY), 0.0);
         assert!(exp(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn tanh_follows_the_standard_library_at_every_size() {
+        for x in (-2000..600).map(|step| (step as f32 / 100.0).exp()).flat_map(|x| [x, -x]) {
+            assert!((super::tanh::<Portable>(x) / x.tanh() - 1.0).abs() < 2e-6, "{x}");
+        }
     }
 }

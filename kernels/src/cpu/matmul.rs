@@ -13,6 +13,7 @@
 //! the whole depth, with the sums in registers (`tile.rs`). A task of the embedding takes some tokens.
 
 use std::array::from_fn;
+use std::marker::PhantomData;
 
 use super::disjoint::DisjointSlices;
 use super::format::Half;
@@ -73,34 +74,41 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
     }
 
     pub fn matmul(self, op: MatMul) {
-        let Self { isa, pool, arena, format } = self;
+        let Self { isa, pool, arena, .. } = self;
         views!(arena; input: f32 = op.input, weights: u16 = op.weights, output: f32 = op.output);
-        let (depth, width) = (op.input.columns, op.output.columns);
         if int16::suits::<I>(&op) {
             return int16::multiply::<I, F>(isa, pool, op, weights, input, output);
         }
-        if let Some(packing) = op.weights.packing {
-            return packed::multiply(
-                isa,
-                pool,
-                (packing, bytemuck::cast_slice(weights), width),
-                op.allows_int16,
-                input,
-                output,
-            );
-        }
-        let product = Product { isa, input, weights, output: DisjointSlices::new(output), depth, width, format };
-        // With few rows, several panels are taken at once, so that there are enough independent sums to hide the FMA's
-        // latency.
-        match op.input.rows {
-            1 => product.few_rows::<1, 4>(pool),
-            2 => product.few_rows::<2, 2>(pool),
-            3 => product.few_rows::<3, 2>(pool),
-            rows if I::HAS_MANY_REGISTERS => product.many_rows::<3>(pool, rows),
-            rows => product.many_rows::<1>(pool, rows),
-        }
-        product.leftover_columns();
+        multiply::<I, F>(isa, pool, (op.weights, weights), op.allows_int16, input, output);
     }
+}
+
+/// `output = input · weightsᵀ`, where `matrix` gives the shape and the packing of the weights.
+pub(super) fn multiply<I: Isa, F: Half>(
+    isa: I,
+    pool: &mut Pool,
+    (matrix, weights): (Tensor, &[u16]),
+    allows_int16: bool,
+    input: &[f32],
+    output: &mut [f32],
+) {
+    let (width, depth) = (matrix.rows, matrix.columns);
+    if let Some(packing) = matrix.packing {
+        let weights = (packing, bytemuck::cast_slice(weights), width);
+        return packed::multiply(isa, pool, weights, allows_int16, input, output);
+    }
+    let (output, format) = (DisjointSlices::new(output), PhantomData::<F>);
+    let product = Product { isa, input, weights, output, depth, width, format };
+    // With few rows, several panels are taken at once, so that there are enough independent sums to hide the FMA's
+    // latency.
+    match input.len() / depth {
+        1 => product.few_rows::<1, 4>(pool),
+        2 => product.few_rows::<2, 2>(pool),
+        3 => product.few_rows::<3, 2>(pool),
+        rows if I::HAS_MANY_REGISTERS => product.many_rows::<3>(pool, rows),
+        rows => product.many_rows::<1>(pool, rows),
+    }
+    product.leftover_columns();
 }
 
 struct Product<'a, I, F> {
@@ -110,7 +118,7 @@ struct Product<'a, I, F> {
     output: DisjointSlices<'a, f32>,
     depth: usize,
     width: usize,
-    format: std::marker::PhantomData<F>,
+    format: PhantomData<F>,
 }
 
 impl<I: Isa, F: Half> Product<'_, I, F> {

@@ -8,6 +8,7 @@ mod format;
 mod int16;
 mod kernels;
 mod kv_cache;
+mod latent;
 mod logits;
 mod math;
 mod matmul;
@@ -15,7 +16,9 @@ mod norm;
 mod packed;
 mod pool;
 mod portable;
+mod recurrent;
 mod reduce;
+mod routing;
 mod scratch;
 mod simd;
 mod tile;
@@ -195,10 +198,17 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
             Op::RopeAndCache(op) => self.rope_and_cache::<F>(op),
             Op::PagedAttention(op) if op.cache.blocks.element == Element::Fp8 => self.paged_attention::<Fp8>(op),
             Op::PagedAttention(op) => self.paged_attention::<F>(op),
+            Op::QkSquares(op) => self.qk_squares(op),
+            Op::LatentRopeAndCache(op) => self.latent_rope_and_cache(op),
+            Op::BatchedMatMul(op) => self.batched_matmul(op),
+            Op::CausalConv(op) => self.causal_conv(op),
+            Op::RecurrentScan(op) => self.recurrent_scan(op),
+            Op::GatedRmsNorm(op) => self.gated_rms_norm(op),
+            Op::SoftCap(op) => self.soft_cap(op),
             Op::Activate(op) => self.activate(op),
             Op::AddBias(op) => self.add_bias(op),
             Op::Pool(op) => self.pool(op),
-            Op::TopkSoftmax(op) => self.topk_softmax(op),
+            Op::SelectExperts(op) => self.select_experts(op),
             Op::ExpertMatMul(op) => self.expert_matmul(op),
             Op::MoeSum(op) => self.moe_sum(op),
             Op::Sum(op) => self.sum(op),

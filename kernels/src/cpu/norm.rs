@@ -13,13 +13,24 @@ use super::disjoint::DisjointSlices;
 use super::format::Half;
 use super::kernels::{Kernels, views};
 use super::math::{add, sum_of};
-use super::pool::Pool;
+use super::pool::{Pool, VALUES_PER_TASK};
 use super::simd::{Isa, widened};
 use crate::{FusedAddLayerNorm, FusedAddRmsNorm, RmsNorm};
 
 #[inline(always)]
+pub(super) fn mean_square(values: &[f32]) -> f32 {
+    sum_of(values, |value| value * value) / values.len() as f32
+}
+
+/// RMSNorm's factor.
+#[inline(always)]
+pub(super) fn inverse_rms(mean_square: f32, epsilon: f32) -> f32 {
+    (mean_square + epsilon).sqrt().recip()
+}
+
+#[inline(always)]
 pub(super) fn rms_norm(values: &mut [f32], weights: &[f32], RmsNorm { offset, epsilon, .. }: RmsNorm, scale: f32) {
-    let scale = scale * (sum_of(values, |value| value * value) / values.len() as f32 + epsilon).sqrt().recip();
+    let scale = scale * inverse_rms(mean_square(values), epsilon);
     values.iter_mut().zip(weights).for_each(|(value, weight)| *value = *value * scale * (offset + weight));
 }
 
@@ -30,6 +41,7 @@ struct Rows<'a> {
     update_scale: f32,
     /// Empty for all rows.
     picked: &'a [u32],
+    /// Empty if the op only adds.
     output: &'a mut [f32],
     width: usize,
 }
@@ -39,11 +51,15 @@ impl Rows<'_> {
     fn for_each(self, isa: impl Isa, pool: &mut Pool, finish: impl Fn(&mut [f32], &mut [f32]) + Sync) {
         let Self { residual, update, update_scale, picked, output, width } = self;
         assert!(picked.is_sorted_by(|a, b| a < b), "the rows of a norm must ascend");
-        let (part_size, residual) = (residual.len(), DisjointSlices::new(residual));
-        pool.for_each_row(output, width, &|index, output| {
+        let (part_size, has_output) = (residual.len(), !output.is_empty());
+        let count = if picked.is_empty() { part_size / width } else { picked.len() };
+        let (residual, output) = (DisjointSlices::new(residual), DisjointSlices::new(output));
+        pool.run_in_chunks(count, VALUES_PER_TASK.div_ceil(width), &|index| {
             let start = picked.get(index).map_or(index, |row| *row as usize) * width;
             // SAFETY: each index is taken once, and names a row of its own.
             let residual = unsafe { residual.slice(start, width) };
+            // SAFETY: as above.
+            let output = if has_output { unsafe { output.slice(index * width, width) } } else { &mut vec![0.0; width] };
             isa.enable(
                 #[inline(always)]
                 || {
@@ -62,26 +78,38 @@ impl Rows<'_> {
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
     pub fn fused_add_rms_norm(self, op: FusedAddRmsNorm) {
         let Self { isa, pool, arena, .. } = self;
-        let absent = op.output.emptied();
+        let (absent, width) = (op.residual.emptied(), op.residual.columns);
+        let [update_weight, weight] = [op.update_norm, op.norm].map(|norm| norm.map_or(absent, |rms| rms.weight));
         views!(arena;
-            residual: f32 = op.residual, update: f32 = op.update, picked: u32 = op.rows.unwrap_or(absent),
-            update_weight: u16 = op.update_norm.map_or(absent, |rms| rms.weight), weight: u16 = op.norm.weight,
-            output: f32 = op.output);
-        let [update_weight, weight] = [update_weight, weight].map(|bits| widened::<F>(isa, bits));
-        let rows = Rows { residual, update, update_scale: op.update_scale, picked, output, width: weight.len() };
+            residual: f32 = op.residual, update: f32 = op.update.unwrap_or(absent),
+            picked: u32 = op.rows.unwrap_or(absent), update_bias: u16 = op.update_bias.unwrap_or(absent),
+            update_weight: u16 = update_weight, residual_scale: u16 = op.residual_scale.unwrap_or(absent),
+            weight: u16 = weight, output: f32 = op.output.unwrap_or(absent));
+        let [update_bias, update_weight, residual_scale, weight] =
+            [update_bias, update_weight, residual_scale, weight].map(|bits| widened::<F>(isa, bits));
+        let rows = Rows { residual, update, update_scale: op.update_scale, picked, output, width };
         rows.for_each(
             isa,
             pool,
             #[inline(always)]
             |residual, x| {
+                add(x, &update_bias);
                 if let Some(rms) = op.update_norm {
                     rms_norm(x, &update_weight, rms, 1.0);
                 }
                 if !op.starts_residual {
                     add(x, residual);
                 }
-                residual.copy_from_slice(x);
-                rms_norm(x, &weight, op.norm, op.output_scale);
+                if let [scale] = residual_scale[..] {
+                    x.iter_mut().for_each(|value| *value *= scale);
+                }
+                if op.update.is_some() {
+                    residual.copy_from_slice(x);
+                }
+                match op.norm {
+                    Some(rms) => rms_norm(x, &weight, rms, op.output_scale),
+                    None => x.iter_mut().for_each(|value| *value *= op.output_scale),
+                }
             },
         );
     }

@@ -10,6 +10,8 @@
 //!
 //! Int8 weights get a 16-bit input in an encoder, where LayerNorm leaves outliers, and without VNNI, where it is as fast.
 //!
+//! FP4 weights are integers too: a table gives twice their value plus 12, and 12 is their zero point.
+//!
 //! FP8 weights are converted to f32 in registers, and the input stays f32.
 //!
 //! Shapes: `input` is `[rows, depth]` and `output` is `[rows, width]`, both f32. The weights are `[width, depth]`, laid
@@ -22,15 +24,17 @@
 use std::array::from_fn;
 use std::marker::PhantomData;
 
-use shardwright_ops::{Code, Packing};
+use shardwright_ops::{Blocks, Encoding, Packing};
 
 use super::disjoint::DisjointSlices;
+use super::format;
 use super::math::{max_of, sum_of};
 use super::pool::Pool;
 use super::scratch;
 use super::simd::{Isa, LANES, QuantOps, store_start};
 use super::tile::{passes, with_rows};
 use crate::PANEL;
+use crate::blocks::{E2M1, INT4_ZERO};
 use crate::fp8;
 use crate::packed::{NIBBLE_COLUMNS, ROUNDER, ScaleAndZero};
 
@@ -41,6 +45,8 @@ const CHUNK_ROWS: usize = 256;
 const PREFETCH_LINES: usize = 32;
 /// A prepared group of the input starts with its scale and the sum of its codes.
 const HEADER: usize = 2;
+/// What is added to twice an E2M1 value, so that it is not negative.
+const FP4_ZERO: u8 = 12;
 
 /// The same word of each of the 16 rows of a panel.
 type Line = [u32; LANES];
@@ -56,15 +62,81 @@ pub(super) fn multiply<I: Isa>(
 ) {
     let depth = input.len() / (output.len() / width);
     for (input, output) in input.chunks(CHUNK_ROWS * depth).zip(output.chunks_mut(CHUNK_ROWS * width)) {
-        let (group, output) = (packing.group as usize, DisjointSlices::new(output));
-        let product = Product { isa, weights, output, width, group, groups: depth / group };
-        match packing.code {
-            Code::Int4 => product.run::<Int4>(pool, input),
-            Code::Int8 if allows_int16 || !I::HAS_VNNI => product.run::<Int8ByInt16>(pool, input),
-            Code::Int8 => product.run::<Int8>(pool, input),
-            Code::Fp8 => product.run::<Fp8>(pool, input),
+        let group = packing.encoding.blocks().map_or(packing.group as usize, |blocks| blocks.columns);
+        let (panel_lines, output) = (packing.panel_lines(depth as u64) as usize, DisjointSlices::new(output));
+        let product = Product { isa, weights, output, width, group, groups: depth / group, panel_lines };
+        match packing.encoding {
+            Encoding::Int4 => product.run::<Int4, OfGroups>(pool, input),
+            Encoding::Int8 if allows_int16 || !I::HAS_VNNI => product.run::<Int8ByInt16, OfGroups>(pool, input),
+            Encoding::Int8 => product.run::<Int8, OfGroups>(pool, input),
+            Encoding::Fp8 => product.run::<Fp8, OfGroups>(pool, input),
+            Encoding::SymmetricInt4 => product.run::<Int4, Bf16Scales>(pool, input),
+            Encoding::Nvfp4 => product.run::<Fp4, E4m3Scales>(pool, input),
+            Encoding::Mxfp4 => product.run::<Fp4, E8m0Scales>(pool, input),
         }
     }
+}
+
+/// How a line of scales is laid out. In the product, a block is a group like any other.
+trait Scales: Sync {
+    const BLOCKS: Option<Blocks>;
+    /// Multiplies every result.
+    const FACTOR: f32 = 1.0;
+
+    /// Each row's scale and integer zero point, for one of the groups that `line` covers.
+    fn read<I: Isa>(isa: I, line: &Line, index: usize) -> [I::Vector; 2];
+}
+
+struct OfGroups;
+struct Bf16Scales;
+struct E4m3Scales;
+struct E8m0Scales;
+
+impl Scales for OfGroups {
+    const BLOCKS: Option<Blocks> = None;
+
+    #[inline(always)]
+    fn read<I: Isa>(isa: I, line: &Line, _: usize) -> [I::Vector; 2] {
+        let (words, zero_bits) = (isa.vector(line), ScaleAndZero::ZERO_BITS);
+        [isa.and(words, isa.splat(!zero_bits)), isa.and(words, isa.splat(zero_bits))]
+    }
+}
+
+impl Scales for Bf16Scales {
+    const BLOCKS: Option<Blocks> = Encoding::SymmetricInt4.blocks();
+
+    #[inline(always)]
+    fn read<I: Isa>(isa: I, line: &Line, index: usize) -> [I::Vector; 2] {
+        let scales = &bytemuck::cast_ref::<_, [[u16; LANES]; 2]>(line)[index];
+        [widened::<half::bf16, I>(isa, scales), isa.splat(INT4_ZERO.into())]
+    }
+}
+
+impl Scales for E4m3Scales {
+    const BLOCKS: Option<Blocks> = Encoding::Nvfp4.blocks();
+    const FACTOR: f32 = 0.5;
+
+    #[inline(always)]
+    fn read<I: Isa>(isa: I, line: &Line, index: usize) -> [I::Vector; 2] {
+        let scales = &bytemuck::cast_ref::<_, [[u8; LANES]; 4]>(line)[index];
+        [widened::<format::Fp8, I>(isa, scales), isa.splat(FP4_ZERO.into())]
+    }
+}
+
+impl Scales for E8m0Scales {
+    const BLOCKS: Option<Blocks> = Encoding::Mxfp4.blocks();
+    const FACTOR: f32 = 0.5;
+
+    #[inline(always)]
+    fn read<I: Isa>(isa: I, line: &Line, index: usize) -> [I::Vector; 2] {
+        let exponents = &bytemuck::cast_ref::<_, [[u8; LANES]; 4]>(line)[index];
+        [isa.shift_left(isa.widen_bytes(exponents), 23), isa.splat(FP4_ZERO.into())]
+    }
+}
+
+#[inline(always)]
+fn widened<F: format::Format, I: Isa>(isa: I, bits: &[F::Bits; LANES]) -> I::Vector {
+    isa.vector(&bytemuck::cast(isa.store::<F>(isa.load::<F>(bits))))
 }
 
 /// The steps of the product that depend on the format of the weights.
@@ -90,6 +162,7 @@ trait QuantFormat: Sync {
 }
 
 struct Int4;
+struct Fp4;
 struct Int8;
 struct Int8ByInt16;
 struct Fp8;
@@ -124,6 +197,42 @@ impl QuantFormat for Int4 {
         sums
     }
 }
+
+impl QuantFormat for Fp4 {
+    const COLUMNS: usize = Int4::COLUMNS;
+    const INPUT_WORDS: usize = Int4::INPUT_WORDS;
+
+    #[inline(always)]
+    fn prepare(values: &[f32], words: &mut [u32]) -> [f32; HEADER] {
+        Int4::prepare(values, words)
+    }
+
+    #[inline(always)]
+    fn add<I: QuantOps, const ROWS: usize>(
+        isa: I,
+        mut sums: [I::Vector; ROWS],
+        line: I::Vector,
+        input: impl Fn(usize, usize) -> I::Vector,
+    ) -> [I::Vector; ROWS] {
+        let (mask, table) = (isa.splat(0x0f0f_0f0f), isa.vector(&FP4_TABLE));
+        let bytes =
+            [isa.look_up(table, isa.and(line, mask)), isa.look_up(table, isa.and(isa.shift_right(line, 4), mask))];
+        for (row, sum) in sums.iter_mut().enumerate() {
+            *sum = isa.add_nibble_products(*sum, bytes, [input(row, 0), input(row, 1)]);
+        }
+        sums
+    }
+}
+
+/// For [`QuantOps::look_up`].
+const FP4_TABLE: Line = {
+    let (mut table, mut byte) = ([0; LANES], 0);
+    while byte < size_of::<Line>() {
+        table[byte / 4] |= ((2.0 * E2M1[byte % 16] + FP4_ZERO as f32) as u32) << (byte % 4 * 8);
+        byte += 1;
+    }
+    table
+};
 
 impl QuantFormat for Int8 {
     const COLUMNS: usize = 4;
@@ -241,10 +350,11 @@ struct Product<'a, I> {
     group: usize,
     /// The groups in a row.
     groups: usize,
+    panel_lines: usize,
 }
 
 impl<I: Isa> Product<'_, I> {
-    fn run<C: QuantFormat>(self, pool: &mut Pool, input: &[f32]) {
+    fn run<C: QuantFormat, S: Scales>(self, pool: &mut Pool, input: &[f32]) {
         let (depth, lines) = (self.groups * self.group, self.group / C::COLUMNS);
         let (rows, group_words) = (input.len() / depth, HEADER + lines * C::INPUT_WORDS);
         scratch::with(&scratch::INPUT, rows * self.groups * group_words, |prepared| {
@@ -263,26 +373,26 @@ impl<I: Isa> Product<'_, I> {
                     },
                 );
             });
-            Tiles::<I, C> { product: self, input: prepared, lines, format: PhantomData }.run(pool, rows);
+            Tiles::<I, C, S> { product: self, input: prepared, lines, format: PhantomData }.run(pool, rows);
         });
     }
 }
 
-struct Tiles<'a, I, C> {
+struct Tiles<'a, I, C, S> {
     product: Product<'a, I>,
     input: &'a [u32],
     /// The lines that hold one group's codes.
     lines: usize,
-    format: PhantomData<C>,
+    format: PhantomData<(C, S)>,
 }
 
-impl<I: Isa, C: QuantFormat> Tiles<'_, I, C> {
+impl<I: Isa, C: QuantFormat, S: Scales> Tiles<'_, I, C, S> {
     /// Every tile of rows passes over the same panels while those are in the CPU's cache. Two panels share each input
     /// load.
     fn run(&self, pool: &mut Pool, rows: usize) {
         let (panels, passes) = (self.product.width.div_ceil(PANEL), passes(rows));
         // A single pass prefetches just ahead of its reads. Several passes each prefetch a part of the next panel.
-        let panel_lines = self.product.groups * (1 + self.lines);
+        let panel_lines = self.product.panel_lines;
         let first_ahead = if passes.len() == 1 { PREFETCH_LINES } else { panel_lines };
         let (part, step) = (panel_lines / passes.len(), size_of::<Line>().div_ceil(passes.len()));
         let paired = if I::HAS_MANY_REGISTERS { 2 } else { 1 };
@@ -307,10 +417,9 @@ impl<I: Isa, C: QuantFormat> Tiles<'_, I, C> {
         panels: [usize; PANELS],
         (ahead, prefetch_step): (usize, usize),
     ) {
-        let Product { isa, weights, width, groups, .. } = self.product;
-        let (panel_lines, group_words) = (groups * (1 + self.lines), HEADER + self.lines * C::INPUT_WORDS);
-        let row_words = groups * group_words;
+        let Product { isa, weights, width, groups, panel_lines, .. } = self.product;
         let weights = panels.map(|panel| weights[panel * panel_lines..][..panel_lines].as_ptr());
+        let row_words = groups * (HEADER + self.lines * C::INPUT_WORDS);
         let input = self.input[first_row * row_words..][..ROWS * row_words].as_ptr();
         isa.enable(
             #[inline(always)]
@@ -318,7 +427,7 @@ impl<I: Isa, C: QuantFormat> Tiles<'_, I, C> {
                 let line = |panel: usize, index: usize| {
                     isa.prefetch(weights[panel].wrapping_add(ahead).wrapping_byte_add(index * prefetch_step).cast());
                     // SAFETY: the loops below ask only for a panel's own lines.
-                    isa.vector(unsafe { &*weights[panel].add(index) })
+                    unsafe { &*weights[panel].add(index) }
                 };
                 // SAFETY: the loops below ask only for a row's own words.
                 let word = |row: usize, index: usize| isa.splat(unsafe { *input.add(row * row_words + index) });
@@ -327,19 +436,24 @@ impl<I: Isa, C: QuantFormat> Tiles<'_, I, C> {
                     self.product.output.prefetch(isa, start, ROWS, width);
                 }
                 let mut totals = [[isa.splat(0); ROWS]; PANELS];
-                for (first_line, header) in (0..groups).map(|group| (group * (1 + self.lines), group * group_words)) {
+                // With blocks these are constants.
+                let lines = S::BLOCKS.map_or(self.lines, |blocks| blocks.columns / C::COLUMNS);
+                let (in_line, has_global_scale) =
+                    S::BLOCKS.map_or((1, false), |each| (each.in_line(), each.has_global_scale));
+                for group in 0..groups {
+                    let scale_line = usize::from(has_global_scale) + group / in_line * (1 + in_line * lines);
+                    let first_line = scale_line + 1 + group % in_line * lines;
+                    let header = group * (HEADER + lines * C::INPUT_WORDS);
                     let mut sums = [[isa.splat(0); ROWS]; PANELS];
-                    for step in 0..self.lines {
+                    for step in 0..lines {
                         let start = header + HEADER + step * C::INPUT_WORDS;
                         for (panel, sums) in sums.iter_mut().enumerate() {
-                            *sums =
-                                C::add(isa, *sums, line(panel, first_line + 1 + step), |row, at| word(row, start + at));
+                            let codes = isa.vector(line(panel, first_line + step));
+                            *sums = C::add(isa, *sums, codes, |row, at| word(row, start + at));
                         }
                     }
                     for panel in 0..PANELS {
-                        let scale_zeros = line(panel, first_line);
-                        let zeros = isa.and(scale_zeros, isa.splat(ScaleAndZero::ZERO_BITS));
-                        let scales = isa.and(scale_zeros, isa.splat(!ScaleAndZero::ZERO_BITS));
+                        let [scales, zeros] = S::read(isa, line(panel, scale_line), group % in_line);
                         for row in 0..ROWS {
                             let sums = C::finish(isa, sums[panel][row], zeros, word(row, header + 1));
                             let scales = isa.multiply(scales, word(row, header));
@@ -347,12 +461,14 @@ impl<I: Isa, C: QuantFormat> Tiles<'_, I, C> {
                         }
                     }
                 }
-                for (totals, column) in totals.iter().zip(panels.map(|panel| panel * PANEL)) {
+                for (index, (totals, column)) in totals.iter().zip(panels.map(|panel| panel * PANEL)).enumerate() {
+                    let global_scale = if has_global_scale { f32::from_bits(line(index, 0)[0]) } else { 1.0 };
+                    let factor = isa.splat((S::FACTOR * global_scale).to_bits());
                     for (row, total) in (first_row..).zip(totals) {
                         // SAFETY: these are the columns of this task's own panels.
                         let output =
                             unsafe { self.product.output.slice(row * width + column, PANEL.min(width - column)) };
-                        store_start(isa.floats(*total), output);
+                        store_start(isa.floats(isa.multiply(*total, factor)), output);
                     }
                 }
             },

@@ -31,9 +31,17 @@ impl Pool {
         Ok(pool)
     }
 
+    /// The calling thread alone: for a kernel that runs inside a task of another.
+    pub fn serial() -> Self {
+        Self { tasks: Arc::default(), threads: 1 }
+    }
+
     /// Guided scheduling: covers `0..items` in ranges that shrink. The long ones read memory sequentially, and the
     /// short ones let all threads finish together.
     pub fn run_in_ranges(&mut self, items: usize, run: &(dyn Fn(Range<usize>) + Sync)) {
+        if self.threads == 1 && items > 0 {
+            return run(0..items);
+        }
         let next = |start: &usize| (*start < items).then(|| start + (items - start).div_ceil(2 * self.threads));
         let bounds: Vec<usize> = std::iter::successors(Some(0), next).collect();
         self.run(bounds.len() - 1, &|task| run(bounds[task]..bounds[task + 1]));
@@ -44,12 +52,12 @@ impl Pool {
         self.run(items.div_ceil(chunk), &|task| (task * chunk..items.min((task + 1) * chunk)).for_each(run));
     }
 
-    /// Calls `run` with the number and the values of each row of `matrix`.
+    /// Calls `run` with the number and the values of each row of `matrix`. The last may be shorter.
     pub fn for_each_row<T: Send>(&mut self, matrix: &mut [T], width: usize, run: &(impl Fn(usize, &mut [T]) + Sync)) {
-        let (rows, matrix) = (matrix.len() / width, DisjointSlices::new(matrix));
-        self.run_in_chunks(rows, VALUES_PER_TASK.div_ceil(width), &|row| {
+        let (count, matrix) = (matrix.len(), DisjointSlices::new(matrix));
+        self.run_in_chunks(count.div_ceil(width), VALUES_PER_TASK.div_ceil(width), &|row| {
             // SAFETY: each row is taken once.
-            run(row, unsafe { matrix.slice(row * width, width) })
+            run(row, unsafe { matrix.slice(row * width, width.min(count - row * width)) })
         });
     }
 

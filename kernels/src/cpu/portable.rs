@@ -56,6 +56,10 @@ impl QuantOps for Portable {
         *words
     }
 
+    fn widen_bytes(self, bytes: &[u8; LANES]) -> Plain {
+        bytes.map(u32::from)
+    }
+
     fn floats(self, vector: Plain) -> [f32; LANES] {
         vector.map(f32::from_bits)
     }
@@ -86,6 +90,11 @@ impl QuantOps for Portable {
 
     fn high_bytes(self, vector: Plain) -> Plain {
         self.low_bytes(self.shift_right(vector, 8))
+    }
+
+    fn look_up(self, table: Plain, indices: Plain) -> Plain {
+        let entries = bytemuck::bytes_of(&table);
+        indices.map(|word| u32::from_le_bytes(word.to_le_bytes().map(|index| entries[usize::from(index % 16)])))
     }
 
     fn add_byte_products(self, sum: Plain, unsigned: Plain, signed: Plain) -> Plain {

@@ -64,10 +64,12 @@ pub(super) trait QuantOps: Copy {
     const HAS_MANY_REGISTERS: bool = false;
     /// Whether [`add_pair_products`](Self::add_pair_products) is faster than two products of floats.
     const HAS_FAST_PAIRS: bool = true;
-    /// Whether [`add_byte_products`](Self::add_byte_products) is right for every unsigned byte, and not only for nibbles.
+    /// Whether [`add_byte_products`](Self::add_byte_products) is right for every unsigned byte, and not only for small ones.
     const HAS_VNNI: bool = true;
 
     fn vector(self, words: &[u32; LANES]) -> Self::Vector;
+    /// A lane for each byte.
+    fn widen_bytes(self, bytes: &[u8; LANES]) -> Self::Vector;
     fn floats(self, vector: Self::Vector) -> [f32; LANES];
     fn splat(self, word: u32) -> Self::Vector;
     fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -77,10 +79,12 @@ pub(super) trait QuantOps: Copy {
     /// These two give one byte of each 16 bits, as an unsigned 16-bit integer.
     fn low_bytes(self, vector: Self::Vector) -> Self::Vector;
     fn high_bytes(self, vector: Self::Vector) -> Self::Vector;
+    /// Replaces each byte, which must be below 16, by that entry of `table`, whose 16 bytes repeat four times.
+    fn look_up(self, table: Self::Vector, indices: Self::Vector) -> Self::Vector;
     /// Adds the dot product of each lane's four bytes to `sum`, as VNNI does. No signed byte may be -128.
     fn add_byte_products(self, sum: Self::Vector, unsigned: Self::Vector, signed: Self::Vector) -> Self::Vector;
 
-    /// Two such dot products, for unsigned bytes below 16.
+    /// Two such dot products, for unsigned bytes below 64.
     #[inline(always)]
     fn add_nibble_products(self, sum: Self::Vector, nibbles: [Self::Vector; 2], by: [Self::Vector; 2]) -> Self::Vector {
         self.add_byte_products(self.add_byte_products(sum, nibbles[0], by[0]), nibbles[1], by[1])

@@ -218,6 +218,7 @@ impl QuantOps for Avx2 {
         shift_right(vector; bits) => _mm256_srl_epi32(vector, _mm_cvtsi32_si128(bits as i32));
         low_bytes(vector) => _mm256_and_si256(vector, _mm256_set1_epi16(0xff));
         high_bytes(vector) => _mm256_srli_epi16::<8>(vector);
+        look_up(table, indices) => _mm256_shuffle_epi8(table, indices);
         add_byte_products(sum, unsigned, signed) =>
             _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(unsigned, signed), _mm256_set1_epi16(1)));
         add_pair_products(sum, a, b) => _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
@@ -226,6 +227,13 @@ impl QuantOps for Avx2 {
         multiply(a, b) => _mm256_mul_ps(a, b);
         multiply_add(sum, a, b) => _mm256_fmadd_ps(a, b, sum);
         multiply_subtract(sum, a, b) => _mm256_fnmadd_ps(a, b, sum);
+    }
+
+    #[inline(always)]
+    fn widen_bytes(self, bytes: &[u8; LANES]) -> Self::Vector {
+        let [low, high]: [u64; 2] = cast(*bytes);
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe { [_mm256_cvtepu8_epi32(cast([low, 0])), _mm256_cvtepu8_epi32(cast([high, 0]))] }
     }
 
     #[inline(always)]
@@ -260,6 +268,7 @@ impl QuantOps for Avx512 {
         shift_right(vector; bits) => _mm512_srl_epi32(vector, _mm_cvtsi32_si128(bits as i32));
         low_bytes(vector) => _mm512_and_si512(vector, _mm512_set1_epi16(0xff));
         high_bytes(vector) => _mm512_srli_epi16::<8>(vector);
+        look_up(table, indices) => _mm512_shuffle_epi8(table, indices);
         add_byte_products(sum, unsigned, signed) => _mm512_dpbusd_epi32(sum, unsigned, signed);
         add_pair_products(sum, a, b) => _mm512_dpwssd_epi32(sum, a, b);
         to_floats(integers) => _mm512_cvtepi32_ps(integers);
@@ -267,5 +276,11 @@ impl QuantOps for Avx512 {
         multiply(a, b) => _mm512_mul_ps(a, b);
         multiply_add(sum, a, b) => _mm512_fmadd_ps(a, b, sum);
         multiply_subtract(sum, a, b) => _mm512_fnmadd_ps(a, b, sum);
+    }
+
+    #[inline(always)]
+    fn widen_bytes(self, bytes: &[u8; LANES]) -> Self::Vector {
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe { [_mm512_cvtepu8_epi32(cast(*bytes))] }
     }
 }

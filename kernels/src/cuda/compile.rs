@@ -11,8 +11,8 @@ use cudarc::nvrtc::sys::nvrtcProgram;
 use sha2::{Digest, Sha256};
 
 use super::library::{Library, call};
-use super::overrides;
 use super::variant::Variant;
+use super::{overrides, recurrent_variant};
 use crate::{BLOCK, Dtype, Element, Error, FUTURE_TOKEN, MASKED_LOGIT, MAX_EXPERTS, MAX_HEAD_DIM, Result};
 
 macro_rules! embedded {
@@ -21,10 +21,12 @@ macro_rules! embedded {
 
 #[rustfmt::skip]
 const FILES: &[(&str, &str)] = embedded![
-    "attention.cuh", "common.cuh", "draws.cuh", "flash_tile.cuh", "fp8.cuh", "kv_cache.cuh", "overlap.cuh",
-    "packed.cuh", "product.cuh", "rms.cuh", "routing.cuh", "tensor_core.cuh", "vector.cuh", "weights.cuh",
-    "activate.cu", "attend.cu", "copy_blocks.cu", "embed.cu", "experts.cu", "flash.cu", "layer_norm.cu", "logits.cu",
-    "matmul.cu", "norm.cu", "pool.cu", "rotate.cu", "route.cu", "sample.cu", "sum.cu"
+    "attention.cuh", "common.cuh", "draws.cuh", "flash_stage.cuh", "flash_tile.cuh", "fp8.cuh", "kv_cache.cuh",
+    "overlap.cuh", "packed.cuh", "product.cuh", "rms.cuh", "rope.cuh", "routing.cuh", "scan.cuh", "scan_chunk.cuh",
+    "state_slots.cuh", "tensor_core.cuh", "vector.cuh", "weights.cuh",
+    "activate.cu", "attend.cu", "batched_matmul.cu", "causal_conv.cu", "copy_blocks.cu", "embed.cu", "experts.cu",
+    "flash.cu", "gated_norm.cu", "latent_rotate.cu", "layer_norm.cu", "logits.cu", "matmul.cu", "norm.cu", "pool.cu",
+    "rotate.cu", "route.cu", "sample.cu", "scan_chunks.cu", "scan_decode.cu", "scan_prepare.cu", "sum.cu"
 ];
 
 /// The compiled kernels.
@@ -124,18 +126,19 @@ fn options(variant: Variant) -> Result<Vec<String>> {
         "--std=c++17".to_owned(),
         "--ptxas-options=-v".to_owned(),
         format!("-DBF16={}", u8::from(precision.dtype == Dtype::Bf16)),
-        format!("-DPACKED_WEIGHTS={}", u8::from(precision.packed_weights)),
         format!("-DFP8_CACHE={}", u8::from(precision.kv_cache_element() == Element::Fp8)),
         format!("-DBLOCK_TOKENS={BLOCK}u"),
         format!("-DMAX_HEAD_DIM={MAX_HEAD_DIM}u"),
         format!("-DMAX_EXPERTS={MAX_EXPERTS}u"),
-        format!("-DFLASH_DIM={}u", variant.flash_dim()),
         format!("-DFUTURE_TOKEN={FUTURE_TOKEN}u"),
         format!("-DMASKED_LOGIT={MASKED_LOGIT:e}f"),
     ];
+    options.extend(super::kernel_names::defines(precision.packed_weights));
     let tile_sizes = variant.tile_sizes();
     overrides::check_tile_sizes(&tile_sizes)?;
-    options.extend(tile_sizes.iter().map(|(name, size)| format!("-D{name}={size}u")));
+    let sizes =
+        tile_sizes.into_iter().chain(variant.attention().defines()).chain(recurrent_variant::defines(variant.mixers));
+    options.extend(sizes.map(|(name, size)| format!("-D{name}={size}u")));
     Ok(options)
 }
 
@@ -161,7 +164,7 @@ impl Unit {
                 &mut program,
                 source.as_ptr(),
                 c"kernels.cu".as_ptr(),
-                FILES.len() as i32,
+                names.len() as i32,
                 pointers(&texts).as_ptr(),
                 pointers(&names).as_ptr(),
             ))

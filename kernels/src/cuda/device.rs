@@ -14,27 +14,27 @@ use super::module::Module;
 use super::nccl::{NcclCommunicator, NcclId};
 use super::staging::{Readback, Staging};
 use super::state::Cuda;
-use super::variant::{Variant, tile_tokens};
+use super::variant::Variant;
 use crate::communicator::Communicator;
-use crate::{Bytes, Device, Element, Heads, Op, Precision, Region, Result, Tensor};
+use crate::{Bytes, Device, Element, Heads, Mixers, Op, Precision, Region, Result, Tensor};
 
 impl Cuda {
     /// Compiles the kernels that [`new`](Self::new) will load, into the cache. On a busy node that can take long.
-    pub fn prepare(gpu: &GpuInfo, precision: Precision, head_dim: usize) -> Result<()> {
-        Program::cached(Variant { compute: gpu.compute, precision, head_dim }).map(drop)
+    pub fn prepare(gpu: &GpuInfo, precision: Precision, mixers: impl Into<Mixers>) -> Result<()> {
+        Program::cached(Variant { compute: gpu.compute, precision, mixers: mixers.into() }).map(drop)
     }
 
     /// Makes a context on `gpu`, and loads the kernels. Ranks sum through `communicator` until [`join`](Self::join).
     pub fn new(
         gpu: &GpuInfo,
         precision: impl Into<Precision>,
-        head_dim: usize,
+        mixers: impl Into<Mixers>,
         communicator: Box<dyn Communicator>,
     ) -> Result<Self> {
         let (context, mut driver) = (Context::new(gpu)?, 0);
         // SAFETY: the pointer is to a live integer.
         unsafe { call!(driver::cuDriverGetVersion(&mut driver)) }?;
-        let variant = Variant { compute: gpu.compute, precision: precision.into(), head_dim };
+        let variant = Variant { compute: gpu.compute, precision: precision.into(), mixers: mixers.into() };
         let explain = |error| Library::blame_if_newer_than(driver, error);
         Ok(Self {
             products: Products::default(),
@@ -130,7 +130,7 @@ impl Device for Cuda {
     }
 
     fn attention_tile(&self, heads: Heads) -> Option<usize> {
-        tile_tokens(self.module.variant, heads)
+        self.module.attention.flash(heads).map(|flash| flash.tile_tokens(heads.group))
     }
 
     fn allocate(&mut self, bytes: Bytes) -> Result<()> {

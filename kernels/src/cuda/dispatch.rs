@@ -2,14 +2,13 @@
 
 use cudarc::driver::sys::CUdeviceptr;
 
-use super::launch::{CacheArgument, MAX_THREADS, THREADS, VEC, launch};
+use super::launch::{MAX_THREADS, THREADS, launch};
 use super::module::Grid;
-use super::norm::RmsArgument;
 use super::state::Cuda;
 use super::variant::WARP;
 use crate::{
-    Activate, AddBias, ApplyPenalties, ApplyTokenBitmask, CopyBlocks, Embedding, GatheredSamples, Op, Pool, Result,
-    RopeAndCache, Sample, Sum, SummarizeLogits, Tensor, TopLogits, TopP,
+    ApplyPenalties, ApplyTokenBitmask, Embedding, GatheredSamples, Op, Pool, Result, Sample, Sum, SummarizeLogits,
+    Tensor, TopLogits, TopP,
 };
 
 /// `draws.cuh` has the same layout.
@@ -22,32 +21,6 @@ struct SamplesArgument {
     parts: u32,
 }
 
-/// `activate.cu` has the same layout.
-#[repr(C)]
-struct ActivateArgument {
-    input: CUdeviceptr,
-    bias: CUdeviceptr,
-    output: CUdeviceptr,
-    width: u32,
-    is_gated: u32,
-    activation: u32,
-    scale: f32,
-}
-
-/// `rotate.cu` has the same layout.
-#[repr(C)]
-struct RopeArgument {
-    cache: CacheArgument,
-    qkv: CUdeviceptr,
-    bias: CUdeviceptr,
-    frequencies: CUdeviceptr,
-    qk_norm: RmsArgument,
-    magnitude: f32,
-    heads: u32,
-    pairs: u32,
-    head_lanes: u32,
-}
-
 impl Cuda {
     /// `op` must have been validated.
     #[rustfmt::skip]
@@ -55,7 +28,6 @@ impl Cuda {
         let at = |tensor: Tensor| self.arena.address(tensor);
         let floats = |tensor: Tensor| self.f32_or_half_argument(tensor);
         let width = |tensor: Tensor| tensor.columns as u32;
-        let a_block_per_row = |tensor: Tensor| Grid::new(tensor.rows, 1, THREADS);
         let covering = |rows: usize, columns: usize| Grid::new(rows, columns.div_ceil(THREADS), THREADS);
         // SAFETY: each list follows its kernel's signature, and the values live to the end of their statement.
         unsafe {
@@ -63,27 +35,24 @@ impl Cuda {
                 Op::Pack(_) => Ok(()),
                 Op::MatMul(op) => self.multiply(op),
                 Op::PagedAttention(op) => self.paged_attention(op),
-                Op::TopkSoftmax(op) => self.topk_softmax(op),
+                Op::SelectExperts(op) => self.select_experts(op),
                 Op::ExpertMatMul(op) => self.multiply_by_experts(op),
                 Op::MoeSum(op) => self.moe_sum(op),
                 Op::Embedding(op) => self.embed(op, None),
                 Op::EmbeddingOfSampled(op, draws) => self.embed(op, Some(draws)),
                 Op::FusedAddRmsNorm(op) => self.rms_norm(op),
                 Op::FusedAddLayerNorm(op) => self.layer_norm(op),
-                Op::RopeAndCache(op) => {
-                    let head_lanes = op.cache.head_dim.div_ceil(2 * VEC).next_power_of_two();
-                    launch!(self, c"rotate", covering(op.qkv.rows, op.qkv.columns / op.cache.head_dim * head_lanes);
-                        self.rope_argument(op, head_lanes))
-                }
-                Op::CopyBlocks(CopyBlocks { blocks, pairs }) =>
-                    launch!(self, c"copy_blocks", a_block_per_row(pairs); 
-                        at(blocks), (blocks.columns * blocks.element.bytes() / 16) as u32, at(pairs)),
-                Op::Activate(op @ Activate { output, .. }) =>
-                    launch!(self, c"activate", covering(output.rows, output.columns.div_ceil(VEC));
-                        self.activate_argument(op)),
-                Op::AddBias(AddBias { values, bias }) =>
-                    launch!(self, c"add_bias", covering(values.rows, values.columns);
-                        at(values), width(values), at(bias)),
+                Op::RopeAndCache(op) => self.rope_and_cache(op),
+                Op::QkSquares(op) => self.qk_squares(op),
+                Op::LatentRopeAndCache(op) => self.latent_rope_and_cache(op),
+                Op::BatchedMatMul(op) => self.batched_matmul(op),
+                Op::CausalConv(op) => self.causal_conv(op),
+                Op::RecurrentScan(op) => self.recurrent_scan(op),
+                Op::GatedRmsNorm(op) => self.gated_rms_norm(op),
+                Op::SoftCap(op) => self.soft_cap(op),
+                Op::CopyBlocks(op) => self.copy_blocks(op),
+                Op::Activate(op) => self.activate(op),
+                Op::AddBias(op) => self.add_bias(op),
                 Op::Pool(Pool { hidden, ranges, takes_max, output }) =>
                     launch!(self, c"pool", covering(output.rows, output.columns);
                         at(hidden), width(hidden), at(ranges), u32::from(takes_max), floats(output)),
@@ -134,33 +103,5 @@ impl Cuda {
             parts: draws.parts as u32,
         };
         draws.map(argument).unwrap_or_default()
-    }
-
-    fn activate_argument(&self, op: Activate) -> ActivateArgument {
-        let at = |tensor: Tensor| self.arena.address(tensor);
-        ActivateArgument {
-            input: at(op.input),
-            bias: op.bias.map_or(0, at),
-            output: at(op.output),
-            width: op.output.columns as u32,
-            is_gated: op.is_gated().into(),
-            activation: op.activation as u32,
-            scale: op.output_scale,
-        }
-    }
-
-    fn rope_argument(&self, op: RopeAndCache, head_lanes: usize) -> RopeArgument {
-        let at = |tensor: Tensor| self.arena.address(tensor);
-        RopeArgument {
-            cache: self.cache_argument(op.cache),
-            qkv: at(op.qkv),
-            bias: op.bias.map_or(0, at),
-            frequencies: op.frequencies.map_or(0, at),
-            qk_norm: self.rms_argument(op.qk_norm),
-            magnitude: op.magnitude,
-            heads: op.cache.heads(op.qkv) as u32,
-            pairs: op.frequencies.map_or(0, |frequencies| frequencies.columns as u32),
-            head_lanes: head_lanes as u32,
-        }
     }
 }

@@ -19,10 +19,13 @@ pub(super) struct CacheArgument {
     tables: CUdeviceptr,
     kv_heads: u32,
     head_dim: u32,
+    block_pitch: u32,
+    head_pitch: u32,
 }
 
 /// `vector.cuh` has the same layout.
 #[repr(C)]
+#[derive(Default)]
 pub(super) struct F32OrHalfArgument {
     start: CUdeviceptr,
     is_half: u32,
@@ -52,7 +55,9 @@ impl Cuda {
     pub(super) fn cache_argument(&self, cache: KvCache) -> CacheArgument {
         let [blocks, positions, table_starts, tables] = cache.tensors().map(|tensor| self.arena.address(tensor));
         let (kv_heads, head_dim) = (cache.kv_heads as u32, cache.head_dim as u32);
-        CacheArgument { blocks, positions, table_starts, tables, kv_heads, head_dim }
+        let (block_pitch, head_pitch) = (cache.blocks.columns as u32, cache.head_elements() as u32);
+        let blocks = blocks + (cache.page_start * cache.blocks.element.bytes()) as u64;
+        CacheArgument { blocks, positions, table_starts, tables, kv_heads, head_dim, block_pitch, head_pitch }
     }
 
     pub(super) fn f32_or_half_argument(&self, tensor: Tensor) -> F32OrHalfArgument {

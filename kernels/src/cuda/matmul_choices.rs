@@ -7,7 +7,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::blas::BlasLt;
-use crate::MatMul;
+use crate::{MatMul, Packing};
 
 /// What multiplies small batches: up to 16 tokens, or up to 256 with quantised weights. Larger ones go to cuBLAS.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,8 +19,8 @@ pub enum SmallProducts {
     Cublas,
 }
 
-/// The tokens, rounded up to a power of two, then `out_features` and `in_features`.
-pub(super) type Shape = (usize, usize, usize);
+/// The tokens, rounded up to a power of two, then `out_features`, `in_features` and how the weights are packed.
+pub(super) type Shape = (usize, usize, usize, Option<Packing>);
 
 /// How this GPU multiplies each shape.
 #[derive(Default)]
@@ -31,7 +31,7 @@ pub(super) struct Products {
 }
 
 pub(super) fn shape(op: MatMul) -> Shape {
-    (op.input.rows.next_power_of_two(), op.weights.rows, op.weights.columns)
+    (op.input.rows.next_power_of_two(), op.weights.rows, op.weights.columns, op.weights.packing)
 }
 
 /// The granularity of an FP8 product's scales.

@@ -1,17 +1,21 @@
 //! The CUDA back end, for sm_80 and newer. The kernels are in `kernels/`, and NVRTC compiles them at start-up.
 
+mod activation;
 mod arena;
 mod attention;
+mod attention_variant;
 mod blas;
 mod capture;
 mod compile;
 mod context;
+mod copy_blocks;
 mod device;
 mod dispatch;
 mod experts;
 mod first_use;
 mod graph;
 mod kernel_names;
+mod latent;
 mod launch;
 mod library;
 mod matmul;
@@ -21,6 +25,9 @@ mod nccl;
 mod norm;
 mod overrides;
 mod product;
+mod recurrent;
+mod recurrent_variant;
+mod rope;
 mod staging;
 mod state;
 mod variant;

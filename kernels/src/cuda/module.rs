@@ -8,12 +8,13 @@ use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHA
 use cudarc::driver::sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
 use cudarc::driver::sys::{CUfunction, CUlaunchAttribute, CUlaunchAttributeValue, CUlaunchConfig, CUmodule, CUresult};
 
+use super::attention_variant::AttentionVariant;
 use super::compile::Program;
 use super::context::Context;
-use super::kernel_names;
 use super::library::call;
-use super::variant::{FlashTile, Variant};
-use crate::Result;
+use super::variant::Variant;
+use super::{kernel_names, recurrent_variant};
+use crate::{Error, Result};
 
 /// Graphs can hold overlapping launches from CUDA 12.3.
 const FIRST_DRIVER_TO_OVERLAP: i32 = 12030;
@@ -24,6 +25,7 @@ pub(super) struct Module {
     module: CUmodule,
     functions: HashMap<&'static CStr, CUfunction>,
     pub variant: Variant,
+    pub attention: AttentionVariant,
     /// Whether launches use programmatic dependent launch, which `overlap.cuh` describes.
     pub overlaps: bool,
 }
@@ -52,18 +54,17 @@ impl Module {
             Err(error) if error.is(CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU) => load(&program.ptx),
             other => other,
         }?;
-        let mut this = Self { module, functions: HashMap::new(), variant, overlaps };
+        let mut this = Self { module, functions: HashMap::new(), variant, attention: variant.attention(), overlaps };
         // Looking a kernel up also loads it, so all are in memory before anything is measured.
-        for name in kernel_names::all(variant.precision.packed_weights) {
+        let of_mixers = [this.attention.kernels(), recurrent_variant::kernels(variant.mixers)].concat();
+        for name in kernel_names::all(variant.precision.packed_weights).chain(of_mixers.iter().map(|(name, _)| *name)) {
             let mut function = null_mut();
             // SAFETY: the module is loaded, and the name ends with a NUL.
             unsafe { call!(driver::cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
             this.functions.insert(name, function);
         }
-        for (kernel, tile) in
-            [(c"flash_decode", FlashTile::decode(variant)), (c"flash_prefill", FlashTile::prefill(variant))]
-        {
-            let (function, bytes) = (this.functions[kernel], tile.shared_bytes() as i32);
+        for (kernel, bytes) in of_mixers {
+            let (function, bytes) = (this.functions[kernel], bytes as i32);
             // SAFETY: the function belongs to the loaded module.
             unsafe {
                 call!(driver::cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes))
@@ -81,6 +82,8 @@ impl Module {
         grid: Grid,
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
+        let missing = || Error::InvalidOp(format!("the kernel {kernel:?} is not compiled for {:?}", self.variant));
+        let function = *self.functions.get(kernel).ok_or_else(missing)?;
         let mut overlap = CUlaunchAttribute {
             id: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
@@ -100,7 +103,7 @@ impl Module {
             numAttrs: self.overlaps.into(),
         };
         // SAFETY: the function belongs to the loaded module, and the caller vouches for the arguments.
-        unsafe { call!(driver::cuLaunchKernelEx(&config, self.functions[kernel], arguments.as_mut_ptr(), null_mut())) }
+        unsafe { call!(driver::cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), null_mut())) }
     }
 }
 

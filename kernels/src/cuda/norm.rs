@@ -22,8 +22,10 @@ pub(super) struct RmsArgument {
 struct RmsNormArgument {
     residual: CUdeviceptr,
     update: F32OrHalfArgument,
+    update_bias: CUdeviceptr,
+    residual_scale: CUdeviceptr,
     rows: CUdeviceptr,
-    output: CUdeviceptr,
+    output: F32OrHalfArgument,
     update_norm: RmsArgument,
     norm: RmsArgument,
     part_stride: u64,
@@ -53,29 +55,32 @@ struct LayerNormArgument {
     epsilon: f32,
 }
 
-fn a_block_per_row(output: Tensor) -> Grid {
-    Grid::new(output.rows, 1, output.columns.div_ceil(VEC).next_multiple_of(WARP).min(MAX_THREADS))
+fn a_block_per_row(rows: usize, width: usize) -> Grid {
+    Grid::new(rows, 1, width.div_ceil(VEC).next_multiple_of(WARP).min(MAX_THREADS))
 }
 
 impl Cuda {
     pub(super) fn rms_norm(&self, op: FusedAddRmsNorm) -> Result<()> {
         let at = |tensor: Tensor| self.arena.address(tensor);
+        let optional = |tensor: Option<Tensor>| tensor.map(|it| self.f32_or_half_argument(it)).unwrap_or_default();
         let argument = RmsNormArgument {
             residual: at(op.residual),
-            update: self.f32_or_half_argument(op.update),
+            update: optional(op.update),
+            update_bias: op.update_bias.map_or(0, at),
+            residual_scale: op.residual_scale.map_or(0, at),
             rows: op.rows.map_or(0, at),
-            output: at(op.output),
+            output: optional(op.output),
             update_norm: self.rms_argument(op.update_norm),
-            norm: self.rms_argument(Some(op.norm)),
+            norm: self.rms_argument(op.norm),
             part_stride: op.residual.count() as u64,
-            parts: (op.update.rows / op.residual.rows) as u32,
-            width: op.output.columns as u32,
+            parts: op.update.map_or(0, |update| update.rows / op.residual.rows) as u32,
+            width: op.residual.columns as u32,
             starts_residual: op.starts_residual.into(),
             update_scale: op.update_scale,
             output_scale: op.output_scale,
         };
         // SAFETY: the list follows the kernel's signature.
-        unsafe { launch!(self, c"rms_norm", a_block_per_row(op.output); argument) }
+        unsafe { launch!(self, c"rms_norm", a_block_per_row(op.tokens(), op.residual.columns); argument) }
     }
 
     pub(super) fn layer_norm(&self, op: FusedAddLayerNorm) -> Result<()> {
@@ -97,7 +102,7 @@ impl Cuda {
             epsilon: op.epsilon,
         };
         // SAFETY: the list follows the kernel's signature.
-        unsafe { launch!(self, c"layer_norm", a_block_per_row(op.output); argument) }
+        unsafe { launch!(self, c"layer_norm", a_block_per_row(op.output.rows, op.output.columns); argument) }
     }
 
     pub(super) fn rms_argument(&self, rms: Option<RmsNorm>) -> RmsArgument {

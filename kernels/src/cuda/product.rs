@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use cudarc::driver::sys::CUdeviceptr;
 
-use super::kernel_names::{MATMUL_8, MATMUL_FEW, MATMUL_MANY, WIDEN};
+use super::kernel_names::{MATMUL_8, MATMUL_FEW, MATMUL_MANY, MATMUL_WIDE, WIDEN};
 use super::launch::{F32OrHalfArgument, THREADS, launch};
 use super::module::Grid;
 use super::state::Cuda;
@@ -42,7 +42,14 @@ impl Cuda {
             Grid::new(input.rows.div_ceil(tile) * parts, 1, threads)
         };
         let (few, many) = (TILES.few_tile, TILES.many_tile);
+        // Beside 4-bit weights the input is a large part of what a block reads, so two strips share it. Scales of a
+        // whole word would take too many registers for that.
+        let (wide_blocks, (_, threads)) =
+            (weights.rows.div_ceil(2 * STRIP), blocks_and_threads(8, weights.rows, weights.columns));
         let (kernel, grid) = match input.rows {
+            ..=8 if MATMUL_WIDE.takes(weights) && wide_blocks >= ENOUGH_BLOCKS => {
+                (MATMUL_WIDE, Grid::new(wide_blocks, 1, threads))
+            }
             ..=8 => (MATMUL_8, grid(8)),
             rows if rows <= 2 * few || rows <= many && grid(many).blocks[0] < ENOUGH_BLOCKS => (MATMUL_FEW, grid(few)),
             _ => (MATMUL_MANY, grid(many)),

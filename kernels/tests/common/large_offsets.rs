@@ -24,6 +24,8 @@ pub fn far_blocks_keep_their_own_values(device: &mut dyn Device, head_dim: usize
     device.allocate(Bytes(region.end())).unwrap();
 
     let mut cache = KvCache {
+        page_start: 0,
+        latent_dim: None,
         blocks: Tensor::new(region, count, block, half).unwrap(),
         kv_heads: 1,
         head_dim,
@@ -34,9 +36,7 @@ pub fn far_blocks_keep_their_own_values(device: &mut dyn Device, head_dim: usize
     let rows_of = |width: usize| [1.0, 2.0, 3.0].map(|value| vec![value; width]).concat();
     let (qkv, frequencies) =
         (put(device, 3, 3, &rows_of(3 * head_dim), F32), Some(put(device, 4, 1, &vec![1.0; head_dim / 2], F32)));
-    device
-        .run(Op::RopeAndCache(RopeAndCache { qkv, bias: None, qk_norm: None, frequencies, magnitude: 1.0, cache }))
-        .unwrap();
+    device.run(Op::RopeAndCache(RopeAndCache::plain(qkv, frequencies, cache))).unwrap();
 
     let last_block = cache.blocks.slice(past_32 as usize * block..(past_32 as usize + 1) * block).unwrap();
     assert!(device.read_floats(last_block).unwrap().contains(&3.0));
@@ -47,13 +47,16 @@ pub fn far_blocks_keep_their_own_values(device: &mut dyn Device, head_dim: usize
     let operand = device.activation_dtype();
     let cross = Some(put(device, 8, 1, &[1.0; 3], U32));
     for (decoding, key_counts) in [(0, None), (3, None), (0, cross), (3, cross)] {
-        let heads = Heads { kv_heads: 1, group: 1, head_dim };
-        let queries = Queries { heads, positions: &[0; 3], table_starts: &[0, 1, 2], key_counts: &[1; 3], decoding };
+        let heads = Heads::new(1, 1, head_dim);
+        let queries = Queries { positions: &[0; 3], table_starts: &[0, 1, 2], key_counts: &[1; 3], decoding };
         let room = Region { offset: 6 << 14, bytes: 1 << 14 };
         let mask = AttentionMask { is_causal: key_counts.is_none(), window: None };
-        let split = queries.split(device, &[mask], room, Region::default()).unwrap().pop();
+        let split = queries.split(device, &[(heads, mask)], room, Region::default()).unwrap().pop();
         let output = put(device, 7, 3, &vec![0.0; 3 * head_dim], operand);
         let op = PagedAttention {
+            soft_cap: None,
+            sinks: None,
+            is_gated: false,
             qkv,
             cache,
             scale: 0.01,

@@ -8,7 +8,7 @@ use shardwright_kernels::cpu::Cpu;
 use shardwright_kernels::{
     Communicator, Device, Element, Error, MatMul, Op, Precision, SharedMemoryCommunicator, Sum, Tensor, single_rank,
 };
-use shardwright_ops::{Bytes, Dtype, KvCacheDtype, Region};
+use shardwright_ops::{Bytes, Dtype, Encodings, KvCacheDtype, Region};
 
 pub type Open = fn(Dtype, usize, Box<dyn Communicator>) -> Box<dyn Device>;
 
@@ -20,21 +20,25 @@ pub fn floats(offset: u64, rows: usize, columns: usize) -> Tensor {
     Tensor::new(Region { offset, bytes: 1 << 20 }, rows, columns, Element::F32).unwrap()
 }
 
-/// Head size 24 and groups of 17 take the plain attention kernel.
+/// Head sizes 2 and 24 take the plain attention kernel.
 pub fn equals_the_reference(open: Open, groups: &[usize]) {
     let sizes = [(Dtype::Bf16, &[16, 24, 64, 96, 128, 256][..]), (Dtype::F16, &[2, 64, 128])];
     for (dtype, head_dim) in sizes.into_iter().flat_map(|(dtype, sizes)| sizes.iter().map(move |size| (dtype, *size))) {
         let mut device = open(dtype, head_dim, single_rank());
         for &group in groups {
-            let heads = Heads { kv_heads: if group < 8 { 2 } else { 1 }, group, head_dim };
+            let heads = Heads::new(if group < 8 { 2 } else { 1 }, group, head_dim);
             let outcome = against_cpu(&mut *device, heads, (head_dim * 100 + group) as u64);
             outcome.unwrap_or_else(|error| panic!("{dtype:?}, {heads:?}: {error}"));
         }
     }
 }
 
+pub fn latent(heads: usize, latent_dim: usize, rope_dim: usize) -> Heads {
+    Heads { latent_dim: Some(latent_dim), ..Heads::new(1, heads, latent_dim + rope_dim) }
+}
+
 pub fn quantized(dtype: Dtype) -> Precision {
-    Precision { dtype, packed_weights: true, kv_cache: KvCacheDtype::Fp8 }
+    Precision { dtype, packed_weights: Encodings::ALL, kv_cache: KvCacheDtype::Fp8 }
 }
 
 pub fn assert_every_rank_gets_the_sum(open: Open) {

@@ -46,15 +46,16 @@ impl Fixture<'_> {
 
     /// Writes keys and values, which depend only on the number of tokens, at these positions.
     fn rope(&mut self, blocks: Tensor, positions: &[u32], table_starts: &[u32], tables: &[u32]) -> RopeAndCache {
-        let Heads { kv_heads, group, head_dim } = self.heads;
+        let Heads { kv_heads, group, head_dim, .. } = self.heads;
         let mut random = fastrand::Rng::with_seed(1);
         let values =
             Vec::from_iter((0..positions.len() * kv_heads * (group + 2) * head_dim).map(|_| random.f32() - 0.5));
         let qkv = self.put(positions.len(), F32, &F32.encode(&values));
         let frequencies = self.put(1, F32, &F32.encode(&[0.5; 4]));
         let [positions, table_starts, tables] = [positions, table_starts, tables].map(|list| self.indices(list));
-        let cache = KvCache { blocks, kv_heads, head_dim, positions, table_starts, tables };
-        let op = RopeAndCache { qkv, bias: None, qk_norm: None, frequencies: Some(frequencies), magnitude: 1.0, cache };
+        let cache =
+            KvCache { page_start: 0, latent_dim: None, blocks, kv_heads, head_dim, positions, table_starts, tables };
+        let op = RopeAndCache::plain(qkv, Some(frequencies), cache);
         self.device.run(Op::RopeAndCache(op)).unwrap();
         op
     }
@@ -65,12 +66,17 @@ impl Fixture<'_> {
         let RopeAndCache { qkv, cache, .. } = self.rope(blocks, &positions, &table_starts, tables);
         let (window, room, heads) = (NonZeroU32::new(WINDOW), self.take(1 << 20), self.heads);
         let queries =
-            Queries { heads, positions: &positions, table_starts: &table_starts, key_counts: &[], decoding: DECODING };
-        let split =
-            queries.split(self.device, &[AttentionMask::causal(window)], room, Region::default()).unwrap().pop();
+            Queries { positions: &positions, table_starts: &table_starts, key_counts: &[], decoding: DECODING };
+        let split = queries
+            .split(self.device, &[(heads, AttentionMask::causal(window))], room, Region::default())
+            .unwrap()
+            .pop();
         let (element, width) = (self.device.activation_dtype(), heads.kv_heads * heads.group * heads.head_dim);
         let output = self.put(qkv.rows, element, &element.encode(&vec![f32::NAN; qkv.rows * width]));
         let op = PagedAttention {
+            soft_cap: None,
+            sinks: None,
+            is_gated: false,
             qkv,
             cache,
             scale: 2.0,
@@ -94,7 +100,7 @@ fn by_token(sequences: &[Range<u32>], starts: &[u32]) -> (Vec<u32>, Vec<u32>) {
 /// The output must not change by a bit, whatever has become of the freed blocks and their table entries.
 pub fn assert_freed_blocks_are_not_read(device: &mut dyn Device, head_dim: usize) {
     device.allocate(Bytes::mib(16)).unwrap();
-    let (heads, cached) = (Heads { kv_heads: 1, group: 2, head_dim }, device.precision().kv_cache_element());
+    let (heads, cached) = (Heads::new(1, 2, head_dim), device.precision().kv_cache_element());
     let mut fixture = Fixture { device, heads, used: 0 };
 
     // At first every sequence has a whole table. Slots that no token has written hold NaN.

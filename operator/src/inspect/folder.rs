@@ -6,11 +6,11 @@ use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
 use shardwright_hub::sentence_transformers::with_pooler_config;
-use shardwright_planner::ModelConfig;
+use shardwright_planner::{ModelConfig, modelopt};
 
 use crate::reason::{Cause, Reason};
 
-const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_FILE_BYTES: u64 = 16 << 20;
 /// The kubelet's limit on a termination message.
 const MAX_MESSAGE_BYTES: usize = 4096;
 
@@ -30,7 +30,10 @@ pub fn write_report(folder: &Path, reads_pooler: bool, termination_log: &Path) -
 /// With `reads_pooler`, the config also says what sentence-transformers' files do.
 pub async fn read(folder: &Path, reads_pooler: bool) -> Report {
     let file = folder.join("config.json");
-    let mut json = text(&file).map_err(|error| unreadable(&file, &error))?;
+    let json = text(&file).map_err(|error| unreadable(&file, &error))?;
+    let settings = if modelopt::may_apply(&json) { optional_text(&folder.join(modelopt::FILE))? } else { None };
+    let mut json =
+        modelopt::merge(&json, settings.as_deref()).map_err(|error| Reason::UnsupportedModel.because(error))?;
     if reads_pooler {
         json = with_pooler_config(json, |name| ready(optional_text(&folder.join(name)))).await?;
     }
@@ -70,6 +73,19 @@ mod tests {
 
     use super::*;
     use crate::fixtures::LLAMA_8B;
+
+    #[test]
+    fn the_settings_of_modelopt_count_and_so_does_pythons_infinity() {
+        let folder = tempfile::tempdir().unwrap();
+        let format = |settings: &str| {
+            fs::write(folder.path().join(modelopt::FILE), settings).unwrap();
+            block_on(read(folder.path(), true)).map(|json| ModelConfig::parse(&json).unwrap().weight_format())
+        };
+        fs::write(folder.path().join("config.json"), LLAMA_8B.replacen('{', r#"{"limit": Infinity,"#, 1)).unwrap();
+        assert_eq!(format(r#"{"quantization": {"quant_algo": "NVFP4", "group_size": 16}}"#), Ok("nvfp4"));
+        let cause = format("{").unwrap_err();
+        assert!(cause.reason == Reason::UnsupportedModel && cause.message.contains(modelopt::FILE), "{cause}");
+    }
 
     #[test]
     fn the_files_of_sentence_transformers_count_unless_the_model_must_generate() {

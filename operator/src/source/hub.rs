@@ -6,7 +6,7 @@ use kube::Api;
 use shardwright_crds::{HuggingFace, Plan, SecretKey};
 use shardwright_hub::sentence_transformers::with_pooler_config;
 use shardwright_hub::{Error as HubError, Missing, PinnedConfig};
-use shardwright_planner::ModelConfig;
+use shardwright_planner::{ModelConfig, modelopt};
 
 use super::traits::{Clients, ConfigAccess, FetchedConfig, Source};
 use crate::claim::ClaimRef;
@@ -68,13 +68,18 @@ async fn fetch_config(wanted: HuggingFace, reads_pooler: bool, clients: Clients)
     let remedy = token.is_none().then(|| token_remedy(wanted.token_secret_ref.as_ref()));
     let (hub, repo) = (&clients.hub.with_token(token), &wanted.repo);
     let to_cause = |error| explain(&error, remedy.as_deref());
-    let PinnedConfig { commit, mut json } = hub.config(repo, &wanted.revision).await.map_err(to_cause)?;
-    if reads_pooler {
+    let PinnedConfig { commit, json } = hub.config(repo, &wanted.revision).await.map_err(to_cause)?;
+    let read = |file: String| {
         let commit = &commit;
-        let read = |file: String| async move { hub.text(repo, commit, &file).await.map_err(to_cause) };
+        async move { hub.text(repo, commit, &file).await.map_err(to_cause) }
+    };
+    let unsupported = |error| Reason::UnsupportedModel.because(error);
+    let settings = if modelopt::may_apply(&json) { read(modelopt::FILE.to_owned()).await? } else { None };
+    let mut json = modelopt::merge(&json, settings.as_deref()).map_err(unsupported)?;
+    if reads_pooler {
         json = with_pooler_config(json, read).await?;
     }
-    let config = ModelConfig::prune_json(&json).map_err(|error| Reason::UnsupportedModel.because(error))?;
+    let config = ModelConfig::prune_json(&json).map_err(unsupported)?;
     Ok(FetchedConfig { commit: Some(commit), config })
 }
 

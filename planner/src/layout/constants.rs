@@ -15,7 +15,7 @@ impl RankLayout {
         let mut constants = Vec::new();
         for (kind, layer) in spec.layers().kinds.iter().enumerate() {
             let of_rope = |rope| (self.frequencies_in(&views, kind, rope), Rope::frequencies(rope, context).to_vec());
-            constants.extend(layer.attention().rope.as_ref().map(of_rope));
+            constants.extend(layer.mixer.rope().map(of_rope));
         }
         for (index, stack) in spec.stacks.iter().enumerate() {
             if let Some(bias) = &stack.position_bias {
@@ -34,8 +34,9 @@ impl RankLayout {
     }
 
     pub(super) fn frequencies_in(&self, views: &Views, kind: usize, rope: &Rope) -> Tensor {
-        let (kinds, most_pairs) = (self.model.spec.layers().kinds.len(), self.model.head_dim as usize / 2);
-        let all = views.tensor(Buffer::Frequencies, kinds, most_pairs, F32);
+        let kinds = &self.model.spec.layers().kinds;
+        let widest = kinds.iter().map(|layer| self.model.shape_of(&layer.mixer).head_dim).fold(0, u64::max);
+        let all = views.tensor(Buffer::Frequencies, kinds.len(), widest as usize / 2, F32);
         Tensor { columns: rope.frequencies(self.limits.context).len(), ..all.part(kind..kind + 1) }
     }
 

@@ -1,14 +1,16 @@
 //! The KV cache as a set of groups, in the manner of vLLM's hybrid KV cache manager.
 //!
 //! A group is some layers that keep the same tokens, and a sequence has a block table for each group. All groups have
-//! the same number of layers, so their blocks have one size and come from one pool. What a sliding-window group frees,
-//! any group can take. Cross-attention keeps the encoder's keys and values in blocks of the same pool.
+//! blocks of one size, which come from one pool. What a sliding-window group frees, any group can take. Cross-attention
+//! keeps the encoder's keys and values in blocks of the same pool.
 
 use std::num::NonZeroU32;
 
 use shardwright_ops::{BLOCK, BLOCK_TOKENS};
 
+use super::shard::{ExpertPlacement, Shard};
 use crate::config::ModelConfig;
+use crate::spec::LayerSpec;
 use crate::task::Task;
 
 /// To make groups equal, padding may add at most one layer for every 16 of a kind.
@@ -43,62 +45,95 @@ impl KvCacheGroup {
     }
 }
 
+/// Where a layer's page of a block is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Place {
+    pub group: usize,
+    /// Which of the cache's tensors has it.
+    pub tensor: u64,
+    /// The pages before it in that tensor's row.
+    pub pages_before: usize,
+}
+
 /// Which group each layer is in.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct KvCacheSpec {
     /// Full groups come first.
     pub groups: Vec<KvCacheGroup>,
-    pub layers_per_group: u64,
-    /// For each layer: its group, and its place within the group.
-    pub places: Vec<(usize, u64)>,
+    /// If all layers have pages of one size, each layer of a group has a tensor to itself. Otherwise there is one
+    /// tensor, and a group's pages lie side by side in it.
+    pub tensors: u64,
+    /// For each layer, if it reads the cache.
+    pub places: Vec<Option<Place>>,
     /// Whether a request also has blocks for cross-attention. Its layers have the same places.
     pub has_cross: bool,
 }
 
+/// The layers that can share a group.
+struct Alike {
+    group: KvCacheGroup,
+    page: usize,
+    layers: Vec<usize>,
+}
+
 impl KvCacheSpec {
     /// Sliding layers free what leaves their window, unless the window covers the `context`.
-    pub(crate) fn hybrid(model: &ModelConfig, context: u64) -> Self {
+    pub(crate) fn hybrid(model: &ModelConfig, shards: u32, context: u64) -> Self {
         let blocks = context.div_ceil(BLOCK_TOKENS) as usize;
         let group = |window: Option<NonZeroU32>| {
             let sliding = window.map(|window| KvCacheGroup::SlidingWindow { window });
             sliding.filter(|group| group.kept_blocks(blocks) < blocks).unwrap_or(KvCacheGroup::Full)
         };
-        Self::of(model, group)
+        Self::of(model, shards, blocks, group)
     }
 
-    /// One group, in which every layer keeps every token.
-    pub(crate) fn uniform(model: &ModelConfig) -> Self {
-        Self::of(model, |_| KvCacheGroup::Full)
+    /// Every layer keeps every token.
+    pub(crate) fn uniform(model: &ModelConfig, shards: u32) -> Self {
+        Self::of(model, shards, 1, |_| KvCacheGroup::Full)
     }
 
-    /// There are no groups unless the model generates.
-    fn of(model: &ModelConfig, group_of: impl Fn(Option<NonZeroU32>) -> KvCacheGroup) -> Self {
+    /// There are no groups unless the model generates. A sequence fills `blocks`.
+    fn of(
+        model: &ModelConfig,
+        shards: u32,
+        blocks: usize,
+        group_of: impl Fn(Option<NonZeroU32>) -> KvCacheGroup,
+    ) -> Self {
         if model.task != Task::Generate {
-            return Self { groups: Vec::new(), layers_per_group: 0, places: Vec::new(), has_cross: false };
+            return Self::default();
         }
-        let layers = Vec::from_iter(model.spec.layers().iter().map(|layer| group_of(layer.attention().sliding_window)));
-        let mut kinds = vec![KvCacheGroup::Full];
-        for layer in &layers {
-            if !kinds.contains(layer) {
-                kinds.push(*layer);
+        let (layers, last_rank) = (model.spec.layers(), Shard::new(model, shards - 1, shards, ExpertPlacement::Sliced));
+        let mut all: Vec<Alike> = Vec::new();
+        for (index, layer) in layers.iter().enumerate().filter(|(_, layer)| !layer.mixer.shares_kv()) {
+            let Some(heads) = last_rank.heads_of(model, &layer.mixer) else { continue };
+            let (group, page) = (group_of(layer.mixer.sliding_window()), heads.page_elements());
+            match all.iter_mut().find(|alike| (alike.group, alike.page) == (group, page)) {
+                Some(alike) => alike.layers.push(index),
+                None => all.push(Alike { group, page, layers: vec![index] }),
             }
         }
-        let counts = Vec::from_iter(kinds.iter().map(|kind| layers.iter().filter(|layer| *layer == kind).count()));
-        // Larger groups mean fewer block tables to keep and to upload.
-        let suits =
-            |size: usize| counts.iter().all(|count| count.next_multiple_of(size) - count <= count / LAYERS_PER_PADDING);
-        let largest = counts.iter().copied().fold(1, usize::max);
-        let size = (1..=largest).rfind(|size| suits(*size)).unwrap_or(1);
+        all.sort_by_key(|alike| alike.group != KvCacheGroup::Full);
 
-        let (mut groups, mut places) = (Vec::new(), vec![(0, 0); layers.len()]);
-        for kind in kinds {
-            let members = (0..layers.len()).filter(|layer| layers[*layer] == kind);
-            for (index, layer) in members.enumerate() {
-                groups.extend((index % size == 0).then_some(kind));
-                places[layer] = (groups.len() - 1, (index % size) as u64);
+        let has_one_page_size = all.iter().all(|alike| alike.page == all[0].page);
+        let block = if has_one_page_size { block_of_equal_pages(&all) } else { block_of_unequal_pages(&all, blocks) };
+        let (mut groups, mut places) = (Vec::new(), vec![None; layers.count()]);
+        for alike in &all {
+            for members in alike.layers.chunks(block / alike.page) {
+                for (index, layer) in members.iter().enumerate() {
+                    let (tensor, pages_before) = if has_one_page_size { (index as u64, 0) } else { (0, index) };
+                    places[*layer] = Some(Place { group: groups.len(), tensor, pages_before });
+                }
+                groups.push(alike.group);
             }
         }
-        Self { groups, layers_per_group: size as u64, places, has_cross: model.is_encoder_decoder() }
+        let layer_type = |layer: &LayerSpec| (layer.mixer.sliding_window(), model.shape_of(&layer.mixer));
+        for (index, layer) in layers.iter().enumerate().filter(|(_, layer)| layer.mixer.shares_kv()) {
+            let source =
+                (0..index).rfind(|other| layer_type(&layers.kinds[layers.kind_of[*other]]) == layer_type(layer));
+            places[index] = places[source.unwrap_or(0)];
+        }
+        let tensors = places.iter().flatten().map(|place| place.tensor + 1).fold(0, u64::max);
+        Self { groups, tensors, places, has_cross: model.is_encoder_decoder() }
     }
 
     pub fn tables_per_sequence(&self) -> usize {
@@ -133,4 +168,25 @@ impl KvCacheSpec {
         };
         self.sized_groups().map(in_group).sum()
     }
+}
+
+/// The elements of a block. Larger groups mean fewer block tables to keep and to upload.
+fn block_of_equal_pages(all: &[Alike]) -> usize {
+    let counts = || all.iter().map(|alike| alike.layers.len());
+    let suits =
+        |size: &usize| counts().all(|count| count.next_multiple_of(*size) - count <= count / LAYERS_PER_PADDING);
+    (1..=counts().fold(1, usize::max)).rfind(suits).unwrap_or(1) * all.first().map_or(1, |alike| alike.page)
+}
+
+/// The largest block with which a sequence that fills `blocks` takes little more memory than with the best.
+fn block_of_unequal_pages(all: &[Alike], blocks: usize) -> usize {
+    let largest_page = all.iter().map(|alike| alike.page).fold(1, usize::max);
+    let sizes = all.iter().flat_map(|alike| (1..=alike.layers.len()).map(|pages| pages * alike.page));
+    let sizes = sizes.filter(|size| *size >= largest_page);
+    let memory = |size: usize| {
+        let held = |alike: &Alike| alike.layers.len().div_ceil(size / alike.page) * alike.group.kept_blocks(blocks);
+        size as u128 * all.iter().map(held).sum::<usize>() as u128
+    };
+    let least = sizes.clone().map(memory).min().unwrap_or(0);
+    sizes.filter(|size| memory(*size) <= least + least / LAYERS_PER_PADDING as u128).fold(largest_page, usize::max)
 }

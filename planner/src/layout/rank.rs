@@ -1,10 +1,10 @@
-//! One rank's arena: weights, then workspace, then the KV cache.
+//! One rank's arena: weights, then workspace, then recurrent states, then the KV cache.
 
 use std::sync::Arc;
 
 use shardwright_ops::Element::{F32, Half, U32};
 use shardwright_ops::{
-    BLOCK_TOKENS, Bytes, Element, GatheredSamples, Heads, KvCache, Precision, Result, Sample, SampleRequest,
+    BLOCK_TOKENS, Bytes, Element, GatheredSamples, Heads, Mixers, Precision, Result, Sample, SampleRequest,
     SampleResult, Tensor,
 };
 
@@ -14,6 +14,7 @@ use super::weights::Weights;
 use super::workspace::{Buffer, Views, Workspace};
 use crate::config::ModelConfig;
 use crate::pooler::Pooling;
+use crate::spec::Mixer;
 use crate::task::Task;
 
 /// Room for the 2048 best tokens of one row of logits.
@@ -28,7 +29,10 @@ pub struct RankLayout {
     pub(crate) model: Arc<ModelConfig>,
     pub(crate) limits: StepLimits,
     pub(crate) kv_spec: Arc<KvCacheSpec>,
-    pub(crate) kv_start: Bytes,
+    pub(crate) workspace_end: Bytes,
+    /// The elements in a row of each of the KV cache's tensors.
+    pub(crate) kv_row: usize,
+    pub state_slots: u64,
     pub(crate) kv_blocks: u64,
 }
 
@@ -45,6 +49,7 @@ pub(crate) struct StepLimits {
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct BatchShape {
     pub tokens: usize,
+    pub sequences: usize,
     /// The tokens at the start that are each the only one of their sequence.
     pub decodes: usize,
     /// The tokens that get a row of logits, or the sequences that are pooled.
@@ -56,11 +61,11 @@ pub struct BatchShape {
 impl BatchShape {
     /// One token in and one out, for each sequence.
     pub fn decode(sequences: usize) -> Self {
-        Self { tokens: sequences, decodes: sequences, logits: sequences, is_encoder: false }
+        Self { tokens: sequences, sequences, decodes: sequences, logits: sequences, is_encoder: false }
     }
 
     pub fn prefill(tokens: usize, logits: usize) -> Self {
-        Self { tokens, decodes: 0, logits, is_encoder: false }
+        Self { tokens, sequences: logits.max(1), decodes: 0, logits, is_encoder: false }
     }
 
     pub fn is_decode(self) -> bool {
@@ -84,6 +89,9 @@ pub struct Inputs {
     pub token_types: Tensor,
     /// `[tokens]`, if there is a [padding token](RankLayout::padding_token): the rows of the table of positions.
     pub position_ids: Tensor,
+    /// `[sequences + 1]` and `[sequences]`, if the model has recurrent layers, as in `StateSlots`.
+    pub sequence_starts: Tensor,
+    pub state_slots: Tensor,
     /// `[logits]`: the tokens that get logits. In a step of the encoder, a start and an end for each pooled output.
     pub logits_indices: Tensor,
     pub block_tables: Tensor,
@@ -91,13 +99,13 @@ pub struct Inputs {
 
 impl RankLayout {
     pub fn arena_bytes(&self) -> Bytes {
-        self.kv_start + self.block_bytes() * self.kv_blocks
+        self.kv_start() + self.block_bytes() * self.stored_blocks()
     }
 
     /// The formats that its device must handle.
     pub fn precision(&self) -> Precision {
         let model = &self.model;
-        Precision { dtype: model.dtype, packed_weights: model.has_packed_weights(), kv_cache: model.kv_cache_dtype }
+        Precision { dtype: model.dtype, packed_weights: model.encodings(), kv_cache: model.kv_cache_dtype }
     }
 
     /// The size of the whole vocabulary.
@@ -105,9 +113,69 @@ impl RankLayout {
         self.model.vocab as usize
     }
 
-    pub fn heads(&self) -> Heads {
-        let (heads, kv_heads) = (width(&self.shard.heads) as usize, width(&self.shard.kv_heads) as usize);
-        Heads { kv_heads, group: heads / kv_heads, head_dim: self.model.head_dim as usize }
+    pub fn mixers(&self) -> Mixers {
+        let mut all = self.model.spec.layer_kinds().filter_map(|layer| self.heads_of(&layer.mixer));
+        let first = all.next();
+        let recurrent = self.model.recurrent_heads().map(|heads| self.shard.recurrent_heads(heads));
+        Mixers { attention: [first, all.find(|other| Some(*other) != first)], recurrent }
+    }
+
+    pub(super) fn heads_of(&self, mixer: &Mixer) -> Option<Heads> {
+        self.shard.heads_of(&self.model, mixer)
+    }
+
+    /// Whether some layers keep a state for each sequence.
+    pub fn is_recurrent(&self) -> bool {
+        self.model.recurrent_heads().is_some()
+    }
+
+    /// The convolutions' states, and the scans'. Each is `[recurrent layers × slots, floats]`, so that one launch can
+    /// copy a slot in all layers.
+    pub fn state_tensors(&self) -> [Tensor; 2] {
+        let ([conv, scan], rows) = (self.state_floats(), self.recurrent_layers(usize::MAX) * self.state_slots);
+        [(0, conv), (conv, scan)].map(|(floats_before, columns)| Tensor {
+            offset: (self.workspace_end + Bytes(4) * floats_before * rows).0,
+            rows: rows as usize,
+            columns: columns as usize,
+            element: F32,
+            packing: None,
+        })
+    }
+
+    /// How many of the first `layers` are recurrent.
+    pub(super) fn recurrent_layers(&self, layers: usize) -> u64 {
+        let first = self.model.spec.layers().iter().take(layers);
+        first.filter(|layer| matches!(layer.mixer, Mixer::Recurrent(_))).count() as u64
+    }
+
+    /// Those of the convolution and of the scan, in the recurrent layer that has so many before it.
+    pub(super) fn states_of(&self, before: u64) -> [Tensor; 2] {
+        let [first, end] = [before, before + 1].map(|layers| (layers * self.state_slots) as usize);
+        self.state_tensors().map(|states| states.part(first..end))
+    }
+
+    fn state_floats(&self) -> [u64; 2] {
+        let heads = self.model.recurrent_heads().map(|heads| self.shard.recurrent_heads(heads));
+        heads.map_or([0; 2], |heads| [heads.conv_state() as u64, heads.scan_state() as u64])
+    }
+
+    /// The recurrent state of one sequence, in all layers.
+    pub(crate) fn slot_bytes(&self) -> Bytes {
+        Bytes(4) * self.state_floats().iter().sum::<u64>() * self.recurrent_layers(usize::MAX)
+    }
+
+    pub(crate) fn kv_start(&self) -> Bytes {
+        self.workspace_end + self.slot_bytes() * self.state_slots
+    }
+
+    /// Those of the pool, and the spare one.
+    pub(crate) fn stored_blocks(&self) -> u64 {
+        self.kv_blocks + u64::from(self.is_recurrent())
+    }
+
+    /// A block that no sequence is given. A recurrent model's padding writes its keys there.
+    pub fn spare_block(&self) -> Option<u32> {
+        self.is_recurrent().then_some(self.kv_blocks as u32)
     }
 
     /// A sequence has a block table for each.
@@ -115,9 +183,9 @@ impl RankLayout {
         &self.kv_spec.groups
     }
 
-    /// `[blocks, block_elements]` for each place in a group. A block is the same row of every one.
+    /// Each is `[blocks, elements]`. A block is the same row of every one.
     pub fn kv_cache_tensors(&self) -> impl Iterator<Item = Tensor> {
-        (0..self.kv_spec.layers_per_group).map(|place| self.kv_cache_tensor(place))
+        (0..self.kv_spec.tensors).map(|place| self.kv_cache_tensor(place))
     }
 
     /// Whether its decoder attends to an encoder's output.
@@ -151,7 +219,7 @@ impl RankLayout {
 
     /// The keys and values of one block, in all the layers of a group.
     pub(crate) fn block_bytes(&self) -> Bytes {
-        self.page_bytes() * self.kv_spec.layers_per_group
+        self.row_bytes() * self.kv_spec.tensors
     }
 
     /// The format in which matrix products take their input.
@@ -161,9 +229,9 @@ impl RankLayout {
 
     pub(super) fn kv_cache_tensor(&self, place: u64) -> Tensor {
         Tensor {
-            offset: (self.kv_start + self.page_bytes() * self.kv_blocks * place).0,
-            rows: self.kv_blocks as usize,
-            columns: KvCache::block_elements(self.heads().kv_heads, self.heads().head_dim),
+            offset: (self.kv_start() + self.row_bytes() * self.stored_blocks() * place).0,
+            rows: self.stored_blocks() as usize,
+            columns: self.kv_row,
             element: self.precision().kv_cache_element(),
             packing: None,
         }
@@ -192,7 +260,8 @@ impl RankLayout {
             true => (1, self.encoder_blocks()),
             false => (
                 self.kv_spec.tables_per_sequence(),
-                self.kv_spec.table_entries(context.div_ceil(BLOCK_TOKENS), sequences, tokens),
+                self.kv_spec.table_entries(context.div_ceil(BLOCK_TOKENS), sequences, tokens)
+                    + u64::from(self.is_recurrent()),
             ),
         };
         let mut used = 0;
@@ -208,6 +277,8 @@ impl RankLayout {
             key_counts: list(if self.model.has_encoder() { shape.tokens } else { 0 }),
             token_types: list(if encodes { shape.tokens } else { 0 }),
             position_ids: list(if self.padding_token().is_some() { shape.tokens } else { 0 }),
+            sequence_starts: list(if self.is_recurrent() { shape.sequences + 1 } else { 0 }),
+            state_slots: list(if self.is_recurrent() { shape.sequences } else { 0 }),
             logits_indices: list(if encodes { 2 * shape.logits } else { shape.logits }),
             block_tables: list(table_entries as usize),
         }
@@ -232,8 +303,7 @@ impl RankLayout {
         (sample, GatheredSamples { results, parts })
     }
 
-    /// The keys and values of one block, in one layer.
-    fn page_bytes(&self) -> Bytes {
-        self.model.kv_cache_dtype.bytes() * 2 * BLOCK_TOKENS * width(&self.shard.kv_heads) * self.model.head_dim
+    fn row_bytes(&self) -> Bytes {
+        self.model.kv_cache_dtype.bytes() * self.kv_row as u64
     }
 }

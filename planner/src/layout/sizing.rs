@@ -5,28 +5,34 @@ use std::sync::Arc;
 use shardwright_ops::Bytes;
 
 use super::forward::lower_largest_step;
-use super::kv_cache::KvCacheSpec;
+use super::kv_cache::{KvCacheSpec, Place};
 use super::rank::{RankLayout, StepLimits};
 use super::shard::Shard;
 use super::weights::Weights;
 use super::workspace::{Cursor, Workspace};
 use crate::config::ModelConfig;
+use crate::spec::LayerSpec;
 
 impl RankLayout {
-    /// The KV cache starts empty, since its size depends on what all the ranks have left.
+    /// The states and the KV cache start empty, since their size depends on what all the ranks have left.
     pub(crate) fn new(model: &Arc<ModelConfig>, limits: StepLimits, kv_spec: &Arc<KvCacheSpec>, shard: Shard) -> Self {
+        let row_end = |(layer, place): (&LayerSpec, &Option<Place>)| {
+            Some(shard.heads_of(model, &layer.mixer)?.page_elements() * (place.as_ref()?.pages_before + 1))
+        };
         let layout = Self {
+            kv_row: model.spec.layers().iter().zip(&kv_spec.places).filter_map(row_end).fold(0, usize::max),
             weights: Weights::new(model, &shard),
             shard,
             workspace: Workspace::default(),
             model: model.clone(),
             limits,
             kv_spec: kv_spec.clone(),
-            kv_start: Bytes(0),
+            workspace_end: Bytes(0),
+            state_slots: 0,
             kv_blocks: 0,
         };
         let mut cursor = Cursor(layout.weights.bytes());
         let workspace = lower_largest_step(&layout).allocate(&mut cursor);
-        Self { workspace, kv_start: cursor.0, ..layout }
+        Self { workspace, workspace_end: cursor.0, ..layout }
     }
 }

@@ -34,12 +34,26 @@ pub enum Buffer {
     /// This rank's share of a row-parallel product, which the ranks sum; f32, or activations in a large step.
     /// It is scratch space for attention, and between passes for the ops on logits.
     Partial,
-    /// The normalised residual, which is the input of every column-parallel product; activations.
+    /// The normalised residual, which is the input of every column-parallel product, or latent attention's output;
+    /// activations.
     Normed,
     /// The output of every column-parallel product, the logits among them, and of the experts; f32.
     Projected,
     /// The input of every row-parallel product; activations.
     RowParallelInput,
+    /// A small result that must outlast the next product: the latents, the rates of a delta-net, the router's logits, or
+    /// the mean squares of the queries and keys; f32.
+    Aside,
+    /// The output of a recurrent layer's convolution, or the absorbed queries of latent attention; f32. Or the input
+    /// and the sum of experts that work in a latent space; activations.
+    MixerInput,
+    /// The output of a recurrent layer's scan; f32.
+    ScanOutput,
+    ScanScratch,
+    /// The shared expert's output, until that of the routed experts joins it; f32.
+    SharedOutput,
+    /// Each layer's own input; f32.
+    PerLayerInputs,
     /// The keys and values of one layer, for a model that has no KV cache; 16-bit.
     EncoderKv,
     /// Split-KV attention's work lists, and its partial results unless `Partial` has more room.

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{bert, llama};
 use crate::family::{self, Family, MAX_HEADS, MAX_HIDDEN, MAX_LAYERS, MAX_MLP_WIDTH, MAX_POSITIONS, MAX_VOCAB, module};
 use crate::fields::{Fields, Parsed};
-use crate::parameter::Axis::{Hidden, KeyValue, One, Position, Query, Vocab};
+use crate::parameter::Axis::{Hidden, KeyValue, Position, Query, Vocab, Whole};
 use crate::parameter::Parameter;
 use crate::positions::Positions;
 use crate::spec::{
@@ -84,11 +84,13 @@ pub fn model(config: &Fields, variant: Variant) -> Parsed<ModelSpec> {
         let (width, activation) =
             (config.required_count(width, MAX_MLP_WIDTH)?, family::any_activation(config, "activation_function")?);
         let layer = LayerSpec {
-            mixer_norm: around(module!("self_attn_layer_norm")),
-            mixer: Mixer::Attention(bert::attention(dimensions.head_dim, projections)),
             cross,
-            ffn_norm: around(module!("final_layer_norm")),
-            ffn: bert::mlp(width, activation, module!("fc1"), module!("fc2")),
+            ..LayerSpec::new(
+                around(module!("self_attn_layer_norm")),
+                Mixer::Attention(bert::attention(dimensions.head_dim, projections)),
+                around(module!("final_layer_norm")),
+                bert::mlp(width, activation, module!("fc1"), module!("fc2")),
+            )
         };
         Ok(Stack {
             prefix,
@@ -114,7 +116,10 @@ pub fn model(config: &Fields, variant: Variant) -> Parsed<ModelSpec> {
             stack("encoder.", ["encoder_layers", "encoder_ffn_dim"], None)?,
             stack("decoder.", ["decoder_layers", "decoder_ffn_dim"], Some(cross))?,
         ],
-        lm_head: Some(LmHead { bias: Some(Parameter::matrix("final_logits_bias", &[One], Vocab)), ..llama::lm_head() }),
+        lm_head: Some(LmHead {
+            bias: Some(Parameter::matrix("final_logits_bias", &[Whole(1)], Vocab)),
+            ..llama::lm_head()
+        }),
         score_head: None,
         names: TensorNames {
             base: "model.",

@@ -5,7 +5,7 @@ use shardwright_ops::Activation;
 
 use crate::family::{self, Family, module};
 use crate::fields::{Fields, Parsed};
-use crate::parameter::Axis::{self, Hidden, KeyValue, One, Position, Query, TokenType};
+use crate::parameter::Axis::{self, Hidden, KeyValue, Position, Query, TokenType, Whole};
 use crate::parameter::Parameter;
 use crate::pooler::Pooling;
 use crate::positions::Positions;
@@ -89,25 +89,20 @@ pub fn layer(config: &Fields) -> Parsed<LayerSpec> {
 pub fn layer_with(config: &Fields, projections: [Module; 4], attention_norm: Module) -> Parsed<LayerSpec> {
     let post_norm = |names| epsilon(config).map(|epsilon| SublayerNorm::Post(family::layer_norm(names, epsilon)));
     let (width, activation) = (family::mlp_width(config)?, family::any_activation(config, "hidden_act")?);
-    Ok(LayerSpec {
-        mixer_norm: post_norm(attention_norm)?,
-        mixer: Mixer::Attention(attention(family::dimensions(config)?.head_dim, projections)),
-        cross: None,
-        ffn_norm: post_norm(module!("output.LayerNorm"))?,
-        ffn: mlp(width, activation, module!("intermediate.dense"), module!("output.dense")),
-    })
+    Ok(LayerSpec::new(
+        post_norm(attention_norm)?,
+        Mixer::Attention(attention(family::dimensions(config)?.head_dim, projections)),
+        post_norm(module!("output.LayerNorm"))?,
+        mlp(width, activation, module!("intermediate.dense"), module!("output.dense")),
+    ))
 }
 
 pub fn attention(head_dim: u64, [q, k, v, o]: [Module; 4]) -> Attention {
+    let qkv_proj = Parameter::column_parallel(&[(q[0], &[Query]), (k[0], &[KeyValue]), (v[0], &[KeyValue])]);
     Attention {
-        qkv_proj: Parameter::column_parallel(&[(q[0], &[Query]), (k[0], &[KeyValue]), (v[0], &[KeyValue])]),
         qkv_bias: Some(Parameter::vector(&[(q[1], Query), (k[1], KeyValue), (v[1], KeyValue)])),
-        qk_norm: None,
-        rope: None,
-        scale: (head_dim as f32).sqrt().recip(),
-        sliding_window: None,
-        o_proj: Parameter::row_parallel(o[0], Query),
         o_bias: Some(Parameter::hidden(o[1])),
+        ..Attention::plain(qkv_proj, head_dim, Parameter::row_parallel(o[0], Query))
     }
 }
 
@@ -129,8 +124,8 @@ pub fn score_head(config: &Fields, dense: Module, classifier: Module) -> Parsed<
         dense_bias: Some(Parameter::hidden(dense[1])),
         activation: Activation::Tanh,
         norm: None,
-        classifier: Parameter::matrix(classifier[0], &[One], Hidden),
-        classifier_bias: Parameter::vector(&[(classifier[1], One)]),
+        classifier: Parameter::matrix(classifier[0], &[Whole(1)], Hidden),
+        classifier_bias: Parameter::vector(&[(classifier[1], Whole(1))]),
     }))
 }
 

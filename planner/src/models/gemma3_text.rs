@@ -1,15 +1,14 @@
-//! Gemma 3: five sliding layers to each full one, with a norm before and after every sublayer.
+//! Gemma 3: Gemma 2 with a norm on each query and key head in place of soft caps, and five sliding layers to each full one.
 
 use std::num::NonZeroU32;
 
 use serde_json::{Value, json};
 
-use super::llama;
+use super::{gemma2, qwen3};
 use crate::family::{self, Family};
 use crate::fields::{Fields, Parsed};
-use crate::parameter::Axis::{self, Head, Hidden};
 use crate::rope::RopeFields;
-use crate::spec::{Attention, Ffn, LayerSpec, Mixer, ModelSpec, Norm, RmsNorm, SublayerNorm};
+use crate::spec::{Attention, ModelSpec};
 
 pub const FAMILY: Family = Family {
     architectures: &["Gemma3ForCausalLM"],
@@ -39,32 +38,12 @@ pub fn read(config: &Fields) -> Parsed<ModelSpec> {
         ..RopeFields::of_layer_type(config, "sliding_attention")?
     }
     .read(dimensions.head_dim)?;
-    let sandwich = |before, after| {
-        Ok(SublayerNorm::Sandwich(Norm::Rms(norm(config, &[(before, Hidden)])?), norm(config, &[(after, Hidden)])?))
-    };
     let layer = |sliding_window: Option<NonZeroU32>| {
         let rope = if sliding_window.is_some() { &local } else { &global };
-        Ok(LayerSpec {
-            mixer_norm: sandwich("input_layernorm.weight", "post_attention_layernorm.weight")?,
-            mixer: Mixer::Attention(Attention {
-                qk_norm: Some(norm(config, &[("self_attn.q_norm.weight", Head), ("self_attn.k_norm.weight", Head)])?),
-                scale: config.required_positive("query_pre_attn_scalar")?.sqrt().recip(),
-                sliding_window,
-                ..llama::attention(config, dimensions, rope.clone())?
-            }),
-            cross: None,
-            ffn_norm: sandwich("pre_feedforward_layernorm.weight", "post_feedforward_layernorm.weight")?,
-            ffn: Ffn::Dense(llama::mlp(config, "hidden_activation")?),
-        })
+        let attention = gemma2::attention(config, dimensions, rope.clone(), sliding_window)?;
+        gemma2::layer(config, Attention { qk_norm: Some(gemma2::norm(config, &qwen3::QK_NORM)?), ..attention })
     };
     let period = config.count("sliding_window_pattern", u32::MAX.into())?.unwrap_or(6);
     let windows = family::sliding_windows(config, dimensions.layers, |layer| !(layer + 1).is_multiple_of(period))?;
-    let mut model = llama::model(config, dimensions, windows.into_iter().map(layer).collect::<Parsed<_>>()?)?;
-    model.stacks[0].final_norm = Some(Norm::Rms(norm(config, &[("norm.weight", Hidden)])?));
-    Ok(ModelSpec { embedding_scale: (dimensions.hidden as f32).sqrt(), ..model })
-}
-
-/// Gemma stores a norm's weights less one.
-fn norm(config: &Fields, tensors: &[(&'static str, Axis)]) -> Parsed<RmsNorm> {
-    Ok(RmsNorm { offset: 1.0, ..llama::norm(config, tensors)? })
+    gemma2::model(config, dimensions, windows.into_iter().map(layer).collect::<Parsed<_>>()?)
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::family::{self, Family};
+use crate::family::{self, Family, gated};
 use crate::fields::{Fields, Parsed};
 use crate::parameter::Axis::{self, Hidden, KeyValue, Query};
 use crate::parameter::Parameter;
@@ -55,49 +55,36 @@ pub fn lm_head() -> LmHead {
         is_tied_if_absent: false,
         input_scale: 1.0,
         bias: None,
+        soft_cap: None,
     }
 }
 
 pub fn layer(config: &Fields, attention: Attention, ffn: Ffn) -> Parsed<LayerSpec> {
+    layer_of(config, Mixer::Attention(attention), ffn)
+}
+
+pub fn layer_of(config: &Fields, mixer: Mixer, ffn: Ffn) -> Parsed<LayerSpec> {
     let pre_norm = |name| norm(config, &[(name, Hidden)]).map(Norm::Rms).map(SublayerNorm::Pre);
-    Ok(LayerSpec {
-        mixer_norm: pre_norm("input_layernorm.weight")?,
-        mixer: Mixer::Attention(attention),
-        cross: None,
-        ffn_norm: pre_norm("post_attention_layernorm.weight")?,
-        ffn,
-    })
+    Ok(LayerSpec::new(pre_norm("input_layernorm.weight")?, mixer, pre_norm("post_attention_layernorm.weight")?, ffn))
 }
 
 pub fn attention(config: &Fields, dimensions: Dimensions, rope: Rope) -> Parsed<Attention> {
     config.refuse_unless("attention_bias", json!(false))?;
-    Ok(Attention {
-        qkv_proj: Parameter::column_parallel(&[
-            ("self_attn.q_proj.weight", &[Query]),
-            ("self_attn.k_proj.weight", &[KeyValue]),
-            ("self_attn.v_proj.weight", &[KeyValue]),
-        ]),
-        qkv_bias: None,
-        qk_norm: None,
-        rope: Some(rope),
-        scale: (dimensions.head_dim as f32).sqrt().recip(),
-        sliding_window: None,
-        o_proj: Parameter::row_parallel("self_attn.o_proj.weight", Query),
-        o_bias: None,
-    })
+    Ok(unbiased_attention(dimensions, rope))
+}
+
+pub fn unbiased_attention(dimensions: Dimensions, rope: Rope) -> Attention {
+    let qkv_proj = Parameter::column_parallel(&[
+        ("self_attn.q_proj.weight", &[Query]),
+        ("self_attn.k_proj.weight", &[KeyValue]),
+        ("self_attn.v_proj.weight", &[KeyValue]),
+    ]);
+    let o_proj = Parameter::row_parallel("self_attn.o_proj.weight", Query);
+    Attention { rope: Some(rope), ..Attention::plain(qkv_proj, dimensions.head_dim, o_proj) }
 }
 
 pub fn mlp(config: &Fields, activation_field: &str) -> Parsed<Mlp> {
-    Ok(Mlp {
-        width: family::mlp_width(config)?,
-        gate_up_proj: Parameter::column_parallel(&[
-            ("mlp.gate_proj.weight", &[Axis::Mlp]),
-            ("mlp.up_proj.weight", &[Axis::Mlp]),
-        ]),
-        activation: family::activation(config, activation_field)?,
-        down_proj: Parameter::row_parallel("mlp.down_proj.weight", Axis::Mlp),
-        biases: None,
-    })
+    Ok(family::gated_mlp(gated!("mlp"), family::mlp_width(config)?, family::activation(config, activation_field)?))
 }
 
 pub fn norm(config: &Fields, tensors: &[(&'static str, Axis)]) -> Parsed<RmsNorm> {

@@ -5,9 +5,8 @@ use serde_json::json;
 use super::{llama, mistral};
 use crate::family::{self, Family};
 use crate::fields::{Fields, Parsed};
-use crate::parameter::{Axis, Parameter};
 use crate::rope::RopeFields;
-use crate::spec::{Experts, Ffn, Mlp, ModelSpec};
+use crate::spec::{Experts, Ffn, ModelSpec, Moe, Router};
 
 pub const FAMILY: Family = Family {
     architectures: &["MixtralForCausalLM"],
@@ -25,19 +24,17 @@ pub const FAMILY: Family = Family {
 fn read(config: &Fields) -> Parsed<ModelSpec> {
     let dimensions = family::dimensions(config)?;
     let attention = llama::attention(config, dimensions, RopeFields::usual(config)?.read(dimensions.head_dim)?)?;
-    let moe = Ffn::Moe {
-        router: Parameter::router("block_sparse_moe.gate.weight"),
-        experts: Experts { renormalises: true, ..family::experts(config)? },
-        mlp: Mlp {
-            width: family::expert_width(config, "intermediate_size")?,
-            gate_up_proj: Parameter::column_parallel(&[
-                ("block_sparse_moe.experts.*.w1.weight", &[Axis::Mlp]),
-                ("block_sparse_moe.experts.*.w3.weight", &[Axis::Mlp]),
-            ]),
-            activation: family::activation(config, "hidden_act")?,
-            down_proj: Parameter::row_parallel("block_sparse_moe.experts.*.w2.weight", Axis::Mlp),
-            biases: None,
-        },
-    };
-    mistral::model(config, dimensions, &attention, &moe)
+    let experts = Experts { renormalises: true, ..family::experts(config)? };
+    mistral::model(config, dimensions, &attention, &Ffn::Moe(moe(config, experts)?))
+}
+
+pub fn moe(config: &Fields, experts: Experts) -> Parsed<Moe> {
+    let names = [
+        "block_sparse_moe.experts.*.w1.weight",
+        "block_sparse_moe.experts.*.w3.weight",
+        "block_sparse_moe.experts.*.w2.weight",
+    ];
+    let (width, activation) =
+        (family::expert_width(config, "intermediate_size")?, family::activation(config, "hidden_act")?);
+    Ok(Moe::new(Router::softmax("block_sparse_moe.gate.weight"), experts, family::gated_mlp(names, width, activation)))
 }

@@ -43,29 +43,21 @@ fn read(config: &Fields) -> Parsed<ModelSpec> {
 
     let pre_norm = |names| norm(config, names).map(Norm::Layer).map(SublayerNorm::Pre);
     let layer = |(index, slides): (usize, bool)| {
-        Ok(LayerSpec {
-            // The embedding has just been normalised.
-            mixer_norm: if index == 0 { SublayerNorm::None } else { pre_norm(module!("attn_norm"))? },
-            mixer: Mixer::Attention(Attention {
-                qkv_proj: Parameter::column_parallel(&[("attn.Wqkv.weight", &[Query, KeyValue, KeyValue])]),
-                qkv_bias: None,
-                qk_norm: None,
-                rope: Some(if slides { local.clone() } else { global.clone() }),
-                scale: (dimensions.head_dim as f32).sqrt().recip(),
-                sliding_window: window.filter(|_| slides),
-                o_proj: Parameter::row_parallel("attn.Wo.weight", Query),
-                o_bias: None,
-            }),
-            cross: None,
-            ffn_norm: pre_norm(module!("mlp_norm"))?,
-            ffn: Ffn::Dense(Mlp {
-                width: family::mlp_width(config)?,
-                gate_up_proj: Parameter::column_parallel(&[("mlp.Wi.weight", &[Axis::Mlp, Axis::Mlp])]),
-                activation: family::any_activation(config, "hidden_activation")?,
-                down_proj: Parameter::row_parallel("mlp.Wo.weight", Axis::Mlp),
-                biases: None,
-            }),
-        })
+        let qkv_proj = Parameter::column_parallel(&[("attn.Wqkv.weight", &[Query, KeyValue, KeyValue])]);
+        let attention = Attention {
+            rope: Some(if slides { local.clone() } else { global.clone() }),
+            sliding_window: window.filter(|_| slides),
+            ..Attention::plain(qkv_proj, dimensions.head_dim, Parameter::row_parallel("attn.Wo.weight", Query))
+        };
+        let mlp = Mlp {
+            width: family::mlp_width(config)?,
+            gate_up_proj: Parameter::column_parallel(&[("mlp.Wi.weight", &[Axis::Mlp, Axis::Mlp])]),
+            activation: family::any_activation(config, "hidden_activation")?,
+            down_proj: Parameter::row_parallel("mlp.Wo.weight", Axis::Mlp),
+            biases: None,
+        };
+        let mixer_norm = if index == 0 { SublayerNorm::None } else { pre_norm(module!("attn_norm"))? };
+        Ok(LayerSpec::new(mixer_norm, Mixer::Attention(attention), pre_norm(module!("mlp_norm"))?, Ffn::Dense(mlp)))
     };
     let encoder = Stack {
         layers_name: "layers",

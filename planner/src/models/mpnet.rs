@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{bert, roberta};
 use crate::family::{Family, module};
 use crate::fields::{Fields, Parsed};
-use crate::parameter::{Axis, Parameter};
+use crate::parameter::{Axis, Parameter, Storage};
 use crate::positions::RelativeBias;
 use crate::spec::{Dimensions, ModelSpec};
 
@@ -29,7 +29,8 @@ fn read(config: &Fields) -> Parsed<ModelSpec> {
     ];
     let layer = bert::layer_with(config, projections, module!("attention.LayerNorm"))?;
     let mut model = bert::model(config, "mpnet.", dimensions, layer, roberta::score_head(config)?)?;
-    let weights = Parameter::matrix("encoder.relative_attention_bias.weight", &[Axis::Bucket], Axis::Heads);
+    let weights = Parameter::matrix("encoder.relative_attention_bias.weight", &[Axis::Bucket], Axis::PerHead(1))
+        .stored_as(Storage::Flat);
     model.stacks[0].position_bias = Some(RelativeBias { weights, max_distance: 128 });
     Ok(model)
 }

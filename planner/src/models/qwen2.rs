@@ -21,19 +21,24 @@ pub const FAMILY: Family = Family {
 };
 
 fn read(config: &Fields) -> Parsed<ModelSpec> {
-    let dimensions = family::dimensions(config)?;
-    let attention = Attention {
-        qkv_bias: Some(Parameter::vector(&[
-            ("self_attn.q_proj.bias", Query),
-            ("self_attn.k_proj.bias", KeyValue),
-            ("self_attn.v_proj.bias", KeyValue),
-        ])),
-        ..llama::attention(config, dimensions, RopeFields::usual(config)?.read(dimensions.head_dim)?)?
-    };
-    model(config, dimensions, &attention)
+    model(config, &RopeFields::usual(config)?)
 }
 
-pub fn model(config: &Fields, dimensions: Dimensions, attention: &Attention) -> Parsed<ModelSpec> {
+pub fn model(config: &Fields, rope: &RopeFields) -> Parsed<ModelSpec> {
+    let dimensions = family::dimensions(config)?;
+    let attention = llama::attention(config, dimensions, rope.read(dimensions.head_dim)?)?;
+    stack(config, dimensions, &Attention { qkv_bias: Some(qkv_bias()), ..attention })
+}
+
+pub fn qkv_bias() -> Parameter {
+    Parameter::vector(&[
+        ("self_attn.q_proj.bias", Query),
+        ("self_attn.k_proj.bias", KeyValue),
+        ("self_attn.v_proj.bias", KeyValue),
+    ])
+}
+
+pub fn stack(config: &Fields, dimensions: Dimensions, attention: &Attention) -> Parsed<ModelSpec> {
     let ffn = Ffn::Dense(llama::mlp(config, "hidden_act")?);
     let layer = |sliding_window| llama::layer(config, Attention { sliding_window, ..attention.clone() }, ffn.clone());
     let full_layers = config.whole("max_window_layers", 0..=u32::MAX.into())?.unwrap_or(28);

@@ -5,9 +5,11 @@ use serde_json::json;
 use super::{llama, qwen2};
 use crate::family::{self, Family};
 use crate::fields::{Fields, Parsed};
-use crate::parameter::Axis::Head;
+use crate::parameter::Axis::{self, Head};
 use crate::rope::RopeFields;
 use crate::spec::{Attention, Dimensions, ModelSpec};
+
+pub const QK_NORM: [(&str, Axis); 2] = [("self_attn.q_norm.weight", Head), ("self_attn.k_norm.weight", Head)];
 
 pub const FAMILY: Family = Family {
     architectures: &["Qwen3ForCausalLM", "Qwen3Model"],
@@ -18,13 +20,17 @@ pub const FAMILY: Family = Family {
 };
 
 fn read(config: &Fields) -> Parsed<ModelSpec> {
-    let dimensions = family::dimensions(config)?;
-    qwen2::model(config, dimensions, &attention(config, dimensions)?)
+    model(config, &RopeFields::usual(config)?)
 }
 
-pub fn attention(config: &Fields, dimensions: Dimensions) -> Parsed<Attention> {
+pub fn model(config: &Fields, rope: &RopeFields) -> Parsed<ModelSpec> {
+    let dimensions = family::dimensions(config)?;
+    qwen2::stack(config, dimensions, &attention(config, dimensions, rope)?)
+}
+
+pub fn attention(config: &Fields, dimensions: Dimensions, rope: &RopeFields) -> Parsed<Attention> {
     Ok(Attention {
-        qk_norm: Some(llama::norm(config, &[("self_attn.q_norm.weight", Head), ("self_attn.k_norm.weight", Head)])?),
-        ..llama::attention(config, dimensions, RopeFields::usual(config)?.read(dimensions.head_dim)?)?
+        qk_norm: Some(llama::norm(config, &QK_NORM)?),
+        ..llama::attention(config, dimensions, rope.read(dimensions.head_dim)?)?
     })
 }

@@ -5,8 +5,8 @@ use serde_json::json;
 use super::llama;
 use crate::family::{self, Family, MAX_HEADS, MAX_HIDDEN, MAX_LAYERS, MAX_MLP_WIDTH, MAX_POSITIONS, MAX_VOCAB};
 use crate::fields::{Fields, Parsed};
-use crate::parameter::Axis::{self, Bucket, Heads, KeyValue, Query};
-use crate::parameter::Parameter;
+use crate::parameter::Axis::{self, Bucket, KeyValue, PerHead, Query};
+use crate::parameter::{Parameter, Storage};
 use crate::positions::RelativeBias;
 use crate::spec::{
     Attention, CrossAttention, Dimensions, Ffn, LayerSpec, Layers, LmHead, Mixer, Mlp, ModelSpec, Norm, RmsNorm, Stack,
@@ -62,7 +62,12 @@ fn read(config: &Fields) -> Parsed<ModelSpec> {
     };
     let max_distance = config.whole("relative_attention_max_distance", dimensions.buckets / 2 + 1..=1 << 16)?;
     let position_bias = RelativeBias {
-        weights: Parameter::matrix("block.0.layer.0.SelfAttention.relative_attention_bias.weight", &[Bucket], Heads),
+        weights: Parameter::matrix(
+            "block.0.layer.0.SelfAttention.relative_attention_bias.weight",
+            &[Bucket],
+            PerHead(1),
+        )
+        .stored_as(Storage::Flat),
         max_distance: max_distance.ok_or_else(|| config.missing("relative_attention_max_distance"))?,
     };
     let encoder = Stack {
@@ -107,32 +112,23 @@ fn layer(
             None => (&[(wi, &[Axis::Mlp])], name),
         },
     };
-    Ok(LayerSpec {
-        mixer_norm: SublayerNorm::Pre(norm(config, "layer.0.layer_norm.weight")?),
-        mixer: Mixer::Attention(Attention {
-            qkv_proj: Parameter::column_parallel(&[
-                ("layer.0.SelfAttention.q.weight", &[Query]),
-                ("layer.0.SelfAttention.k.weight", &[KeyValue]),
-                ("layer.0.SelfAttention.v.weight", &[KeyValue]),
-            ]),
-            qkv_bias: None,
-            qk_norm: None,
-            rope: None,
-            scale: 1.0,
-            sliding_window: None,
-            o_proj: Parameter::row_parallel("layer.0.SelfAttention.o.weight", Query),
-            o_bias: None,
-        }),
-        cross,
-        ffn_norm: SublayerNorm::Pre(norm(config, ffn_norm)?),
-        ffn: Ffn::Dense(Mlp {
-            width: config.required_count("d_ff", MAX_MLP_WIDTH)?,
-            gate_up_proj: Parameter::column_parallel(gate_up_proj),
-            activation: family::activation_named(config, "feed_forward_proj", activation)?,
-            down_proj: Parameter::row_parallel(wo, Axis::Mlp),
-            biases: None,
-        }),
-    })
+    let qkv_proj = Parameter::column_parallel(&[
+        ("layer.0.SelfAttention.q.weight", &[Query]),
+        ("layer.0.SelfAttention.k.weight", &[KeyValue]),
+        ("layer.0.SelfAttention.v.weight", &[KeyValue]),
+    ]);
+    // T5 does not scale its scores, as if a head had one dimension.
+    let attention = Attention::plain(qkv_proj, 1, Parameter::row_parallel("layer.0.SelfAttention.o.weight", Query));
+    let mlp = Mlp {
+        width: config.required_count("d_ff", MAX_MLP_WIDTH)?,
+        gate_up_proj: Parameter::column_parallel(gate_up_proj),
+        activation: family::activation_named(config, "feed_forward_proj", activation)?,
+        down_proj: Parameter::row_parallel(wo, Axis::Mlp),
+        biases: None,
+    };
+    let [mixer_norm, ffn_norm] =
+        ["layer.0.layer_norm.weight", ffn_norm].map(|name| norm(config, name).map(SublayerNorm::Pre));
+    Ok(LayerSpec { cross, ..LayerSpec::new(mixer_norm?, Mixer::Attention(attention), ffn_norm?, Ffn::Dense(mlp)) })
 }
 
 fn norm(config: &Fields, name: &'static str) -> Parsed<Norm> {

@@ -59,12 +59,17 @@ impl BlockManager {
         hashes.iter().take_while(is_cached).count()
     }
 
-    /// Pins the last window of the prefix that `hashes` share with earlier sequences, and returns what it pinned.
+    /// How many blocks at the start of `hashes` earlier sequences had too. The full groups show that even if a hit
+    /// falls short of it.
+    pub fn shared_prefix(&self, hashes: &[BlockHash]) -> usize {
+        if self.sliding.start == 0 { self.longest_cache_hit(hashes) } else { self.hit_in_full_groups(hashes) }
+    }
+
+    /// Pins the last window of the [shared prefix](Self::shared_prefix), and returns what it pinned.
     ///
-    /// A sequence soon frees that window, and the next one with the same system prompt gets no hit without it. The
-    /// full groups show where the shared prefix ends, even if `hit` fell short of that.
-    pub fn pin_shared_window(&mut self, hashes: &[BlockHash], hit: usize) -> Vec<BlockHash> {
-        let end = if self.sliding.start == 0 { hit } else { self.hit_in_full_groups(hashes) };
+    /// A sequence soon frees that window, and the next one with the same system prompt gets no hit without it.
+    pub fn pin_shared_window(&mut self, hashes: &[BlockHash]) -> Vec<BlockHash> {
+        let end = self.shared_prefix(hashes);
         let starts = self.groups[self.sliding.clone()].iter().map(|group| group.first_block(end * BLOCK));
         let window = &hashes[starts.min().unwrap_or(end)..end];
         window.iter().for_each(|hash| self.pool.pin(*hash));

@@ -112,14 +112,14 @@ impl EngineCore {
 
     /// The next step, if there is one. `unread` owns the rows of a step whose tokens have not been read yet.
     fn schedule(&mut self, unread: &[RowOwner]) -> Option<Step<Batch>> {
-        let SchedulerOutput { encoder_inputs, chunks, blocks_to_copy } =
+        let SchedulerOutput { encoder_inputs, chunks, blocks_to_copy, states_to_copy } =
             self.scheduler.schedule(self.prefill_budget.tokens());
         if chunks.is_empty() && encoder_inputs.is_empty() {
             return None;
         }
         let unread_rows: HashMap<u64, u32> = unread.iter().map(|owner| owner.group_id).zip(0..).collect();
         let (mut batch, mut owners) = (Batch::default(), Vec::new());
-        batch.blocks_to_copy = blocks_to_copy;
+        (batch.blocks_to_copy, batch.states_to_copy) = (blocks_to_copy, states_to_copy);
         encoder_inputs.iter().for_each(|input| batch.encode(&input.tokens, &input.blocks));
         for chunk in &chunks {
             let group = &self.scheduler.running[chunk.group];
@@ -132,6 +132,9 @@ impl EngineCore {
                 sequence.tables.iter().map(|table| (table.first, &table.blocks[..])),
                 chunk.logits_positions().map(|position| group.request.first_sample(&sequence.tokens, position)),
             );
+            if let Some(slot) = sequence.state.slot {
+                batch.keep_state_in(slot);
+            }
             if let Some(input) = &group.encoder_input {
                 batch.attend_to(&input.blocks, input.tokens.len());
             }
@@ -144,7 +147,7 @@ impl EngineCore {
 
     /// This must wait until the step's tokens are known, since the prefix cache hashes them.
     fn commit(&mut self, chunks: &[Chunk]) {
-        self.scheduler.commit(chunks);
+        self.scheduler.commit(chunks, RequestState::is_finished);
         for chunk in chunks {
             let SequenceGroup { encoder_input, request, .. } = &mut self.scheduler.running[chunk.group];
             request.start(encoder_input.as_ref().map_or(chunk.positions.start, |input| input.cached_tokens()));

@@ -7,6 +7,7 @@ use shardwright_kernels::BLOCK;
 use crate::block_manager::{BlockManager, BlockTable};
 use crate::block_pool::BlockHash;
 use crate::encoder_input::EncoderInput;
+use crate::state_manager::{RecurrentState, StateManager};
 
 /// Stands for a token that is still being sampled.
 pub const PLACEHOLDER: u32 = u32::MAX;
@@ -18,13 +19,15 @@ pub struct Sequence {
     pub computed: usize,
     /// One for each KV cache group, once it has started.
     pub tables: Vec<BlockTable>,
+    pub state: RecurrentState,
     /// The hash of the salt and of any encoder input, and then the hash of each full block.
     chain: Vec<BlockHash>,
 }
 
 impl Sequence {
     fn new(tokens: Vec<u32>, root: BlockHash) -> Self {
-        let mut sequence = Self { tokens, computed: 0, tables: Vec::new(), chain: vec![root] };
+        let (tables, state) = Default::default();
+        let mut sequence = Self { tokens, computed: 0, tables, state, chain: vec![root] };
         sequence.hash_blocks(sequence.tokens.len() / BLOCK);
         sequence
     }
@@ -45,9 +48,16 @@ impl Sequence {
     }
 
     /// A continuation on the same blocks.
-    pub fn fork(&self, token: u32, blocks: &mut BlockManager) -> Self {
+    pub fn fork(&self, token: u32, state: RecurrentState, blocks: &mut BlockManager) -> Self {
         let tokens = [&self.tokens[..], &[token]].concat();
-        Self { tokens, computed: self.computed, tables: blocks.share(&self.tables), chain: self.chain.clone() }
+        Self { tokens, computed: self.computed, tables: blocks.share(&self.tables), state, chain: self.chain.clone() }
+    }
+
+    /// Takes a snapshot of its recurrent state, if it wants one where it stands.
+    pub fn snapshot(&mut self, is_beam: bool, states: &mut StateManager) {
+        if self.state.wants_snapshot(self.computed, is_beam) {
+            states.snapshot(&mut self.state, &self.chain[1..][..self.computed / BLOCK]);
+        }
     }
 
     pub fn free(&mut self, blocks: &mut BlockManager) {
@@ -145,8 +155,11 @@ impl<T> SequenceGroup<T> {
         &sequence.block_hashes()[..self.first_logits(sequence) / BLOCK]
     }
 
-    pub fn free(&mut self, blocks: &mut BlockManager) {
+    pub fn free(&mut self, blocks: &mut BlockManager, states: Option<&mut StateManager>) {
         self.sequences.iter_mut().for_each(|sequence| sequence.free(blocks));
+        if let Some(states) = states {
+            self.sequences.iter_mut().for_each(|sequence| states.free(&mut sequence.state));
+        }
         self.encoder_input.iter_mut().for_each(|input| input.free(&mut blocks.pool));
         blocks.unpin(&mut self.pinned);
     }

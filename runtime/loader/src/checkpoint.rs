@@ -6,17 +6,19 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use shardwright_kernels::{Element, Packer, Packing};
-use shardwright_planner::layout::{TensorSlice, Weights};
-use shardwright_planner::{Dtype, ModelConfig, Plan};
+use shardwright_kernels::{Element, Encoding, Packer, Packing};
+use shardwright_planner::layout::{Format, TensorSlice};
+use shardwright_planner::{Dtype, Plan};
 
+use crate::blocks::BlockScaled;
+use crate::names;
 use crate::quantized::Quantized;
 use crate::stored_tensor::{MISMATCH, RemainingTensors, StoredTensor};
 
 /// The number of weights that are read at a time. It bounds the host memory that loading needs.
 const CHUNK_WEIGHTS: u64 = 2 << 20;
-/// Larger, because AWQ and GPTQ store matrices transposed: a chunk of few rows would take many tiny reads.
-const QUANTIZED_CHUNK_WEIGHTS: u64 = 16 << 20;
+/// Larger, for a matrix that may be stored transposed: a chunk of few rows would take many tiny reads.
+const TRANSPOSED_CHUNK_WEIGHTS: u64 = 16 << 20;
 
 type Rectangle = (Range<u64>, Range<u64>);
 
@@ -28,24 +30,26 @@ pub struct Checkpoint {
 enum StoredWeights {
     Floats(StoredTensor),
     Quantized(Box<Quantized>),
+    BlockScaled(Box<BlockScaled>),
 }
 
 impl Checkpoint {
     /// Fails unless the files hold exactly the tensors that the plan loads, in the right shapes.
     pub fn open(paths: &[PathBuf], plan: &Plan) -> Result<Self> {
         let (model, weights, mut stored) = (plan.model(), &plan.ranks()[0].weights, RemainingTensors::list(paths)?);
-        use_our_names(&mut stored, weights);
-        tie_embeddings(&mut stored, weights, model)?;
+        names::use_ours(&mut stored, weights, model)?;
         let absent = weights.optional_name().filter(|name| !stored.0.contains_key(name));
-        let mut tensors = BTreeMap::new();
-        for slice in weights.slices().filter(|slice| Some(&slice.name) != absent.as_ref()) {
+        let (mut tensors, formats) = (BTreeMap::new(), weights.checkpoint_formats());
+        // A rank may have only some of the experts.
+        let slices = plan.ranks().iter().flat_map(|rank| rank.weights.slices());
+        for slice in slices.filter(|slice| Some(&slice.name) != absent.as_ref()) {
             if let Entry::Vacant(entry) = tensors.entry(slice.name.clone()) {
-                entry.insert(StoredWeights::take(&mut stored, &slice, model)?);
+                entry.insert(StoredWeights::take(&mut stored, &slice, &formats)?);
             }
         }
         for (name, tensor) in stored.0 {
-            let is_unused = weights.leaves_out(&name) || model.scheme.is_some() && Quantized::is_unused(&tensor)?;
-            ensure!(is_unused, "{MISMATCH}: the model has no place for tensor {name}");
+            let is_unused = weights.leaves_out(&name) || Quantized::is_unused(&tensor, !formats.is_empty())?;
+            ensure!(is_unused, "{MISMATCH}: the model has no place for tensor {}", tensor.name);
         }
         Ok(Self { tensors, dtype: model.dtype })
     }
@@ -53,10 +57,21 @@ impl Checkpoint {
     /// Reads `slice` in the plan's format, and calls `store` with each chunk's arena offset and bytes. An optional
     /// tensor that is absent gives zeros.
     pub fn read(&self, slice: &TensorSlice, mut store: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+        if slice.rows.is_empty() || slice.columns.is_empty() {
+            return Ok(());
+        }
         let Some(source) = self.tensors.get(&slice.name) else {
             return store(slice.offset, &vec![0; slice.bytes().0 as usize]);
         };
-        let most = if matches!(source, StoredWeights::Floats(_)) { CHUNK_WEIGHTS } else { QUANTIZED_CHUNK_WEIGHTS };
+        if slice.is_transposed {
+            let floats = self.floats(source, (slice.rows.clone(), slice.columns.clone()), slice.element)?;
+            let width = (slice.columns.end - slice.columns.start) as usize;
+            return store(slice.offset, &transposed(&floats, width, slice.element.bytes()));
+        }
+        let most = match source {
+            StoredWeights::Floats(tensor) if tensor.is_contiguous() => CHUNK_WEIGHTS,
+            _ => TRANSPOSED_CHUNK_WEIGHTS,
+        };
         let rows = most.div_ceil(slice.columns.end - slice.columns.start).next_multiple_of(Packing::PANEL_ROWS);
         let mut offset = slice.offset;
         for first in slice.rows.clone().step_by(rows as usize) {
@@ -64,7 +79,7 @@ impl Checkpoint {
             let mut store = |chunk: &[u8]| store(offset, chunk).map(|()| chunk.len() as u64);
             offset += match slice.packing {
                 Some(packing) => store(self.packed(source, part, packing)?.bytes()),
-                None => store(&self.halves(source, part)?),
+                None => store(&self.floats(source, part, slice.element)?),
             }?;
         }
         Ok(())
@@ -83,8 +98,9 @@ impl Checkpoint {
             StoredWeights::Quantized(matrix) => {
                 matrix.read(part, packing.group, |codes, scales_and_zeros| packer.push(codes, scales_and_zeros))?
             }
+            StoredWeights::BlockScaled(matrix) => return matrix.read(part),
             StoredWeights::Floats(_) => {
-                let halves = self.halves(source, part)?;
+                let halves = self.floats(source, part, Element::Half(self.dtype))?;
                 let rows = halves.chunks_exact(width * Dtype::BYTES as usize);
                 rows.for_each(|row| packer.quantize(&Element::Half(self.dtype).decode(row)));
             }
@@ -92,8 +108,7 @@ impl Checkpoint {
         Ok(packer)
     }
 
-    fn halves(&self, source: &StoredWeights, (rows, columns): Rectangle) -> Result<Vec<u8>> {
-        let target = Element::Half(self.dtype);
+    fn floats(&self, source: &StoredWeights, (rows, columns): Rectangle, target: Element) -> Result<Vec<u8>> {
         match source {
             StoredWeights::Floats(tensor) => {
                 let (element, stored) = (tensor.element()?, tensor.read(rows, columns)?);
@@ -103,13 +118,17 @@ impl Checkpoint {
                 ensure!(target.all_finite(&halves), "{location} has values that are NaN or infinite as {dtype}");
                 Ok(halves)
             }
-            // Dequantise: some checkpoints quantise the head or a router, which the plan keeps in 16 bits.
+            // Dequantise: some checkpoints quantise the head or a small matrix, which the plan keeps in 16 bits.
+            StoredWeights::BlockScaled(matrix) => {
+                let width = (columns.end - columns.start) as usize;
+                Ok(target.encode(&matrix.read((rows, columns))?.values(width)))
+            }
             StoredWeights::Quantized(matrix) => {
                 let mut halves = Vec::new();
                 matrix.read((rows, columns), Packing::LEAST_GROUP, |codes, scales_and_zeros| {
                     let groups = codes.chunks(Packing::LEAST_GROUP as usize).zip(scales_and_zeros);
                     let values = groups.flat_map(|(codes, scale_and_zero)| {
-                        codes.iter().map(|code| scale_and_zero.value(matrix.code(), *code))
+                        codes.iter().map(|code| scale_and_zero.value(matrix.code().into(), *code))
                     });
                     halves.extend(target.encode(&values.collect::<Vec<_>>()));
                 })?;
@@ -119,57 +138,50 @@ impl Checkpoint {
     }
 }
 
-/// Renames tensors as transformers does when it loads them.
-fn use_our_names(RemainingTensors(stored): &mut RemainingTensors, weights: &Weights) {
-    let base = weights.base_prefix();
-    let missing = if stored.keys().any(|name| name.starts_with(&base)) { "" } else { &base };
-    let rename = |name: String| {
-        missing.to_owned()
-            + &name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
-    };
-    *stored = std::mem::take(stored).into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
-}
-
-/// Keeps one of the embedding's copies. A checkpoint may have it under any of its names, or under all.
-fn tie_embeddings(
-    RemainingTensors(stored): &mut RemainingTensors,
-    weights: &Weights,
-    model: &ModelConfig,
-) -> Result<()> {
-    let names = weights.embedding_names();
-    let copies = Vec::from_iter(names.iter().filter_map(|name| stored.remove(name)));
-    let Some((embedding, others)) = copies.split_first() else { return Ok(()) };
-    // Untied, an encoder and a decoder may have been trained apart, which would show in their first rows too.
-    let start = |tensor: &StoredTensor| {
-        tensor.clone().with_shape(&[model.vocab, model.hidden])?.read(0..model.vocab.min(256), 0..model.hidden)
-    };
-    for other in others.iter().filter(|_| !model.tied_embeddings) {
-        let (first, second) = (&embedding.name, &other.name);
-        ensure!(
-            start(embedding)? == start(other)?,
-            "tensors {first} and {second} differ, and only a shared embedding is supported"
-        );
-    }
-    // A quantised head has other tensors than `weight`.
-    let is_absent = |head: &String| !stored.keys().any(|name| name.starts_with(head.trim_end_matches("weight")));
-    if let Some(head) = weights.possibly_tied_name().filter(is_absent) {
-        stored.insert(head, embedding.clone());
-    }
-    stored.insert(names[0].clone(), embedding.clone());
-    Ok(())
+/// `bytes` has rows of `width` elements, each of `size` bytes.
+fn transposed(bytes: &[u8], width: usize, size: usize) -> Vec<u8> {
+    (0..width).flat_map(|column| bytes.chunks_exact(size).skip(column).step_by(width)).flatten().copied().collect()
 }
 
 impl StoredWeights {
-    fn take(stored: &mut RemainingTensors, slice: &TensorSlice, model: &ModelConfig) -> Result<Self> {
-        let TensorSlice { name, shape, packing, .. } = slice;
-        if let Some(scheme) = model.scheme {
-            match Quantized::take(stored, name, shape, scheme)? {
-                Some(matrix) => return Ok(Self::Quantized(Box::new(matrix))),
-                None if packing.is_some() => bail!("{MISMATCH}: tensor {name} is not quantised"),
-                None => {}
+    /// `formats` are all that the checkpoint has. A matrix that is loaded at 16 bits may be stored in any of them.
+    fn take(stored: &mut RemainingTensors, slice: &TensorSlice, formats: &[Format]) -> Result<Self> {
+        let TensorSlice { name, shape, format, packing, .. } = slice;
+        let has_floats = stored.0.get(name).is_some_and(|tensor| tensor.element().is_ok());
+        ensure!(!has_floats || format.is_none(), "{MISMATCH}: tensor {name} is not quantised");
+        if let (false, Some(module), &[rows, columns]) = (has_floats, name.strip_suffix("weight"), &shape[..]) {
+            let (own, mut first_error) = (stored.take_all(module), None);
+            for format in if format.is_some() { format.as_slice() } else { formats } {
+                let mut rest = own.clone();
+                let encoding = packing.unwrap_or(format.packing()).encoding;
+                match Self::take_as(&mut rest, module, [rows, columns], *format, encoding) {
+                    Ok(matrix) => {
+                        stored.0.extend(rest.0);
+                        return Ok(matrix);
+                    }
+                    Err(error) => first_error = first_error.or(Some(error)),
+                }
             }
+            if let Some(error) = first_error.filter(|_| !own.0.is_empty()) {
+                return Err(error);
+            }
+            stored.0.extend(own.0);
         }
-        let tensor = stored.take(name)?.with_shape(shape)?;
-        tensor.element().map(|_| Self::Floats(tensor))
+        let tensor = stored.take(name)?;
+        tensor.element()?;
+        tensor.with_shape(shape).map(Self::Floats)
+    }
+
+    fn take_as(
+        stored: &mut RemainingTensors,
+        module: &str,
+        shape: [u64; 2],
+        format: Format,
+        encoding: Encoding,
+    ) -> Result<Self> {
+        Ok(match format.scheme().filter(|_| encoding.blocks().is_none()) {
+            Some(scheme) => Self::Quantized(Box::new(Quantized::take(stored, module, shape, scheme)?)),
+            None => Self::BlockScaled(Box::new(BlockScaled::take(stored, module, shape, encoding)?)),
+        })
     }
 }

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use shardwright_hub::sentence_transformers::with_pooler_config;
 use shardwright_hub::{PinnedConfig, Progress};
+use shardwright_planner::modelopt;
 
 use crate::source::{self, HubOptions, Source};
 use crate::text_file;
@@ -35,17 +36,25 @@ struct Index {
 pub struct ModelFiles {
     name: String,
     source: Box<dyn Source>,
+    /// A commit was asked for, and not a branch.
+    is_pinned: bool,
     on_download: OnDownload,
 }
 
 impl ModelFiles {
     /// `model` is a hub id or a folder.
     pub async fn open(model: &str, options: &HubOptions, on_download: OnDownload) -> Result<Self> {
-        Ok(Self { name: model.to_owned(), source: source::open(model, options).await?, on_download })
+        let source = source::open(model, options).await?;
+        let is_pinned = source.commit() == Some(options.revision());
+        Ok(Self { name: model.to_owned(), source, is_pinned, on_download })
     }
 
-    /// Reads config.json without writing to the download cache. If `may_pool`, it gets its `pooler_config`.
+    /// Reads config.json without writing to the download cache. If `may_pool`, it gets its `pooler_config`. `model` may
+    /// also be the path of a config.json.
     pub async fn config_only(model: &str, options: &HubOptions, may_pool: bool) -> Result<String> {
+        let path = Path::new(model);
+        let folder = (path.ends_with(CONFIG) && path.is_file()).then(|| format!("{}.", model.trim_end_matches(CONFIG)));
+        let model = folder.as_deref().unwrap_or(model);
         let hub = source::as_folder(model, options)?.is_none().then(|| options.hub()).transpose()?;
         let Some(hub) = &hub.filter(|hub| !hub.is_offline()) else {
             let files = Self::open(model, options, Box::new(|_, _, _| ())).await?;
@@ -54,7 +63,9 @@ impl ModelFiles {
         let PinnedConfig { commit, json } = hub.config(model, options.revision()).await?;
         let config =
             text_file::decode(CONFIG, json.into()).with_context(|| format!("cannot use {CONFIG} of {model}"))?;
-        let read = async |file: String| Ok(hub.text(model, &commit, &file).await?);
+        let read = async |file: String| anyhow::Ok(hub.text(model, &commit, &file).await?);
+        let settings = if modelopt::may_apply(&config) { read(modelopt::FILE.to_owned()).await? } else { None };
+        let config = modelopt::merge(&config, settings.as_deref())?;
         if may_pool { with_pooler_config(config, read).await } else { Ok(config) }
     }
 
@@ -62,11 +73,31 @@ impl ModelFiles {
         self.source.commit()
     }
 
+    /// config.json, with ModelOpt's settings if those are in a file of their own.
     pub async fn config(&self) -> Result<String> {
-        match self.text(CONFIG).await? {
-            Some(config) => Ok(config),
-            None => Err(self.explain_missing(CONFIG).await),
+        let Some(config) = self.text(CONFIG).await? else { return Err(self.explain_missing(CONFIG).await) };
+        if !modelopt::may_apply(&config) || !self.has_modelopt_file().await? {
+            return Ok(config);
         }
+        Ok(modelopt::merge(&config, self.text(modelopt::FILE).await?.as_deref())?)
+    }
+
+    async fn has_modelopt_file(&self) -> Result<bool> {
+        // Earlier releases never asked for the file, and their caches must start with no request, unless it is needed.
+        if self.is_pinned_and_cached_without(modelopt::FILE) {
+            let [(_, index), _] = WEIGHTS;
+            let index = if self.holds(index) { self.text(index).await? } else { None };
+            if !index.is_some_and(|index| index.contains(".weight_scale")) {
+                return Ok(false);
+            }
+        }
+        self.is_known_to_have(modelopt::FILE).await
+    }
+
+    /// A commit whose weights are cached starts with no request to the hub. The rare files are fetched before the
+    /// weights, so they are in the cache if they exist.
+    pub fn is_pinned_and_cached_without(&self, file: &str) -> bool {
+        self.is_pinned && self.holds_weights() && !self.holds(file)
     }
 
     /// config.json, with what sentence-transformers' files say about pooling.

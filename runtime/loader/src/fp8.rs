@@ -6,21 +6,17 @@ use anyhow::{Result, bail, ensure};
 use shardwright_kernels::Tensor;
 use shardwright_kernels::cuda::{FP8_BLOCK, Fp8Scales, InputScale, WeightScales};
 use shardwright_planner::layout::{BatchShape, RankLayout, Role, TensorSlice};
-use shardwright_planner::{Activations, Scheme};
+use shardwright_planner::{Activations, Code, Scheme};
 
 use crate::Checkpoint;
 
 /// Replaces the static input scale when there is no checkpoint: for random weights, and in the warmup's rehearsal.
 const DUMMY_SCALE: f32 = 1.0 / 16.0;
 
-/// The scales of each dense matrix. An error says why the activations must stay in 16 bits.
-pub fn fp8_scales(
-    layout: &RankLayout,
-    scheme: Scheme,
-    checkpoint: Option<&Checkpoint>,
-) -> Result<Vec<(Tensor, Fp8Scales)>> {
+/// The scales of each dense FP8 matrix. An error says why the activations must stay in 16 bits.
+pub fn fp8_scales(layout: &RankLayout, checkpoint: Option<&Checkpoint>) -> Result<Vec<(Tensor, Fp8Scales)>> {
     let slices: BTreeMap<u64, TensorSlice> = layout.weights.slices().map(|slice| (slice.offset, slice)).collect();
-    let describe = |matrix: Tensor, overflow_scale: f32| {
+    let describe = |matrix: Tensor, scheme: Scheme, overflow_scale: f32| {
         let slices: Vec<_> =
             slices.range(matrix.offset..matrix.offset + matrix.bytes() as u64).map(|(_, slice)| slice).collect();
         let input = match scheme.activations {
@@ -35,13 +31,18 @@ pub fn fp8_scales(
         Ok((matrix, Fp8Scales { input, weights }))
     };
     let overflow_scale = |role| match role {
-        Role::QkvProj | Role::GateUpProj => Some(1.0),
+        Role::QkvProj | Role::GateUpProj | Role::SharedExpert => Some(1.0),
         // We divide the inputs of these products by this factor to avoid overflow, so the scale must follow.
-        Role::OProj | Role::DownProj => Some(layout.precision().overflow_scale()),
+        Role::OProj | Role::DownProj | Role::SharedDownProj => Some(layout.precision().overflow_scale()),
         _ => None,
     };
     let pass = layout.lower_to_inspect(BatchShape::decode(1))?;
-    pass.iter().filter_map(|each| Some(describe(each.matmul()?.weights, overflow_scale(each.role)?))).collect()
+    let of_fp8 = pass.iter().filter_map(|each| {
+        let matrix = each.matmul()?.weights;
+        let scheme = slices.get(&matrix.offset)?.format?.scheme().filter(|scheme| scheme.code == Code::Fp8)?;
+        Some(describe(matrix, scheme, overflow_scale(each.role)?))
+    });
+    of_fp8.collect()
 }
 
 /// Fused tensors, such as Q, K and V, share one input, so it gets the largest of their scales.
@@ -59,12 +60,15 @@ fn weight_scales(scheme: Scheme, slices: &[&TensorSlice], checkpoint: Option<&Ch
         None if scheme.per_channel => WeightScales::Rows,
         None => {
             let (mut parts, mut start) = (Vec::new(), 0);
-            for slice in slices {
+            // A tensor that is split by head may have many slices.
+            for slices in slices.chunk_by(|first, second| first.name == second.name) {
+                let slice = slices[0];
                 if let Some(checkpoint) = checkpoint {
                     let has_one = checkpoint.quantized(&slice.name)?.has_one_scale();
                     ensure!(has_one, "{} has a scale for each row, and the config does not say so", slice.name);
                 }
-                let end = start + (slice.rows.end - slice.rows.start) as usize;
+                let end =
+                    start + slices.iter().map(|slice| (slice.rows.end - slice.rows.start) as usize).sum::<usize>();
                 parts.push(start..end);
                 start = end;
             }

@@ -1,14 +1,19 @@
 //! Model loading: where a model's files come from, and reading each rank's weights out of them.
 
+mod blocks;
 mod checkpoint;
 mod files;
 mod fp8;
 mod json_syntax;
 mod local_file;
+mod names;
 mod quantized;
 mod source;
+mod stacked_experts;
 mod stored_tensor;
 mod tensor_info;
+#[cfg(test)]
+mod tests;
 mod text_file;
 mod torch;
 mod weight_file;

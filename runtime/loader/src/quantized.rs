@@ -13,8 +13,11 @@ use crate::stored_tensor::{MISMATCH, RemainingTensors, StoredTensor};
 /// AWQ packs eight rows into a 32-bit word. Row `i` is in nibble `AWQ_NIBBLES[i]`.
 const AWQ_NIBBLES: [u64; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 /// Name suffixes of tensors that may be left unread: activation and KV cache scales, and copies of the shape.
-const UNNEEDED: [&str; 7] =
-    [".input_scale", ".input_zero_point", ".kv_scale", ".k_scale", ".v_scale", ".q_scale", ".weight_shape"];
+#[rustfmt::skip]
+const UNNEEDED: [&str; 10] = [
+    ".input_scale", ".input_zero_point", ".input_global_scale", ".input_scale_ub", "activation_scale",
+    ".kv_scale", ".k_scale", ".v_scale", ".q_scale", ".weight_shape",
+];
 const INPUT_SCALES: Range<f32> = 1e-12..1e12;
 
 pub struct Quantized {
@@ -41,13 +44,13 @@ struct TableSlice {
 }
 
 impl Quantized {
-    /// Removes the tensors of the matrix `name` from `tensors`. Returns `None` if it is stored as floats.
-    pub fn take(tensors: &mut RemainingTensors, name: &str, shape: &[u64], scheme: Scheme) -> Result<Option<Self>> {
-        let (Some(module), &[rows, columns]) = (name.strip_suffix("weight"), shape) else { return Ok(None) };
-        let is_fp8 = |tensor: &StoredTensor| scheme.method == Method::Fp8 && tensor.is(Type::F8_E4M3);
-        if tensors.0.get(name).is_some_and(|tensor| !is_fp8(tensor)) {
-            return Ok(None);
-        }
+    /// Removes the tensors whose names start with `module` from `tensors`.
+    pub fn take(
+        tensors: &mut RemainingTensors,
+        module: &str,
+        [rows, columns]: [u64; 2],
+        scheme: Scheme,
+    ) -> Result<Self> {
         let (per_word, group) = (32 / scheme.code.bits(), scheme.block.map_or(columns, |(_, group)| group));
         let mut take = |part: &str| tensors.take(&format!("{module}{part}"));
         let table = |tensor: StoredTensor, span: (u64, u64), is_transposed: bool| {
@@ -70,14 +73,11 @@ impl Quantized {
                 (codes, table(take("weight_scale")?, (1, group), false)?, zeros.transpose()?)
             }
             Method::Fp8 => {
-                let codes = table(take("weight")?, (1, 1), false)?;
+                let codes = table(take("weight")?.with_type(Type::F8_E4M3)?, (1, 1), false)?;
                 // Despite its name, `weight_scale_inv` multiplies the codes, as `weight_scale` does.
-                let mut scales = take("weight_scale_inv").or_else(|_| take("weight_scale"))?;
-                let span = scheme.block.unwrap_or_else(|| {
-                    let count = scales.shape.iter().product();
-                    scales.shape = vec![count, 1];
-                    (if count == 1 { rows } else { 1 }, columns)
-                });
+                let scales = take("weight_scale_inv").or_else(|_| take("weight_scale"))?;
+                let has_one = scales.shape.iter().all(|length| *length == 1);
+                let span = scheme.block.unwrap_or((if has_one { rows } else { 1 }, columns));
                 (codes, table(scales, span, false)?, None)
             }
         };
@@ -85,15 +85,16 @@ impl Quantized {
         if let Ok(order) = take("g_idx") {
             check_order(&order.with_shape(&[columns])?.with_type(Type::I32)?, group)?;
         }
-        Ok(Some(Self { scheme, codes, scales, zeros, input_scale: take("input_scale").ok() }))
+        let input_scale = take("input_scale").or_else(|_| take("activation_scale")).ok();
+        Ok(Self { scheme, codes, scales, zeros, input_scale })
     }
 
-    /// Whether `tensor` can safely be ignored in a quantised checkpoint.
-    pub fn is_unused(tensor: &StoredTensor) -> Result<bool> {
+    /// Whether `tensor` can safely be ignored. A checkpoint of floats may have scales for the KV cache too.
+    pub fn is_unused(tensor: &StoredTensor, is_quantized: bool) -> Result<bool> {
         // Older quantisers write an all-zero bias for matrices that have none.
         let is_zero = |bytes: Vec<u8>| bytes.iter().all(|byte| *byte == 0);
         Ok(UNNEEDED.iter().any(|ending| tensor.name.ends_with(ending))
-            || tensor.name.ends_with(".bias") && is_zero(tensor.read_all()?))
+            || is_quantized && tensor.name.ends_with(".bias") && is_zero(tensor.read_all()?))
     }
 
     pub fn code(&self) -> Code {
@@ -108,8 +109,7 @@ impl Quantized {
     pub fn input_scale(&self) -> Result<f32> {
         let tensor = self.input_scale.as_ref();
         let tensor = tensor.with_context(|| format!("{} has no input_scale", self.codes.tensor.name))?;
-        ensure!(tensor.shape.iter().all(|length| *length == 1), "{} is not a single number", tensor.name);
-        let scale = tensor.element()?.decode(&tensor.read_all()?)[0];
+        let scale = tensor.number()?;
         ensure!(INPUT_SCALES.contains(&scale), "{} is {scale}, which is no usable scale", tensor.name);
         Ok(scale)
     }
@@ -159,12 +159,14 @@ impl Quantized {
     }
 
     fn zero(&self, word: Option<u32>, row: u64) -> u8 {
-        let ones = u32::MAX / u32::from(self.mask());
+        let (ones, middle) = (u32::MAX / u32::from(self.mask()), self.mask() / 2 + 1);
         match (word, self.scheme.method) {
+            // GPTQModel 5 writes these without taking one off, although it names the first version of the format.
+            (Some(word), _) if self.scheme.is_symmetric && word == ones * u32::from(middle) => middle,
             (Some(word), Method::Gptq { zeros_less_one: true }) => self.of_row(word.wrapping_add(ones), row),
             (Some(word), _) => self.of_row(word, row),
             (None, Method::Fp8) => 0,
-            (None, _) => self.mask() / 2 + 1,
+            (None, _) => middle,
         }
     }
 

@@ -4,6 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use shardwright_planner::json;
 
 use crate::json_syntax;
 use crate::local_file::{self, BYTE_ORDER_MARK};
@@ -39,6 +40,10 @@ pub fn decode(name: &str, bytes: Vec<u8>) -> Result<String> {
     ensure!(!text.trim().is_empty(), "it is empty; {REMEDY}");
     // A crash can leave zeros in a file, and they would pass for a template.
     ensure!(!text.contains('\0'), "it is not text: it holds zero bytes; {REMEDY}");
+    // Python writes `Infinity` in these.
+    if name.ends_with("config.json") {
+        text = json::standard(&text).into_owned();
+    }
     // The tokenizers crate panics on some invalid JSON, so the syntax is checked here.
     if name.ends_with(".json") {
         json_syntax::check(&text).map_err(|error| anyhow!("it is not valid JSON: {error}; {REMEDY}"))?;

@@ -1,12 +1,13 @@
 //! Reads weights from a checkpoint, or makes random ones.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use shardwright_kernels::{Element, Packer, Packing, ScaleAndZero, fp8};
-use shardwright_planner::layout::TensorSlice;
-use shardwright_planner::{Code, Dtype, Plan};
+use shardwright_kernels::{Element, Encoding, Packer, Packing, ScaleAndZero, fp8};
+use shardwright_planner::layout::{TensorSlice, Weights};
+use shardwright_planner::{Dtype, Plan};
 
 use crate::Checkpoint;
 
@@ -24,11 +25,27 @@ pub enum WeightSource {
 
 impl WeightSource {
     pub fn open(&self, plan: &Plan) -> Result<WeightReader> {
+        plan.ranks().iter().try_for_each(|rank| check_panels(&rank.weights))?;
         match self {
             Self::Files(paths) => Checkpoint::open(paths, plan).map(WeightReader::Files),
             Self::Random => Ok(WeightReader::random(plan.model().dtype)),
         }
     }
+}
+
+/// Each slice is packed by itself, so only the last of a matrix may end within a panel.
+fn check_panels(weights: &Weights) -> Result<()> {
+    let ends = BTreeSet::from_iter(weights.matrices().map(|matrix| matrix.region().end()));
+    for slice in weights.slices().filter(|slice| slice.packing.is_some()) {
+        let rows = slice.rows.end - slice.rows.start;
+        ensure!(
+            rows.is_multiple_of(Packing::PANEL_ROWS) || ends.contains(&(slice.offset + slice.bytes().0)),
+            "tensor {} is split into runs of {rows} rows, and quantised weights need multiples of {}",
+            slice.name,
+            Packing::PANEL_ROWS
+        );
+    }
+    Ok(())
 }
 
 pub enum WeightReader {
@@ -56,7 +73,8 @@ impl WeightReader {
         match self {
             Self::Files(checkpoint) => checkpoint.read(slice, store),
             Self::Random { values, halves } => {
-                let panel = slice.packing.map(|packing| random_panel(values, packing));
+                let panel =
+                    slice.packing.map(|packing| random_panel(values, packing, slice.columns.end - slice.columns.start));
                 let (run, bytes) = (panel.as_ref().map_or(&halves[..], Packer::bytes), slice.bytes().0 as usize);
                 let mut starts = (0..bytes).step_by(run.len());
                 starts.try_for_each(|start| store(slice.offset + start as u64, &run[..run.len().min(bytes - start)]))
@@ -65,13 +83,15 @@ impl WeightReader {
     }
 }
 
-/// Random quantised weights. The packed format is a sequence of groups, so repeating this buffer and cutting it between
-/// two groups gives a valid matrix of any size.
-fn random_panel(values: &[f32], packing: Packing) -> Packer {
+/// Random quantised weights. Without blocks, the packed format is a sequence of groups, so repeating this buffer and
+/// cutting it between two groups gives a valid matrix of any size. With blocks, it is a panel of `columns`.
+fn random_panel(values: &[f32], packing: Packing, columns: u64) -> Packer {
     let mut packer = Packer::new(packing);
-    let width = RANDOM_GROUPS * packing.group as usize;
-    for row in values.chunks_exact(width).take(Packing::PANEL_ROWS as usize) {
-        if packing.code == Code::Fp8 {
+    let width = if packing.encoding.blocks().is_some() { columns } else { RANDOM_GROUPS as u64 * packing.group };
+    let mut values = values.iter().copied().cycle();
+    for _ in 0..Packing::PANEL_ROWS {
+        let row = &Vec::from_iter(values.by_ref().take(width as usize));
+        if packing.encoding == Encoding::Fp8 {
             // Equal scales are valid whether the config has them per tensor, per row or per block.
             let scale = RANDOM_SPREAD / fp8::LARGEST;
             let codes: Vec<u8> = row.iter().map(|value| fp8::narrow(value / scale)).collect();

@@ -9,7 +9,7 @@ pub fn run() -> Result<()> {
         library.probe()?;
         print(&format!("{}: loaded, with all {} functions that are called", library.file(), library.symbols().len()));
     }
-    let (program, _) = Program::compile(Variant { compute: 80, precision: Dtype::Bf16.into(), head_dim: 128 })?;
+    let (program, _) = Program::compile(Variant { compute: 80, precision: Dtype::Bf16.into(), mixers: 128.into() })?;
     print(&format!("kernels: compiled for sm_80, {} bytes", program.cubin.len()));
     Ok(())
 }

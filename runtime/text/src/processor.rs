@@ -55,7 +55,9 @@ impl TextProcessor {
         let eos_token = settings.token("eos_token");
         let mut end_tokens = BTreeSet::from_iter(eos_token.and_then(|token| tokenizer.token_to_id(token)));
         for file in ["config.json", "generation_config.json"] {
-            let ids = token_ids(&files.json(file).await?["eos_token_id"]);
+            // A multimodal model's config may have them only for its text model.
+            let (config, field) = (files.json(file).await?, "eos_token_id");
+            let ids = token_ids(if config[field].is_null() { &config["text_config"][field] } else { &config[field] });
             end_tokens
                 .extend(ids.with_context(|| format!("{file}: `eos_token_id` must be a token id or a list of them"))?);
         }

@@ -1,7 +1,7 @@
 //! The input of one forward pass.
 
 use serde::{Deserialize, Serialize};
-use shardwright_kernels::{BLOCK, Device, Error, KvCache, Queries, Result, SampleRequest, SplitKv};
+use shardwright_kernels::{BLOCK, Device, Error, NO_SLOT, Queries, Result, SampleRequest, SplitKv};
 use shardwright_planner::Plan;
 use shardwright_planner::layout::{BatchShape, Buffer, Pooling, RankLayout};
 
@@ -10,6 +10,10 @@ use shardwright_planner::layout::{BatchShape, Buffer, Pooling, RankLayout};
 pub struct Batch {
     pub token_ids: Vec<u32>,
     pub positions: Vec<u32>,
+    /// Each sequence's first token.
+    sequence_starts: Vec<u32>,
+    /// Each sequence's recurrent state.
+    state_slots: Vec<u32>,
     /// For each KV cache group and token: where in `block_tables` its sequence's block 0 is, or would be if it had not
     /// been freed.
     pub table_starts: Vec<Vec<u32>>,
@@ -29,6 +33,8 @@ pub struct Batch {
     pub samples: Vec<SampleRequest>,
     /// From, to: before the forward pass.
     pub blocks_to_copy: Vec<[u32; 2]>,
+    /// The same for slots of recurrent state. A copy may read or overwrite what an earlier one has touched.
+    pub states_to_copy: Vec<[u32; 2]>,
 }
 
 impl Batch {
@@ -43,6 +49,8 @@ impl Batch {
         tables: impl ExactSizeIterator<Item = (usize, &'a [u32])>,
         samples: impl ExactSizeIterator<Item = SampleRequest>,
     ) {
+        self.sequence_starts.push(self.token_ids.len() as u32);
+        self.state_slots.push(NO_SLOT);
         self.token_ids.extend(token_ids);
         self.positions.extend((first_position as u32..).take(token_ids.len()));
         let tokens = self.token_ids.len();
@@ -56,6 +64,14 @@ impl Batch {
         }
         self.logits_indices.extend((tokens - samples.len()) as u32..tokens as u32);
         self.samples.extend(samples);
+    }
+
+    /// Has the sequence of the last [`push`](Self::push) keep its recurrent state in this slot. Otherwise it starts
+    /// from zeros, and its state is not kept.
+    pub fn keep_state_in(&mut self, slot: u32) {
+        if let Some(last) = self.state_slots.last_mut() {
+            *last = slot;
+        }
     }
 
     /// Lets the tokens of the last [`push`](Self::push) attend to an encoder input of this length.
@@ -96,10 +112,11 @@ impl Batch {
     }
 
     pub fn shape(&self) -> BatchShape {
-        let sequences = self.table_starts.iter().take(1).flat_map(|starts| KvCache::sequences(&self.positions, starts));
-        let decodes = sequences.take_while(|tokens| tokens.len() == 1).count();
+        let (tokens, sequences) = (self.token_ids.len(), self.sequence_starts.len());
+        let ends = self.sequence_starts.iter().copied().chain([tokens as u32]).skip(1);
+        let decodes = ends.zip(1..).take_while(|(end, count)| end == count).count();
         let (logits, is_encoder) = (self.samples.len() + self.pooled.len(), !self.token_types.is_empty());
-        BatchShape { tokens: self.token_ids.len(), decodes, logits, is_encoder }
+        BatchShape { tokens, sequences, decodes, logits, is_encoder }
     }
 
     /// Counts from 1, as fairseq does. In an encoder's input, a padding token gets 0 and is not counted.
@@ -115,16 +132,41 @@ impl Batch {
 
     /// Copies it to the device, with the work lists of split-KV attention, which it returns.
     ///
-    /// A graph's `shape` may be larger than the batch. The shortest sequence is then repeated as padding. The copies
-    /// compute what it computes, so what they write to its cache does no harm.
+    /// A graph's `shape` may be larger than the batch, which is then padded.
     pub fn upload(&self, device: &mut dyn Device, layout: &RankLayout, shape: BatchShape) -> Result<Vec<SplitKv>> {
-        let (inputs, BatchShape { tokens, decodes, logits, is_encoder }) = (layout.inputs(shape)?, shape);
+        let Some(spare_block) = layout.spare_block().filter(|_| shape.tokens > self.token_ids.len()) else {
+            return self.upload_lists(device, layout, shape);
+        };
+        self.clone().with_dummy_sequences(shape.tokens, spare_block).upload_lists(device, layout, shape)
+    }
+
+    /// A copy of a sequence would advance its recurrent state twice. So a model that has one is padded with sequences
+    /// of one token, which have no state, and write their keys where nobody reads them.
+    fn with_dummy_sequences(mut self, tokens: usize, spare_block: u32) -> Self {
+        let dummies = self.token_ids.len() as u32..tokens as u32;
+        self.logits_indices.extend(dummies.clone());
+        self.sequence_starts.extend(dummies);
+        self.state_slots.resize(self.sequence_starts.len(), NO_SLOT);
+        self.token_ids.resize(tokens, 0);
+        self.positions.resize(tokens, 0);
+        self.table_starts.iter_mut().for_each(|starts| starts.resize(tokens, self.block_tables.len() as u32));
+        self.block_tables.push(spare_block);
+        self
+    }
+
+    /// Pads by repeating the shortest sequence. The copies compute what it computes, so what they write to its cache
+    /// does no harm.
+    fn upload_lists(&self, device: &mut dyn Device, layout: &RankLayout, shape: BatchShape) -> Result<Vec<SplitKv>> {
+        let (inputs, BatchShape { tokens, decodes, logits, is_encoder, .. }) = (layout.inputs(shape)?, shape);
         let shortest = (0..self.positions.len()).min_by_key(|token| self.positions[*token]).unwrap_or(0);
         let mut words = Vec::new();
         let by_token = [&self.token_ids, &self.positions].into_iter().chain(&self.table_starts);
         let position_ids = layout.padding_token().map(|padding| self.position_ids(padding)).unwrap_or_default();
         for list in by_token.chain([&self.cross_table_starts, &self.key_counts, &self.token_types, &position_ids]) {
             words.extend(padded(list, shortest, tokens));
+        }
+        if layout.is_recurrent() {
+            words.extend(self.sequence_starts.iter().chain(&[tokens as u32]).chain(&self.state_slots));
         }
         if is_encoder {
             words.extend(self.pooled.as_flattened());
@@ -144,10 +186,10 @@ impl Batch {
 
         let (positions, table_starts) = (&words[tokens..2 * tokens], &words[2 * tokens..3 * tokens]);
         let key_counts = &Vec::from_iter(padded(&self.key_counts, shortest, tokens));
-        let queries = Queries { heads: layout.heads(), positions, table_starts, key_counts, decoding: decodes };
+        let queries = Queries { positions, table_starts, key_counts, decoding: decodes };
         // `Partial` is free from a norm until the row-parallel product after it.
         let [lists, spare] = [Buffer::SplitKv, Buffer::Partial].map(|buffer| layout.workspace.region(buffer));
-        queries.split(device, &layout.attention_masks(shape), lists, spare)
+        queries.split(device, &layout.attention_kinds(shape), lists, spare)
     }
 }
 
@@ -177,5 +219,18 @@ mod tests {
             assert_eq!(batch.block_tables[*start as usize + left_out..][..blocks.len()], *blocks);
         }
         assert_eq!(batch.block_tables.len(), 5 + 2 + 1 + 1);
+    }
+
+    #[test]
+    fn dummy_sequences_touch_no_state_and_only_the_spare_block() {
+        let mut batch = Batch::default();
+        batch.push(&[7], 20, [(0, &[3, 4][..]), (1, &[5][..])].into_iter(), std::iter::empty());
+        batch.keep_state_in(2);
+        let batch = batch.with_dummy_sequences(3, 99);
+        assert_eq!((batch.shape().decodes, &batch.logits_indices[..]), (3, &[1, 2][..]));
+        assert_eq!((batch.positions, batch.state_slots), (vec![20, 0, 0], vec![2, NO_SLOT, NO_SLOT]));
+        for starts in batch.table_starts {
+            assert_eq!([1, 2].map(|token| batch.block_tables[starts[token] as usize]), [99, 99]);
+        }
     }
 }

@@ -3,10 +3,10 @@
 use std::iter::{once, repeat_n};
 
 use anyhow::{Context, Result};
-use shardwright_kernels::Element::U32;
-use shardwright_kernels::{CopyBlocks, Device, Op, SampleRequest, SampleResult, SplitKv, Tensor};
+use shardwright_kernels::Element::F32;
+use shardwright_kernels::{Device, SampleRequest, SampleResult, SplitKv};
 use shardwright_planner::Task;
-use shardwright_planner::layout::{Action, BatchShape, Buffer, Instruction, Pass, RankLayout, Role};
+use shardwright_planner::layout::{Action, BatchShape, Instruction, Pass, RankLayout, Role};
 
 use crate::backend::Backend;
 use crate::batch::Batch;
@@ -61,7 +61,7 @@ impl ModelRunner {
         if graph.is_none() && self.backend.cuda().is_some_and(|cuda| cuda.uses_nccl()) {
             self.load_libraries(shape)?;
         }
-        self.copy_blocks(&batch.blocks_to_copy)?;
+        self.copy_blocks_and_states(batch)?;
         let layout = &self.plan.ranks()[self.rank];
         let split_kv = batch.upload(self.backend.device(), layout, graph.map_or(shape, BatchShape::decode))?;
         if let Some((cuda, size)) = self.backend.cuda().zip(graph) {
@@ -137,25 +137,15 @@ impl ModelRunner {
         cuda.at_first_use(layers, shape.tokens, |cuda| matmuls(false).try_for_each(|each| cuda.preload(each)))?;
         cuda.at_first_use("head", shape.logits, |cuda| matmuls(true).try_for_each(|each| cuda.preload(each)))?;
         if cuda.uses_nccl() {
-            let mut sums = pass.iter().filter(|each| each.role == Role::AllReduce);
-            cuda.at_first_use("all-reduce", shape.tokens, |cuda| sums.next().map_or(Ok(()), |sum| run(cuda, sum)))?;
+            for instruction in &pass {
+                let Action::AllReduce { values, .. } = instruction.action else { continue };
+                let kind = if values.element == F32 { "f32 all-reduce" } else { "16-bit all-reduce" };
+                cuda.at_first_use(kind, values.count(), |cuda| run(cuda, instruction))?;
+            }
         }
         if cuda.uses_nccl() && !shape.is_encoder {
             let (_, gathered) = layout.sampler(0)?;
             cuda.at_first_use("all-gather", gathered.results.columns, |cuda| cuda.all_gather(gathered.results))?;
-        }
-        Ok(())
-    }
-
-    fn copy_blocks(&mut self, copies: &[[u32; 2]]) -> Result<()> {
-        let (layout, device) = self.layout_and_device();
-        let scratch = layout.workspace.region(Buffer::Partial);
-        for some in copies.chunks(scratch.bytes as usize / size_of::<[u32; 2]>()) {
-            let pairs = Tensor::new(scratch, some.len(), 2, U32)?;
-            device.write(pairs.offset, bytemuck::cast_slice(some))?;
-            layout
-                .kv_cache_tensors()
-                .try_for_each(|blocks| device.run(Op::CopyBlocks(CopyBlocks { blocks, pairs })))?;
         }
         Ok(())
     }

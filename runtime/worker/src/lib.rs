@@ -7,6 +7,7 @@
 mod backend;
 mod batch;
 mod command;
+mod copies;
 mod executor;
 mod forward;
 mod logits_processor;

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anyhow::Result;
-use shardwright_kernels::{Device, Element, Op, SampleRequest};
+use shardwright_kernels::{Device, Element, Encoding, Op, SampleRequest};
 use shardwright_loader::{Checkpoint, WeightSource, fp8_scales};
+use shardwright_planner::Plan;
 use shardwright_planner::layout::{Buffer, Matrix, RankLayout};
-use shardwright_planner::{Code, Plan};
 
 use crate::backend::Backend;
 use crate::progress::Progress;
@@ -51,7 +51,7 @@ impl ModelRunner {
                 Ok(())
             })?;
         }
-        for Matrix { tensor, experts } in layout.weights.matrices() {
+        for Matrix { tensor, experts } in layout.weights.matrices().filter(|each| each.tensor.element != Element::F32) {
             (0..experts).try_for_each(|expert| device.run(Op::Pack(tensor.expert(expert, experts))))?;
             progress.heartbeat();
         }
@@ -60,9 +60,10 @@ impl ModelRunner {
 
     /// Tells a GPU how an FP8 checkpoint scales its products. Without the checkpoint, that is enough to rehearse them.
     fn offer_fp8(&mut self, checkpoint: Option<&Checkpoint>) -> Result<()> {
-        let scheme = self.plan.model().scheme.filter(|scheme| scheme.code == Code::Fp8);
-        let (Some(cuda), Some(scheme)) = (self.backend.cuda(), scheme) else { return Ok(()) };
-        match fp8_scales(&self.plan.ranks()[self.rank], scheme, checkpoint) {
+        let layout = &self.plan.ranks()[self.rank];
+        let has_fp8 = layout.precision().packed_weights.contains(Encoding::Fp8);
+        let Some(cuda) = self.backend.cuda().filter(|_| has_fp8) else { return Ok(()) };
+        match fp8_scales(layout, checkpoint) {
             Ok(matrices) => cuda.offer_fp8(matrices)?,
             Err(reason) => cuda.refuse_fp8(format!("{reason:#}")),
         }

@@ -3,19 +3,22 @@
 use std::hash::{DefaultHasher, Hasher};
 
 use anyhow::{Result, bail};
-use shardwright_kernels::Heads;
 use shardwright_kernels::check::against_cpu;
 use shardwright_kernels::cuda::SmallProducts;
+use shardwright_kernels::{Heads, Mixers, RecurrentHeads};
 use shardwright_planner::layout::{Action, BatchShape, Buffer};
 
 use crate::model_runner::ModelRunner;
 
 impl ModelRunner {
     pub fn check_kernels(&mut self, small_products: SmallProducts) -> Result<()> {
-        let heads = self.plan.ranks()[self.rank].heads();
+        // Further heads would take longer, and reach no other code.
+        let Mixers { attention, recurrent } = self.plan.ranks()[self.rank].mixers();
+        let attention = attention.map(|kind| kind.map(|heads| Heads { kv_heads: heads.kv_heads.min(2), ..heads }));
+        let recurrent = recurrent.map(|heads| RecurrentHeads { key_heads: heads.key_heads.min(2), ..heads });
         // Large products check cuBLAS in any case, so small ones check our kernel if it may be used.
         self.choose(if small_products == SmallProducts::Cublas { small_products } else { SmallProducts::Own });
-        against_cpu(self.backend.device(), Heads { kv_heads: heads.kv_heads.min(2), ..heads }, 1)?;
+        against_cpu(self.backend.device(), Mixers { attention, recurrent }, 1)?;
         self.choose(small_products);
         Ok(())
     }

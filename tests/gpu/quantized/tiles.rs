@@ -10,7 +10,7 @@ use crate::assert_mentions;
 
 const SETTING: &str = "SHARDWRIGHT_TILE_SIZES";
 
-/// The warmup's check runs every format through these kernels.
+/// The warmup's check runs dense and 16-bit weights through these kernels.
 #[test]
 fn other_tile_sizes_give_the_same_output_and_none_has_bank_conflicts() {
     let folder = quantized("awq-experts").in_folder();
@@ -23,7 +23,7 @@ fn other_tile_sizes_give_the_same_output_and_none_has_bank_conflicts() {
         server.terminate();
         assert_eq!(server.wait(), 0);
         let kernels = server.gpu_report()[0]["kernels"].take();
-        for kernel in ["experts_many_half", "experts_many_int4", "matmul_many_int8", "matmul_many_fp8"] {
+        for kernel in ["experts_many_half", "experts_many_int4", "matmul_many_int4"] {
             assert_eq!(kernels[kernel]["bankConflicts"], 0, "{kernel}");
         }
         kernels["experts_many_int4"]["globalReadBytes"].as_u64().unwrap()

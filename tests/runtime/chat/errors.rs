@@ -5,7 +5,43 @@ use shardwright_tests::checkpoint::TinyModel;
 use shardwright_tests::server::serve;
 
 use super::answer::{APIS, events, question};
-use crate::{MESSAGES, RESPONSES, assert_mentions, with};
+use crate::{CHAT, MESSAGES, RESPONSES, assert_mentions, with};
+
+#[test]
+fn an_image_a_sound_or_a_video_is_refused_on_every_route() {
+    let folder = TinyModel::default().in_folder();
+    let server = serve(folder.path(), "--max-context 64").ready();
+    let user = |part| json!([{"role": "user", "content": [{"type": "text", "text": "What is this?"}, part]}]);
+    let url = "data:image/png;base64,AAAA";
+    let assert_refused = |path: &str, request, field: &str| {
+        let (status, reply) = server.post(path, request);
+        assert_eq!(status, 400, "{path}: {reply}");
+        assert_mentions(&reply.to_string(), &[field, "is not supported: this server reads only text"]);
+    };
+
+    for path in [CHAT, "/tokenize"] {
+        for kind in ["image_url", "image_embeds", "input_audio", "audio_url", "video_url"] {
+            let part = json!({"type": kind, kind: {"url": url}});
+            assert_refused(path, json!({"messages": user(part)}), "messages[0].content[1].type");
+        }
+        assert_refused(path, json!({"messages": user(json!({"image_url": url}))}), "`image_url`");
+        let beside = |images| json!({"messages": [{"role": "user", "content": "What is this?", "images": images}]});
+        assert_refused(path, beside(json!(["AAAA"])), "messages[0].images");
+        server.reply(path, beside(json!([])));
+    }
+
+    let image = json!({"type": "input_image", "image_url": url});
+    assert_refused(RESPONSES, json!({"input": user(image.clone())}), "input[0].content[1].type");
+    let result = json!({"type": "function_call_output", "call_id": "a", "output": [image]});
+    assert_refused(RESPONSES, json!({"input": [result]}), "input[0].output[0].type");
+
+    let image = json!({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}});
+    let result = json!({"type": "tool_result", "tool_use_id": "a", "content": [image]});
+    for (part, field) in [(image, "messages[0].content[1].type"), (result, "messages[0].content[1].content[0].type")] {
+        assert_refused(MESSAGES, json!({"messages": user(part.clone()), "max_tokens": 1}), field);
+        assert_refused("/v1/messages/count_tokens", json!({"messages": user(part)}), field);
+    }
+}
 
 #[test]
 fn a_bad_request_gets_its_dialect_s_error_with_the_field() {

@@ -5,4 +5,5 @@ pub mod families;
 pub mod pooling;
 pub mod prompts;
 pub mod quantized;
+pub mod shrunk;
 pub mod sliding;

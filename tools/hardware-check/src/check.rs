@@ -17,6 +17,7 @@ pub enum Check {
     Sharded,
     Cliffs,
     Profile,
+    Families,
     Sdpa,
     Transformers,
     Pytorch,
@@ -37,6 +38,7 @@ impl Check {
             Self::Sharded => "Serving on two GPUs",
             Self::Cliffs => "Hard loads beside easy ones",
             Self::Profile => "The time of each op",
+            Self::Families => "The ops of other families",
             Self::Sdpa => "The same attention in PyTorch",
             Self::Transformers => "Served tokens against transformers",
             Self::Pytorch => "The same model in PyTorch",
@@ -49,7 +51,7 @@ impl Check {
         Duration::from_secs(match self {
             Self::Gpu | Self::Bandwidth => 30,
             Self::Ranks => 45,
-            Self::Nccl | Self::Cliffs | Self::Profile | Self::Sdpa => 60,
+            Self::Nccl | Self::Cliffs | Self::Profile | Self::Families | Self::Sdpa => 60,
             Self::Sharded | Self::Transformers | Self::Pytorch | Self::Memcheck => 90,
             Self::Compile | Self::Kernels | Self::Serving | Self::Racecheck => 150,
         })
@@ -58,7 +60,7 @@ impl Check {
     /// Whether this check runs when `others` are asked for. `gpu` and `compile` always run, and the timed checks need
     /// `bandwidth` to give their share of it.
     pub fn runs_with(self, others: &[Self]) -> bool {
-        let is_timed = |other: &Self| matches!(other, Self::Serving | Self::Cliffs | Self::Profile);
+        let is_timed = |other: &Self| matches!(other, Self::Serving | Self::Cliffs | Self::Profile | Self::Families);
         others.contains(&self)
             || matches!(self, Self::Gpu | Self::Compile)
             || self == Self::Bandwidth && others.iter().any(is_timed)

@@ -8,6 +8,7 @@
 mod arguments;
 mod check;
 mod driver;
+mod family;
 mod figures;
 mod findings;
 mod host;

@@ -58,7 +58,7 @@ pub const TINY: Shape = Shape {
 };
 pub const TINY_EXPERTS: Shape = Shape { name: "Tiny experts", intermediate: 64, experts: Some((4, 2)), ..TINY };
 
-/// The format of the weights. With any but bf16, the KV cache is in FP8.
+/// The format of the weights.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {
     Bf16,
@@ -68,6 +68,17 @@ pub enum Format {
     Fp8ByRow,
     /// A scale for each 128 × 128 weights, and for each 128 values of a token.
     Fp8ByBlock,
+    Nvfp4,
+    /// As in gpt-oss, only the experts have it.
+    Mxfp4,
+}
+
+/// Some layers of a model, as the planner takes them.
+pub struct Sample {
+    pub name: String,
+    pub config: ModelConfig,
+    pub request: Request,
+    pub format: Format,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -78,6 +89,17 @@ pub struct Model {
 
 impl Format {
     pub const PROFILED: [Self; 3] = [Self::Bf16, Self::Int8, Self::Int4];
+
+    /// For a format that comes with a checkpoint.
+    pub fn quantization_config(self) -> Option<Value> {
+        match self {
+            Self::Bf16 | Self::Int8 | Self::Int4 => None,
+            // Both have the same memory layout, and differ only in which scales are equal.
+            Self::Fp8ByRow | Self::Fp8ByBlock => Some(json!({"quant_method": "fp8"})),
+            Self::Nvfp4 => Some(json!({"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]})),
+            Self::Mxfp4 => Some(json!({"quant_method": "mxfp4"})),
+        }
+    }
 }
 
 impl Display for Format {
@@ -88,25 +110,29 @@ impl Display for Format {
             Self::Int4 => "int4",
             Self::Fp8ByRow => "FP8 by row",
             Self::Fp8ByBlock => "FP8 by block",
+            Self::Nvfp4 => "NVFP4",
+            Self::Mxfp4 => "MXFP4",
         })
     }
 }
 
 impl Model {
-    /// The planner's inputs for this model, cut down to `layers` layers.
-    pub fn config_and_request(self, layers: u64) -> Result<(ModelConfig, Request)> {
+    /// Its first `layers` layers. In any format but bf16, their KV cache is in FP8.
+    pub fn sample(self, layers: u64) -> Result<Sample> {
         let (mut config, mut request) = (Shape { layers, ..self.shape }.config(), Request::default());
-        match self.format {
-            Format::Bf16 => {}
-            Format::Int8 => request.quantization = Some(Quantization::Int8),
-            Format::Int4 => request.quantization = Some(Quantization::Int4),
-            // Both have the same memory layout, and differ only in which scales are equal.
-            Format::Fp8ByRow | Format::Fp8ByBlock => config["quantization_config"] = json!({"quant_method": "fp8"}),
+        if let Some(quantization) = self.format.quantization_config() {
+            config["quantization_config"] = quantization;
         }
+        request.quantization = match self.format {
+            Format::Int8 => Some(Quantization::Int8),
+            Format::Int4 => Some(Quantization::Int4),
+            _ => None,
+        };
         if self.format != Format::Bf16 {
             request.kv_cache_dtype = KvCacheDtype::Fp8;
         }
-        Ok((ModelConfig::parse(&config.to_string())?, request))
+        let config = ModelConfig::parse(&config.to_string())?;
+        Ok(Sample { name: self.to_string(), config, request, format: self.format })
     }
 }
 

@@ -1,6 +1,7 @@
 //! The shape of one step of the engine.
 
 use std::fmt::{self, Display, Formatter};
+use std::num::NonZeroU32;
 
 /// The sequences of a batch. Decoding groups come first.
 #[derive(Clone)]
@@ -39,9 +40,12 @@ impl Step {
         self.sequences().map(|(_, context)| context).sum()
     }
 
-    /// The number of query-key pairs that the causal mask allows.
-    pub fn causal_pairs(&self) -> u64 {
-        self.sequences().map(|(tokens, context)| tokens * context - tokens * (tokens - 1) / 2).sum()
+    /// The keys that some query sees, and the pairs of a query and a key that the causal mask allows.
+    pub fn keys_and_pairs(&self, window: Option<NonZeroU32>) -> (u64, u64) {
+        let window = u64::from(window.map_or(u32::MAX, u32::from));
+        let keys = self.sequences().map(|(tokens, context)| context.min(window + tokens - 1));
+        let ends = self.sequences().flat_map(|(tokens, context)| context - tokens + 1..=context);
+        (keys.sum(), ends.map(|end| end.min(window)).sum())
     }
 }
 

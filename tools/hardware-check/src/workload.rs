@@ -2,6 +2,7 @@
 
 use clap::ValueEnum;
 
+use crate::family::{self, Family};
 use crate::figures::Key;
 use crate::model::{Format, LLAMA_8B, Model, QWEN_EXPERTS, Shape, TINY, TINY_EXPERTS};
 use crate::step::Step;
@@ -39,6 +40,8 @@ pub struct Workload {
     /// The layers over which an op is timed. At the full size, their weights overflow any L2 cache.
     pub timed_layers: u64,
     pub hard_loads: Vec<HardLoad>,
+    pub families: &'static [Family],
+    pub family_steps: Vec<Step>,
     /// The token counts at which collectives are timed: for a decode step, and for a prefill.
     pub collective_tokens: [usize; 2],
     pub comparison: Comparison,
@@ -111,6 +114,8 @@ impl Workload {
                 expert_load(QWEN_EXPERTS, Format::Int4, 8192),
                 top_p_load(LLAMA_8B, 64),
             ],
+            families: family::FULL,
+            family_steps: vec![Step::even(1, 1, 4096), Step::even(32, 1, 4096), Step::even(1, 2048, 4096)],
             collective_tokens: [1, 2048],
             comparison: Comparison {
                 shape: Shape { layers: 4, vocab: 32_000, ..LLAMA_8B },
@@ -138,6 +143,8 @@ impl Workload {
                 expert_load(TINY_EXPERTS, Format::Int4, 12),
                 top_p_load(TINY, 2),
             ],
+            families: family::SMALL,
+            family_steps: vec![Step::even(2, 1, 20), Step::even(1, 3, 3)],
             collective_tokens: [1, 16],
             comparison: Comparison { shape: TINY, sizing: TINY_SIZING, longest_prompt: 20 },
         }

@@ -147,6 +147,10 @@ fn a_sound_gpu_passes_with_every_figure(host: &Host) {
     }
     assert!(run.row("decode")[1].contains('%') && run.row("1×1@20").iter().all(|cell| cell.contains('%')));
     assert!(run.row("QKV").iter().all(|cell| cell.contains("cuBLAS")));
+    for op in ["convolution", "scan", "gated norm", "routing", "experts' down, 64 × 32", "attention, heads of 128"] {
+        let rows = run.output.lines().filter(|line| line.starts_with(&format!("| {op} |")) && line.contains('%'));
+        assert!(rows.count() >= 2, "`{op}` is not timed in both steps:\n{}", run.output);
+    }
     assert!(std::fs::read_to_string(host.path("hardware-report.md")).unwrap().starts_with(run.summary()));
 }
 

@@ -6,6 +6,7 @@ pub mod families;
 mod layers;
 pub mod pooling;
 pub mod quantized;
+pub mod shrunk;
 mod tokenizer;
 mod torch;
 mod vocabulary;

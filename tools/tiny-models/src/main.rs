@@ -7,6 +7,7 @@ use shardwright_tiny_models::encoder_decoders::{self, encoder_decoder};
 use shardwright_tiny_models::families::{NAMES, family};
 use shardwright_tiny_models::pooling::{EMBEDDERS, RERANKERS, embedder, reranker};
 use shardwright_tiny_models::quantized::{self, quantized};
+use shardwright_tiny_models::shrunk::{self, shrunk};
 
 /// Writes small checkpoints with random weights, for the scripts in tests/reference.
 #[derive(Parser)]
@@ -25,6 +26,9 @@ fn main() -> ExitCode {
     TinyModel::llama3().write(folder.join("tiny-llama3"));
     for name in NAMES {
         family(name).write(folder.join("families").join(name));
+    }
+    for name in shrunk::names() {
+        shrunk(name).write(folder.join("shrunk").join(name));
     }
     for name in quantized::NAMES {
         quantized(name).write(folder.join("quantized").join(name));

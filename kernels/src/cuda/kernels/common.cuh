@@ -46,6 +46,14 @@ __device__ inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
 
 __device__ inline u32 divide_up(u32 value, u32 divisor) { return (value + divisor - 1) / divisor; }
 
+__device__ inline float sigmoid(float x) { return 1.0f / (1.0f + __expf(-x)); }
+
+// Near zero this is Taylor's series, because the subtraction from the sigmoid would leave few digits.
+__device__ inline float accurate_tanh(float x) {
+  float s = x * x, series = 1.0f + s * (-1.0f / 3 + s * (2.0f / 15 + s * (-17.0f / 315 + s * (62.0f / 2835))));
+  return fabsf(x) < 0.25f ? x * series : 2.0f * sigmoid(2.0f * x) - 1.0f;
+}
+
 struct Add {
   __device__ float neutral() const { return 0.0f; }
   __device__ float operator()(float a, float b) const { return a + b; }

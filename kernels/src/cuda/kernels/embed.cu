@@ -50,7 +50,7 @@ extern "C" __global__ void embed(const u32* tokens, GatheredSamples sampled, Wei
   if (sampled.results && token >= FUTURE_TOKEN) token = sampled.winner(token - FUTURE_TOKEN).token;
   // For a token of a lower rank the subtraction wraps around, so one comparison checks both ends.
   u32 index = token - first_token, width = table.depth;
-  if (PACKED_WEIGHTS && table.group_shift && index < table.rows) return unpack_row({table}, index, scale, output);
+  if (HAS_INT8 && table.group_shift && index < table.rows) return unpack_row({table}, index, scale, output);
   const half* row = index < table.rows ? (const half*)table.start + (u64)index * width : nullptr;
   if (can_vectorize(width, row, buffer.address())) widen_row<4>(row, width, scale, output);
   else widen_row<1>(row, width, scale, output);

@@ -6,57 +6,38 @@
 //
 // The result is acc / total.
 //
-// Shapes: Q is [ROWS][FLASH_DIM], and a stage's K and V are [KEYS][FLASH_DIM]. Q's rows are the queries that share one
-// KV head, by token and then by head within the group. So a key is read once for the whole group.
+// Shapes: Q is [ROWS][DIM], and a stage's K is [KEYS][DIM] and its V [KEYS][VALUE_DIM]. If VALUE_DIM is the smaller,
+// the cache is latent. Q's rows are queries that share one KV head, by token and then by head. So a key is read once
+// for all of them.
 // Tiling: the block holds Q in shared memory, and streams K and V through a ring of STAGES buffers with `cp.async`. A
 // warp owns STRIPS strips of 16 rows, and multiplies them by every key. A thread holds a quarter of the columns of S
 // and acc, for 2 rows of each strip, as `mma` lays them out.
+//
+// Above 256 dimensions, acc would not fit in a warp's registers, nor Q in shared memory. Then SLICES warps share the
+// same rows, and each holds a slice of the dimensions of Q and of acc in registers. They add up their parts of S
+// through shared memory, and all compute the same softmax.
 #pragma once
-#include "attention.cuh"
-#include "tensor_core.cuh"
+#include "flash_stage.cuh"
 #include "vector.cuh"
 
-// The elements of the cache in 16 bytes.
-constexpr u32 CHUNK = 16 / sizeof(cached);
-// Rows in shared memory are padded by 16 bytes, so that the eight rows of an `ldmatrix` are in different banks.
-constexpr u32 PITCH = FLASH_DIM + 8, CACHED_PITCH = FLASH_DIM + CHUNK;
-
-// The B operands of two `mma`s, from the 16 keys x 16 dimensions at `corner`. For K, each has 8 of the keys. For V,
-// each has 8 of the dimensions.
-__device__ inline uint4 key_operands(const half* corner, u32 lane) {
-  return ldmatrix_x4(corner + (lane / 16 * 8 + lane % 8) * CACHED_PITCH + lane / 8 % 2 * 8);
-}
-
-__device__ inline uint4 value_operands(const half* corner, u32 lane) {
-  return ldmatrix_x4_trans(corner + lane % 16 * CACHED_PITCH + lane / 16 * 8);
-}
-
-__device__ inline uint4 widen_matrices(uint2 m) {
-  return {widen_odd_bytes(m.x << 8, 1), widen_odd_bytes(m.y << 8, 1), widen_odd_bytes(m.x, 1), widen_odd_bytes(m.y, 1)};
-}
-
-__device__ inline uint4 key_operands(const fp8* corner, u32 lane) {
-  uint4 m = widen_matrices(ldmatrix_x2(corner + lane % 16 * CACHED_PITCH, false));
-  return {m.x, m.z, m.y, m.w};
-}
-
-__device__ inline uint4 value_operands(const fp8* corner, u32 lane) {
-  return widen_matrices(ldmatrix_x2(corner + lane % 16 * CACHED_PITCH, true));
-}
-
-template <u32 WARPS, u32 STRIPS, u32 STAGES, u32 KEYS>
+template <u32 DIM, u32 VALUE_DIM, u32 WARPS, u32 STRIPS, u32 SLICES, u32 STAGES, u32 KEYS>
 struct FlashTile {
-  static constexpr u32 ROWS = 16 * STRIPS * WARPS, THREADS = WARP * WARPS, OWN_ROWS = 2 * STRIPS;
+  static constexpr u32 ROWS = 16 * STRIPS * WARPS, THREADS = WARP * WARPS * SLICES, OWN_ROWS = 2 * STRIPS;
   static_assert(KEYS % BLOCK_TOKENS == 0 && STAGES >= 2, "KEYS must be a multiple of 16, and STAGES at least 2");
-  static_assert(THREADS <= 1024, "WARPS must be at most 32");
+  static_assert(THREADS <= 1024, "WARPS times SLICES must be at most 32");
+  static constexpr bool IS_SLICED = SLICES > 1;
+  // The dimensions in a slice. The last slice may end early.
+  static constexpr u32 KEY_SLICE = (DIM / 16 + SLICES - 1) / SLICES * 16;
+  static constexpr u32 VALUE_SLICE = (VALUE_DIM / 16 + SLICES - 1) / SLICES * 16;
 
-  struct Stage {
-    cached keys[KEYS][CACHED_PITCH], values[KEYS][CACHED_PITCH];
-  };
-  // `variant.rs` computes the size of this for the launch.
+  // `attention_variant.rs` computes the size of this for the launch.
   struct Shared {
-    half queries[ROWS][PITCH];
-    Stage stages[STAGES];
+    // A tile has the first of these without slices, and the second with them. The other is made too small to count.
+    union {
+      half queries[IS_SLICED ? 1 : ROWS][DIM + 8];
+      float4 score_parts[IS_SLICED ? WARPS : 1][SLICES][IS_SLICED ? STRIPS * KEYS / 8 : 1][WARP];
+    };
+    FlashStage<DIM, (VALUE_DIM < DIM), KEYS> stages[STAGES];
   };
 
   // This lane's accumulator fragments of a [16 * STRIPS][COLUMNS] matrix.
@@ -70,93 +51,153 @@ struct FlashTile {
 
   const Attention& op;
   Shared& shared;
-  u32 first_token, tokens, kv_head;
+  u32 first_token, tokens, first_head;
 
   // The online softmax of this lane's rows, in base 2: the running maximum, the running sum, and the weighted values.
   float max[OWN_ROWS], total[OWN_ROWS];
-  Fragments<FLASH_DIM> acc;
+  Fragments<VALUE_SLICE> acc;
+  // A slice of Q, as A operands. It is not used without slices.
+  uint4 query_slice[KEY_SLICE / 16][STRIPS];
 
   __device__ u32 lane() const { return threadIdx.x % WARP; }
-  __device__ u32 first_row() const { return threadIdx.x / WARP * 16 * STRIPS; }
+  __device__ u32 slice() const { return threadIdx.x / WARP % SLICES; }
+  __device__ u32 first_row() const { return threadIdx.x / WARP / SLICES * 16 * STRIPS; }
   __device__ u32 own_row(u32 own) const { return first_row() + lane() / 4 + 8 * own; }
-  __device__ bool is_used(u32 row) const { return row < tokens * op.group(); }
-  __device__ u32 token_of(u32 row) const { return first_token + min(row / op.group(), tokens - 1); }
-  __device__ u32 head_of(u32 row) const { return kv_head * op.group() + row % op.group(); }
+  __device__ bool is_used(u32 row) const { return row < tokens * op.tile_heads; }
+  __device__ u32 token_of(u32 row) const { return first_token + min(row / op.tile_heads, tokens - 1); }
+  __device__ u32 head_of(u32 row) const { return first_head + row % op.tile_heads; }
+  // Whether dimension `dim` of this warp's slice is within the head.
+  __device__ bool has_key(u32 dim) const { return KEY_SLICE * SLICES == DIM || slice() * KEY_SLICE + dim < DIM; }
+  __device__ bool has_value(u32 dim) const {
+    return VALUE_SLICE * SLICES == VALUE_DIM || slice() * VALUE_SLICE + dim < VALUE_DIM;
+  }
   // The key of score `i` in one of this lane's rows.
   __device__ u32 key_of(u32 first_key, u32 i) const { return first_key + i / 2 * 8 + lane() % 4 * 2 + i % 2; }
 
   // `keys` must start on a block boundary. No block-table entry before that block is read.
   __device__ __forceinline__ void attend(Keys keys) {
     const u32* table = op.cache.table(first_token);
+    u32 kv_head = first_head / op.group;
+    auto fetch = [&](u32 stage, u32 start) {
+      // With so many sums there are no registers to spare for unrolling.
+      constexpr u32 UNROLL = STRIPS > 1 || (IS_SLICED && VALUE_SLICE > 128) ? 1 : IS_SLICED ? 9 : 8;
+      shared.stages[stage].template fetch<THREADS, UNROLL>(op.cache, table, kv_head, {start, keys.end});
+    };
     Keys seen_by_all = {op.visible_to(first_token + tokens - 1).begin, op.visible_to(first_token).end};
     seen_by_all.end = min(seen_by_all.end, keys.end);
 #pragma unroll
-    for (u32 stage = 0; stage < STAGES - 1; stage++) fetch(stage, table, {keys.begin + stage * KEYS, keys.end});
-    load_queries();
+    for (u32 stage = 0; stage < STAGES - 1; stage++) fetch(stage, keys.begin + stage * KEYS);
+    if constexpr (IS_SLICED) load_query_slice();
+    else load_queries();
 #pragma unroll
     for (float& each : max) each = minus_infinity();
 
     for (u32 start = keys.begin, stage = 0; start < keys.end; start += KEYS, stage = (stage + 1) % STAGES) {
       cp_async_wait<STAGES - 2>();
       __syncthreads();  // This stage has arrived, and every warp is done with the previous one.
-      fetch((stage + STAGES - 1) % STAGES, table, {start + (STAGES - 1) * KEYS, keys.end});
-      if (!is_used(first_row())) continue;
+      fetch((stage + STAGES - 1) % STAGES, start + (STAGES - 1) * KEYS);
       Fragments<KEYS> scores = {};
-      multiply_keys(scores, shared.stages[stage]);
+      if constexpr (IS_SLICED) {
+        if (is_used(first_row())) multiply_keys(scores, stage);
+        add_up_slices(scores);
+      }
+      if (!is_used(first_row())) continue;
+      if constexpr (!IS_SLICED) multiply_keys(scores, stage);
       if (op.buckets) add_position_bias(scores, start);
+      if (op.soft_cap > 0.0f) cap(scores);
       if (start < seen_by_all.begin || start + KEYS > seen_by_all.end) mask(scores, {start, keys.end});
       online_softmax(scores);
-      add_values(scores, shared.stages[stage]);
+      add_values(scores, stage);
     }
 #pragma unroll
     for (float& each : total) each = quad_reduce(each, Add());
   }
 
-  // Stages the output in the queries' shared memory, which is now free, so that global stores are 16 bytes wide.
+  // `partial` is that of one of this lane's rows.
+  __device__ __forceinline__ void write_partial(u32 own, float* partial) {
+    float2* pairs = (float2*)(partial + slice() * VALUE_SLICE) + lane() % 4;
+#pragma unroll
+    for (u32 i = 0; i < VALUE_SLICE / 4; i += 2)
+      if (has_value(4 * i)) pairs[2 * i] = {acc(own, i), acc(own, i + 1)};
+    if (slice() == 0) pairs[VALUE_DIM / 2] = {max[own], total[own]};
+  }
+
   __device__ __forceinline__ void write_results() {
+    if constexpr (IS_SLICED) write_result_slice();
+    else write_staged_results();
+  }
+
+  // What turns `acc` into the output. Only a tile that has all of its keys may call this, so a sink counts once.
+  __device__ float normaliser(u32 own) const {
+    return __fdividef(op.output_scale, total[own] + fast_exp2(op.sink(head_of(own_row(own))) * LOG2_E - max[own]));
+  }
+
+  // Stages the output in the queries' shared memory, which is now free, so that global stores are 16 bytes wide.
+  __device__ __forceinline__ void write_staged_results() {
     __syncwarp();
 #pragma unroll
     for (u32 own = 0; own < OWN_ROWS; own++) {
       half* row = &shared.queries[own_row(own)][lane() % 4 * 2];
-      float normaliser = op.output_scale / total[own];
+      float factor = normaliser(own);
 #pragma unroll
-      for (u32 i = 0; i < FLASH_DIM / 4; i += 2)
-        *(u32*)(row + 4 * i) = narrow_pair(acc(own, i) * normaliser, acc(own, i + 1) * normaliser);
+      for (u32 i = 0; i < VALUE_DIM / 4; i += 2)
+        *(u32*)(row + 4 * i) = narrow_pair(acc(own, i) * factor, acc(own, i + 1) * factor);
     }
     __syncthreads();
-    constexpr u32 ROW_CHUNKS = FLASH_DIM / 8;
+    if (op.gates) return write_gated_results();
+    constexpr u32 ROW_CHUNKS = VALUE_DIM / 8;
     for (u32 item = threadIdx.x; is_used(item / ROW_CHUNKS); item += THREADS) {
       u32 row = item / ROW_CHUNKS, dim = item % ROW_CHUNKS * 8;
       *(uint4*)(op.result(token_of(row), head_of(row)) + dim) = *(uint4*)&shared.queries[row][dim];
     }
-    __syncthreads();
   }
 
-  // Starts copying the first KEYS of `keys` into a stage. Cache slots past the end may hold NaN, so they become zeros.
-  __device__ __forceinline__ void fetch(u32 stage, const u32* table, Keys keys) {
-    constexpr u32 ROW_CHUNKS = FLASH_DIM / CHUNK, ITEMS = BLOCK_TOKENS * ROW_CHUNKS;
-    if (keys.begin < keys.end) {
+  // The gates are loaded in batches, to hide their latency.
+  __device__ __forceinline__ void write_gated_results() {
+    constexpr u32 ROW_VECS = VALUE_DIM / 4, BATCH = 4;
+#pragma unroll 1
+    for (u32 first = threadIdx.x; is_used(first / ROW_VECS); first += BATCH * THREADS) {
+      Vec<float, 4> values[BATCH];
+      half* targets[BATCH];
 #pragma unroll
-      for (u32 first = 0; first < KEYS; first += BLOCK_TOKENS) {
-        u32 position = min(keys.begin + first, keys.end - 1) / BLOCK_TOKENS * BLOCK_TOKENS;
-        cached* block = op.cache.key(table, position, kv_head);
-        // With two strips there are no registers to spare for unrolling.
-#pragma unroll(STRIPS == 1 ? 8 : 1)
-        for (u32 done = 0; done < ITEMS; done += THREADS) {
-          u32 item = done + threadIdx.x % THREADS, row = first + item / ROW_CHUNKS, dim = item % ROW_CHUNKS * CHUNK;
-          if (item >= ITEMS) break;
-          bool wanted = keys.begin + row < keys.end;
-          cp_async(&shared.stages[stage].keys[row][dim], block + item * CHUNK, wanted);
-          cp_async(&shared.stages[stage].values[row][dim], block + (ITEMS + item) * CHUNK, wanted);
+      for (u32 i = 0; i < BATCH; i++) {
+        u32 item = min(first + i * THREADS, tokens * op.tile_heads * ROW_VECS - 1), row = item / ROW_VECS;
+        u32 dim = item % ROW_VECS * 4, token = token_of(row), head = head_of(row);
+        values[i] = op.gated(load<4>(&shared.queries[row][dim]), token, head, dim);
+        targets[i] = op.result(token, head) + dim;
+      }
+#pragma unroll
+      for (u32 i = 0; i < BATCH; i++)
+        if (is_used((first + i * THREADS) / ROW_VECS)) store(targets[i], values[i]);
+    }
+  }
+
+  // Adjacent lanes swap pairs, so that each stores 4 adjacent dimensions and a row's lanes fill a 32-byte sector.
+  __device__ __forceinline__ void write_result_slice() {
+    bool is_odd = lane() % 2;
+#pragma unroll
+    for (u32 own = 0; own < OWN_ROWS; own++) {
+      u32 row = own_row(own), token = token_of(row), head = head_of(row);
+      float factor = normaliser(own);
+#pragma unroll
+      for (u32 i = 0; i < VALUE_SLICE / 4; i += 4) {
+        Vec<float, 4> four;
+#pragma unroll
+        for (u32 j = 0; j < 2; j++) {
+          float low = acc(own, i + j) * factor, high = acc(own, i + 2 + j) * factor;
+          float other = __shfl_xor_sync(ALL_LANES, is_odd ? low : high, 1);
+          four.at[j] = is_odd ? other : low, four.at[2 + j] = is_odd ? high : other;
         }
+        u32 dim = slice() * VALUE_SLICE + 4 * i + 8 * is_odd + lane() % 4 / 2 * 4;
+        if (is_used(row) && has_value(4 * i))
+          store(op.result(token, head) + dim, op.gates ? op.gated(four, token, head, dim) : four);
       }
     }
-    cp_async_commit();
   }
 
   // Rounds Q to 16 bits, into shared memory. Loads are issued in batches, to hide their latency.
   __device__ __forceinline__ void load_queries() {
-    constexpr u32 ROW_VECS = FLASH_DIM / 4, LOADS = ROWS * ROW_VECS / THREADS, BATCH = LOADS % 8 ? 2 : 8;
+    constexpr u32 ROW_VECS = DIM / 4, LOADS = ROWS * ROW_VECS / THREADS, BATCH = LOADS % 8 ? 2 : 8;
 #pragma unroll 1
     for (u32 done = 0; done < LOADS; done += BATCH) {
       Vec<float, 4> values[BATCH] = {};
@@ -173,17 +214,56 @@ struct FlashTile {
     }
   }
 
-  // S = Q . K^T
-  __device__ __forceinline__ void multiply_keys(Fragments<KEYS>& scores, const Stage& stage) {
+  // Rounds this warp's slice of Q to 16 bits, into registers.
+  __device__ __forceinline__ void load_query_slice() {
 #pragma unroll
-    for (u32 dim = 0; dim < FLASH_DIM; dim += 16) {
+    for (u32 own = 0; own < OWN_ROWS; own++) {
+      u32 row = own_row(own);
+      const float* query = op.query(token_of(row), head_of(row)) + slice() * KEY_SLICE + lane() % 4 * 2;
+#pragma unroll
+      for (u32 dim = 0; dim < KEY_SLICE; dim += 8) {
+        Vec<float, 2> pair = is_used(row) && has_key(dim) ? load<2>(query + dim) : Vec<float, 2>{};
+        uint4& operand = query_slice[dim / 16][own / 2];
+        (dim % 16 ? (own % 2 ? operand.w : operand.z) : (own % 2 ? operand.y : operand.x)) =
+            narrow_pair(pair.at[0], pair.at[1]);
+      }
+    }
+  }
+
+  // S = Q . K^T, over this warp's slice.
+  __device__ __forceinline__ void multiply_keys(Fragments<KEYS>& scores, u32 stage) {
+#pragma unroll
+    for (u32 dim = 0; dim < KEY_SLICE; dim += 16) {
+      if (!has_key(dim)) break;
       uint4 queries[STRIPS];
 #pragma unroll
-      for (u32 strip = 0; strip < STRIPS; strip++)
-        queries[strip] = ldmatrix_x4(&shared.queries[first_row() + 16 * strip + lane() % 16][dim + lane() / 16 * 8]);
+      for (u32 strip = 0; strip < STRIPS; strip++) {
+        u32 row = first_row() + 16 * strip + lane() % 16;
+        if constexpr (IS_SLICED) queries[strip] = query_slice[dim / 16][strip];
+        else queries[strip] = ldmatrix_x4(&shared.queries[row][dim + lane() / 16 * 8]);
+      }
 #pragma unroll
       for (u32 key = 0; key < KEYS; key += 16)
-        accumulate(scores, key, queries, key_operands(&stage.keys[key][dim], lane()));
+        accumulate(scores, key, queries, shared.stages[stage].keys_at(key, slice() * KEY_SLICE + dim));
+    }
+  }
+
+  // Every slice adds in the same order, so all get the same bits.
+  __device__ __forceinline__ void add_up_slices(Fragments<KEYS>& scores) {
+    constexpr u32 COUNT = STRIPS * KEYS / 8;
+    auto& parts = shared.score_parts[threadIdx.x / WARP / SLICES];
+#pragma unroll
+    for (u32 i = 0; i < COUNT; i++) {
+      const float(&own)[4] = scores.at[i % STRIPS][i / STRIPS];
+      parts[slice()][i][lane()] = {own[0], own[1], own[2], own[3]};
+    }
+    __syncthreads();
+    scores = {};
+#pragma unroll
+    for (u32 i = 0; i < COUNT * SLICES; i++) {
+      float4 part = parts[i / COUNT][i % COUNT][lane()];
+      float(&sums)[4] = scores.at[i % STRIPS][i % COUNT / STRIPS];
+      sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
     }
   }
 
@@ -194,7 +274,18 @@ struct FlashTile {
     for (u32 own = 0; own < OWN_ROWS; own++) {
       u32 position = op.cache.position(token_of(own_row(own))), head = head_of(own_row(own));
 #pragma unroll
-      for (u32 i = 0; i < KEYS / 4; i++) scores(own, i) += op.position_bias(position, key_of(first_key, i), head) * unscale;
+      for (u32 i = 0; i < KEYS / 4; i++)
+        scores(own, i) += op.position_bias(position, key_of(first_key, i), head) * unscale;
+    }
+  }
+
+  // The scores are not scaled yet, so the cap is divided by the scale.
+  __device__ __forceinline__ void cap(Fragments<KEYS>& scores) {
+    float unscaled = __fdividef(op.soft_cap, op.scale);
+#pragma unroll
+    for (u32 own = 0; own < OWN_ROWS; own++) {
+#pragma unroll
+      for (u32 i = 0; i < KEYS / 4; i++) scores(own, i) = capped_score(scores(own, i), unscaled);
     }
   }
 
@@ -213,7 +304,7 @@ struct FlashTile {
 
   // Turns S into P, and rescales `total` and `acc` to the new maximum.
   __device__ __forceinline__ void online_softmax(Fragments<KEYS>& scores) {
-    float scale = op.scale * 1.44269504f;
+    float scale = op.scale * LOG2_E;
 #pragma unroll
     for (u32 own = 0; own < OWN_ROWS; own++) {
       float highest = scores(own, 0);
@@ -227,12 +318,12 @@ struct FlashTile {
 #pragma unroll
       for (u32 i = 0; i < KEYS / 4; i++) total[own] += scores(own, i) = fast_exp2(scores(own, i) * scale - base);
 #pragma unroll
-      for (u32 i = 0; i < FLASH_DIM / 4; i++) acc(own, i) *= rescale;
+      for (u32 i = 0; i < VALUE_SLICE / 4; i++) acc(own, i) *= rescale;
     }
   }
 
   // acc += P . V. Two adjacent accumulator fragments have the layout of one A operand, so P stays in registers.
-  __device__ __forceinline__ void add_values(const Fragments<KEYS>& weights, const Stage& stage) {
+  __device__ __forceinline__ void add_values(const Fragments<KEYS>& weights, u32 stage) {
 #pragma unroll
     for (u32 key = 0; key < KEYS; key += 16) {
       uint4 operands[STRIPS];
@@ -243,8 +334,9 @@ struct FlashTile {
                            narrow_pair(high[2], high[3])};
       }
 #pragma unroll
-      for (u32 dim = 0; dim < FLASH_DIM; dim += 16)
-        accumulate(acc, dim, operands, value_operands(&stage.values[key][dim], lane()));
+      for (u32 dim = 0; dim < VALUE_SLICE; dim += 16)
+        if (has_value(dim))
+          accumulate(acc, dim, operands, shared.stages[stage].values_at(key, slice() * VALUE_SLICE + dim));
     }
   }
 

@@ -1,4 +1,5 @@
 // One layer's paged KV cache. Its layout is [block][KV head][key or value][token in the block][dimension].
+// A latent cache has only keys, whose first dimensions are the values.
 #pragma once
 #include "fp8.cuh"
 #include "vector.cuh"
@@ -25,12 +26,13 @@ __device__ inline void store_in_cache(fp8* slot, u32 dim, Vec<float, N> values) 
 
 // `launch.rs` has the same layout.
 struct KvCache {
-  cached* blocks;
+  cached* blocks;           // This layer's page of the first block.
   const u32* positions;     // [tokens]
   const u32* table_starts;  // [tokens]: where the block table of each token's sequence starts in `tables`.
   const u32* tables;
   u32 kv_heads;
   u32 head_dim;
+  u32 block_pitch, head_pitch;  // The elements from one block to the next, and from one KV head to the next.
 
   // No kernel writes the positions and block tables, so they may be read before `pdl_wait`.
   __device__ u32 position(u32 token) const { return __ldg(positions + token); }
@@ -38,8 +40,8 @@ struct KvCache {
 
   __device__ cached* key(const u32* table, u32 position, u32 kv_head) const {
     u64 block = __ldg(table + position / BLOCK_TOKENS);
-    return blocks + ((block * kv_heads + kv_head) * 2 * BLOCK_TOKENS + position % BLOCK_TOKENS) * head_dim;
+    return blocks + block * block_pitch + (kv_head * head_pitch + position % BLOCK_TOKENS * head_dim);
   }
 
-  __device__ cached* value_of(cached* key) const { return key + BLOCK_TOKENS * head_dim; }
+  __device__ cached* value_of(cached* key) const { return key + (head_pitch - BLOCK_TOKENS * head_dim); }
 };

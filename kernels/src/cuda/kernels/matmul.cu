@@ -9,6 +9,7 @@
 //
 //   kernel          tokens x columns of a block   main loop
 //   matmul_8_*      8 x 32                        few_rows
+//   matmul_wide_*   8 x 64                        few_rows; `BlockWeights` only
 //   matmul_few_*    16 x 32                       few_rows
 //   matmul_many_*   64 x 128                      many_rows; quantised weights only
 //
@@ -57,14 +58,20 @@ __device__ inline void widen_strip(const Weights& weights, half* output) {
     many_rows(op.tile(MANY_TILE, weights), weights);                                        \
   }                                                                                         \
   extern "C" __global__ void widen_##format(Type weights, half* output) { widen_strip(weights, output); }
+#define WIDE(format, Type)                                                                  \
+  extern "C" __global__ void FEW_BOUNDS matmul_wide_##format(Product op, Type weights) {    \
+    few_rows<8, 2>(op.tile(8, weights), weights);                                           \
+  }
 
 FEW(half, HalfWeights)
 FOR_EACH_PACKING(FEW)
 FOR_EACH_PACKING(MANY)
+FOR_EACH_BLOCK_PACKING(WIDE)
+#undef WIDE
 #undef FEW
 #undef MANY
 
-#if PACKED_WEIGHTS
+#if HAS_FP8
 // The kernels around an FP8 product by cuBLASLt. `matmul/fp8.rs` says how they fit together.
 
 constexpr u32 FP8_BLOCK = 128;

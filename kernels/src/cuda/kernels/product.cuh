@@ -32,11 +32,21 @@ struct Tile {
   u32 start, rows;
   u32 first_weight, width;  // The rows of the weights that make up the output's columns.
   u32 part;
+  const half* bias = nullptr;  // If not null, a value for each row of the weights.
+  float bias_scale = 0.0f;
 
   // A `row` past the tile's end is clamped to its last row.
   __device__ const half* input(u32 row, u32 depth) const {
     row = start + min(row, rows - 1);
     return inputs + (u64)(gathered ? gathered[row] : row) * depth;
+  }
+
+  // What is added to `column` of the output and the next three.
+  __device__ Vec<float, 4> bias_at(u32 column) const {
+    Vec<float, 4> values = {};
+    for (u32 i = 0; i < 4; i++)
+      if (bias && column + i < width) values.at[i] = bias_scale * widen(bias[first_weight + column + i]);
+    return values;
   }
 
   __device__ void write(u32 row, u32 column, Vec<float, 4> sums) const {
@@ -49,11 +59,14 @@ struct Tile {
 };
 
 // Loads this lane's part of the piece at `row` and `depth`. Past the end of the depth `piece` keeps its old value,
-// which is then multiplied by zeros.
+// which is then multiplied by zeros. A piece that `follows` another lacks the scales that they share.
 template <typename Weights>
-__device__ inline void fetch_piece(typename Weights::Fetched& piece, const Weights& weights, u32 row, u32 depth) {
+__device__ inline void fetch_piece(typename Weights::Fetched& piece, const Weights& weights, u32 row, u32 depth,
+                                   bool follows) {
   row += threadIdx.x % WARP / 4 * 4, depth += threadIdx.x % 4 * 8;
-  if (depth < weights.depth) piece = weights.fetch(row, depth);
+  if (depth >= weights.depth) return;
+  if (follows) weights.fetch_next(piece, row, depth);
+  else piece = weights.fetch(row, depth);
 }
 
 // A warp's accumulators, for one strip and ROWS rows of the input.
@@ -92,18 +105,24 @@ struct StripSums {
 };
 
 // For decoding, which is bound by memory bandwidth: split-K within a block, to keep many loads in flight.
-// The block takes one strip. Each warp takes FEW_DEPTH depths at a time, straight from global memory into registers,
-// and the warps' sums are added through shared memory at the end. The first weights are loaded before `pdl_wait`.
-template <u32 ROWS, typename Weights>
+// The block takes STRIPS strips. Each warp takes FEW_DEPTH depths at a time, straight from global memory into
+// registers, and the warps' sums are added through shared memory at the end. The first weights are loaded before
+// `pdl_wait`.
+template <u32 ROWS, u32 STRIPS = 1, typename Weights>
 __device__ __forceinline__ void few_rows(const Tile& tile, const Weights& weights) {
   constexpr u32 PIECES = FEW_DEPTH / STRIP;
   // How many pieces' inputs are loaded at once: all, unless the weights take too many registers.
-  constexpr u32 BATCH = ROWS > 8 && sizeof(typename Weights::Fetched) > 32 ? PIECES / 2 : PIECES;
+  constexpr bool IS_TIGHT = STRIPS > 1 || (ROWS > 8 && sizeof(typename Weights::Fetched) > 32);
+  constexpr u32 BATCH = IS_TIGHT ? PIECES / 2 : PIECES;
   u32 warp = threadIdx.x / WARP, warps = blockDim.x / WARP, quad = threadIdx.x % WARP / 4;
-  u32 first_row = tile.first_weight + tile.part * STRIP, start = warp * PIECES * STRIP, sweep = warps * PIECES * STRIP;
-  typename Weights::Fetched pieces[PIECES] = {};
+  u32 first_column = tile.part * STRIPS * STRIP, start = warp * PIECES * STRIP, sweep = warps * PIECES * STRIP;
+  typename Weights::Fetched pieces[STRIPS][PIECES] = {};
+  auto fetch = [&](u32 strip, u32 piece, u32 first_depth) {
+    u32 row = tile.first_weight + first_column + strip * STRIP;
+    fetch_piece(pieces[strip][piece], weights, row, first_depth + piece * STRIP, piece > 0);
+  };
 #pragma unroll
-  for (u32 i = 0; i < PIECES; i++) fetch_piece(pieces[i], weights, first_row, start + i * STRIP);
+  for (u32 i = 0; i < STRIPS * PIECES; i++) fetch(i % STRIPS, i / STRIPS, start);
   // In straight-line code ptxas may hoist the wait above those loads, as it did for int4. It does not hoist it out of a
   // loop. This loop runs once, because gridDim.z is 1.
   u32 waits = 0;
@@ -114,8 +133,12 @@ __device__ __forceinline__ void few_rows(const Tile& tile, const Weights& weight
   const half* inputs[ROWS / 8];
 #pragma unroll
   for (u32 eight = 0; eight < ROWS / 8; eight++) inputs[eight] = tile.input(8 * eight + quad, weights.depth);
-  StripSums<ROWS> strip;
+  // The loop needs every register, so what only its end needs waits here.
+  __shared__ uint2 parked;
+  if (threadIdx.x == 0) parked = {tile.start, tile.first_weight};
+  StripSums<ROWS> strips[STRIPS];
   for (; start < weights.depth; start += sweep) {
+    typename Weights::Fetched whole[STRIPS];
 #pragma unroll
     for (u32 first = 0; first < PIECES; first += BATCH) {
       uint4 values[BATCH][ROWS / 8] = {};
@@ -128,22 +151,31 @@ __device__ __forceinline__ void few_rows(const Tile& tile, const Weights& weight
           if (wanted) values[i][eight] = *(const uint4*)(inputs[eight] + depth);
         }
 #pragma unroll
-      for (u32 i = 0; i < BATCH; i++) {
-        strip.template add<Weights>(pieces[first + i], [&](u32 eight) { return values[i][eight]; });
-        fetch_piece(pieces[first + i], weights, first_row, start + sweep + (first + i) * STRIP);
+      for (u32 i = 0; i < BATCH * STRIPS; i++) {
+        u32 strip = i % STRIPS, piece = first + i / STRIPS;
+        const typename Weights::Fetched& own = pieces[strip][piece];
+        whole[strip] = piece > 0 ? weights.joined(whole[strip], own, start + piece * STRIP) : own;
+        strips[strip].template add<Weights>(whole[strip], [&](u32 eight) { return values[i / STRIPS][eight]; });
+        fetch(strip, piece, start + sweep);
       }
     }
   }
 
   // The padding spreads a warp's stores over all banks.
-  __shared__ Vec<float, 4> of_warp[FEW_WARPS][ROWS][STRIP / 4 + 1];
-  static_assert(sizeof(of_warp) <= MOST_SHARED_BYTES, "over 48 KiB of shared memory: lower FEW_WARPS or FEW_TILE");
-  strip.each([&](u32 row, u32 column, Vec<float, 4> sums) { of_warp[warp][row][column / 4] = sums; });
+  constexpr u32 FOURS = STRIPS * STRIP / 4;
+  __shared__ Vec<float, 4> of_warp[FEW_WARPS][ROWS][FOURS + 1];
+  static_assert(sizeof(of_warp) + sizeof(parked) <= MOST_SHARED_BYTES,
+                "over 48 KiB of shared memory: lower FEW_WARPS or FEW_TILE");
+#pragma unroll
+  for (u32 i = 0; i < STRIPS; i++)
+    strips[i].each([&](u32 row, u32 at, Vec<float, 4> sums) { of_warp[warp][row][(i * STRIP + at) / 4] = sums; });
   __syncthreads();
-  for (u32 row = threadIdx.x / 8, four = threadIdx.x % 8; row < tile.rows; row += blockDim.x / 8) {
-    Vec<float, 4> sums = {};
+  Tile own = tile;
+  own.start = parked.x, own.first_weight = parked.y;
+  for (u32 row = threadIdx.x / FOURS, four = threadIdx.x % FOURS; row < tile.rows; row += blockDim.x / FOURS) {
+    Vec<float, 4> sums = own.bias_at(first_column + 4 * four);
     for (u32 other = 0; other < warps; other++) sums = sums + load<4>(of_warp[other][row][four].at);
-    tile.write(row, tile.part * STRIP + 4 * four, sums);
+    own.write(row, first_column + 4 * four, sums);
   }
 }
 
@@ -193,9 +225,13 @@ __device__ __forceinline__ void many_rows(const Tile& tile, const Weights& weigh
     load(ring[(piece + STAGES - 1) % STAGES], piece + STAGES - 1);
     strip.template add<Weights>(fetched, [&](u32 eight) { return stage.input[eight * WARP + lane]; });
   }
-  strip.each([&](u32 row, u32 column, Vec<float, 4> sums) { tile.write(row, first_column + column, sums); });
+  Vec<float, 4> bias = tile.bias_at(first_column + lane / 4 * 4);
+  strip.each([&](u32 row, u32 column, Vec<float, 4> sums) {
+    tile.write(row, first_column + column, tile.bias ? sums + bias : sums);
+  });
 }
 
 // Two blocks per SM limit a thread to 128 registers. From sm_100 the kernel needs a few more, so it asks for one block.
 #define FEW_BOUNDS __launch_bounds__(FEW_WARPS * WARP, __CUDA_ARCH__ < 1000 ? 2 : 1)
-#define MANY_BOUNDS __launch_bounds__(MANY_WARPS * WARP)
+// Twelve warps per SM leave a thread 168 registers. Without a number, ptxas may spill to fit sixteen.
+#define MANY_BOUNDS __launch_bounds__(MANY_WARPS * WARP, MANY_TILE <= 64 && MANY_WARPS <= 12 ? 12 / MANY_WARPS : 1)

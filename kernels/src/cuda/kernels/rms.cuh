@@ -1,4 +1,4 @@
-// RMSNorm, for `norm.cu` and `rotate.cu`: y = x / sqrt(mean(x^2) + epsilon) * (offset + weight).
+// RMSNorm: y = x / sqrt(mean(x^2) + epsilon) * (offset + weight).
 #pragma once
 #include "vector.cuh"
 

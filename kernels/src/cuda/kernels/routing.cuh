@@ -1,7 +1,11 @@
 // What the router chose. A choice is a pair of a token and one of its experts, numbered token * chosen + rank. The
-// grouped GEMMs have a row for each choice, sorted by expert. A tile is some adjacent rows of one expert.
+// grouped GEMMs have a row for each choice, sorted by expert. A tile is some adjacent rows of one expert. Only this
+// rank's experts have rows and tiles, and the lists number them from zero.
 #pragma once
 #include "common.cuh"
+
+// The expert of a choice that is another rank's, and its row. Also the token of a row that no choice has.
+constexpr u32 NOT_LOCAL = 0xffffffff;
 
 // `experts.rs` has the same layout.
 struct Routing {

@@ -1,9 +1,11 @@
-// How the GEMM kernels read weights. Each format is a struct with the same four methods:
+// How the GEMM kernels read weights. Each format is a struct with the same methods:
 //
-//   fetch    loads 4 rows x 8 columns into a thread's registers; the first row is a multiple of 4
-//   stage    starts copying the same into shared memory
-//   read     takes what was staged into registers
-//   decode   gives one of the 4 rows as eight 16-bit floats
+//   fetch        loads 4 rows x 8 columns into a thread's registers; the first row is a multiple of 4
+//   fetch_next   the same, but without the scales that the thread has already fetched 32 columns earlier
+//   joined       adds those scales to what `fetch_next` loaded
+//   stage        starts copying the same as `fetch` into shared memory
+//   read         takes what was staged into registers
+//   decode       gives one of the 4 rows as eight 16-bit floats
 //
 // 16-bit weights are here, and quantised ones in `packed.cuh`.
 #pragma once
@@ -46,6 +48,10 @@ struct HalfWeights : Weights {
     for (u32 i = 0; i < 4; i++) fetched.rows[i] = load_once(at(row + i, column));
     return fetched;
   }
+
+  __device__ void fetch_next(Fetched& fetched, u32 row, u32 column) const { fetched = fetch(row, column); }
+
+  __device__ Fetched joined(const Fetched&, const Fetched& fetched, u32) const { return fetched; }
 
   // Columns past the last are zeros.
   __device__ void stage(Staged& staged, u32 row, u32 column) const {

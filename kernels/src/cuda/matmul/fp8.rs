@@ -14,7 +14,7 @@ use crate::cuda::module::Grid;
 use crate::cuda::product::{equal_parts, from_column};
 use crate::cuda::state::Cuda;
 use crate::cuda::variant::{STRIP, WARP};
-use crate::{Code, Error, MatMul, PANEL, Result, Tensor};
+use crate::{Encoding, Error, MatMul, PANEL, Result, Tensor};
 
 /// `auto`, `always` or `never`.
 const SETTING: &str = "SHARDWRIGHT_FP8_PRODUCTS";
@@ -148,7 +148,7 @@ impl Cuda {
         if let Some(reason) = fp8.refusal.get() {
             return Err(reason);
         }
-        let packing = op.weights.packing.filter(|packing| packing.code == Code::Fp8);
+        let packing = op.weights.packing.filter(|packing| packing.encoding == Encoding::Fp8);
         let (Some(library), Some(scales), Some(packing)) = (&fp8.library, fp8.scales.get(&op.weights.offset), packing)
         else {
             return Err("the weights are not FP8");

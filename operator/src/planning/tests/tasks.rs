@@ -71,7 +71,19 @@ fn a_model_from_before_tasks_keeps_generating() {
 fn an_image_that_takes_flags_runs_none_of_them() {
     let spec = spec(json!({}));
     let input = PlanInput { legacy_image: Some("runtime:1"), ..plan_input(&spec) };
-    for (config, kind) in [(embedder(), "the task embed"), (t5(), "an encoder-decoder model")] {
+    let llama_with = |changes: Value| {
+        let mut config: Value = serde_json::from_str(LLAMA_8B).unwrap();
+        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        config.to_string()
+    };
+    let granite = llama_with(json!({"architectures": ["GraniteForCausalLM"], "model_type": "granite"}));
+    let modelopt = llama_with(json!({"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}));
+    for (config, kind) in [
+        (embedder(), "the task embed"),
+        (t5(), "an encoder-decoder model"),
+        (granite, "the family granite"),
+        (modelopt, "this checkpoint's quantised format"),
+    ] {
         let words = format!("runtime:1 is too old for {kind}");
         assert_rejected(input.plan(&source(&config), &fleet(&[a10g(4)])), Reason::InvalidSpec, &words);
     }

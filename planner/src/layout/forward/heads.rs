@@ -1,7 +1,7 @@
 //! What follows the last layer: logits and a sample, or pooling and perhaps a score.
 
 use shardwright_ops::Element::F32;
-use shardwright_ops::{Op, Pool, Tensor};
+use shardwright_ops::{Activate, Op, Pool, SoftCap, Tensor};
 
 use super::instruction::{Action, Role};
 use super::lowering::{Lowering, NormOutput, Update};
@@ -23,6 +23,9 @@ impl Lowering<'_> {
         let logits = self.column_parallel(Role::LmHead, hidden, weight);
         self.scope = Scope::Head;
         self.add_bias(Role::LmHead, logits, head.bias.as_ref());
+        if let Some(cap) = head.soft_cap {
+            self.run(Role::LmHead, Op::SoftCap(SoftCap { values: logits, cap }));
+        }
 
         let (sample, gathered) = self.layout.sampler_in(self.views, self.pass.shape.logits);
         self.run(Role::Sampler, Op::Sample(sample));
@@ -53,8 +56,11 @@ impl Lowering<'_> {
 
     fn score(&mut self, head: &ScoreHead, pooled: Tensor) {
         self.scope = Scope::Head;
-        let dense = self.column_parallel(Role::Pooler, pooled, &head.dense);
-        let mut hidden = self.activate(dense, dense.columns, head.dense_bias.as_ref(), head.activation, 1.0);
+        let input = self.column_parallel(Role::Pooler, pooled, &head.dense);
+        let mut hidden = self.activations(Buffer::RowParallelInput, input.rows, input.columns);
+        let (bias, activation) = (self.optional(head.dense_bias.as_ref()), head.activation);
+        let op = Activate { bias, ..Activate::new(input, activation, hidden) };
+        self.run(Role::ActFn, Op::Activate(op));
         if let Some(norm) = &head.norm {
             let update = Update { values: Some(hidden), scale: 1.0, starts_residual: true, ..Update::default() };
             hidden = self.activations(Buffer::Normed, hidden.rows, hidden.columns);

@@ -26,7 +26,12 @@ pub enum Role {
     InputNorm,
     QkvProj,
     RotaryEmb,
+    /// The products of latent attention that have weights for each head.
+    Absorb,
     Attention,
+    Conv,
+    Scan,
+    GatedNorm,
     OProj,
     PreFfnNorm,
     Router,
@@ -34,7 +39,14 @@ pub enum Role {
     GateUpProj,
     ActFn,
     DownProj,
+    /// The first product of the shared expert, and its second.
+    SharedExpert,
+    SharedDownProj,
     MoeSum,
+    /// Into and out of the space of latent experts, and to the rates of a delta-net.
+    OtherProj,
+    /// Those for a layer's own input. No all-reduce follows, so all ranks must compute them alike.
+    PerLayerProj,
     AllReduce,
     FinalNorm,
     LmHead,
@@ -52,7 +64,7 @@ impl Instruction {
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
     pub shape: BatchShape,
-    /// The work lists for each of [`RankLayout::attention_masks`], if the device uses any.
+    /// The work lists for each of [`RankLayout::attention_kinds`], if the device uses any.
     pub split_kv: &'a [SplitKv],
     /// The step may take its tokens from the last step's samples, and leaves its own on every rank.
     pub is_async: bool,

@@ -2,8 +2,7 @@
 
 use shardwright_ops::Element::F32;
 use shardwright_ops::{
-    Activate, Activation, AddBias, AttentionMask, Bytes, Dtype, Element, Embedding, FusedAddLayerNorm, FusedAddRmsNorm,
-    MatMul, Op, Tensor,
+    AddBias, Bytes, Dtype, Element, Embedding, FusedAddLayerNorm, FusedAddRmsNorm, MatMul, Op, Tensor,
 };
 
 use super::instruction::{Action, Instruction, Pass, Role};
@@ -17,8 +16,6 @@ use crate::spec::{LayerNorm, LayerSpec, Layers, Norm, RmsNorm, SublayerNorm};
 const CUBLAS_WORKSPACE: Bytes = Bytes::mib(32);
 /// A larger matrix is dequantised a part at a time, each still large enough to fill a GPU.
 const MOST_DEQUANTIZED: Bytes = Bytes::mib(128);
-
-pub(super) const CROSS_MASK: AttentionMask = AttentionMask { is_causal: false, window: None };
 
 #[derive(Clone, Copy)]
 pub(super) enum LayerChoice {
@@ -36,23 +33,8 @@ impl LayerChoice {
     }
 }
 
-fn stack_of(layout: &RankLayout, shape: BatchShape) -> usize {
+pub(super) fn stack_of(layout: &RankLayout, shape: BatchShape) -> usize {
     if shape.is_encoder { 0 } else { layout.model.spec.stacks.len() - 1 }
-}
-
-/// Generation is causal even if the checkpoint was tuned to embed without that mask.
-pub(super) fn mask_of(layout: &RankLayout, shape: BatchShape, layer: &LayerSpec) -> AttentionMask {
-    let is_causal = !layout.encodes(shape) || layout.model.spec.stacks[0].is_causal;
-    AttentionMask { is_causal, window: layer.attention().sliding_window }
-}
-
-pub(super) fn attention_masks(layout: &RankLayout, shape: BatchShape) -> Vec<AttentionMask> {
-    let kinds = &layout.model.spec.stacks[stack_of(layout, shape)].layers.kinds;
-    let of_layer = |layer: &LayerSpec| [Some(mask_of(layout, shape, layer)), layer.cross.as_ref().map(|_| CROSS_MASK)];
-    let mut masks = Vec::from_iter(kinds.iter().flat_map(of_layer).flatten());
-    masks.sort();
-    masks.dedup();
-    masks
 }
 
 pub(super) struct Lowering<'a> {
@@ -85,10 +67,29 @@ pub(super) struct Update {
     /// Embeddings of the positions, to be added after `post_norm`.
     pub positions: Option<Tensor>,
     pub starts_residual: bool,
+    /// Multiplies the residual, after the update is added.
+    pub residual_scale: Option<Tensor>,
 }
 
-/// The default leaves its input as it is.
-#[derive(Clone, Copy, Default)]
+impl Update {
+    fn added_to(self, residual: Tensor, output: Option<Tensor>) -> FusedAddRmsNorm {
+        FusedAddRmsNorm {
+            residual,
+            update: self.values,
+            update_scale: self.scale,
+            update_bias: self.bias,
+            update_norm: self.own_norm,
+            starts_residual: self.starts_residual,
+            residual_scale: self.residual_scale,
+            rows: None,
+            norm: None,
+            output_scale: 1.0,
+            output,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
 pub(super) struct PlacedLayerNorm {
     weight: Option<Tensor>,
     bias: Option<Tensor>,
@@ -132,6 +133,7 @@ impl<'a> Lowering<'a> {
     pub fn add_and_norm(&mut self, role: Role, mut update: Update, norm: Option<&Norm>, wanted: NormOutput) -> Tensor {
         let (residual, rows) = (self.residual(self.partial.rows), wanted.rows);
         let output = self.activations(Buffer::Normed, rows.map_or(residual.rows, Tensor::count), residual.columns);
+        let is_done = update.post_norm.is_some();
         if let Some(post_norm) = update.post_norm {
             self.layer_norm(role, residual, update, post_norm, rows, output);
             for (table, output) in update.positions.into_iter().flat_map(|table| [(table, residual), (table, output)]) {
@@ -139,26 +141,35 @@ impl<'a> Lowering<'a> {
             }
             update = Update::default();
         }
-        match (norm, update.values) {
-            (Some(Norm::Layer(norm)), _) => self.layer_norm(role, residual, update, self.place(norm), rows, output),
-            (Some(Norm::Rms(norm)), Some(values)) => {
-                let op = FusedAddRmsNorm {
-                    residual,
-                    update: values,
-                    update_scale: update.scale,
-                    update_norm: update.own_norm,
-                    starts_residual: update.starts_residual,
-                    rows,
-                    norm: self.rms_norm(norm),
-                    output_scale: wanted.scale,
-                    output,
-                };
-                self.run(role, Op::FusedAddRmsNorm(op));
+        let rms_norm = match norm {
+            Some(Norm::Layer(norm)) => {
+                self.layer_norm(role, residual, update, self.place(norm), rows, output);
+                return output;
             }
-            (Some(Norm::Rms(_)), None) => unreachable!("no family mixes RMSNorm with post-LN"),
-            (None, Some(_)) => self.layer_norm(role, residual, update, PlacedLayerNorm::default(), rows, output),
-            (None, None) => {}
-        }
+            None if is_done => return output,
+            Some(Norm::Rms(norm)) => Some(self.rms_norm(norm)),
+            None => None,
+        };
+        let op = FusedAddRmsNorm {
+            rows,
+            norm: rms_norm,
+            output_scale: wanted.scale,
+            ..update.added_to(residual, Some(output))
+        };
+        self.run(role, Op::FusedAddRmsNorm(op));
+        output
+    }
+
+    /// Adds `update` to the f32 `sum`, and copies that to `output` if there is one.
+    pub fn add(&mut self, role: Role, sum: Tensor, update: Update, output: Option<Tensor>) {
+        self.run(role, Op::FusedAddRmsNorm(update.added_to(sum, output)));
+    }
+
+    /// `scale × norm(values)`, from f32 to the activation dtype.
+    pub fn normalize(&mut self, role: Role, values: Tensor, norm: &RmsNorm, scale: f32, buffer: Buffer) -> Tensor {
+        let output = self.activations(buffer, values.rows, values.columns);
+        let plain = FusedAddRmsNorm::plain(values, self.rms_norm(norm), output);
+        self.run(role, Op::FusedAddRmsNorm(FusedAddRmsNorm { output_scale: scale, ..plain }));
         output
     }
 
@@ -195,8 +206,13 @@ impl<'a> Lowering<'a> {
 
     /// The column-parallel product: `[rows, hidden]` to `[rows, this rank's outputs]`.
     pub fn column_parallel(&mut self, role: Role, input: Tensor, parameter: &Parameter) -> Tensor {
+        self.product(role, input, parameter, Buffer::Projected)
+    }
+
+    /// The same, with its f32 output in `buffer`.
+    pub fn product(&mut self, role: Role, input: Tensor, parameter: &Parameter, buffer: Buffer) -> Tensor {
         let weights = self.weights(parameter);
-        let output = self.views.tensor(Buffer::Projected, input.rows, weights.rows, F32);
+        let output = self.views.tensor(buffer, input.rows, weights.rows, F32);
         self.matmul(role, input, weights, output);
         output
     }
@@ -208,19 +224,30 @@ impl<'a> Lowering<'a> {
 
     /// Ends a sublayer that has this norm, and this bias in its row-parallel product.
     pub fn all_reduce(&mut self, norm: &SublayerNorm, bias: Option<&Parameter>) -> Update {
-        let (values, world_size) = (self.partial, self.layout.shard.world_size);
+        let values = self.sum_over_ranks(self.partial);
+        Update { bias: self.optional(bias), ..self.update(values, norm) }
+    }
+
+    /// The output of a sublayer that has this norm.
+    pub fn update(&self, values: Tensor, norm: &SublayerNorm) -> Update {
+        let multiplier = self.layout.model.spec.stacks[self.stack].residual_multiplier.unwrap_or(1.0);
+        Update {
+            values: Some(values),
+            scale: self.layout.precision().overflow_scale() * multiplier,
+            own_norm: norm.of_output().map(|norm| self.rms_norm(norm)),
+            post_norm: if let SublayerNorm::Post(norm) = norm { Some(self.place(norm)) } else { None },
+            ..Update::default()
+        }
+    }
+
+    /// Returns the sum; or each rank's share, stacked.
+    pub fn sum_over_ranks(&mut self, values: Tensor) -> Tensor {
+        let world_size = self.layout.shard.world_size;
         // Each rank's segment is rounded up to a whole element.
         let room = if world_size > 1 { (values.count() + world_size) * values.element.bytes() } else { 0 };
         let exchange = self.views.scratch(Buffer::Exchange, Bytes(room as u64));
         self.push(Role::AllReduce, Action::AllReduce { values, exchange });
-        Update {
-            values: Some((self.pass.all_reduce_output)(values, exchange)),
-            scale: self.layout.precision().overflow_scale(),
-            bias: self.optional(bias),
-            own_norm: if let SublayerNorm::Sandwich(_, norm) = norm { Some(self.rms_norm(norm)) } else { None },
-            post_norm: if let SublayerNorm::Post(norm) = norm { Some(self.place(norm)) } else { None },
-            ..Update::default()
-        }
+        (self.pass.all_reduce_output)(values, exchange)
     }
 
     pub fn add_bias(&mut self, role: Role, values: Tensor, bias: Option<&Parameter>) {
@@ -229,21 +256,7 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    /// Gives `[rows, width]`.
-    pub fn activate(
-        &mut self,
-        input: Tensor,
-        width: usize,
-        bias: Option<&Parameter>,
-        activation: Activation,
-        output_scale: f32,
-    ) -> Tensor {
-        let (bias, output) = (self.optional(bias), self.activations(Buffer::RowParallelInput, input.rows, width));
-        self.run(Role::ActFn, Op::Activate(Activate { input, bias, activation, output_scale, output }));
-        output
-    }
-
-    fn matmul(&mut self, role: Role, input: Tensor, weights: Tensor, output: Tensor) {
+    pub fn matmul(&mut self, role: Role, input: Tensor, weights: Tensor, output: Tensor) {
         let mut dequantized = None;
         if self.layout.limits.on_gpu {
             self.views.scratch(Buffer::Cublas, CUBLAS_WORKSPACE);

@@ -5,14 +5,17 @@
 //!
 //! The list depends on a step's shape and not on its tokens, so a GPU can record it as a graph and replay it.
 
+mod attention;
+mod ffn;
 mod heads;
 mod instruction;
 mod layers;
 mod lowering;
+mod recurrent;
 mod stack;
 
 use shardwright_ops::Element::F32;
-use shardwright_ops::{AttentionMask, Element, Result};
+use shardwright_ops::{AttentionMask, Element, Heads, Result};
 
 pub use self::instruction::{Action, Instruction, Pass, Role};
 use self::lowering::{LayerChoice, Lowering};
@@ -38,9 +41,9 @@ impl RankLayout {
         self.lower_checked(Pass::of_shape(shape), LayerChoice::OneOfEachKind)
     }
 
-    /// Each distinct mask of the attention in a step of this shape.
-    pub fn attention_masks(&self, shape: BatchShape) -> Vec<AttentionMask> {
-        lowering::attention_masks(self, shape)
+    /// Each distinct kind of attention in a step of this shape.
+    pub fn attention_kinds(&self, shape: BatchShape) -> Vec<(Heads, AttentionMask)> {
+        attention::attention_kinds(self, shape)
     }
 
     fn lower_checked(&self, pass: Pass, layers: LayerChoice) -> Result<Vec<Instruction>> {

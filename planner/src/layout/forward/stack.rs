@@ -1,17 +1,23 @@
 //! An encoder or a decoder, from its token ids to its last layer's output.
 
-use shardwright_ops::{Embedding, Op};
+use shardwright_ops::Element::F32;
+use shardwright_ops::{Embedding, Op, Tensor};
 
 use super::instruction::Role;
-use super::lowering::{Lowering, Update};
+use super::lowering::{Lowering, NormOutput, Update};
 use crate::layout::weights::Scope;
+use crate::layout::workspace::Buffer;
+use crate::parameter::Parameter;
 use crate::positions::Positions;
-use crate::spec::SublayerNorm;
+use crate::spec::{PerLayerEmbedding, SublayerNorm};
 
 impl Lowering<'_> {
     /// The final norm is left to the head, which may want only some rows.
     pub fn stack(&mut self) -> Update {
         let (mut update, stack) = (self.embed(), self.stack);
+        if let Some(per_layer) = &self.layout.model.spec.stacks[stack].per_layer_embedding {
+            self.embed_for_each_layer(per_layer, std::mem::take(&mut update));
+        }
         for (index, layer) in self.layers.of(&self.layout.model.spec.stacks[stack].layers) {
             self.scope = Scope::Layer { stack, index };
             update = self.layer(index, layer, update);
@@ -23,19 +29,7 @@ impl Lowering<'_> {
     /// The tokens' embeddings are the first update. Those of positions and token types start the residual.
     fn embed(&mut self) -> Update {
         let (spec, residual) = (&self.layout.model.spec, self.residual(self.partial.rows));
-        let op = Embedding {
-            tokens: self.inputs.token_ids,
-            table: self.weights(&spec.embedding),
-            first_token: self.layout.shard.vocab.start as u32,
-            scale: spec.embedding_scale,
-            accumulates: false,
-            output: self.partial,
-        };
-        let op = match self.pass.is_async && !self.layout.encodes(self.pass.shape) {
-            true => Op::EmbeddingOfSampled(op, self.layout.sampler_in(self.views, 0).1),
-            false => Op::Embedding(op),
-        };
-        self.run(Role::EmbedTokens, op);
+        self.look_up_tokens(&spec.embedding, spec.embedding_scale, self.partial);
         let mut update = Update { scale: 1.0, starts_residual: true, ..self.all_reduce(&SublayerNorm::None, None) };
 
         let stack = &spec.stacks[self.stack];
@@ -59,5 +53,43 @@ impl Lowering<'_> {
             }
         }
         update
+    }
+
+    /// Starts the residual with `embeddings`, and fills in [`per_layer_inputs`](Self::per_layer_inputs).
+    fn embed_for_each_layer(&mut self, per_layer: &PerLayerEmbedding, embeddings: Update) {
+        let (all, width) = (self.per_layer_inputs(), per_layer.width as usize);
+        let by_layer = |tensor: Tensor| Tensor { rows: tensor.count() / width, columns: width, ..tensor };
+        let hidden = self.add_and_norm(Role::EmbedTokens, embeddings, None, NormOutput::ALL);
+        let projected = Update {
+            values: Some(by_layer(self.column_parallel(Role::PerLayerProj, hidden, &per_layer.projection))),
+            scale: (hidden.columns as f32).sqrt().recip(),
+            own_norm: Some(self.rms_norm(&per_layer.norm)),
+            starts_residual: true,
+            ..Update::default()
+        };
+        self.add(Role::EmbedTokens, by_layer(all), projected, None);
+
+        let partial = self.views.tensor(Buffer::Partial, all.rows, all.columns, self.partial.element);
+        self.look_up_tokens(&per_layer.table, (width as f32).sqrt(), partial);
+        let values = Some(by_layer(self.sum_over_ranks(partial)));
+        self.add(Role::EmbedTokens, by_layer(all), Update { values, scale: 1.0, ..Update::default() }, None);
+    }
+
+    /// `[tokens, layers × width]`, not yet divided by `sqrt(2)`.
+    pub fn per_layer_inputs(&self) -> Tensor {
+        let per_layer = self.layout.model.spec.stacks[self.stack].per_layer_embedding.as_ref();
+        let table = per_layer.map(|own| self.layout.weights.matrix(Scope::Stack(self.stack), &own.table).tensor);
+        self.views.tensor(Buffer::PerLayerInputs, self.partial.rows, table.map_or(0, |table| table.columns), F32)
+    }
+
+    /// In a vocabulary-parallel table.
+    fn look_up_tokens(&mut self, table: &Parameter, scale: f32, output: Tensor) {
+        let (tokens, first_token) = (self.inputs.token_ids, self.layout.shard.vocab.start as u32);
+        let op = Embedding { tokens, table: self.weights(table), first_token, scale, accumulates: false, output };
+        let op = match self.pass.is_async && !self.layout.encodes(self.pass.shape) {
+            true => Op::EmbeddingOfSampled(op, self.layout.sampler_in(self.views, 0).1),
+            false => Op::Embedding(op),
+        };
+        self.run(Role::EmbedTokens, op);
     }
 }

@@ -13,6 +13,8 @@ use serde::de::{self, DeserializeSeed, Deserializer, Error as _, Expected, MapAc
 use serde::forward_to_deserialize_any;
 use serde_json::{Map, Value};
 
+use super::media::{is_media, only_text};
+
 #[derive(Debug)]
 pub struct Error {
     /// Such as `.messages[2].role`.
@@ -112,9 +114,16 @@ impl<'de> Deserializer<'de> for Tree {
         };
         let name = match fields.shift_remove("type").unwrap_or_default() {
             Value::String(name) if variants.contains(&name.as_str()) => name,
+            Value::String(name) if is_media(&name) => return Err(Error::custom(only_text(&name)).within(".type")),
             Value::String(name) => return Err(Error::unknown_variant(&name, variants).within(".type")),
             Value::Null if variants.contains(&"") => String::new(),
-            _ => return Err(Error::custom("must be a string").within(".type")),
+            // vLLM tells a part that has no `type` by its field.
+            _ => {
+                let media = fields.keys().find(|name| is_media(name));
+                return Err(
+                    Error::custom(media.map_or("must be a string".into(), |name| only_text(name))).within(".type")
+                );
+            }
         };
         let variant = Entries { is_variant: true, ..Entries::of(Map::from_iter([(name, fields.into())])) };
         visitor.visit_enum(MapAccessDeserializer::new(variant))

@@ -1,6 +1,7 @@
 //! Reads a request's body into serde types. An error names its field, and null is the same as leaving a field out.
 
 mod deserializer;
+mod media;
 mod size;
 mod types;
 
@@ -13,6 +14,7 @@ use serde_json::{Map, Value};
 use shardwright_engine::{Reservation, Scratch};
 
 use self::deserializer::Tree;
+pub use self::media::{is_media, only_text};
 pub use self::size::JsonSize;
 pub(crate) use self::types::number;
 pub use self::types::{Count, Ignored, List, StringOr, merged, optional_type};

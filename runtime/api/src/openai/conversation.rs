@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::body::{List, StringOr};
+use crate::body::{List, StringOr, is_media, only_text};
 use crate::chat::{ChatRequest, Ending, Message, ReasoningEffort, ThinkingFields, Tool, ToolCall, ToolChoice, Tools};
 use crate::error::ApiError;
 use crate::limits;
@@ -144,6 +144,10 @@ impl ConversationFields {
 
 fn message((at, given): (usize, ChatMessage)) -> Result<Message, ApiError> {
     let ChatMessage { role, content, reasoning, reasoning_content, tool_calls, other_fields } = given;
+    let is_given = |value: &Value| !value.is_null() && value.as_array().is_none_or(|items| !items.is_empty());
+    if let Some((name, _)) = other_fields.iter().find(|(name, value)| is_media(name) && is_given(value)) {
+        return Err(ApiError::invalid(&format!("messages[{at}].{name}"), only_text(name)));
+    }
     if content.is_none() && role != "assistant" {
         return Err(ApiError::invalid(&format!("messages[{at}].content"), "must be a string, or a list of text parts"));
     }

@@ -13,6 +13,8 @@ pub struct SchedulerConfig {
     /// Enough for one sequence of the whole context.
     pub blocks: u32,
     pub kv_cache_groups: Vec<KvCacheGroup>,
+    /// More than `max_batch_sequences` if the model has recurrent layers, and otherwise none.
+    pub state_slots: u32,
 }
 
 impl SchedulerConfig {
@@ -23,6 +25,7 @@ impl SchedulerConfig {
             max_context: plan.max_context_tokens() as usize,
             blocks: plan.kv_blocks() as u32,
             kv_cache_groups: plan.ranks()[0].kv_cache_groups().to_vec(),
+            state_slots: plan.state_slots() as u32,
         }
     }
 
@@ -47,10 +50,10 @@ impl SchedulerConfig {
     /// and together they have `distinct` blocks.
     pub(super) fn peak_blocks(&self, group: KvCacheGroup, distinct: usize, length: usize, beams: usize) -> usize {
         let chunk = self.max_batch_tokens.div_ceil(BLOCK);
-        // After a preemption, a beam may have to compute what it shares with another, whose window has moved on. It
-        // then holds copies of a chunk's blocks until the step is over.
+        // After a preemption, a beam may have to compute what it shares with another, whose window or recurrent
+        // state has moved on. It then holds copies of a chunk's blocks until the step is over.
         let slides = self.kv_cache_groups.iter().any(|group| group.first_block(length * BLOCK) > 0);
-        let copies = if beams > 1 && slides { length.min(chunk + 1) } else { 0 };
+        let copies = if beams > 1 && (slides || self.state_slots > 0) { length.min(chunk + 1) } else { 0 };
         let (sharing_nothing, windows) = (beams * length, beams * group.kept_blocks(length) + chunk);
         (distinct + copies).min(sharing_nothing).min(windows)
     }

@@ -4,9 +4,13 @@
 //! order, so the most urgent always finishes. A group gets no tokens until all that were admitted before it have all of
 //! theirs, so decodes come before prefills. A group that waits for its grammar is passed over.
 //!
+//! With recurrent layers, a chunk also ends where a snapshot of the state is wanted. One such place is a prompt's last
+//! block border, and the few tokens after it do not hold back later groups.
+//!
 //! With an encoder, a group's whole input is encoded in the step that admits it, before the decoder runs.
 
 mod config;
+mod prefix_cache;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +23,7 @@ pub use self::config::SchedulerConfig;
 use crate::block_manager::BlockManager;
 use crate::encoder_input::EncoderInput;
 use crate::sequence::{PLACEHOLDER, Sequence, SequenceGroup};
+use crate::state_manager::StateManager;
 
 /// The tokens of one sequence that a step computes.
 #[derive(Debug)]
@@ -44,6 +49,8 @@ pub struct SchedulerOutput {
     pub chunks: Vec<Chunk>,
     /// From, to: before the forward pass.
     pub blocks_to_copy: Vec<[u32; 2]>,
+    /// The same for slots of recurrent state, one after another.
+    pub states_to_copy: Vec<[u32; 2]>,
 }
 
 /// What is left of a step.
@@ -76,6 +83,8 @@ enum Scheduled {
 pub struct Scheduler<T> {
     config: SchedulerConfig,
     blocks: BlockManager,
+    /// If the model has recurrent layers.
+    states: Option<StateManager>,
     /// The most urgent first.
     pub waiting: VecDeque<SequenceGroup<T>>,
     /// In the order of their admission.
@@ -88,9 +97,11 @@ pub struct Scheduler<T> {
 impl<T> Scheduler<T> {
     pub fn new(config: SchedulerConfig) -> Self {
         let blocks = BlockManager::new(config.blocks, &config.kv_cache_groups);
+        let states = (config.state_slots > 0).then(|| StateManager::new(config.state_slots));
         Self {
             config,
             blocks,
+            states,
             waiting: VecDeque::new(),
             running: Vec::new(),
             arrivals: 0,
@@ -110,7 +121,7 @@ impl<T> Scheduler<T> {
         let before = self.running.len() + self.waiting.len();
         self.waiting.retain(|group| !is_finished(&group.request));
         for mut group in self.running.extract_if(.., |group| is_finished(&group.request)) {
-            group.free(&mut self.blocks);
+            group.free(&mut self.blocks, self.states.as_mut());
         }
         self.running.len() + self.waiting.len() < before
     }
@@ -170,17 +181,24 @@ impl<T> Scheduler<T> {
                 }
             }
         }
+        if let Some(states) = self.states.as_mut().filter(|_| !output.chunks.is_empty()) {
+            output.states_to_copy = std::mem::take(&mut states.copies);
+        }
         output
     }
 
     /// Notes that a step has begun, once all its tokens are known. A lone sequence that it completes gets a
     /// [`PLACEHOLDER`] for its next token.
-    pub fn commit(&mut self, chunks: &[Chunk]) {
+    pub fn commit(&mut self, chunks: &[Chunk], is_finished: impl Fn(&T) -> bool) {
         for chunk in chunks {
             let group = &mut self.running[chunk.group];
             group.next_logits = group.next_logits.max(chunk.positions.end);
             let sequence = &mut group.sequences[chunk.sequence];
             sequence.commit(chunk.positions.end, &mut self.blocks);
+            // A step past the end takes in the end token, which the next turn may not have.
+            if let Some(states) = self.states.as_mut().filter(|_| !is_finished(&group.request)) {
+                sequence.snapshot(group.width > 1, states);
+            }
             if group.width == 1 && sequence.uncomputed().is_empty() {
                 sequence.tokens.push(PLACEHOLDER);
             }
@@ -190,8 +208,13 @@ impl<T> Scheduler<T> {
     /// Replaces a group's beams, each by a parent and the token that continues it.
     pub fn fork(&mut self, group: usize, continuations: &[(usize, u32)]) {
         let beams = &mut self.running[group].sequences;
-        let children = continuations.iter().map(|&(parent, token)| beams[parent].fork(token, &mut self.blocks));
-        let children = children.collect();
+        let old = beams.iter_mut().map(|beam| std::mem::take(&mut beam.state)).collect();
+        let parents = Vec::from_iter(continuations.iter().map(|(parent, _)| *parent));
+        let mut states = self.states.as_mut().map_or_else(Vec::new, |states| states.fork(old, &parents)).into_iter();
+        let child = |&(parent, token): &(usize, u32)| {
+            beams[parent].fork(token, states.next().unwrap_or_default(), &mut self.blocks)
+        };
+        let children = continuations.iter().map(child).collect();
         std::mem::replace(beams, children).iter_mut().for_each(|parent| parent.free(&mut self.blocks));
     }
 
@@ -208,7 +231,7 @@ impl<T> Scheduler<T> {
                 continue;
             }
             if (budget.is_spent() && !(is_decode && budget.logits > 0))
-                || (sequence.tables.is_empty() && !self.start_from_prefix_cache(index, own, output))
+                || (sequence.tables.is_empty() && !self.start_from_prefix_cache(index, own, &output.chunks))
             {
                 return Scheduled::Partly;
             }
@@ -218,44 +241,23 @@ impl<T> Scheduler<T> {
             let end = if is_decode {
                 length
             } else {
-                length.min(start + budget.for_prefill()).min(first_logits + budget.logits)
+                let most = length.min(start + budget.for_prefill()).min(first_logits + budget.logits);
+                group.sequences[own].state.chunk_end(start..most, length)
             };
             if !self.blocks.allocate_slots(&mut group.sequences[own].tables, start..end, &mut output.blocks_to_copy) {
                 return Scheduled::OutOfBlocks;
             }
             let logits = end.saturating_sub(first_logits);
             output.chunks.push(Chunk { group: index, sequence: own, positions: start..end, logits });
-            (budget.tokens, budget.logits) = (budget.tokens - (end - start), budget.logits - logits);
+            // A chunk without logits still counts among the step's sequences.
+            (budget.tokens, budget.logits) = (budget.tokens - (end - start), budget.logits - logits.max(1));
             budget.prefill_tokens = budget.prefill_tokens.saturating_sub(if is_decode { 0 } else { end - start });
             budget.has_decodes |= is_decode;
-            if end < length {
+            if end < length && !group.sequences[own].state.is_last_stop(end) {
                 return Scheduled::Partly;
             }
         }
         Scheduled::Wholly
-    }
-
-    /// Starts a sequence on its longest cache hit. If this step computes the next block of it, the sequence waits.
-    fn start_from_prefix_cache(&mut self, index: usize, own: usize, output: &SchedulerOutput) -> bool {
-        let group = &self.running[index];
-        let reusable = group.reusable(&group.sequences[own]);
-        let hit = self.blocks.longest_cache_hit(reusable);
-        let computes_next_block = |chunk: &Chunk| {
-            // The hit may end far before the chunk, if sliding groups have lost the blocks in between.
-            let (next, other) =
-                (hit.max(chunk.positions.start / BLOCK), &self.running[chunk.group].sequences[chunk.sequence]);
-            reusable.get(next).is_some_and(|hash| other.block_hashes().get(next) == Some(hash))
-        };
-        if output.chunks.iter().any(computes_next_block) {
-            return false;
-        }
-        let tables = self.blocks.share(&self.blocks.cached_tables(&reusable[..hit]));
-        if group.pinned.is_empty() {
-            self.running[index].pinned = self.blocks.pin_shared_window(reusable, hit);
-        }
-        let sequence = &mut self.running[index].sequences[own];
-        (sequence.tables, sequence.computed) = (tables, hit * BLOCK);
-        true
     }
 
     /// A group starts only when all its tokens have room, so that prefill is rarely thrown away.
@@ -266,6 +268,7 @@ impl<T> Scheduler<T> {
         // A blocked group takes no row of the step, and must not keep others out of it.
         let running: usize = self.running.iter().filter(|group| !group.is_blocked).map(|group| group.width).sum();
         if running + group.width > self.config.max_batch_sequences
+            || !self.has_state_slots_for(group)
             || self.blocks_to_start(group) > self.blocks.pool.free()
             || to_encode.is_some_and(|tokens| !self.encoder_has_room(tokens, budget, &output.encoder_inputs))
         {
@@ -282,6 +285,12 @@ impl<T> Scheduler<T> {
         true
     }
 
+    /// Blocked groups keep their slots. Snapshots do not count, as any can be evicted.
+    fn has_state_slots_for(&self, group: &SequenceGroup<T>) -> bool {
+        let widths = self.running.iter().chain([group]).map(|group| group.width);
+        self.states.is_none() || widths.sum::<usize>() <= self.config.state_slots as usize
+    }
+
     /// An input cannot be cut into chunks, so a step takes its first even if that delays decodes.
     fn encoder_has_room(&self, tokens: usize, budget: &Budget, taken: &[EncoderInput]) -> bool {
         let SchedulerConfig { max_batch_tokens, max_batch_sequences, .. } = self.config;
@@ -296,7 +305,7 @@ impl<T> Scheduler<T> {
         let (length, reusable) = (first.tokens.len().div_ceil(BLOCK), group.reusable(first));
         let shared = |other| group.reusable(other).iter().zip(reusable).take_while(|(a, b)| a == b).count();
         let distinct = length + others.iter().map(|other| length - shared(other)).sum::<usize>();
-        let tables = self.blocks.cached_tables(&reusable[..self.blocks.longest_cache_hit(reusable)]);
+        let tables = self.blocks.cached_tables(&reusable[..self.longest_cache_hit(reusable)]);
         let needs = tables.iter().zip(&self.config.kv_cache_groups).map(|(table, kv_group)| {
             let held = table.blocks.iter().filter(|block| self.blocks.pool.holders(**block) > 0).count();
             self.config.peak_blocks(*kv_group, distinct - table.first - held, length, group.sequences.len())
@@ -308,7 +317,7 @@ impl<T> Scheduler<T> {
     /// what the prefix cache has lost meanwhile. If that is part of a sliding window, it starts over.
     fn preempt(&mut self, index: usize, blocks_to_copy: &mut Vec<[u32; 2]>) {
         let mut group = self.running.remove(index);
-        group.free(&mut self.blocks);
+        group.free(&mut self.blocks, self.states.as_mut());
         blocks_to_copy.retain(|[_, to]| self.blocks.pool.holders(*to) > 0);
         self.enqueue(group);
         self.preemptions += 1;

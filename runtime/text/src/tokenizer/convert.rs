@@ -19,7 +19,7 @@ use tokenizers::{AddedToken, DecoderWrapper, SplitDelimiterBehavior, Tokenizer};
 use super::files::{self, OwnFiles};
 use super::sentencepiece::{SentencePiece, replace};
 use super::settings::{Class, Settings};
-use super::{pipeline, uncached};
+use super::{pipeline, tiktoken, uncached};
 use crate::segmenter::Segmenter;
 
 /// Marks the last piece of a word in BlenderBot-small's merges.
@@ -41,6 +41,8 @@ pub fn convert(files: &OwnFiles, settings: &Settings) -> Result<Converted> {
             let prepend = if settings.flag("add_prefix_space") == Some(false) { PrependScheme::Never } else { prepend };
             files.sentencepiece(files::LLAMA_MODEL)?.tokenizer(prepend)?
         }
+        Class::Kimi => tiktoken::kimi(files.lines(files::TIKTOKEN_MODEL)?, settings.added_tokens(&files.added_tokens))?,
+        Class::Tekken => tiktoken::tekken(files.bytes(files::TEKKEN)?)?,
         Class::T5 => t5(files, settings)?,
         Class::MBart | Class::MBart50 | Class::Nllb | Class::XlmRoberta => fairseq(files, settings)?,
         Class::BlenderbotSmall => return blenderbot_small(files, settings),

@@ -13,6 +13,8 @@ pub const JSON: &str = "tokenizer.json";
 pub const FAIRSEQ_MODEL: &str = "sentencepiece.bpe.model";
 pub const LLAMA_MODEL: &str = "tokenizer.model";
 pub const T5_MODEL: &str = "spiece.model";
+pub const TIKTOKEN_MODEL: &str = "tiktoken.model";
+pub const TEKKEN: &str = "tekken.json";
 pub const SOURCE_MODEL: &str = "source.spm";
 pub const TARGET_MODEL: &str = "target.spm";
 pub const VOCABULARY: &str = "vocab.json";
@@ -41,14 +43,19 @@ impl TokenizerFiles {
             if let Some(json) = files.text(JSON).await? {
                 return Ok(Self::Json(json));
             }
-            let Some(first) = names.first() else { bail!(files.lack_of(JSON)) };
-            ensure!(files.has(first).await?, files.lack_of(&format!("{JSON} or {first}")));
+            let has_own = !names.is_empty() && files.has(names[0]).await?;
+            if !has_own {
+                let may_be_tekken = matches!(settings.class, Class::Llama | Class::Other);
+                let lacking = names.first().map_or(JSON.into(), |first| format!("{JSON} or {first}"));
+                ensure!(may_be_tekken && files.has(TEKKEN).await?, files.lack_of(&lacking));
+                settings.class = Class::Tekken;
+            }
         }
-        if settings.class == Class::Llama {
+        if matches!(settings.class, Class::Llama | Class::Tekken) {
             settings.add_llama_defaults();
         }
         let mut contents = Vec::new();
-        for name in names {
+        for name in own_names(settings) {
             let is_text = name.ends_with(".json") || name.ends_with(".txt");
             let bytes =
                 if is_text { files.require_text(name).await?.into() } else { files.require_bytes(name).await? };
@@ -72,6 +79,7 @@ fn own_names(settings: &Settings) -> &'static [&'static str] {
     match settings.class {
         Class::Bert | Class::MpNet => &[WORD_PIECES],
         Class::Blenderbot | Class::BlenderbotSmall | Class::Roberta => &[MERGES, VOCABULARY],
+        Class::Kimi => &[TIKTOKEN_MODEL],
         Class::Llama => &[LLAMA_MODEL],
         Class::M2m100 => &[FAIRSEQ_MODEL, VOCABULARY],
         Class::Marian if settings.flag("separate_vocabs") == Some(true) => {
@@ -80,12 +88,13 @@ fn own_names(settings: &Settings) -> &'static [&'static str] {
         Class::Marian => &[SOURCE_MODEL, TARGET_MODEL, VOCABULARY],
         Class::MBart | Class::MBart50 | Class::Nllb | Class::XlmRoberta => &[FAIRSEQ_MODEL],
         Class::T5 => &[T5_MODEL],
+        Class::Tekken => &[TEKKEN],
         Class::Other => &[],
     }
 }
 
 impl OwnFiles {
-    fn bytes(&self, name: &str) -> Result<&[u8]> {
+    pub fn bytes(&self, name: &str) -> Result<&[u8]> {
         let found = self.contents.iter().find(|(own, _)| *own == name);
         found.map(|(_, bytes)| &bytes[..]).with_context(|| format!("there is no {name}"))
     }

@@ -9,6 +9,7 @@ mod sentencepiece;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod tiktoken;
 mod uncached;
 
 use std::collections::BTreeMap;
@@ -69,7 +70,7 @@ fn from_json(json: &str, settings: &Settings) -> Result<Tokenizer> {
     // tokenizer.json may keep settings from training that would silently truncate or pad prompts.
     tokenizer.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
     tokenizer.get_normalizer().map_or(Ok(()), charsmap::check)?;
-    if !matches!(settings.class, Class::Llama | Class::Other) {
+    if !matches!(settings.class, Class::Kimi | Class::Llama | Class::Other) {
         pipeline::set_text_steps(&mut tokenizer, settings)?;
         let languages = pipeline::language_tokens(settings)?.into_iter().map(|token| AddedToken::from(token, true));
         let special = settings.named_tokens().chain(settings.extra_tokens()).chain(languages);

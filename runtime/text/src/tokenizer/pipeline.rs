@@ -114,13 +114,13 @@ pub fn set_template(
         Class::MBart => ("$A eos language", "$A $B eos language"),
         Class::Nllb if is_on("legacy_behaviour", false) => ("$A eos language", "$A $B eos language"),
         Class::M2m100 | Class::MBart50 | Class::Nllb => ("language $A eos", "language $A $B eos"),
-        Class::Llama => match (is_on("add_bos_token", true), is_on("add_eos_token", false)) {
+        Class::Llama | Class::Tekken => match (is_on("add_bos_token", true), is_on("add_eos_token", false)) {
             (true, true) => ("bos $A eos", "bos $A eos bos $B eos"),
             (true, false) => ("bos $A", "bos $A bos $B"),
             (false, true) => ("$A eos", "$A eos $B eos"),
             (false, false) => ("$A", "$A $B"),
         },
-        Class::BlenderbotSmall | Class::Other => ("$A", "$A $B"),
+        Class::BlenderbotSmall | Class::Kimi | Class::Other => ("$A", "$A $B"),
     };
     let mut tokens = Vec::new();
     for name in single.split(' ').filter(|name| *name != "$A") {

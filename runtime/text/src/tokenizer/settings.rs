@@ -13,6 +13,7 @@ pub enum Class {
     Bert,
     Blenderbot,
     BlenderbotSmall,
+    Kimi,
     Llama,
     M2m100,
     Marian,
@@ -22,6 +23,8 @@ pub enum Class {
     Nllb,
     Roberta,
     T5,
+    /// Mistral's, for a model that has no file of another class.
+    Tekken,
     XlmRoberta,
     /// Its tokenizer.json says all that there is to know.
     Other,
@@ -41,6 +44,7 @@ impl Class {
             "bart" | "roberta" => Self::Roberta,
             "t5" => Self::T5,
             "xlm-roberta" => Self::XlmRoberta,
+            _ if name == Some("TikToken") => return Self::Kimi,
             _ if matches!(name, None | Some("Llama")) => return Self::Llama,
             _ => return Self::Other,
         };
@@ -72,7 +76,8 @@ impl Class {
             Self::BlenderbotSmall => ["__start__", "__end__", "__unk__", "", "__null__", "", ""],
             Self::M2m100 => ["<s>", "</s>", "<unk>", "</s>", "<pad>", "", ""],
             Self::Marian | Self::T5 => ["", "</s>", "<unk>", "", "<pad>", "", ""],
-            Self::Llama | Self::Other => [""; 7],
+            Self::Kimi => ["[BOS]", "[EOS]", "", "", "", "", ""],
+            Self::Llama | Self::Tekken | Self::Other => [""; 7],
         }
     }
 }

@@ -262,6 +262,13 @@ fn a_grammar_is_refused_where_tokens_do_not_spell_their_text() {
 }
 
 #[test]
+fn a_multimodal_config_may_have_its_end_tokens_only_for_the_text_model() {
+    let folder = lay_out(&case("tekken"));
+    fs::write(folder.path().join("config.json"), r#"{"text_config": {"eos_token_id": [5, 6]}}"#).unwrap();
+    assert_eq!(load(folder.path()).unwrap().end_tokens, [2, 5, 6].into());
+}
+
+#[test]
 fn a_missing_or_damaged_file_is_named() {
     let model = fs::read(fixture("unigram.model")).unwrap();
     let pointer = b"version https://git-lfs.github.com/spec/v1\n";
@@ -276,6 +283,11 @@ fn a_missing_or_damaged_file_is_named() {
         ("bart", "merges.txt", Some(b"t h\nthe"), "line 2"),
         ("bart", "merges.txt", Some(b"z z"), "lacks the merge"),
         ("bert", "vocab.txt", Some(b"a"), "lacks the token [UNK]"),
+        ("kimi", "tiktoken.model", None, "has no tokenizer.json or tiktoken.model"),
+        ("kimi", "tiktoken.model", Some(b"YQ== 0\nYg== 2"), "the rank 1"),
+        ("kimi", "tiktoken.model", Some(b"a? 0"), "not in base64"),
+        ("kimi", "tiktoken.model", Some(b"YQ== 0"), "does not follow the 1 ranks"),
+        ("tekken", "tekken.json", Some(b"{}"), "missing field `config`"),
     ] {
         let folder = lay_out(&case(name));
         let path = folder.path().join(file);

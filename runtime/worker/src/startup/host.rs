@@ -114,8 +114,8 @@ impl Host {
 
     /// Not on the ranks, where slow compiling would pass for a hang.
     pub(super) fn compile_kernels(&self, plan: &Plan) -> Result<()> {
-        let (precision, head_dim) = (plan.ranks()[0].precision(), plan.model().head_dim as usize);
-        Ok(self.gpus.iter().try_for_each(|gpu| Cuda::prepare(gpu, precision, head_dim))?)
+        let (precision, mixers) = (plan.ranks()[0].precision(), plan.ranks()[0].mixers());
+        Ok(self.gpus.iter().try_for_each(|gpu| Cuda::prepare(gpu, precision, mixers))?)
     }
 
     pub(super) fn start_ranks(&self, plan: &Plan) -> Result<Replica> {

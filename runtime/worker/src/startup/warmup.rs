@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
-use shardwright_kernels::{BLOCK, SampleRequest};
+use shardwright_kernels::{BLOCK, NO_SLOT, SampleRequest};
 use shardwright_planner::{BLOCK_TOKENS, Plan, Task};
 
 use crate::batch::{Batch, doubling_sizes};
@@ -103,8 +103,8 @@ fn random_tokens(plan: &Plan, length: u64, seed: u64) -> Vec<u32> {
     (0..length).map(|_| random.u32(..plan.model().vocab as u32)).collect()
 }
 
-/// Up to `tokens` tokens over as many sequences as a batch can have, in the last blocks of the cache. An encoder gets
-/// the same tokens as its decoder.
+/// Up to `tokens` tokens over as many sequences as a batch can have, in the last blocks of the cache and the last
+/// state slots. An encoder gets the same tokens as its decoder.
 fn widest_batch(plan: &Plan, tokens: u64) -> Batch {
     let layout = &plan.ranks()[0];
     let groups = layout.kv_cache_groups().len();
@@ -123,6 +123,7 @@ fn widest_batch(plan: &Plan, tokens: u64) -> Batch {
         let own: Vec<u32> = blocks.by_ref().take(tables * each).collect();
         let (own, cross) = own.split_at(groups * each);
         batch.push(&prompt, 0, own.chunks(each).map(|table| (0, table)), once(greedy()));
+        batch.keep_state_in(slot_from_end(plan, index));
         if layout.has_cross_attention() {
             batch.encode(&prompt, cross);
             batch.attend_to(cross, prompt.len());
@@ -132,7 +133,7 @@ fn widest_batch(plan: &Plan, tokens: u64) -> Batch {
 }
 
 /// One token at the very end of the context. Its whole past is one block, over and over, so nothing needs prefilling.
-/// An encoder takes one input of the whole context.
+/// A recurrent state goes on from what the widest batch left. An encoder takes one input of the whole context.
 fn deepest_batch(plan: &Plan) -> Batch {
     let (layout, mut batch) = (&plan.ranks()[0], Batch::default());
     let input = || random_tokens(plan, longest(plan, plan.max_context_tokens()), 0);
@@ -147,6 +148,7 @@ fn deepest_batch(plan: &Plan) -> Batch {
         (first, vec![block; position / BLOCK + 1 - first])
     }));
     batch.push(&[0], position, tables.iter().map(|(first, blocks)| (*first, &blocks[..])), once(greedy()));
+    batch.keep_state_in(slot_from_end(plan, 0));
     if layout.has_cross_attention() {
         let input = input();
         let blocks = Vec::from_iter(0..input.len().div_ceil(BLOCK) as u32);
@@ -154,6 +156,11 @@ fn deepest_batch(plan: &Plan) -> Batch {
         batch.attend_to(&blocks, input.len());
     }
     batch
+}
+
+/// A rehearsal may have fewer slots than sequences.
+fn slot_from_end(plan: &Plan, index: u64) -> u32 {
+    plan.state_slots().checked_sub(index + 1).map_or(NO_SLOT, |slot| slot as u32)
 }
 
 fn greedy() -> SampleRequest {

@@ -50,7 +50,8 @@ pub fn multiply(d: &mut Decoder) -> Decoded<Action> {
 
 fn product(d: &mut Decoder, element: Element) -> Decoded<Action> {
     let (results, a, b, c) = (d.destinations(4)?, d.sources(4)?, d.sources(2)?, d.sources(4)?);
-    Ok(Action::WholeWarp(Box::new(move |registers, _, _| {
+    Ok(Action::WholeWarp(Box::new(move |registers, memory, _| {
+        memory.traffic.mma_instructions += 1;
         vectorised(
             #[inline(always)]
             || {

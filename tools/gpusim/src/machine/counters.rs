@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-/// How a launch used memory, and how long its slowest block ran.
+/// How a launch used memory and the tensor cores, and how long its slowest block ran.
 #[derive(Clone, Copy, Default)]
 pub struct Traffic {
     pub read_bytes: u64,
     pub write_bytes: u64,
     pub uncoalesced_accesses: u64,
     pub bank_conflicts: u64,
+    pub mma_instructions: u64,
     /// The warp instructions of the block that executed the most.
     pub critical_path: u64,
 }
@@ -50,6 +51,7 @@ impl Counters {
         total.write_bytes += traffic.write_bytes;
         total.uncoalesced_accesses += traffic.uncoalesced_accesses;
         total.bank_conflicts += traffic.bank_conflicts;
+        total.mma_instructions += traffic.mma_instructions;
         total.critical_path += traffic.critical_path;
     }
 }

@@ -94,6 +94,7 @@ fn kernel_entry(KernelCounters { launches, traffic }: &KernelCounters) -> Value 
         "globalWriteBytes": traffic.write_bytes,
         "uncoalescedAccesses": traffic.uncoalesced_accesses,
         "bankConflicts": traffic.bank_conflicts,
+        "mmaInstructions": traffic.mma_instructions,
         "criticalPath": traffic.critical_path,
     })
 }

@@ -77,6 +77,14 @@ fn bank_conflicts_are_extra_wavefronts() {
 }
 
 #[test]
+fn an_mma_counts_once_for_its_warp() {
+    let zeros = "mov.u32 %r0, 0; mov.u32 %r1, 0; mov.u32 %r2, 0; mov.u32 %r3, 0;";
+    let mma = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
+        {%r0, %r1, %r2, %r3}, {%r0, %r1, %r2, %r3}, {%r0, %r1}, {%r0, %r1, %r2, %r3};";
+    check(["mmaInstructions"], &[0, 1, 3].map(|count| (zeros.to_owned() + &mma.repeat(count), [count as u64])));
+}
+
+#[test]
 fn launches_count_inside_graphs_too() {
     let report = host("A10G").report(|| {
         let device = Device::open(0);
@@ -92,7 +100,7 @@ fn launches_count_inside_graphs_too() {
     assert_eq!(counts, [7, 1, 2, 4]);
     let expected = json!({"test": {
         "launches": 7, "globalReadBytes": 140, "globalWriteBytes": 140, "uncoalescedAccesses": 0, "bankConflicts": 0,
-        "criticalPath": 7 * 6,
+        "mmaInstructions": 0, "criticalPath": 7 * 6,
     }});
     assert_eq!(report[0]["kernels"], expected);
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use shardwright_kernels::cuda::{Cuda, GpuInfo};
-use shardwright_kernels::{Device, Precision, SharedMemoryCommunicator};
+use shardwright_kernels::{Device, Mixers, Precision, SharedMemoryCommunicator};
 use shardwright_planner::{Dtype, Gpu, GpuNode, Hardware, ModelConfig, Plan, Request, plan};
 
 use crate::overrides::Overrides;
@@ -31,8 +31,8 @@ impl Harness<'_> {
         Workload::of(self.size)
     }
 
-    pub fn open(self, precision: Precision, head_dim: usize, communicator: SharedMemoryCommunicator) -> Result<Cuda> {
-        let mut cuda = Cuda::new(self.gpu, precision, head_dim, Box::new(communicator))?;
+    pub fn open(self, precision: Precision, mixers: Mixers, communicator: SharedMemoryCommunicator) -> Result<Cuda> {
+        let mut cuda = Cuda::new(self.gpu, precision, mixers, Box::new(communicator))?;
         if self.overrides.enforce_eager {
             cuda.disable_graphs();
         }
@@ -44,7 +44,7 @@ impl Harness<'_> {
 
     /// Uses the same kernel variant as the server, so that no other needs compiling.
     pub fn open_as_served(self, communicator: SharedMemoryCommunicator) -> Result<Cuda> {
-        self.open(Dtype::Bf16.into(), self.workload().shape.head_dim as usize, communicator)
+        self.open(Dtype::Bf16.into(), (self.workload().shape.head_dim as usize).into(), communicator)
     }
 
     /// `launches` must have run once already: libraries allocate at first use, which a capture does not allow.

@@ -39,6 +39,7 @@ pub fn run(check: Check, arguments: &Arguments) -> Result<()> {
         Check::Sharded => serving::serve_on_two(&gpus, harness),
         Check::Cliffs => timing::time_hard_loads(harness),
         Check::Profile => timing::time_each_op(harness),
+        Check::Families => timing::time_families(harness),
         Check::Sdpa | Check::Transformers | Check::Pytorch | Check::Memcheck | Check::Racecheck => {
             bail!("another program does that check")
         }

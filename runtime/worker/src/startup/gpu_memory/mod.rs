@@ -144,12 +144,13 @@ impl GpuMemory {
     /// Measures the CUDA graphs by capturing them with a minimal KV cache. They are freed with that arena, and are
     /// captured again for the real one.
     fn measure_graphs(&mut self, replica: &Replica, plan: &Plan) -> Result<()> {
-        if self.refit(replica, plan).is_err() {
+        let fitted = self.refit(replica, plan).or_else(|_| {
             // The plan does not fit even without graphs. Count their planned size, so the error gives the full need.
             self.gpus.iter_mut().for_each(|gpu| gpu.graphs = plan.graph_memory());
-            self.refit(replica, plan)?;
-        }
-        allocate_arenas(replica, &Arc::new(plan.with_least_cache()))?;
+            self.refit(replica, plan)
+        })?;
+        // A recurrent model's batch, and so its graphs, may have shrunk to fit.
+        allocate_arenas(replica, &Arc::new(fitted.with_least_cache()))?;
         replica.run(Command::AssumeFp8)?;
         let before = self.read(replica)?;
         replica.run(Command::CaptureGraphs).context("cannot capture the decode graphs")?;

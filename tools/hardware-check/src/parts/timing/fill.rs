@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use shardwright_kernels::cuda::{Cuda, FP8_BLOCK};
-use shardwright_kernels::{Code, Device, Element, Packer, Packing, Region, ScaleAndZero, fp8};
+use shardwright_kernels::{Device, Element, Encoding, Packer, Packing, Region, ScaleAndZero, fp8};
 use shardwright_planner::layout::Matrix;
 
 use crate::model::Format;
@@ -32,7 +32,7 @@ impl Filler {
 
     pub fn weights(&mut self, cuda: &mut Cuda, matrix: Matrix, format: Format) -> Result<()> {
         let Some(packing) = matrix.tensor.packing else {
-            return self.floats(cuda, matrix.region(), cuda.activation_dtype());
+            return self.floats(cuda, matrix.region(), matrix.tensor.element);
         };
         let kind = (matrix.tensor.columns, packing);
         if !self.panels.iter().any(|(made, _)| *made == kind) {
@@ -47,7 +47,7 @@ impl Filler {
         let (mut packer, mut values) = (Packer::new(packing), self.values.iter().copied().cycle());
         for row in 0..PACKED_ROWS {
             let values = Vec::from_iter(values.by_ref().take(columns));
-            if packing.code != Code::Fp8 {
+            if packing.encoding != Encoding::Fp8 {
                 packer.quantize(&values);
                 continue;
             }

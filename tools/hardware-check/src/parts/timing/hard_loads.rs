@@ -23,7 +23,8 @@ pub fn time_hard_loads(harness: Harness) -> Result<()> {
     // One model at a time, because each fills the GPU.
     while let Some(model) = waiting.first().map(|case| case.model) {
         let cases = Vec::from_iter(waiting.extract_if(.., |case| case.model == model));
-        let mut layers = Layers::new(harness, model, &Vec::from_iter(cases.iter().map(|case| case.step.clone())))?;
+        let steps = Vec::from_iter(cases.iter().map(|case| case.step.clone()));
+        let mut layers = Layers::new(harness, model.sample(harness.workload().timed_layers)?, &steps)?;
         for case in &cases {
             let title = format!("{model}, {}: {}", case.step, case.op);
             println!("{title}");

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use shardwright_kernels::Element::F32;
 use shardwright_kernels::cuda::{Cuda, Fp8Scales, InputScale, WeightScales};
-use shardwright_kernels::{BLOCK, Device, MatMul, Op, Region, SampleRequest};
+use shardwright_kernels::{Device, MatMul, Op, Region, SampleRequest};
 use shardwright_planner::layout::{Buffer, Instruction, RankLayout};
 use shardwright_planner::{BLOCK_TOKENS, Plan, Request};
 use shardwright_worker::{Batch, Sampler, allocate_arena, lower};
@@ -11,7 +11,7 @@ use shardwright_worker::{Batch, Sampler, allocate_arena, lower};
 use super::fill::Filler;
 use super::{ops, timer, work};
 use crate::figures::{self, Key};
-use crate::model::{Format, Model};
+use crate::model::{Format, Sample};
 use crate::parts::harness::{Harness, single_rank};
 use crate::step::Step;
 
@@ -21,7 +21,7 @@ const LEAST_BATCH_TOKENS: u64 = 2048;
 pub struct Layers<'a> {
     pub cuda: Cuda,
     harness: Harness<'a>,
-    model: Model,
+    name: String,
     plan: Plan,
     step: Step,
     /// The forward pass of `step`.
@@ -30,14 +30,16 @@ pub struct Layers<'a> {
 
 impl<'a> Layers<'a> {
     /// Allocates enough for any of `steps`, and fills all that they read with random values.
-    pub fn new(harness: Harness<'a>, model: Model, steps: &[Step]) -> Result<Self> {
-        let mut layers = Self::zeroed(harness, model, steps)?;
+    pub fn new(harness: Harness<'a>, sample: Sample, steps: &[Step]) -> Result<Self> {
+        let format = sample.format;
+        let mut layers = Self::zeroed(harness, sample, steps)?;
         let Self { cuda, plan, .. } = &mut layers;
         let (layout, mut filler) = (&plan.ranks()[0], Filler::new(harness.size));
-        layout.weights.matrices().try_for_each(|matrix| filler.weights(cuda, matrix, model.format))?;
+        layout.weights.matrices().try_for_each(|matrix| filler.weights(cuda, matrix, format))?;
 
         let first = |used: u64, all: u64, region: Region| Region { bytes: region.bytes / all * used, ..region };
         let blocks = most(steps, |step| step.sequences().map(|(_, context)| context.div_ceil(BLOCK_TOKENS)).sum());
+        let blocks = plan.kv_blocks().min(blocks * layout.kv_cache_groups().len() as u64);
         let (workspace, operand, cached) =
             (&layout.workspace, cuda.activation_dtype(), cuda.precision().kv_cache_element());
         for cache in layout.kv_cache_tensors() {
@@ -58,39 +60,51 @@ impl<'a> Layers<'a> {
         Ok(layers)
     }
 
-    fn zeroed(harness: Harness<'a>, model: Model, steps: &[Step]) -> Result<Self> {
+    fn zeroed(harness: Harness<'a>, Sample { name, config, request, format }: Sample, steps: &[Step]) -> Result<Self> {
         let context = most(steps, |step| step.sequences().map(|(_, context)| context).fold(1, u64::max));
-        let (config, request) = model.config_and_request(harness.workload().timed_layers)?;
         let max_batch_tokens = Some(most(steps, Step::tokens).max(LEAST_BATCH_TOKENS));
         let plan =
             harness.plan(&config, &Request { max_context_tokens: Some(context), max_batch_tokens, ..request })?;
         let layout = &plan.ranks()[0];
 
-        let mut cuda = harness.open(layout.precision(), config.head_dim as usize, single_rank())?;
+        let mut cuda = harness.open(layout.precision(), layout.mixers(), single_rank())?;
         allocate_arena(&mut cuda, layout)?;
         cuda.set_cublas_workspace(layout.workspace.region(Buffer::Cublas))?;
-        if let Some(scales) = fp8_scales(model.format) {
+        if let Some(scales) = fp8_scales(format) {
             let packed = layout.weights.matrices().filter(|matrix| matrix.tensor.packing.is_some());
             let offers = packed.map(|matrix| (matrix.tensor, scales.clone()));
             cuda.offer_fp8(offers.collect())?;
         }
-        Ok(Self { cuda, harness, model, plan, step: Step(Vec::new()), pass: Vec::new() })
+        Ok(Self { cuda, harness, name, plan, step: Step(Vec::new()), pass: Vec::new() })
     }
 
     /// Uploads the step's batch as the server would, with temperature 1, and lowers its forward pass.
     pub fn begin(&mut self, step: &Step) -> Result<()> {
         self.step = step.clone();
         let (mut batch, mut blocks) = (Batch::default(), 0..self.plan.kv_blocks() as u32);
-        for ((tokens, context), request) in step.sequences().zip(self.requests(1.0, 1.0)) {
-            let (tokens, context) = (tokens as usize, context as usize);
-            let table = Vec::from_iter(blocks.by_ref().take(context.div_ceil(BLOCK)));
-            ensure!(table.len() * BLOCK >= context, "this GPU has no room for the cache of {step}");
-            batch.push(&vec![0; tokens], context - tokens, [(0, &table[..])].into_iter(), [request].into_iter());
+        let groups = self.layout().kv_cache_groups();
+        for (((tokens, context), request), slot) in step.sequences().zip(self.requests(1.0, 1.0)).zip(0..) {
+            let (start, needed, mut tables) = ((context - tokens) as usize, context.div_ceil(BLOCK_TOKENS), Vec::new());
+            for left_out in groups.iter().map(|group| group.first_block(start)) {
+                let table = Vec::from_iter(blocks.by_ref().take(needed as usize - left_out));
+                ensure!(left_out + table.len() == needed as usize, "this GPU has no room for the cache of {step}");
+                tables.push((left_out, table));
+            }
+            let tables = tables.iter().map(|(left_out, table)| (*left_out, &table[..]));
+            batch.push(&vec![0; tokens as usize], start, tables, [request].into_iter());
+            if self.layout().is_recurrent() {
+                ensure!(u64::from(slot) < self.plan.state_slots(), "this GPU has no room for the states of {step}");
+                batch.keep_state_in(slot);
+            }
         }
         let (layout, shape) = (&self.plan.ranks()[0], batch.shape());
         let split_kv = batch.upload(&mut self.cuda, layout, shape)?;
         self.pass = lower(&self.cuda, layout, shape, &split_kv, false)?;
         Ok(())
+    }
+
+    pub fn pass(&self) -> &[Instruction] {
+        &self.pass
     }
 
     /// The ops grouped by name, with one op for each layer in a group.
@@ -142,7 +156,7 @@ impl<'a> Layers<'a> {
     }
 
     fn key(&self, op: &str) -> Key {
-        Key::new(self.model, &self.step, op)
+        Key::new(&self.name, &self.step, op)
     }
 
     fn requests(&self, temperature: f32, top_p: f32) -> Vec<SampleRequest> {
@@ -164,7 +178,7 @@ fn fp8_scales(format: Format) -> Option<Fp8Scales> {
     match format {
         Format::Fp8ByRow => Some(Fp8Scales { input: InputScale::Token, weights: WeightScales::Rows }),
         Format::Fp8ByBlock => Some(Fp8Scales { input: InputScale::Group, weights: WeightScales::Blocks }),
-        Format::Bf16 | Format::Int8 | Format::Int4 => None,
+        Format::Bf16 | Format::Int8 | Format::Int4 | Format::Nvfp4 | Format::Mxfp4 => None,
     }
 }
 
@@ -187,8 +201,11 @@ mod tests {
         let workload = harness.workload();
         let profiled = Format::PROFILED.map(|format| (workload.shape.with_format(format), workload.steps.clone()));
         let cases = workload.hard_loads.into_iter().flat_map(|hard_load| [hard_load.hard, hard_load.easy]);
-        for (model, steps) in profiled.into_iter().chain(cases.map(|case| (case.model, vec![case.step]))) {
-            let mut layers = Layers::zeroed(harness, model, &steps).unwrap();
+        let models = profiled.into_iter().chain(cases.map(|case| (case.model, vec![case.step])));
+        let families = workload.families.iter().map(|family| (family.sample(), workload.family_steps.clone()));
+        for (sample, steps) in families.chain(models.map(|(model, steps)| (model.sample(workload.timed_layers), steps)))
+        {
+            let mut layers = Layers::zeroed(harness, sample.unwrap(), &steps).unwrap();
             // Run one product first: cuBLAS allocates at first use, which a capture does not allow.
             let workspace = &layers.plan.ranks()[0].workspace;
             let [input, weights, output] = [Buffer::Normed, Buffer::RowParallelInput, Buffer::Projected]
@@ -196,12 +213,12 @@ mod tests {
             layers.cuda.run(Op::MatMul(MatMul::new(input, weights, output))).unwrap();
             for step in &steps {
                 layers.begin(step).unwrap();
-                let mut all = Vec::from_iter(layers.by_name().into_iter().flat_map(|(_, per_layer)| per_layer));
-                all.extend(layers.head().into_iter().chain([layers.top().unwrap()]));
+                let mut all = Vec::from_iter(ops::described(layers.pass()).into_iter().map(|(_, op)| op));
+                all.push(layers.top().unwrap());
                 all.extend(ops::sampling(layers.layout(), step.sequences().count(), TOP_P).unwrap());
                 let is_split = all.iter().any(|op| matches!(op, Op::PagedAttention(op) if op.split.is_some()));
                 let recorded = layers.cuda.capture(0, |device| all.iter().try_for_each(|op| device.run(*op)));
-                assert!(recorded.is_ok() && is_split, "{model}, {step}: {recorded:?}");
+                assert!(recorded.is_ok() && is_split, "{}, {step}: {recorded:?}", layers.name);
             }
         }
     }

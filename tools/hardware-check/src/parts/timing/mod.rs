@@ -1,5 +1,6 @@
 //! Times ops on random data, at a model's real sizes.
 
+mod families;
 mod fill;
 mod hard_loads;
 mod layers;
@@ -9,6 +10,7 @@ mod roofline;
 mod timer;
 mod work;
 
+pub use self::families::time_families;
 pub use self::hard_loads::time_hard_loads;
 pub use self::profile::time_each_op;
 pub use self::roofline::measure_roofline;

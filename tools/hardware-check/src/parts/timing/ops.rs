@@ -29,6 +29,32 @@ pub fn by_name(pass: &[Instruction]) -> Vec<(&'static str, Vec<Op>)> {
     sets
 }
 
+/// The ops of the layers and of the head, in order. Those that `profile` does not cover have a name, which also tells
+/// apart the shapes that one role has.
+pub fn described(pass: &[Instruction]) -> Vec<(Option<String>, Op)> {
+    let shape = |rows: usize, weights: Tensor| format!("{rows} × {}", weights.columns);
+    let describe = |role: &str, op: Op| match op {
+        Op::MatMul(op) => op.weights.packing.map(|_| format!("{role}, {}", shape(op.weights.rows, op.weights))),
+        Op::ExpertMatMul(op) => Some(format!("experts' {role}, {}", shape(op.output.columns, op.weights))),
+        Op::BatchedMatMul(op) => Some(format!("{role}, {}", shape(op.out_features(), op.weights))),
+        Op::RopeAndCache(op) => Some(format!("{role}, heads of {}", op.cache.head_dim)),
+        Op::PagedAttention(op) => {
+            let window = op.window.map(|window| format!(", window of {window}")).unwrap_or_default();
+            Some(format!("{role}, heads of {}{window}", op.cache.head_dim))
+        }
+        Op::Activate(op) => Some(format!("{role}, {} wide", op.output.columns)),
+        Op::QkSquares(_) => Some("mean squares".to_owned()),
+        Op::SoftCap(_) => Some("soft cap".to_owned()),
+        Op::FusedAddRmsNorm(_) => None,
+        _ => Some(role.to_owned()),
+    };
+    let of_instruction = |instruction: &Instruction| {
+        let role = name(instruction.role).or((instruction.role == Role::LmHead).then_some("head"))?;
+        if let Action::Run(op) = instruction.action { Some((describe(role, op), op)) } else { None }
+    };
+    pass.iter().filter_map(of_instruction).collect()
+}
+
 /// `None` for ops outside the layers, and for the all-reduce.
 fn name(role: Role) -> Option<&'static str> {
     Some(match role {
@@ -36,6 +62,13 @@ fn name(role: Role) -> Option<&'static str> {
         Role::QkvProj => "QKV",
         Role::RotaryEmb => "RoPE",
         Role::Attention => ATTENTION,
+        Role::Absorb => "absorbed projections",
+        Role::Conv => "convolution",
+        Role::Scan => "scan",
+        Role::GatedNorm => "gated norm",
+        Role::SharedExpert => "shared gate, up",
+        Role::SharedDownProj => "shared down",
+        Role::OtherProj | Role::PerLayerProj => "other projections",
         Role::OProj => "output",
         Role::PreFfnNorm => MLP_NORM,
         Role::Router => "router",

@@ -13,9 +13,9 @@ use crate::step::Step;
 use crate::workload::{LAYER, PRODUCTS, Workload};
 
 pub fn time_each_op(harness: Harness) -> Result<()> {
-    let Workload { shape, steps, .. } = harness.workload();
+    let Workload { shape, steps, timed_layers, .. } = harness.workload();
     for model in Format::PROFILED.map(|format| shape.with_format(format)) {
-        let mut layers = Layers::new(harness, model, &steps)?;
+        let mut layers = Layers::new(harness, model.sample(timed_layers)?, &steps)?;
         for step in &steps {
             println!("{model}, {step}");
             time_step(&mut layers, step).with_context(|| format!("{model}, {step}"))?;

@@ -1,3 +1,5 @@
+mod recurrent;
+
 use std::collections::{HashMap, HashSet};
 
 use proptest::prelude::*;
@@ -6,7 +8,7 @@ use shardwright_planner::layout::KvCacheGroup::{self, Full};
 use shardwright_planner::layout::KvCacheSpec;
 use shardwright_worker::Batch;
 
-use super::{Scheduler, SchedulerConfig, SchedulerOutput};
+use super::{Chunk, Scheduler, SchedulerConfig, SchedulerOutput};
 use crate::sequence::{PLACEHOLDER, Prompt, SequenceGroup};
 
 #[derive(Clone, Debug)]
@@ -44,7 +46,9 @@ impl Request {
 }
 
 /// Plays the model's part: a slot of the cache holds its KV cache group, and a digest of the tokens that led up to it.
+/// A recurrent state is a digest of the tokens that it has seen.
 struct Model {
+    states: HashMap<u32, u64>,
     slots: HashMap<u32, [(usize, u64); BLOCK]>,
     random: fastrand::Rng,
 }
@@ -64,14 +68,17 @@ fn encoded(input: &[u32]) -> impl Iterator<Item = [(usize, u64); BLOCK]> {
 
 impl Model {
     fn new() -> Self {
-        Self { slots: HashMap::new(), random: fastrand::Rng::with_seed(1) }
+        Self { states: HashMap::new(), slots: HashMap::new(), random: fastrand::Rng::with_seed(1) }
     }
 
     fn forward(
         &mut self,
         scheduler: &mut Scheduler<Request>,
-        SchedulerOutput { encoder_inputs, chunks, blocks_to_copy }: &SchedulerOutput,
+        SchedulerOutput { encoder_inputs, chunks, blocks_to_copy, states_to_copy }: &SchedulerOutput,
     ) {
+        if scheduler.states.is_some() {
+            self.advance_states(scheduler, chunks, states_to_copy);
+        }
         for input in encoder_inputs {
             self.slots.extend(input.blocks.iter().copied().zip(encoded(&input.tokens)));
         }
@@ -110,7 +117,20 @@ impl Model {
             let prompt_end = request.prompt.len() - 1;
             request.scored.extend(chunk.logits_positions().filter(|at| *at < prompt_end));
         }
-        scheduler.commit(chunks);
+        scheduler.commit(chunks, |request| request.tokens_left == 0);
+    }
+
+    fn advance_states(&mut self, scheduler: &Scheduler<Request>, chunks: &[Chunk], copies: &[[u32; 2]]) {
+        for [from, to] in copies {
+            self.states.insert(*to, self.states[from]);
+        }
+        for chunk in chunks {
+            let sequence = &scheduler.running[chunk.group].sequences[chunk.sequence];
+            let after = |end: usize| digests(sequence.tokens[..end].iter()).last();
+            let old = self.states.insert(sequence.state.slot.unwrap(), after(chunk.positions.end).unwrap());
+            let start = chunk.positions.start;
+            assert!(start == 0 || old == after(start), "{chunk:?} starts from a wrong state");
+        }
     }
 
     fn sample(&mut self, scheduler: &mut Scheduler<Request>) {
@@ -151,6 +171,7 @@ fn with_groups(groups: &[KvCacheGroup]) -> (Scheduler<Request>, Model) {
         max_context: 4096,
         blocks: 100,
         kv_cache_groups: groups.to_vec(),
+        state_slots: 0,
     };
     (Scheduler::new(config), Model::new())
 }
@@ -274,7 +295,7 @@ fn inputs_join_running_decodes_whole_and_one_at_a_time_if_they_exceed_the_budget
 }
 
 fn spec(groups: &[KvCacheGroup]) -> KvCacheSpec {
-    KvCacheSpec { groups: groups.to_vec(), layers_per_group: 1, places: Vec::new(), has_cross: false }
+    KvCacheSpec { groups: groups.to_vec(), ..KvCacheSpec::default() }
 }
 
 fn assert_within(scheduler: &Scheduler<Request>, SchedulerOutput { encoder_inputs, chunks, .. }: &SchedulerOutput) {
@@ -292,6 +313,15 @@ fn assert_within(scheduler: &Scheduler<Request>, SchedulerOutput { encoder_input
     assert!(chunks.iter().map(|chunk| chunk.positions.len()).sum::<usize>() <= config.max_batch_tokens);
     assert!(chunks.iter().map(|chunk| chunk.logits).sum::<usize>() <= config.max_batch_sequences);
     assert!(chunks.len() <= config.max_batch_sequences);
+}
+
+/// Each slot is empty, or has one snapshot, or belongs to one running sequence.
+fn assert_slots_add_up(scheduler: &Scheduler<Request>) {
+    let sequences = scheduler.running.iter().flat_map(|group| &group.sequences);
+    let spare = scheduler.states.iter().flat_map(|states| states.spare());
+    let mut slots = Vec::from_iter(sequences.filter_map(|sequence| sequence.state.slot).chain(spare));
+    slots.sort_unstable();
+    assert_eq!(slots, Vec::from_iter(0..scheduler.config.state_slots));
 }
 
 fn urgency(group: &SequenceGroup<Request>) -> (i64, usize) {
@@ -329,6 +359,7 @@ prop_compose! {
             max_context: CONTEXT,
             blocks: least as u32 + spare,
             kv_cache_groups: groups,
+            state_slots: 0,
         }
     }
 }
@@ -340,79 +371,105 @@ proptest! {
     fn every_request_finishes_within_the_limits_and_reads_only_what_its_own_tokens_made(
         requests in prop::collection::vec(requests(), 1..8), config in configs(),
         prefill_tokens in 1..50usize, cancelled in 0..15usize, has_grammars: bool, has_priorities: bool,
-        has_encoder: bool,
+        has_encoder: bool, spare_slots in prop_oneof![Just(1), 1..12u32],
     ) {
-        prop_assert_eq!(config.max_length(0, CONTEXT - 1, 1), CONTEXT);
-        let (mut scheduler, mut model) = (Scheduler::new(config.clone()), Model::new());
-        let mut arrivals = requests.into_iter().enumerate();
-        let (mut queued, mut looks_ahead): (Option<SchedulerOutput>, _) = (None, fastrand::Rng::with_seed(cancelled as u64));
-        for step in 0.. {
-            if let Some((id, mut request)) = arrivals.next() {
-                if has_encoder {
-                    request.encoder_input = std::mem::replace(&mut request.prompt, vec![0]);
-                    request.encoder_input.truncate(config.max_batch_tokens);
-                }
-                let (prompt, width) = (request.prompt.len(), request.width.min(config.max_batch_sequences));
-                let room = config.max_length(request.encoder_input.len(), prompt, width).saturating_sub(prompt);
-                let (width, tokens_left) = if room == 0 { (1, 1) } else { (width, request.tokens_left.min(room)) };
-                let priority = if has_priorities { request.priority } else { 0 };
-                Request { id, width, tokens_left, priority, ..request }.join(&mut scheduler);
-            } else if scheduler.is_idle() {
-                break;
-            }
-            prop_assert!(step < 20_000, "starved");
-
-            for group in scheduler.running.iter_mut().chain(&mut scheduler.waiting) {
-                group.is_blocked = has_grammars && group.width == 1 && looks_ahead.bool();
-            }
-            if queued.is_none() {
-                let before = Vec::from_iter(scheduler.running.iter().map(urgency));
-                let output = scheduler.schedule(prefill_tokens);
-                let (preempted, passed_over): (Vec<_>, Vec<_>) =
-                    scheduler.waiting.iter().map(urgency).partition(|group| before.contains(group));
-                for group in scheduler.running.iter().map(urgency) {
-                    prop_assert!(preempted.iter().all(|other| group < *other));
-                    prop_assert!(before.contains(&group) || passed_over.iter().all(|other| group < *other));
-                }
-                let first = output.chunks.first().map(|chunk| chunk.group);
-                prop_assert!(first == Some(0) || scheduler.running[0].is_blocked);
-                prop_assert!(output.chunks.iter().all(|chunk| !scheduler.running[chunk.group].is_blocked));
-                assert_within(&scheduler, &output);
-                model.forward(&mut scheduler, &output);
-            }
-            prop_assert!(scheduler.running.is_sorted_by(|a, b| a.id < b.id));
-            prop_assert!(scheduler.waiting.iter().is_sorted_by_key(urgency));
-            let groups = scheduler.running.iter().chain(&scheduler.waiting);
-            prop_assert!(has_priorities || groups.is_sorted_by_key(urgency));
-            let tables = scheduler.running.iter().flat_map(|group| &group.sequences).flat_map(|sequence| &sequence.tables);
-            let cross = scheduler.running.iter().flat_map(|group| &group.encoder_input).flat_map(|input| &input.blocks);
-            let held: HashSet<u32> = tables.flat_map(|table| &table.blocks).chain(cross).copied().collect();
-            prop_assert!(held.len() == scheduler.blocks.pool.used() && held.iter().all(|block| *block < config.blocks));
-
-            queued = (looks_ahead.bool() && scheduler.can_schedule_ahead()).then(|| {
-                let preemptions = scheduler.preemptions;
-                let next = scheduler.schedule(prefill_tokens);
-                assert!(next.blocks_to_copy.is_empty() && scheduler.preemptions == preemptions);
-                for chunk in &next.chunks {
-                    let SequenceGroup { sequences, request, .. } = &scheduler.running[chunk.group];
-                    let tokens = &sequences[chunk.sequence].tokens[chunk.positions.clone()];
-                    // A placeholder is the only token of its chunk, and never a request's last.
-                    assert!(!tokens.contains(&PLACEHOLDER) || (tokens.len() == 1 && request.tokens_left > 1));
-                }
-                next
-            });
-            model.sample(&mut scheduler);
-            queued = queued.filter(|next| !(next.chunks.is_empty() && next.encoder_inputs.is_empty()));
-            if let Some(next) = &queued {
-                assert_within(&scheduler, next);
-                model.forward(&mut scheduler, next);
-            }
-            for SequenceGroup { request, .. } in scheduler.running.iter().filter(|group| group.request.tokens_left == 0) {
-                let expected = 0..if request.prompt_logprobs { request.prompt.len() - 1 } else { 0 };
-                prop_assert!(expected.eq(request.scored.iter().copied()));
-            }
-            scheduler.remove(|request| request.tokens_left == 0 || (step == 10 && request.id == cancelled));
+        // Each case runs with recurrent layers and without.
+        let hybrid = SchedulerConfig { state_slots: config.max_batch_sequences as u32 + spare_slots, ..config.clone() };
+        for (config, has_encoder) in [(config, has_encoder), (hybrid, false)] {
+            let requests = requests.clone();
+            let load = Load { requests, prefill_tokens, cancelled, has_grammars, has_priorities, has_encoder };
+            run_to_the_end(&config, load)?;
         }
-        prop_assert_eq!(scheduler.blocks.pool.used(), 0);
     }
+}
+
+struct Load {
+    requests: Vec<Request>,
+    prefill_tokens: usize,
+    /// The request that is cancelled after ten steps, if there are so many.
+    cancelled: usize,
+    has_grammars: bool,
+    has_priorities: bool,
+    has_encoder: bool,
+}
+
+fn run_to_the_end(config: &SchedulerConfig, load: Load) -> Result<(), TestCaseError> {
+    let Load { requests, prefill_tokens, cancelled, has_grammars, has_priorities, has_encoder } = load;
+    prop_assert_eq!(config.max_length(0, CONTEXT - 1, 1), CONTEXT);
+    let (mut scheduler, mut model) = (Scheduler::new(config.clone()), Model::new());
+    let mut arrivals = requests.into_iter().enumerate();
+    let (mut queued, mut looks_ahead): (Option<SchedulerOutput>, _) =
+        (None, fastrand::Rng::with_seed(cancelled as u64));
+    for step in 0.. {
+        if let Some((id, mut request)) = arrivals.next() {
+            if has_encoder {
+                request.encoder_input = std::mem::replace(&mut request.prompt, vec![0]);
+                request.encoder_input.truncate(config.max_batch_tokens);
+            }
+            let (prompt, width) = (request.prompt.len(), request.width.min(config.max_batch_sequences));
+            let room = config.max_length(request.encoder_input.len(), prompt, width).saturating_sub(prompt);
+            let (width, tokens_left) = if room == 0 { (1, 1) } else { (width, request.tokens_left.min(room)) };
+            let priority = if has_priorities { request.priority } else { 0 };
+            Request { id, width, tokens_left, priority, ..request }.join(&mut scheduler);
+        } else if scheduler.is_idle() {
+            break;
+        }
+        prop_assert!(step < 20_000, "starved");
+
+        for group in scheduler.running.iter_mut().chain(&mut scheduler.waiting) {
+            group.is_blocked = has_grammars && group.width == 1 && looks_ahead.bool();
+        }
+        if queued.is_none() {
+            let before = Vec::from_iter(scheduler.running.iter().map(urgency));
+            let output = scheduler.schedule(prefill_tokens);
+            let (preempted, passed_over): (Vec<_>, Vec<_>) =
+                scheduler.waiting.iter().map(urgency).partition(|group| before.contains(group));
+            for group in scheduler.running.iter().map(urgency) {
+                prop_assert!(preempted.iter().all(|other| group < *other));
+                prop_assert!(before.contains(&group) || passed_over.iter().all(|other| group < *other));
+            }
+            let first = output.chunks.first().map(|chunk| chunk.group);
+            prop_assert!(first == Some(0) || scheduler.running[0].is_blocked);
+            prop_assert!(output.chunks.iter().all(|chunk| !scheduler.running[chunk.group].is_blocked));
+            assert_within(&scheduler, &output);
+            model.forward(&mut scheduler, &output);
+        }
+        prop_assert!(scheduler.running.is_sorted_by(|a, b| a.id < b.id));
+        prop_assert!(scheduler.waiting.iter().is_sorted_by_key(urgency));
+        let groups = scheduler.running.iter().chain(&scheduler.waiting);
+        prop_assert!(has_priorities || groups.is_sorted_by_key(urgency));
+        let tables = scheduler.running.iter().flat_map(|group| &group.sequences).flat_map(|sequence| &sequence.tables);
+        let cross = scheduler.running.iter().flat_map(|group| &group.encoder_input).flat_map(|input| &input.blocks);
+        let held: HashSet<u32> = tables.flat_map(|table| &table.blocks).chain(cross).copied().collect();
+        prop_assert!(held.len() == scheduler.blocks.pool.used() && held.iter().all(|block| *block < config.blocks));
+        assert_slots_add_up(&scheduler);
+
+        queued = (looks_ahead.bool() && scheduler.can_schedule_ahead()).then(|| {
+            let preemptions = scheduler.preemptions;
+            let next = scheduler.schedule(prefill_tokens);
+            assert!(next.blocks_to_copy.is_empty() && scheduler.preemptions == preemptions);
+            for chunk in &next.chunks {
+                let SequenceGroup { sequences, request, .. } = &scheduler.running[chunk.group];
+                let tokens = &sequences[chunk.sequence].tokens[chunk.positions.clone()];
+                // A placeholder is the only token of its chunk, and never a request's last.
+                assert!(!tokens.contains(&PLACEHOLDER) || (tokens.len() == 1 && request.tokens_left > 1));
+            }
+            next
+        });
+        model.sample(&mut scheduler);
+        queued = queued.filter(|next| !(next.chunks.is_empty() && next.encoder_inputs.is_empty()));
+        if let Some(next) = &queued {
+            assert_within(&scheduler, next);
+            model.forward(&mut scheduler, next);
+        }
+        for SequenceGroup { request, .. } in scheduler.running.iter().filter(|group| group.request.tokens_left == 0) {
+            let expected = 0..if request.prompt_logprobs { request.prompt.len() - 1 } else { 0 };
+            prop_assert!(expected.eq(request.scored.iter().copied()));
+        }
+        scheduler.remove(|request| request.tokens_left == 0 || (step == 10 && request.id == cancelled));
+    }
+    prop_assert_eq!(scheduler.blocks.pool.used(), 0);
+    assert_slots_add_up(&scheduler);
+    prop_assert!(scheduler.states.iter().all(|states| states.pins() == 0));
+    Ok(())
 }

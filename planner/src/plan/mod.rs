@@ -1,4 +1,6 @@
-//! A model laid out over its ranks, and how spare memory is spent.
+//! A model laid out over its ranks.
+
+mod spare;
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -8,21 +10,15 @@ use shardwright_ops::{BLOCK_TOKENS, Bytes};
 
 use crate::config::ModelConfig;
 use crate::gpu::Gpu;
-use crate::layout::{Buffer, KvCacheGroup, KvCacheSpec, RankLayout, Shard, StepLimits};
+use crate::graphs;
+use crate::layout::{Buffer, ExpertPlacement, KvCacheGroup, KvCacheSpec, RankLayout, Shard, StepLimits};
 use crate::request::{Limits, step_tokens};
-use crate::spec::LayerSpec;
 use crate::task::Task;
 
 /// For the CUDA context, kernels and cuBLAS.
 const RESERVE_ALONE: Bytes = Bytes::mib(768);
 /// NCCL's communicator and its buffers come on top.
 const RESERVE_SHARDED: Bytes = Bytes::mib(2048);
-/// Decode steps are padded to one of these batch sizes, or to the largest batch, and each has a CUDA graph.
-const GRAPH_SIZES: [u64; 13] = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512];
-/// For one layer's dozen launches in one graph, at a generous 16 KiB each.
-const GRAPH_LAYER: Bytes = Bytes(192 << 10);
-/// Routing and combining are four launches more.
-const GRAPH_LAYER_WITH_EXPERTS: Bytes = Bytes(256 << 10);
 /// `HOST_SERVER`, the tokenizer, and requests. Until the server is ready, the loader's buffers are in their place.
 const HOST_BASE: Bytes = Bytes::mib(512);
 /// The program, its stacks and its log, the scratch memory of steps and bitmasks, and free pages not yet returned.
@@ -35,8 +31,8 @@ const HOST_PER_BLOCK: Bytes = Bytes(160);
 const CPU_CONTEXTS: u64 = 4;
 /// An encoder-decoder model's context is short, and each of its requests has several beams.
 const CPU_CONTEXTS_WITH_ENCODER: u64 = 8;
-/// A larger step than the least may cost one part in this many of the cache that the request does not need.
-const SPARE_CACHE_PARTS: u64 = 8;
+/// The prefix cache wants a state for each sequence of a batch, and at least this many.
+const FEW_SNAPSHOTS: u64 = 16;
 /// Block ids and offsets into the block tables are 32-bit.
 const MAX_BLOCKS: u64 = u32::MAX as u64;
 
@@ -48,6 +44,9 @@ pub struct RankMemory {
     pub weights: Bytes,
     #[serde(rename = "kvCacheBytes")]
     pub kv_cache: Bytes,
+    /// The part of `kv_cache` that holds the states of recurrent layers.
+    #[serde(rename = "recurrentStateBytes", skip_serializing_if = "is_nothing")]
+    pub recurrent_state: Bytes,
     #[serde(rename = "workspaceBytes")]
     pub workspace: Bytes,
     /// Left outside the arena, for the CUDA context, libraries and graphs.
@@ -55,6 +54,10 @@ pub struct RankMemory {
     pub reserve: Bytes,
     #[serde(rename = "budgetBytes")]
     pub budget: Bytes,
+}
+
+fn is_nothing(bytes: &Bytes) -> bool {
+    bytes.0 == 0
 }
 
 impl RankMemory {
@@ -83,16 +86,24 @@ pub struct Plan {
 impl Plan {
     pub(crate) fn on_cpu(model: &ModelConfig, limits: Limits, shards: u32) -> Self {
         let model = Arc::new(model.clone());
-        let with = |kv_spec| Self::new(&model, limits, shards, Vec::new(), kv_spec);
+        let plans = ExpertPlacement::candidates(&model, shards)
+            .iter()
+            .map(|each| Self::placed_on_cpu(&model, limits, shards, *each));
+        plans.min_by_key(Self::host_memory).expect("the experts have a placement")
+    }
+
+    fn placed_on_cpu(model: &Arc<ModelConfig>, limits: Limits, shards: u32, placement: ExpertPlacement) -> Self {
+        let with =
+            |kv_spec| Self::new(model, limits, shards, Vec::new(), kv_spec, placement).with_snapshots(FEW_SNAPSHOTS);
         let least = if model.has_encoder() { CPU_CONTEXTS_WITH_ENCODER } else { CPU_CONTEXTS };
         let (contexts, each) = (limits.concurrent_sequences.max(least), limits.blocks_per_sequence());
-        let uniform = with(KvCacheSpec::uniform(&model));
+        let uniform = with(KvCacheSpec::uniform(model, shards));
         let blocks = uniform.blocks_for(contexts * each);
         let uniform = uniform.with_blocks(blocks);
         if model.has_encoder() {
             return uniform;
         }
-        let hybrid = with(KvCacheSpec::hybrid(&model, limits.context));
+        let hybrid = with(KvCacheSpec::hybrid(model, shards, limits.context));
         // A batch of short sequences needs a window for each, so there is room for that too.
         let in_group = |group: &KvCacheGroup| {
             let windows = contexts.max(limits.batch_sequences) * group.kept_blocks(each as usize) as u64;
@@ -107,19 +118,33 @@ impl Plan {
 
     /// The least that the request needs on these GPUs, whether or not it [fits](Self::fits).
     pub(crate) fn on_gpus(model: &ModelConfig, limits: Limits, shards: u32, gpu: &Gpu) -> Self {
-        let reserve = graph_memory(model, &limits) + if shards == 1 { RESERVE_ALONE } else { RESERVE_SHARDED };
+        let reserve = graphs::memory(model, &limits) + if shards == 1 { RESERVE_ALONE } else { RESERVE_SHARDED };
         let budget = GpuBudget { budget: gpu.memory.share(limits.fraction), reserve };
         Self::least(&Arc::new(model.clone()), limits, shards, vec![budget; shards as usize])
     }
 
     fn least(model: &Arc<ModelConfig>, limits: Limits, shards: u32, budgets: Vec<GpuBudget>) -> Self {
-        let with = |kv_spec| Self::new(model, limits, shards, budgets.clone(), kv_spec);
-        let hybrid = with(KvCacheSpec::hybrid(model, limits.context));
+        let placed = |placement: &ExpertPlacement| Self::least_placed(model, limits, shards, &budgets, *placement);
+        let plans = ExpertPlacement::candidates(model, shards).iter().map(placed);
+        // The first that fits, or else the smallest.
+        let excess = |plan: &Self| if plan.fits() { Bytes(0) } else { plan.tightest_rank().total() };
+        plans.min_by_key(excess).expect("the experts have a placement")
+    }
+
+    fn least_placed(
+        model: &Arc<ModelConfig>,
+        limits: Limits,
+        shards: u32,
+        budgets: &[GpuBudget],
+        placement: ExpertPlacement,
+    ) -> Self {
+        let with = |kv_spec| Self::new(model, limits, shards, budgets.to_vec(), kv_spec, placement);
+        let hybrid = with(KvCacheSpec::hybrid(model, shards, limits.context));
         if !hybrid.frees_blocks() || hybrid.fits() {
             return hybrid;
         }
         // If the context is barely longer than the window, padding the groups can cost more than freeing saves.
-        let uniform = with(KvCacheSpec::uniform(model));
+        let uniform = with(KvCacheSpec::uniform(model, shards));
         if uniform.tightest_rank().total() < hybrid.tightest_rank().total() { uniform } else { hybrid }
     }
 
@@ -130,14 +155,27 @@ impl Plan {
         shards: u32,
         budgets: Vec<GpuBudget>,
         kv_spec: KvCacheSpec,
+        placement: ExpertPlacement,
     ) -> Self {
         let Limits { on_gpu, batch_tokens, batch_sequences: sequences, context, .. } = limits;
         let tokens = step_tokens(model, batch_tokens, context);
         let (step, kv_spec) = (StepLimits { on_gpu, tokens, sequences, context }, Arc::new(kv_spec));
-        let ranks = (0..shards).map(|rank| RankLayout::new(model, step, &kv_spec, Shard::new(model, rank, shards)));
+        let ranks =
+            (0..shards).map(|rank| RankLayout::new(model, step, &kv_spec, Shard::new(model, rank, shards, placement)));
         let plan = Self { model: model.clone(), limits, ranks: ranks.collect(), budgets };
         let blocks = plan.needed_blocks();
-        plan.with_blocks(blocks)
+        plan.with_blocks(blocks).with_snapshots(1)
+    }
+
+    /// With room for the state of each sequence of a batch, and for so many in the prefix cache.
+    pub(crate) fn with_snapshots(mut self, snapshots: u64) -> Self {
+        let slots = self.model.recurrent_heads().map_or(0, |_| self.limits.batch_sequences + snapshots);
+        self.ranks.iter_mut().for_each(|rank| rank.state_slots = slots);
+        self
+    }
+
+    pub(crate) fn placement(&self) -> ExpertPlacement {
+        self.ranks[0].shard.placement
     }
 
     fn kv_spec(&self) -> &KvCacheSpec {
@@ -178,37 +216,13 @@ impl Plan {
             && self.memory().all(|rank| rank.total() <= rank.budget && rank.total() < Bytes(u64::MAX))
     }
 
-    /// Spends what a fitting plan leaves over: first on a longer context if none was asked for, then a little on a
-    /// larger step if experts want one, and the rest on the cache.
-    pub(crate) fn filled(&self) -> Self {
-        let Limits { context, longest_context, .. } = self.limits;
-        let at = |context| self.with_limits(Limits { context, ..self.limits });
-        let plan = at(last_that(context..=longest_context, |context| at(context).fits()).unwrap_or(context));
-
-        let (limits, blocks) = (plan.limits, plan.most_blocks());
-        let kept = blocks - blocks.saturating_sub(plan.needed_blocks()) / SPARE_CACHE_PARTS;
-        let halving = std::iter::successors(Some(limits.most_batch_tokens), |tokens| Some(tokens / 2));
-        let plan = halving
-            .take_while(|tokens| *tokens > limits.batch_tokens)
-            .map(|batch_tokens| self.with_limits(Limits { batch_tokens, ..limits }))
-            .find(|larger| {
-                larger.kv_spec() == plan.kv_spec() && larger.most_blocks() >= kept.max(larger.needed_blocks())
-            })
-            .unwrap_or(plan);
-        let blocks = plan.most_blocks();
-        plan.with_blocks(blocks)
-    }
-
-    /// The cache that the tightest rank has room for.
-    fn most_blocks(&self) -> u64 {
-        let capacity = |(rank, gpu): (&RankLayout, &GpuBudget)| {
-            (gpu.budget - gpu.reserve - rank.kv_start).0.checked_div(rank.block_bytes().0).unwrap_or(0)
-        };
-        self.ranks.iter().zip(&self.budgets).map(capacity).fold(MAX_BLOCKS, u64::min)
+    /// The recurrent state of one sequence, on the rank that has the most.
+    pub(crate) fn slot_bytes(&self) -> Bytes {
+        self.ranks.iter().map(RankLayout::slot_bytes).fold(Bytes(0), Bytes::max)
     }
 
     /// The same plan, with each rank's `(budget, reserve)` as measured on its GPU. The cache may grow or shrink.
-    /// A step that was enlarged may shrink too, but never grows, so a [rehearsal](Self::rehearsal) still covers it.
+    /// A step or a batch that was enlarged may shrink too, but never grows, so a [rehearsal](Self::rehearsal) still covers it.
     ///
     /// # Errors
     /// The first rank that cannot hold the context and sequences that were asked for, with what it needs.
@@ -220,9 +234,9 @@ impl Plan {
         short.map_or_else(|| Ok(least.filled()), Err)
     }
 
-    /// The smallest plan that [`refit`](Self::refit) could give.
+    /// The smallest plan that [`refit`](Self::refit) could give with the same batch, and so the same graphs.
     pub fn with_least_cache(&self) -> Self {
-        self.with_limits(self.least_limits())
+        self.with_limits(Limits { batch_sequences: self.limits.batch_sequences, ..self.least_limits() })
     }
 
     fn least_limits(&self) -> Limits {
@@ -232,6 +246,8 @@ impl Plan {
             longest_context: if self.model.has_encoder() { self.limits.context } else { self.limits.longest_context },
             batch_tokens: self.limits.least_batch_tokens,
             most_batch_tokens: self.limits.batch_tokens,
+            batch_sequences: self.limits.least_batch_sequences,
+            most_batch_sequences: self.limits.batch_sequences,
             ..self.limits
         }
     }
@@ -239,10 +255,11 @@ impl Plan {
     /// A plan with one layer of each kind and the same step shapes, to warm the libraries before the arena is taken.
     pub fn rehearsal(&self) -> Self {
         let model = Arc::new(self.model.with_one_layer_of_each_kind());
-        let kv_spec = KvCacheSpec::uniform(&model);
+        let kv_spec = KvCacheSpec::uniform(&model, self.shards());
         let each = self.max_batch_tokens().div_ceil(BLOCK_TOKENS) + self.limits.batch_sequences;
         let blocks = (each * kv_spec.tables_per_sequence() as u64).min(self.blocks_per_group());
-        Self::new(&model, self.limits, self.shards(), self.budgets.clone(), kv_spec).with_blocks(blocks)
+        Self::new(&model, self.limits, self.shards(), self.budgets.clone(), kv_spec, self.placement())
+            .with_blocks(blocks)
     }
 
     pub fn model(&self) -> &ModelConfig {
@@ -289,17 +306,24 @@ impl Plan {
 
     /// The batch sizes that get a CUDA graph, in ascending order. The CPU has none.
     pub fn graph_sizes(&self) -> Vec<u64> {
-        graph_sizes(&self.model, &self.limits)
+        graphs::sizes(&self.model, self.limits.on_gpu, self.limits.batch_sequences)
     }
 
     /// The part of each rank's reserve that is for its graphs.
     pub fn graph_memory(&self) -> Bytes {
-        graph_memory(&self.model, &self.limits)
+        graphs::memory(&self.model, &self.limits)
     }
 
     /// The blocks in the pool that all KV cache groups share.
     pub fn kv_blocks(&self) -> u64 {
         self.ranks[0].kv_blocks
+    }
+
+    /// How many recurrent states there is room for: one for each sequence of a step, and the rest for the prefix cache.
+    /// Zero if the model has none.
+    #[doc(hidden)]
+    pub fn state_slots(&self) -> u64 {
+        self.ranks[0].state_slots
     }
 
     /// The tokens that the cache holds, in sequences of the whole context. If some layers slide, it holds fewer in
@@ -321,8 +345,9 @@ impl Plan {
             let on_cpu = GpuBudget { budget: rank.arena_bytes(), reserve: Bytes(0) };
             let GpuBudget { budget, reserve } = self.budgets.get(index).copied().unwrap_or(on_cpu);
             let weights = rank.weights.bytes();
-            let kv_cache = rank.block_bytes() * rank.kv_blocks;
-            RankMemory { weights, kv_cache, workspace: rank.kv_start - weights, reserve, budget }
+            let recurrent_state = rank.slot_bytes() * rank.state_slots;
+            let kv_cache = rank.block_bytes() * rank.stored_blocks() + recurrent_state;
+            RankMemory { weights, kv_cache, recurrent_state, workspace: rank.workspace_end - weights, reserve, budget }
         })
     }
 
@@ -345,23 +370,6 @@ impl Plan {
     pub fn request_memory(&self, tokenizer: Bytes) -> Bytes {
         HOST_BASE - HOST_SERVER - tokenizer
     }
-}
-
-fn graph_sizes(model: &ModelConfig, limits: &Limits) -> Vec<u64> {
-    let has_graphs = limits.on_gpu && model.task == Task::Generate;
-    let mut sizes: Vec<u64> =
-        GRAPH_SIZES.iter().filter(|_| has_graphs).map(|size| limits.batch_sequences.min(*size)).collect();
-    sizes.dedup();
-    sizes
-}
-
-/// The embedding, the head and sampling count as one more layer.
-fn graph_memory(model: &ModelConfig, limits: &Limits) -> Bytes {
-    let each = |has_experts: bool| if has_experts { GRAPH_LAYER_WITH_EXPERTS } else { GRAPH_LAYER };
-    // Cross-attention takes fewer launches than a whole layer.
-    let of_layer = |layer: &LayerSpec| each(layer.ffn.experts().is_some()) * (1 + u64::from(layer.cross.is_some()));
-    let layers: Bytes = model.spec.layers().iter().map(of_layer).sum();
-    (layers + each(model.experts.is_some())) * graph_sizes(model, limits).len() as u64
 }
 
 /// The last value for which `holds` is true, given that it is true up to some point and false after it.

@@ -1,0 +1,6 @@
+//! The ops of recurrent layers.
+
+mod conv;
+mod gated_norm;
+mod scan;
+mod sequences;

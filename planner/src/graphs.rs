@@ -1,0 +1,44 @@
+//! Which decode batches get a CUDA graph, and the memory that the driver takes for those.
+
+use shardwright_ops::Bytes;
+
+use crate::config::ModelConfig;
+use crate::request::Limits;
+use crate::spec::{LayerSpec, Mixer};
+use crate::task::Task;
+
+/// Decode steps are padded to one of these batch sizes, or to the largest batch.
+const GRAPH_SIZES: [u64; 13] = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512];
+/// A generous figure for one launch in one graph.
+const LAUNCH: Bytes = Bytes(16 << 10);
+const LAUNCHES_OF_A_LAYER: u64 = 12;
+const LAUNCHES_OF_ROUTING: u64 = 4;
+/// No other addition to a layer takes more.
+const LAUNCHES_OF_AN_ADDITION: u64 = 6;
+
+pub fn sizes(model: &ModelConfig, on_gpu: bool, sequences: u64) -> Vec<u64> {
+    let has_graphs = on_gpu && model.task == Task::Generate;
+    let mut sizes: Vec<u64> = GRAPH_SIZES.iter().filter(|_| has_graphs).map(|size| sequences.min(*size)).collect();
+    sizes.dedup();
+    sizes
+}
+
+/// The embedding, the head and sampling count as one more layer.
+pub fn memory(model: &ModelConfig, limits: &Limits) -> Bytes {
+    let plain = |has_experts: bool| LAUNCHES_OF_A_LAYER + if has_experts { LAUNCHES_OF_ROUTING } else { 0 };
+    let of_layer = |layer: &LayerSpec| {
+        let moe = layer.ffn.moe();
+        let additions = [
+            matches!(layer.mixer, Mixer::Latent(_)),
+            layer.attention().is_some_and(|attention| attention.normalizes_across_heads),
+            layer.per_layer_input.is_some(),
+            moe.is_some_and(|moe| moe.shared.is_some()),
+            moe.is_some_and(|moe| moe.norms.is_some() || moe.latent.is_some()),
+        ];
+        // Cross-attention takes fewer launches than a whole layer.
+        plain(moe.is_some()) * (1 + u64::from(layer.cross.is_some()))
+            + LAUNCHES_OF_AN_ADDITION * additions.map(u64::from).iter().sum::<u64>()
+    };
+    let launches = model.spec.layers().iter().map(of_layer).sum::<u64>() + plain(model.experts.is_some());
+    LAUNCH * launches * sizes(model, limits.on_gpu, limits.most_batch_sequences).len() as u64
+}

@@ -1,0 +1,82 @@
+//! Gives a checkpoint's tensors the names that the plan has for them, as transformers does when it loads them.
+
+use anyhow::{Result, bail, ensure};
+use shardwright_planner::ModelConfig;
+use shardwright_planner::layout::{Weights, our_name};
+
+use crate::stacked_experts;
+use crate::stored_tensor::{RemainingTensors, StoredTensor};
+
+/// Further starts of names, each with ours.
+const OTHER_SPELLINGS: [(&str, &str); 3] = [
+    // A multimodal model that was saved without its head.
+    ("language_model.", "model."),
+    // Transformers 5.27 gives Kimi-K2.5's text layers the name of its vision layers.
+    ("model.blocks.", "model.layers."),
+    // Early Nemotron-H checkpoints.
+    ("model.embedding.", "model.embeddings."),
+];
+
+/// Afterwards each expert has tensors of its own, and the embedding is there once.
+pub fn use_ours(stored: &mut RemainingTensors, weights: &Weights, model: &ModelConfig) -> Result<()> {
+    rename(stored, weights)?;
+    stacked_experts::split(stored, weights.stacked_experts(), model.hidden)?;
+    tie_embeddings(stored, weights, model)
+}
+
+fn rename(RemainingTensors(stored): &mut RemainingTensors, weights: &Weights) -> Result<()> {
+    let whole_base = weights.base_prefix();
+    let base = our_name(&whole_base);
+    // Gemma 3's names keep the prefix with which it was published.
+    let prefix = whole_base.strip_suffix(&base).unwrap_or_default();
+    let tensors = Vec::from_iter(std::mem::take(stored).into_iter().map(|(name, tensor)| (respelled(&name), tensor)));
+    let missing = if tensors.iter().any(|(name, _)| name.starts_with(&base)) { "" } else { &base };
+    for (name, tensor) in tensors {
+        let second = tensor.name.clone();
+        if let Some(first) = stored.insert(format!("{prefix}{missing}{name}"), tensor) {
+            bail!("tensors {} and {second} are two names for the same weights", first.name);
+        }
+    }
+    Ok(())
+}
+
+fn respelled(name: &str) -> String {
+    let name = OTHER_SPELLINGS.iter().fold(our_name(name), |name, (theirs, ours)| match name.strip_prefix(theirs) {
+        Some(rest) => format!("{ours}{rest}"),
+        None => name,
+    });
+    name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+}
+
+/// Keeps one of the embedding's copies. A checkpoint may have it under any of its names, or under all.
+fn tie_embeddings(
+    RemainingTensors(stored): &mut RemainingTensors,
+    weights: &Weights,
+    model: &ModelConfig,
+) -> Result<()> {
+    let names = weights.embedding_names();
+    let copies = Vec::from_iter(names.iter().filter_map(|name| stored.remove(name)));
+    let Some((embedding, others)) = copies.split_first() else { return Ok(()) };
+    // Untied, an encoder and a decoder may have been trained apart, which would show in their first rows too.
+    let start = |tensor: &StoredTensor| {
+        tensor.clone().with_shape(&[model.vocab, model.hidden])?.read(0..model.vocab.min(256), 0..model.hidden)
+    };
+    for other in others {
+        let (first, second) = (&embedding.name, &other.name);
+        if !model.tied_embeddings {
+            ensure!(
+                start(embedding)? == start(other)?,
+                "tensors {first} and {second} differ, and only a shared embedding is supported"
+            );
+        } else if start(embedding).ok() != start(other).ok() {
+            tracing::warn!("{second} differs from {first}, but is not used, as config.json has `tie_word_embeddings`");
+        }
+    }
+    // A quantised head has other tensors than `weight`.
+    let is_absent = |head: &String| !stored.keys().any(|name| name.starts_with(head.trim_end_matches("weight")));
+    if let Some(head) = weights.possibly_tied_name().filter(is_absent) {
+        stored.insert(head, embedding.clone());
+    }
+    stored.insert(names[0].clone(), embedding.clone());
+    Ok(())
+}
