@@ -10,25 +10,33 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
-from . import costs, perplexity, plot, speed, tables
+from . import agreement, costs, perplexity, plot, speed, tables
 from .costs import Finding
-from .servers import MODEL, OURS, SHARDED, THREADS, TITLES, Failure, Setup, describe_machine
-from .speed import RACES, Standing
+from .servers import MODELS, OURS, SHARDED, SMOLLM2, THREADS, TITLES, Failure, Setup, describe_machine
+from .speed import RACES, RANDOM_MODELS_RACES, Standing
 
 REPO = Path(__file__).resolve().parents[2]
-PARTS = [*RACES, "context", "queue", "idle", "memory", "ready", "quota", "perplexity"]
-NEED_OUR_SERVER = {"context", "queue", "idle", "memory"}
+RANDOM_MODELS_PARTS = ["agreement", *RACES]
+PARTS = [*RANDOM_MODELS_PARTS, "context", "queue", "idle", "memory", "ready", "quota", "perplexity"]
+NEED_OUR_SERVER = {"agreement", "context", "queue", "idle", "memory"}
+# All the servers run at once, and each takes up to 2 GB for these.
+RANDOM_MODELS_SERVERS = [name for name in TITLES if name not in (SHARDED, "bf16")]
 
 
 def parse_arguments() -> argparse.Namespace:
     target = Path(os.environ.get("CARGO_TARGET_DIR", REPO / "target"))
     parser = argparse.ArgumentParser(prog="bench/compare", description=__doc__)
     parser.add_argument("bin_dir", type=Path, help="the folder that holds `shardwright`, such as target/release")
+    parser.add_argument("--model", choices=MODELS, default=SMOLLM2, help="all but the default have random weights")
     parser.add_argument("--rounds", type=int, default=5, help="of each load on each server (default: 5)")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="what to measure (default: all)")
-    parser.add_argument("--servers", nargs="+", choices=TITLES, default=TITLES, help="whom to load (default: all)")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="what to measure (default: all)")
+    parser.add_argument("--servers", nargs="+", choices=TITLES, help="whom to load (default: all)")
     parser.add_argument("--output", type=Path, default=target / "bench", help="a folder (default: target/bench)")
     arguments = parser.parse_args()
+    parts, servers = (PARTS, [*TITLES]) if arguments.model == SMOLLM2 else (RANDOM_MODELS_PARTS, RANDOM_MODELS_SERVERS)
+    arguments.parts, arguments.servers = arguments.parts or parts, arguments.servers or servers
+    if others := {*arguments.parts, *arguments.servers} - {*parts, *servers}:
+        parser.error(f"only --model {SMOLLM2} has {', '.join(sorted(others))}")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     if not os.access(arguments.bin_dir / "shardwright", os.X_OK):
@@ -36,22 +44,26 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def install_tools() -> Path:
+def install_tools(model: str) -> Path:
     installer = REPO / "scripts/install-tools"
-    if subprocess.run([installer, "bench"]).returncode != 0:
+    if subprocess.run([installer, "bench" if model == SMOLLM2 else "random"]).returncode != 0:
         raise Failure("llama.cpp or the model could not be installed")
     return Path(subprocess.check_output([installer, "path"], text=True).strip()) / "bench"
 
 
 def measure(setup: Setup, parts: set[str], names: set[str], rounds: int) -> tuple[dict[str, Standing], list[Finding]]:
-    races = [race for race in RACES if race in parts]
+    all_races = RACES if setup.model_name == MODELS[SMOLLM2] else RANDOM_MODELS_RACES
+    races = {name: race for name, race in all_races.items() if name in parts}
     racers = [name for name in TITLES if races and name in names]
     findings = []
     with ExitStack() as running:
-        wanted = dict.fromkeys(racers + ([OURS] if parts & NEED_OUR_SERVER else []))
+        others = ([OURS] if parts & NEED_OUR_SERVER else []) + (["f16"] if "agreement" in parts else [])
+        wanted = dict.fromkeys(racers + others)
         servers = {name: running.enter_context(setup.serve(name)) for name in wanted}
         for server in servers.values():
             server.load(speed.WARM_UP)
+        if "agreement" in parts:
+            findings.append(agreement.greedy_replies(servers[OURS], servers["f16"]))
         standings = speed.run(races, {name: servers[name] for name in racers}, rounds)
         if "context" in parts:
             findings += costs.growth_with_context(setup, servers[OURS])
@@ -70,12 +82,12 @@ def measure(setup: Setup, parts: set[str], names: set[str], rounds: int) -> tupl
     return standings, findings
 
 
-def write(folder: Path, rounds: int, standings: dict[str, Standing], findings: list[Finding]) -> str:
+def write(setup: Setup, rounds: int, standings: dict[str, Standing], findings: list[Finding]) -> str:
     """Returns the Markdown."""
-    machine, races = describe_machine(), list(standings.values())
-    title = f"{MODEL}, {THREADS} threads, on {machine}"
+    folder, machine, races = setup.output, describe_machine(), list(standings.values())
+    title = f"{setup.model_name}, {THREADS} threads, on {machine}"
     results = {
-        "model": MODEL,
+        "model": setup.model_name,
         "threads": THREADS,
         "machine": machine,
         "targets": [asdict(finding) for finding in tables.ratios(races) + findings],
@@ -93,9 +105,10 @@ def main() -> None:
     # As an exception, so that the servers are stopped on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     arguments.output.mkdir(parents=True, exist_ok=True)
-    setup = Setup(arguments.bin_dir.resolve() / "shardwright", install_tools(), arguments.output)
+    tools = install_tools(arguments.model)
+    setup = Setup(arguments.bin_dir.resolve() / "shardwright", tools, arguments.output, MODELS[arguments.model])
     standings, findings = measure(setup, set(arguments.parts), set(arguments.servers), arguments.rounds)
-    print(write(setup.output, arguments.rounds, standings, findings))
+    print(write(setup, arguments.rounds, standings, findings))
     print(f"The results and the servers' logs are in {setup.output}", file=sys.stderr)
 
 

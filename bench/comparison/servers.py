@@ -14,12 +14,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-MODEL = "SmolLM2-360M-Instruct"
+SMOLLM2 = "smollm2"
+MODELS = {SMOLLM2: "SmolLM2-360M-Instruct", "hybrid": "random-hybrid", "experts": "random-experts"}
+"""Their folders among the tools. All have SmolLM2's tokenizer."""
 # Not just the first ids, which are bytes: the replies would then be broken characters, which llama.cpp holds back.
 VOCABULARY = 49152
 THREADS = 2
 TIMEOUT_SECONDS = 300
-LLAMA_CPP_FLAGS = f"-t {THREADS} -np 16 -c 16384 -fa on --kv-unified --cache-ram 0"
+LLAMA_CPP_FLAGS = f"-t {THREADS} -np 16 -c 16384 -fa on --kv-unified --cache-ram 0 --ctx-checkpoints 0"
 
 OURS, SHARDED = "ours", "sharded"
 OUR_FLAGS = {OURS: "", SHARDED: "--shards 2", "int8": "--quantization int8", "int4": "--quantization int4"}
@@ -108,16 +110,17 @@ class Setup:
     shardwright: Path
     tools: Path
     output: Path
+    model_name: str = MODELS[SMOLLM2]
 
     @property
     def model(self) -> Path:
-        return self.tools / MODEL
+        return self.tools / self.model_name
 
     def our_command(self, flags: str = "") -> list[str | Path]:
         return [self.shardwright, "serve", self.model, "--device", "cpu", *flags.split()]
 
     def gguf(self, peer: str) -> Path:
-        return self.tools / f"{MODEL}-{PEERS[peer]}.gguf"
+        return self.tools / f"{self.model_name}-{PEERS[peer]}.gguf"
 
     def command(self, name: str) -> list[str | Path]:
         if name in OUR_FLAGS:

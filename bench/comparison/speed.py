@@ -5,7 +5,7 @@ within a round.
 """
 
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
@@ -28,6 +28,7 @@ RACES = {
     "prefill": Race("Prefill: 512 tokens", Load(1, 512, 1), "promptTokensPerSecond", 1.25, 1.25),
     "batch": Race("16 streams: 32 tokens in, 48 out", Load(16, 32, 48), "outputTokensPerSecond", 1.5, None),
 }
+RANDOM_MODELS_RACES = {name: replace(race, target=1.2, quantized_target=1.2) for name, race in RACES.items()}
 SHARDED_TARGET = 0.9
 WARM_UP = Load(2, 32, 4)
 
@@ -57,8 +58,8 @@ class Standing:
         return self.ratios(SHARDED, OURS)
 
 
-def run(races: list[str], servers: dict[str, Server], rounds: int) -> dict[str, Standing]:
-    standings = {name: Standing(RACES[name], {server: [] for server in servers}) for name in races}
+def run(races: dict[str, Race], servers: dict[str, Server], rounds: int) -> dict[str, Standing]:
+    standings = {name: Standing(race, {server: [] for server in servers}) for name, race in races.items()}
     order = list(servers)
     for number in range(1, rounds + 1):
         for name, standing in standings.items():
