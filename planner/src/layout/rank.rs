@@ -32,6 +32,8 @@ pub struct RankLayout {
     pub(crate) workspace_end: Bytes,
     /// The elements in a row of each of the KV cache's tensors.
     pub(crate) kv_row: usize,
+    /// The numbers of the layers that keep a state, in order.
+    pub(crate) recurrent_layers: Vec<usize>,
     pub state_slots: u64,
     pub(crate) kv_blocks: u64,
 }
@@ -126,13 +128,13 @@ impl RankLayout {
 
     /// Whether some layers keep a state for each sequence.
     pub fn is_recurrent(&self) -> bool {
-        self.model.recurrent_heads().is_some()
+        !self.recurrent_layers.is_empty()
     }
 
     /// The convolutions' states, and the scans'. Each is `[recurrent layers × slots, floats]`, so that one launch can
     /// copy a slot in all layers.
     pub fn state_tensors(&self) -> [Tensor; 2] {
-        let ([conv, scan], rows) = (self.state_floats(), self.recurrent_layers(usize::MAX) * self.state_slots);
+        let ([conv, scan], rows) = (self.state_floats(), self.recurrent_layers.len() as u64 * self.state_slots);
         [(0, conv), (conv, scan)].map(|(floats_before, columns)| Tensor {
             offset: (self.workspace_end + Bytes(4) * floats_before * rows).0,
             rows: rows as usize,
@@ -142,16 +144,10 @@ impl RankLayout {
         })
     }
 
-    /// How many of the first `layers` are recurrent.
-    pub(super) fn recurrent_layers(&self, layers: usize) -> u64 {
-        let first = self.model.spec.layers().iter().take(layers);
-        first.filter(|layer| matches!(layer.mixer, Mixer::Recurrent(_))).count() as u64
-    }
-
-    /// Those of the convolution and of the scan, in the recurrent layer that has so many before it.
-    pub(super) fn states_of(&self, before: u64) -> [Tensor; 2] {
-        let [first, end] = [before, before + 1].map(|layers| (layers * self.state_slots) as usize);
-        self.state_tensors().map(|states| states.part(first..end))
+    /// Those of the convolution and of the scan, in one recurrent layer.
+    pub(super) fn states_of(&self, layer: usize) -> [Tensor; 2] {
+        let (before, slots) = (self.recurrent_layers.partition_point(|each| *each < layer), self.state_slots as usize);
+        self.state_tensors().map(|states| states.part(before * slots..(before + 1) * slots))
     }
 
     fn state_floats(&self) -> [u64; 2] {
@@ -161,7 +157,7 @@ impl RankLayout {
 
     /// The recurrent state of one sequence, in all layers.
     pub(crate) fn slot_bytes(&self) -> Bytes {
-        Bytes(4) * self.state_floats().iter().sum::<u64>() * self.recurrent_layers(usize::MAX)
+        Bytes(4) * self.state_floats().iter().sum::<u64>() * self.recurrent_layers.len() as u64
     }
 
     pub(crate) fn kv_start(&self) -> Bytes {

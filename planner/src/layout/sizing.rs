@@ -11,7 +11,7 @@ use super::shard::Shard;
 use super::weights::Weights;
 use super::workspace::{Cursor, Workspace};
 use crate::config::ModelConfig;
-use crate::spec::LayerSpec;
+use crate::spec::{LayerSpec, Mixer};
 
 impl RankLayout {
     /// The states and the KV cache start empty, since their size depends on what all the ranks have left.
@@ -19,6 +19,8 @@ impl RankLayout {
         let row_end = |(layer, place): (&LayerSpec, &Option<Place>)| {
             Some(shard.heads_of(model, &layer.mixer)?.page_elements() * (place.as_ref()?.pages_before + 1))
         };
+        let if_recurrent =
+            |(index, layer): (usize, &LayerSpec)| matches!(layer.mixer, Mixer::Recurrent(_)).then_some(index);
         let layout = Self {
             kv_row: model.spec.layers().iter().zip(&kv_spec.places).filter_map(row_end).fold(0, usize::max),
             weights: Weights::new(model, &shard),
@@ -28,6 +30,7 @@ impl RankLayout {
             limits,
             kv_spec: kv_spec.clone(),
             workspace_end: Bytes(0),
+            recurrent_layers: model.spec.layers().iter().enumerate().filter_map(if_recurrent).collect(),
             state_slots: 0,
             kv_blocks: 0,
         };

@@ -11,7 +11,7 @@ use crate::spec::Recurrent;
 impl Lowering<'_> {
     pub fn recurrent(&mut self, index: usize, layer: &Recurrent, hidden: Tensor) {
         let (layout, tokens, heads) = (self.layout, hidden.rows, self.layout.shard.recurrent_heads(layer.heads));
-        let [conv_states, states] = layout.states_of(layout.recurrent_layers(index));
+        let [conv_states, states] = layout.states_of(index);
         let batch = StateSlots {
             positions: self.inputs.positions,
             sequence_starts: self.inputs.sequence_starts,
