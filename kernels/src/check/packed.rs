@@ -12,7 +12,7 @@ use crate::{Embedding, ExpertMatMul, MatMul, Op, Packer, Result, ScaleAndZero, T
 
 /// The least block of any encoding. The CPU rounds the input with a scale for each.
 const LEAST_BLOCK: usize = 16;
-/// From so many rows on, a GPU has a kernel of its own for weights with blocks.
+/// From so many rows on, a GPU has kernels of their own for weights with blocks.
 const WIDE_ROWS: usize = 8192;
 
 /// Each with the encoding that it needs.
@@ -108,8 +108,10 @@ fn products(fixture: &mut Fixture, encoding: Encoding) -> Result<Vec<f32>> {
             fixture.result(Op::MatMul(MatMul { dequantized, ..MatMul::new(input, weights, output) }), &[output])?,
         );
     }
-    for tokens in [fixture.size(10), 20 + fixture.size(10)] {
-        let (routing, width, depth) = (fixture.routed(tokens, 3, 2, true)?, PANEL * fixture.size(3), fixture.size(130));
+    let narrow = [fixture.size(10), 20 + fixture.size(10)].map(|tokens| (tokens, 0, fixture.size(130)));
+    let wide = encoding.blocks().map(|_| (1 + fixture.size(7), WIDE_ROWS.div_ceil(3 * PANEL), fixture.size(64)));
+    for (tokens, panels, depth) in narrow.into_iter().chain(wide) {
+        let (routing, width) = (fixture.routed(tokens, 3, 2, true)?, PANEL * (panels + fixture.size(3)));
         let weights = weights(fixture, encoding, routing.experts * width, depth)?;
         let (input, output) =
             (input(fixture, routing.choices(), weights)?, fixture.tensor(routing.choices(), width, F32)?);

@@ -2,9 +2,10 @@
 
 use cudarc::driver::sys::CUdeviceptr;
 
-use super::kernel_names::{EXPERTS_FEW, EXPERTS_MANY};
+use super::kernel_names::{EXPERTS_FEW, EXPERTS_MANY, EXPERTS_WIDE};
 use super::launch::{F32OrHalfArgument, MAX_THREADS, THREADS, VEC, launch};
 use super::module::Grid;
+use super::product::wide_blocks_and_threads;
 use super::state::Cuda;
 use super::variant::{TILES, WARP, blocks_and_threads};
 use crate::{ExpertMatMul, MoeSum, Result, Routing, Scoring, SelectExperts, Tensor};
@@ -112,9 +113,14 @@ impl Cuda {
             gathers: gathers.into(),
             bias_scale: bias.map_or(0.0, |(_, scale)| scale),
         };
-        let (parts, threads) = blocks_and_threads(tile_size(routing), output.columns, input.columns);
-        let kernel = if tile_size(routing) == TILES.few_tile { EXPERTS_FEW } else { EXPERTS_MANY }.for_weights(weights);
-        let grid = Grid::new(tiles(routing), parts, threads);
+        let (tile, tiles) = (tile_size(routing), tiles(routing));
+        let kernel = if tile == TILES.few_tile { EXPERTS_FEW } else { EXPERTS_MANY };
+        // No expert has more rows than the step has tokens.
+        let (kernel, (parts, threads)) = match wide_blocks_and_threads(tiles, output.columns, input.columns) {
+            Some(wide) if routing.topk_weights.rows <= 8 && EXPERTS_WIDE.takes(weights) => (EXPERTS_WIDE, wide),
+            _ => (kernel, blocks_and_threads(tile, output.columns, input.columns)),
+        };
+        let (kernel, grid) = (kernel.for_weights(weights), Grid::new(tiles, parts, threads));
         // SAFETY: the list follows the signature of all these kernels.
         unsafe { launch!(self, kernel, grid; argument, self.weights_argument(weights)) }
     }

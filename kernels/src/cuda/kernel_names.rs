@@ -55,6 +55,8 @@ pub(super) const MATMUL_FEW: Versions = versions!("matmul_few_", |_| true);
 // cuBLAS takes the large products of 16-bit weights.
 pub(super) const MATMUL_MANY: Versions = versions!("matmul_many_", |encoding| encoding.is_some());
 pub(super) const WIDEN: Versions = versions!("widen_", |encoding| encoding.is_some());
+pub(super) const EXPERTS_WIDE: Versions =
+    versions!("experts_wide_", |encoding| encoding.and_then(Encoding::blocks).is_some());
 pub(super) const EXPERTS_FEW: Versions = versions!("experts_few_", |_| true);
 pub(super) const EXPERTS_MANY: Versions = versions!("experts_many_", |_| true);
 
@@ -83,7 +85,8 @@ pub(super) fn defines(encodings: Encodings) -> impl Iterator<Item = String> {
 
 /// Every kernel in a module.
 pub(super) fn all(encodings: Encodings) -> impl Iterator<Item = &'static CStr> {
-    let products = [MATMUL_8, MATMUL_WIDE, MATMUL_FEW, MATMUL_MANY, WIDEN, EXPERTS_FEW, EXPERTS_MANY].into_iter();
+    let products =
+        [MATMUL_8, MATMUL_WIDE, MATMUL_FEW, MATMUL_MANY, WIDEN, EXPERTS_WIDE, EXPERTS_FEW, EXPERTS_MANY].into_iter();
     let formats = move || [None].into_iter().chain(encodings.iter().map(Some));
     let products = products.flat_map(move |versions| formats().filter_map(move |encoding| versions.of(encoding)));
     let fp8 = FP8_KERNELS.into_iter().filter(move |_| encodings.contains(Encoding::Fp8));

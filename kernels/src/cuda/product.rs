@@ -35,6 +35,13 @@ pub(super) fn equal_parts(count: usize, most: usize, run: usize) -> impl Iterato
     (0..count).step_by(size).map(move |start| start..count.min(start + size))
 }
 
+/// Beside 4-bit weights the input is a large part of what a block reads, so two strips share it. Scales of a whole word
+/// would take too many registers for that. None if `tiles` of up to 8 rows would then make too few blocks.
+pub(super) fn wide_blocks_and_threads(tiles: usize, width: usize, depth: usize) -> Option<(usize, usize)> {
+    let (parts, threads) = blocks_and_threads(8, width.div_ceil(2), depth);
+    (tiles * parts >= ENOUGH_BLOCKS).then_some((parts, threads))
+}
+
 impl Cuda {
     pub(super) fn multiply_by_own_kernel(&self, MatMul { input, weights, output, .. }: MatMul) -> Result<()> {
         let grid = |tile: usize| {
@@ -42,15 +49,11 @@ impl Cuda {
             Grid::new(input.rows.div_ceil(tile) * parts, 1, threads)
         };
         let (few, many) = (TILES.few_tile, TILES.many_tile);
-        // Beside 4-bit weights the input is a large part of what a block reads, so two strips share it. Scales of a
-        // whole word would take too many registers for that.
-        let (wide_blocks, (_, threads)) =
-            (weights.rows.div_ceil(2 * STRIP), blocks_and_threads(8, weights.rows, weights.columns));
         let (kernel, grid) = match input.rows {
-            ..=8 if MATMUL_WIDE.takes(weights) && wide_blocks >= ENOUGH_BLOCKS => {
-                (MATMUL_WIDE, Grid::new(wide_blocks, 1, threads))
-            }
-            ..=8 => (MATMUL_8, grid(8)),
+            ..=8 => match wide_blocks_and_threads(1, weights.rows, weights.columns) {
+                Some((parts, threads)) if MATMUL_WIDE.takes(weights) => (MATMUL_WIDE, Grid::new(parts, 1, threads)),
+                _ => (MATMUL_8, grid(8)),
+            },
             rows if rows <= 2 * few || rows <= many && grid(many).blocks[0] < ENOUGH_BLOCKS => (MATMUL_FEW, grid(few)),
             _ => (MATMUL_MANY, grid(many)),
         };

@@ -14,8 +14,9 @@ const VOCAB: u64 = 312;
 /// The keys that the counted step sees. All are in one block, so no state is saved.
 const KEYS: u64 = 15;
 
-/// `parameters` are those that a token uses in the layers. `state_bytes` are the cache's and the recurrent state's.
-fn assert_efficient(name: &str, sizes: Value, parameters: u64, state_bytes: u64) {
+/// `parameters` are the 16-bit ones that a token uses in the layers. `other_bytes` are the cache's, the recurrent
+/// state's, and those of the packed weights that it uses.
+fn assert_efficient(name: &str, sizes: Value, parameters: u64, other_bytes: u64) {
     let (hidden, mut config) = (sizes["hidden_size"].as_u64().unwrap(), shrunk(name).config);
     let text = if config.get("text_config").is_some() { &mut config["text_config"] } else { &mut config };
     *text = with(text.take(), sizes);
@@ -28,7 +29,7 @@ fn assert_efficient(name: &str, sizes: Value, parameters: u64, state_bytes: u64)
     let launches = ["/graphLaunches", "/directLaunches"].map(|kind| in_decode(&|step| step.of(0, kind)));
     assert_eq!(launches, [1, 0], "{name}");
     let read_bytes = in_decode(&|step| step.by_kernel("globalReadBytes").iter().map(|(_, bytes)| bytes).sum());
-    let ratio = read_bytes as f64 / (2 * (parameters + hidden * VOCAB) + state_bytes) as f64;
+    let ratio = read_bytes as f64 / (2 * (parameters + hidden * VOCAB) + other_bytes) as f64;
     println!("{name} requests, activations included, {ratio:.4} of its active weights and state");
     assert!((1.0..=1.1).contains(&ratio), "{name}: {ratio}");
 }
@@ -78,6 +79,34 @@ fn gpt_oss() {
         "intermediate_size": 736,
     });
     assert_efficient("gpt-oss", sizes, 2 * (attention(2880, 16, 2, 64) + 2 * 3 * 2880 * 736), 2 * kv_bytes(2, 64));
+}
+
+#[test]
+#[ignore = "slow: `make test-full` runs it"]
+fn gpt_oss_in_mxfp4() {
+    let sizes = json!({
+        "hidden_size": 2880, "num_hidden_layers": 1, "layer_types": ["full_attention"], "num_attention_heads": 32,
+        "num_key_value_heads": 4, "head_dim": 64, "intermediate_size": 1440, "num_experts_per_tok": 4,
+        "experts_per_token": 4, "quantization_config": {"quant_method": "mxfp4"},
+    });
+    let experts = 4 * 3 * 2880 * 1440;
+    assert_efficient("gpt-oss", sizes, attention(2880, 32, 4, 64), experts / 32 * 17 + kv_bytes(4, 64));
+}
+
+#[test]
+#[ignore = "slow: `make test-full` runs it"]
+fn quantised_attention_and_experts() {
+    let sizes = json!({
+        "hidden_size": 2048, "num_hidden_layers": 1, "num_attention_heads": 32, "num_key_value_heads": 4,
+        "head_dim": 128, "num_experts": 9, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+    });
+    let nvfp4 = json!({"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]});
+    let fp8 = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
+    let weights = attention(2048, 32, 4, 128) + 8 * 3 * 2048 * 768;
+    for (settings, bytes) in [(nvfp4, weights / 16 * 9), (fp8, weights)] {
+        let sizes = with(sizes.clone(), json!({"quantization_config": settings}));
+        assert_efficient("qwen3-vl-moe", sizes, 0, bytes + kv_bytes(4, 128));
+    }
 }
 
 #[test]

@@ -7,6 +7,7 @@
 // Tiling: the grid is (tiles, column blocks). A tile is up to FEW_TILE or MANY_TILE rows of one expert, as
 // `sort_choices` listed them, so an expert's weights are read once for each tile. The grid covers the most tiles that
 // any routing can need, and blocks with an empty tile return at once. `product.cuh` says what warps and threads do.
+// experts_wide_* is for steps of up to 8 tokens, and takes two strips as `matmul_wide_*` does.
 #include "product.cuh"
 #include "routing.cuh"
 
@@ -37,7 +38,13 @@ struct ExpertProduct {
   extern "C" __global__ void MANY_BOUNDS experts_many_##format(ExpertProduct op, Type weights) { \
     if (Tile tile = op.tile(); tile.rows > 0) many_rows(tile, weights);                          \
   }
+#define WIDE(format, Type)                                                                       \
+  extern "C" __global__ void FEW_BOUNDS experts_wide_##format(ExpertProduct op, Type weights) {  \
+    if (Tile tile = op.tile(); tile.rows > 0) few_rows<8, 2>(tile, weights);                     \
+  }
 
 EXPERTS(half, HalfWeights)
 FOR_EACH_PACKING(EXPERTS)
+FOR_EACH_BLOCK_PACKING(WIDE)
+#undef WIDE
 #undef EXPERTS
