@@ -77,13 +77,26 @@ fn an_image_that_takes_flags_runs_none_of_them() {
         config.to_string()
     };
     let granite = llama_with(json!({"architectures": ["GraniteForCausalLM"], "model_type": "granite"}));
-    let modelopt = llama_with(json!({"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}));
-    for (config, kind) in [
-        (embedder(), "the task embed"),
-        (t5(), "an encoder-decoder model"),
-        (granite, "the family granite"),
-        (modelopt, "this checkpoint's quantised format"),
-    ] {
+    let quantized = |settings: Value| llama_with(json!({"quantization_config": settings}));
+    let compressed = |target: &str| {
+        let groups = json!({"all": {"targets": [target], "weights": {"num_bits": 4, "group_size": 128}}});
+        json!({"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups})
+    };
+    let gptq = |dynamic: Value| json!({"quant_method": "gptq", "bits": 4, "dynamic": dynamic});
+    for known in [json!({"quant_method": "fp8", "ignored_layers": ["lm_head"]}), gptq(json!({})), compressed("Linear")]
+    {
+        assert!(input.plan(&source(&quantized(known)), &fleet(&[a10g(4)])).is_ok());
+    }
+    let formats = [
+        json!({"quant_method": "modelopt", "quant_algo": "FP8"}),
+        json!({"quant_method": "fp8", "ignored_layers": ["model.layers.3.mlp"]}),
+        json!({"quant_method": "fp8", "fmt": "float8_e4m3fn"}),
+        gptq(json!({"-:.*visual.*": {}})),
+        compressed("re:.*proj"),
+    ];
+    let formats = formats.map(|settings| (quantized(settings), "this checkpoint's quantised format"));
+    let kinds = [(embedder(), "the task embed"), (t5(), "an encoder-decoder model"), (granite, "the family granite")];
+    for (config, kind) in kinds.into_iter().chain(formats) {
         let words = format!("runtime:1 is too old for {kind}");
         assert_rejected(input.plan(&source(&config), &fleet(&[a10g(4)])), Reason::InvalidSpec, &words);
     }
