@@ -112,7 +112,7 @@ impl ModelConfig {
             // Transformers saves Qwen2.5-VL-3B so, and ties it.
             [Some(false), Some(true)] if family.model_type == "qwen2_5_vl" => Some(true),
             // The outer `true` may be only a default, as in Mistral 3, so the checkpoint decides.
-            [Some(true), Some(false)] => {
+            [Some(true), inner] if inner == Some(false) || inner.is_none() && family.model_type == "mistral3" => {
                 spec.lm_head.iter_mut().for_each(|head| head.is_tied_if_absent = true);
                 Some(false)
             }

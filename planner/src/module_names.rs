@@ -5,10 +5,14 @@ use std::collections::BTreeMap;
 use fancy_regex::{Regex, RegexBuilder};
 
 /// The starts of names in checkpoints, each with ours. A multimodal model has its text model under another name.
-const PREFIXES: [(&str, &str); 5] = [
+const PREFIXES: [(&str, &str); 7] = [
+    // Transformers 5.4 and 5.5 save Mistral 3 so.
+    ("model.language_model.model.", "model."),
     ("model.language_model.", "model."),
     ("language_model.model.", "model."),
     ("language_model.lm_head", "lm_head"),
+    // A multimodal model that was saved without its head.
+    ("language_model.", "model."),
     ("backbone.", "model."),
     ("", ""),
 ];

@@ -97,8 +97,8 @@ pub(crate) fn gptq(fields: &Fields) -> Parsed<Scheme> {
     })
 }
 
-/// The regular expressions in GPTQModel's `dynamic` that leave modules unquantised. The other entries give modules
-/// settings of their own, and must be empty.
+/// The regular expressions in GPTQModel's `dynamic` that leave modules unquantised. It puts them first, wherever they
+/// stand. The other entries give modules settings of their own, and must be empty.
 pub(crate) fn left_out_by_gptq<'a>(fields: &Fields<'a>) -> Parsed<Vec<&'a str>> {
     let refuse = || fields.unsupported("dynamic", "entries that start with `-:`, or are empty");
     let Some(entries) = fields.get("dynamic") else { return Ok(Vec::new()) };

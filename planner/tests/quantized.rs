@@ -156,6 +156,7 @@ fn modules_that_a_config_leaves_out_stay_at_16_bits() {
         (awq(), "modules_to_not_convert", "model.layers.*.mlp.down_proj", &down),
         (awq(), "modules_to_not_convert", "*language_model.layers.0.mlp.down*", &down[..2]),
         (awq(), "modules_to_not_convert", "backbone.layers.0.mlp.down_proj", &down[..2]),
+        (awq(), "modules_to_not_convert", "language_model.layers.0.mlp.down_proj", &down[..2]),
         (awq(), "modules_to_not_convert", "gate", &down[..1]),
         (compressed_tensors(), "ignore", "re:.*down_proj", &down),
         (compressed_tensors(), "ignore", r"re:language_model\.model\.layers\.(?!1).*down", &down[..2]),

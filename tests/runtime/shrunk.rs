@@ -53,8 +53,10 @@ fn every_family_matches_with_its_config_as_transformers_5_saves_it() {
 #[test]
 fn a_head_is_kept_if_only_the_outer_config_ties_it() {
     let mut model = shrunk("mistral3").with("tie_word_embeddings", true);
-    model.config["text_config"]["tie_word_embeddings"] = json!(false);
-    Reference::of("mistral3").assert_matches("mistral3", &start(&model, ""));
+    for inner in [json!(false), json!(null)] {
+        model.config["text_config"]["tie_word_embeddings"] = inner;
+        Reference::of("mistral3").assert_matches("mistral3", &start(&model, ""));
+    }
 
     model.config["text_config"]["tie_word_embeddings"] = json!(true);
     crate::assert_mentions(&start(&model, "").log(), &["lm_head.weight differs", "tie_word_embeddings"]);
@@ -72,6 +74,9 @@ fn both_layouts_of_a_checkpoint_match() {
         Reference::of(name).assert_matches(name, &start(&model, ""));
     };
     changed("kimi-k2.5", |name, tensor| vec![(kimi_as_published(&name), tensor)]);
+    changed("mistral3", |name, tensor| {
+        vec![(name.replace("language_model.model.", "model.language_model.model."), tensor)]
+    });
     changed("qwen3-vl-moe", |name, tensor| {
         let tensor = if name.contains(".experts.") { with_each_expert_transposed(&tensor) } else { tensor };
         vec![(name, tensor)]

@@ -8,9 +8,7 @@ use crate::stacked_experts;
 use crate::stored_tensor::{RemainingTensors, StoredTensor};
 
 /// Further starts of names, each with ours.
-const OTHER_SPELLINGS: [(&str, &str); 3] = [
-    // A multimodal model that was saved without its head.
-    ("language_model.", "model."),
+const OTHER_SPELLINGS: [(&str, &str); 2] = [
     // Transformers 5.27 gives Kimi-K2.5's text layers the name of its vision layers.
     ("model.blocks.", "model.layers."),
     // Early Nemotron-H checkpoints.
