@@ -5,9 +5,11 @@ mod reads;
 mod tiles;
 
 use shardwright_tests::checks::quantized::{
-    assert_matches_its_makers, assert_narrower_formats_save_memory_and_change_little,
+    KINDS_OF_LAYER, assert_equals_its_twin, assert_matches_its_makers,
+    assert_narrower_formats_save_memory_and_change_little,
 };
 use shardwright_tests::quantized::NAMES;
+use shardwright_tests::twins;
 
 /// Steps that take every kernel, and cuBLAS.
 const ON_GPUS: &str = "--device cuda --max-batch-tokens 80 --max-batch-sequences 4";
@@ -39,4 +41,12 @@ fn every_format_matches_its_makers_on_gpus() {
 #[test]
 fn narrower_formats_save_memory_and_change_the_output_little() {
     assert_narrower_formats_save_memory_and_change_little(&format!("{ON_GPUS} --shards 2"), 0.08);
+}
+
+#[test]
+#[ignore = "slow: `make test-full` runs it"]
+fn every_kind_of_layer_in_nvfp4_equals_its_twin_at_16_bits() {
+    for (name, shards) in KINDS_OF_LAYER {
+        assert_equals_its_twin(name, twins::in_nvfp4(name), &format!("{ON_GPUS} --shards {shards}"), 0.012);
+    }
 }

@@ -2,15 +2,16 @@
 
 use serde_json::{Value, json};
 use shardwright_hub_standin::StandIn;
-use shardwright_tests::binary;
-use shardwright_tests::checkpoint::Dtype;
+use shardwright_tests::checkpoint::{Dtype, RawTensor};
 use shardwright_tests::checks::quantized::{
-    TOLERANCE, agreement, assert_matches_its_makers, assert_narrower_formats_save_memory_and_change_little,
+    KINDS_OF_LAYER, TOLERANCE, agreement, assert_equals_its_twin, assert_matches_its_makers,
+    assert_narrower_formats_save_memory_and_change_little,
 };
 use shardwright_tests::quantized::{NAMES, quantizable, quantized};
 use shardwright_tests::reference::cases;
 use shardwright_tests::server::serve;
 use shardwright_tests::shrunk::shrunk;
+use shardwright_tests::{binary, twins};
 use tempfile::TempDir;
 
 use crate::assert_mentions;
@@ -22,6 +23,15 @@ fn every_format_matches_its_makers_on_the_cpu() {
         for shards in 1..=3 {
             assert_matches_its_makers(name, &format!("--shards {shards}"));
         }
+    }
+}
+
+/// Beside FP4 weights, the CPU rounds the inputs to 8 bits.
+#[test]
+fn every_kind_of_layer_equals_its_twin_at_16_bits() {
+    for (name, shards) in KINDS_OF_LAYER {
+        assert_equals_its_twin(name, twins::in_fp8_blocks(name), &format!("--shards {shards}"), 0.012);
+        assert_equals_its_twin(name, twins::in_nvfp4(name), &format!("--shards {shards}"), 0.1);
     }
 }
 
@@ -65,6 +75,22 @@ fn a_matrix_that_is_planned_at_16_bits_is_dequantised() {
     let mut model = quantized("modelopt-mixed");
     model.config["quantization_config"]["quantized_layers"].as_object_mut().unwrap().remove("lm_head");
     let found = agreement(&model, "--shards 2", &cases("quantized/modelopt-mixed"));
+    assert!(found.wrong_tokens == 0 && found.mean_error() < TOLERANCE, "{found:?}");
+}
+
+#[test]
+fn packed_experts_may_be_stacked() {
+    let mut model = quantized("ct-experts");
+    let of_experts = Vec::from_iter(model.raw.extract_if(.., |name, _| name.contains(".experts.")));
+    let experts = model.config["num_experts"].as_u64().unwrap() as usize;
+    // The names are sorted, so each expert's gate comes before its up projection.
+    for (name, own) in of_experts.into_iter().filter(|(name, _)| !name.ends_with("shape")) {
+        let (layer, part) = (name.split_once(".experts.").unwrap().0, name.rsplit_once('_').unwrap().1);
+        let (matrix, count) = if name.contains("down_proj") { ("down_proj", 1) } else { ("gate_up_proj", 2) };
+        let empty = RawTensor { shape: vec![experts, count * own.shape[0], own.shape[1]], bytes: Vec::new(), ..own };
+        model.raw.entry(format!("{layer}.experts.{matrix}_{part}")).or_insert(empty).bytes.extend(own.bytes);
+    }
+    let found = agreement(&model, "--shards 2", &cases("quantized/ct-experts"));
     assert!(found.wrong_tokens == 0 && found.mean_error() < TOLERANCE, "{found:?}");
 }
 

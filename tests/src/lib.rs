@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-pub use shardwright_tiny_models::{checkpoint, encoder_decoders, families, pooling, quantized, shrunk};
+pub use shardwright_tiny_models::{checkpoint, encoder_decoders, families, pooling, quantized, shrunk, twins};
 
 pub const TEXT: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";

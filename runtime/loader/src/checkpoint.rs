@@ -109,32 +109,35 @@ impl Checkpoint {
     }
 
     fn floats(&self, source: &StoredWeights, (rows, columns): Rectangle, target: Element) -> Result<Vec<u8>> {
-        match source {
+        // Some checkpoints quantise a matrix that the plan keeps in 16 bits, and so may split within a group.
+        let (group, height) = (Packing::LEAST_GROUP, (rows.end - rows.start) as usize);
+        let start = columns.start / group * group;
+        let dequantized = match source {
             StoredWeights::Floats(tensor) => {
                 let (element, stored) = (tensor.element()?, tensor.read(rows, columns)?);
                 let halves = if element == target { stored } else { target.encode(&element.decode(&stored)) };
                 // Check every value here, because the warmup reads only a few rows of the embedding.
                 let (location, dtype) = (tensor.location(), self.dtype.name());
                 ensure!(target.all_finite(&halves), "{location} has values that are NaN or infinite as {dtype}");
-                Ok(halves)
+                return Ok(halves);
             }
-            // Dequantise: some checkpoints quantise the head or a small matrix, which the plan keeps in 16 bits.
             StoredWeights::BlockScaled(matrix) => {
-                let width = (columns.end - columns.start) as usize;
-                Ok(target.encode(&matrix.read((rows, columns))?.values(width)))
+                let end = columns.end.next_multiple_of(group);
+                matrix.read((rows, start..end))?.values((end - start) as usize)
             }
             StoredWeights::Quantized(matrix) => {
-                let mut halves = Vec::new();
-                matrix.read((rows, columns), Packing::LEAST_GROUP, |codes, scales_and_zeros| {
-                    let groups = codes.chunks(Packing::LEAST_GROUP as usize).zip(scales_and_zeros);
-                    let values = groups.flat_map(|(codes, scale_and_zero)| {
-                        codes.iter().map(|code| scale_and_zero.value(matrix.code().into(), *code))
-                    });
-                    halves.extend(target.encode(&values.collect::<Vec<_>>()));
+                let mut values = Vec::new();
+                matrix.read((rows, start..columns.end), group, |codes, scales_and_zeros| {
+                    for (codes, scale_and_zero) in codes.chunks(group as usize).zip(scales_and_zeros) {
+                        values.extend(codes.iter().map(|code| scale_and_zero.value(matrix.code().into(), *code)));
+                    }
                 })?;
-                Ok(halves)
+                values
             }
-        }
+        };
+        let wanted = (columns.start - start) as usize..(columns.end - start) as usize;
+        let rows = dequantized.chunks_exact(dequantized.len() / height);
+        Ok(rows.flat_map(|row| target.encode(&row[wanted.clone()])).collect())
     }
 }
 

@@ -10,12 +10,14 @@ use crate::stored_tensor::{MISMATCH, RemainingTensors, StoredTensor};
 const MATRICES: [(&str, &[&str]); 3] =
     [("gate_up_proj", &["gate_proj", "up_proj"]), ("up_proj", &["up_proj"]), ("down_proj", &["down_proj"])];
 /// What may follow a stacked matrix's name, and the name of that tensor in one expert's module.
-const PARTS: [(&str, &str); 5] = [
+const PARTS: [(&str, &str); 7] = [
     ("", "weight"),
     ("_scale_inv", "weight_scale_inv"),
     ("_bias", "bias"),
     ("_blocks", "weight_packed"),
     ("_scales", "weight_scale"),
+    ("_packed", "weight_packed"),
+    ("_scale", "weight_scale"),
 ];
 
 pub fn split(RemainingTensors(stored): &mut RemainingTensors, layout: StackedExperts, hidden: u64) -> Result<()> {
@@ -32,8 +34,9 @@ pub fn split(RemainingTensors(stored): &mut RemainingTensors, layout: StackedExp
         let (module, matrices, part) = parse(name).expect("these were chosen by their names");
         ensure!(!tensor.shape.contains(&0), "{MISMATCH}: tensor {} is empty", tensor.name);
         let tensor = match (part, &tensor.shape[..]) {
-            ("weight" | "weight_scale_inv", [_, _, _]) if is_transposed => tensor.transposed(),
-            ("weight" | "weight_scale_inv" | "weight_scale", [_, _, _]) | ("bias", [_, _]) => tensor.clone(),
+            ("bias", [_, _]) => tensor.clone(),
+            (_, [_, _, _]) if part != "bias" && is_transposed => tensor.transposed(),
+            (_, [_, _, _]) if part != "bias" => tensor.clone(),
             // MXFP4 has an axis for the 16 bytes that share a scale.
             ("weight_packed", [_, _, _, _]) => tensor.with_last_axes_merged()?,
             (_, shape) => bail!("{MISMATCH}: tensor {} has shape {shape:?}, which stacks no experts", tensor.name),

@@ -45,6 +45,21 @@ fn distance(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f32>() / a.len() as f32
 }
 
+/// A family for each kind of layer, with a shard count. On three shards, Qwen3.5 splits its `out_proj` within a block.
+pub const KINDS_OF_LAYER: [(&str, u32); 5] =
+    [("qwen3.5", 3), ("qwen3-next", 2), ("nemotron-h", 2), ("deepseek-v3", 2), ("gemma4-e2b", 2)];
+
+/// Compares the scores of a prompt by their median error, which a router's near tie does not move.
+#[track_caller]
+pub fn assert_equals_its_twin(name: &str, twins: [TinyModel; 2], flags: &str, most_error: f32) {
+    let [quantized, exact] = twins.map(|model| score(&model, flags).0);
+    let mut errors = Vec::from_iter(quantized.iter().zip(exact).map(|(a, b)| (a - b).abs()));
+    errors.sort_by(f32::total_cmp);
+    let median = errors[errors.len() / 2];
+    println!("{name} {flags}: median error {median:.4}");
+    assert!(median < most_error, "{name}: {median}");
+}
+
 /// Each setting stays near the 16-bit output, and gives the same with the flags of `placement` as on one CPU shard.
 pub fn assert_narrower_formats_save_memory_and_change_little(placement: &str, most_difference: f32) {
     // With sliding windows, the bytes of a cached token are an average, which moves a little with the cache's size.

@@ -9,4 +9,5 @@ pub mod quantized;
 pub mod shrunk;
 mod tokenizer;
 mod torch;
+pub mod twins;
 mod vocabulary;

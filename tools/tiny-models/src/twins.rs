@@ -1,0 +1,79 @@
+//! A shrunk checkpoint with quantised layers, and its twin: the same weights at 16 bits.
+
+use std::iter::repeat_with;
+
+use fastrand::Rng;
+use serde_json::{Value, json};
+
+use crate::checkpoint::{Dtype, RawTensor, Tensor, TinyModel};
+use crate::shrunk::shrunk;
+
+pub fn in_fp8_blocks(name: &str) -> [TinyModel; 2] {
+    with_twin(name, json!({"quant_method": "fp8", "weight_block_size": [32, 32]}), fp8_blocks)
+}
+
+pub fn in_nvfp4(name: &str) -> [TinyModel; 2] {
+    with_twin(name, json!({"quant_method": "modelopt", "quant_algo": "NVFP4"}), nvfp4)
+}
+
+fn with_twin(name: &str, settings: Value, quantize: Quantize) -> [TinyModel; 2] {
+    let (mut twin, mut random) = (shrunk(name), Rng::with_seed(1));
+    let mut model = twin.clone().with("quantization_config", settings);
+    let is_matrix = |name: &str, shape: &[usize]| {
+        name.contains(".layers.") && matches!(shape, [_, columns] if columns.is_multiple_of(32))
+    };
+    for (name, tensor) in twin.tensors.iter_mut().filter(|(name, tensor)| is_matrix(name, &tensor.shape)) {
+        let size = tensor.values.iter().copied().fold(0.0, f32::max).log2().round().exp2();
+        let parts = quantize(&mut random, tensor, size).into_iter();
+        model.raw.extend(parts.map(|(part, raw)| (name.replace(".weight", &format!(".{part}")), raw)));
+        model.tensors.remove(name);
+    }
+    [model, twin]
+}
+
+/// Replaces a matrix's values with random ones of about this size, which bf16 holds exactly, and gives their tensors.
+type Quantize = fn(&mut Rng, &mut Tensor, f32) -> Vec<(&'static str, RawTensor)>;
+
+fn floats(shape: &[usize], values: &[f32]) -> RawTensor {
+    RawTensor {
+        dtype: Dtype::F32,
+        shape: shape.to_vec(),
+        bytes: values.iter().flat_map(|it| it.to_le_bytes()).collect(),
+    }
+}
+
+/// An E4M3 code from a half up to two.
+fn near_one(random: &mut Rng) -> u8 {
+    random.u8(0x30..0x40)
+}
+
+/// The value of such a code, with either sign.
+fn e4m3(code: u8) -> f32 {
+    f32::from((8 + code % 8) << (code >> 3 & 1)) / if code < 0x80 { 16.0 } else { -16.0 }
+}
+
+fn fp8_blocks(random: &mut Rng, Tensor { shape, values }: &mut Tensor, size: f32) -> Vec<(&'static str, RawTensor)> {
+    let (columns, blocks) = (shape[1], [shape[0].div_ceil(32), shape[1] / 32]);
+    let scales = Vec::from_iter(repeat_with(|| size / f32::from(1u8 << random.u8(..3))).take(blocks[0] * blocks[1]));
+    let bytes = Vec::from_iter(repeat_with(|| near_one(random) | random.u8(..2) << 7).take(values.len()));
+    for (at, value) in values.iter_mut().enumerate() {
+        *value = e4m3(bytes[at]) * scales[at / columns / 32 * blocks[1] + at % columns / 32];
+    }
+    let codes = RawTensor { dtype: Dtype::F8_E4M3, shape: shape.clone(), bytes };
+    vec![("weight", codes), ("weight_scale_inv", floats(&blocks, &scales))]
+}
+
+fn nvfp4(random: &mut Rng, Tensor { shape, values }: &mut Tensor, size: f32) -> Vec<(&'static str, RawTensor)> {
+    const E2M1: [f32; 16] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+    let global_scale = size / f32::from(4u8 << random.u8(..2));
+    let scales = Vec::from_iter(repeat_with(|| near_one(random)).take(values.len() / 16));
+    let codes = Vec::from_iter(repeat_with(|| random.u8(..)).take(values.len() / 2));
+    for (at, value) in values.iter_mut().enumerate() {
+        *value = E2M1[usize::from(codes[at / 2] >> (at % 2 * 4) & 0xf)] * e4m3(scales[at / 16]) * global_scale;
+    }
+    vec![
+        ("weight", RawTensor { dtype: Dtype::U8, shape: vec![shape[0], shape[1] / 2], bytes: codes }),
+        ("weight_scale", RawTensor { dtype: Dtype::F8_E4M3, shape: vec![shape[0], shape[1] / 16], bytes: scales }),
+        ("weight_scale_2", floats(&[], &[global_scale])),
+    ]
+}
