@@ -110,34 +110,35 @@ impl Checkpoint {
 
     fn floats(&self, source: &StoredWeights, (rows, columns): Rectangle, target: Element) -> Result<Vec<u8>> {
         // Some checkpoints quantise a matrix that the plan keeps in 16 bits, and so may split within a group.
-        let (group, height) = (Packing::LEAST_GROUP, (rows.end - rows.start) as usize);
+        let group = Packing::LEAST_GROUP;
         let start = columns.start / group * group;
-        let dequantized = match source {
+        let wanted = (columns.start - start) as usize..(columns.end - start) as usize;
+        match source {
             StoredWeights::Floats(tensor) => {
                 let (element, stored) = (tensor.element()?, tensor.read(rows, columns)?);
                 let halves = if element == target { stored } else { target.encode(&element.decode(&stored)) };
                 // Check every value here, because the warmup reads only a few rows of the embedding.
                 let (location, dtype) = (tensor.location(), self.dtype.name());
                 ensure!(target.all_finite(&halves), "{location} has values that are NaN or infinite as {dtype}");
-                return Ok(halves);
+                Ok(halves)
             }
             StoredWeights::BlockScaled(matrix) => {
-                let end = columns.end.next_multiple_of(group);
-                matrix.read((rows, start..end))?.values((end - start) as usize)
+                let width = wanted.end.next_multiple_of(group as usize);
+                let values = matrix.read((rows, start..start + width as u64))?.values(width);
+                Ok(values.chunks_exact(width).flat_map(|row| target.encode(&row[wanted.clone()])).collect())
             }
             StoredWeights::Quantized(matrix) => {
-                let mut values = Vec::new();
+                let mut halves = Vec::new();
                 matrix.read((rows, start..columns.end), group, |codes, scales_and_zeros| {
-                    for (codes, scale_and_zero) in codes.chunks(group as usize).zip(scales_and_zeros) {
-                        values.extend(codes.iter().map(|code| scale_and_zero.value(matrix.code().into(), *code)));
-                    }
+                    let groups = codes.chunks(group as usize).zip(scales_and_zeros);
+                    let values = groups.flat_map(|(codes, scale_and_zero)| {
+                        codes.iter().map(|code| scale_and_zero.value(matrix.code().into(), *code))
+                    });
+                    halves.extend(target.encode(&values.collect::<Vec<_>>()[wanted.clone()]));
                 })?;
-                values
+                Ok(halves)
             }
-        };
-        let wanted = (columns.start - start) as usize..(columns.end - start) as usize;
-        let rows = dequantized.chunks_exact(dequantized.len() / height);
-        Ok(rows.flat_map(|row| target.encode(&row[wanted.clone()])).collect())
+        }
     }
 }
 
