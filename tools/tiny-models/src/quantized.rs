@@ -374,11 +374,11 @@ impl Matrix<'_> {
     }
 }
 
-fn number(shape: &[usize], value: f32) -> RawTensor {
+pub(crate) fn number(shape: &[usize], value: f32) -> RawTensor {
     raw(Dtype::F32, shape, value.to_le_bytes().into_iter())
 }
 
-fn raw(dtype: Dtype, shape: &[usize], bytes: impl Iterator<Item = u8>) -> RawTensor {
+pub(crate) fn raw(dtype: Dtype, shape: &[usize], bytes: impl Iterator<Item = u8>) -> RawTensor {
     let count = shape.iter().product::<usize>() * dtype.bitsize() / 8;
     RawTensor { dtype, shape: shape.to_vec(), bytes: bytes.take(count).collect() }
 }

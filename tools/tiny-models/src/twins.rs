@@ -6,6 +6,7 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use crate::checkpoint::{Dtype, RawTensor, Tensor, TinyModel};
+use crate::quantized::{number, raw};
 use crate::shrunk::shrunk;
 
 pub fn in_fp8_blocks(name: &str) -> [TinyModel; 2] {
@@ -34,14 +35,6 @@ fn with_twin(name: &str, settings: Value, quantize: Quantize) -> [TinyModel; 2] 
 /// Replaces a matrix's values with random ones of about this size, which bf16 holds exactly, and gives their tensors.
 type Quantize = fn(&mut Rng, &mut Tensor, f32) -> Vec<(&'static str, RawTensor)>;
 
-fn floats(shape: &[usize], values: &[f32]) -> RawTensor {
-    RawTensor {
-        dtype: Dtype::F32,
-        shape: shape.to_vec(),
-        bytes: values.iter().flat_map(|it| it.to_le_bytes()).collect(),
-    }
-}
-
 /// An E4M3 code from a half up to two.
 fn near_one(random: &mut Rng) -> u8 {
     random.u8(0x30..0x40)
@@ -59,8 +52,8 @@ fn fp8_blocks(random: &mut Rng, Tensor { shape, values }: &mut Tensor, size: f32
     for (at, value) in values.iter_mut().enumerate() {
         *value = e4m3(bytes[at]) * scales[at / columns / 32 * blocks[1] + at % columns / 32];
     }
-    let codes = RawTensor { dtype: Dtype::F8_E4M3, shape: shape.clone(), bytes };
-    vec![("weight", codes), ("weight_scale_inv", floats(&blocks, &scales))]
+    let scales = raw(Dtype::F32, &blocks, scales.into_iter().flat_map(f32::to_le_bytes));
+    vec![("weight", raw(Dtype::F8_E4M3, shape, bytes.into_iter())), ("weight_scale_inv", scales)]
 }
 
 fn nvfp4(random: &mut Rng, Tensor { shape, values }: &mut Tensor, size: f32) -> Vec<(&'static str, RawTensor)> {
@@ -72,8 +65,8 @@ fn nvfp4(random: &mut Rng, Tensor { shape, values }: &mut Tensor, size: f32) -> 
         *value = E2M1[usize::from(codes[at / 2] >> (at % 2 * 4) & 0xf)] * e4m3(scales[at / 16]) * global_scale;
     }
     vec![
-        ("weight", RawTensor { dtype: Dtype::U8, shape: vec![shape[0], shape[1] / 2], bytes: codes }),
-        ("weight_scale", RawTensor { dtype: Dtype::F8_E4M3, shape: vec![shape[0], shape[1] / 16], bytes: scales }),
-        ("weight_scale_2", floats(&[], &[global_scale])),
+        ("weight", raw(Dtype::U8, &[shape[0], shape[1] / 2], codes.into_iter())),
+        ("weight_scale", raw(Dtype::F8_E4M3, &[shape[0], shape[1] / 16], scales.into_iter())),
+        ("weight_scale_2", number(&[], global_scale)),
     ]
 }
