@@ -4,6 +4,7 @@
 
 mod chat;
 mod definition;
+mod plan;
 mod pod;
 mod source;
 mod spec;
@@ -12,10 +13,11 @@ mod task;
 
 pub use chat::{ChatTemplate, ConfigMapKey};
 pub use definition::definition;
+pub use plan::{GpuRequest, Measurement, Plan, RankMemory};
 pub use pod::{PodSettings, Resources};
 pub use source::{Cache, HuggingFace, ModelSource, SecretKey, Volume};
 pub use spec::{
     Batch, Device, Gpu, InferenceModel, InferenceModelSpec, KvCacheDtype, Quantization, REPLAN_ANNOTATION, Rollout,
 };
-pub use status::{GpuRequest, InferenceModelStatus, InspectedSource, Measurement, Plan, RankMemory};
+pub use status::{InferenceModelStatus, InspectedSource};
 pub use task::Task;

@@ -1,5 +1,7 @@
 //! What a user asks for.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -157,6 +159,10 @@ pub struct InferenceModelSpec {
     #[schemars(pattern(r"^\S+$"), length(max = 512))]
     pub runtime_image: Option<String>,
 
+    /// Added to the Service. An edit replaces no pod.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub service_annotations: BTreeMap<String, String>,
+
     #[serde(flatten)]
     pub pod: PodSettings,
 }
@@ -231,6 +237,11 @@ pub struct Rollout {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0, max = 86400))]
     pub drain_seconds: Option<u32>,
+
+    /// How long the pods of an edit may make no progress before it is rolled back. Default: 600.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 86400))]
+    pub progress_deadline_seconds: Option<u32>,
 }
 
 fn count_or_percentage(_: &mut schemars::SchemaGenerator) -> schemars::Schema {

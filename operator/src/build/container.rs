@@ -1,21 +1,16 @@
 //! The runtime's container. It gets the whole plan, so that all replicas agree.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::api::core::v1::{
-    Container, ContainerPort, EnvVar, HTTPGetAction, Lifecycle, LifecycleHandler, Probe, ResourceClaim,
-    ResourceRequirements, SleepAction, VolumeMount,
+    Container, ContainerPort, EnvVar, HTTPGetAction, Lifecycle, LifecycleHandler, Probe, SleepAction, VolumeMount,
 };
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use shardwright_crds::{Device, Resources};
+use shardwright_crds::Device;
 use shardwright_protocol::PlanDocument;
 
 use super::security::restricted_container;
-use super::{Builder, PORT_NAME, TERMINATION_LOG, chat, unless_empty};
+use super::{Builder, PORT_NAME, TERMINATION_LOG, chat};
 use crate::names::{PORT, RUNTIME_CONTAINER, SCRATCH_FOLDER};
 use crate::plan_v1::{FLAGS_VERSION, sizing_flags};
-use crate::quantity::rounded_up;
 use crate::{env, precision, task};
 
 /// A stopping pod keeps serving for this long, until every proxy has dropped it.
@@ -24,10 +19,6 @@ const DEREGISTER_SECONDS: i64 = 5;
 const DRAIN_SECONDS: u32 = 300;
 /// For the last responses to reach their clients.
 const FLUSH_SECONDS: i64 = 3;
-
-/// Disk for the tokenizer, compiled kernels and logs.
-const DISK_BESIDE_WEIGHTS: u64 = 256 << 20;
-const CPU_REQUEST: &str = "100m";
 
 impl Builder<'_> {
     pub(super) fn container(&self, mounts: Vec<VolumeMount>) -> Container {
@@ -112,26 +103,6 @@ impl Builder<'_> {
         variables.retain(|ours| users.iter().all(|theirs| theirs.name != ours.name));
         variables.extend_from_slice(users);
         variables
-    }
-
-    fn resources(&self) -> ResourceRequirements {
-        let Resources { mut requests, mut limits } = self.spec.pod.resources.clone().unwrap_or_default();
-        let planned = BTreeMap::from([
-            ("cpu", Quantity(CPU_REQUEST.to_owned())),
-            ("memory", rounded_up(self.plan.host_memory_bytes)),
-            ("ephemeral-storage", rounded_up(self.plan.download_bytes.saturating_add(DISK_BESIDE_WEIGHTS))),
-        ]);
-        // Kubernetes uses a limit as the request if there is none, so a resource that the user limits gets no request.
-        for (resource, amount) in planned.into_iter().filter(|(resource, _)| !limits.contains_key(*resource)) {
-            requests.entry(resource.to_owned()).or_insert(amount);
-        }
-        if let Some(gpus) = self.plan.gpu_request.as_ref().filter(|gpus| gpus.device_selector.is_none()) {
-            for list in [&mut requests, &mut limits] {
-                list.insert(gpus.name.clone(), Quantity(self.plan.shards.to_string()));
-            }
-        }
-        let claims = self.pod_claim().map(|claim| vec![ResourceClaim { name: claim.name, request: None }]);
-        ResourceRequirements { requests: unless_empty(requests), limits: unless_empty(limits), claims }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Turns a spec and its plan into the objects that serve it.
 
+mod affinity;
 mod chat;
 mod container;
 mod deployment;
@@ -7,6 +8,7 @@ mod device_claim;
 mod disruption_budget;
 mod inspection;
 mod pod;
+mod resources;
 mod security;
 mod service;
 #[cfg(test)]

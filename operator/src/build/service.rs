@@ -2,7 +2,7 @@ use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::api::ObjectMeta;
 
-use super::{Builder, PORT_NAME, name_of, owned_metadata};
+use super::{Builder, PORT_NAME, name_of, owned_metadata, unless_empty};
 use crate::names::PORT;
 
 impl Builder<'_> {
@@ -15,7 +15,8 @@ impl Builder<'_> {
         };
         let spec =
             ServiceSpec { selector: Some(self.selector_labels()), ports: Some(vec![port]), ..Default::default() };
-        let metadata = owned_metadata(self.model, self.name());
+        let annotations = unless_empty(self.spec.service_annotations.clone());
+        let metadata = ObjectMeta { annotations, ..owned_metadata(self.model, self.name()) };
         Service { metadata, spec: Some(spec), status: None }
     }
 }

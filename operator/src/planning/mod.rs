@@ -162,7 +162,8 @@ impl<'a> PlanInput<'a> {
     pub fn spec_digest(&self) -> String {
         let drain_seconds = self.spec.rollout.as_ref().and_then(|rollout| rollout.drain_seconds);
         let rollout = drain_seconds.map(|_| Rollout { drain_seconds, ..Default::default() });
-        digest(&(InferenceModelSpec { replicas: 0, rollout, ..self.spec.clone() }, self.replan))
+        let service_annotations = Default::default();
+        digest(&(InferenceModelSpec { replicas: 0, rollout, service_annotations, ..self.spec.clone() }, self.replan))
     }
 
     pub fn placement(&self) -> Placement<'a> {
