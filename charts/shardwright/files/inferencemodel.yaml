@@ -880,6 +880,13 @@ spec:
                     nullable: true
                     pattern: ^(100|[1-9]?[0-9])%$
                     x-kubernetes-int-or-string: true
+                  progressDeadlineSeconds:
+                    description: "How long the pods of an edit may make no progress before it is rolled back. Default: 600."
+                    format: int32
+                    maximum: 86400.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
                 type: object
                 x-kubernetes-validations:
                 - message: maxSurge and maxUnavailable cannot both be 0, or no pod could ever be replaced
@@ -906,6 +913,11 @@ spec:
                 description: As in a pod. The account's API token is not mounted.
                 nullable: true
                 type: string
+              serviceAnnotations:
+                additionalProperties:
+                  type: string
+                description: Added to the Service. An edit replaces no pod.
+                type: object
               shards:
                 description: "The tensor-parallel size: the GPUs that one replica is split over. Unset, the smallest that fits is chosen."
                 format: int32
