@@ -1,9 +1,10 @@
 //! The CustomResourceDefinition, as it is installed.
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
-    CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray,
+    CustomResourceDefinition, JSON, JSONSchemaProps, JSONSchemaPropsOrArray,
 };
 use kube::{CustomResourceExt, ResourceExt};
+use serde_json::json;
 
 use crate::InferenceModel;
 
@@ -25,6 +26,10 @@ pub fn definition() -> CustomResourceDefinition {
     for version in &mut definition.spec.versions {
         if let Some(schema) = version.schema.as_mut().and_then(|schema| schema.open_api_v3_schema.as_mut()) {
             tidy(schema, false);
+            // kstatus takes a resource without a status for ready, so Flux and Helm would not wait for a new one.
+            if let Some(status) = schema.properties.as_mut().and_then(|properties| properties.get_mut("status")) {
+                status.default = Some(JSON(json!({"observedGeneration": -1})));
+            }
         }
     }
     definition

@@ -19,5 +19,5 @@ pub use source::{Cache, HuggingFace, ModelSource, SecretKey, Volume};
 pub use spec::{
     Batch, Device, Gpu, InferenceModel, InferenceModelSpec, KvCacheDtype, Quantization, REPLAN_ANNOTATION, Rollout,
 };
-pub use status::{InferenceModelStatus, InspectedSource};
+pub use status::{Download, InferenceModelStatus, InspectedSource, Revision, Rollback};
 pub use task::Task;

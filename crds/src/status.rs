@@ -10,7 +10,7 @@ use crate::{Measurement, Plan};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct InferenceModelStatus {
-    /// The generation of the spec that this status describes.
+    /// The generation of the spec that this status describes, or -1 until the operator has seen the resource.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
 
@@ -30,9 +30,21 @@ pub struct InferenceModelStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<String>,
 
-    /// The plan that the pods run. If an edit is rejected, this stays as it was.
+    /// The plan that the pods run. If an edit is rejected, blocked or rolled back, this stays as it was.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plan: Option<Plan>,
+
+    /// Of the starting pod that has the most left to fetch. Absent if none is fetching weights.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub download: Option<Download>,
+
+    /// The last two revisions that were Ready, the newest first. A failed edit is rolled back to the newest.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ready_revisions: Vec<Revision>,
+
+    /// Present while the spec is one that was rolled back, and so is not what runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rollback: Option<Rollback>,
 
     /// How the ready pods do their tensor-parallel all-reduce. From the fastest: nccl, nccl-no-nvls, nccl-no-p2p or
     /// copy. Where pods differ, the slowest. Absent for one shard, and until a pod has reported it.
@@ -73,4 +85,51 @@ pub struct InspectedSource {
 
     /// The fields of config.json that size the model, with a `pooler_config` from any files of sentence-transformers.
     pub config: String,
+
+    /// A digest of the operator that chose those fields. Another may need others, and reads the source again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operator_digest: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Download {
+    /// The bytes of weights that the pod has.
+    pub done_bytes: u64,
+
+    /// The size of all weight files.
+    pub total_bytes: u64,
+
+    /// An estimate from the rate so far.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seconds_left: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Revision {
+    /// As `status.plan` was, with the commit and the image.
+    #[schemars(schema_with = "any_object")]
+    pub plan: Plan,
+
+    /// The Deployment's pod template, as JSON.
+    pub pod_template: String,
+}
+
+/// Saves the CRD a second copy of a schema.
+fn any_object(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Rollback {
+    /// The `specDigest` of the plan that failed.
+    pub spec_digest: String,
+
+    /// How it failed, as a condition would say: ImageUnavailable or RuntimeFailed, for example.
+    pub reason: String,
+
+    /// What its pod reported.
+    pub message: String,
 }

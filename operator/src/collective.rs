@@ -1,26 +1,17 @@
 //! Asks each tensor-parallel pod, once, which collective it uses, for `status.collectiveMode`.
-//!
-//! The answer is in the pod's `/readyz`, which needs no API key. So neither side needs a permission in the cluster.
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use axum::body::{Body, to_bytes};
-use hyper_util::client::legacy::Client;
-use hyper_util::rt::TokioExecutor;
-use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::backoff::Backoff;
-use crate::names::PORT;
 use crate::pods::ContainerRun;
+use crate::readyz;
 
 /// From the fastest to the slowest.
 const MODES: [&str; 4] = ["nccl", "nccl-no-nvls", "nccl-no-p2p", "copy"];
-const TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_BODY_BYTES: usize = 4096;
 /// After this many failures the status stops waiting for a pod. The pod is still asked, with backoff.
 const AWAITED_ATTEMPTS: u32 = 3;
 
@@ -45,7 +36,7 @@ impl CollectiveModes {
             self.0.entry(process.clone()).or_insert_with(|| {
                 let (sender, receiver) = watch::channel(Answer::Awaited);
                 let (name, wake) = (format!("{model}: pod {}", process.pod), wake.clone());
-                let address = SocketAddr::new(process.address, PORT as u16);
+                let address = process.address;
                 tokio::spawn(async move {
                     tokio::select! {
                         () = sender.closed() => {}
@@ -80,7 +71,7 @@ fn place(mode: Option<&str>) -> Option<usize> {
 async fn probe_until_answered(address: SocketAddr, name: &str, answer: &watch::Sender<Answer>, wake: impl Fn()) {
     let mut backoff = Backoff::default();
     for attempt in 1..u32::MAX {
-        match tokio::time::timeout(TIMEOUT, ask(address)).await.unwrap_or_else(|late| Err(late.into())) {
+        match ask(address).await {
             Ok(said) => {
                 answer.send_replace(said);
                 return wake();
@@ -96,12 +87,9 @@ async fn probe_until_answered(address: SocketAddr, name: &str, answer: &watch::S
     }
 }
 
-/// Uses no proxy, and follows no redirect.
 async fn ask(address: SocketAddr) -> Result<Answer> {
-    let client = Client::builder(TokioExecutor::new()).build_http::<Body>();
-    let response = client.get(format!("http://{address}/readyz").parse()?).await?;
-    ensure!(response.status().is_success(), "it answered {}", response.status());
-    let body: Value = serde_json::from_slice(&to_bytes(Body::new(response.into_body()), MAX_BODY_BYTES).await?)?;
+    let (is_ready, body) = readyz::get(address).await?;
+    ensure!(is_ready, "it is not ready");
     Ok(place(body["collectiveMode"].as_str()).map_or(Answer::Nothing, Answer::Mode))
 }
 
@@ -136,6 +124,6 @@ mod tests {
         assert_eq!(ready(r#","collectiveMode":"nccl-no-nvls""#).await, Some(Mode(1)));
         assert_eq!(ready("").await, Some(Nothing));
         assert_eq!(ready(r#","collectiveMode":"pigeons""#).await, Some(Nothing));
-        assert_eq!(ready(&" ".repeat(MAX_BODY_BYTES)).await, None);
+        assert_eq!(ready(&" ".repeat(readyz::MAX_BODY_BYTES)).await, None);
     }
 }

@@ -103,7 +103,12 @@ pub fn running(mut fleet: Fleet, pods: &[Pod]) -> Fleet {
 }
 
 pub fn source(config: &str) -> InspectedSource {
-    InspectedSource { digest: String::new(), commit: Some("c0ffee".to_owned()), config: config.to_owned() }
+    InspectedSource {
+        digest: String::new(),
+        commit: Some("c0ffee".to_owned()),
+        config: config.to_owned(),
+        operator_digest: None,
+    }
 }
 
 pub fn plan(config: &str, spec: &InferenceModelSpec, nodes: &[Value]) -> Result<Plan, Cause> {
@@ -123,5 +128,9 @@ pub fn deployment_by(
     let model = &serde_json::from_value(json!({"name": "llama", "namespace": "ml", "uid": "u1"})).unwrap();
     let source = crate::source::of(&spec.model).unwrap();
     let builder = Builder { model, spec, source, plan, claim: None, settings, live };
-    builder.deployment(spec.replicas, Strategy::NewFirst.rolling_update(None, None))
+    builder.deployment(
+        &builder.revision(&Default::default()),
+        spec.replicas,
+        Strategy::NewFirst.rolling_update(None, None),
+    )
 }

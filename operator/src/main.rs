@@ -11,12 +11,14 @@ mod claim;
 mod collective;
 mod controller;
 mod digest;
+mod downloads;
 mod env;
 mod explain;
 #[cfg(test)]
 mod fixtures;
 mod fleet;
 mod health;
+mod history;
 mod index;
 mod inspect;
 mod leader;
@@ -28,8 +30,10 @@ mod planning;
 mod pods;
 mod precision;
 mod quantity;
+mod readyz;
 mod reason;
 mod reconcile;
+mod references;
 mod rollout;
 mod settings;
 mod source;
@@ -136,7 +140,7 @@ async fn connect(settings: &Settings) -> Result<(Client, Hub)> {
 #[tokio::main(flavor = "current_thread")]
 async fn explain_models(arguments: &explain::Arguments, settings: &Settings) -> Result<u8> {
     let (client, hub) = connect(settings).await?;
-    let (report, all_fit) = explain::run(arguments, client, &hub).await?;
+    let (report, all_fit) = explain::run(arguments, client, &hub, settings).await?;
     print(&report)?;
     Ok(if all_fit { 0 } else { DOES_NOT_FIT })
 }

@@ -1,14 +1,14 @@
 //! The few fields of a model's pod that the operator reads.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::SocketAddr;
 
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod, PodCondition, PodTemplateSpec};
 use kube::{Resource, ResourceExt};
 use shardwright_planner::Shortfall;
 use shardwright_protocol::{ExitCause, ExitReport};
 
-use crate::names::{INSPECT_CONTAINER, MODEL_LABEL, RESTARTED_AT, RUNTIME_CONTAINER, TEMPLATE_DIGEST};
+use crate::names::{INSPECT_CONTAINER, MODEL_LABEL, PORT, RESTARTED_AT, RUNTIME_CONTAINER, TEMPLATE_DIGEST};
 use crate::plan_v1::refused_plan_flag;
 use crate::reason::{Cause, Reason};
 
@@ -24,7 +24,7 @@ pub struct ModelPod {
     pub shortfall: Option<Shortfall>,
     /// Its runtime is too old for a plan document.
     pub needs_flags: bool,
-    /// Set only while the pod is ready.
+    /// Set while its container runs.
     pub process: Option<ContainerRun>,
     template: [Option<String>; 2],
 }
@@ -33,7 +33,7 @@ pub struct ModelPod {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ContainerRun {
     pub pod: String,
-    pub address: IpAddr,
+    pub address: SocketAddr,
     restarts: i32,
 }
 
@@ -82,7 +82,7 @@ impl From<&Pod> for ModelPod {
                 .filter(|_| has_failed)
                 .and_then(|message| ExitReport::read(message).shortfall),
             needs_flags: container(pod).and_then(last_exit).is_some_and(refused_plan_flag),
-            process: process(pod).filter(|_| stage == Stage::Ready),
+            process: process(pod),
             template: template_annotations(pod.annotations()),
         }
     }
@@ -103,8 +103,10 @@ pub fn termination_message(pod: &Pod) -> Option<&str> {
 }
 
 fn process(pod: &Pod) -> Option<ContainerRun> {
-    let address = pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?;
-    Some(ContainerRun { pod: pod.name_any(), address, restarts: container(pod)?.restart_count })
+    let address = SocketAddr::new(pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?, PORT as u16);
+    let container = container(pod)?;
+    container.state.as_ref()?.running.as_ref()?;
+    Some(ContainerRun { pod: pod.name_any(), address, restarts: container.restart_count })
 }
 
 fn template_annotations(annotations: &BTreeMap<String, String>) -> [Option<String>; 2] {

@@ -26,10 +26,13 @@ reasons! {
     // The verdict.
     Fits, InsufficientGpuMemory, NoEligibleNodes, UnsupportedModel, ModelNotFound, ModelAccessDenied, InvalidSpec,
     Inspecting, SourceUnreachable,
+    // Edits that did not take effect.
+    ReferenceNotFound, RolledBack, ProgressDeadlineExceeded,
     // The pods' progress.
     Starting, RollingOut, ScalingDown, WaitingForGpus, WaitingForNode, Unschedulable, Serving, Complete, ScaledToZero,
+    PodEvicted,
     // Failures that waiting will not fix.
-    NoFailures, RuntimeFailed, GpuMemoryInUse, OutOfHostMemory, PodEvicted, ImageUnavailable, ContainerNotCreated,
+    NoFailures, RuntimeFailed, GpuMemoryInUse, OutOfHostMemory, ImageUnavailable, ContainerNotCreated,
     AdmissionDenied, NameConflict,
 }
 

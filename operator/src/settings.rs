@@ -5,7 +5,7 @@ use clap::Args;
 /// The hub's client reads these, in the operator and in the pods.
 const HUB_VARIABLES: [&str; 4] = ["HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY", "SHARDWRIGHT_HUB_CA"];
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 pub struct Settings {
     /// The image of the pods of new and edited models
     #[arg(long, value_name = "IMAGE", env = "SHARDWRIGHT_RUNTIME_IMAGE")]

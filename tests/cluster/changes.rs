@@ -135,13 +135,14 @@ fn a_model_that_fits_only_by_rules_that_its_runtime_lacks_is_rejected_and_stoppe
 }
 
 #[test]
-fn hand_edits_are_undone_while_an_edit_is_rejected_and_none_of_that_edit_gets_through() {
+fn hand_edits_are_undone_while_an_edit_is_rejected_and_only_its_replicas_get_through() {
     let testenv = TestEnv::new("rejected");
     testenv.cluster.publish_known_config("changes/8b", "llama-3.1-8b");
     testenv.add_a10g_node("gpu", 2);
     let model = testenv.apply("llama", "changes/8b", json!({}));
     model.scheduled_on("gpu");
-    let as_built = model.deployment()["spec"].take();
+    let mut as_built = model.deployment()["spec"].take();
+    as_built["replicas"] = 2.into();
 
     model.edit(json!({"shards": 4, "replicas": 2, "podLabels": {"team": "ml"}, "rollout": {"maxSurge": 3}}));
     model.becomes("Planned=False", "InsufficientGpuMemory");
@@ -173,8 +174,9 @@ fn pods_that_are_not_admitted_are_reported() {
     let testenv = TestEnv::new("admission");
     testenv.cluster.publish_known_config("changes/8b", "llama-3.1-8b");
 
-    let model = testenv.apply("llama", "changes/8b", json!({"device": "cpu", "serviceAccountName": "nobody"}));
-    assert_mentions(&model.becomes("Degraded=True", "AdmissionDenied"), "nobody");
+    testenv.kubectl("create quota none --hard pods=0");
+    let model = testenv.apply("llama", "changes/8b", json!({"device": "cpu"}));
+    assert_mentions(&model.becomes("Degraded=True", "AdmissionDenied"), "quota: none");
 }
 
 #[test]

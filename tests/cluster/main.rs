@@ -9,6 +9,7 @@ mod measurements;
 mod planning;
 mod released;
 mod rest;
+mod rollbacks;
 mod rollouts;
 mod schema;
 mod serving;

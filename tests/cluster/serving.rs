@@ -181,7 +181,7 @@ fn a_chat_template_reaches_the_pod_as_it_was_written() {
     let first_pod = model.pod_names().remove(0);
 
     model.edit(json!({"chatTemplate": {"inline": null, "configMapKeyRef": {"name": "templates", "key": "chat"}}}));
-    assert_mentions(&model.becomes("Degraded=True", "ContainerNotCreated"), "templates");
+    assert_mentions(&model.becomes("Planned=False", "ReferenceNotFound"), "templates");
     testenv.create(json!({
         "apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "templates"},
         "data": {"chat": template("mapped")},

@@ -1066,6 +1066,8 @@ spec:
               message: a replica runs on one node, so shards cannot exceed gpu.perNode
               rule: "!has(self.shards) || !has(self.gpu) || !has(self.gpu.perNode) || self.shards <= self.gpu.perNode"
           status:
+            default:
+              observedGeneration: -1
             description: The verdict, and the state of the pods.
             nullable: true
             properties:
@@ -1106,6 +1108,32 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              download:
+                description: >-
+                  Of the starting pod that has the most left to fetch. Absent if none is fetching
+                  weights.
+                nullable: true
+                properties:
+                  doneBytes:
+                    description: The bytes of weights that the pod has.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  secondsLeft:
+                    description: An estimate from the rate so far.
+                    format: int64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  totalBytes:
+                    description: The size of all weight files.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                required:
+                - doneBytes
+                - totalBytes
+                type: object
               endpoint:
                 description: The base URL of the Service.
                 nullable: true
@@ -1142,7 +1170,9 @@ spec:
                   type: object
                 type: array
               observedGeneration:
-                description: The generation of the spec that this status describes.
+                description: >-
+                  The generation of the spec that this status describes, or -1 until the operator
+                  has seen the resource.
                 format: int64
                 nullable: true
                 type: integer
@@ -1153,7 +1183,9 @@ spec:
                 nullable: true
                 type: string
               plan:
-                description: The plan that the pods run. If an edit is rejected, this stays as it was.
+                description: >-
+                  The plan that the pods run. If an edit is rejected, blocked or rolled back,
+                  this stays as it was.
                 nullable: true
                 properties:
                   commit:
@@ -1375,11 +1407,47 @@ spec:
                 description: Pods that have passed their warmup and get traffic.
                 format: int32
                 type: integer
+              readyRevisions:
+                description: >-
+                  The last two revisions that were Ready, the newest first. A failed edit is
+                  rolled back to the newest.
+                items:
+                  properties:
+                    plan:
+                      description: As `status.plan` was, with the commit and the image.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    podTemplate:
+                      description: The Deployment's pod template, as JSON.
+                      type: string
+                  required:
+                  - plan
+                  - podTemplate
+                  type: object
+                type: array
               replicas:
                 default: 0
                 description: Pods that exist.
                 format: int32
                 type: integer
+              rollback:
+                description: Present while the spec is one that was rolled back, and so is not what runs.
+                nullable: true
+                properties:
+                  message:
+                    description: What its pod reported.
+                    type: string
+                  reason:
+                    description: "How it failed, as a condition would say: ImageUnavailable or RuntimeFailed, for example."
+                    type: string
+                  specDigest:
+                    description: The `specDigest` of the plan that failed.
+                    type: string
+                required:
+                - message
+                - reason
+                - specDigest
+                type: object
               selector:
                 description: The label selector of the pods.
                 nullable: true
@@ -1401,6 +1469,12 @@ spec:
                     type: string
                   digest:
                     description: A digest of the `model` field that was read.
+                    type: string
+                  operatorDigest:
+                    description: >-
+                      A digest of the operator that chose those fields. Another may need others, and
+                      reads the source again.
+                    nullable: true
                     type: string
                 required:
                 - config

@@ -1,7 +1,9 @@
 //! `shardwright-operator explain`: the verdict for each pool of the live cluster. It only reads.
 
+mod changes;
 mod manifest;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -9,7 +11,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
 use futures::channel::mpsc;
-use kube::api::DynamicObject;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{DynamicObject, ListParams};
 use kube::{Api, Client, ResourceExt};
 use shardwright_crds::{Device, InspectedSource};
 use shardwright_hub::Hub;
@@ -21,7 +24,8 @@ use crate::inspect::folder;
 use crate::observe::{ModelFacts, Observed, models};
 use crate::planning::{PlanInput, PoolRanking, PoolVerdict};
 use crate::reason::Cause;
-use crate::source::{self, Clients, ConfigAccess};
+use crate::settings::Settings;
+use crate::source::{self, Clients, ConfigAccess, FetchedConfig};
 use crate::watch::Watch;
 
 #[derive(Args)]
@@ -38,29 +42,47 @@ pub struct Arguments {
     #[arg(long, value_name = "FOLDER")]
     model_folder: Option<PathBuf>,
 
-    /// The operator's image for edited models, whose age decides the sizing rules [default: the model's current one]
+    /// The operator's image for edited models, whose age decides the sizing rules [default: the running operator's]
     #[arg(long, value_name = "IMAGE")]
     runtime_image: Option<String>,
 }
 
 /// The report, and whether every model fits.
-pub async fn run(arguments: &Arguments, client: Client, hub: &Hub) -> Result<(String, bool)> {
+pub async fn run(arguments: &Arguments, client: Client, hub: &Hub, settings: &Settings) -> Result<(String, bool)> {
     let file = &arguments.filename;
     let manifests = text(file)
         .and_then(|yaml| manifest::models(&yaml))
         .with_context(|| format!("cannot use {}", file.display()))?;
     let watch = Watch::start(client.clone(), None, mpsc::unbounded().0).await?;
+    let image = match &arguments.runtime_image {
+        Some(image) => Some(image.clone()),
+        None => operators_image(&client).await?,
+    };
     let (mut reports, mut all_fit) = (Vec::new(), true);
     for mut model in manifests {
         let namespace = arguments.namespace.as_deref().unwrap_or(client.default_namespace());
-        model.metadata.namespace.get_or_insert_with(|| namespace.to_owned());
-        let model = with_live_status(model, &client).await?;
-        let observed = Observed::new(model, &watch.cache());
-        let (report, fits) = explain(&observed, arguments, &client, hub, &watch).await.context(observed.key.clone())?;
+        let namespace = model.metadata.namespace.get_or_insert_with(|| namespace.to_owned()).clone();
+        let live = models(&client, &namespace).get_opt(&model.name_any()).await?;
+        let observed = Observed::new(as_applied(model, live.as_ref()), &watch.cache());
+        let current_image = observed.current_plan().map(|plan| plan.runtime_image.clone());
+        let settings =
+            &Settings { runtime_image: image.clone().or(current_image).unwrap_or_default(), ..settings.clone() };
+        let question = Question { observed: &observed, live: live.as_ref(), client: &client, watch: &watch, settings };
+        let (report, fits) = question.answer(arguments, hub).await.context(observed.key.clone())?;
         reports.push(report);
         all_fit &= fits;
     }
     Ok((reports.join("\n"), all_fit))
+}
+
+/// One model of the manifest, and the cluster that it would go into.
+struct Question<'a> {
+    observed: &'a Observed,
+    /// The resource of the same name, if the manifest is an edit.
+    live: Option<&'a DynamicObject>,
+    client: &'a Client,
+    watch: &'a Watch,
+    settings: &'a Settings,
 }
 
 fn text(file: &Path) -> Result<String> {
@@ -69,53 +91,61 @@ fn text(file: &Path) -> Result<String> {
     Ok(io::read_to_string(source)?)
 }
 
-/// If the model already exists, its current plan and its measurements affect the verdict.
-async fn with_live_status(mut model: DynamicObject, client: &Client) -> Result<DynamicObject> {
-    let live = models(client, &model.namespace().unwrap_or_default()).get_opt(&model.name_any()).await?;
-    model.data["status"] = live.as_ref().map(|live| live.data["status"].clone()).unwrap_or_default();
-    for (key, value) in live.and_then(|live| live.metadata.annotations).unwrap_or_default() {
-        model.annotations_mut().entry(key).or_insert(value);
-    }
-    Ok(model)
+/// The image that the operator's pods give to edited models, if they all agree.
+async fn operators_image(client: &Client) -> Result<Option<String>> {
+    let operators = ListParams::default().labels("app.kubernetes.io/name=shardwright-operator");
+    let pods = Api::<Pod>::all(client.clone()).list(&operators).await?.items;
+    let containers = pods.into_iter().filter_map(|pod| pod.spec).flat_map(|spec| spec.containers);
+    let variables = containers.flat_map(|container| container.env).flatten();
+    let mut images: BTreeSet<String> = variables
+        .filter(|variable| variable.name == "SHARDWRIGHT_RUNTIME_IMAGE")
+        .filter_map(|each| each.value)
+        .collect();
+    Ok(images.pop_first().filter(|_| images.is_empty()))
 }
 
-async fn explain(
-    observed: &Observed,
-    arguments: &Arguments,
-    client: &Client,
-    hub: &Hub,
-    watch: &Watch,
-) -> Result<(String, bool)> {
-    let spec = observed.spec.as_ref().map_err(|error| anyhow!("the spec cannot be read: {error}"))?;
-    let source = source::of(&spec.model)?;
-    let claim = Claim::get(source.claim(), spec.replicas, client, observed.namespace()).await;
-    let claim = claim.map_err(|unplanned| unplanned.cause)?;
-    let facts = ModelFacts::of(observed);
-    let current_image = observed.status.plan.as_ref().map(|plan| plan.runtime_image.as_str());
-    let input = PlanInput {
-        key: &observed.key,
-        spec,
-        source,
-        replan: observed.replan(),
-        claim: claim.as_ref(),
-        current_plan: observed.status.plan.as_ref(),
-        measurements: &facts.measurements,
-        default_image: arguments.runtime_image.as_deref().or(current_image).unwrap_or_default(),
-        legacy_image: facts.legacy_runtime_image.as_deref(),
-    };
-    let known = facts.source.as_ref().filter(|known| known.digest == input.source_digest());
-    let clients = Clients { hub: hub.clone(), secrets: Api::namespaced(client.clone(), observed.namespace()) };
-    let access = source.config_access(input.pinned_commit(), input.reads_pooler(), clients);
-    let config = match (&arguments.model_folder, known, access) {
-        (Some(path), ..) => folder::read(path, input.reads_pooler()).await?,
-        (None, Some(known), _) => known.config.clone(),
-        (None, None, ConfigAccess::Remote(fetch)) => fetch.await?.config,
-        (None, None, ConfigAccess::Mounted) => {
-            bail!("only a pod could read the volume; give a copy of its JSON files with --model-folder")
-        }
-    };
-    let inspected = InspectedSource { digest: String::new(), commit: None, config };
-    Ok(report(&input, &inspected, &watch.cache().fleet)?)
+/// A model that exists keeps its status and annotations, and any `replicas` that the manifest leaves to an autoscaler.
+fn as_applied(mut model: DynamicObject, live: Option<&DynamicObject>) -> DynamicObject {
+    model.data["status"] = live.map(|live| live.data["status"].clone()).unwrap_or_default();
+    let Some(live) = live else { return model };
+    for (key, value) in live.annotations() {
+        model.annotations_mut().entry(key.clone()).or_insert_with(|| value.clone());
+    }
+    if let Some(spec) = model.data["spec"].as_object_mut() {
+        spec.entry("replicas").or_insert_with(|| live.data["spec"]["replicas"].clone());
+    }
+    model
+}
+
+impl Question<'_> {
+    async fn answer(&self, arguments: &Arguments, hub: &Hub) -> Result<(String, bool)> {
+        let (observed, client) = (self.observed, self.client);
+        let spec = observed.spec.as_ref().map_err(|error| anyhow!("the spec cannot be read: {error}"))?;
+        let source = source::of(&spec.model)?;
+        let claim = Claim::get(source.claim(), spec.replicas, client, observed.namespace()).await;
+        let claim = claim.map_err(|unplanned| unplanned.cause)?;
+        let facts = ModelFacts::of(observed);
+        let input = facts.plan_input(observed, spec, source, claim.as_ref(), self.settings);
+
+        // This program is seldom the operator's own build, so what the operator read is taken from any build.
+        let known = facts.source.as_ref().filter(|known| known.digest == input.source_digest());
+        let clients = Clients { hub: hub.clone(), secrets: Api::namespaced(client.clone(), observed.namespace()) };
+        let access = source.config_access(input.pinned_commit(), input.reads_pooler(), clients);
+        let pinned = input.pinned_commit().map(str::to_owned);
+        let FetchedConfig { commit, config } = match (&arguments.model_folder, known, access) {
+            (Some(path), ..) => {
+                FetchedConfig { commit: pinned, config: folder::read(path, input.reads_pooler()).await? }
+            }
+            (None, Some(known), _) => FetchedConfig { commit: known.commit.clone(), config: known.config.clone() },
+            (None, None, ConfigAccess::Remote(fetch)) => fetch.await?,
+            (None, None, ConfigAccess::Mounted) => {
+                bail!("only a pod could read the volume; give a copy of its JSON files with --model-folder")
+            }
+        };
+        let inspected = InspectedSource { digest: String::new(), commit, config, operator_digest: None };
+        let (verdict, fits) = report(&input, &inspected, &self.watch.cache().fleet)?;
+        Ok((verdict + &self.changes(&input, &inspected).await, fits))
+    }
 }
 
 fn report(input: &PlanInput, source: &InspectedSource, fleet: &Fleet) -> Result<(String, bool), Cause> {

@@ -3,16 +3,16 @@
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::{PodTemplateSpec, ResourceQuota, Service};
+use k8s_openapi::api::core::v1::{ResourceQuota, Service};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::Api;
-use shardwright_crds::Plan;
+use shardwright_crds::{Plan, Revision};
 
 use super::Reconciler;
+use crate::history::recorded;
 use crate::owned::{Desired, Owned, ResourceClaimTemplate, belongs_to, replica_failure};
-use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason};
-use crate::rollout::{RolloutState, Strategy, quota};
+use crate::rollout::{RolloutState, Strategy, is_quota_refusal, quota};
 use crate::status::Outcome;
 
 /// How long a new pod may be unschedulable before an old one is stopped for it. The scheduler's backoff is up to 10 s.
@@ -21,10 +21,10 @@ const SCHEDULER_WAIT: Duration = Duration::from_secs(20);
 /// How the API server begins its answer to an apply with two list items of one key. The code is 500, not 422.
 const MALFORMED_APPLY: &str = "failed to create typed patch object";
 
-/// The objects of one model. One that is `None` is left as it is.
+/// The objects of one model.
 struct Objects {
     claim_template: Option<ResourceClaimTemplate>,
-    deployment: Option<Deployment>,
+    deployment: Deployment,
     service: Service,
     budget: PodDisruptionBudget,
 }
@@ -46,19 +46,16 @@ struct Stale<K> {
 
 impl Reconciler<'_> {
     pub(super) async fn apply_plan(&mut self, plan: Plan) -> kube::Result<Outcome> {
-        let template = self.builder(&plan).pod_template();
-        let strategy = self.strategy(&plan, &template).await?;
-        let builder = self.builder(&plan);
-        let deployment =
-            builder.deployment(self.spec.replicas, strategy.rolling_update(self.spec.rollout.as_ref(), builder.live));
-        let objects = Objects {
-            claim_template: builder.claim_template(),
-            deployment: Some(deployment),
-            service: builder.service(),
-            budget: builder.disruption_budget(),
-        };
-
-        match self.apply_all(objects).await {
+        let revision = self.builder(&plan).revision(self.history);
+        let strategy = self.strategy(&revision).await?;
+        let applied = self.apply_all(self.objects(&revision, &strategy)).await;
+        // The Deployment is written before the Service, so it may have the plan even after an error.
+        let is_running = recorded(&plan, self.observed.deployment.as_ref()).is_some();
+        self.state.was_refused = applied.is_err() && !is_running;
+        if is_running {
+            self.history.running = Some(revision);
+        }
+        match applied {
             Ok(()) => {
                 let is_waiting = self.observed.pods.iter().any(|pod| pod.unschedulable.is_some());
                 let fleet = &self.context.watch.cache().fleet;
@@ -66,11 +63,12 @@ impl Reconciler<'_> {
                 Ok(Outcome::Applied(plan, shortage))
             }
             Err(ApplyError::NameConflict(conflict)) => Ok(Outcome::Blocked(plan, conflict)),
-            // Fields that are passed on to the pods are fully validated only here, by the API server.
+            // Fields that are passed on are fully validated only here, by the API server.
             Err(ApplyError::Kube(kube::Error::Api(refusal)))
                 if refusal.is_invalid() || refusal.message.contains(MALFORMED_APPLY) =>
             {
-                Ok(Outcome::Unplanned(Reason::InvalidSpec.because(refusal.message)))
+                let cause = Reason::InvalidSpec.because(refusal.message);
+                Ok(if is_running { Outcome::Blocked(plan, cause) } else { Outcome::Unplanned(cause) })
             }
             Err(ApplyError::Kube(kube::Error::Api(refusal))) if matches!(refusal.code, 400 | 403) => {
                 Ok(Outcome::Blocked(plan, Reason::AdmissionDenied.because(refusal.message)))
@@ -79,28 +77,32 @@ impl Reconciler<'_> {
         }
     }
 
-    /// While the spec has no plan, this undoes hand edits to the objects of the last plan.
-    pub(super) async fn repair(&mut self, is_rejected: bool) -> kube::Result<()> {
-        let (Some(plan), Some(_)) = (&self.observed.status.plan, &self.observed.deployment) else { return Ok(()) };
-        // Pods that cannot run their plan would crash for ever and hold GPUs, so they are scaled to 0.
-        let cannot_run = is_rejected
-            && self.unedited_plan().is_some_and(|plan| self.plan_input().is_ruled_out(plan))
-            && !self.observed.pods.iter().any(ModelPod::is_ready);
-        let builder = self.builder(plan);
-        let objects = Objects {
-            claim_template: None,
-            deployment: builder.repaired_deployment(cannot_run.then_some(0)),
-            service: builder.service(),
-            budget: builder.disruption_budget(),
-        };
-        match self.apply_all(objects).await {
+    /// Applies a revision that is not the spec's. The strategy changes only to get rid of the pods of a failed edit.
+    pub(super) async fn repair(&mut self, revision: &Revision) -> kube::Result<()> {
+        let template = self.builder(&revision.plan).pod_template(revision);
+        let is_rolling_back = self.history.was_ready(&revision.plan)
+            && self.observed.pods.iter().any(|pod| pod.is_active() && !pod.is_made_from(&template));
+        let strategy = if is_rolling_back { self.strategy(revision).await? } else { Strategy::Keep };
+        match self.apply_all(self.objects(revision, &strategy)).await {
             Ok(()) | Err(ApplyError::NameConflict(_)) => Ok(()),
             Err(ApplyError::Kube(error)) => Err(error),
         }
     }
 
-    async fn strategy(&mut self, plan: &Plan, template: &PodTemplateSpec) -> kube::Result<Strategy> {
-        let is_refused = self.observed.deployment.as_ref().and_then(replica_failure).is_some();
+    fn objects(&self, revision: &Revision, strategy: &Strategy) -> Objects {
+        let builder = self.builder(&revision.plan);
+        let rolling_update = strategy.rolling_update(self.spec.rollout.as_ref(), builder.live);
+        Objects {
+            claim_template: builder.claim_template(),
+            deployment: builder.deployment(revision, self.spec.replicas, rolling_update),
+            service: builder.service(),
+            budget: builder.disruption_budget(),
+        }
+    }
+
+    async fn strategy(&mut self, revision: &Revision) -> kube::Result<Strategy> {
+        let (plan, template) = (&revision.plan, &self.builder(&revision.plan).pod_template(revision));
+        let is_refused = self.observed.deployment.as_ref().and_then(replica_failure).is_some_and(is_quota_refusal);
         let is_over_quota = is_refused && {
             let quotas = Api::<ResourceQuota>::namespaced(self.context.client.clone(), self.observed.namespace());
             quota::is_exhausted(&quotas.list(&Default::default()).await?.items, template)
@@ -110,20 +112,21 @@ impl Reconciler<'_> {
         self.observed.pods = cache.pods.group(&self.observed.key).cloned().collect();
         let (input, pods, fleet) = (&self.plan_input(), &self.observed.pods, &cache.fleet);
         let strategy = RolloutState { input, plan, template, pods, fleet, is_over_quota }.strategy();
+        drop(cache);
 
         let Strategy::OldFirstIfStuck(missing) = strategy else {
             self.state.stuck_since = None;
             return Ok(strategy);
         };
-        self.retry_after =
-            SCHEDULER_WAIT.checked_sub(self.state.stuck_since.get_or_insert_with(Instant::now).elapsed());
-        Ok(if self.retry_after.is_some() { strategy } else { Strategy::OldFirst(missing) })
+        let wait = SCHEDULER_WAIT.checked_sub(self.state.stuck_since.get_or_insert_with(Instant::now).elapsed());
+        self.requeue(wait);
+        Ok(if wait.is_some() { strategy } else { Strategy::OldFirst(missing) })
     }
 
     /// All names are checked before the first write, so a conflict leaves nothing half made.
     async fn apply_all(&mut self, objects: Objects) -> Result<(), ApplyError> {
         let claim_template = self.if_stale(objects.claim_template).await?;
-        let deployment = self.if_stale(objects.deployment).await?;
+        let deployment = self.if_stale(Some(objects.deployment)).await?;
         let service = self.if_stale(Some(objects.service)).await?;
         let budget = self.if_stale(Some(objects.budget)).await?;
 

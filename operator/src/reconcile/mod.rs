@@ -2,6 +2,7 @@
 
 mod apply;
 mod plan;
+mod rollback;
 mod state;
 
 use std::time::Duration;
@@ -13,12 +14,14 @@ use tokio::sync::Semaphore;
 
 use crate::build::Builder;
 use crate::claim::Claim;
+use crate::history::History;
 use crate::observe::{ModelFacts, Observed, models};
 use crate::planning::PlanInput;
-use crate::reason::{Reason, Unplanned};
+use crate::pods::Stage;
+use crate::reason::{Cause, Reason};
 use crate::settings::Settings;
 use crate::source::{self, Source};
-use crate::status::{self, Outcome};
+use crate::status::{self, Outcome, ReplicaCounts};
 use crate::watch::Watch;
 pub use state::{ModelState, ModelStates};
 
@@ -37,6 +40,7 @@ struct Reconciler<'a> {
     context: &'a Context,
     observed: &'a mut Observed,
     facts: &'a mut ModelFacts,
+    history: &'a mut History,
     state: &'a mut ModelState,
     spec: &'a InferenceModelSpec,
     source: &'a dyn Source,
@@ -56,21 +60,21 @@ pub async fn reconcile(
     state.reset_if_replaced(model.metadata.uid.as_deref());
     let mut observed = Observed::new(model, &context.watch.cache());
     let mut facts = ModelFacts::of(&observed);
+    let has_rolled_out = ReplicaCounts::of(&observed).has_rolled_out();
+    let mut history = History::of(&observed.status, observed.deployment.as_ref(), has_rolled_out);
+    track_pods(&observed, state, &context.watch);
 
     let spec = observed.spec.clone();
-    let (outcome, retry_after) = match prepare(&spec, observed.namespace(), context).await {
-        Ok((spec, source, claim)) => {
-            let (observed, facts) = (&mut observed, &mut facts);
-            let mut reconciler = Reconciler { context, observed, facts, state, spec, source, claim, retry_after: None };
+    let (outcome, retry_after) = match with_source(&spec) {
+        Ok((spec, source)) => {
+            let (observed, facts, history) = (&mut observed, &mut facts, &mut history);
+            let mut reconciler =
+                Reconciler { context, observed, facts, history, state, spec, source, claim: None, retry_after: None };
             (reconciler.run().await?, reconciler.retry_after)
         }
-        Err(Unplanned { cause, retry_after }) => (Outcome::Unplanned(cause), retry_after),
+        Err(cause) => (Outcome::Unplanned(cause), None),
     };
-    let mut status = status::assess(&observed, &outcome, facts);
-    let is_sharded = status.plan.as_ref().is_some_and(|plan| plan.shards > 1);
-    let serving = observed.pods.iter().filter(|_| is_sharded).filter_map(|pod| pod.process.as_ref());
-    let (watch, key) = (context.watch.clone(), observed.key.clone());
-    state.collective_modes.track(serving.collect(), &observed.key, move || watch.wake(key.clone()));
+    let mut status = status::assess(&observed, &outcome, facts, history, state.downloads.most_left());
     status.collective_mode = state.collective_modes.slowest(observed.status.collective_mode.as_deref());
     state.progress_reason = status::progress_reason(&status);
     state.is_waiting = observed.pods.iter().any(|pod| pod.unschedulable.is_some());
@@ -78,58 +82,62 @@ pub async fn reconcile(
 
     // No watch reports that a conflicting object or a policy has gone, so this is polled.
     if matches!(outcome, Outcome::Blocked(..)) {
-        return Ok(Some(state.backoff.next_pause()));
+        return Ok(retry_after.into_iter().chain([state.backoff.next_pause()]).min());
     }
     state.backoff = Default::default();
     Ok(retry_after)
 }
 
-async fn prepare<'a>(
-    spec: &'a Result<InferenceModelSpec, String>,
-    namespace: &str,
-    context: &Context,
-) -> Result<(&'a InferenceModelSpec, &'a dyn Source, Option<Claim>), Unplanned> {
+/// Starts and stops the background tasks that ask the pods what their status does not say.
+fn track_pods(observed: &Observed, state: &mut ModelState, watch: &Watch) {
+    let at = |stage| observed.pods.iter().filter(move |pod| pod.stage == stage).filter_map(|pod| pod.process.as_ref());
+    let (watch, key) = (watch.clone(), observed.key.clone());
+    let wake = move || watch.wake(key.clone());
+    let is_sharded = observed.status.plan.as_ref().is_some_and(|plan| plan.shards > 1);
+    state.collective_modes.track(at(Stage::Ready).filter(|_| is_sharded).collect(), &observed.key, wake.clone());
+    state.downloads.track(at(Stage::Starting).collect(), wake);
+}
+
+fn with_source(spec: &Result<InferenceModelSpec, String>) -> Result<(&InferenceModelSpec, &dyn Source), Cause> {
     let unreadable = |error| Reason::InvalidSpec.because(format!("The spec cannot be read: {error}."));
     let spec = spec.as_ref().map_err(unreadable)?;
-    let source = source::of(&spec.model)?;
-    let claim = Claim::get(source.claim(), spec.replicas, &context.client, namespace).await?;
-    Ok((spec, source, claim))
+    Ok((spec, source::of(&spec.model)?))
 }
 
 impl Reconciler<'_> {
     async fn run(&mut self) -> kube::Result<Outcome> {
-        match self.choose_plan().await {
+        let verdict = match self.history.rolled_back(&self.plan_input().spec_digest()) {
+            Some(cause) => Err(cause.into()),
+            None => self.choose_plan().await,
+        };
+        let outcome = match self.roll_back_if_failed(verdict) {
             // The API server allocates Service IPs one at a time, so creating objects is slow in a burst of new models.
             // A model that gets no permit writes only its plan. That status write queues it again, behind the others.
             Ok(plan) if self.observed.status.plan.is_none() && self.observed.deployment.is_none() => {
                 let Ok(_permit) = self.context.creation_permits.try_acquire() else { return Ok(Outcome::Queued(plan)) };
-                self.apply_plan(plan).await
+                return self.apply_plan(plan).await;
             }
-            Ok(plan) => self.apply_plan(plan).await,
-            Err(Unplanned { cause, retry_after }) => {
-                self.retry_after = retry_after;
-                // The status is written even if the repair fails.
-                if let Err(error) = self.repair(!cause.reason.is_undecided()).await {
-                    tracing::warn!("{}: {error}", self.observed.key);
-                    self.retry_after = retry_after.or(Some(RETRY_REPAIR));
-                }
-                Ok(Outcome::Unplanned(cause))
+            Ok(plan) => self.apply_plan(plan).await?,
+            Err(unplanned) => {
+                self.requeue(unplanned.retry_after);
+                Outcome::Unplanned(unplanned.cause)
             }
+        };
+        // The status is written even if the repair fails.
+        if let Err(error) = self.keep_running(&outcome).await {
+            tracing::warn!("{}: {error}", self.observed.key);
+            self.requeue(Some(RETRY_REPAIR));
         }
+        Ok(outcome)
+    }
+
+    /// Keeps the soonest of the times asked for.
+    fn requeue(&mut self, after: Option<Duration>) {
+        self.retry_after = self.retry_after.into_iter().chain(after).min();
     }
 
     fn plan_input(&self) -> PlanInput<'_> {
-        PlanInput {
-            key: &self.observed.key,
-            spec: self.spec,
-            source: self.source,
-            replan: self.observed.replan(),
-            claim: self.claim.as_ref(),
-            current_plan: self.observed.status.plan.as_ref(),
-            measurements: &self.facts.measurements,
-            default_image: &self.context.settings.runtime_image,
-            legacy_image: self.facts.legacy_runtime_image.as_deref(),
-        }
+        self.facts.plan_input(self.observed, self.spec, self.source, self.claim.as_ref(), &self.context.settings)
     }
 
     fn builder<'a>(&'a self, plan: &'a Plan) -> Builder<'a> {

@@ -5,25 +5,33 @@ use shardwright_crds::{InspectedSource, Plan};
 
 use super::Reconciler;
 use crate::build::Inspection;
-use crate::digest::digest;
+use crate::claim::Claim;
+use crate::digest::{OPERATOR_DIGEST, digest};
+use crate::history::template_of;
 use crate::inspect::job;
 use crate::inspect::remote::RemoteFetch;
-use crate::planning;
 use crate::pods::ModelPod;
 use crate::reason::{Reason, Unplanned};
 use crate::source::{Clients, ConfigAccess, FetchConfig, FetchedConfig};
-use crate::status;
+use crate::{planning, references, status};
 
 impl Reconciler<'_> {
     pub(super) async fn choose_plan(&mut self) -> Result<Plan, Unplanned> {
         let earlier_fetch = self.state.fetch.take().map(|fetch| *fetch);
-        if let Some(plan) = self.unedited_plan().cloned()
+        let (client, namespace) = (&self.context.client, self.observed.namespace());
+        self.claim = Claim::get(self.source.claim(), self.spec.replicas, client, namespace).await?;
+        let unedited = self.unedited_plan().cloned();
+        if unedited.is_none() {
+            let running = self.history.running.as_ref().and_then(template_of).and_then(|template| template.spec);
+            references::check(self.spec, running.as_ref(), client, namespace).await?;
+        }
+        let undone_to = || self.history.undone_to(&self.plan_input().spec_digest()).cloned();
+        if let Some(plan) = unedited.or_else(undone_to)
             && self.still_holds(&plan)
         {
             return Ok(plan);
         }
-        let source_digest = self.plan_input().source_digest();
-        if let Some(known) = self.facts.source.as_ref().filter(|known| known.digest == source_digest) {
+        if let Some(known) = self.facts.known_source(&self.plan_input()) {
             let plan = self.plan_input().plan(known, &self.context.watch.cache().fleet)?;
             if !self.must_download_for(&plan) {
                 return Ok(plan);
@@ -38,7 +46,8 @@ impl Reconciler<'_> {
             ConfigAccess::Mounted => self.read_config_by_job().await,
         };
         let FetchedConfig { commit, config } = inspected.map_err(|unplanned| self.keep_last_failure(unplanned))?;
-        let source = InspectedSource { digest: source_digest, commit, config };
+        let (digest, operator_digest) = (self.plan_input().source_digest(), OPERATOR_DIGEST.clone());
+        let source = InspectedSource { digest, commit, config, operator_digest };
         let plan = self.plan_input().plan(&source, &self.context.watch.cache().fleet);
         self.facts.source = Some(source);
         Ok(plan?)
@@ -46,7 +55,8 @@ impl Reconciler<'_> {
 
     /// Whether `plan` can stay. First records what its pods have reported, since that may rule it out.
     fn still_holds(&mut self, plan: &Plan) -> bool {
-        let template = self.builder(plan).pod_template();
+        let builder = self.builder(plan);
+        let template = builder.pod_template(&builder.revision(self.history));
         let pods: Vec<&ModelPod> = self.observed.pods.iter().filter(|pod| pod.is_made_from(&template)).collect();
         for (shortfall, product) in pods.iter().filter_map(|pod| pod.shortfall.zip(plan.gpu_product.as_ref())) {
             planning::learn(&mut self.facts.measurements, product, shortfall);

@@ -7,7 +7,9 @@ use std::time::Instant;
 
 use crate::backoff::Backoff;
 use crate::collective::CollectiveModes;
+use crate::downloads::Downloads;
 use crate::inspect::remote::RemoteFetch;
+use crate::rollout::deadline::Clock;
 
 #[derive(Default)]
 pub struct ModelState {
@@ -15,6 +17,11 @@ pub struct ModelState {
     pub backoff: Backoff,
     pub(super) fetch: Option<Box<RemoteFetch>>,
     pub(super) collective_modes: CollectiveModes,
+    pub(super) downloads: Downloads,
+    /// For an edit that could still be rolled back, with the digest of its pods.
+    pub(super) clock: Option<(String, Clock)>,
+    /// The API server did not take the last plan, so the Deployment still has an earlier one.
+    pub(super) was_refused: bool,
     /// When the rollout's new pod was first seen to be unschedulable.
     pub(super) stuck_since: Option<Instant>,
     /// A pod is unschedulable, so the model is reconciled whenever GPUs are freed.

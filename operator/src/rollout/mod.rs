@@ -1,6 +1,7 @@
 //! Chooses a Deployment's maxSurge and maxUnavailable: start the new pod first if there is room, and stop the old one
 //! first if that is the only way to make room.
 
+pub mod deadline;
 pub mod quota;
 #[cfg(test)]
 mod tests;
@@ -25,6 +26,18 @@ pub enum Strategy {
     Keep,
     /// Becomes `OldFirst` if it lasts. The scheduler found no room, but may not have tried again since room was made.
     OldFirstIfStuck(i32),
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Forecast {
+    /// Each old pod serves until its successor does.
+    NewFirst,
+    /// The old pods serve on, but there is no room for a new one yet.
+    Waits,
+    /// Some old pods stop first, and the others serve.
+    OldFirst,
+    /// Nothing serves until the first new pod is warm.
+    Outage,
 }
 
 /// What the strategy is chosen from.
@@ -62,6 +75,49 @@ impl Strategy {
 
 impl RolloutState<'_> {
     pub fn strategy(&self) -> Strategy {
+        match self.strategy_for_room() {
+            Strategy::OldFirst(_) if self.awaits_new_pod() => Strategy::NewFirst,
+            strategy => strategy,
+        }
+    }
+
+    /// What a rollout that has not begun would do to the pods that serve.
+    pub fn forecast(&self, asked: Option<&Rollout>) -> Forecast {
+        let serving: Vec<&ModelPod> = self.pods.iter().filter(|pod| pod.is_ready()).collect();
+        let unavailable = match self.strategy_for_room().rolling_update(asked, None).max_unavailable {
+            Some(IntOrString::Int(count)) => i64::from(count),
+            Some(IntOrString::String(share)) => {
+                share.trim_end_matches('%').parse().unwrap_or(0) * i64::from(self.input.spec.replicas) / 100
+            }
+            None => 0,
+        };
+        let lacks_gpus = self.plan.gpu_request.is_some() && !self.has_spare_gpus();
+        let has_room_beside = |kept: &&ModelPod| {
+            self.has_gpus_without(&Vec::from_iter(serving.iter().copied().filter(|pod| pod.name != kept.name)))
+        };
+        let is_automatic = asked.is_none_or(|asked| asked.max_surge.is_none() && asked.max_unavailable.is_none());
+        // The automatic strategy stops one old pod after another until the first new one fits.
+        let needs_all_gpus = is_automatic && lacks_gpus && !serving.iter().any(has_room_beside);
+        match unavailable {
+            0 if lacks_gpus || self.is_over_quota => Forecast::Waits,
+            0 => Forecast::NewFirst,
+            _ if unavailable >= self.input.spec.replicas.into() || needs_all_gpus => Forecast::Outage,
+            _ => Forecast::OldFirst,
+        }
+    }
+
+    /// No pod is stopped before a new one has passed admission and the scheduler has seen it. A quota would refuse
+    /// that pod, though, and a time slice would let it start on a GPU whose memory is taken.
+    fn awaits_new_pod(&self) -> bool {
+        let is_seen = |pod: &ModelPod| pod.node.is_some() || pod.unschedulable.is_some();
+        let placement = self.input.placement();
+        let mut feasible_nodes = self.fleet.feasible_nodes(self.plan, &placement);
+        !self.is_over_quota
+            && !self.pods.iter().any(|pod| pod.is_active() && pod.is_made_from(self.template) && is_seen(pod))
+            && !feasible_nodes.any(|(_, devices)| devices.kind.sharing == Sharing::TimeSlicing)
+    }
+
+    fn strategy_for_room(&self) -> Strategy {
         let active = self.pods.iter().filter(|pod| pod.is_active());
         let (current, outdated): (Vec<_>, Vec<_>) = active.partition(|pod| pod.is_made_from(self.template));
         let count =
@@ -149,6 +205,11 @@ impl RolloutState<'_> {
         needs.extend(amounts(resources.requests.as_ref()));
         needs.iter().all(|(resource, need)| node.allocatable.get(resource).is_none_or(|all| need <= all))
     }
+}
+
+/// Whether this is the API server's refusal of a pod for a full ResourceQuota.
+pub fn is_quota_refusal(message: &str) -> bool {
+    message.contains("exceeded quota")
 }
 
 fn is_on(pod: &ModelPod, node: &Node) -> bool {

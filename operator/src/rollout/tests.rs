@@ -5,10 +5,10 @@ use super::*;
 use crate::claim::Claim;
 use crate::fixtures::{LLAMA_8B, a10g, deployment, fleet, labelled, named, plan, plan_input, pod, running, spec};
 
-/// The strategy after an edit to `fields`, on the node `a`, and on `b` if there are two.
+/// Asks about the rollout after an edit to `fields`, on the node `a`, and on `b` if there are two.
 ///
 /// `pods` are such as `old ready a`, `new starting b`, `old leaving a` and `new pending`. Each holds one GPU.
-fn strategy_with(access: Access, fields: Value, nodes: &[Value], pods: &[&str]) -> Strategy {
+fn ask<T>(access: Access, fields: Value, nodes: &[Value], pods: &[&str], question: fn(&RolloutState) -> T) -> T {
     let nodes: Vec<Value> = ["a", "b"].iter().zip(nodes).map(|(name, node)| named(name, node.clone())).collect();
     let spec = spec(fields);
     let plan = plan(LLAMA_8B, &spec, &nodes).unwrap();
@@ -30,7 +30,11 @@ fn strategy_with(access: Access, fields: Value, nodes: &[Value], pods: &[&str]) 
     let (fleet, pods) = (&running(fleet(&nodes), &pods), &Vec::from_iter(pods.iter().map(ModelPod::from)));
     let claim = Claim { name: "models".to_owned(), access, nodes: None };
     let input = &PlanInput { claim: Some(&claim), ..plan_input(&spec) };
-    RolloutState { input, plan: &plan, template: &template, pods, fleet, is_over_quota: false }.strategy()
+    question(&RolloutState { input, plan: &plan, template: &template, pods, fleet, is_over_quota: false })
+}
+
+fn strategy_with(access: Access, fields: Value, nodes: &[Value], pods: &[&str]) -> Strategy {
+    ask(access, fields, nodes, pods, |state| state.strategy())
 }
 
 fn strategy(fields: Value, nodes: &[Value], pods: &[&str]) -> Strategy {
@@ -40,10 +44,36 @@ fn strategy(fields: Value, nodes: &[Value], pods: &[&str]) -> Strategy {
 #[test]
 fn a_rollout_surges_only_onto_free_gpus() {
     assert_eq!(strategy(json!({}), &[a10g(2)], &["old ready a"]), Strategy::NewFirst);
-    assert_eq!(strategy(json!({}), &[a10g(1)], &["old ready a"]), Strategy::OldFirst(1));
-    assert_eq!(strategy(json!({"shards": 2}), &[a10g(2), a10g(1)], &["old ready a"]), Strategy::OldFirst(1));
+    assert_eq!(strategy(json!({}), &[a10g(1)], &["old ready a", "new pending"]), Strategy::OldFirst(1));
+    assert_eq!(
+        strategy(json!({"shards": 2}), &[a10g(2), a10g(1)], &["old ready a", "new pending"]),
+        Strategy::OldFirst(1)
+    );
     let time_sliced = labelled(a10g(4), &[("sharing-strategy", "time-slicing")]);
     assert_eq!(strategy(json!({}), &[time_sliced], &["old ready a"]), Strategy::OldFirst(1));
+}
+
+#[test]
+fn no_pod_is_stopped_before_the_scheduler_has_seen_a_new_one() {
+    assert_eq!(strategy(json!({}), &[a10g(1)], &["old ready a"]), Strategy::NewFirst);
+}
+
+#[test]
+fn the_forecast_says_whether_the_model_goes_down() {
+    let (one, two) = (&["old ready a"][..], &["old ready a"; 2][..]);
+    for (fields, gpus, pods, expected) in [
+        (json!({}), 2, one, Forecast::NewFirst),
+        (json!({}), 1, one, Forecast::Outage),
+        (json!({"rollout": {"maxSurge": 1}}), 1, one, Forecast::Waits),
+        (json!({"gpu": {"type": "H100"}}), 1, one, Forecast::Waits),
+        (json!({"replicas": 2}), 2, two, Forecast::OldFirst),
+        (json!({"replicas": 2, "shards": 2}), 2, two, Forecast::Outage),
+        (json!({"replicas": 2, "rollout": {"maxUnavailable": "50%"}}), 4, two, Forecast::OldFirst),
+        (json!({"replicas": 2, "rollout": {"maxUnavailable": "100%"}}), 4, two, Forecast::Outage),
+    ] {
+        let forecast = |state: &RolloutState| state.forecast(state.input.spec.rollout.as_ref());
+        assert_eq!(ask(Access::AnyNode, fields.clone(), &[a10g(gpus)], pods, forecast), expected, "{fields}");
+    }
 }
 
 #[test]
@@ -78,7 +108,9 @@ fn an_old_pod_gives_way_for_other_resources_only_where_the_new_one_could_run() {
 
 #[test]
 fn a_claim_limits_where_a_surge_can_go() {
-    let with = |access, first| strategy_with(access, json!({}), &[a10g(first), a10g(1)], &["old ready a"]);
+    let nodes = |first| [a10g(first), a10g(1)];
+    let with =
+        |access, first| ask(access, json!({}), &nodes(first), &["old ready a"], |state| state.strategy_for_room());
     assert_eq!([with(Access::AnyNode, 1), with(Access::OneNode, 2)], [Strategy::NewFirst, Strategy::NewFirst]);
     assert_eq!([with(Access::OneNode, 1), with(Access::OnePod, 2)], [Strategy::OldFirst(1), Strategy::OldFirst(1)]);
 }

@@ -7,13 +7,15 @@ mod tests;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
-use shardwright_crds::{InferenceModelStatus, Plan};
+use shardwright_crds::{Download, InferenceModelStatus, Plan};
+use shardwright_planner::Bytes;
 
 use crate::build;
+use crate::history::History;
 use crate::observe::{ModelFacts, Observed};
 use crate::reason::{Cause, Reason};
 pub use publish::publish;
-use replicas::ReplicaCounts;
+pub use replicas::ReplicaCounts;
 
 const PLANNED: &str = "Planned";
 const READY: &str = "Ready";
@@ -34,16 +36,26 @@ pub enum Outcome {
     Queued(Plan),
     /// There is a plan, but its objects cannot be written.
     Blocked(Plan, Cause),
-    /// There is no plan for the spec. Pods that serve were left alone.
+    /// There is no plan for the spec, or it was rolled back. The pods keep an earlier revision.
     Unplanned(Cause),
 }
 
 /// A condition's status (`None` for Unknown), reason and message.
 type ConditionState = (Option<bool>, Cause);
 
-pub fn assess(observed: &Observed, outcome: &Outcome, facts: ModelFacts) -> InferenceModelStatus {
+pub fn assess(
+    observed: &Observed,
+    outcome: &Outcome,
+    facts: ModelFacts,
+    history: History,
+    download: Option<Download>,
+) -> InferenceModelStatus {
     let counts = ReplicaCounts::of(observed);
-    let progress = progressing(outcome, &counts);
+    let mut progress = progressing(outcome, &counts);
+    if let Some(download) = download.filter(|_| progress.0 == Some(true)) {
+        progress.1.message += &describe(download);
+    }
+    let running = history.running.map(|revision| revision.plan).or_else(|| observed.status.plan.clone());
     let is_at_rest = matches!(progress.1.reason, Reason::Complete | Reason::ScaledToZero);
     let for_kstatus = if progress.0 == Some(true) { RECONCILING } else { STALLED };
     let findings = [
@@ -61,9 +73,13 @@ pub fn assess(observed: &Observed, outcome: &Outcome, facts: ModelFacts) -> Infe
         ready_replicas: counts.current.ready + counts.outdated.ready,
         selector: observed.metadata.name.as_deref().map(build::selector),
         plan: match outcome {
-            Outcome::Applied(plan, _) | Outcome::Queued(plan) | Outcome::Blocked(plan, _) => Some(plan.clone()),
-            Outcome::Unplanned(_) => observed.status.plan.clone(),
+            Outcome::Applied(plan, _) | Outcome::Queued(plan) => Some(plan.clone()),
+            Outcome::Blocked(plan, _) => running.or(Some(plan.clone())),
+            Outcome::Unplanned(_) => running,
         },
+        download,
+        ready_revisions: history.ready,
+        rollback: history.rollback,
         collective_mode: observed.status.collective_mode.clone(),
         source: facts.source,
         measurements: facts.measurements,
@@ -135,6 +151,7 @@ fn degraded(outcome: &Outcome, counts: &ReplicaCounts) -> ConditionState {
 fn failure<'a>(outcome: &'a Outcome, counts: &'a ReplicaCounts) -> Option<&'a Cause> {
     match outcome {
         Outcome::Blocked(_, failure) => Some(failure),
+        Outcome::Unplanned(cause) if cause.reason == Reason::RolledBack => counts.failure.as_ref().or(Some(cause)),
         _ => counts.failure.as_ref(),
     }
 }
@@ -151,14 +168,25 @@ fn in_progress(outcome: &Outcome, counts: &ReplicaCounts) -> Cause {
             Reason::RollingOut.because(format!("{summary} Earlier pods still serving: {}.", counts.outdated.ready))
         }
         _ if counts.current.existing > counts.wanted => Reason::ScalingDown.because(summary),
-        _ => Reason::Starting.because(format!("{summary} A pod downloads, loads and warms up before it serves.")),
+        _ => counts.eviction.clone().unwrap_or_else(|| {
+            Reason::Starting.because(format!("{summary} A pod downloads, loads and warms up before it serves."))
+        }),
     }
+}
+
+fn describe(Download { done_bytes, total_bytes, seconds_left }: Download) -> String {
+    let left = match seconds_left {
+        Some(seconds @ ..120) => format!(", about {seconds} s left"),
+        Some(seconds) => format!(", about {} min left", seconds / 60),
+        None => String::new(),
+    };
+    format!(" Downloaded {} of {}{left}.", Bytes(done_bytes), Bytes(total_bytes))
 }
 
 fn condition(kind: &str, (holds, Cause { reason, mut message }): ConditionState, observed: &Observed) -> Condition {
     let status = holds.map_or("Unknown", |holds| if holds { "True" } else { "False" });
     let unchanged = find(&observed.status, kind).filter(|earlier| earlier.status == status);
-    message.truncate(message.floor_char_boundary(MESSAGE_BYTES));
+    shorten(&mut message);
     Condition {
         type_: kind.to_owned(),
         status: status.to_owned(),
@@ -167,6 +195,10 @@ fn condition(kind: &str, (holds, Cause { reason, mut message }): ConditionState,
         observed_generation: observed.metadata.generation,
         last_transition_time: unchanged.map_or(Time(Timestamp::now()), |earlier| earlier.last_transition_time.clone()),
     }
+}
+
+fn shorten(message: &mut String) {
+    message.truncate(message.floor_char_boundary(MESSAGE_BYTES));
 }
 
 fn find<'a>(status: &'a InferenceModelStatus, kind: &str) -> Option<&'a Condition> {

@@ -8,7 +8,7 @@ use kube_runtime::events::{Event, EventType, Recorder};
 use serde_json::json;
 use shardwright_crds::{InferenceModel, InferenceModelStatus};
 
-use super::{DEGRADED, PLANNED, READY, find};
+use super::{DEGRADED, PLANNED, READY, find, shorten};
 use crate::names::FIELD_MANAGER;
 use crate::observe::{Observed, models};
 use crate::reason::Reason;
@@ -26,10 +26,14 @@ pub async fn publish(client: &Client, observed: &Observed, status: InferenceMode
         ..Default::default()
     };
     let (namespace, name) = (model.namespace.as_deref().unwrap_or_default(), model.name.as_deref().unwrap_or_default());
+    let mut stored = json!(status);
+    if let Some(plan) = observed.unreadable.plan.clone().filter(|_| status.plan.is_none()) {
+        stored["plan"] = plan;
+    }
     // The uid keeps this status off a new resource of the same name.
     let patch = json!([
         {"op": "test", "path": "/metadata/uid", "value": model.uid},
-        {"op": "add", "path": "/status", "value": status},
+        {"op": "add", "path": "/status", "value": stored},
     ]);
     let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(kube::Error::SerdeError)?);
     let params = PatchParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..Default::default() };
@@ -38,7 +42,8 @@ pub async fn publish(client: &Client, observed: &Observed, status: InferenceMode
         written => written?,
     };
 
-    for event in status.conditions.iter().filter_map(|now| event_for(find(&observed.status, &now.type_), now)) {
+    let changes = status.conditions.iter().filter_map(|now| event_for(find(&observed.status, &now.type_), now));
+    for event in unreadable_event(&observed.unreadable.fields).into_iter().chain(changes) {
         tracing::info!("{namespace}/{name}: {}: {}", event.reason, event.note.as_deref().unwrap_or_default());
         // A new Recorder each time: a reused one merges Events of the same reason, and would drop a new message.
         if let Err(error) = Recorder::new(client.clone(), FIELD_MANAGER.into()).publish(&event, &model).await {
@@ -48,6 +53,19 @@ pub async fn publish(client: &Client, observed: &Observed, status: InferenceMode
     Ok(())
 }
 
+fn unreadable_event(fields: &[String]) -> Option<Event> {
+    let mut note = format!("These fields of the status cannot be read, and will be made anew. {}.", fields.join("; "));
+    shorten(&mut note);
+    let (reason, action) = ("StatusUnreadable".to_owned(), "Plan".to_owned());
+    (!fields.is_empty()).then_some(Event {
+        type_: EventType::Warning,
+        reason,
+        note: Some(note),
+        action,
+        secondary: None,
+    })
+}
+
 fn event_for(before: Option<&Condition>, now: &Condition) -> Option<Event> {
     let flipped = before.is_none_or(|before| before.status != now.status);
     let reworded = before.is_none_or(|before| before.message != now.message);
@@ -55,7 +73,8 @@ fn event_for(before: Option<&Condition>, now: &Condition) -> Option<Event> {
         (PLANNED, "True") if reworded => (EventType::Normal, "Plan"),
         (PLANNED, _) if reworded && now.reason != Reason::Inspecting.name() => (EventType::Warning, "Plan"),
         (READY, "True") if flipped => (EventType::Normal, "Serve"),
-        (DEGRADED, "True") if reworded => (EventType::Warning, "Serve"),
+        // Planned has reported a rollback already.
+        (DEGRADED, "True") if reworded && now.reason != Reason::RolledBack.name() => (EventType::Warning, "Serve"),
         _ => return None,
     };
     let note = Some(now.message.clone());

@@ -2,7 +2,7 @@
 
 use crate::observe::Observed;
 use crate::owned::replica_failure;
-use crate::pods::ModelPod;
+use crate::pods::{ModelPod, Stage};
 use crate::reason::{Cause, Reason};
 
 #[derive(Default)]
@@ -14,6 +14,8 @@ pub struct ReplicaCounts {
     /// The scheduler's message, if it finds no node for a pod.
     pub unschedulable: Option<String>,
     pub failure: Option<Cause>,
+    /// A pod that its node stopped. That is no failure, since another takes its place.
+    pub eviction: Option<Cause>,
 }
 
 #[derive(Default)]
@@ -34,19 +36,27 @@ impl ReplicaCounts {
             current: Count::of(&current),
             outdated: Count::of(&outdated),
             unschedulable: current.iter().filter(|pod| pod.is_active()).find_map(|pod| pod.unschedulable.clone()),
-            failure: None,
+            ..Self::default()
         };
         // Failures count only while replicas are missing, because an evicted pod stays after it has been replaced.
         if counts.current.ready < counts.wanted {
-            // A quota, an admission policy or a missing service account.
+            // By a quota or an admission policy.
             let refused = replica_failure(deployment).map(|why| Reason::AdmissionDenied.because(why));
-            counts.failure = refused.or_else(|| current.iter().find_map(|pod| pod.failure.clone()));
+            let failure_of =
+                |stage| current.iter().filter(|pod| pod.stage == stage).find_map(|pod| pod.failure.clone());
+            counts.failure = refused.or_else(|| failure_of(Stage::Starting));
+            counts.eviction = failure_of(Stage::Finished).map(|cause| Reason::PodEvicted.because(cause.message));
         }
         counts
     }
 
     pub fn is_complete(&self) -> bool {
         self.current.ready == self.wanted && self.current.existing == self.wanted && self.outdated.existing == 0
+    }
+
+    /// Whether the current pods have taken over the traffic, even if some still wait for a node.
+    pub fn has_rolled_out(&self) -> bool {
+        self.current.ready > 0 && (self.current.ready >= self.wanted || self.outdated.existing == 0)
     }
 
     pub fn summary(&self) -> String {

@@ -18,6 +18,7 @@ fn running(replicas: i32, pods: &[Value]) -> (Observed, Outcome) {
         metadata: Default::default(),
         spec: Ok(spec),
         status: Default::default(),
+        unreadable: Default::default(),
         deployment: Some(deployment),
         has_service: true,
         pods,
@@ -30,7 +31,7 @@ fn pod(manifest: Value) -> ModelPod {
 }
 
 fn assess(observed: &Observed, outcome: &Outcome) -> InferenceModelStatus {
-    super::assess(observed, outcome, ModelFacts::default())
+    super::assess(observed, outcome, ModelFacts::default(), History::default(), None)
 }
 
 fn serving() -> Value {
@@ -100,7 +101,6 @@ fn each_way_that_a_pod_fails_has_its_reason() {
         (container(json!({"terminated": {"exitCode": 1, "message": "é".repeat(4000)}}), json!({})), "RuntimeFailed"),
         (container(json!({"terminated": {"exitCode": 1, "message": crowded}}), json!({})), "GpuMemoryInUse"),
         (container(json!({"terminated": {"exitCode": 1, "message": report}}), json!({})), "GpuMemoryInUse"),
-        (json!({"phase": "Failed", "message": "The node was low on disk."}), "PodEvicted"),
     ] {
         let model = running(1, std::slice::from_ref(&pod));
         assert_eq!(story(&model), format!("False {reason}, False {reason}, True {reason}"));
@@ -109,8 +109,11 @@ fn each_way_that_a_pod_fails_has_its_reason() {
 }
 
 #[test]
-fn an_evicted_pod_is_forgotten_once_it_is_replaced() {
+fn an_evicted_pod_is_no_failure_and_is_forgotten_once_it_is_replaced() {
     let evicted = json!({"phase": "Failed", "message": "The node was low on disk."});
+    let replacing = running(1, &[evicted.clone(), json!({})]);
+    assert_eq!(story(&replacing), "False PodEvicted, True PodEvicted, False NoFailures");
+    assert_eq!(kstatus(&replacing.0, &replacing.1), "InProgress");
     assert_eq!(story(&running(1, &[evicted, serving()])), "True Serving, False Complete, False NoFailures");
 }
 
@@ -150,4 +153,20 @@ fn a_model_that_waits_for_its_objects_is_planned_and_under_way() {
     assert!(status.plan.is_some() && status.endpoint.is_none());
     let conditions = [PLANNED, READY, RECONCILING].map(|kind| find(&status, kind).unwrap().reason.as_str());
     assert_eq!(conditions, ["Fits", "Starting", "Starting"]);
+}
+
+#[test]
+fn a_blocked_edit_does_not_replace_the_plan_that_runs() {
+    let (mut observed, applied) = running(1, &[serving()]);
+    observed.status = assess(&observed, &applied);
+    let edited = plan(LLAMA_8B, &spec(json!({"shards": 2})), &[a10g(4)]).unwrap();
+    let status = assess(&observed, &Outcome::Blocked(edited.clone(), Reason::AdmissionDenied.because("no")));
+    assert_eq!((status.plan, &status.conditions[0].message), (observed.status.plan, &edited.summary));
+}
+
+#[test]
+fn a_rollback_is_ready_but_degraded_and_kstatus_sees_a_failure() {
+    let model = (running(1, &[serving()]).0, Outcome::Unplanned(Reason::RolledBack.because("why")));
+    assert_eq!(story(&model), "True Serving, False RolledBack, True RolledBack");
+    assert_eq!(kstatus(&model.0, &model.1), "Failed");
 }

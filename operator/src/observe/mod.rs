@@ -1,18 +1,26 @@
 //! One InferenceModel and what it owns, at the start of a reconcile. The resource comes from the API server and not
 //! from a cache, so that no decision rests on a stale plan.
 
+mod stored_status;
+
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Service;
 use kube::api::{ApiResource, DynamicObject, ObjectMeta};
 use kube::{Api, Client};
 use serde::Deserialize;
 use shardwright_crds::{
-    InferenceModel, InferenceModelSpec, InferenceModelStatus, InspectedSource, Measurement, REPLAN_ANNOTATION,
+    InferenceModel, InferenceModelSpec, InferenceModelStatus, InspectedSource, Measurement, Plan, REPLAN_ANNOTATION,
 };
 
+use crate::claim::Claim;
+use crate::digest::OPERATOR_DIGEST;
 use crate::owned::belongs_to;
+use crate::planning::PlanInput;
 use crate::pods::ModelPod;
+use crate::settings::Settings;
+use crate::source::Source;
 use crate::watch::{Cache, key};
+pub use stored_status::Unreadable;
 
 pub struct Observed {
     /// `NAMESPACE/NAME`.
@@ -20,7 +28,9 @@ pub struct Observed {
     pub metadata: ObjectMeta,
     /// An error if the installed schema admitted what this operator cannot read.
     pub spec: Result<InferenceModelSpec, String>,
+    /// Without the fields that are `unreadable`.
     pub status: InferenceModelStatus,
+    pub unreadable: Unreadable,
     /// The Deployment of the model's name, if the model owns it.
     pub deployment: Option<Deployment>,
     pub has_service: bool,
@@ -44,9 +54,11 @@ impl Observed {
     pub fn new(model: DynamicObject, cache: &Cache) -> Self {
         let key = key(&model);
         let DynamicObject { metadata, data, .. } = model;
+        let (status, unreadable) = stored_status::read(&data["status"]);
         Self {
             spec: InferenceModelSpec::deserialize(&data["spec"]).map_err(|error| error.to_string()),
-            status: InferenceModelStatus::deserialize(&data["status"]).unwrap_or_default(),
+            status,
+            unreadable,
             deployment: cache.owned(&key).filter(|deployment| belongs_to(deployment, &metadata)),
             has_service: cache.owned::<Service>(&key).is_some_and(|service| belongs_to(&service, &metadata)),
             pods: cache.pods.group(&key).cloned().collect(),
@@ -57,6 +69,11 @@ impl Observed {
 
     pub fn namespace(&self) -> &str {
         self.metadata.namespace.as_deref().unwrap_or_default()
+    }
+
+    /// What a new plan must carry on from: its commit, image and pool.
+    pub fn current_plan(&self) -> Option<&Plan> {
+        self.status.plan.as_ref().or(self.unreadable.rest_of_plan.as_deref())
     }
 
     pub fn replan(&self) -> Option<&str> {
@@ -74,6 +91,33 @@ impl ModelFacts {
                 legacy_runtime_image: status.legacy_runtime_image.clone(),
             },
             false => Self::default(),
+        }
+    }
+
+    /// What was last read of the source, unless the spec names another, or another operator chose the fields.
+    pub fn known_source(&self, input: &PlanInput) -> Option<&InspectedSource> {
+        let is_current = |known: &&InspectedSource| known.digest == input.source_digest();
+        self.source.as_ref().filter(is_current).filter(|known| known.operator_digest == *OPERATOR_DIGEST)
+    }
+
+    pub fn plan_input<'a>(
+        &'a self,
+        observed: &'a Observed,
+        spec: &'a InferenceModelSpec,
+        source: &'a dyn Source,
+        claim: Option<&'a Claim>,
+        settings: &'a Settings,
+    ) -> PlanInput<'a> {
+        PlanInput {
+            key: &observed.key,
+            spec,
+            source,
+            replan: observed.replan(),
+            claim,
+            current_plan: observed.current_plan(),
+            measurements: &self.measurements,
+            default_image: &settings.runtime_image,
+            legacy_image: self.legacy_runtime_image.as_deref(),
         }
     }
 }

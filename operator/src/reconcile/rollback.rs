@@ -1,0 +1,124 @@
+//! What runs while the spec does not: the revision from before a rejected edit, or the last one that was Ready.
+
+use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::core::v1::PodSpec;
+use shardwright_crds::{InferenceModelSpec, Plan, PodSettings, Revision};
+
+use super::Reconciler;
+use crate::claim::{Claim, ClaimRef};
+use crate::history::{pods_digest, recorded, template_of};
+use crate::pods::{ModelPod, Stage};
+use crate::reason::{Cause, Reason, Unplanned};
+use crate::rollout::deadline::{self, Clock};
+use crate::status::{self, Outcome, ReplicaCounts};
+
+impl Reconciler<'_> {
+    /// Passes the verdict on, unless it is for an edit whose pods have failed.
+    pub(super) fn roll_back_if_failed(&mut self, verdict: Result<Plan, Unplanned>) -> Result<Plan, Unplanned> {
+        let earlier = self.state.clock.take();
+        let Some(running) = self.history.unproven().map(pods_digest) else { return verdict };
+        let now = Instant::now();
+        let (running, mut clock) = earlier.filter(|(of, _)| *of == running).unwrap_or((running, Clock::start(now)));
+        let checked = self.check_rollout(&mut clock, now);
+        // A new plan may mend the failure, as when a pod has measured less GPU memory than was planned.
+        let is_superseded = match &verdict {
+            Ok(plan) => pods_digest(plan) != running && !self.state.was_refused,
+            Err(unplanned) => unplanned.cause.reason == Reason::Inspecting,
+        };
+        match checked {
+            ControlFlow::Break(failure) if !is_superseded => self.history.roll_back(failure),
+            checked => {
+                self.requeue(checked.continue_value());
+                self.state.clock = Some((running, clock));
+            }
+        }
+        self.history.rolled_back(&self.plan_input().spec_digest()).map_or(verdict, |cause| Err(cause.into()))
+    }
+
+    fn check_rollout(&self, clock: &mut Clock, now: Instant) -> ControlFlow<Cause, Duration> {
+        let (observed, counts) = (&*self.observed, ReplicaCounts::of(self.observed));
+        // The cache may still have the Deployment from before the edit, whose pods say nothing about it.
+        let deployment = observed.deployment.as_ref();
+        let deployment =
+            deployment.filter(|_| self.history.unproven().and_then(|plan| recorded(plan, deployment)).is_some());
+        let template = deployment.and_then(|deployment| Some(&deployment.spec.as_ref()?.template));
+
+        // GPUs can take hours to come, and waiting for them costs nothing while all replicas serve.
+        let reason = status::progress_reason(&observed.status);
+        let awaits_gpus =
+            [Reason::WaitingForGpus, Reason::WaitingForNode].iter().any(|each| reason.as_deref() == Some(each.name()));
+        let all_serve = counts.current.ready + counts.outdated.ready >= counts.wanted;
+        let is_draining = observed.pods.iter().any(|pod| pod.stage == Stage::Terminating);
+
+        let seconds = self.spec.rollout.as_ref().and_then(|rollout| rollout.progress_deadline_seconds);
+        let rollout = deadline::Rollout {
+            pods: observed.pods.iter().filter(|pod| template.is_some_and(|each| pod.is_made_from(each))).collect(),
+            failure: template.and(counts.failure.as_ref()),
+            moved_at: self.state.downloads.moved_at(),
+            is_paused: counts.wanted == 0 || (awaits_gpus && all_serve) || is_draining,
+            deadline: Duration::from_secs(seconds.unwrap_or(deadline::DEFAULT_SECONDS).into()),
+        };
+        clock.check(&rollout, now)
+    }
+
+    /// If the spec's own plan was not applied, applies the running revision: that finishes a rollback, follows
+    /// `replicas`, and undoes hand edits.
+    pub(super) async fn keep_running(&mut self, outcome: &Outcome) -> kube::Result<()> {
+        let Some(revision) = self.history.running.clone() else { return Ok(()) };
+        let is_rejected = match outcome {
+            Outcome::Unplanned(cause) => !cause.reason.is_undecided(),
+            Outcome::Blocked(plan, _) if *plan != revision.plan => false,
+            _ => return Ok(()),
+        };
+        let pod = template_of(&revision).and_then(|template| template.spec).unwrap_or_default();
+        let spec = InferenceModelSpec {
+            replicas: self.replicas_of(&revision, is_rejected),
+            rollout: None,
+            pod: placement_of(&pod),
+            ..self.spec.clone()
+        };
+        // Its pods may still have a claim that cannot be read now. It then counts as one that any node can mount.
+        let claim = Claim::get(claim_of(&pod), 1, &self.context.client, self.observed.namespace()).await;
+        let mut running = Reconciler {
+            context: self.context,
+            observed: self.observed,
+            facts: self.facts,
+            history: self.history,
+            state: self.state,
+            spec: &spec,
+            source: self.source,
+            claim: claim.ok().flatten(),
+            retry_after: self.retry_after,
+        };
+        let repaired = running.repair(&revision).await;
+        self.retry_after = running.retry_after;
+        repaired
+    }
+
+    /// Pods that cannot run their plan would crash for ever and hold GPUs, so they are scaled to 0.
+    fn replicas_of(&self, Revision { plan, .. }: &Revision, is_rejected: bool) -> i32 {
+        // What the pods of a failed edit measured does not stop the revision that is restored.
+        let is_restored = self.history.was_ready(plan) && plan.spec_digest != self.plan_input().spec_digest();
+        if is_restored || !self.plan_input().is_ruled_out(plan) || self.observed.pods.iter().any(ModelPod::is_ready) {
+            return self.spec.replicas;
+        }
+        if is_rejected { 0 } else { ReplicaCounts::of(self.observed).wanted }
+    }
+}
+
+/// The spec that `pod` was made from is gone, so where it may run is read from the pod itself.
+fn placement_of(pod: &PodSpec) -> PodSettings {
+    PodSettings {
+        node_selector: pod.node_selector.clone().unwrap_or_default(),
+        tolerations: pod.tolerations.clone().unwrap_or_default(),
+        affinity: pod.affinity.clone(),
+        ..Default::default()
+    }
+}
+
+fn claim_of(pod: &PodSpec) -> Option<ClaimRef<'_>> {
+    let claim = pod.volumes.iter().flatten().find_map(|volume| volume.persistent_volume_claim.as_ref())?;
+    Some(ClaimRef { name: &claim.claim_name, read_only: claim.read_only == Some(true) })
+}

@@ -1,0 +1,148 @@
+//! Checks that the objects which a spec names exist, so that no pod is stopped for one that could not start.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{ConfigMap, PodSpec, Secret, ServiceAccount};
+use k8s_openapi::api::node::v1::RuntimeClass;
+use k8s_openapi::api::scheduling::v1::PriorityClass;
+use kube::api::{ApiResource, DynamicObject};
+use kube::{Api, Client};
+use shardwright_crds::InferenceModelSpec;
+
+use crate::reason::{Cause, Reason, Unplanned};
+
+/// These objects are not watched, so a failure is polled.
+const RETRY: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Secret,
+    ConfigMap,
+    ServiceAccount,
+    PriorityClass,
+    RuntimeClass,
+}
+
+#[derive(Debug, PartialEq)]
+struct Reference<'a> {
+    kind: Kind,
+    name: &'a str,
+    key: Option<&'a str>,
+    /// Where the spec names it.
+    field: &'static str,
+}
+
+/// `running` is the pod that the spec would replace. Claims and a source's credentials are checked where they are read.
+pub async fn check(
+    spec: &InferenceModelSpec,
+    running: Option<&PodSpec>,
+    client: &Client,
+    namespace: &str,
+) -> Result<(), Unplanned> {
+    let references = references(spec, running);
+    let mut problems = BTreeSet::new();
+    for same_object in references.chunk_by(|one, other| (one.kind, one.name) == (other.kind, other.name)) {
+        let Reference { kind, name, .. } = same_object[0];
+        // The name becomes part of a URL, so one that no object can have is not asked for.
+        let is_name = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte))
+            && name.starts_with(char::is_alphanumeric);
+        let fetched = if is_name { kind.api(client, namespace).get_opt(name).await } else { Ok(None) };
+        let object = match fetched {
+            // Roles that were written for an earlier release. If the object is missing, the edit is rolled back.
+            Err(kube::Error::Api(refusal)) if refusal.code == 403 => {
+                tracing::warn!("cannot check a reference: {}", refusal.message);
+                continue;
+            }
+            fetched => {
+                fetched.map_err(|error| Cause::not_fetched(&format!("{kind:?} {name}"), error).retry_after(RETRY))?
+            }
+        };
+        problems.extend(same_object.iter().filter_map(|reference| reference.problem(object.as_ref())));
+    }
+    if problems.is_empty() {
+        return Ok(());
+    }
+    Err(Reason::ReferenceNotFound.because(Vec::from_iter(problems).join(" ")).retry_after(RETRY))
+}
+
+fn references<'a>(spec: &'a InferenceModelSpec, running: Option<&PodSpec>) -> Vec<Reference<'a>> {
+    let mut all = Vec::new();
+    let mut add = |field, kind, name: &'a String, key: Option<&'a String>| {
+        all.extend((!name.is_empty()).then_some(Reference { kind, name, key: key.map(String::as_str), field }));
+    };
+    if let Some(secret) = &spec.api_key_secret_ref {
+        add("apiKeySecretRef", Kind::Secret, &secret.name, Some(&secret.key));
+    }
+    if let Some(map) = spec.chat_template.as_ref().and_then(|template| template.config_map_key_ref.as_ref()) {
+        add("chatTemplate", Kind::ConfigMap, &map.name, Some(&map.key));
+    }
+    for source in spec.pod.env.iter().filter_map(|variable| variable.value_from.as_ref()) {
+        if let Some(secret) = source.secret_key_ref.as_ref().filter(|secret| secret.optional != Some(true)) {
+            add("env", Kind::Secret, &secret.name, Some(&secret.key));
+        }
+        if let Some(map) = source.config_map_key_ref.as_ref().filter(|map| map.optional != Some(true)) {
+            add("env", Kind::ConfigMap, &map.name, Some(&map.key));
+        }
+    }
+    for (field, kind, name) in [
+        ("serviceAccountName", Kind::ServiceAccount, &spec.pod.service_account_name),
+        ("priorityClassName", Kind::PriorityClass, &spec.pod.priority_class_name),
+        ("runtimeClassName", Kind::RuntimeClass, &spec.pod.runtime_class_name),
+    ] {
+        name.iter().for_each(|name| add(field, kind, name, None));
+    }
+    // A pod starts without a missing pull secret if its image is public, so only one that an edit adds must exist.
+    let is_added =
+        |secret| running.is_some_and(|pod| !pod.image_pull_secrets.iter().flatten().any(|had| had == secret));
+    for secret in spec.pod.image_pull_secrets.iter().filter(|secret| is_added(*secret)) {
+        add("imagePullSecrets", Kind::Secret, &secret.name, None);
+    }
+    all.sort_by_key(|reference| (reference.kind as u8, reference.name));
+    all
+}
+
+impl Kind {
+    fn api(self, client: &Client, namespace: &str) -> Api<DynamicObject> {
+        let namespaced = |resource| Api::namespaced_with(client.clone(), namespace, &resource);
+        match self {
+            Self::Secret => namespaced(ApiResource::erase::<Secret>(&())),
+            Self::ConfigMap => namespaced(ApiResource::erase::<ConfigMap>(&())),
+            Self::ServiceAccount => namespaced(ApiResource::erase::<ServiceAccount>(&())),
+            Self::PriorityClass => Api::all_with(client.clone(), &ApiResource::erase::<PriorityClass>(&())),
+            Self::RuntimeClass => Api::all_with(client.clone(), &ApiResource::erase::<RuntimeClass>(&())),
+        }
+    }
+}
+
+impl Reference<'_> {
+    fn problem(&self, object: Option<&DynamicObject>) -> Option<String> {
+        let Self { kind, name, key, field } = self;
+        let Some(object) = object else {
+            return Some(format!("{kind:?} {name} does not exist, but {field} names it."));
+        };
+        let missing = key.filter(|key| object.data["data"][key].is_null())?;
+        Some(format!("{kind:?} {name} has no key {missing}, which {field} names."))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::spec;
+
+    #[test]
+    fn optional_variables_and_the_pull_secrets_that_a_pod_ran_without_are_not_needed() {
+        let variable = |name, optional| json!({"name": "A", "valueFrom": {"secretKeyRef": {"name": name, "key": "k", "optional": optional}}});
+        let spec = spec(json!({
+            "env": [variable("needed", false), variable("optional", true)],
+            "imagePullSecrets": [{"name": "had"}, {"name": "added"}],
+        }));
+        let names = |running| Vec::from_iter(references(&spec, running).into_iter().map(|reference| reference.name));
+        let running = serde_json::from_value(json!({"containers": [], "imagePullSecrets": [{"name": "had"}]})).unwrap();
+        assert_eq!(names(None), ["needed"]);
+        assert_eq!(names(Some(&running)), ["added", "needed"]);
+    }
+}
