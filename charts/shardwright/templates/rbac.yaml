@@ -33,7 +33,7 @@
   verbs: [list]
 # Only those that a model names.
 - apiGroups: [""]
-  resources: [secrets, persistentvolumeclaims]
+  resources: [secrets, configmaps, serviceaccounts, persistentvolumeclaims]
   verbs: [get]
 - apiGroups: [events.k8s.io]
   resources: [events]
@@ -49,6 +49,13 @@
   verbs: [list, watch]
 - apiGroups: [""]
   resources: [persistentvolumes]
+  verbs: [get]
+# Only those that a model names.
+- apiGroups: [scheduling.k8s.io]
+  resources: [priorityclasses]
+  verbs: [get]
+- apiGroups: [node.k8s.io]
+  resources: [runtimeclasses]
   verbs: [get]
 {{- end }}
 
