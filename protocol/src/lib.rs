@@ -2,7 +2,9 @@
 //! way out. The two sides may be of different releases, so the JSON of both is a released interface.
 
 mod exit_report;
+mod listener;
 mod plan_document;
 
 pub use exit_report::{ExitCause, ExitReport};
+pub use listener::listen;
 pub use plan_document::{PlanDocument, PlanError, check_plan_version};
