@@ -111,13 +111,7 @@ impl Launch {
     pub fn start(mut self) -> Server {
         let log = std::fs::File::create(self.scratch.path().join("log")).unwrap();
         let child = self.command.stdin(Stdio::null()).stderr(log).spawn().unwrap();
-        let agent = Agent::config_builder()
-            .http_status_as_error(false)
-            .proxy(None)
-            .timeout_global(Some(TIMEOUT))
-            .build()
-            .into();
-        let mut server = Server { child, scratch: self.scratch, agent, address: String::new() };
+        let mut server = Server { child, scratch: self.scratch, agent: agent(), address: String::new() };
         server.address = eventually("an open port", || {
             let (exited, log) = (server.exit_code().is_some(), server.log());
             let address = log.split_once("listening on ").and_then(|(_, rest)| rest.split_once('"'));
@@ -300,6 +294,8 @@ impl Server {
     }
 
     pub fn wait(&mut self) -> i32 {
+        // A drain would wait for this client's idle connections.
+        self.agent = agent();
         eventually("an exit", || self.exit_code())
     }
 
@@ -326,6 +322,10 @@ impl Drop for Server {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
+}
+
+fn agent() -> Agent {
+    Agent::config_builder().http_status_as_error(false).proxy(None).timeout_global(Some(TIMEOUT)).build().into()
 }
 
 fn parsed(mut response: Response<Body>) -> (u16, Value) {
