@@ -97,6 +97,7 @@ pub struct ServeArgs {
     /// Serve nonsense from random weights, to measure speed without downloading the real ones
     #[arg(long)]
     pub random_weights: bool,
+    /// `0.0.0.0` is every IPv4 address, and `::` every address of both families
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
     #[arg(long, default_value_t = 8000)]
@@ -107,6 +108,9 @@ pub struct ServeArgs {
     /// Demanded as a bearer token on all routes but the probes and /metrics; of several, any will do
     #[arg(long, value_name = "KEY", env = "SHARDWRIGHT_API_KEY", hide_env_values = true)]
     pub api_key: Vec<String>,
+    /// A file with one key on each line, in place of --api-key. A change takes effect within a second
+    #[arg(long, value_name = "FILE", env = "SHARDWRIGHT_API_KEY_FILE")]
+    pub api_key_file: Option<PathBuf>,
     /// Origins whose pages may call the API (CORS), or `*` for any; a JSON list works too
     #[arg(long, value_name = "ORIGIN", value_parser = values::origins)]
     pub allowed_origins: Vec<Origins>,
@@ -160,6 +164,7 @@ impl ServeArgs {
         ApiConfig {
             model_names: names.unwrap_or_else(|| vec![self.model.clone()]),
             api_keys: self.api_key.clone(),
+            api_key_file: self.api_key_file.clone(),
             allowed_origins: self.allowed_origins.iter().flat_map(|origins| origins.0.clone()).collect(),
             client_timeout: Duration::from_secs(self.client_timeout.get().into()),
         }

@@ -1,5 +1,7 @@
 //! The API key, CORS, request ids and the log.
 
+use std::fs;
+
 use serde_json::{Value, json};
 use shardwright_tests::checkpoint::TinyModel;
 use shardwright_tests::server::{Server, eventually, serve};
@@ -39,6 +41,46 @@ fn the_key_is_demanded_everywhere_but_at_the_probes() {
     assert!(!server.log().contains("s3cre"));
 
     assert_mentions(&serve(folder.path(), "").with_key("").refusal(), &["API key is empty"]);
+}
+
+#[test]
+fn the_keys_follow_their_file_and_a_spoilt_file_admits_nobody() {
+    let folder = TinyModel::default().in_folder();
+    let file = folder.path().join("keys");
+    fs::write(&file, "key-one\n").unwrap();
+    let server = serve(folder.path(), "").with_key("key-variable").env("SHARDWRIGHT_API_KEY_FILE", &file).ready();
+    let comes_to_admit = |expected: &[&str]| {
+        let admits = |key: &&str| server.send_with(&[("x-api-key", key)], "/tokenize", "{}").status() != 401;
+        eventually("the keys to change", || {
+            assert_eq!(server.get("/v1/models").0, 401);
+            let keys = ["key-one", "key-two", "key-variable", "", "# old"];
+            (Vec::from_iter(keys.into_iter().filter(admits)) == expected).then_some(())
+        });
+    };
+    comes_to_admit(&["key-one"]);
+    fs::write(&file, "\u{feff}key-one\r\n\r\nkey-two\r\n").unwrap();
+    comes_to_admit(&["key-one", "key-two"]);
+    for spoilt in [Some(""), Some("# old\nkey-two"), None] {
+        spoilt.map_or_else(|| fs::remove_file(&file), |text| fs::write(&file, text)).unwrap();
+        comes_to_admit(&[]);
+        fs::write(&file, "key-two").unwrap();
+        comes_to_admit(&["key-two"]);
+    }
+    let log = server.log();
+    assert!(log.contains("no key is admitted") && !log.contains("key-"), "{log}");
+}
+
+#[test]
+fn a_key_file_that_cannot_be_used_stops_the_start() {
+    let folder = TinyModel::default().in_folder();
+    let file = folder.path().join("keys");
+    let refusal = || serve(folder.path(), "").with_key("key").env("SHARDWRIGHT_API_KEY_FILE", &file).refusal();
+    assert_mentions(&refusal(), &["API key file", "No such file"]);
+    for (content, cause) in [(&b" \n"[..], "is empty"), (b"\xff\xfek\0", "not UTF-8"), (&[b'k'; 65537], "65536 bytes")]
+    {
+        fs::write(&file, content).unwrap();
+        assert_mentions(&refusal(), &["API key file", cause]);
+    }
 }
 
 #[test]

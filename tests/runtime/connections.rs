@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write, read_to_string};
 use std::net::TcpStream;
+use std::process::Command;
 
 use shardwright_tests::checkpoint::TinyModel;
 use shardwright_tests::server::{eventually, serve};
@@ -43,6 +44,22 @@ fn silence_and_half_a_header_time_out_and_keep_alive_and_long_replies_do_not() {
     }
     probe(&mut kept_alive);
     stream.nth(50).unwrap();
+}
+
+#[test]
+fn on_a_kernel_without_ipv6_the_address_for_both_families_is_that_of_ipv4() {
+    const WITHOUT_IPV6: &str =
+        "#include <errno.h>\n#include <sys/socket.h>\n#include <sys/syscall.h>\n#include <unistd.h>
+        int socket(int family, int type, int protocol) {
+            return family == AF_INET6 ? (errno = EAFNOSUPPORT, -1) : syscall(SYS_socket, family, type, protocol);
+        }";
+    let folder = TinyModel::default().in_folder();
+    std::fs::write(folder.path().join("shim.c"), WITHOUT_IPV6).unwrap();
+    let compiled =
+        Command::new("cc").args(["-shared", "-fPIC", "-o", "shim.so", "shim.c"]).current_dir(&folder).status();
+    assert!(compiled.unwrap().success());
+    let server = serve(folder.path(), "--host ::").env("LD_PRELOAD", folder.path().join("shim.so")).ready();
+    assert!(server.address.starts_with("http://0.0.0.0:"), "{}", server.address);
 }
 
 #[test]

@@ -1,5 +1,8 @@
 //! Cancellation and draining.
 
+use std::io::{BufRead, BufReader, Write, read_to_string};
+use std::net::TcpStream;
+
 use serde_json::{Value, json};
 use shardwright_tests::checkpoint::TinyModel;
 use shardwright_tests::server::{Server, eventually, serve};
@@ -49,6 +52,8 @@ fn sigterm_turns_unready_finishes_what_was_accepted_and_exits() {
     server.terminate();
     eventually("unreadiness", || (!server.is_ready()).then_some(()));
     assert_eq!(server.get("/livez"), (200, json!({"phase": "draining"})));
+    // Were new connections served for ever, the drain might never end.
+    eventually("a refusal", || (server.post("/tokenize", json!({"prompt": "go"})).0 == 503).then_some(()));
     assert_eq!(server.post(TEXT, request(1)).0, 503);
 
     drop(blocker);
@@ -67,4 +72,45 @@ fn a_request_that_outlasts_the_drain_is_told_so() {
         &["stopped before the reply was complete"],
     );
     assert_eq!(server.wait(), 0);
+}
+
+fn post(socket: &mut TcpStream, body: &Value) {
+    let body = body.to_string();
+    write!(socket, "POST {TEXT} HTTP/1.1\r\nhost: test\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
+}
+
+fn read_until(socket: &mut BufReader<TcpStream>, end: &str) -> String {
+    let mut text = String::new();
+    while !text.ends_with(end) {
+        assert_ne!(socket.read_line(&mut text).unwrap(), 0, "the connection was closed after: {text}");
+    }
+    text
+}
+
+#[test]
+fn a_draining_server_answers_each_open_connection_once_more_and_says_that_it_closes() {
+    const LAST_CHUNK: &str = "\r\n0\r\n\r\n";
+    let (mut server, _folder) = start("--max-batch-sequences 1 --drain-timeout 600");
+    let mut streamed = request(3);
+    streamed["stream"] = true.into();
+    let [mut idle, mut streaming, abandoned] = [(); 3].map(|()| {
+        let mut socket = BufReader::new(server.open(TEXT, None, &streamed));
+        assert!(!read_until(&mut socket, LAST_CHUNK).contains("connection: close"));
+        socket
+    });
+    let blocker = endless(&server);
+    post(streaming.get_mut(), &streamed);
+    assert!(!read_until(&mut streaming, "\r\n\r\n").contains("connection: close"));
+    server.terminate();
+    eventually("unreadiness", || (!server.is_ready()).then_some(()));
+
+    drop(blocker);
+    read_until(&mut streaming, LAST_CHUNK);
+    for (socket, body) in [(&mut streaming, request(3)), (&mut idle, streamed)] {
+        post(socket.get_mut(), &body);
+        assert_mentions(&read_to_string(socket).unwrap(), &["200 OK", "connection: close", "\"length\""]);
+    }
+    // A connection that never comes back does not hold the server until the timeout.
+    assert_eq!((server.wait(), read_to_string(abandoned).unwrap().as_str()), (0, ""));
+    assert!(!server.log().contains("--drain-timeout"));
 }

@@ -13,6 +13,7 @@ use tokio::time::timeout;
 
 use crate::access::RequestId;
 use crate::body::{Body, JsonParser, JsonSize};
+use crate::drain::TooLate;
 use crate::error::ApiError;
 use crate::limits;
 use crate::server::{Server, Service};
@@ -46,9 +47,10 @@ pub async fn receive<T: Send + 'static>(
     work: impl FnOnce(&Server, &Service, Body, AdmittedRequest) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
     let (id, received) = (request.extensions().get::<RequestId>().map(|id| id.0.clone()), Instant::now());
+    let is_too_late = request.extensions().get::<TooLate>().is_some();
     let memory = server.memory.reservation();
     let body = read(request, server.client_timeout, &memory).await?;
-    let permits = server.ready_service()?.engine.try_acquire(1).ok_or_else(ApiError::overloaded)?;
+    let permits = server.ready_service(is_too_late)?.engine.try_acquire(1).ok_or_else(ApiError::overloaded)?;
     let admitted = AdmittedRequest { id: id.unwrap_or_default(), received, permits, memory: memory.clone() };
 
     let is_nested = body.len() <= SHORT_BYTES && JsonSize::of(&body).containers > SHORT_CONTAINERS;

@@ -15,6 +15,7 @@ mod constraint;
 mod cors;
 mod decoding;
 mod defaults;
+mod drain;
 mod encoder_input;
 mod error;
 #[cfg(test)]

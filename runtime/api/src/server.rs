@@ -1,5 +1,6 @@
 //! The state that all handlers share.
 
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ use tower_http::cors::CorsLayer;
 use crate::api_key::ApiKeys;
 use crate::cors;
 use crate::defaults::RequestDefaults;
+use crate::drain::Drain;
 use crate::error::ApiError;
 use crate::grammar::Trials;
 use crate::pooling_config::PoolingConfig;
@@ -33,6 +35,8 @@ pub struct ApiConfig {
     pub model_names: Vec<String>,
     /// A request needs one of these, if there are any.
     pub api_keys: Vec<String>,
+    /// Has the keys in place of `api_keys`, and may change while the server runs.
+    pub api_key_file: Option<PathBuf>,
     /// For CORS. `*` is any origin.
     pub allowed_origins: Vec<String>,
     pub client_timeout: Duration,
@@ -48,6 +52,7 @@ pub struct Server {
     /// The first is the default, for requests that name no model.
     pub(crate) model_names: Vec<String>,
     pub(crate) api_keys: ApiKeys,
+    pub(crate) drain: Drain,
     pub(crate) cors: Option<CorsLayer>,
     pub(crate) memory: Arc<MemoryBudget>,
     pub(crate) pools: Arc<Pools>,
@@ -111,7 +116,8 @@ impl Server {
             service: OnceLock::new(),
             client_timeout: config.client_timeout,
             model_names: config.model_names,
-            api_keys: ApiKeys::new(&config.api_keys)?,
+            api_keys: ApiKeys::new(&config.api_keys, config.api_key_file)?,
+            drain: Drain::default(),
             cors: cors::layer(&config.allowed_origins)?,
             memory: MemoryBudget::new(LEAST_BUDGET),
             pools: Arc::new(Pools::new()?),
@@ -131,6 +137,12 @@ impl Server {
         self.service.get_or_init(|| service)
     }
 
+    /// Turns unready, and resolves when no client needs the server any more.
+    pub async fn drain(&self) {
+        self.status.enter(Phase::Draining);
+        self.drain.run().await;
+    }
+
     /// Never returns.
     pub(crate) async fn trim_heap(&self) {
         loop {
@@ -145,10 +157,12 @@ impl Server {
         self.service.get().ok_or_else(|| ApiError::internal("there is no service"))
     }
 
-    pub(crate) fn ready_service(&self) -> Result<&Service, ApiError> {
+    /// A draining server is unready, but still serves the connections that its drain waits for.
+    pub(crate) fn ready_service(&self, is_too_late: bool) -> Result<&Service, ApiError> {
         let phase = self.status.report().phase;
         let unready = || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, format!("the server is {}", phase.words()));
-        self.service.get().filter(|_| phase == Phase::Ready).ok_or_else(unready)
+        let is_serving = phase == Phase::Ready || (phase == Phase::Draining && !is_too_late);
+        self.service.get().filter(|_| is_serving).ok_or_else(unready)
     }
 
     pub(crate) fn served_name(&self, asked: Option<&str>) -> Result<&str, ApiError> {

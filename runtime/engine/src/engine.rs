@@ -101,11 +101,6 @@ impl Engine {
         result
     }
 
-    /// Resolves when no request is left.
-    pub async fn drained(&self) {
-        let _ = self.permits.acquire_many(self.max_permits).await;
-    }
-
     pub fn stop(&self) {
         let _ = self.inbox.send(Message::Stop);
     }

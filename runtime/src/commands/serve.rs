@@ -1,12 +1,13 @@
 //! `shardwright serve`: open the port, start up, serve, drain.
 
+use std::io;
 use std::os::unix::process::CommandExt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use shardwright_protocol::check_plan_version;
-use tokio::net::TcpListener;
+use shardwright_protocol::{check_plan_version, listen};
+use tokio::net::{TcpListener, lookup_host};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
@@ -34,7 +35,7 @@ pub async fn run(mut arguments: ServeArgs) -> Result<()> {
         tracing::warn!("cannot raise the limit on open files, which caps the number of clients: {error}");
     }
     let (host, port) = (arguments.host.as_str(), arguments.port);
-    let listener = TcpListener::bind((host, port)).await.with_context(|| format!("cannot listen on {host}:{port}"))?;
+    let listener = bind(host, port).await.with_context(|| format!("cannot listen on {host}:{port}"))?;
     let address = listener.local_addr()?;
     tracing::info!("listening on http://{address}");
 
@@ -56,8 +57,17 @@ pub async fn run(mut arguments: ServeArgs) -> Result<()> {
     outcome
 }
 
+/// Listens on the first of the host's addresses that allows it.
+async fn bind(host: &str, port: u16) -> io::Result<TcpListener> {
+    let mut listener = Err(io::ErrorKind::AddrNotAvailable.into());
+    for address in lookup_host((host.trim_matches(['[', ']']), port)).await? {
+        listener = listener.or_else(|_| listen(address));
+    }
+    TcpListener::from_std(listener?)
+}
+
 /// Replaces the process, which ends its hung threads and frees the GPUs. Returns only if it cannot.
-fn restart(fallback: Fallback, port: u16) -> std::io::Error {
+fn restart(fallback: Fallback, port: u16) -> io::Error {
     let mut words: Vec<_> = std::env::args_os().collect();
     let end_of_flags = words.iter().position(|word| word == "--").unwrap_or(words.len());
     words.insert(end_of_flags, format!("--port={port}").into());
@@ -83,10 +93,9 @@ async fn serve(arguments: Arc<ServeArgs>, server: &Server, stop: &mut StopSignal
 
     let drain = async {
         stop.next().await;
-        status.enter(Phase::Draining);
         tokio::select! {
-            drained = timeout(Duration::from_secs(arguments.drain_timeout.into()), engine.drained()) => {
-                drained.unwrap_or_else(|_| tracing::warn!("requests are still running after --drain-timeout"));
+            drained = timeout(Duration::from_secs(arguments.drain_timeout.into()), server.drain()) => {
+                drained.unwrap_or_else(|_| tracing::warn!("clients are still connected after --drain-timeout"));
             }
             () = stop.next() => tracing::warn!("a second signal cuts the drain short"),
         }

@@ -1,4 +1,4 @@
-//! Accepts connections, and closes those that send nothing.
+//! Accepts connections, closes those that send nothing, and has a drain wait for the others.
 
 mod memory;
 mod socket;
@@ -8,8 +8,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use axum::Router;
+use axum::http::{HeaderValue, Request, header};
 use axum::serve::Listener;
 use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
@@ -22,6 +24,7 @@ use tokio::time::sleep;
 
 use self::memory::SocketMemory;
 use self::socket::{Phase, Socket};
+use crate::drain::{Drain, DrainGuard, LINGER, TooLate};
 use crate::limits;
 use crate::routes::routes;
 use crate::server::Server;
@@ -38,30 +41,33 @@ struct Connections {
     total_bytes: Arc<AtomicUsize>,
     /// Closes those that are waiting for a request.
     evict: Notify,
+    drain: Drain,
 }
 
 /// After `stop`, it returns once the responses that have begun are complete.
 pub async fn serve(mut listener: TcpListener, server: Arc<Server>, stop: impl Future) {
-    let (routes, client_timeout) = (routes(server.clone()), server.client_timeout);
+    let (routes, client_timeout, drain) = (routes(server.clone()), server.client_timeout, server.drain.clone());
     let connections =
-        Arc::new(Connections { routes, client_timeout, total_bytes: Arc::default(), evict: Notify::new() });
+        Arc::new(Connections { routes, client_timeout, total_bytes: Arc::default(), evict: Notify::new(), drain });
     let (shutdown, budgets) = (GracefulShutdown::new(), [server.memory.clone(), MemoryBudget::new(SPARE_BYTES)]);
     let accept = async {
         loop {
             let (stream, _) = Listener::accept(&mut listener).await;
+            let guard = server.drain.takes_connections().then(|| server.drain.guard());
             let memory = loop {
                 match budgets.iter().find_map(|budget| SocketMemory::new(budget, &connections.total_bytes)) {
                     Some(memory) => break memory,
                     None => sleep(GRACE / 10).await,
                 }
             };
-            tokio::spawn(connections.clone().answer(stream, memory, shutdown.watcher()));
+            tokio::spawn(connections.clone().answer(stream, memory, guard, shutdown.watcher()));
         }
     };
     tokio::select! {
         () = accept => {}
         () = connections.make_room(&server.memory) => {}
         () = server.trim_heap() => {}
+        () = server.api_keys.reload() => {}
         _ = stop => {}
     }
     drop(listener);
@@ -79,21 +85,40 @@ impl Connections {
         }
     }
 
-    async fn answer(self: Arc<Self>, stream: TcpStream, memory: SocketMemory, shutdown: Watcher) {
+    /// A connection without a `guard` came too late for the drain to wait for it.
+    async fn answer(
+        self: Arc<Self>,
+        stream: TcpStream,
+        memory: SocketMemory,
+        guard: Option<DrainGuard>,
+        shutdown: Watcher,
+    ) {
         let (phase, phases) = watch::channel(Phase::AwaitingHeaders);
         let socket = TokioIo::new(Socket::new(stream, self.client_timeout, phase.clone(), memory));
         let routes = TowerToHyperService::new(self.routes.clone());
-        let service = service_fn(move |request| {
-            let (answering, response) = (Answering::begin(phase.clone()), routes.call(request));
-            // The body's closure owns the guard, so that the phase lasts until the body is dropped.
-            let hold = move |error| (error, &answering).0;
-            async move { response.await.map(|response| response.map(|body| body.map_err(hold))) }
+        let (drain, is_too_late) = (&self.drain, guard.is_none());
+        let service = service_fn(move |mut request: Request<Incoming>| {
+            if is_too_late {
+                request.extensions_mut().insert(TooLate);
+            }
+            let guards = (Answering::begin(phase.clone()), (!is_too_late).then(|| drain.guard()));
+            // The body's closure owns the guards, so that they last until the body is dropped.
+            let (hold, response) = (move |error| (error, &guards).0, routes.call(request));
+            async move {
+                response.await.map(|mut response| {
+                    if drain.has_begun() {
+                        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+                    }
+                    response.map(|body| body.map_err(hold))
+                })
+            }
         });
         // hyper's own timeout for headers would also run between the requests of a keep-alive connection.
         let mut builder = http1::Builder::new();
         builder.header_read_timeout(None).max_buf_size(limits::HEADER_BYTES);
         tokio::select! {
             _ = shutdown.watch(builder.serve_connection(socket, service)) => {}
+            () = linger(guard, phases.clone()) => {}
             () = self.timed_out(phases) => {}
         }
     }
@@ -118,6 +143,18 @@ impl Connections {
             }
         }
     }
+}
+
+/// Holds up the drain until the connection has been idle for [`LINGER`] of it. Never returns: the connection stays
+/// open for as long as others keep the server running.
+async fn linger(guard: Option<DrainGuard>, mut phases: watch::Receiver<Phase>) {
+    if let Some(mut guard) = guard {
+        guard.begun().await;
+        // A stream that began before the drain has no `Connection: close`, so its client may send another request.
+        let _ = phases.wait_for(|phase| *phase != Phase::Answering).await;
+        sleep(LINGER).await;
+    }
+    std::future::pending().await
 }
 
 /// Lasts from a request's headers to the end of its response.
