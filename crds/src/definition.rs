@@ -8,12 +8,14 @@ use kube::{CustomResourceExt, ResourceExt};
 use crate::InferenceModel;
 
 /// Fields with a built-in Kubernetes type. Their nested descriptions would make up nine tenths of the CRD.
-const BUILT_IN: [&str; 7] = [
+const BUILT_IN: [&str; 9] = [
     "affinity",
     "conditions",
     "env",
     "imagePullSecrets",
     "nodeSelectorTerms",
+    "podSecurityContext",
+    "securityContext",
     "tolerations",
     "topologySpreadConstraints",
 ];

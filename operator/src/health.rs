@@ -35,6 +35,8 @@ impl Health {
             durations: Histogram::with_opts(HistogramOpts::new("reconcile_seconds", "How long a reconcile takes."))?,
             models: IntGaugeVec::new(Opts::new("models", "Models, by the reason of Progressing."), &["reason"])?,
         };
+        // A rate misses the first error of a series that starts with it.
+        health.reconciles.with_label_values(&["error"]);
         health.registry.register(Box::new(health.leader.clone()))?;
         health.registry.register(Box::new(health.reconciles.clone()))?;
         health.registry.register(Box::new(health.durations.clone()))?;

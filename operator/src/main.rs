@@ -66,7 +66,7 @@ struct Arguments {
     #[command(flatten)]
     settings: Settings,
 
-    /// Where to serve /livez, /readyz and /metrics [default: nowhere]
+    /// Where to serve /livez, /readyz and /metrics; [::]:8080 is for both IPv4 and IPv6 [default: nowhere]
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<SocketAddr>,
 
@@ -142,15 +142,18 @@ async fn explain_models(arguments: &explain::Arguments, settings: &Settings) -> 
 }
 
 #[tokio::main(worker_threads = 2)]
-async fn operate(Arguments { settings, listen, lease, identity, .. }: Arguments) -> Result<()> {
+async fn operate(Arguments { mut settings, listen, lease, identity, .. }: Arguments) -> Result<()> {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("warn,shardwright=info"));
     tracing_subscriber::fmt().with_env_filter(filter).with_ansi(io::stdout().is_terminal()).init();
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
     let (client, hub) = connect(&settings).await?;
+    settings.drop_credentials();
     let health = Arc::new(Health::new()?);
     if let Some(address) = listen {
-        let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+        let listener = shardwright_protocol::listen(address).and_then(TcpListener::from_std);
+        let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
+        tracing::info!("listening on http://{}", listener.local_addr()?);
         tokio::spawn(axum::serve(listener, health.clone().routes()).into_future());
     }
 
@@ -158,6 +161,7 @@ async fn operate(Arguments { settings, listen, lease, identity, .. }: Arguments)
     let mut election = Election::new(client.clone(), lease, identity);
     let lead = async {
         election.acquire(&health).await;
+        settings.detect_openshift(&client).await.context("cannot list the cluster's API groups")?;
         tokio::select! {
             stopped = controller::run(client, hub, settings, health.clone()) => stopped,
             lost = election.keep_renewing() => Err(lost),

@@ -766,7 +766,7 @@ spec:
               podAnnotations:
                 additionalProperties:
                   type: string
-                description: Added to each pod.
+                description: Added to each pod. One named here replaces the operator's for Istio.
                 type: object
               podLabels:
                 additionalProperties:
@@ -776,6 +776,87 @@ spec:
                 x-kubernetes-validations:
                 - message: shardwright.dev/model and app.kubernetes.io/managed-by are set by the operator
                   rule: "!('shardwright.dev/model' in self) && !('app.kubernetes.io/managed-by' in self)"
+              podSecurityContext:
+                description: >-
+                  As a pod's `securityContext`. Each field that is set replaces the operator's,
+                  and the others stay.
+                nullable: true
+                properties:
+                  appArmorProfile:
+                    properties:
+                      localhostProfile:
+                        type: string
+                      type:
+                        type: string
+                    required:
+                    - type
+                    type: object
+                  fsGroup:
+                    format: int64
+                    type: integer
+                  fsGroupChangePolicy:
+                    type: string
+                  runAsGroup:
+                    format: int64
+                    type: integer
+                  runAsNonRoot:
+                    type: boolean
+                  runAsUser:
+                    format: int64
+                    type: integer
+                  seLinuxChangePolicy:
+                    type: string
+                  seLinuxOptions:
+                    properties:
+                      level:
+                        type: string
+                      role:
+                        type: string
+                      type:
+                        type: string
+                      user:
+                        type: string
+                    type: object
+                  seccompProfile:
+                    properties:
+                      localhostProfile:
+                        type: string
+                      type:
+                        type: string
+                    required:
+                    - type
+                    type: object
+                  supplementalGroups:
+                    items:
+                      format: int64
+                      type: integer
+                    type: array
+                  supplementalGroupsPolicy:
+                    type: string
+                  sysctls:
+                    items:
+                      properties:
+                        name:
+                          type: string
+                        value:
+                          type: string
+                      required:
+                      - name
+                      - value
+                      type: object
+                    type: array
+                  windowsOptions:
+                    properties:
+                      gmsaCredentialSpec:
+                        type: string
+                      gmsaCredentialSpecName:
+                        type: string
+                      hostProcess:
+                        type: boolean
+                      runAsUserName:
+                        type: string
+                    type: object
+                type: object
               priorityClassName:
                 description: As in a pod.
                 nullable: true
@@ -880,6 +961,13 @@ spec:
                     nullable: true
                     pattern: ^(100|[1-9]?[0-9])%$
                     x-kubernetes-int-or-string: true
+                  progressDeadlineSeconds:
+                    description: "How long the pods of an edit may make no progress before it is rolled back. Default: 600."
+                    format: int32
+                    maximum: 86400.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
                 type: object
                 x-kubernetes-validations:
                 - message: maxSurge and maxUnavailable cannot both be 0, or no pod could ever be replaced
@@ -894,6 +982,84 @@ spec:
                 nullable: true
                 pattern: ^\S+$
                 type: string
+              schedulerName:
+                description: As in a pod.
+                nullable: true
+                type: string
+              securityContext:
+                description: >-
+                  As in a container. Each field that is set replaces the operator's, and the
+                  others stay.
+                nullable: true
+                properties:
+                  allowPrivilegeEscalation:
+                    type: boolean
+                  appArmorProfile:
+                    properties:
+                      localhostProfile:
+                        type: string
+                      type:
+                        type: string
+                    required:
+                    - type
+                    type: object
+                  capabilities:
+                    properties:
+                      add:
+                        items:
+                          type: string
+                        type: array
+                      drop:
+                        items:
+                          type: string
+                        type: array
+                    type: object
+                  privileged:
+                    type: boolean
+                  procMount:
+                    type: string
+                  readOnlyRootFilesystem:
+                    type: boolean
+                  runAsGroup:
+                    format: int64
+                    type: integer
+                  runAsNonRoot:
+                    type: boolean
+                  runAsUser:
+                    format: int64
+                    type: integer
+                  seLinuxOptions:
+                    properties:
+                      level:
+                        type: string
+                      role:
+                        type: string
+                      type:
+                        type: string
+                      user:
+                        type: string
+                    type: object
+                  seccompProfile:
+                    properties:
+                      localhostProfile:
+                        type: string
+                      type:
+                        type: string
+                    required:
+                    - type
+                    type: object
+                  windowsOptions:
+                    properties:
+                      gmsaCredentialSpec:
+                        type: string
+                      gmsaCredentialSpecName:
+                        type: string
+                      hostProcess:
+                        type: boolean
+                      runAsUserName:
+                        type: string
+                    type: object
+                type: object
               servedModelNames:
                 description: "The names that requests may give as `model`. Default: the resource's name and the repository's."
                 items:
@@ -906,6 +1072,11 @@ spec:
                 description: As in a pod. The account's API token is not mounted.
                 nullable: true
                 type: string
+              serviceAnnotations:
+                additionalProperties:
+                  type: string
+                description: Added to the Service. An edit replaces no pod.
+                type: object
               shards:
                 description: "The tensor-parallel size: the GPUs that one replica is split over. Unset, the smallest that fits is chosen."
                 format: int32

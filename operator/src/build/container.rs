@@ -13,9 +13,10 @@ use crate::names::{PORT, RUNTIME_CONTAINER, SCRATCH_FOLDER};
 use crate::plan_v1::{FLAGS_VERSION, sizing_flags};
 use crate::{env, precision, task};
 
-/// A stopping pod keeps serving for this long, until every proxy has dropped it.
+/// A stopping pod gets SIGTERM only after this long, when every proxy has dropped it. A client that is then told to
+/// reconnect reaches another pod.
 const DEREGISTER_SECONDS: i64 = 5;
-/// Enough for a long answer. A pod exits as soon as its last request ends.
+/// Enough for a long answer. A pod exits as soon as its last client has left.
 const DRAIN_SECONDS: u32 = 300;
 /// For the last responses to reach their clients.
 const FLUSH_SECONDS: i64 = 3;
@@ -35,7 +36,7 @@ impl Builder<'_> {
             // /livez answers from the start, and the runtime exits if loading stalls, so no startup probe is needed.
             liveness_probe: Some(probe("/livez", 10, 6)),
             lifecycle: Some(Lifecycle { pre_stop: Some(deregister), ..Default::default() }),
-            ..restricted_container(RUNTIME_CONTAINER, &self.plan.runtime_image)
+            ..restricted_container(RUNTIME_CONTAINER, &self.plan.runtime_image, &self.spec.pod)
         }
     }
 
@@ -56,10 +57,11 @@ impl Builder<'_> {
             // The order is part of the pod template, so changing it would replace the pods.
             flags.extend([("plan-version", document.version.to_string()), device]);
             flags.extend(sizing_flags(&document));
+            flags.push(("host", "0.0.0.0".to_owned()));
         } else {
-            flags.extend([device, ("plan", document.to_string())]);
+            flags.extend([device, ("plan", document.to_string()), ("host", "::".to_owned())]);
         }
-        flags.extend([("host", "0.0.0.0".to_owned()), ("port", PORT.to_string())]);
+        flags.push(("port", PORT.to_string()));
         flags.extend(self.served_names().into_iter().map(|name| ("served-model-name", name)));
         flags.push(("drain-timeout", self.drain_seconds().to_string()));
         flags.push(("termination-log", TERMINATION_LOG.to_owned()));
@@ -96,7 +98,7 @@ impl Builder<'_> {
     fn environment(&self) -> Vec<EnvVar> {
         let mut variables = vec![env::plain("HOME", SCRATCH_FOLDER), env::plain("XDG_CACHE_HOME", SCRATCH_FOLDER)];
         variables.extend(self.source.env(self.settings));
-        variables.extend(self.spec.api_key_secret_ref.as_ref().map(|key| env::from_secret("SHARDWRIGHT_API_KEY", key)));
+        variables.extend(self.api_key_variables());
         variables.extend(chat::variable(self.spec));
 
         let users = &self.spec.pod.env;

@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use shardwright_crds::InferenceModelSpec;
 
 use super::security::{restricted_container, restricted_pod};
-use super::{TERMINATION_LOG, name_of, owned_metadata, unless_empty};
+use super::{TERMINATION_LOG, mesh, name_of, owned_metadata, unless_empty};
 use crate::claim::Claim;
 use crate::digest::digest;
 use crate::fleet::tolerations;
@@ -46,7 +46,7 @@ impl Inspection<'_> {
             args: Some(["inspect", &folder, TERMINATION_LOG].into_iter().chain(no_pooler).map(str::to_owned).collect()),
             resources: Some(ResourceRequirements { requests: amounts.clone(), limits: amounts, claims: None }),
             volume_mounts: Some(mounts),
-            ..restricted_container(INSPECT_CONTAINER, &self.settings.operator_image)
+            ..restricted_container(INSPECT_CONTAINER, &self.settings.operator_image, &self.spec.pod)
         };
         let pod = PodSpec {
             containers: vec![container],
@@ -59,7 +59,7 @@ impl Inspection<'_> {
         // Policies and CSI drivers may need the user's labels and annotations. The model's label is left out, because
         // the Service would select the pod.
         let marks = ObjectMeta {
-            labels: unless_empty(self.spec.pod.pod_labels.clone()),
+            labels: Some(self.spec.pod.pod_labels.clone().into_iter().chain([mesh::no_sidecar()]).collect()),
             annotations: unless_empty(self.spec.pod.pod_annotations.clone()),
             ..Default::default()
         };

@@ -1,12 +1,14 @@
 //! Turns a spec and its plan into the objects that serve it.
 
 mod affinity;
+mod api_key;
 mod chat;
 mod container;
 mod deployment;
 mod device_claim;
 mod disruption_budget;
 mod inspection;
+mod mesh;
 mod pod;
 mod resources;
 mod security;

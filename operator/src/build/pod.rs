@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{PodSpec, PodTemplateSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::security::restricted_pod;
-use super::{Builder, labels, unless_empty};
+use super::{Builder, labels, mesh, unless_empty};
 use crate::digest::digest;
 use crate::fleet::tolerations;
 use crate::names::TEMPLATE_DIGEST;
@@ -14,7 +14,8 @@ impl Builder<'_> {
         let spec = self.pod_spec();
         let mut pod_labels = self.spec.pod.pod_labels.clone();
         pod_labels.extend(labels(self.model).into_iter().chain(self.claim_label()));
-        let mut annotations = self.spec.pod.pod_annotations.clone();
+        let mut annotations = mesh::outlast_the_drain();
+        annotations.extend(self.spec.pod.pod_annotations.clone());
         // The revision's digest makes a replan replace the pods even if nothing else differs, as the files may have
         // changed.
         let identity = digest(&(&spec, &pod_labels, &annotations, &self.plan.revision_digest));
@@ -37,6 +38,7 @@ impl Builder<'_> {
                 .or(Some(vec![self.spread()])),
             priority_class_name: settings.priority_class_name,
             runtime_class_name: settings.runtime_class_name,
+            scheduler_name: settings.scheduler_name,
             termination_grace_period_seconds: Some(self.shutdown_seconds()),
             ..restricted_pod(&self.spec.pod, self.settings)
         }

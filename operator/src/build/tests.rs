@@ -35,7 +35,7 @@ fn the_whole_plan_becomes_one_document() {
     assert_eq!(
         command_line(all_sizes()),
         format!(
-            "serve meta/llama --revision c0ffee --device cuda --plan {document} --host 0.0.0.0 --port 8000 \
+            "serve meta/llama --revision c0ffee --device cuda --plan {document} --host :: --port 8000 \
              --served-model-name llama --served-model-name meta/llama --drain-timeout 300 \
              --termination-log /dev/termination-log"
         )
@@ -141,6 +141,7 @@ fn pod_settings_reach_the_pod() {
         "serviceAccountName": "models",
         "priorityClassName": "high",
         "runtimeClassName": "nvidia",
+        "schedulerName": "volcano",
         "imagePullSecrets": [{"name": "registry"}],
     });
     let pod = template(settings.clone());
@@ -151,6 +152,37 @@ fn pod_settings_reach_the_pod() {
     assert_eq!(pod["metadata"]["labels"]["a"], "1");
     assert_eq!(pod["metadata"]["annotations"]["b"], "2");
     assert_eq!(pod["spec"]["tolerations"], json!([{"key": "c"}, {"key": "nvidia.com/gpu", "operator": "Exists"}]));
+}
+
+#[test]
+fn security_contexts_are_merged_over_the_defaults() {
+    let (pod, container) = (json!({"runAsUser": 1000}), json!({"capabilities": {"add": ["IPC_LOCK"]}}));
+    let mut expected = template(json!({}))["spec"].take();
+    expected["securityContext"]["runAsUser"] = 1000.into();
+    expected["containers"][0]["securityContext"]["capabilities"] = json!({"add": ["IPC_LOCK"], "drop": ["ALL"]});
+    assert_eq!(template(json!({"podSecurityContext": pod, "securityContext": container}))["spec"], expected);
+}
+
+#[test]
+fn the_api_key_is_always_a_variable_and_also_a_file_unless_the_user_sets_that_variable() {
+    let key = json!({"name": "keys", "key": "api"});
+    let names = |fields| {
+        let variables = container(fields)["env"].take();
+        let names = variables.as_array().unwrap().iter().map(|variable| variable["name"].as_str().unwrap().to_owned());
+        Vec::from_iter(names.filter(|name| name.contains("API_KEY")))
+    };
+    assert_eq!(names(json!({"apiKeySecretRef": key})), ["SHARDWRIGHT_API_KEY", "SHARDWRIGHT_API_KEY_FILE"]);
+    let own = json!({"name": "SHARDWRIGHT_API_KEY", "value": "mine"});
+    assert_eq!(names(json!({"apiKeySecretRef": key, "env": [own]})), ["SHARDWRIGHT_API_KEY"]);
+}
+
+#[test]
+fn istios_sidecar_is_told_to_outlast_the_drain_unless_the_user_says_otherwise() {
+    let annotations = |own| template(json!({"podAnnotations": own}))["metadata"]["annotations"].take();
+    let (native, ours) = ("sidecar.istio.io/nativeSidecar", annotations(json!({})));
+    let config: Value = serde_json::from_str(ours["proxy.istio.io/config"].as_str().unwrap()).unwrap();
+    assert_eq!([&ours[native], &config["proxyMetadata"]["EXIT_ON_ZERO_ACTIVE_CONNECTIONS"]], ["true"; 2]);
+    assert_eq!(annotations(json!({native: "false"}))[native], "false");
 }
 
 #[test]

@@ -14,6 +14,7 @@ impl Builder<'_> {
             volumes.push(empty_dir("shm", "/dev/shm", Some("Memory")));
         }
         volumes.extend(self.source.mount());
+        volumes.extend(self.api_key_volume());
         volumes
     }
 }
