@@ -12,6 +12,8 @@ operator:
   affinity: {}
   priorityClassName: ""
   podAnnotations: {}
+  # Each field replaces the chart's: user and group 65532, or on OpenShift none.
+  podSecurityContext: {}
 
 runtime:
   # What the pods of new and edited models run. Models that are running keep their image.
@@ -20,6 +22,9 @@ runtime:
 # As in a pod, for both images. Each namespace with models needs Secrets of these names too.
 imagePullSecrets: []
 
+# The processors that both images are built for: amd64, arm64 or both. Empty: that of the operator's own node.
+imageArchitectures: []
+
 # Serve only this namespace. Empty: all.
 watchNamespace: ""
 
@@ -27,10 +32,29 @@ hub:
   # The Hugging Face hub or a mirror of it. The operator and the model pods must both reach it.
   endpoint: https://huggingface.co
   # An HTTP proxy on the way there, and the hosts to reach without it, as in NO_PROXY.
+  # Model pods get this and the endpoint without any user or password in them.
   proxy: ""
   noProxy: ""
   # PEM certificates to trust beside the images' own: --set-file hub.caBundle=ca.pem
   caBundle: ""
+
+rbac:
+  # Lets the built-in role `view` read models, and `edit` and `admin` also write and scale them.
+  aggregate: true
+
+# A ValidatingAdmissionPolicy: only those who may create pods or Deployments in a namespace may set or change the
+# fields by which a model's pod could run other code or act as someone else.
+admissionPolicy:
+  enabled: false
+  # Fields of the spec. Empty: runtimeImage, serviceAccountName, env, podSecurityContext, securityContext,
+  # runtimeClassName, podLabels and podAnnotations.
+  fields: []
+
+# The alerts of files/alerts.yaml, for the Prometheus Operator. Turn it on in one release of a cluster.
+prometheusRule:
+  enabled: false
+  # Those by which your Prometheus selects PrometheusRules.
+  labels: {}
 
 # Has the Prometheus Operator scrape the operator and all model pods.
 podMonitor:

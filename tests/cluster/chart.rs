@@ -7,6 +7,22 @@ use shardwright_cluster::{OPERATOR_NAMESPACE, RUNTIME_IMAGE, TestEnv, assert_men
 
 use crate::serving_scene;
 
+/// Only the shape of another project's definition. Returns its name.
+pub fn define(testenv: &TestEnv, group: &str, kind: &str) -> String {
+    let plural = format!("{}s", kind.to_lowercase().trim_end_matches('s'));
+    let name = format!("{plural}.{group}");
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    testenv.create(json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": name},
+        "spec": {
+            "group": group, "scope": "Namespaced", "names": {"plural": plural, "kind": kind},
+            "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
+        },
+    }));
+    testenv.kubectl(&format!("wait crd/{name} --for condition=Established"));
+    name
+}
+
 fn operator_may(testenv: &TestEnv, deed: &str) -> bool {
     let account = format!("system:serviceaccount:{OPERATOR_NAMESPACE}:shardwright-operator");
     testenv.cluster.try_run(&format!("kubectl auth can-i {deed} --as {account}"), "").is_ok()
@@ -80,18 +96,11 @@ fn an_operator_for_one_namespace_has_no_say_in_any_other() {
     let testenv = TestEnv::new("scoped");
     testenv.cluster.publish_known_config("chart/8b", "llama-3.1-8b");
     testenv.add_a10g_node("gpu", 1);
-    // Only the shape of the Prometheus Operator's definition.
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    testenv.create(json!({
-        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
-        "metadata": {"name": "podmonitors.monitoring.coreos.com"},
-        "spec": {
-            "group": "monitoring.coreos.com", "scope": "Namespaced", "names": {"plural": "podmonitors", "kind": "PodMonitor"},
-            "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
-        },
-    }));
-    testenv.kubectl("wait crd/podmonitors.monitoring.coreos.com --for condition=Established");
-    testenv.upgrade("--set watchNamespace=scoped,networkPolicy.enabled=true,podMonitor.enabled=true");
+    define(&testenv, "monitoring.coreos.com", "PodMonitor");
+    define(&testenv, "monitoring.coreos.com", "PrometheusRule");
+    testenv.upgrade(
+        "--set watchNamespace=scoped,networkPolicy.enabled=true,podMonitor.enabled=true,prometheusRule.enabled=true",
+    );
 
     let outside = manifest("outside", json!({"model": {"huggingFace": {"repo": "chart/8b"}}}));
     testenv.try_kubectl("-n default apply -f -", &outside).unwrap();
@@ -108,6 +117,8 @@ fn an_operator_for_one_namespace_has_no_say_in_any_other() {
     assert_eq!(policy["ingress"][0]["from"], peers);
     let monitor = testenv.get(&format!("podmonitor/shardwright-models -n {OPERATOR_NAMESPACE}"))["spec"].take();
     assert_eq!(monitor["namespaceSelector"], json!({"matchNames": ["scoped"]}));
+    let alerts = testenv.get(&format!("prometheusrule/shardwright-alerts -n {OPERATOR_NAMESPACE}"))["spec"].take();
+    assert_eq!(alerts["groups"][0]["rules"][0]["alert"], "ShardwrightOperatorDown");
     for (selector, port) in [
         (&policy["podSelector"], &policy["ingress"][0]["ports"][0]["port"]),
         (&monitor["selector"], &monitor["podMetricsEndpoints"][0]["port"]),
@@ -120,9 +131,12 @@ fn an_operator_for_one_namespace_has_no_say_in_any_other() {
 #[test]
 fn a_wrong_value_is_refused_by_name() {
     let testenv = TestEnv::new("values");
-    for (value, name) in
-        [("hub.endpoint=mirror", "endpoint"), ("runtime.imag=a", "imag"), ("hub.caBundle=ca.pem", "caBundle")]
-    {
+    for (value, name) in [
+        ("hub.endpoint=mirror", "endpoint"),
+        ("runtime.imag=a", "imag"),
+        ("hub.caBundle=ca.pem", "caBundle"),
+        ("admissionPolicy.enabled=true,admissionPolicy.fields={envs}", "envs"),
+    ] {
         assert_mentions(
             &testenv.cluster.try_run(&format!("helm template charts/shardwright --set {value}"), "").unwrap_err(),
             name,

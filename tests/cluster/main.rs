@@ -6,14 +6,17 @@ mod examples;
 mod fleets;
 mod leadership;
 mod measurements;
+mod monitoring;
 mod planning;
 mod released;
 mod rest;
 mod rollouts;
 mod schema;
+mod security;
 mod serving;
 mod sources;
 mod storage;
+mod teams;
 
 use std::path::PathBuf;
 

@@ -1,12 +1,15 @@
 //! Replacing pods: without a failed request where there is room, and without a deadlock where there is none.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
+use std::time::Duration;
 
 use serde_json::json;
-use shardwright_cluster::{Model, TestEnv, eventually};
+use shardwright_cluster::{Model, TestEnv, assert_mentions, eventually, in_network};
+use ureq::Agent;
 
-use crate::{continuation, serving_scene, simulated, with};
+use crate::{continuation, serving_scene, simulated};
 
 /// Ends the load even if the test fails.
 struct Stop<'a>(&'a AtomicBool);
@@ -24,36 +27,66 @@ fn settles(testenv: &TestEnv, model: &Model, replicas: usize) {
     });
 }
 
-#[test]
-fn with_a_spare_gpu_neither_a_rollout_nor_a_scale_down_fails_a_stream() {
-    let (testenv, repo) = serving_scene("streams", 2);
-    let model = testenv.apply("tiny", &repo, with(simulated(""), json!({"maxContextTokens": 256})));
+/// Sends requests over a kept-alive connection until `stopped`, and retries none. Returns how many it sent, and how
+/// many answers told it to reconnect.
+fn keep_alive_client(url: &str, stream: bool, pause: Duration, stopped: &AtomicBool) -> [usize; 2] {
+    let agent: Agent =
+        Agent::config_builder().proxy(None).timeout_global(Some(Duration::from_secs(170))).build().into();
+    let request = json!({"model": "tiny", "prompt": "go", "max_tokens": 16, "ignore_eos": true, "stream": stream});
+    let [mut sent, mut closed] = [0, 0];
+    while !stopped.load(Relaxed) {
+        let mut response = agent.post(url).content_type("application/json").send(request.to_string()).unwrap();
+        let answer = response.body_mut().read_to_string().unwrap();
+        assert_mentions(&answer, r#""finish_reason":"length""#);
+        assert_eq!(answer.trim_end().ends_with("[DONE]"), stream, "{answer}");
+        sent += 1;
+        closed += usize::from(response.headers().get("connection").is_some_and(|value| value == "close"));
+        thread::sleep(pause);
+    }
+    [sent, closed]
+}
+
+fn no_request_fails(testenv: &TestEnv, model: &Model, clients: u32) {
     model.becomes("Ready=True", "Serving");
-    continuation(&model, "tiny");
-    let (first, url, stopped) = (model.pod_names(), model.url("/v1/completions"), AtomicBool::new(false));
-    let request = json!({"model": "tiny", "prompt": "go", "max_tokens": 64, "ignore_eos": true, "stream": true});
-    let stream = || testenv.cluster.curl(&url, Some(&request));
+    continuation(model, "tiny");
+    let (first, url, stopped) = (model.pod_names(), model.url("/v1/completions"), Arc::new(AtomicBool::new(false)));
 
     thread::scope(|scope| {
-        let client = || (0..).map_while(|_| (!stopped.load(Relaxed)).then(stream)).collect::<Vec<_>>();
-        let (clients, stop) = ([scope.spawn(client), scope.spawn(client)], Stop(&stopped));
+        let stop = Stop(&stopped);
+        // Every other client streams. Some send at once, and the others leave their connection idle for a while.
+        let clients = Vec::from_iter((0..clients).map(|index| {
+            let (url, stopped, pause) = (url.clone(), stopped.clone(), Duration::from_millis(300) * (index / 2));
+            scope.spawn(move || in_network(move || keep_alive_client(&url, index % 2 == 0, pause, &stopped)))
+        }));
         model.edit(json!({"podLabels": {"edited": "once"}}));
-        settles(&testenv, &model, 1);
+        settles(testenv, model, 1);
         assert_ne!(model.pod_names(), first);
+        // The clients are all connected to this pod, so it is the one to scale away.
+        let busy = model.pod_names().remove(0);
+        testenv.kubectl(&format!("annotate pod {busy} controller.kubernetes.io/pod-deletion-cost=-1"));
         for replicas in [2, 1] {
             model.edit(json!({"replicas": replicas}));
-            settles(&testenv, &model, replicas);
+            settles(testenv, model, replicas);
         }
+        assert_ne!(model.pod_names(), [busy]);
         drop(stop);
-        let answers: Vec<_> = clients.into_iter().flat_map(|client| client.join().unwrap()).collect();
-        assert!(answers.len() >= 2);
-        for answer in answers.into_iter().map(Result::unwrap) {
-            assert!(
-                answer.contains(r#""finish_reason":"length""#) && answer.trim_end().ends_with("[DONE]"),
-                "{answer}"
-            );
-        }
+        let counts = Vec::from_iter(clients.into_iter().map(|client| client.join().unwrap()));
+        println!("requests and reconnections of each client: {counts:?}");
+        assert!(counts.iter().all(|[_, closed]| *closed >= 2), "a client did not meet both drains: {counts:?}");
     });
+}
+
+#[test]
+fn with_a_spare_gpu_neither_a_rollout_nor_a_scale_down_fails_a_request_of_keep_alive_clients() {
+    let (testenv, repo) = serving_scene("streams", 2);
+    no_request_fails(&testenv, &testenv.apply("tiny", &repo, simulated("")), 4);
+}
+
+#[test]
+#[ignore = "slow: `make test-full` runs it"]
+fn nor_under_the_load_that_a_cpu_pod_can_take() {
+    let (testenv, repo) = serving_scene("load", 0);
+    no_request_fails(&testenv, &testenv.apply("tiny", &repo, json!({"device": "cpu"})), 16);
 }
 
 /// One replica on a node with so many GPUs and no kubelet, and the name of its pod.

@@ -1,11 +1,12 @@
 //! Pods that really run: on the CPU, and on GPUs of the simulated driver.
 
 use std::fs;
+use std::net::Ipv6Addr;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use serde_json::json;
-use shardwright_cluster::{TestEnv, assert_mentions, built, eventually};
+use serde_json::{Value, json};
+use shardwright_cluster::{OPERATOR_NAMESPACE, TestEnv, assert_mentions, built, eventually};
 use shardwright_hub_standin::Fault;
 use shardwright_tests::pooling::{MAX_SEQ_LENGTH, embedder};
 
@@ -55,6 +56,29 @@ fn a_sharded_gpu_model_answers_survives_edits_and_is_deleted_whole() {
 
     testenv.kubectl("delete imodel --all");
     eventually("nothing is left", || testenv.workloads().is_empty().then_some(()));
+}
+
+/// The cluster hands out only IPv4 addresses, but each pod also has the link-local IPv6 address that its MAC gives.
+fn link_local_address(testenv: &TestEnv, pod: &Value) -> String {
+    let neighbours =
+        testenv.cluster.run(&format!("ip -json neighbour show {}", pod["status"]["podIP"].as_str().unwrap()));
+    let neighbour = serde_json::from_str::<Value>(&neighbours).unwrap()[0].take();
+    let mac = neighbour["lladdr"].as_str().unwrap().split(':').map(|byte| u8::from_str_radix(byte, 16).unwrap());
+    let [a, b, c, d, e, f] = Vec::from_iter(mac)[..] else { panic!("{neighbour}") };
+    let address = Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f]);
+    format!("[{address}%25{}]", neighbour["dev"].as_str().unwrap())
+}
+
+#[test]
+fn a_model_and_the_operator_answer_over_ipv6_too() {
+    let (testenv, repo) = serving_scene("ipv6", 0);
+    let model = testenv.apply("tiny", &repo, json!({"device": "cpu"}));
+    model.becomes("Ready=True", "Serving");
+    let operator = testenv.get(&format!("pods -n {OPERATOR_NAMESPACE}"))["items"][0].take();
+    for (pod, port) in [(&model.pods()[0], 8000), (&operator, 8080)] {
+        let url = format!("http://{}:{port}/readyz", link_local_address(&testenv, pod));
+        eventually("the pod answers over IPv6", || testenv.cluster.curl(&url, None).ok());
+    }
 }
 
 #[test]
@@ -111,8 +135,19 @@ fn smollm2_chats_from_a_cpu_pod() {
 }
 
 #[test]
-fn a_pod_gets_its_token_and_its_api_key_from_secrets_and_shows_neither() {
-    let (testenv, repo) = serving_scene("secrets", 0);
+fn a_pod_gets_its_token_and_its_api_key_from_secrets_shows_neither_and_follows_a_new_key() {
+    takes_keys_from_secrets("secrets", true);
+}
+
+#[test]
+#[ignore = "waits for the kubelet's next periodic sync"]
+fn a_new_api_key_takes_effect_with_no_other_change() {
+    takes_keys_from_secrets("rotation", false);
+}
+
+/// With `hurry`, the pod is annotated, which makes the kubelet update its volumes at once.
+fn takes_keys_from_secrets(namespace: &'static str, hurry: bool) {
+    let (testenv, repo) = serving_scene(namespace, 0);
     testenv.cluster.hub.gate(&repo, "hf_made_up");
     // As `--from-file` leaves it, with a line break.
     let data = json!({"token": "hf_made_up\n", "key": "sk_made_up"});
@@ -127,6 +162,19 @@ fn a_pod_gets_its_token_and_its_api_key_from_secrets_and_shows_neither() {
     let with_key = |key| testenv.cluster.curl(&format!("--oauth2-bearer {key} {}", model.url("/v1/models")), None);
     assert_mentions(&with_key("sk_other").unwrap_err(), "401");
     assert_mentions(&with_key("sk_made_up").unwrap(), &repo);
+
+    let (pods, start) = (model.pod_names(), Instant::now());
+    testenv.kubectl(r#"patch secret/keys -p {"stringData":{"key":"sk_made_up_later"}}"#);
+    eventually("the new key works", || {
+        if hurry {
+            testenv.kubectl(&format!("annotate pods --all --overwrite rotated={}", start.elapsed().as_secs()));
+        }
+        with_key("sk_made_up_later").ok()
+    });
+    println!("the new key worked after {:?}", start.elapsed());
+    assert_mentions(&with_key("sk_made_up").unwrap_err(), "401");
+    assert_eq!(model.pod_names(), pods);
+    assert_eq!(model.pods()[0]["status"]["containerStatuses"][0]["restartCount"], 0);
     let shown =
         testenv.kubectl("logs deployment/tiny") + &testenv.kubectl("get imodel,deployments,pods,events -o yaml");
     assert!(!shown.contains("_made_up"));

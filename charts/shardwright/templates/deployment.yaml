@@ -1,3 +1,13 @@
+{{- $security := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- /* OpenShift gives each pod ids from its namespace's range, and refuses any others. */}}
+{{- if not (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}
+{{- $security = merge $security (dict "runAsUser" 65532 "runAsGroup" 65532) }}
+{{- end }}
+{{- $placement := pick .Values.operator "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+{{- $architectures := .Values.imageArchitectures | default list }}
+{{- if eq (len $architectures) 1 }}
+{{- $_ := set $placement "nodeSelector" (merge (dict) ($placement.nodeSelector | default dict) (dict "kubernetes.io/arch" (first $architectures))) }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "shardwright.metadata" . | nindent 2 }}
@@ -17,28 +27,26 @@ spec:
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}
       {{- end }}
-      {{- range $field, $value := pick .Values.operator "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+      {{- range $field, $value := $placement }}
       {{- with $value }}
       {{ $field }}: {{- toYaml . | nindent 8 }}
       {{- end }}
       {{- end }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile:
-          type: RuntimeDefault
+      securityContext: {{- mergeOverwrite $security (.Values.operator.podSecurityContext | default dict) | toYaml | nindent 8 }}
       containers:
         - name: operator
           image: {{ .Values.operator.image | quote }}
           args:
-            - --listen=0.0.0.0:8080
+            - "--listen=[::]:8080"
             - --lease={{ include "shardwright.name" . }}
             {{- with .Values.watchNamespace }}
             - --watch-namespace={{ . }}
             {{- end }}
             {{- range .Values.imagePullSecrets }}
             - --image-pull-secret={{ .name }}
+            {{- end }}
+            {{- with $architectures }}
+            - --image-architectures={{ join "," . }}
             {{- end }}
           env:
             - name: POD_NAME
