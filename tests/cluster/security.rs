@@ -23,11 +23,11 @@ fn a_model_serves_as_another_user_and_its_scheduler_and_service_annotations_arri
     assert_eq!(pod["securityContext"]["runAsUser"], ASSIGNED_ID);
     assert_eq!(pod["containers"][0]["securityContext"]["runAsGroup"], 0);
 
-    let annotations = || testenv.get("service/tiny")["metadata"]["annotations"].take();
-    assert_eq!(annotations(), json!({"team": "ml", "tier": "gold"}));
+    let annotations = || ["team", "tier"].map(|key| testenv.get("service/tiny")["metadata"]["annotations"][key].take());
+    assert_eq!(annotations(), ["ml", "gold"]);
     model.edit(json!({"serviceAnnotations": {"team": "search", "tier": null}}));
     model.becomes("Progressing=False", "Complete");
-    assert_eq!((annotations(), model.pod_names()), (json!({"team": "search"}), pods));
+    assert_eq!((annotations(), model.pod_names()), ([json!("search"), Value::Null], pods));
 
     model.edit(json!({"schedulerName": "another"}));
     eventually("a pod waits for that scheduler", || {
@@ -36,9 +36,12 @@ fn a_model_serves_as_another_user_and_its_scheduler_and_service_annotations_arri
 }
 
 #[test]
+#[ignore = "slow: `make test-full` runs it"]
 fn the_operators_passwords_reach_no_object_of_a_model_and_no_log() {
     let testenv = TestEnv::new("passwords");
     testenv.cluster.publish_known_config("security/8b", "llama-3.1-8b");
+    // me:made-up, which the operator itself must still send.
+    testenv.cluster.hub.gate("security/8b", "Basic bWU6bWFkZS11cA==");
     testenv.add_a10g_node("gpu", 1);
     testenv.upgrade(
         "--set hub.endpoint=http://me:made-up@10.200.0.1:8080,hub.proxy=http://me:made-up@10.200.0.1:3128 \

@@ -163,6 +163,10 @@ fn takes_keys_from_secrets(namespace: &'static str, hurry: bool) {
     assert_mentions(&with_key("sk_other").unwrap_err(), "401");
     assert_mentions(&with_key("sk_made_up").unwrap(), &repo);
 
+    if !hurry {
+        // Lets the syncs that follow a pod's start go by.
+        std::thread::sleep(Duration::from_secs(10));
+    }
     let (pods, start) = (model.pod_names(), Instant::now());
     testenv.kubectl(r#"patch secret/keys -p {"stringData":{"key":"sk_made_up_later"}}"#);
     eventually("the new key works", || {
