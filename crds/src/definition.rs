@@ -9,12 +9,14 @@ use serde_json::json;
 use crate::InferenceModel;
 
 /// Fields with a built-in Kubernetes type. Their nested descriptions would make up nine tenths of the CRD.
-const BUILT_IN: [&str; 7] = [
+const BUILT_IN: [&str; 9] = [
     "affinity",
     "conditions",
     "env",
     "imagePullSecrets",
     "nodeSelectorTerms",
+    "podSecurityContext",
+    "securityContext",
     "tolerations",
     "topologySpreadConstraints",
 ];

@@ -6,15 +6,18 @@ mod examples;
 mod fleets;
 mod leadership;
 mod measurements;
+mod monitoring;
 mod planning;
 mod released;
 mod rest;
 mod rollbacks;
 mod rollouts;
 mod schema;
+mod security;
 mod serving;
 mod sources;
 mod storage;
+mod teams;
 
 use std::path::PathBuf;
 
