@@ -41,6 +41,7 @@ const fn known(name: &'static str, product: &'static str, words: &'static [&'sta
     Known { name, product, words, label_mib: mib, compute: sm }
 }
 
+/// The memory is what `nvidia-smi` shows, which is also what the node's label says.
 const KNOWN: &[Known] = &[
     known("A10G", "NVIDIA-A10G", &["A10G"], 23028, 86),
     known("A10", "NVIDIA-A10", &["A10"], 23028, 86),
@@ -48,9 +49,19 @@ const KNOWN: &[Known] = &[
     known("L40S", "NVIDIA-L40S", &["L40S"], 46068, 89),
     known("A100-80GB", "NVIDIA-A100-80GB", &["A100", "80GB"], 81920, 80),
     known("A100-40GB", "NVIDIA-A100-40GB", &["A100"], 40960, 80),
+    known("H100-NVL", "NVIDIA-H100-NVL", &["H100", "NVL"], 95830, 90),
+    known("H100-PCIe", "NVIDIA-H100-PCIe", &["H100", "PCIE"], 81559, 90),
     known("H100", "NVIDIA-H100", &["H100"], 81559, 90),
     known("H200", "NVIDIA-H200", &["H200"], 143771, 90),
+    known("GH200", "NVIDIA-GH200-480GB", &["GH200"], 97871, 90),
+    known("B200", "NVIDIA-B200", &["B200"], 183359, 100),
+    known("GB200", "NVIDIA-GB200", &["GB200"], 189471, 100),
+    known("B300", "NVIDIA-B300-SXM6-AC", &["B300"], 275040, 103),
+    known("GB300", "NVIDIA-GB300", &["GB300"], 284208, 103),
+    known("RTX-PRO-4500", "NVIDIA-RTX-PRO-4500-Blackwell", &["RTX", "PRO", "4500"], 32623, 120),
+    known("RTX-PRO-6000", "NVIDIA-RTX-PRO-6000-Blackwell-Server-Edition", &["RTX", "PRO", "6000"], 97887, 120),
     known("RTX4090", "NVIDIA-GeForce-RTX-4090", &["RTX", "4090"], 24564, 89),
+    known("RTX5090", "NVIDIA-GeForce-RTX-5090", &["RTX", "5090"], 32607, 120),
     // Listed so that they are refused by name.
     known("T4", "Tesla-T4", &["T4"], 15360, 75),
     known("V100", "Tesla-V100", &["V100"], 16384, 70),
@@ -61,6 +72,9 @@ const KNOWN: &[Known] = &[
     known("M60", "Tesla-M60", &["M60"], 7680, 52),
     known("K80", "Tesla-K80", &["K80"], 11441, 37),
 ];
+
+/// Further short names, each with the one that it stands for.
+const ALIASES: [(&str, &str); 2] = [("H100-SXM", "H100"), ("H200-SXM", "H200")];
 
 impl Gpu {
     /// Looks up a short name such as `A10G`, or a product label such as `NVIDIA-A100-SXM4-80GB`.
@@ -74,7 +88,7 @@ impl Gpu {
     /// A GPU whose memory is given as in the node label `nvidia.com/gpu.memory`: MiB, for one GPU.
     pub fn labelled(name: &str, label_mib: u64) -> Self {
         let known = find(name);
-        let product = known.filter(|known| known.name.eq_ignore_ascii_case(name)).map_or(name, |known| known.product);
+        let product = by_short_name(name).map_or(name, |known| known.product);
         let label = Bytes::mib(label_mib);
         let hidden_from_cuda = Bytes::mib(640).max(Bytes(label.0 / 80));
         Self {
@@ -89,6 +103,15 @@ impl Gpu {
         find(name).map(|known| known.name)
     }
 
+    /// If `name` leaves the memory open, as `A100` does, the short names that it may mean. [`Gpu::known`] takes the
+    /// first. Otherwise this is empty.
+    pub fn variants(name: &str) -> &'static [&'static str] {
+        // `nvidia-tesla-a100` is Google's name for the 40 GB model.
+        let is_sized = words(name).any(|word| ["40GB", "TESLA", "MIG"].contains(&word.as_str()));
+        let is_open = by_short_name(name).is_none() && Self::short_name(name) == Some("A100-40GB") && !is_sized;
+        if is_open { &["A100-40GB", "A100-80GB"] } else { &[] }
+    }
+
     /// The short names of the supported GPUs that [`Gpu::known`] finds.
     pub fn known_names() -> impl Iterator<Item = &'static str> {
         KNOWN.iter().filter(|known| known.compute >= OLDEST_COMPUTE).map(|known| known.name)
@@ -98,7 +121,16 @@ impl Gpu {
 fn find(name: &str) -> Option<&'static Known> {
     let words: Vec<String> = words(name).collect();
     let has = |wanted: &&str| words.iter().any(|word| word == wanted);
-    KNOWN.iter().find(|known| known.name.eq_ignore_ascii_case(name) || known.words.iter().all(has))
+    by_short_name(name).or_else(|| KNOWN.iter().find(|known| known.words.iter().all(has)))
+}
+
+/// Case, spaces and dashes make no difference.
+fn by_short_name(name: &str) -> Option<&'static Known> {
+    fn letters(name: &str) -> impl Iterator<Item = u8> {
+        name.bytes().filter(|letter| !b" -_".contains(letter)).map(|letter| letter.to_ascii_uppercase())
+    }
+    let name = ALIASES.iter().find(|(alias, _)| letters(alias).eq(letters(name))).map_or(name, |(_, name)| name);
+    KNOWN.iter().find(|known| letters(known.name).eq(letters(name)))
 }
 
 fn words(name: &str) -> impl Iterator<Item = String> {

@@ -158,6 +158,9 @@ fn no_gpu_is_credited_with_more_than_cuda_sees() {
         ("NVIDIA-A100-SXM4-80GB", 79.15),
         ("NVIDIA-H100-80GB-HBM3", 79.19),
         ("H200", 139.7),
+        ("B200", 178.35),
+        ("NVIDIA-GH200-480GB", 94.5),
+        ("GB300", 276.6),
         ("RTX4090", 23.51),
         ("NVIDIA-GeForce-RTX-4090", 23.51),
     ];
@@ -167,6 +170,36 @@ fn no_gpu_is_credited_with_more_than_cuda_sees() {
     }
     for name in ["NVIDIA-A100-SXM4-40GB-MIG-1g.5gb", "NVIDIA-A10-4Q", "NVIDIA-RTX-A1000", ""] {
         assert_eq!(Gpu::known(name), None, "{name}");
+    }
+}
+
+#[test]
+fn a_gpu_is_known_as_people_and_clouds_spell_it() {
+    for (name, short_name, mib, compute) in [
+        ("H100-SXM", "H100", 81559, 90),
+        ("h100 nvl", "H100-NVL", 95830, 90),
+        ("NVIDIA-H100-PCIe", "H100-PCIe", 81559, 90),
+        ("nvidia-b200", "B200", 183359, 100),
+        ("GB200", "GB200", 189471, 100),
+        ("NVIDIA-B300-SXM6-AC", "B300", 275040, 103),
+        ("RTX PRO 6000", "RTX-PRO-6000", 97887, 120),
+        ("rtxpro6000", "RTX-PRO-6000", 97887, 120),
+        ("rtx-pro-server-6000", "RTX-PRO-6000", 97887, 120),
+    ] {
+        let gpu = Gpu::known(name).unwrap();
+        assert_eq!(Gpu::short_name(name), Some(short_name));
+        assert_eq!((gpu.memory, gpu.compute), (Gpu::labelled("", mib).memory, Some(compute)), "{name}");
+    }
+    assert_eq!(Gpu::known("NVIDIA-RTX-6000-Ada-Generation"), None);
+}
+
+#[test]
+fn only_an_a100_of_no_stated_size_has_variants() {
+    for name in ["A100", "a100", "NVIDIA-A100", "A100-SXM4"] {
+        assert_eq!(Gpu::variants(name), ["A100-40GB", "A100-80GB"], "{name}");
+    }
+    for name in ["A100-40GB", "a10040gb", "NVIDIA-A100-SXM4-80GB", "nvidia-tesla-a100", "H100", "Z9"] {
+        assert!(Gpu::variants(name).is_empty(), "{name}");
     }
 }
 
