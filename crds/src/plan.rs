@@ -43,6 +43,10 @@ pub struct Plan {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_request: Option<GpuRequest>,
 
+    /// How the pods share a GPU with others. Present only on MPS and time-sliced GPUs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_share: Option<GpuShare>,
+
     /// What pins the pods to nodes with that kind of GPU.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub node_selector_terms: Vec<NodeSelectorTerm>,
@@ -105,6 +109,18 @@ pub struct GpuRequest {
     /// The CEL expression of the pod's ResourceClaim.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device_selector: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GpuShare {
+    /// Under MPS, the GPU memory of one client. `memoryFraction` is of this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mps_limit_bytes: Option<u64>,
+
+    /// On time-sliced GPUs, the models (NAMESPACE/NAME) beside which a pod would have too little memory.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub apart_from: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -6,11 +6,17 @@ use k8s_openapi::api::core::v1::{
     NodeSelector, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimVolumeSource, Volume, VolumeMount,
 };
 use kube::{Api, Client};
+use shardwright_planner::Bytes;
 
+use crate::quantity;
 use crate::reason::{Cause, Reason, Unplanned};
 
 /// Claims are not watched, so a failure is polled.
 const RETRY: Duration = Duration::from_secs(10);
+
+/// CSI drivers of shared file systems and buckets. Kubernetes demands a size for their claims, which they ignore.
+const UNSIZED_DRIVERS: [&str; 5] =
+    ["efs.csi.aws.com", "s3.csi.aws.com", "gcsfuse.csi.storage.gke.io", "blob.csi.azure.com", "nfs.csi.k8s.io"];
 
 /// A claim as a source names it.
 #[derive(Clone, Copy)]
@@ -27,6 +33,8 @@ pub struct Claim {
     pub access: Access,
     /// The volume's node affinity, if it has one.
     pub nodes: Option<NodeSelector>,
+    /// How much pods can download to it. `None` if they only read it, or if its size limits nothing.
+    pub capacity: Option<Bytes>,
 }
 
 /// Who can mount the claim at one time, by its access modes.
@@ -76,7 +84,20 @@ impl Claim {
             Some(volume) => Api::<PersistentVolume>::all(client.clone()).get_opt(volume).await.map_err(failed)?,
             None => None,
         };
-        let nodes = volume.and_then(|volume| volume.spec?.node_affinity?.required);
-        Ok(Some(Self { name: name.to_owned(), access, nodes }))
+        let volume = volume.and_then(|volume| volume.spec).unwrap_or_default();
+        let is_unsized = volume.nfs.is_some() || volume.csi.is_some_and(|csi| UNSIZED_DRIVERS.contains(&&*csi.driver));
+        // The request is the larger while the volume is being made or expanded.
+        let sizes = [volume.capacity, claim.resources.and_then(|resources| resources.requests)];
+        let sizes = sizes.iter().flatten().filter_map(|amounts| quantity::parse(&amounts.get("storage")?.0));
+        let capacity = sizes.map(|size| Bytes(size as u64)).max().filter(|_| !read_only && !is_unsized);
+        let nodes = volume.node_affinity.and_then(|affinity| affinity.required);
+        Ok(Some(Self { name: name.to_owned(), access, nodes, capacity }))
+    }
+
+    pub fn check_room(&self, download: Bytes) -> Result<(), Cause> {
+        let Some(capacity) = self.capacity.filter(|capacity| *capacity < download) else { return Ok(()) };
+        let message =
+            format!("The download takes {download}, but the claim {} holds {capacity}. Enlarge it.", self.name);
+        Err(Reason::InsufficientDisk.because(message))
     }
 }

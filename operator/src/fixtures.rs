@@ -1,5 +1,7 @@
 //! Inputs for the unit tests.
 
+use std::sync::LazyLock;
+
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Node as KubeNode, Pod};
 use proptest::test_runner::{Config, RngSeed};
@@ -15,6 +17,8 @@ use crate::settings::Settings;
 
 pub const LLAMA_70B: &str = include_str!("../../planner/tests/configs/llama-2-70b.json");
 pub const LLAMA_8B: &str = include_str!("../../planner/tests/configs/llama-3.1-8b.json");
+
+static AMD64: LazyLock<[String; 1]> = LazyLock::new(|| ["amd64".to_owned()]);
 
 pub fn seeded() -> Config {
     Config { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() }
@@ -39,6 +43,7 @@ pub fn plan_input(spec: &InferenceModelSpec) -> PlanInput<'_> {
         current_plan: None,
         measurements: &[],
         default_image: "runtime:1",
+        architectures: &*AMD64,
         legacy_image: None,
     }
 }

@@ -58,7 +58,7 @@ fn gpus_in_resource_slices_are_asked_for_by_claim() {
     assert_eq!(given, "gpu-1 gpu-2");
 
     let second = testenv.apply("second", "fleets/70b", json!({}));
-    second.becomes("Ready=False", "WaitingForGpus");
+    assert_mentions(&second.becomes("Ready=False", "WaitingForGpus"), "may not make an autoscaler add a node");
 }
 
 #[test]

@@ -1,36 +1,24 @@
 //! What the runtime's container requests of its node.
 
-use std::collections::BTreeMap;
-
-use k8s_openapi::api::core::v1::{ResourceClaim, ResourceRequirements};
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::api::core::v1::{EnvVar, ResourceClaim, ResourceRequirements};
 use shardwright_crds::Resources;
 
 use super::{Builder, unless_empty};
-use crate::quantity::rounded_up;
+use crate::env;
+use crate::planning::Footprint;
 
-/// Disk for the tokenizer, compiled kernels and logs.
-const DISK_BESIDE_WEIGHTS: u64 = 256 << 20;
-const CPU_REQUEST: &str = "100m";
+const MPS_LIMIT: &str = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";
 
 impl Builder<'_> {
     pub(super) fn resources(&self) -> ResourceRequirements {
-        let Resources { mut requests, mut limits } = self.spec.pod.resources.clone().unwrap_or_default();
-        let planned = BTreeMap::from([
-            ("cpu", Quantity(CPU_REQUEST.to_owned())),
-            ("memory", rounded_up(self.plan.host_memory_bytes)),
-            ("ephemeral-storage", rounded_up(self.plan.download_bytes.saturating_add(DISK_BESIDE_WEIGHTS))),
-        ]);
-        // Kubernetes uses a limit as the request if there is none, so a resource that the user limits gets no request.
-        for (resource, amount) in planned.into_iter().filter(|(resource, _)| !limits.contains_key(*resource)) {
-            requests.entry(resource.to_owned()).or_insert(amount);
-        }
-        if let Some(gpus) = self.plan.gpu_request.as_ref().filter(|gpus| gpus.device_selector.is_none()) {
-            for list in [&mut requests, &mut limits] {
-                list.insert(gpus.name.clone(), Quantity(self.plan.shards.to_string()));
-            }
-        }
+        let Resources { requests, limits } = Footprint::from(self.plan).resources(self.spec);
         let claims = self.pod_claim().map(|claim| vec![ResourceClaim { name: claim.name, request: None }]);
         ResourceRequirements { requests: unless_empty(requests), limits: unless_empty(limits), claims }
+    }
+
+    /// NVIDIA's device plugin gives the limit only to the MPS daemon, so the runtime would see the whole GPU.
+    pub(super) fn mps_limit(&self) -> Option<EnvVar> {
+        let mib = self.plan.gpu_share.as_ref()?.mps_limit_bytes?.div_ceil(1 << 20);
+        Some(env::plain(MPS_LIMIT, &format!("0={mib}M")))
     }
 }

@@ -3,6 +3,7 @@
 use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
+use serde_json::Value;
 
 use super::dra;
 use crate::pods::{has_finished, model_of};
@@ -13,6 +14,8 @@ pub struct Allocation {
     /// `NAMESPACE/NAME` of the model that the pod serves, if any, and the pod's own name.
     pub model: Option<String>,
     pub pod: String,
+    /// The share of each GPU's memory that the pod takes, if it serves a model.
+    pub memory_fraction: Option<f64>,
     pub(super) units: Vec<(String, u32)>,
 }
 
@@ -34,7 +37,9 @@ impl Allocation {
             }
         }
         let units: Vec<_> = peak.into_iter().map(|(resource, count)| (resource, count as u32)).collect();
-        (!units.is_empty()).then(|| (node, Self { model: model_of(pod), pod: pod.name_any(), units }))
+        let model = model_of(pod).filter(|_| !units.is_empty());
+        let memory_fraction = model.as_ref().and_then(|_| spec.containers.iter().find_map(memory_fraction));
+        (!units.is_empty()).then(|| (node, Self { model, pod: pod.name_any(), memory_fraction, units }))
     }
 
     pub fn of_claim(claim: &DynamicObject) -> Option<(String, Self)> {
@@ -46,10 +51,21 @@ impl Allocation {
         let allocation = Self {
             model: model_of(claim),
             pod: status["reservedFor"][0]["name"].as_str().unwrap_or_default().to_owned(),
+            memory_fraction: None,
             units: gpus.iter().filter_map(|gpu| Some((gpu["device"].as_str()?.to_owned(), 1))).collect(),
         };
         Some((dra::allocation_key(gpus.first()?["pool"].as_str()?), allocation))
     }
+}
+
+/// From the runtime's plan document, or from the flags that an older image gets.
+fn memory_fraction(container: &Container) -> Option<f64> {
+    let fraction = container.args.as_ref()?.windows(2).find_map(|pair| match pair[0].as_str() {
+        "--plan" => serde_json::from_str::<Value>(&pair[1]).ok()?["memoryFraction"].as_f64(),
+        "--memory-fraction" => pair[1].parse().ok(),
+        _ => None,
+    });
+    fraction.filter(|fraction| (0.0..=1.0).contains(fraction))
 }
 
 /// For an extended resource, the limit is always the request.

@@ -70,6 +70,6 @@ fn read_resource(node: &Node, resource: &str, allocatable: u32) -> DeviceSet {
         kind.labels = ["product", "memory", "sharing-strategy", "replicas"].map(key).map(labelled).into();
     }
     cloud::complete(&mut kind, node);
-    let installed = installed.unwrap_or(allocatable);
+    let installed = installed.unwrap_or_else(|| allocatable.div_ceil(replicas.max(cloud::clients(node))));
     DeviceSet { kind, installed, allocatable, allocation_key: node.name.clone(), units: vec![resource.to_owned()] }
 }

@@ -1,13 +1,20 @@
 //! The cluster's nodes, their GPUs, and which pods those are allocated to. Only what planning reads is kept.
 
 mod allocation;
+pub mod architecture;
 pub mod cloud;
 mod device_plugin;
 mod device_set;
 pub mod dra;
+pub mod instance_types;
 mod placement;
+mod platform;
+pub mod quota;
+mod reservations;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use k8s_openapi::api::core::v1 as core;
 use kube::ResourceExt;
@@ -16,9 +23,13 @@ use shardwright_crds::Plan;
 use crate::index::Index;
 use crate::quantity::{Amounts, amounts};
 pub use allocation::Allocation;
+use architecture::OperatorPod;
 pub use device_plugin::{COUNT, PRODUCT, SHARING, SHARING_STRATEGIES};
 pub use device_set::{DeviceSet, GpuKind, Sharing, is_mig_slice, whole_gpus};
 pub use placement::{Placement, is_empty_term, required_nodes, requirement, term, tolerations};
+pub use platform::{Platform, Platforms};
+use quota::Quota;
+pub use reservations::{Reservation, Reservations};
 
 pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
 const CORDON: &str = "node.kubernetes.io/unschedulable";
@@ -31,6 +42,11 @@ pub struct Fleet {
     claimable: HashMap<String, Vec<DeviceSet>>,
     /// By [`DeviceSet::allocation_key`].
     allocations: Index<Allocation>,
+    /// By namespace.
+    quotas: Index<Quota>,
+    operators: BTreeMap<String, OperatorPod>,
+    reservations: Mutex<Reservations>,
+    turn: Mutex<()>,
 }
 
 /// Leaves out every field that a heartbeat changes.
@@ -41,6 +57,7 @@ pub struct Node {
     /// Only the taints that keep new pods away. A cordon counts as one, as it does for the scheduler.
     pub taints: Vec<core::Taint>,
     pub allocatable: Amounts,
+    platforms: Platforms,
     /// The GPUs that the device plugin advertises.
     device_sets: Vec<DeviceSet>,
 }
@@ -68,7 +85,69 @@ impl Fleet {
     }
 
     pub fn set_allocation(&mut self, key: &str, allocation: Option<(String, Allocation)>) -> bool {
-        !self.allocations.set(key, allocation).is_empty()
+        let has_changed = !self.allocations.set(key, allocation).is_empty();
+        self.reservations().has_changed |= has_changed;
+        has_changed
+    }
+
+    /// Use changes with every pod, so only another limit counts as a change.
+    pub fn set_quota(&mut self, key: &str, quota: Option<Quota>) -> bool {
+        let (namespace, name) = key.split_once('/').unwrap_or_default();
+        let earlier = self.quotas(namespace).find(|earlier| earlier.name == name);
+        let has_changed = earlier.map(|quota| &quota.hard) != quota.as_ref().map(|quota| &quota.hard);
+        self.quotas.set(key, quota.map(|quota| (namespace.to_owned(), quota)));
+        has_changed
+    }
+
+    pub fn set_operator(&mut self, key: &str, pod: Option<OperatorPod>) {
+        match pod {
+            Some(pod) => self.operators.insert(key.to_owned(), pod),
+            None => self.operators.remove(key),
+        };
+    }
+
+    pub fn quotas(&self, namespace: &str) -> impl Iterator<Item = &Quota> + use<'_> {
+        self.quotas.group(namespace)
+    }
+
+    /// The processors that the cluster's operator takes its images to be built for. Empty if no pod of it is seen.
+    pub fn operator_architectures(&self) -> Vec<String> {
+        let of_node = |pod: &OperatorPod| Some(vec![self.node(&pod.node)?.label(architecture::LABEL)?.to_owned()]);
+        self.operators.values().find_map(|pod| pod.listed.clone().or_else(|| of_node(pod))).unwrap_or_default()
+    }
+
+    pub fn platforms(&self) -> Platforms {
+        self.nodes().flat_map(|node| &node.platforms).copied().collect()
+    }
+
+    pub fn has_dra_devices(&self) -> bool {
+        !self.claimable.is_empty()
+    }
+
+    fn has_time_slicing(&self) -> bool {
+        self.nodes().flat_map(|node| &node.device_sets).any(|devices| devices.kind.sharing == Sharing::TimeSlicing)
+    }
+
+    /// Where GPUs are time-sliced, models are planned one at a time, so that each sees what the last one reserved.
+    pub fn turn_to_plan(&self) -> Option<MutexGuard<'_, ()>> {
+        self.has_time_slicing().then(|| self.turn.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn reservations(&self) -> MutexGuard<'_, Reservations> {
+        self.reservations.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns the models whose neighbours on time-sliced GPUs may have changed since the last call.
+    pub fn expire_reservations(&self, now: Instant) -> BTreeSet<String> {
+        let has_pods = |model: &str| {
+            let sliced = self.device_sets().filter(|(_, devices)| devices.kind.sharing == Sharing::TimeSlicing);
+            sliced.flat_map(|(_, devices)| self.holders(devices)).any(|(held, _)| held.model.as_deref() == Some(model))
+        };
+        self.reservations().expire(now, has_pods)
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.values()
     }
 
     pub fn node(&self, name: &str) -> Option<&Node> {
@@ -97,10 +176,16 @@ impl Fleet {
 
     /// How many GPUs of `devices` are unallocated, counting allocations for which `is_released` holds as free.
     pub fn free(&self, devices: &DeviceSet, is_released: impl Fn(&Allocation) -> bool) -> u32 {
-        let allocations = self.allocations.group(&devices.allocation_key).filter(|allocation| !is_released(allocation));
-        let held =
-            allocations.flat_map(|allocation| &allocation.units).filter(|(unit, _)| devices.units.contains(unit));
-        held.fold(devices.allocatable, |free, (_, count)| free.saturating_sub(*count))
+        let held = self.holders(devices).filter(|(allocation, _)| !is_released(allocation));
+        held.fold(devices.allocatable, |free, (_, count)| free.saturating_sub(count))
+    }
+
+    /// The allocations of `devices`, and how many of them each holds.
+    pub fn holders<'a>(&'a self, devices: &'a DeviceSet) -> impl Iterator<Item = (&'a Allocation, u32)> {
+        self.allocations.group(&devices.allocation_key).flat_map(move |allocation| {
+            let units = allocation.units.iter().filter(|(unit, _)| devices.units.contains(unit));
+            units.map(move |(_, count)| (allocation, *count))
+        })
     }
 }
 
@@ -129,8 +214,10 @@ impl From<core::Node> for Node {
             labels: node.metadata.labels.unwrap_or_default(),
             taints: taints.filter(|taint| taint.effect != "PreferNoSchedule").collect(),
             allocatable: amounts(node.status.and_then(|status| status.allocatable).as_ref()),
+            platforms: Platforms::new(),
             device_sets: Vec::new(),
         };
+        node.platforms = platform::of(&node, spec.provider_id.as_deref().unwrap_or_default());
         node.device_sets = device_plugin::device_sets(&node);
         node
     }

@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, Taint, Toleration};
 use shardwright_crds::{Device, InferenceModelSpec};
 
-use super::{CORDON, GPU_RESOURCE, Node};
+use super::{CORDON, GPU_RESOURCE, Node, architecture};
 use crate::claim::Claim;
 
 /// What one model's pods demand of a node, GPUs aside.
@@ -11,11 +11,33 @@ pub struct Placement<'a> {
     spec: &'a InferenceModelSpec,
     tolerations: Vec<Toleration>,
     claim: Option<&'a Claim>,
+    /// The processors that the pods' image is not built for.
+    unsupported: Vec<&'static str>,
 }
 
 impl<'a> Placement<'a> {
-    pub fn new(spec: &'a InferenceModelSpec, claim: Option<&'a Claim>) -> Self {
-        Self { spec, tolerations: tolerations(spec), claim }
+    pub fn new(spec: &'a InferenceModelSpec, claim: Option<&'a Claim>, architectures: &[String]) -> Self {
+        Self {
+            spec,
+            tolerations: tolerations(spec),
+            claim,
+            unsupported: architecture::unsupported(spec, architectures),
+        }
+    }
+
+    pub fn on_any_processor(self) -> Self {
+        Self { unsupported: Vec::new(), ..self }
+    }
+
+    /// Like [`Self::exclusion`], for every node with this processor.
+    pub fn processor_exclusion(&self, processor: &str) -> Option<String> {
+        self.unsupported.contains(&processor).then(|| architecture::exclusion(processor))
+    }
+
+    /// Like [`Self::exclusion`], for nodes to come that have this GPU.
+    pub fn gpu_exclusion(&self, product: &str) -> Option<String> {
+        let selected = self.spec.pod.node_selector.get(architecture::LABEL).map(String::as_str);
+        self.processor_exclusion(architecture::of_gpu(product).or(selected)?)
     }
 
     /// Why the pods cannot be scheduled on `node`. The text completes "nodes that …".
@@ -29,6 +51,9 @@ impl<'a> Placement<'a> {
         }
         if let Some(claim) = self.claim.filter(|claim| claim.nodes.as_ref().is_some_and(excludes)) {
             return Some(format!("cannot mount the claim {}", claim.name));
+        }
+        if let Some(exclusion) = node.label(architecture::LABEL).and_then(|label| self.processor_exclusion(label)) {
+            return Some(exclusion);
         }
         let taint = node.taints.iter().find(|taint| !self.tolerations.iter().any(|each| tolerates(each, taint)))?;
         Some(if taint.key == CORDON { "are cordoned".to_owned() } else { format!("have the taint {}", taint.key) })
@@ -134,7 +159,7 @@ mod tests {
 
     impl Node {
         fn exclusion(&self, spec: &InferenceModelSpec) -> Option<String> {
-            Placement::new(spec, None).exclusion(self)
+            Placement::new(spec, None, &[]).exclusion(self)
         }
     }
 

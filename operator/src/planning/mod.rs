@@ -1,25 +1,38 @@
 //! Chooses where a model runs, or says why it cannot. Every size comes from the planner.
 
+mod cpu;
+mod future;
+mod host;
+mod keep;
 mod measurement;
 mod node_affinity;
 mod pools;
+mod quota;
 mod ranking;
 #[cfg(test)]
 mod tests;
+mod time_slicing;
+mod verdict;
 
-use shardwright_crds::{Device, InferenceModelSpec, InspectedSource, Measurement, Plan, RankMemory, Rollout, Task};
+use shardwright_crds::{
+    Device, GpuRequest, InferenceModelSpec, InspectedSource, Measurement, Plan, RankMemory, Rollout, Task,
+};
 use shardwright_planner::{self as planner, Bytes, Hardware, ModelConfig, PLAN_VERSION, Request};
 
 use crate::claim::Claim;
 use crate::digest::digest;
 use crate::fleet::{Allocation, Fleet, Placement};
 use crate::plan_v1::{self, FLAGS_VERSION};
-use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason};
 use crate::source::Source;
 use crate::task;
+pub use host::Footprint;
 pub use measurement::learn;
-pub use ranking::{PoolRanking, PoolVerdict};
+pub use ranking::PoolRanking;
+pub use verdict::PoolVerdict;
+
+const DRA_REMARK: &str = " Its pods ask for their GPUs by DRA, which may not make an autoscaler add a node: Karpenter \
+                          ignores such pods by default, and the cluster autoscaler needs a node of the group to copy.";
 
 /// A model's spec, and what is known from its earlier plans.
 #[derive(Clone, Copy)]
@@ -35,29 +48,13 @@ pub struct PlanInput<'a> {
     pub current_plan: Option<&'a Plan>,
     pub measurements: &'a [Measurement],
     pub default_image: &'a str,
+    /// The processors that the images are built for. If empty, only the operator's own.
+    pub architectures: &'a [String],
     /// An image whose pods have refused a plan document.
     pub legacy_image: Option<&'a str>,
 }
 
 impl<'a> PlanInput<'a> {
-    /// Whether `plan` is still valid for the spec, the nodes and the measurements. `pods` are the pods of that plan.
-    pub fn can_keep(&self, plan: &Plan, fleet: &Fleet, pods: &[&ModelPod]) -> bool {
-        if plan.spec_digest != self.spec_digest() || self.is_ruled_out(plan) {
-            return false;
-        }
-        // A cordon, a taint or a restart of the device plugin keeps new pods out, but is no reason to move these.
-        let is_placed =
-            |pod: &&ModelPod| pod.is_active() && pod.node.as_ref().is_some_and(|node| fleet.node(node).is_some());
-        if self.spec.device == Device::Cpu || pods.iter().any(is_placed) {
-            return true;
-        }
-        let is_waiting = pods.iter().any(|pod| pod.is_active() && pod.unschedulable.is_some());
-        let placement = self.placement();
-        let mut feasible_nodes = fleet.feasible_nodes(plan, &placement);
-        feasible_nodes
-            .any(|(_, devices)| !is_waiting || fleet.free(devices, |allocation| self.owns(allocation)) >= plan.shards)
-    }
-
     /// Whether a pod has measured less GPU memory than `plan` assumed, or has refused its plan document.
     pub fn is_ruled_out(&self, plan: &Plan) -> bool {
         let measurement = plan.gpu_product.as_ref().and_then(|product| self.measurement(product));
@@ -72,7 +69,12 @@ impl<'a> PlanInput<'a> {
 
     pub fn plan(&self, source: &InspectedSource, fleet: &Fleet) -> Result<Plan, Cause> {
         let remark = self.version_remark();
-        match self.place(source, fleet) {
+        let turn = fleet.turn_to_plan();
+        let placed = self.place(source, fleet);
+        if turn.is_some() {
+            time_slicing::reserve(self, placed.as_ref().ok(), 0, fleet);
+        }
+        match placed {
             Ok(plan) => Ok(Plan { summary: plan.summary + remark, ..plan }),
             Err(Cause { reason: reason @ Reason::InsufficientGpuMemory, message }) => {
                 Err(reason.because(message + remark))
@@ -84,19 +86,22 @@ impl<'a> PlanInput<'a> {
     fn place(&self, source: &InspectedSource, fleet: &Fleet) -> Result<Plan, Cause> {
         let (config, on_cpu) = self.check(source)?;
         if self.spec.device == Device::Cpu {
-            return Ok(self.record(source, &on_cpu));
+            let (remark, plan) = (cpu::check(self, &on_cpu, fleet)?, self.record(source, &on_cpu));
+            return Ok(Plan { summary: plan.summary + &remark, ..plan });
         }
         let ranking = PoolRanking::new(self, &config, fleet)?;
         let (verdict, layout) = ranking.choice(self)?;
-        Ok(Plan {
+        let plan = Plan {
             summary: verdict.describe(),
             gpu_product: Some(verdict.pool.node.gpu.product.clone()),
             gpu_request: Some(verdict.pool.request.clone()),
+            gpu_share: verdict.share.clone(),
             node_selector_terms: node_affinity::terms(&verdict.pool, self.spec, fleet),
             measurement: verdict.measurement.cloned(),
             memory_fraction: Some(layout.memory_fraction()),
             ..self.record(source, layout)
-        })
+        };
+        Ok(self.unless_node_is_starting(plan, fleet))
     }
 
     /// Parses the config and plans for the CPU. That has no memory limit, so it fails only for a model or a request
@@ -122,22 +127,6 @@ impl<'a> PlanInput<'a> {
             return Err(Reason::UnsupportedModel.because(format!("The operator has no task {}.", on_cpu.task())));
         }
         Ok((config, on_cpu))
-    }
-
-    /// Why a pod of `plan` is unschedulable, if the cause is a lack of GPUs.
-    pub fn shortage(&self, plan: &Plan, fleet: &Fleet) -> Option<Cause> {
-        let gpus = format!("{} × {}", plan.shards, plan.gpu_product.as_ref()?);
-        let placement = self.placement();
-        match fleet.feasible_nodes(plan, &placement).map(|(_, devices)| fleet.free(devices, |_| false)).max() {
-            None => {
-                Some(Reason::WaitingForNode.because(format!("The model fits; a pod waits for a node with {gpus}.")))
-            }
-            Some(free) if free < plan.shards => Some(
-                Reason::WaitingForGpus
-                    .because(format!("The model fits; a pod waits for {gpus} on one node, but other pods hold them.")),
-            ),
-            Some(_) => None,
-        }
     }
 
     /// The current plan's commit, for as long as the spec names the same repository and revision.
@@ -167,7 +156,7 @@ impl<'a> PlanInput<'a> {
     }
 
     pub fn placement(&self) -> Placement<'a> {
-        Placement::new(self.spec, self.claim)
+        Placement::new(self.spec, self.claim, self.architectures)
     }
 
     pub fn owns(&self, allocation: &Allocation) -> bool {
@@ -224,6 +213,19 @@ impl<'a> PlanInput<'a> {
         if takes_flags || self.legacy_image == Some(self.image()) { FLAGS_VERSION } else { PLAN_VERSION }
     }
 
+    /// Fails if the pod's own limits, or the claim that it downloads to, are too small for `layout`.
+    fn footprint<'r>(&self, layout: &planner::Plan, gpus: Option<&'r GpuRequest>) -> Result<Footprint<'r>, Cause> {
+        let (host_memory, checkpoint) = (layout.host_memory(), layout.model().checkpoint_bytes());
+        // Some volumes hold more than their claim says. If this one has held the model so far, it is not questioned.
+        let is_cached = |plan: &Plan| plan.download_bytes == 0 && plan.revision_digest == self.revision_digest();
+        if let Some(claim) = self.claim.filter(|_| !self.current_plan.is_some_and(is_cached)) {
+            claim.check_room(checkpoint)?;
+        }
+        let download = if self.claim.is_some() { Bytes(0) } else { checkpoint };
+        let footprint = Footprint { host_memory, download, gpu_request: gpus, shards: layout.shards() };
+        footprint.check_limits(self.spec).map(|()| footprint)
+    }
+
     /// `layout` as a `status.plan`, with the GPU fields left empty.
     fn record(&self, source: &InspectedSource, layout: &planner::Plan) -> Plan {
         // Integers in Kubernetes are signed.
@@ -246,6 +248,7 @@ impl<'a> PlanInput<'a> {
             shards: layout.shards(),
             gpu_product: None,
             gpu_request: None,
+            gpu_share: None,
             node_selector_terms: Vec::new(),
             measurement: None,
             memory_fraction: None,

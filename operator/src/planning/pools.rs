@@ -6,25 +6,26 @@ use shardwright_crds::{Gpu as WantedGpu, GpuRequest};
 use shardwright_planner::{Gpu, GpuNode};
 
 use super::PlanInput;
-use crate::fleet::{DeviceSet, Fleet, GPU_RESOURCE, GpuKind, Node, PRODUCT, Sharing, is_mig_slice, whole_gpus};
+use crate::fleet::{DeviceSet, Fleet, GPU_RESOURCE, GpuKind, Node, PRODUCT, Sharing, is_mig_slice};
 use crate::quantity;
-use crate::reason::{Cause, Reason};
 
-/// The most GPUs that nodes commonly have.
-const LARGEST_NODE: u32 = 8;
+pub type Member<'a> = (&'a Node, &'a DeviceSet);
 
+#[derive(Clone)]
 pub struct Pool<'a> {
     /// The node that has the most GPUs. The GPU request keeps pods off those with too few.
     pub node: GpuNode,
     pub sharing: Sharing,
     pub request: GpuRequest,
     /// Empty if the pool is only described by the spec.
-    pub members: Vec<(&'a Node, &'a DeviceSet)>,
+    pub members: Vec<Member<'a>>,
+    /// For such a pool, the nodes that have its kind of GPU but are too small.
+    pub outgrown: Vec<Member<'a>>,
 }
 
 /// Returns the pools, in an order that does not depend on node names, and why other GPU nodes were left out. Each
 /// reason completes "nodes that …".
-pub fn pools<'a>(input: &PlanInput, fleet: &'a Fleet) -> Result<(Vec<Pool<'a>>, BTreeSet<String>), Cause> {
+pub fn pools<'a>(input: &PlanInput, fleet: &'a Fleet) -> (Vec<Pool<'a>>, BTreeSet<String>) {
     let (placement, wanted) = (input.placement(), input.spec.gpu.as_ref());
     let mut by_kind = BTreeMap::<&GpuKind, Vec<_>>::new();
     let mut left_out = BTreeSet::new();
@@ -41,10 +42,7 @@ pub fn pools<'a>(input: &PlanInput, fleet: &'a Fleet) -> Result<(Vec<Pool<'a>>, 
             Err(exclusion) => _ = left_out.insert(exclusion),
         }
     }
-    if let Some(wanted) = wanted.filter(|_| pools.is_empty()) {
-        pools.push(Pool::from_spec(wanted)?);
-    }
-    Ok((pools, left_out))
+    (pools, left_out)
 }
 
 fn exclusion(devices: &DeviceSet, wanted: Option<&WantedGpu>) -> Option<String> {
@@ -55,9 +53,12 @@ fn exclusion(devices: &DeviceSet, wanted: Option<&WantedGpu>) -> Option<String> 
 }
 
 impl<'a> Pool<'a> {
-    fn of(kind: &GpuKind, members: Vec<(&'a Node, &'a DeviceSet)>, wanted: Option<&WantedGpu>) -> Result<Self, String> {
-        let product = kind.product.as_deref().ok_or_else(|| format!("lack the label {PRODUCT}"))?;
-        if wanted.is_some_and(|wanted| !is_of_type(product, &wanted.r#type)) {
+    fn of(kind: &GpuKind, members: Vec<Member<'a>>, wanted: Option<&WantedGpu>) -> Result<Self, String> {
+        let product = kind
+            .product
+            .as_deref()
+            .ok_or_else(|| format!("lack the label {PRODUCT} and are of no known instance type"))?;
+        if wanted.is_some_and(|wanted| !is_of_type(product, &type_name(wanted))) {
             return Err("do not match gpu.type".to_owned());
         }
         // What the node says of itself comes first, then the spec, then the planner's table.
@@ -72,32 +73,31 @@ impl<'a> Pool<'a> {
             gpu.memory.0 /= u64::from(clients);
         }
         let count = members.iter().map(|(_, devices)| devices.usable()).max().unwrap_or(0);
-        Ok(Self { node: GpuNode { gpu, count }, sharing: kind.sharing, request: kind.request.clone(), members })
-    }
-
-    fn from_spec(wanted: &WantedGpu) -> Result<Self, Cause> {
-        let name = &wanted.r#type;
-        let gpu = memory_mib(wanted).map(|mib| Gpu::labelled(name, mib)).or_else(|| Gpu::known(name));
-        let gpu = gpu.ok_or_else(|| {
-            let known = Gpu::known_names().collect::<Vec<_>>().join(", ");
-            Reason::InvalidSpec
-                .because(format!("gpu.type {name} is on no node and is none of {known}; set gpu.memory."))
-        })?;
-        let (sharing, count) = match is_mig_slice(name) {
-            true => (Sharing::Mig, 1),
-            false => (Sharing::Exclusive, wanted.per_node.unwrap_or(LARGEST_NODE)),
-        };
-        Ok(Self { node: GpuNode { gpu, count }, sharing, request: whole_gpus(), members: Vec::new() })
+        Ok(Self {
+            node: GpuNode { gpu, count },
+            sharing: kind.sharing,
+            request: kind.request.clone(),
+            members,
+            outgrown: Vec::new(),
+        })
     }
 }
 
-/// `A100-80GB` names `NVIDIA-A100-SXM4-80GB`, but not a slice of one; `A10` does not name `NVIDIA-A10G`.
+/// `gpu.type` as GPU feature discovery would write it, with dashes for spaces.
+pub fn type_name(wanted: &WantedGpu) -> String {
+    wanted.r#type.split_whitespace().collect::<Vec<_>>().join("-")
+}
+
+/// `A100-80GB` names `NVIDIA-A100-SXM4-80GB`, but not a slice of one; `A10` does not name `NVIDIA-A10G`. `H100` names
+/// every H100, and `H100-SXM` neither the NVL nor the PCIe card.
 fn is_of_type(product: &str, name: &str) -> bool {
     let has_word = |word: &str| product.split('-').any(|own| own.eq_ignore_ascii_case(word));
     let has_words = name.split('-').all(has_word) && is_mig_slice(product) == is_mig_slice(name);
-    has_words || Gpu::known(name).is_some_and(|gpu| gpu.product == product)
+    // The planner puts a product in the place of a short name, and leaves any other name as it is.
+    let is_short_name = Gpu::labelled(name, 0).product != name;
+    has_words || (is_short_name && Gpu::known(product).is_some() && Gpu::short_name(product) == Gpu::short_name(name))
 }
 
-fn memory_mib(wanted: &WantedGpu) -> Option<u64> {
+pub fn memory_mib(wanted: &WantedGpu) -> Option<u64> {
     Some(quantity::parse(wanted.memory.as_deref()?)? as u64 >> 20)
 }

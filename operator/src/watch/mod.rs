@@ -7,17 +7,19 @@ mod reflect;
 
 use std::collections::HashMap;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+use std::time::{Duration, Instant};
 
 use futures::channel::mpsc::UnboundedSender;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{Node, Pod, Service};
+use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota, Service};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
-use kube::api::{ApiResource, DynamicObject};
+use kube::api::{ApiResource, DynamicObject, ListParams};
 use kube::{Api, Client};
 use kube_runtime::watcher::Config;
 
 use crate::digest::to_json;
+use crate::fleet::architecture::OperatorPod;
 use crate::fleet::{Allocation, Fleet, dra};
 use crate::index::Index;
 use crate::names::MODEL_LABEL;
@@ -25,6 +27,8 @@ use crate::owned::{DRA_API_VERSION, Owned, ResourceClaimTemplate, trimmed};
 use crate::pods::{ModelPod, model_of};
 pub use reflect::key;
 use reflect::reflect;
+
+const RESERVATION_TICK: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Cache {
@@ -40,6 +44,7 @@ pub struct Cache {
 pub enum ClusterEvent {
     /// Something changed for the model with this key.
     Model(String),
+    /// Nodes or quotas have changed, which may change any verdict.
     Nodes,
     GpusFreed,
 }
@@ -60,7 +65,7 @@ impl Cache {
 }
 
 impl Watch {
-    /// Watches nodes, pods and DRA. Returns after the initial lists, because before that no model would seem to have a
+    /// Watches nodes, pods, quotas and DRA. Returns after the initial lists, because before that no model would seem to have a
     /// node.
     pub async fn start(
         client: Client,
@@ -74,6 +79,7 @@ impl Watch {
         let watch = Self { client, namespace, has_dra, cache: Arc::default(), events };
         watch.watch_nodes().await?;
         watch.watch_pods().await?;
+        watch.watch_quotas().await?;
         if has_dra {
             watch.watch_dra().await?;
         } else {
@@ -84,6 +90,7 @@ impl Watch {
 
     /// Also watches the objects that models own.
     pub async fn watch_owned(&self) -> anyhow::Result<()> {
+        tokio::spawn(self.clone().expire_reservations());
         if self.has_dra {
             self.watch_kind::<ResourceClaimTemplate>().await?;
         }
@@ -142,14 +149,46 @@ impl Watch {
         reflect(pods, Config::default(), move |key, pod| {
             let ours = pod.as_ref().and_then(|pod| Some((model_of(pod)?, ModelPod::from(pod))));
             let allocation = pod.as_ref().and_then(Allocation::of_pod);
-            let matters = ours.is_some() || allocation.is_some();
+            let operator = pod.as_ref().and_then(OperatorPod::of);
+            let matters = ours.is_some() || allocation.is_some() || operator.is_some();
             watch.update(|cache| {
+                cache.fleet.set_operator(key, operator);
                 let freed = set_allocation(cache, &format!("pod/{key}"), allocation);
                 cache.pods.set(key, ours).into_iter().map(ClusterEvent::Model).chain(freed).collect()
             });
             matters
         })
         .await
+    }
+
+    async fn watch_quotas(&self) -> anyhow::Result<()> {
+        let (watch, client) = (self.clone(), self.client.clone());
+        let quotas: Api<ResourceQuota> = match &self.namespace {
+            Some(namespace) => Api::namespaced(client, namespace),
+            None => Api::all(client),
+        };
+        // Earlier releases of `explain` did not need this permission, so those who lack it still get a verdict.
+        if let Err(kube::Error::Api(refusal)) = quotas.list_metadata(&ListParams::default().limit(1)).await
+            && refusal.code == 403
+        {
+            eprintln!("warning: ResourceQuotas are not considered: {}", refusal.message);
+            return Ok(());
+        }
+        reflect(quotas, Config::default(), move |key, quota| {
+            watch.update(|cache| {
+                Vec::from_iter(cache.fleet.set_quota(key, quota.map(Into::into)).then_some(ClusterEvent::Nodes))
+            });
+            true
+        })
+        .await
+    }
+
+    async fn expire_reservations(self) {
+        loop {
+            tokio::time::sleep(RESERVATION_TICK).await;
+            let affected = self.cache().fleet.expire_reservations(Instant::now());
+            affected.into_iter().for_each(|model| self.wake(model));
+        }
     }
 
     async fn watch_dra(&self) -> anyhow::Result<()> {

@@ -4,6 +4,7 @@ use proptest::prelude::*;
 use shardwright_planner::{Gpu, GpuNode, Shortfall};
 
 use super::*;
+use crate::pods::ModelPod;
 
 fn first_plan() -> Plan {
     plan(LLAMA_70B, &spec(json!({})), &[a10g(8)]).unwrap()
@@ -47,6 +48,19 @@ fn a_plan_holds_until_the_spec_or_the_nodes_force_a_change() {
     assert!(!holds(json!({"memoryFraction": 0.95}), &[a10g(8)], &[], 0));
     assert!(holds(json!({}), &[a10g(8)], &[], 1));
     assert!(!holds(json!({}), &[a10g(8)], &[""], 1));
+}
+
+#[test]
+fn a_pin_that_selects_no_node_any_more_is_dropped_once_a_pod_waits_for_it() {
+    let host = "8xNVIDIA-A10G";
+    let holds = |node: Value, own: &[&str]| {
+        let pods: Vec<ModelPod> = own.iter().map(|node| (&pod("own", "llama", node, 8)).into()).collect();
+        plan_input(&spec(json!({}))).can_keep(&first_plan(), &fleet(&[node]), &Vec::from_iter(&pods))
+    };
+    let relabelled = labelled(a10g(8), &[("memory", "22731")]);
+    assert!(holds(relabelled.clone(), &[host]) && !holds(relabelled, &[host, ""]));
+    // As while the device plugin or feature discovery restarts.
+    assert!(holds(named(host, a10g(0)), &[host, ""]) && holds(bare_node(host, 8, json!({})), &[host, ""]));
 }
 
 #[test]

@@ -1,6 +1,9 @@
 mod choice;
+mod clouds;
 mod descriptions;
 mod history;
+mod resources;
+mod sharing;
 mod tasks;
 mod versions;
 
