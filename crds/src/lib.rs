@@ -13,7 +13,7 @@ mod task;
 
 pub use chat::{ChatTemplate, ConfigMapKey};
 pub use definition::definition;
-pub use plan::{GpuRequest, Measurement, Plan, RankMemory};
+pub use plan::{GpuRequest, GpuShare, Measurement, Plan, RankMemory};
 pub use pod::{PodSettings, Resources};
 pub use source::{Cache, HuggingFace, ModelSource, SecretKey, Volume};
 pub use spec::{

@@ -198,8 +198,8 @@ pub struct Batch {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Gpu {
-    /// A short name such as A10G or H100, or the value of the node label nvidia.com/gpu.product.
-    #[schemars(pattern(r"^[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?$"), length(max = 63))]
+    /// A short name such as A10G, H100 or RTX PRO 6000, or the value of the node label nvidia.com/gpu.product.
+    #[schemars(pattern(r"^[A-Za-z0-9]([A-Za-z0-9._ -]*[A-Za-z0-9])?$"), length(max = 63))]
     pub r#type: String,
 
     /// GPUs in each node. Unset, a node that does not exist yet is taken to have up to 8.

@@ -9,7 +9,7 @@ use shardwright_kernels::cuda::{Library, Program, Variant};
 use shardwright_kernels::{Heads, Mixers, Precision};
 use shardwright_ops::{Dtype, Encodings, KvCacheDtype};
 
-const ARCHITECTURES: [u32; 6] = [80, 86, 89, 90, 100, 120];
+const ARCHITECTURES: [u32; 7] = [80, 86, 89, 90, 100, 103, 120];
 
 fn assert_compiles_without_spills(variant: Variant) {
     let (program, report) = Program::compile(variant).unwrap_or_else(|error| panic!("{error}"));

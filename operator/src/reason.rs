@@ -26,6 +26,7 @@ reasons! {
     // The verdict.
     Fits, InsufficientGpuMemory, NoEligibleNodes, UnsupportedModel, ModelNotFound, ModelAccessDenied, InvalidSpec,
     Inspecting, SourceUnreachable,
+    InsufficientHostMemory, InsufficientCpu, InsufficientDisk,
     // The pods' progress.
     Starting, RollingOut, ScalingDown, WaitingForGpus, WaitingForNode, Unschedulable, Serving, Complete, ScaledToZero,
     // Failures that waiting will not fix.
@@ -71,7 +72,9 @@ impl From<InvalidFile> for Cause {
 
 impl From<Cause> for Unplanned {
     fn from(cause: Cause) -> Self {
-        Self { cause, retry_after: None }
+        // A claim may be enlarged, and claims are not watched.
+        let retry_after = (cause.reason == Reason::InsufficientDisk).then_some(Duration::from_secs(15));
+        Self { cause, retry_after }
     }
 }
 

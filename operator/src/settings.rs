@@ -21,6 +21,10 @@ pub struct Settings {
     #[arg(long = "image-pull-secret", value_name = "NAME")]
     pub image_pull_secrets: Vec<String>,
 
+    /// The processors that those images are built for, as in kubernetes.io/arch [default: the operator's own]
+    #[arg(long, value_name = "ARCH,...", value_delimiter = ',', value_parser = ["amd64", "arm64"])]
+    pub image_architectures: Vec<String>,
+
     /// The hub that the operator and the model pods read from
     #[arg(long, global = true, value_name = "URL", env = "HF_ENDPOINT", default_value = "https://huggingface.co")]
     pub hub_endpoint: String,

@@ -6,6 +6,7 @@ mod examples;
 mod fleets;
 mod leadership;
 mod measurements;
+mod placement;
 mod planning;
 mod released;
 mod rest;
@@ -43,6 +44,8 @@ fn serving_scene(namespace: &'static str, gpus: u32) -> (TestEnv, String) {
 fn simulated(fault: &str) -> Value {
     json!({
         "maxContextTokens": 64,
+        // The node may have fewer cores than the pods have ranks.
+        "resources": {"requests": {"cpu": "100m"}},
         "batch": {"maxTokens": 16, "maxSequences": 4},
         "env": [{"name": "GPUSIM_DEVICES", "value": "2xA10G"}, {"name": "GPUSIM_FAULT", "value": fault}],
     })

@@ -30,7 +30,7 @@
   verbs: [list, watch]
 - apiGroups: [""]
   resources: [resourcequotas]
-  verbs: [list]
+  verbs: [list, watch]
 # Only those that a model names.
 - apiGroups: [""]
   resources: [secrets, persistentvolumeclaims]

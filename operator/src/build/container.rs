@@ -98,6 +98,7 @@ impl Builder<'_> {
         variables.extend(self.source.env(self.settings));
         variables.extend(self.spec.api_key_secret_ref.as_ref().map(|key| env::from_secret("SHARDWRIGHT_API_KEY", key)));
         variables.extend(chat::variable(self.spec));
+        variables.extend(self.mps_limit());
 
         let users = &self.spec.pod.env;
         variables.retain(|ours| users.iter().all(|theirs| theirs.name != ours.name));

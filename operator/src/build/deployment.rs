@@ -68,6 +68,8 @@ impl Builder<'_> {
     fn plan_digest(&self) -> String {
         let plan = self.plan;
         let (what, place) = ((&plan.runtime_image, &plan.commit), (&plan.gpu_request, &plan.node_selector_terms));
-        digest(&(&plan.spec_digest, plan.version, what, place, plan.shards, plan.max_context_tokens))
+        let unshared = digest(&(&plan.spec_digest, plan.version, what, place, plan.shards, plan.max_context_tokens));
+        // Earlier releases recorded no share, and their digests must stay.
+        plan.gpu_share.as_ref().map_or(unshared.clone(), |share| digest(&(unshared, share, plan.memory_fraction)))
     }
 }

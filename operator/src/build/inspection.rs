@@ -52,6 +52,7 @@ impl Inspection<'_> {
             containers: vec![container],
             volumes: Some(volumes),
             node_name: node,
+            affinity: Some(super::affinity::on_processors(&self.settings.image_architectures)),
             tolerations: unless_empty(tolerations(self.spec)),
             restart_policy: Some("Never".to_owned()),
             ..restricted_pod(&self.spec.pod, self.settings)

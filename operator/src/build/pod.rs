@@ -32,7 +32,7 @@ impl Builder<'_> {
             resource_claims: self.pod_claim().map(|claim| vec![claim]),
             affinity: unless_empty(self.affinity()),
             tolerations: unless_empty(tolerations(self.spec)),
-            node_selector: unless_empty(settings.node_selector),
+            node_selector: unless_empty(self.node_selector()),
             topology_spread_constraints: unless_empty(settings.topology_spread_constraints)
                 .or(Some(vec![self.spread()])),
             priority_class_name: settings.priority_class_name,

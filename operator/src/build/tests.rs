@@ -103,11 +103,11 @@ fn only_a_sharded_gpu_pod_gets_shared_memory() {
 
 #[test]
 fn the_users_resources_replace_the_planned_ones() {
-    let resources = json!({"requests": {"cpu": 4}, "limits": {"memory": "1Gi"}});
+    let resources = json!({"requests": {"cpu": 4}, "limits": {"memory": "8Gi"}});
     let resources = &container(json!({"shards": 2, "resources": resources}))["resources"];
     // 14.96 GiB of weights, and 256 MiB.
     assert_eq!(resources["requests"], json!({"cpu": "4", "ephemeral-storage": "15573Mi", "nvidia.com/gpu": "2"}));
-    assert_eq!(resources["limits"], json!({"memory": "1Gi", "nvidia.com/gpu": "2"}));
+    assert_eq!(resources["limits"], json!({"memory": "8Gi", "nvidia.com/gpu": "2"}));
 }
 
 #[test]

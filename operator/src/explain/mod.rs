@@ -13,7 +13,7 @@ use kube::api::DynamicObject;
 use kube::{Api, Client, ResourceExt};
 use shardwright_crds::{Device, InspectedSource};
 use shardwright_hub::Hub;
-use shardwright_planner::{Hardware, Task};
+use shardwright_planner::Task;
 
 use crate::claim::Claim;
 use crate::fleet::Fleet;
@@ -92,6 +92,7 @@ async fn explain(
     let claim = claim.map_err(|unplanned| unplanned.cause)?;
     let facts = ModelFacts::of(observed);
     let current_image = observed.status.plan.as_ref().map(|plan| plan.runtime_image.as_str());
+    let architectures = watch.cache().fleet.operator_architectures();
     let input = PlanInput {
         key: &observed.key,
         spec,
@@ -101,6 +102,7 @@ async fn explain(
         current_plan: observed.status.plan.as_ref(),
         measurements: &facts.measurements,
         default_image: arguments.runtime_image.as_deref().or(current_image).unwrap_or_default(),
+        architectures: &architectures,
         legacy_image: facts.legacy_runtime_image.as_deref(),
     };
     let known = facts.source.as_ref().filter(|known| known.digest == input.source_digest());
@@ -119,9 +121,12 @@ async fn explain(
 }
 
 fn report(input: &PlanInput, source: &InspectedSource, fleet: &Fleet) -> Result<(String, bool), Cause> {
-    let (config, on_cpu) = input.check(source)?;
+    let (config, _) = input.check(source)?;
     if input.spec.device == Device::Cpu {
-        return Ok((format!("{}: {}\n", input.key, on_cpu.describe(&Hardware::Cpu)), true));
+        return Ok(match input.plan(source, fleet) {
+            Ok(plan) => (format!("{}: {}\n", input.key, plan.summary), true),
+            Err(cause) => (format!("{} would be rejected: {cause}\n", input.key), false),
+        });
     }
     let ranking = PoolRanking::new(input, &config, fleet)?;
     let choice = ranking.choice(input);
@@ -145,12 +150,6 @@ fn report(input: &PlanInput, source: &InspectedSource, fleet: &Fleet) -> Result<
 }
 
 fn heading(verdict: &PoolVerdict) -> String {
-    let (pool, nodes) = (&verdict.pool, verdict.pool.members.len());
-    let state = match (&verdict.layout, verdict.room) {
-        (Err(_), _) => "can never fit".to_owned(),
-        _ if nodes == 0 => "fits, but would wait for a node".to_owned(),
-        (_, 0) => "fits, but would wait for free GPUs".to_owned(),
-        (_, room) => format!("fits; replicas that the free GPUs hold: {room}"),
-    };
+    let (pool, nodes, state) = (&verdict.pool, verdict.pool.members.len(), verdict.state());
     format!("{} (nodes: {nodes}, GPUs for one replica: up to {}): {state}", pool.node.gpu.product, pool.node.count)
 }

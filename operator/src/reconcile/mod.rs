@@ -128,6 +128,7 @@ impl Reconciler<'_> {
             current_plan: self.observed.status.plan.as_ref(),
             measurements: &self.facts.measurements,
             default_image: &self.context.settings.runtime_image,
+            architectures: &self.context.settings.image_architectures,
             legacy_image: self.facts.legacy_runtime_image.as_deref(),
         }
     }

@@ -11,7 +11,8 @@ use crate::fixtures::{LLAMA_8B, a10g, deployment, fleet, labelled, named, plan, 
 fn strategy_with(access: Access, fields: Value, nodes: &[Value], pods: &[&str]) -> Strategy {
     let nodes: Vec<Value> = ["a", "b"].iter().zip(nodes).map(|(name, node)| named(name, node.clone())).collect();
     let spec = spec(fields);
-    let plan = plan(LLAMA_8B, &spec, &nodes).unwrap();
+    // A CPU model is planned without nodes, so that one which they are too small for gets a plan too.
+    let plan = plan(LLAMA_8B, &spec, if spec.device == shardwright_crds::Device::Cpu { &[] } else { &nodes }).unwrap();
     let template = deployment(&spec, &plan).spec.unwrap().template;
     let make = |(index, words): (usize, &&str)| -> Pod {
         let words: Vec<&str> = words.split(' ').collect();
@@ -28,7 +29,7 @@ fn strategy_with(access: Access, fields: Value, nodes: &[Value], pods: &[&str]) 
     };
     let pods: Vec<Pod> = pods.iter().enumerate().map(make).collect();
     let (fleet, pods) = (&running(fleet(&nodes), &pods), &Vec::from_iter(pods.iter().map(ModelPod::from)));
-    let claim = Claim { name: "models".to_owned(), access, nodes: None };
+    let claim = Claim { name: "models".to_owned(), access, nodes: None, capacity: None };
     let input = &PlanInput { claim: Some(&claim), ..plan_input(&spec) };
     RolloutState { input, plan: &plan, template: &template, pods, fleet, is_over_quota: false }.strategy()
 }

@@ -62,6 +62,10 @@ pub async fn run(arguments: &PlanArgs) -> Result<bool> {
 
 fn gpu(arguments: &PlanArgs) -> Result<Gpu> {
     let name = &arguments.gpu_type;
+    // Released command lines give such a name, so it is not refused.
+    if let ([taken, others @ ..], None) = (Gpu::variants(name), arguments.gpu_memory) {
+        eprintln!("warning: --gpu-type {name} is taken to be {taken}; name that, or {}", others.join(" or "));
+    }
     arguments.gpu_memory.map(|mib| Gpu::labelled(name, mib.get())).or_else(|| Gpu::known(name)).with_context(|| {
         let known = Gpu::known_names().collect::<Vec<_>>().join(", ");
         format!("the memory of --gpu-type {name} is not known: add --gpu-memory MIB, or use one of {known}")
