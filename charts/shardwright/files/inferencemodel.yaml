@@ -622,10 +622,10 @@ spec:
                     type: integer
                   type:
                     description: >-
-                      A short name such as A10G or H100, or the value of the node label
+                      A short name such as A10G, H100 or RTX PRO 6000, or the value of the node label
                       nvidia.com/gpu.product.
                     maxLength: 63
-                    pattern: ^[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?$
+                    pattern: ^[A-Za-z0-9]([A-Za-z0-9._ -]*[A-Za-z0-9])?$
                     type: string
                 required:
                 - type
@@ -1184,6 +1184,24 @@ spec:
                         type: string
                     required:
                     - name
+                    type: object
+                  gpuShare:
+                    description: How the pods share a GPU with others. Present only on MPS and time-sliced GPUs.
+                    nullable: true
+                    properties:
+                      apartFrom:
+                        description: >-
+                          On time-sliced GPUs, the models (NAMESPACE/NAME) beside which a pod would have
+                          too little memory.
+                        items:
+                          type: string
+                        type: array
+                      mpsLimitBytes:
+                        description: Under MPS, the GPU memory of one client. `memoryFraction` is of this.
+                        format: int64
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
                     type: object
                   hostMemoryBytes:
                     description: The node memory that a pod needs.
