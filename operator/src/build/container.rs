@@ -100,6 +100,7 @@ impl Builder<'_> {
         variables.extend(self.source.env(self.settings));
         variables.extend(self.api_key_variables());
         variables.extend(chat::variable(self.spec));
+        variables.extend(self.mps_limit());
 
         let users = &self.spec.pod.env;
         variables.retain(|ours| users.iter().all(|theirs| theirs.name != ours.name));

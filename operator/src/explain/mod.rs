@@ -16,7 +16,7 @@ use kube::api::{DynamicObject, ListParams};
 use kube::{Api, Client, ResourceExt};
 use shardwright_crds::{Device, InspectedSource};
 use shardwright_hub::Hub;
-use shardwright_planner::{Hardware, Task};
+use shardwright_planner::Task;
 
 use crate::claim::Claim;
 use crate::fleet::Fleet;
@@ -65,8 +65,11 @@ pub async fn run(arguments: &Arguments, client: Client, hub: &Hub, settings: &Se
         let live = models(&client, &namespace).get_opt(&model.name_any()).await?;
         let observed = Observed::new(as_applied(model, live.as_ref()), &watch.cache());
         let current_image = observed.current_plan().map(|plan| plan.runtime_image.clone());
-        let settings =
-            &Settings { runtime_image: image.clone().or(current_image).unwrap_or_default(), ..settings.clone() };
+        let settings = &Settings {
+            runtime_image: image.clone().or(current_image).unwrap_or_default(),
+            image_architectures: watch.cache().fleet.operator_architectures(),
+            ..settings.clone()
+        };
         let question = Question { observed: &observed, live: live.as_ref(), client: &client, watch: &watch, settings };
         let (report, fits) = question.answer(arguments, hub).await.context(observed.key.clone())?;
         reports.push(report);
@@ -149,9 +152,12 @@ impl Question<'_> {
 }
 
 fn report(input: &PlanInput, source: &InspectedSource, fleet: &Fleet) -> Result<(String, bool), Cause> {
-    let (config, on_cpu) = input.check(source)?;
+    let (config, _) = input.check(source)?;
     if input.spec.device == Device::Cpu {
-        return Ok((format!("{}: {}\n", input.key, on_cpu.describe(&Hardware::Cpu)), true));
+        return Ok(match input.plan(source, fleet) {
+            Ok(plan) => (format!("{}: {}\n", input.key, plan.summary), true),
+            Err(cause) => (format!("{} would be rejected: {cause}\n", input.key), false),
+        });
     }
     let ranking = PoolRanking::new(input, &config, fleet)?;
     let choice = ranking.choice(input);
@@ -175,12 +181,6 @@ fn report(input: &PlanInput, source: &InspectedSource, fleet: &Fleet) -> Result<
 }
 
 fn heading(verdict: &PoolVerdict) -> String {
-    let (pool, nodes) = (&verdict.pool, verdict.pool.members.len());
-    let state = match (&verdict.layout, verdict.room) {
-        (Err(_), _) => "can never fit".to_owned(),
-        _ if nodes == 0 => "fits, but would wait for a node".to_owned(),
-        (_, 0) => "fits, but would wait for free GPUs".to_owned(),
-        (_, room) => format!("fits; replicas that the free GPUs hold: {room}"),
-    };
+    let (pool, nodes, state) = (&verdict.pool, verdict.pool.members.len(), verdict.state());
     format!("{} (nodes: {nodes}, GPUs for one replica: up to {}): {state}", pool.node.gpu.product, pool.node.count)
 }

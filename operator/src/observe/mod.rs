@@ -117,6 +117,7 @@ impl ModelFacts {
             current_plan: observed.current_plan(),
             measurements: &self.measurements,
             default_image: &settings.runtime_image,
+            architectures: &settings.image_architectures,
             legacy_image: self.legacy_runtime_image.as_deref(),
         }
     }
