@@ -6,8 +6,8 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
+use shardwright_hub::PinnedConfig;
 use shardwright_hub::sentence_transformers::with_pooler_config;
-use shardwright_hub::{PinnedConfig, Progress};
 use shardwright_planner::modelopt;
 
 use crate::source::{self, HubOptions, Source};
@@ -180,7 +180,7 @@ impl ModelFiles {
     }
 
     async fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
-        self.source.fetch(file, &|Progress { done, total }| (self.on_download)(file, done, total)).await
+        self.source.fetch(file, &|done, total| (self.on_download)(file, done, total)).await
     }
 
     /// The message for a file that the model must have, and does not.

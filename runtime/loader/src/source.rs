@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use shardwright_download::Observer;
 use shardwright_hub::{Cache, Hub, Progress, Snapshot};
 
 /// How to read a model from the hub. What is unset comes from the environment.
@@ -28,12 +29,9 @@ impl HubOptions {
 }
 
 pub trait Source: Send + Sync {
-    /// Downloads the file if need be, and returns its local path. `None` if there is no such file.
-    fn fetch<'a>(
-        &'a self,
-        file: &'a str,
-        progress: &'a (dyn Fn(Progress) + Sync),
-    ) -> BoxFuture<'a, Result<Option<PathBuf>>>;
+    /// Downloads the file if need be, and returns its local path. `None` if there is no such file. It is called
+    /// for all files of weights at once, in one task.
+    fn fetch<'a>(&'a self, file: &'a str, observer: &'a dyn Observer) -> BoxFuture<'a, Result<Option<PathBuf>>>;
 
     /// Whether the file exists. It is not downloaded.
     fn has<'a>(&'a self, file: &'a str) -> BoxFuture<'a, Result<bool>>;
@@ -75,7 +73,7 @@ impl Folder {
 }
 
 impl Source for Folder {
-    fn fetch<'a>(&'a self, file: &'a str, _: &'a (dyn Fn(Progress) + Sync)) -> BoxFuture<'a, Result<Option<PathBuf>>> {
+    fn fetch<'a>(&'a self, file: &'a str, _: &'a dyn Observer) -> BoxFuture<'a, Result<Option<PathBuf>>> {
         async { Ok(self.find(file)) }.boxed()
     }
 
@@ -93,12 +91,9 @@ impl Source for Folder {
 }
 
 impl Source for Snapshot {
-    fn fetch<'a>(
-        &'a self,
-        file: &'a str,
-        progress: &'a (dyn Fn(Progress) + Sync),
-    ) -> BoxFuture<'a, Result<Option<PathBuf>>> {
-        async { Ok(Snapshot::fetch(self, file, progress).await?) }.boxed()
+    fn fetch<'a>(&'a self, file: &'a str, observer: &'a dyn Observer) -> BoxFuture<'a, Result<Option<PathBuf>>> {
+        async { Ok(Snapshot::fetch(self, file, &|Progress { done, total }| observer.progress(done, total)).await?) }
+            .boxed()
     }
 
     fn has<'a>(&'a self, file: &'a str) -> BoxFuture<'a, Result<bool>> {
