@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{PoisonError, RwLock};
 
 use tokio::sync::watch;
@@ -25,6 +26,7 @@ pub struct GrowingFile {
     parts: watch::Sender<Parts>,
     /// Held for reading during each write, so that none is under way once this is false.
     is_writable: RwLock<bool>,
+    waiting_readers: AtomicUsize,
 }
 
 struct Parts {
@@ -69,7 +71,7 @@ impl GrowingFile {
         }));
         let unclaimed = (0..missing.len()).filter(|index| !missing[*index].is_empty()).collect();
         let parts = Parts { part_bytes, missing, unclaimed, awaited: BTreeSet::new(), done: kept, is_closed: false };
-        Self { file, size, parts: watch::Sender::new(parts), is_writable: RwLock::new(true) }
+        Self { file, size, parts: watch::Sender::new(parts), is_writable: RwLock::new(true), waiting_readers: 0.into() }
     }
 
     /// The size that it will have, if the server has announced one.
@@ -86,11 +88,19 @@ impl GrowingFile {
                 parts.awaited.extend(parts.unclaimed.range(spanned));
                 false
             });
-            if futures::executor::block_on(self.arrival(offset..end)) < end {
+            self.waiting_readers.fetch_add(1, Relaxed);
+            let first_gap = futures::executor::block_on(self.arrival(offset..end));
+            self.waiting_readers.fetch_sub(1, Relaxed);
+            if first_gap < end {
                 return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "its download has ended before these bytes"));
             }
         }
         self.file.read_exact_at(buffer, offset)
+    }
+
+    /// Whether a reader is blocked until more arrives.
+    pub fn is_awaited(&self) -> bool {
+        self.waiting_readers.load(Relaxed) > 0
     }
 
     /// Waits until `range` has arrived, or no more will. Returns the first byte from its start on that is missing.

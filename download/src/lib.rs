@@ -14,6 +14,8 @@ mod observer;
 mod partial;
 mod remote;
 mod retry;
+#[cfg(test)]
+mod tests;
 mod transfer;
 
 pub use cached::{download, stamp};

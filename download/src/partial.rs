@@ -104,8 +104,12 @@ impl<'a> PartialFile<'a> {
     }
 
     pub fn discard(self) -> Result<(), Error> {
+        self.file.close();
         self.holder.synced.store(0, Relaxed);
-        lease::ignoring_absence(fs::remove_file(&self.path)).map_err(|cause| Error::io(&self.path, cause))
+        // It is emptied because a reader may keep it open, and the disk may have no room for two copies.
+        let emptied = File::options().write(true).truncate(true).open(&self.path);
+        let removed = emptied.and_then(|_| fs::remove_file(&self.path));
+        lease::ignoring_absence(removed).map_err(|cause| Error::io(&self.path, cause))
     }
 
     /// Gives a complete copy its name.

@@ -2,14 +2,14 @@
 //!
 //! ```text
 //! models--OWNER--NAME/refs/BRANCH               the commit that it last resolved to
-//!                     blobs/ETAG                a file's bytes; ETAG.incomplete until they are checked
+//!                     blobs/ETAG                a file's bytes; ETAG.* beside it until they are checked
 //!                     snapshots/COMMIT/FILE     a link to its blob
 //!                     .no_exist/COMMIT/FILE     empty: the commit has no such file
 //!                     .verified/ETAG            ours alone: a large file's size, inode and times when it matched
 //! .locks/models--OWNER--NAME/ETAG.lock          held by whoever writes the blob
 //! ```
 
-use std::fs::{self, File, Permissions, TryLockError};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -59,8 +59,8 @@ impl RepoStore {
         self.folder.join("blobs").join(name)
     }
 
-    pub fn partial_blob(&self, name: &str) -> PathBuf {
-        self.blob(&format!("{name}.incomplete"))
+    pub fn lock_file(&self, blob: &str) -> PathBuf {
+        self.locks.join(format!("{blob}.lock"))
     }
 
     pub fn commit_of(&self, revision: &str) -> Option<String> {
@@ -130,18 +130,6 @@ impl RepoStore {
         }
     }
 
-    /// Locks a blob for writing until the returned file is dropped. `None` if another process holds the lock.
-    pub fn try_lock(&self, blob: &str) -> Result<Option<File>, Error> {
-        create(&self.locks.join(format!("{blob}.lock")), |path| {
-            let file = File::options().append(true).create(true).open(path)?;
-            match file.try_lock() {
-                Ok(()) => Ok(Some(file)),
-                Err(TryLockError::WouldBlock) => Ok(None),
-                Err(TryLockError::Error(cause)) => Err(cause),
-            }
-        })
-    }
-
     /// The link is relative, so that the cache can be moved, or mounted elsewhere. It replaces what was there in one
     /// step, because another process may be reading the snapshot.
     pub fn link(&self, file_ref: FileRef, blob: &Hash) -> Result<(), Error> {
@@ -172,6 +160,6 @@ impl RepoStore {
 }
 
 /// Makes the folders above `path`, and then lets `make` create it.
-pub(crate) fn create<T>(path: &Path, make: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, Error> {
+fn create<T>(path: &Path, make: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, Error> {
     path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| make(path)).map_err(|cause| Error::io(path, cause))
 }

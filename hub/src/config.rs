@@ -1,5 +1,7 @@
 //! Reads config.json into memory, and checks it against its hash.
 
+use reqwest::Response;
+
 use crate::Error;
 use crate::names::FileRef;
 use crate::transport::{Metadata, Transport};
@@ -67,7 +69,15 @@ async fn verified(
 }
 
 async fn read(transport: &Transport, file_ref: FileRef<'_>) -> Result<(Metadata, Vec<u8>), Error> {
-    let (metadata, mut body) = transport.get(file_ref, 0).await?;
+    let (metadata, body) = transport.get(file_ref, None).await?;
+    Ok((metadata, read_body(transport, file_ref, body).await?))
+}
+
+pub(crate) async fn read_body(
+    transport: &Transport,
+    file_ref: FileRef<'_>,
+    mut body: Response,
+) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
     while let Some(chunk) = transport.next_chunk(&mut body).await? {
         bytes.extend_from_slice(&chunk);
@@ -75,5 +85,5 @@ async fn read(transport: &Transport, file_ref: FileRef<'_>) -> Result<(Metadata,
             return Err(file_ref.bad_response(format!("it is larger than {} MiB", MAX_CONFIG_BYTES >> 20)));
         }
     }
-    Ok((metadata, bytes))
+    Ok(bytes)
 }

@@ -1,20 +1,16 @@
-//! Brings one file into the cache: lock, resume, verify, link.
+//! Brings one file into the cache: lock, download, verify, link.
 
 use std::fs::{self, File};
-use std::path::Path;
-use std::time::Duration;
 
-use reqwest::{Response, StatusCode};
 use sha2::{Digest, Sha256};
+use shardwright_download::{self as download, Lock, Observer, Outcome, PartialFile, RemoteFile};
 
 use crate::cache::RepoStore;
 use crate::hash::Hash;
 use crate::names::FileRef;
-use crate::partial::PartialFile;
-use crate::transport::{Metadata, Transport, header, unreachable};
+use crate::remote::HubFile;
+use crate::transport::{Metadata, Transport};
 use crate::{Error, verify};
-
-const LOCK_POLL: Duration = Duration::from_millis(100);
 
 /// The progress of one file, in bytes. `done` returns to 0 if the download has to start again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,8 +27,8 @@ pub(crate) struct Download<'a> {
     name: String,
     hash: Option<Hash>,
     is_weak_git_hash: bool,
-    size: Option<u64>,
-    progress: &'a (dyn Fn(Progress) + Sync),
+    remote: HubFile<'a>,
+    observer: &'a dyn Observer,
 }
 
 impl<'a> Download<'a> {
@@ -40,8 +36,8 @@ impl<'a> Download<'a> {
         transport: &'a Transport,
         store: &'a RepoStore,
         file_ref: FileRef<'a>,
-        metadata: Metadata,
-        progress: &'a (dyn Fn(Progress) + Sync),
+        metadata: &Metadata,
+        observer: &'a dyn Observer,
     ) -> Self {
         // Only a hash is sure to be safe as a file name, and to differ between files.
         let hash = metadata.hash();
@@ -49,15 +45,21 @@ impl<'a> Download<'a> {
             Some(hash) => hash.as_str().to_owned(),
             None => format!("{}-{:x}", file_ref.revision, Sha256::digest(file_ref.file)),
         };
-        let (is_weak_git_hash, size) = (metadata.is_weak_git_hash(), metadata.size);
-        Self { transport, store, file_ref, name, hash, is_weak_git_hash, size, progress }
+        let (is_weak_git_hash, remote) = (metadata.is_weak_git_hash(), HubFile::new(transport, file_ref, metadata));
+        Self { transport, store, file_ref, name, hash, is_weak_git_hash, remote, observer }
     }
 
     pub async fn run(&self) -> Result<(), Error> {
-        let _lock = self.lock().await?;
+        let (target, lock_file) = (self.store.blob(&self.name), self.store.lock_file(&self.name));
+        let lock = Lock::acquire(&target, &lock_file, self.remote.size(), self.observer).await;
+        let lock = lock.map_err(|error| self.explain(error))?;
         let blob = match self.whole_blob().await? {
             Some(blob) => blob,
-            None => self.write_blob().await.map_err(|error| self.with_bytes_needed(error))?,
+            None => {
+                let blob = self.write_blob(&lock).await.map_err(|error| self.explain(error))?;
+                verify::remember_download(self.store, &blob);
+                blob
+            }
         };
         self.store.link(self.file_ref, &blob)
     }
@@ -68,7 +70,7 @@ impl<'a> Download<'a> {
         let linked = self.store.linked_hash(self.file_ref).filter(|linked| Some(linked) != self.hash.as_ref());
         for hash in self.hash.clone().into_iter().chain(linked) {
             let path = self.store.blob(hash.as_str());
-            let Some(length) = length_of(&path) else { continue };
+            let Ok(length) = path.metadata().map(|blob| blob.len()) else { continue };
             if verify::damage(self.store, &path, &hash, &|done, _| self.report(done)).await?.is_none() {
                 self.report(length);
                 return Ok(Some(hash));
@@ -82,134 +84,76 @@ impl<'a> Download<'a> {
         Ok(None)
     }
 
-    /// Waits for the blob's lock. Meanwhile it reports the progress of the process that holds it.
-    async fn lock(&self) -> Result<File, Error> {
-        loop {
-            if let Some(lock) = self.store.try_lock(&self.name)? {
-                return Ok(lock);
-            }
-            if let Some(done) = length_of(&self.store.partial_blob(&self.name)) {
-                self.report(done);
-            }
-            tokio::time::sleep(LOCK_POLL).await;
-        }
-    }
-
-    /// Returns the blob's name. That is always a hash of its bytes, so that it can be checked later without the hub.
-    async fn write_blob(&self) -> Result<Hash, Error> {
+    /// Returns the blob's name. That is always a hash of its bytes, so that it can be checked later without the hub. If
+    /// the download is damaged, one fresh one is tried.
+    async fn write_blob(&self, lock: &Lock) -> Result<Hash, download::Error> {
         if self.hash.is_none() {
             self.file_ref.warn_of_no_hash();
         }
-        let mut partial = PartialFile::open(self.store.partial_blob(&self.name)).await?;
-        let blob = self.verified(&mut partial).await?;
-        partial.finish_as(&self.store.blob(blob.as_str())).await?;
-        verify::remember_download(self.store, &blob);
-        Ok(blob)
-    }
-
-    /// Completes `partial`, and returns a hash that it matches. If it is damaged, one fresh download is tried.
-    async fn verified(&self, partial: &mut PartialFile) -> Result<Hash, Error> {
-        let mut discarded = None;
+        let (policy, mut discarded) = (self.transport.retry_policy.for_downloads(), None);
         loop {
-            self.complete(partial).await?;
-            let (sha256, too_long) = (partial.sha256(), self.size.filter(|&size| size != partial.length()));
-            let damage = match (too_long, &self.hash) {
-                (Some(size), _) => format!("it is longer than the {size} bytes announced"),
-                (None, None) => return Ok(sha256),
-                (None, Some(hash)) => match partial.mismatch(hash).await? {
-                    None => return Ok(hash.clone()),
-                    Some(_) if self.is_weak_git_hash && discarded.as_ref() == Some(&sha256) => {
-                        self.file_ref.warn_of_weak_etag();
-                        return Ok(sha256);
-                    }
-                    Some(mismatch) => mismatch,
-                },
+            let partial = PartialFile::open(lock, self.remote.size())?;
+            let (sha256, verdict) = match partial.complete(&self.remote, policy, true, self.observer).await? {
+                Outcome::Complete(sha256) => {
+                    let sha256 = sha256.and_then(|sha256| Hash::parse(&sha256)).expect("the SHA-256 was asked for");
+                    let is_repeated = discarded == Some(Some(sha256.clone()));
+                    (Some(sha256.clone()), self.blob_name(&partial, sha256, is_repeated).await?)
+                }
+                Outcome::Damaged(damage) => (None, Err(damage)),
             };
-            partial.clear().await?;
+            let cause = match verdict {
+                Ok(blob) => return partial.finish_as(&self.store.blob(blob.as_str())).map(|()| blob),
+                Err(damage) => damage,
+            };
+            partial.discard()?;
             if discarded.replace(sha256).is_some() {
-                return Err(self.file_ref.arrived_damaged(&damage));
+                return Err(download::Error::Damaged { name: self.remote.name(), cause });
             }
-            tracing::warn!("downloading {} of {} again: {damage}", self.file_ref.file, self.file_ref.repo);
+            tracing::warn!("downloading {} again: {cause}", self.remote.name());
         }
     }
 
-    /// Downloads the rest of the file, with retries.
-    async fn complete(&self, partial: &mut PartialFile) -> Result<(), Error> {
-        let mut backoff = self.transport.retry_policy.backoff();
-        let mut furthest = partial.length();
-        while let Err(error) = self.receive(partial).await {
-            partial.flush().await?;
-            if partial.length() > furthest {
-                furthest = partial.length();
-                backoff = self.transport.retry_policy.backoff();
+    /// A hash that the complete download matches, or else how it is damaged. `is_repeated` if the one before it had the
+    /// same bytes.
+    async fn blob_name(
+        &self,
+        partial: &PartialFile<'_>,
+        sha256: Hash,
+        is_repeated: bool,
+    ) -> Result<Result<Hash, String>, download::Error> {
+        let Some(hash) = self.hash.as_ref().filter(|hash| **hash != sha256) else { return Ok(Ok(sha256)) };
+        // A git hash starts with the length, which need not be known until now, so the file is read again.
+        let mismatch = async {
+            let file = File::open(partial.path())?;
+            let length = file.metadata()?.len();
+            hash.mismatch_in(file, length, &|_| ()).await
+        };
+        Ok(match mismatch.await.map_err(|cause| download::Error::Io { path: partial.path().to_owned(), cause })? {
+            None => Ok(hash.clone()),
+            Some(_) if self.is_weak_git_hash && is_repeated => {
+                self.file_ref.warn_of_weak_etag();
+                Ok(sha256)
             }
-            backoff.pause_after(error).await?;
-        }
-        Ok(())
+            Some(mismatch) => Err(mismatch),
+        })
     }
 
-    async fn receive(&self, partial: &mut PartialFile) -> Result<(), Error> {
-        self.report(partial.length());
-        if self.size.is_some_and(|size| partial.length() >= size) {
-            return Ok(());
-        }
-        let mut body = self.request_rest(partial).await?;
-        while let Some(chunk) = self.transport.next_chunk(&mut body).await? {
-            partial.append(&chunk).await?;
-            if self.size.is_some_and(|size| partial.length() > size) {
-                break;
+    fn explain(&self, error: download::Error) -> Error {
+        match error {
+            download::Error::Remote(error) => match error.downcast() {
+                Ok(ours) => *ours,
+                Err(other) => self.file_ref.bad_response(other.to_string()),
+            },
+            download::Error::Interrupted { name, cause } => {
+                Error::Unreachable { host: self.transport.host(), cause: format!("{name}: {cause}"), retry_after: None }
             }
-            self.report(partial.length());
+            download::Error::Damaged { cause, .. } => self.file_ref.arrived_damaged(&cause),
+            download::Error::DiskFull { folder, needed } => Error::DiskFull { folder, needed },
+            download::Error::Io { path, cause } => Error::Io { path, cause },
         }
-        match self.size.filter(|&size| partial.length() < size) {
-            Some(size) => Err(unreachable(body.url(), format!("it sent only {} of {size} bytes", partial.length()))),
-            None => Ok(()),
-        }
-    }
-
-    /// A response that continues `partial`, which is emptied if the server cannot resume.
-    async fn request_rest(&self, partial: &mut PartialFile) -> Result<Response, Error> {
-        loop {
-            let offset = partial.length();
-            let (_, response) = self.transport.get(self.file_ref, offset).await?;
-            let start = first_byte(&response);
-            if start == Some(offset) {
-                return Ok(response);
-            }
-            if offset == 0 {
-                return Err(self.file_ref.bad_response(format!("the hub answered {}", response.status())));
-            }
-            partial.clear().await?;
-            if start == Some(0) {
-                return Ok(response);
-            }
-        }
-    }
-
-    fn with_bytes_needed(&self, mut error: Error) -> Error {
-        if let Error::DiskFull { needed, .. } = &mut error {
-            let kept = length_of(&self.store.partial_blob(&self.name)).unwrap_or(0);
-            *needed = self.size.map(|size| size.saturating_sub(kept));
-        }
-        error
     }
 
     fn report(&self, done: u64) {
-        (self.progress)(Progress { done, total: self.size });
+        self.observer.progress(done, self.remote.size());
     }
-}
-
-/// Where in the file the body starts.
-fn first_byte(response: &Response) -> Option<u64> {
-    match response.status() {
-        StatusCode::OK => Some(0),
-        StatusCode::PARTIAL_CONTENT => {
-            header(response, "content-range")?.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok()
-        }
-        _ => None,
-    }
-}
-
-fn length_of(path: &Path) -> Option<u64> {
-    Some(path.metadata().ok()?.len())
 }

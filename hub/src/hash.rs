@@ -8,12 +8,16 @@ use std::sync::Arc;
 use sha1::Sha1;
 use sha2::digest::DynDigest;
 use sha2::{Digest, Sha256};
+use tokio::sync::Semaphore;
 
 use crate::names::{is_sha1, is_sha256};
 
 /// The hub keeps no larger file in git itself.
 pub const SMALL_FILE_BYTES: u64 = 10 << 20;
 const CHUNK_BYTES: u64 = 4 << 20;
+
+/// Bounds the threads and their buffers, however many files are fetched at once.
+static HASHERS: Semaphore = Semaphore::const_new(8);
 
 type Hasher = Box<dyn DynDigest + Send>;
 
@@ -24,10 +28,6 @@ pub struct Hash(String);
 impl Hash {
     pub fn parse(text: &str) -> Option<Self> {
         (is_sha1(text) || is_sha256(text)).then(|| Self(text.to_owned()))
-    }
-
-    pub fn of(hasher: Sha256) -> Self {
-        Self(format!("{:x}", hasher.finalize()))
     }
 
     pub fn as_str(&self) -> &str {
@@ -50,6 +50,8 @@ impl Hash {
         length: u64,
         progress: &(dyn Fn(u64) + Sync),
     ) -> io::Result<Option<String>> {
+        progress(0);
+        let _permit = HASHERS.acquire().await;
         let (file, mut buffer) = (Arc::new(file), vec![0; length.min(CHUNK_BYTES) as usize]);
         let mut digests = Vec::new();
         for mut hasher in self.hashers(length) {

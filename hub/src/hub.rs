@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::config::{PinnedConfig, read_pinned};
+use crate::config::{PinnedConfig, read_body, read_pinned};
 use crate::error::OFFLINE;
 use crate::names::FileRef;
 use crate::transport::Transport;
@@ -67,6 +67,16 @@ impl Hub {
             Err(error) if http_error::is_absent_file(&error) => Ok(None),
             read => Ok(Some(read?.json)),
         }
+    }
+
+    /// The names of all files of a revision, from one attempt. `None` after any failure, since a mirror need not list.
+    #[doc(hidden)]
+    pub async fn file_names(&self, repo: &str, revision: &str) -> Option<Vec<String>> {
+        let file_ref = FileRef::new(repo, revision, CONFIG).ok()?;
+        let response = self.transport.describe_revision(file_ref).await.ok()?;
+        let body = read_body(&self.transport, file_ref, response).await.ok()?;
+        let description: serde_json::Value = serde_json::from_slice(&body).ok()?;
+        description["siblings"].as_array()?.iter().map(|file| Some(file["rfilename"].as_str()?.to_owned())).collect()
     }
 
     /// Pins `revision` of a model, which must have a config.json. A cached commit needs no network;

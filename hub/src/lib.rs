@@ -4,8 +4,7 @@
 //! commit and downloads its files into the [`Cache`] that Python's `huggingface_hub` uses too. Both check
 //! each file against the hash that the hub gives as its ETag.
 //!
-//! Only `/{repo}/resolve/{revision}/{file}` is ever requested, so a mirror needs no more than that route and the
-//! `X-Repo-Commit` header.
+//! A mirror needs no more than the route `/{repo}/resolve/{revision}/{file}` and the `X-Repo-Commit` header.
 
 mod cache;
 mod config;
@@ -17,11 +16,13 @@ mod hash;
 mod http_error;
 mod hub;
 mod names;
-mod partial;
+mod rate_limit;
+mod remote;
 mod retry;
 #[doc(hidden)]
 pub mod sentence_transformers;
 mod snapshot;
+mod tls;
 mod transport;
 mod verify;
 

@@ -2,8 +2,13 @@
 
 use std::time::Duration;
 
+use shardwright_download as download;
+
 use crate::Error;
 use crate::error::OFFLINE;
+use crate::rate_limit::RATE_LIMITED;
+
+const LONGEST_QUICK_PAUSE: Duration = Duration::from_secs(3);
 
 /// How a [`Hub`](crate::Hub) treats a slow or failing server.
 #[derive(Debug, Clone, Copy)]
@@ -14,80 +19,46 @@ pub struct RetryPolicy {
     pub attempts: u32,
     /// The pause after the first failure, which doubles with each further one.
     pub first_pause: Duration,
-    /// Bounds both the doubling and the hub's `Retry-After`.
+    /// Bounds both the doubling and the hub's `Retry-After`. If its `RateLimit` asks for longer, requests fail unsent
+    /// until then.
     pub longest_pause: Duration,
 }
 
 impl Default for RetryPolicy {
     fn default() -> Self {
-        Self {
-            stall: Duration::from_secs(30),
-            attempts: 6,
-            first_pause: Duration::from_millis(250),
-            longest_pause: Duration::from_secs(60),
-        }
+        let download::RetryPolicy { stall, attempts, first_pause, longest_pause } = Default::default();
+        Self { stall, attempts, first_pause, longest_pause }
     }
 }
 
 impl RetryPolicy {
     /// Few and quick retries, for callers that would rather report the error or use a cached copy than wait.
     pub(crate) fn quick(self) -> Self {
-        Self { attempts: self.attempts.min(3), longest_pause: self.first_pause, ..self }
+        Self { attempts: self.attempts.min(3), longest_pause: self.longest_pause.min(LONGEST_QUICK_PAUSE), ..self }
     }
 
-    pub(crate) fn backoff(self) -> Backoff {
-        Backoff { retry_policy: self, failures: 0 }
+    pub(crate) fn for_downloads(self) -> download::RetryPolicy {
+        let Self { stall, attempts, first_pause, longest_pause } = self;
+        download::RetryPolicy { stall, attempts, first_pause, longest_pause }
     }
 
+    /// Returns an error if it is permanent, or if no attempts are left.
     pub(crate) async fn retry<T, F>(self, attempt: impl Fn() -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,
     {
-        let mut backoff = self.backoff();
+        let mut backoff = download::Backoff::new(self.for_downloads());
         loop {
-            match attempt().await {
+            let error = match attempt().await {
                 Ok(value) => return Ok(value),
-                Err(error) => backoff.pause_after(error).await?,
-            }
+                Err(error) => error,
+            };
+            let Error::Unreachable { host, cause, retry_after } = &error else { return Err(error) };
+            let is_futile = cause.starts_with(OFFLINE)
+                || cause.starts_with(RATE_LIMITED) && retry_after.is_some_and(|wait| wait > self.longest_pause);
+            let Some(pause) = backoff.next_pause(*retry_after).filter(|_| !is_futile) else { return Err(error) };
+            tracing::warn!("{host}: {cause}; trying again in {pause:.2?}");
+            tokio::time::sleep(pause).await;
         }
-    }
-
-    fn pause(&self, earlier_failures: u32, retry_after: Option<Duration>) -> Duration {
-        let doubled = self.first_pause.saturating_mul(2u32.saturating_pow(earlier_failures));
-        doubled.max(retry_after.unwrap_or_default()).min(self.longest_pause)
-    }
-}
-
-pub(crate) struct Backoff {
-    retry_policy: RetryPolicy,
-    failures: u32,
-}
-
-impl Backoff {
-    /// Waits before the next attempt. Returns the error if it is permanent, or if no attempts are left.
-    pub async fn pause_after(&mut self, error: Error) -> Result<(), Error> {
-        let Error::Unreachable { host, cause, retry_after } = &error else { return Err(error) };
-        let pause = self.retry_policy.pause(self.failures, *retry_after);
-        self.failures += 1;
-        if self.failures >= self.retry_policy.attempts || cause.starts_with(OFFLINE) {
-            return Err(error);
-        }
-        tracing::warn!("{host}: {cause}; trying again in {pause:?}");
-        tokio::time::sleep(pause).await;
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn pauses_double_and_heed_the_hub_up_to_a_bound() {
-        let retry_policy = RetryPolicy::default();
-        let millis =
-            |failures, asked: Option<u64>| retry_policy.pause(failures, asked.map(Duration::from_secs)).as_millis();
-        assert_eq!([0, 1, 2, 99].map(|failures| millis(failures, None)), [250, 500, 1000, 60_000]);
-        assert_eq!([7, u64::MAX].map(|asked| millis(0, Some(asked))), [7000, 60_000]);
     }
 }

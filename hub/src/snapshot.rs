@@ -5,12 +5,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use shardwright_download::Observer;
+use tokio::sync::Semaphore;
+
 use crate::cache::RepoStore;
 use crate::download::Download;
 use crate::hash::Hash;
 use crate::names::FileRef;
 use crate::transport::{Metadata, Transport};
 use crate::{Error, Progress, http_error, verify};
+
+/// A model may have hundreds of files, which are all fetched at once.
+const MAX_LOOKUPS: usize = 16;
 
 #[derive(Clone)]
 pub struct Snapshot {
@@ -21,12 +27,14 @@ pub struct Snapshot {
     folder: PathBuf,
     /// Set once the hub has failed to give a branch's commit or a copied file's hash, so that what is optional need not wait.
     hub_failed: Arc<AtomicBool>,
+    lookups: Arc<Semaphore>,
 }
 
 impl Snapshot {
     pub(crate) fn new(transport: Transport, store: RepoStore, repo: &str, commit: String, hub_failed: bool) -> Self {
         let folder = store.snapshot(&commit);
-        Self { transport, store, repo: repo.to_owned(), commit, folder, hub_failed: Arc::new(hub_failed.into()) }
+        let (hub_failed, lookups) = (Arc::new(hub_failed.into()), Arc::new(Semaphore::new(MAX_LOOKUPS)));
+        Self { transport, store, repo: repo.to_owned(), commit, folder, hub_failed, lookups }
     }
 
     pub fn commit(&self) -> &str {
@@ -61,13 +69,19 @@ impl Snapshot {
     /// For a whole file that is already in the folder, `progress` is called only if it is large and has to be hashed.
     /// Dropping the future keeps what has arrived, for the next call to resume from.
     pub async fn fetch(&self, file: &str, progress: &(dyn Fn(Progress) + Sync)) -> Result<Option<PathBuf>, Error> {
+        self.fetch_observed(file, &|done, total| progress(Progress { done, total })).await
+    }
+
+    /// The same, for a caller that reads the file while it arrives.
+    #[doc(hidden)]
+    pub async fn fetch_observed(&self, file: &str, observer: &dyn Observer) -> Result<Option<PathBuf>, Error> {
         let file_ref = FileRef::new(&self.repo, &self.commit, file)?;
         let path = self.folder.join(file);
-        let download = |metadata| Download::new(&self.transport, &self.store, file_ref, metadata, progress);
+        let download = |metadata| Download::new(&self.transport, &self.store, file_ref, &metadata, observer);
         if !self.store.holds(file_ref) {
             let Some(metadata) = self.head(file_ref).await? else { return Ok(None) };
             download(metadata).run().await?;
-        } else if let Some(damage) = self.damage(file_ref, &path, progress).await? {
+        } else if let Some(damage) = self.damage(file_ref, &path, observer).await? {
             tracing::warn!("downloading {} again, because it is damaged: {damage}", path.display());
             let repair = async {
                 let metadata = self.transport.retry_policy.retry(|| self.transport.head(file_ref)).await?;
@@ -83,7 +97,7 @@ impl Snapshot {
         &self,
         file_ref: FileRef<'_>,
         path: &Path,
-        progress: &(dyn Fn(Progress) + Sync),
+        observer: &dyn Observer,
     ) -> Result<Option<String>, Error> {
         let hash = match self.store.linked_hash(file_ref) {
             Some(hash) => Some(hash),
@@ -91,7 +105,7 @@ impl Snapshot {
             None => self.hash_of_copy(file_ref).await,
         };
         if let Some(hash) = hash {
-            let report = |done, total| progress(Progress { done, total: Some(total) });
+            let report = |done, total| observer.progress(done, Some(total));
             return verify::damage(&self.store, path, &hash, &report).await;
         }
         if let Err(cause) = path.metadata() {
@@ -103,6 +117,7 @@ impl Snapshot {
 
     /// A cache that was copied without its links has lost the hashes. The hub is asked, but it need not answer.
     async fn hash_of_copy(&self, file_ref: FileRef<'_>) -> Option<Hash> {
+        let _permit = self.lookups.acquire().await;
         if self.is_offline() || self.hub_failed() {
             return None;
         }
@@ -126,6 +141,7 @@ impl Snapshot {
             tracing::info!("{} of {} is not in the cache, and the hub is not asked offline", file_ref.file, self.repo);
             return Ok(None);
         }
+        let _permit = self.lookups.acquire().await;
         match self.transport.retry_policy.retry(|| self.transport.head(file_ref)).await {
             Err(error) if http_error::is_absent_file(&error) => {
                 self.store.remember_absent(file_ref);

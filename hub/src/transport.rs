@@ -2,19 +2,17 @@
 
 use std::error::Error as _;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderValue, RANGE};
 use reqwest::{Client, Method, Response, StatusCode, Url, redirect};
-use rustls::RootCertStore;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 
 use crate::error::OFFLINE;
 use crate::hash::Hash;
 use crate::names::{FileRef, is_sha1};
-use crate::{Denial, Error, RetryPolicy, environment, http_error};
+use crate::rate_limit::RateLimits;
+use crate::tls::{tls, trusted};
+use crate::{Denial, Error, RetryPolicy, http_error};
 
 const MAX_REDIRECTS: usize = 10;
 
@@ -22,6 +20,8 @@ const MAX_REDIRECTS: usize = 10;
 pub struct Transport {
     client: Client,
     endpoint: Url,
+    rate_limits: RateLimits,
+    api_rate_limits: RateLimits,
     pub token: Option<String>,
     pub retry_policy: RetryPolicy,
     /// Every request fails without being sent.
@@ -35,6 +35,16 @@ pub struct Metadata {
     commit: Option<String>,
     etag: Option<String>,
     pub size: Option<u64>,
+    /// Where the redirects have led, if that is not the hub. It may be signed, and so a secret.
+    pub location: Option<Url>,
+}
+
+/// As in a `Range` header.
+#[derive(Clone, Copy)]
+pub struct ByteRange {
+    pub first: u64,
+    /// `None` for the end of the file.
+    pub last: Option<u64>,
 }
 
 impl Transport {
@@ -50,7 +60,8 @@ impl Transport {
             .tls_backend_preconfigured(tls(trusted()?).map_err(|cause| invalid(cause.to_string()))?)
             .build()
             .map_err(|cause| invalid(root_cause(cause)))?;
-        Ok(Self { client, endpoint, token: None, retry_policy: RetryPolicy::default(), is_offline: false })
+        let (rate_limits, api_rate_limits, retry_policy) = Default::default();
+        Ok(Self { client, endpoint, rate_limits, api_rate_limits, token: None, retry_policy, is_offline: false })
     }
 
     /// The endpoint without any password in it.
@@ -59,12 +70,29 @@ impl Transport {
     }
 
     pub async fn head(&self, file_ref: FileRef<'_>) -> Result<Metadata, Error> {
-        Ok(self.follow_redirects(Method::HEAD, file_ref, 0).await?.0)
+        Ok(self.follow_redirects(Method::HEAD, self.url(file_ref), file_ref, None).await?.0)
     }
 
-    /// Asks for the bytes from `offset` on. The answer may start elsewhere, or be a 416.
-    pub async fn get(&self, file_ref: FileRef<'_>, offset: u64) -> Result<(Metadata, Response), Error> {
-        self.follow_redirects(Method::GET, file_ref, offset).await
+    /// The answer may start elsewhere than `range`, or be a 416.
+    pub async fn get(&self, file_ref: FileRef<'_>, range: Option<ByteRange>) -> Result<(Metadata, Response), Error> {
+        self.follow_redirects(Method::GET, self.url(file_ref), file_ref, range).await
+    }
+
+    /// The same from an earlier answer's [`Metadata::location`].
+    pub async fn get_at(&self, url: Url, file_ref: FileRef<'_>, range: Option<ByteRange>) -> Result<Response, Error> {
+        Ok(self.follow_redirects(Method::GET, url, file_ref, range).await?.1)
+    }
+
+    /// Asks for the API's description of the revision, which lists its files.
+    pub async fn describe_revision(&self, file_ref: FileRef<'_>) -> Result<Response, Error> {
+        let mut url = self.endpoint.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().extend(["api", "models"]).extend(file_ref.repo.split('/'));
+            path.extend(["revision", file_ref.revision]);
+        }
+        // The API has a lower rate limit of its own, which must not hold up the files.
+        let api = Self { rate_limits: self.api_rate_limits.clone(), ..self.clone() };
+        api.get_at(url, file_ref, None).await
     }
 
     pub async fn next_chunk(&self, body: &mut Response) -> Result<Option<impl Deref<Target = [u8]> + use<>>, Error> {
@@ -75,39 +103,52 @@ impl Transport {
     async fn follow_redirects(
         &self,
         method: Method,
+        mut url: Url,
         file_ref: FileRef<'_>,
-        offset: u64,
+        range: Option<ByteRange>,
     ) -> Result<(Metadata, Response), Error> {
-        let mut url = self.url(file_ref);
         let mut metadata = Metadata::default();
         for _ in 0..MAX_REDIRECTS {
-            let mut response = self.send(method.clone(), &url, file_ref, offset).await?;
+            let mut response = self.send(method.clone(), &url, file_ref, range).await?;
             if method == Method::HEAD && lacks_head(&response) {
-                response = self.send(Method::GET, &url, file_ref, offset).await?;
+                response = self.send(Method::GET, &url, file_ref, range).await?;
             }
             let status = response.status();
-            if status.as_u16() >= 400 && !(status == StatusCode::RANGE_NOT_SATISFIABLE && offset > 0) {
+            if status.as_u16() >= 400 && !(status == StatusCode::RANGE_NOT_SATISFIABLE && range.is_some()) {
                 return Err(self.failure(file_ref, &response));
             }
             metadata.update_from(&response, self.is_hub(&url));
-            if !status.is_redirection() || (method == Method::HEAD && metadata.is_complete()) {
+            if !status.is_redirection() {
                 return Ok((metadata, response));
             }
-            url = header(&response, "location")
-                .and_then(|location| url.join(location).ok())
-                .ok_or_else(|| file_ref.bad_response("a redirect leads nowhere"))?;
+            let next = header(&response, "location").and_then(|location| url.join(location).ok());
+            metadata.location = next.clone().filter(|next| !self.is_hub(next));
+            if method == Method::HEAD && metadata.is_complete() {
+                return Ok((metadata, response));
+            }
+            url = next.ok_or_else(|| file_ref.bad_response("a redirect leads nowhere"))?;
         }
         Err(file_ref.bad_response(format!("more than {MAX_REDIRECTS} redirects in a row")))
     }
 
-    async fn send(&self, method: Method, url: &Url, file_ref: FileRef<'_>, offset: u64) -> Result<Response, Error> {
+    async fn send(
+        &self,
+        method: Method,
+        url: &Url,
+        file_ref: FileRef<'_>,
+        range: Option<ByteRange>,
+    ) -> Result<Response, Error> {
         if self.is_offline {
             return Err(unreachable(url, OFFLINE.to_owned()));
         }
+        if self.is_hub(url) {
+            self.rate_limits.check(&self.token, || self.host())?;
+        }
         // Lengths and ranges must count the file's own bytes.
         let mut request = self.client.request(method, url.clone()).header(ACCEPT_ENCODING, "identity");
-        if offset > 0 {
-            request = request.header(RANGE, format!("bytes={offset}-"));
+        if let Some(ByteRange { first, last }) = range {
+            let last = last.map(|last| last.to_string()).unwrap_or_default();
+            request = request.header(RANGE, format!("bytes={first}-{last}"));
         }
         if let Some(token) = self.token.as_ref().filter(|_| self.is_hub(url)) {
             let mut bearer = HeaderValue::try_from(format!("Bearer {token}"))
@@ -125,7 +166,7 @@ impl Transport {
     ) -> Result<T, Error> {
         let stall = self.retry_policy.stall;
         match tokio::time::timeout(stall, step).await {
-            Ok(result) => result.map_err(|cause| unreachable(url, root_cause(cause))),
+            Ok(result) => result.map_err(|cause| network_failure(url, cause)),
             Err(_) => Err(unreachable(url, format!("nothing arrived for {stall:?}"))),
         }
     }
@@ -133,6 +174,13 @@ impl Transport {
     fn failure(&self, file_ref: FileRef, response: &Response) -> Error {
         let (status, code) = (response.status(), header(response, "x-error-code"));
         let from_hub = self.is_hub(response.url());
+        if from_hub && status == StatusCode::TOO_MANY_REQUESTS {
+            let quotas = response.headers().get_all("ratelimit").iter().filter_map(|value| value.to_str().ok());
+            self.rate_limits.note(&self.token, &Vec::from_iter(quotas).join(","));
+            if let Err(pause) = self.rate_limits.check(&self.token, || self.host()) {
+                return pause;
+            }
+        }
         // A 403 or 404 from a storage host means that its signed URL has expired, so a retry may succeed.
         if http_error::is_transient(status) || (!from_hub && code.is_none()) {
             return Error::Unreachable {
@@ -208,7 +256,11 @@ pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-pub fn unreachable(url: &Url, cause: String) -> Error {
+pub fn network_failure(url: &Url, cause: reqwest::Error) -> Error {
+    unreachable(url, root_cause(cause))
+}
+
+fn unreachable(url: &Url, cause: String) -> Error {
     Error::Unreachable { host: url.origin().ascii_serialization(), cause, retry_after: None }
 }
 
@@ -225,29 +277,4 @@ fn root_cause(error: reqwest::Error) -> String {
     let error = error.without_url();
     let innermost = std::iter::successors(error.source(), |&cause| cause.source()).last();
     innermost.map_or_else(|| error.to_string(), ToString::to_string)
-}
-
-/// The system's store, or `SSL_CERT_FILE`, and `SHARDWRIGHT_HUB_CA`.
-fn trusted() -> Result<RootCertStore, Error> {
-    let found = rustls_native_certs::load_native_certs();
-    for error in &found.errors {
-        tracing::warn!("some trusted certificates cannot be read: {error}");
-    }
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(found.certs);
-    if let Some(pem) = environment::extra_certificates() {
-        let extra: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
-        let (added, refused) = roots.add_parsable_certificates(extra.map_err(|_| Error::InvalidCertificates)?);
-        if added == 0 || refused > 0 {
-            return Err(Error::InvalidCertificates);
-        }
-    }
-    Ok(roots)
-}
-
-/// reqwest's own setup fails on an empty store, even for plain HTTP.
-fn tls(roots: RootCertStore) -> Result<rustls::ClientConfig, rustls::Error> {
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with only a C compiler")]
-    let builder = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
-    Ok(builder.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth())
 }

@@ -4,7 +4,6 @@
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::Error;
@@ -67,12 +66,7 @@ async fn mismatch(
     Ok(mismatch)
 }
 
-/// What a write to a large file changes. A program can set mtime back, but not ctime. The device is left out, because
-/// its number differs between the nodes that mount a volume.
+/// `None` for a small file.
 fn stamp(file: &Metadata) -> Option<String> {
-    (file.len() > SMALL_FILE_BYTES).then(|| {
-        let [mtime, ctime] = [(file.mtime(), file.mtime_nsec()), (file.ctime(), file.ctime_nsec())]
-            .map(|(seconds, nanoseconds)| format!("{seconds}.{nanoseconds:09}"));
-        format!("size={} inode={} mtime={mtime} ctime={ctime}\n", file.len(), file.ino())
-    })
+    (file.len() > SMALL_FILE_BYTES).then(|| shardwright_download::stamp(file))
 }

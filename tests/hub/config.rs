@@ -46,6 +46,17 @@ async fn a_simple_mirror_is_enough() {
 }
 
 #[tokio::test]
+async fn files_are_listed_if_the_hub_can() {
+    let f = Fixture::new();
+    for revision in ["main", &f.commit] {
+        assert_eq!(f.hub.file_names(REPO, revision).await.unwrap(), [CONFIG, WEIGHTS]);
+    }
+    assert_eq!(f.hub.file_names(REPO, "v9").await, None);
+    f.server.act_as_simple_mirror();
+    assert_eq!(f.hub.file_names(REPO, "main").await, None);
+}
+
+#[tokio::test]
 async fn what_is_missing_is_named() {
     let f = Fixture::new();
     f.publish("acme/gguf", &[("model.gguf", b"GGUF")]);

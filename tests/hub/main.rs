@@ -6,5 +6,7 @@ mod downloads;
 mod fixture;
 mod hashes;
 mod programs;
+mod ranges;
+mod rate_limits;
 mod repair;
 mod sentence_transformers;

@@ -108,6 +108,7 @@ async fn two_that_find_the_same_damage_download_once() {
 #[tokio::test]
 async fn a_large_file_is_hashed_with_progress_once_and_again_when_it_changes() {
     let f = with_cached(&[(LARGE, &large())]).await;
+    let downloads = f.offsets();
     assert_eq!(progress_of(&f, LARGE).await, []);
 
     // As in a cache that an older version or Python filled.
@@ -115,7 +116,7 @@ async fn a_large_file_is_hashed_with_progress_once_and_again_when_it_changes() {
     let (reports, size) = (progress_of(&f, LARGE).await, large().len() as u64);
     assert!(reports.len() > 1 && reports.last() == Some(&Progress { done: size, total: Some(size) }), "{reports:?}");
     assert_eq!(progress_of(&f, LARGE).await, []);
-    assert_eq!(f.offsets(), [0]);
+    assert_eq!(f.offsets(), downloads);
 
     let metadata = || f.entry(LARGE).metadata().unwrap();
     let before = metadata();

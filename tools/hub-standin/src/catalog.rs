@@ -120,10 +120,21 @@ impl Catalog {
 
     /// The commit that `revision` names, and the file in it.
     pub fn find(&self, repo: &str, revision: &str, file: &str) -> Result<(String, Blob), HubError> {
-        let missing = |code| HubError(StatusCode::NOT_FOUND, Some(code));
-        let repo = self.repos.get(repo).ok_or(missing("RepoNotFound"))?;
-        let id = repo.branches.get(revision).map_or(revision, String::as_str);
-        let commit = repo.commits.get(id).ok_or(missing("RevisionNotFound"))?;
+        let (id, commit) = self.commit(repo, revision)?;
         Ok((id.to_owned(), commit.files.get(file).ok_or(missing("EntryNotFound"))?.clone()))
     }
+
+    pub fn file_names(&self, repo: &str, revision: &str) -> Result<Vec<String>, HubError> {
+        Ok(self.commit(repo, revision)?.1.files.keys().cloned().collect())
+    }
+
+    fn commit<'a>(&'a self, repo: &str, revision: &'a str) -> Result<(&'a str, &'a Commit), HubError> {
+        let repo = self.repos.get(repo).ok_or(missing("RepoNotFound"))?;
+        let id = repo.branches.get(revision).map_or(revision, String::as_str);
+        Ok((id, repo.commits.get(id).ok_or(missing("RevisionNotFound"))?))
+    }
+}
+
+fn missing(code: &'static str) -> HubError {
+    HubError(StatusCode::NOT_FOUND, Some(code))
 }

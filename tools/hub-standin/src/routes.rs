@@ -1,6 +1,7 @@
 //! The URLs of the hub and of its storage host.
 
-use axum::Router;
+use std::time::{Duration, Instant};
+
 use axum::extract::{self, Path};
 use axum::http::header::{AUTHORIZATION, ETAG, HOST, LOCATION, RANGE, RETRY_AFTER};
 use axum::http::request::Parts;
@@ -8,6 +9,8 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderName, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use axum::{Json, Router};
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use crate::catalog::{Blob, HubError};
@@ -23,6 +26,7 @@ pub fn hub(state: Shared) -> Router {
     Router::new()
         .route("/{owner}/{name}/resolve/{revision}/{*file}", get(resolve))
         .route("/api/resolve-cache/models/{owner}/{name}/{commit}/{*file}", get(small_file))
+        .route("/api/models/{owner}/{name}/revision/{revision}", get(list_files))
         .with_state(state)
 }
 
@@ -41,7 +45,16 @@ async fn resolve(
     if let Some(status) = state.outages.get(&repo) {
         return failure(*status);
     }
-    let fault = state.take_fault(&file, |fault| matches!(fault, Fault::Status(_) | Fault::Header(..)));
+    let fault =
+        state.take_fault(&file, |fault| matches!(fault, Fault::Status(_) | Fault::RateLimit(_) | Fault::Header(..)));
+    if let Some(Fault::RateLimit(seconds)) = fault {
+        state.rate_limits.insert(request.token.clone(), Instant::now() + Duration::from_secs(seconds));
+    }
+    if let Some(left) = state.rate_limits.get(&request.token).and_then(|end| end.checked_duration_since(Instant::now()))
+    {
+        let quota = format!("\"resolvers\";r=0;t={}", left.as_secs());
+        return (StatusCode::TOO_MANY_REQUESTS, [("ratelimit", quota)]).into_response();
+    }
     if let Some(Fault::Status(status)) = fault {
         return failure(status);
     }
@@ -89,6 +102,26 @@ async fn small_file(
     Ok(([(ETAG, quoted(&blob.etag))], send(&mut state, &request, &file, &blob)).into_response())
 }
 
+async fn list_files(
+    shared: extract::State<Shared>,
+    Path((owner, name, revision)): Path<(String, String, String)>,
+    http: Parts,
+) -> Result<Response, HubError> {
+    let mut state = shared.lock();
+    let request = record(&mut state, &http, false);
+    let repo = format!("{owner}/{name}");
+    if let Some(status) = state.outages.get(&repo).copied().or(state.is_simple_mirror.then_some(404)) {
+        return Ok(failure(status));
+    }
+    state.catalog.authorize(&repo, request.token.as_deref())?;
+    let names = state.catalog.file_names(&repo, &revision)?;
+    // Such a repository stands for a model whose weights are left out.
+    if names == ["config.json"] {
+        return Ok(failure(404));
+    }
+    Ok(Json(json!({"siblings": Vec::from_iter(names.iter().map(|name| json!({"rfilename": name})))})).into_response())
+}
+
 async fn large_file(
     shared: extract::State<Shared>,
     Path((owner, name, commit, file)): Address,
@@ -107,7 +140,7 @@ async fn large_file(
 
 fn send(state: &mut State, request: &Request, file: &str, blob: &Blob) -> Response {
     let fault = if request.method == "GET" { state.take_fault(file, content::affects_body) } else { None };
-    content::respond(blob, request.offset, fault)
+    content::respond(blob, request, fault)
 }
 
 fn failure(status: u16) -> Response {
@@ -116,13 +149,16 @@ fn failure(status: u16) -> Response {
 }
 
 fn record(state: &mut State, http: &Parts, to_storage: bool) -> Request {
+    // Other kinds of range are ignored, as HTTP allows.
+    let range = header(http, RANGE).and_then(|range| range.strip_prefix("bytes=")?.split_once('-'));
+    let offset = range.and_then(|(first, _)| first.parse().ok());
     let request = Request {
         method: http.method.to_string(),
         path: http.uri.path().to_owned(),
         to_storage,
         token: header(http, AUTHORIZATION).map(|value| value.trim_start_matches("Bearer ").to_owned()),
-        // Other kinds of range are ignored, as HTTP allows.
-        offset: header(http, RANGE).and_then(|range| range.strip_prefix("bytes=")?.strip_suffix('-')?.parse().ok()),
+        offset,
+        last: offset.and(range).and_then(|(_, last)| last.parse().ok()),
     };
     state.requests.push(request.clone());
     request

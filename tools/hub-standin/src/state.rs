@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use crate::catalog::Catalog;
 
@@ -9,6 +10,8 @@ use crate::catalog::Catalog;
 pub enum Fault {
     /// The hub answers with this status, such as 429 or 500.
     Status(u16),
+    /// The hub answers 429 for this many seconds, to any request with the same token, and says so in `RateLimit`.
+    RateLimit(u64),
     /// The storage host answers with this status, as it does with 403 to an expired link.
     StorageStatus(u16),
     /// The hub's answer carries this header in place of the true one.
@@ -23,6 +26,8 @@ pub enum Fault {
     RangeFrom(u64),
     /// The first byte of the body is wrong.
     Corrupt,
+    /// Both `Corrupt` and `StallAfter`.
+    CorruptAndStallAfter(u64),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -33,6 +38,8 @@ pub struct Request {
     pub token: Option<String>,
     /// Where the `Range` header asked to start.
     pub offset: Option<u64>,
+    /// The last byte that it asked for, unless that was the rest of the file.
+    pub last: Option<u64>,
 }
 
 #[derive(Default)]
@@ -42,6 +49,8 @@ pub struct State {
     /// The status with which all requests for a repository are answered.
     pub outages: HashMap<String, u16>,
     pub requests: Vec<Request>,
+    /// When each token may send requests again.
+    pub rate_limits: HashMap<Option<String>, Instant>,
     pub is_simple_mirror: bool,
     pub storage_port: u16,
 }
