@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use shardwright_api::{PoolingConfig, PoolingFiles, Service};
 use shardwright_engine::{Engine, Failure, Metrics};
 use shardwright_hub::sentence_transformers::transformer_config;
-use shardwright_loader::{ModelFiles, WeightSource};
+use shardwright_loader::{ModelFiles, WeightDownloads, WeightSource};
 use shardwright_planner::{Plan, Task};
 use shardwright_text::{TextConfig, TextProcessor};
 use shardwright_worker::startup::{Collective, GpuMemorySample, Host, ReadyReplica, start_replica};
@@ -44,18 +44,17 @@ pub async fn start(
     let text = TextProcessor::load(&files, plan.model().vocab as usize, &text_config).await?;
     let defaults = overrides::request_defaults(&files, &plan, &text, &arguments).await?;
     let pooling = pooling(&files, &config, &plan, &text).await?;
-    let mut paths = Vec::new();
-    for name in &weight_names {
-        paths.push(files.require(name).await?);
-    }
+    let overall = status.clone();
+    let (downloads, downloading) =
+        WeightDownloads::start(&files, &weight_names, move |done, total| overall.advance_weights(done, total));
 
     let commit = files.commit().map(str::to_owned);
-    off_the_runtime(move || {
+    let starting = off_the_runtime(move || {
         let weights = if arguments.random_weights {
             tracing::warn!("the weights are random, so the output is nonsense");
             WeightSource::Random
         } else {
-            WeightSource::Files(paths)
+            WeightSource::Downloading(downloads)
         };
         let gauges = metrics.clone();
         let ready = start_replica(&host, plan, weights, &status, move |sample| record(&gauges, sample))?;
@@ -66,8 +65,9 @@ pub async fn start(
         }
         let (engine, failure) = Engine::start(replica, &plan, arguments.max_queued_requests, metrics)?;
         Ok((Service { engine, text: Arc::new(text), plan, info, defaults, pooling }, failure))
-    })
-    .await
+    });
+    // A failed download fails the ranks' reads too, so its error, which is the cause, goes first.
+    tokio::try_join!(biased; downloading, starting).map(|((), started)| started)
 }
 
 async fn pooling(files: &ModelFiles, config: &str, plan: &Plan, text: &TextProcessor) -> Result<Option<PoolingConfig>> {

@@ -4,16 +4,17 @@ use std::fs;
 use std::net::TcpListener;
 
 use serde_json::json;
-use shardwright_hub_standin::StandIn;
+use shardwright_hub_standin::{Fault, StandIn};
 use shardwright_tests::checkpoint::TinyModel;
 use shardwright_tests::families::family;
 use shardwright_tests::reference::{Agreement, cases};
-use shardwright_tests::server::serve;
+use shardwright_tests::server::{eventually, serve};
 use tempfile::TempDir;
 
 use crate::{TOLERANCE, assert_mentions};
 
 const REPO: &str = "test/tiny";
+const WEIGHTS: &str = "model.safetensors";
 
 fn publish(model: TinyModel) -> (StandIn, String, TempDir) {
     let (hub, folder) = (StandIn::start().unwrap(), model.in_folder());
@@ -88,6 +89,59 @@ fn a_damaged_cache_is_named_while_the_hub_is_down_and_repaired_once_it_is_up() {
     hub.set_outage(REPO, None);
     assert_mentions(&launch().ready().log(), &files.map(|file| format!("{file} again")).each_ref().map(String::as_str));
     assert!(files.map(read) == whole);
+}
+
+#[test]
+fn the_ranks_load_what_has_arrived_and_waiting_for_the_rest_is_no_hang() {
+    let (hub, _, folder) = publish(TinyModel { files: 2, ..TinyModel::default() });
+    let size = |file| folder.path().join(file).metadata().unwrap().len();
+    let (first, second) = (size("model-0.safetensors"), size("model-1.safetensors"));
+    hub.inject("model-1.safetensors", Fault::StallAfter(second / 2));
+    let launch = serve(REPO, "--shards 3 --stall-timeout 3").env("HF_ENDPOINT", hub.endpoint());
+    let server = launch.env("HF_HUB_DOWNLOAD_TIMEOUT", "7").start();
+
+    eventually("loading during the download", || {
+        let is_loading = server.log().contains("loading the weights");
+        let (report, weights) = (server.get("/livez").1, json!([first + second / 2, first + second]));
+        let is_stalled = json!([report["weights"]["doneBytes"], report["weights"]["totalBytes"]]) == weights;
+        (is_loading && is_stalled && report["phase"] == "downloading").then_some(())
+    });
+    eventually("the rest", || server.is_ready().then_some(()));
+    assert!(server.get("/readyz").1.get("weights").is_none());
+    Agreement::batched(&server, &cases("tiny")).assert_within(TOLERANCE, 50);
+}
+
+#[test]
+fn bytes_that_fail_their_hash_are_never_served() {
+    let (hub, _, folder) = publish(TinyModel::default());
+    let size = folder.path().join(WEIGHTS).metadata().unwrap().len();
+    let launch = || serve(REPO, "").env("HF_ENDPOINT", hub.endpoint()).env("HF_HUB_DOWNLOAD_TIMEOUT", "3");
+    // The wrong byte is a weight's sign and exponent. The stall gives the ranks time to load it.
+    let (middle, inject) = ((size / 2) | 1, |fault| hub.inject(WEIGHTS, fault));
+    inject(Fault::CutAfter(middle));
+    inject(Fault::CorruptAndStallAfter(size - middle - 1));
+    let server = launch().ready();
+    assert_mentions(&server.log(), &["loading the weights again"]);
+    Agreement::batched(&server, &cases("tiny")).assert_within(TOLERANCE, 50);
+
+    // Here it is in the header.
+    inject(Fault::CorruptAndStallAfter(middle));
+    Agreement::batched(&launch().ready(), &cases("tiny")).assert_within(TOLERANCE, 50);
+
+    for _ in 0..2 {
+        inject(Fault::CutAfter(middle - 1));
+        inject(Fault::Corrupt);
+    }
+    assert_mentions(&launch().refusal(), &["model.safetensors of test/tiny is damaged", "arrived damaged twice"]);
+}
+
+#[test]
+fn a_shard_that_is_missing_is_named_while_another_stalls() {
+    let (hub, folder) = (StandIn::start().unwrap(), TinyModel { files: 2, ..TinyModel::default() }.in_folder());
+    fs::remove_file(folder.path().join("model-1.safetensors")).unwrap();
+    hub.publish(REPO, folder.path()).unwrap();
+    hub.inject("model-0.safetensors", Fault::StallAfter(10));
+    assert_mentions(&serve(REPO, "").env("HF_ENDPOINT", hub.endpoint()).refusal(), &["has no model-1.safetensors"]);
 }
 
 #[test]

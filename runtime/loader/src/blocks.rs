@@ -59,6 +59,10 @@ impl BlockScaled {
         Ok(Self { encoding, codes, codes_in_element, scales, block, global_scale })
     }
 
+    pub fn codes(&self) -> &StoredTensor {
+        &self.codes
+    }
+
     /// `columns` must start and end at multiples of 32.
     pub fn read(&self, (rows, columns): (Range<u64>, Range<u64>)) -> Result<Packer> {
         let is_whole = [columns.start, columns.end].iter().all(|end| end.is_multiple_of(Packing::LEAST_GROUP));

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ops::Range;
-use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use shardwright_kernels::{Element, Encoding, Packer, Packing};
@@ -14,6 +13,7 @@ use crate::blocks::BlockScaled;
 use crate::names;
 use crate::quantized::Quantized;
 use crate::stored_tensor::{MISMATCH, RemainingTensors, StoredTensor};
+use crate::weight_file::WeightFile;
 
 /// The number of weights that are read at a time. It bounds the host memory that loading needs.
 const CHUNK_WEIGHTS: u64 = 2 << 20;
@@ -35,8 +35,8 @@ enum StoredWeights {
 
 impl Checkpoint {
     /// Fails unless the files hold exactly the tensors that the plan loads, in the right shapes.
-    pub fn open(paths: &[PathBuf], plan: &Plan) -> Result<Self> {
-        let (model, weights, mut stored) = (plan.model(), &plan.ranks()[0].weights, RemainingTensors::list(paths)?);
+    pub(crate) fn open(files: Vec<WeightFile>, plan: &Plan) -> Result<Self> {
+        let (model, weights, mut stored) = (plan.model(), &plan.ranks()[0].weights, RemainingTensors::list(files)?);
         names::use_ours(&mut stored, weights, model)?;
         let absent = weights.optional_name().filter(|name| !stored.0.contains_key(name));
         let (mut tensors, formats) = (BTreeMap::new(), weights.checkpoint_formats());
@@ -68,21 +68,50 @@ impl Checkpoint {
             let width = (slice.columns.end - slice.columns.start) as usize;
             return store(slice.offset, &transposed(&floats, width, slice.element.bytes()));
         }
-        let most = match source {
-            StoredWeights::Floats(tensor) if tensor.is_contiguous() => CHUNK_WEIGHTS,
+        for chunk in self.chunks(slice.clone()) {
+            let part = (chunk.rows, chunk.columns);
+            match slice.packing {
+                Some(packing) => store(chunk.offset, self.packed(source, part, packing)?.bytes()),
+                None => store(chunk.offset, &self.floats(source, part, slice.element)?),
+            }?;
+        }
+        Ok(())
+    }
+
+    /// Splits `slices` into chunks, in the order of their bytes. All files count as equally long, because their
+    /// downloads advance together.
+    pub(crate) fn in_file_order(&self, slices: impl Iterator<Item = TensorSlice>) -> Vec<TensorSlice> {
+        let position = |chunk: &TensorSlice| {
+            let tensor = match self.tensors.get(&chunk.name)? {
+                StoredWeights::Floats(tensor) => tensor,
+                StoredWeights::Quantized(matrix) => matrix.codes(),
+                StoredWeights::BlockScaled(matrix) => matrix.codes(),
+            };
+            let rows = if let [rows, _] = chunk.shape[..] { rows } else { 1 };
+            Some(tensor.position(chunk.rows.end as f64 / rows as f64))
+        };
+        let mut chunks = Vec::from_iter(slices.flat_map(|slice| self.chunks(slice)));
+        // The bits of floats that are not negative sort as the floats do.
+        chunks.sort_by_cached_key(|chunk| position(chunk).map(f64::to_bits));
+        chunks
+    }
+
+    /// The runs of `slice`'s rows that are read at a time.
+    fn chunks(&self, slice: TensorSlice) -> Vec<TensorSlice> {
+        let most = match self.tensors.get(&slice.name) {
+            _ if slice.is_transposed || slice.rows.is_empty() || slice.columns.is_empty() => return vec![slice],
+            Some(StoredWeights::Floats(tensor)) if tensor.is_contiguous() => CHUNK_WEIGHTS,
             _ => TRANSPOSED_CHUNK_WEIGHTS,
         };
         let rows = most.div_ceil(slice.columns.end - slice.columns.start).next_multiple_of(Packing::PANEL_ROWS);
         let mut offset = slice.offset;
-        for first in slice.rows.clone().step_by(rows as usize) {
-            let part = (first..slice.rows.end.min(first + rows), slice.columns.clone());
-            let mut store = |chunk: &[u8]| store(offset, chunk).map(|()| chunk.len() as u64);
-            offset += match slice.packing {
-                Some(packing) => store(self.packed(source, part, packing)?.bytes()),
-                None => store(&self.floats(source, part, slice.element)?),
-            }?;
-        }
-        Ok(())
+        let chunk = |first: u64| {
+            let mut chunk = slice.clone();
+            (chunk.rows, chunk.offset) = (first..slice.rows.end.min(first + rows), offset);
+            offset += chunk.bytes().0;
+            chunk
+        };
+        slice.rows.clone().step_by(rows as usize).map(chunk).collect()
     }
 
     pub(super) fn quantized(&self, name: &str) -> Result<&Quantized> {

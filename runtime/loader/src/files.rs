@@ -6,6 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
+use shardwright_download::Observer;
 use shardwright_hub::PinnedConfig;
 use shardwright_hub::sentence_transformers::with_pooler_config;
 use shardwright_planner::modelopt;
@@ -179,8 +180,16 @@ impl ModelFiles {
         self.fetch(file).await?.with_context(|| self.lack_of(file))
     }
 
+    pub(crate) async fn require_observed(&self, file: &str, observer: &dyn Observer) -> Result<PathBuf> {
+        self.source.fetch(file, observer).await?.with_context(|| self.lack_of(file))
+    }
+
     async fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
-        self.source.fetch(file, &|done, total| (self.on_download)(file, done, total)).await
+        self.source.fetch(file, &|done, total| self.report(file, done, total)).await
+    }
+
+    pub(crate) fn report(&self, file: &str, done: u64, total: Option<u64>) {
+        (self.on_download)(file, done, total);
     }
 
     /// The message for a file that the model must have, and does not.

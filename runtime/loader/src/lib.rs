@@ -16,6 +16,7 @@ mod tensor_info;
 mod tests;
 mod text_file;
 mod torch;
+mod weight_downloads;
 mod weight_file;
 mod weights;
 
@@ -23,4 +24,5 @@ pub use checkpoint::Checkpoint;
 pub use files::{ModelFiles, read_text_file};
 pub use fp8::fp8_scales;
 pub use source::HubOptions;
+pub use weight_downloads::WeightDownloads;
 pub use weights::{WeightReader, WeightSource};

@@ -97,6 +97,10 @@ impl Quantized {
             || is_quantized && tensor.name.ends_with(".bias") && is_zero(tensor.read_all()?))
     }
 
+    pub fn codes(&self) -> &StoredTensor {
+        &self.codes.tensor
+    }
+
     pub fn code(&self) -> Code {
         self.scheme.code
     }

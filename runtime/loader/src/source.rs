@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use shardwright_download::Observer;
-use shardwright_hub::{Cache, Hub, Progress, Snapshot};
+use shardwright_hub::{Cache, Hub, Snapshot};
 
 /// How to read a model from the hub. What is unset comes from the environment.
 #[derive(Default)]
@@ -92,8 +92,7 @@ impl Source for Folder {
 
 impl Source for Snapshot {
     fn fetch<'a>(&'a self, file: &'a str, observer: &'a dyn Observer) -> BoxFuture<'a, Result<Option<PathBuf>>> {
-        async { Ok(Snapshot::fetch(self, file, &|Progress { done, total }| observer.progress(done, total)).await?) }
-            .boxed()
+        async { Ok(self.fetch_observed(file, observer).await?) }.boxed()
     }
 
     fn has<'a>(&'a self, file: &'a str) -> BoxFuture<'a, Result<bool>> {

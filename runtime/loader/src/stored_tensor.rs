@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,9 +13,10 @@ use crate::tensor_info::TensorInfo;
 use crate::weight_file::WeightFile;
 
 pub const MISMATCH: &str = "the checkpoint does not match config.json";
-/// Reading so many unwanted bytes costs about as much as another read.
-const MAX_SKIPPED_BYTES: u64 = 8 << 10;
-/// The most that is read at a time of a tensor that is not contiguous.
+/// On a network volume, reading so many unwanted bytes costs less than another read. It is more than a row of any
+/// model, so a rank reads through the other ranks' columns.
+const MAX_SKIPPED_BYTES: u64 = 256 << 10;
+/// The most that is read at a time of bytes that are not all wanted.
 const MAX_SPAN_BYTES: u64 = 4 << 20;
 /// Elements that are further apart are read one at a time, and not with what lies between them.
 const MAX_SPANNED_STRIDE: u64 = 16;
@@ -37,12 +37,10 @@ pub struct StoredTensor {
 pub struct RemainingTensors(pub BTreeMap<String, StoredTensor>);
 
 impl RemainingTensors {
-    pub fn list(paths: &[PathBuf]) -> Result<Self> {
+    pub fn list(files: Vec<WeightFile>) -> Result<Self> {
         let mut tensors = BTreeMap::new();
-        for path in paths {
-            let (file, listed) = WeightFile::open(path)?;
-            let file = Arc::new(file);
-            for TensorInfo { name, kind, shape, strides, offset } in listed {
+        for file in files.into_iter().map(Arc::new) {
+            for TensorInfo { name, kind, shape, strides, offset } in file.tensors()? {
                 let tensor = StoredTensor { name: name.clone(), shape, kind, file: file.clone(), offset, strides };
                 if let Some(other) = tensors.insert(name, tensor) {
                     bail!("tensor {} is in both {} and {}", other.name, other.file.name, file.name);
@@ -138,18 +136,15 @@ impl StoredTensor {
 
     /// Reads a rectangle in row-major order. A vector counts as one row.
     pub fn read(&self, rows: Range<u64>, columns: Range<u64>) -> Result<Vec<u8>> {
-        if let Some(strides) = &self.strides {
-            return self.read_strided(strides, rows, columns);
+        let (size, width) = (self.element_bytes(), *self.shape.last().unwrap_or(&1));
+        if rows.is_empty() || columns.is_empty() {
+            return Ok(Vec::new());
         }
-        let size = self.element_bytes();
-        let stored_row = self.shape.last().unwrap_or(&1) * size;
-        let own_row = (columns.end - columns.start) * size;
-        let mut bytes = vec![0; ((rows.end - rows.start) * own_row) as usize];
-        // Whole rows are contiguous in the file, so they take a single read.
-        let run = if own_row == stored_row { bytes.len() } else { own_row as usize };
-        for (row, buffer) in rows.zip(bytes.chunks_exact_mut(run.max(1))) {
-            self.file.read(self.offset + row * stored_row + columns.start * size, buffer)?;
+        if !self.is_contiguous() || columns != (0..width) {
+            return self.read_strided(&self.strides(), rows, columns);
         }
+        let mut bytes = vec![0; ((rows.end - rows.start) * width * size) as usize];
+        self.file.read(self.offset + rows.start * width * size, &mut bytes)?;
         Ok(bytes)
     }
 
@@ -157,7 +152,7 @@ impl StoredTensor {
         self.kind.bitsize() as u64 / 8
     }
 
-    /// A tensor that is not contiguous has at least one dimension.
+    /// The tensor must have at least one dimension.
     fn read_strided(&self, strides: &[u64], rows: Range<u64>, columns: Range<u64>) -> Result<Vec<u8>> {
         let (size, last) = (self.element_bytes() as usize, strides.len() - 1);
         let (height, width) = ((rows.end - rows.start) as usize, (columns.end - columns.start) as usize);
@@ -220,6 +215,12 @@ impl StoredTensor {
             }
         }
         Ok(())
+    }
+
+    /// How far through its file `fraction` of its bytes end, from 0 to 1.
+    pub fn position(&self, fraction: f64) -> f64 {
+        let bytes = self.shape.iter().map(|length| *length as f64).product::<f64>() * self.element_bytes() as f64;
+        (self.offset as f64 + fraction * bytes) / self.file.size as f64
     }
 
     pub fn read_all(&self) -> Result<Vec<u8>> {

@@ -10,6 +10,7 @@ use shardwright_tests::checkpoint::{Tensor, TinyModel};
 use shardwright_tests::families::family;
 
 use crate::stored_tensor::RemainingTensors;
+use crate::weight_file::WeightFile;
 use crate::{Checkpoint, stacked_experts};
 
 const FILE: &str = "model.safetensors";
@@ -18,7 +19,7 @@ const FILE: &str = "model.safetensors";
 fn loaded(model: &TinyModel, edit: impl Fn(&mut TensorSlice)) -> Result<Vec<Vec<u8>>> {
     let (folder, request) = (model.in_folder(), Request { shards: Some(3), ..Request::default() });
     let plan = plan(&ModelConfig::parse(&model.config.to_string())?, &request, &Hardware::Cpu)?;
-    let checkpoint = Checkpoint::open(&[folder.path().join(FILE)], &plan)?;
+    let checkpoint = Checkpoint::open(vec![WeightFile::open(&folder.path().join(FILE))?], &plan)?;
     let read = |mut slice| {
         let mut bytes = Vec::new();
         edit(&mut slice);
@@ -123,7 +124,7 @@ fn each_layout_of_stacked_experts_gives_the_same_rectangles() {
     let model = family("qwen3-moe");
     let rectangles = |model: &TinyModel, layout| {
         let folder = model.in_folder();
-        let mut tensors = RemainingTensors::list(&[folder.path().join(FILE)]).unwrap();
+        let mut tensors = RemainingTensors::list(vec![WeightFile::open(&folder.path().join(FILE)).unwrap()]).unwrap();
         stacked_experts::split(&mut tensors, layout, 96).unwrap();
         let experts = tensors.0.into_iter().filter(|(name, _)| name.contains("experts"));
         Vec::from_iter(experts.map(|(name, tensor)| (name, tensor.shape.clone(), tensor.read(3..70, 8..81).unwrap())))
@@ -133,4 +134,24 @@ fn each_layout_of_stacked_experts_gives_the_same_rectangles() {
     for (stored, of_family) in [(Transposed, Transposed), (Plain, Transposed), (Interleaved, Interleaved)] {
         assert!(rectangles(&stacked(&model, stored), of_family) == expected, "{stored:?} as {of_family:?}");
     }
+}
+
+#[test]
+fn a_ranks_columns_are_read_in_large_runs() {
+    const ROWS: usize = 3000;
+    const COLUMNS: usize = 16384;
+    let (folder, bytes) = (tempfile::tempdir().unwrap(), Vec::from_iter((0..251).cycle().take(ROWS * COLUMNS)));
+    let view = safetensors::tensor::TensorView::new(safetensors::Dtype::U8, vec![ROWS, COLUMNS], &bytes).unwrap();
+    safetensors::serialize_to_file([("matrix", view)], None, &folder.path().join(FILE)).unwrap();
+    let mut tensors = RemainingTensors::list(vec![WeightFile::open(&folder.path().join(FILE)).unwrap()]).unwrap();
+    let reads_so_far = || {
+        let counters = std::fs::read_to_string("/proc/thread-self/io").unwrap();
+        counters.lines().find_map(|line| line.strip_prefix("syscr: ")?.parse::<u64>().ok()).unwrap()
+    };
+
+    let before = reads_so_far();
+    let read = tensors.take("matrix").unwrap().read(1..ROWS as u64, 2048..4096).unwrap();
+    let reads = reads_so_far() - before;
+    assert!(read == Vec::from_iter(bytes.chunks(COLUMNS).skip(1).map(|row| &row[2048..4096])).concat());
+    assert!(reads < 20, "{reads} reads");
 }

@@ -1,11 +1,14 @@
 //! One file of weights. It uses positioned reads instead of mmap, so that a rank holds only its own slices in memory.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use safetensors::tensor::Metadata;
+use shardwright_download::GrowingFile;
 
 use crate::local_file::{self, ensure_holds};
 use crate::tensor_info::TensorInfo;
@@ -16,27 +19,60 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub struct WeightFile {
     pub name: String,
-    file: File,
+    pub size: u64,
+    /// For messages.
+    path: PathBuf,
+    contents: Contents,
+}
+
+enum Contents {
+    Whole(File),
+    Arriving(Arc<GrowingFile>),
 }
 
 impl WeightFile {
-    /// The file and its tensors. It is in torch's format if its name ends in `.bin`, and else safetensors.
-    pub fn open(path: &Path) -> Result<(Self, Vec<TensorInfo>)> {
-        let open = || {
-            let (file, size) = local_file::open(path)?;
-            let is_torch = path.extension().is_some_and(|extension| extension == "bin");
-            let tensors = if is_torch { torch::tensors(&file, size)? } else { safetensors(&file, size)? };
-            anyhow::Ok((Self { name: path.file_name().unwrap_or_default().display().to_string(), file }, tensors))
+    pub fn open(path: &Path) -> Result<Self> {
+        let (file, size) = local_file::open(path).with_context(|| format!("cannot use {}", path.display()))?;
+        Ok(Self::new(path, size, Contents::Whole(file)))
+    }
+
+    /// A safetensors file that is being downloaded. A read waits for its bytes.
+    pub fn arriving(name: &str, file: Arc<GrowingFile>) -> Self {
+        Self::new(name.as_ref(), file.size().unwrap_or_default(), Contents::Arriving(file))
+    }
+
+    fn new(path: &Path, size: u64, contents: Contents) -> Self {
+        Self { name: path.file_name().unwrap_or_default().display().to_string(), size, path: path.into(), contents }
+    }
+
+    /// Whether the file is in torch's format, and not safetensors.
+    pub fn is_torch(path: &Path) -> bool {
+        path.extension().is_some_and(|extension| extension == "bin")
+    }
+
+    pub fn tensors(&self) -> Result<Vec<TensorInfo>> {
+        let tensors = match &self.contents {
+            Contents::Whole(file) if Self::is_torch(&self.path) => torch::tensors(file, self.size),
+            contents => safetensors(contents, self.size),
         };
-        open().with_context(|| format!("cannot use {}", path.display()))
+        tensors.with_context(|| format!("cannot use {}", self.path.display()))
     }
 
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        self.file.read_exact_at(buffer, offset).with_context(|| format!("cannot read {}", self.name))
+        self.contents.read_exact_at(buffer, offset).with_context(|| format!("cannot read {}", self.name))
     }
 }
 
-fn safetensors(file: &File, size: u64) -> Result<Vec<TensorInfo>> {
+impl Contents {
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        match self {
+            Self::Whole(file) => file.read_exact_at(buffer, offset),
+            Self::Arriving(file) => file.read_exact_at(buffer, offset),
+        }
+    }
+}
+
+fn safetensors(file: &Contents, size: u64) -> Result<Vec<TensorInfo>> {
     let mut prefix = [0; 8];
     ensure_holds(size, 8)?;
     file.read_exact_at(&mut prefix, 0)?;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -9,27 +10,34 @@ use shardwright_kernels::{Element, Encoding, Packer, Packing, ScaleAndZero, fp8}
 use shardwright_planner::layout::{TensorSlice, Weights};
 use shardwright_planner::{Dtype, Plan};
 
-use crate::Checkpoint;
+use crate::checkpoint::Checkpoint;
+use crate::weight_downloads::WeightDownloads;
+use crate::weight_file::WeightFile;
 
 /// A prime, so that rows do not repeat.
 const RANDOM_VALUES: usize = 1_000_003;
 const RANDOM_GROUPS: usize = 251;
 const RANDOM_SPREAD: f32 = 0.03;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum WeightSource {
     /// Safetensors files.
     Files(Vec<PathBuf>),
     Random,
+    /// Only for ranks in the process that downloads.
+    #[serde(skip)]
+    Downloading(Arc<WeightDownloads>),
 }
 
 impl WeightSource {
     pub fn open(&self, plan: &Plan) -> Result<WeightReader> {
         plan.ranks().iter().try_for_each(|rank| check_panels(&rank.weights))?;
-        match self {
-            Self::Files(paths) => Checkpoint::open(paths, plan).map(WeightReader::Files),
-            Self::Random => Ok(WeightReader::random(plan.model().dtype)),
-        }
+        let files = match self {
+            Self::Files(paths) => paths.iter().map(|path| WeightFile::open(path)).collect::<Result<_>>()?,
+            Self::Downloading(downloads) => downloads.open()?,
+            Self::Random => return Ok(WeightReader::random(plan.model().dtype)),
+        };
+        Checkpoint::open(files, plan).map(WeightReader::Files)
     }
 }
 
@@ -66,6 +74,14 @@ impl WeightReader {
 
     pub fn checkpoint(&self) -> Option<&Checkpoint> {
         if let Self::Files(checkpoint) = self { Some(checkpoint) } else { None }
+    }
+
+    /// The slices of `weights`, split and sorted so that reading them follows the files, and any download.
+    pub fn slices(&self, weights: &Weights) -> Vec<TensorSlice> {
+        match self {
+            Self::Files(checkpoint) => checkpoint.in_file_order(weights.slices()),
+            Self::Random { .. } => weights.slices().collect(),
+        }
     }
 
     /// Reads `slice`, and calls `store` with each chunk's arena offset and bytes.

@@ -19,6 +19,7 @@ mod sampler;
 mod self_test;
 pub mod startup;
 mod status;
+mod time_left;
 mod tuning;
 mod worker;
 

@@ -1,13 +1,13 @@
 //! The model runner: one rank's device with the model on it. This file fills its arena; `forward.rs` runs batches.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use anyhow::Result;
 use shardwright_kernels::{Device, Element, Encoding, Op, SampleRequest};
 use shardwright_loader::{Checkpoint, WeightSource, fp8_scales};
 use shardwright_planner::Plan;
-use shardwright_planner::layout::{Buffer, Matrix, RankLayout};
+use shardwright_planner::layout::{Buffer, Matrix, RankLayout, TensorSlice};
 
 use crate::backend::Backend;
 use crate::progress::Progress;
@@ -40,20 +40,34 @@ impl ModelRunner {
         self.offer_fp8(None)
     }
 
-    /// Reads this rank's slices, and no others.
+    /// Keeps this rank's slices, and no others.
     pub fn load_weights(&mut self, source: &WeightSource) -> Result<()> {
         let (reader, progress) = (source.open(&self.plan)?, self.progress.clone());
         let (layout, device) = self.layout_and_device();
-        for slice in layout.weights.slices() {
-            reader.read(&slice, |offset, chunk| {
+        let slices = reader.slices(&layout.weights);
+        // A matrix is packed once its last slice is in, so that this too overlaps a download.
+        let to_pack =
+            layout.weights.matrices().filter(|each| each.tensor.element != Element::F32 && each.region().bytes > 0);
+        let by_offset = BTreeMap::from_iter(to_pack.map(|matrix| (matrix.region().offset, matrix)));
+        let matrix_of = |slice: &TensorSlice| {
+            let (_, matrix) = by_offset.range(..=slice.offset).next_back()?;
+            (slice.offset < matrix.region().end()).then_some(*matrix)
+        };
+        let last_slices =
+            slices.iter().enumerate().filter_map(|(index, slice)| Some((matrix_of(slice)?.tensor.offset, index)));
+        let last_slices = BTreeMap::from_iter(last_slices);
+        for (index, slice) in slices.iter().enumerate() {
+            reader.read(slice, |offset, chunk| {
                 device.write(offset, chunk)?;
                 progress.add_loaded_bytes(chunk.len() as u64);
                 Ok(())
             })?;
-        }
-        for Matrix { tensor, experts } in layout.weights.matrices().filter(|each| each.tensor.element != Element::F32) {
-            (0..experts).try_for_each(|expert| device.run(Op::Pack(tensor.expert(expert, experts))))?;
-            progress.heartbeat();
+            if let Some(Matrix { tensor, experts }) =
+                matrix_of(slice).filter(|each| last_slices[&each.tensor.offset] == index)
+            {
+                (0..experts).try_for_each(|expert| device.run(Op::Pack(tensor.expert(expert, experts))))?;
+                progress.heartbeat();
+            }
         }
         self.offer_fp8(reader.checkpoint())
     }

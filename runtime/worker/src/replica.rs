@@ -79,6 +79,10 @@ impl Replica {
         self.executor.broadcast(command, sender).map(|()| Pending { replica: self, replies })
     }
 
+    pub(crate) fn progress(&self) -> &Progress {
+        self.executor.progress()
+    }
+
     pub(crate) fn fault(&self) -> DeviceFault {
         self.fault.clone()
     }
@@ -97,7 +101,7 @@ pub(crate) struct Pending<'a> {
 impl Pending<'_> {
     /// `watch` is shown the ranks' progress now and then, and once at the end.
     pub fn wait<T: Answer>(self, mut watch: impl FnMut(&Progress)) -> Result<Vec<T>> {
-        let (Replica { names, stall_timeout, .. }, progress) = (self.replica, self.replica.executor.progress());
+        let (Replica { names, stall_timeout, .. }, progress) = (self.replica, self.replica.progress());
         let mut answers: Vec<Option<T>> = names.iter().map(|_| None).collect();
         let mut last_progress = (progress.heartbeats(), Instant::now());
         while answers.iter().any(Option::is_none) {

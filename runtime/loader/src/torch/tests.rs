@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use super::pickle::Pickle;
 use super::state_dict::StateDict;
 use crate::stored_tensor::RemainingTensors;
+use crate::weight_file::WeightFile;
 
 const FORMATS: [&str; 4] = ["zip.bin", "zip-protocol-4.bin", "old.bin", "old-protocol-4.bin"];
 
@@ -21,7 +22,7 @@ fn fixture(name: &str) -> Vec<u8> {
 fn list(name: &str, bytes: &[u8]) -> Result<RemainingTensors> {
     let folder = TempDir::new()?;
     fs::write(folder.path().join(name), bytes)?;
-    RemainingTensors::list(&[folder.path().join(name)])
+    RemainingTensors::list(vec![WeightFile::open(&folder.path().join(name))?])
 }
 
 fn refusal(bytes: &[u8]) -> String {

@@ -6,6 +6,7 @@ mod gpu_memory;
 mod gpu_watch;
 mod host;
 mod warmup;
+mod weights;
 mod xid;
 
 use std::sync::Arc;
@@ -46,7 +47,7 @@ pub fn start_replica(
     report_memory: impl Fn(GpuMemorySample) + Clone + Send + 'static,
 ) -> Result<ReadyReplica> {
     // Each rank opens them again. A damaged file is refused here, before any device is touched.
-    weights.open(&plan)?;
+    let weights = weights::check(weights, &plan)?;
     status.enter(Phase::Checking);
     let mut warmup = WarmupReport::default();
     // First, so that the GPUs' other users have little time to change between one measurement and the next.
@@ -65,7 +66,7 @@ pub fn start_replica(
     let plan = memory.take_arenas(&replica, plan, host.uses_graphs())?;
 
     status.enter(Phase::Loading);
-    load(&replica, &plan, weights, status).context("cannot load the weights")?;
+    weights::load(&replica, &plan, weights, status).context("cannot load the weights")?;
     memory.record_arenas(&replica, &plan)?;
 
     status.enter(Phase::WarmingUp);
@@ -77,16 +78,4 @@ pub fn start_replica(
     warmup.check("outputs", || warmup::check_outputs(&replica, &outputs))?;
     let gpus = warmup.check("memory", || memory.within_fraction(&replica, &plan))?;
     Ok(ReadyReplica { replica, plan, gpus, matmul, warmup })
-}
-
-fn load(replica: &Replica, plan: &Plan, weights: WeightSource, status: &Status) -> Result<()> {
-    let total = plan.ranks().iter().flat_map(|rank| rank.weights.matrices()).map(|matrix| matrix.region().bytes).sum();
-    let mut reported = 0;
-    let loading = replica.send(Command::LoadWeights(weights))?.wait::<()>(|progress| {
-        let loaded = progress.loaded_bytes();
-        if std::mem::replace(&mut reported, loaded) != loaded {
-            status.advance("weights", loaded, Some(total));
-        }
-    });
-    loading.map(drop)
 }
