@@ -13,6 +13,10 @@ struct Arguments {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0")]
     listen: SocketAddr,
 
+    /// Answers on one port, with no redirects
+    #[arg(long)]
+    simple_mirror: bool,
+
     #[arg(value_name = "REPO=FOLDER", required = true, value_parser = repo_and_folder)]
     repos: Vec<(String, PathBuf)>,
 }
@@ -23,7 +27,7 @@ fn repo_and_folder(argument: &str) -> Result<(String, PathBuf), &'static str> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { listen, repos } = Arguments::parse();
+    let Arguments { listen, simple_mirror, repos } = Arguments::parse();
     let repos = repos.iter().map(|(repo, folder)| (repo.as_str(), folder.as_path()));
     let hub = match StandIn::listen_with(listen, repos) {
         Ok(hub) => hub,
@@ -32,6 +36,9 @@ fn main() -> ExitCode {
             return ExitCode::FAILURE;
         }
     };
+    if simple_mirror {
+        hub.act_as_simple_mirror();
+    }
     println!("{}", hub.endpoint());
     loop {
         std::thread::park();
