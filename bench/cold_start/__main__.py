@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from comparison.servers import Failure
@@ -19,7 +19,7 @@ CONNECTIONS = 16
 """As many as the runtime opens. The combined rate is that of so many at their cap."""
 MB = 1e6
 HEADER = """\
-| source | combined rate | download | warm start | cold start | of the combined rate | of the longer | peak memory |
+| source | combined rate | download | warm start | cold start | of the combined rate | times the longer | peak memory |
 | --- | --- | --- | --- | --- | --- | --- | --- |"""
 
 
@@ -37,11 +37,19 @@ def measure(places: Places, source: Source, size: int, cap: float, runs: int, fl
             warms.append(start(places, *source.at(address), cache, flags))
             shutil.rmtree(cache)
     cold, warm, combined = median(colds), median(warms), CONNECTIONS * cap
+    with_warmup = (cold.seconds, warm.seconds)
+    without = (cold.seconds - cold.warmup_seconds, warm.seconds - warm.warmup_seconds)
+
+    def both(cell: Callable[[float, float], str]) -> str:
+        return f"{cell(*with_warmup)} ({cell(*without)})"
+
     cells = [
         f"{combined / MB:.0f} MB/s",
-        *(f"{seconds:.2f} s" for seconds in (cold.download_seconds, warm.seconds, cold.seconds)),
-        f"{size / cold.seconds / combined:.0%}",
-        f"{cold.seconds / max(cold.download_seconds, warm.seconds):.2f} times",
+        f"{cold.download_seconds:.1f} s",
+        both(lambda _, warm: f"{warm:.1f} s"),
+        both(lambda cold, _: f"{cold:.1f} s"),
+        both(lambda cold, _: f"{size / cold / combined:.0%}"),
+        both(lambda whole, warm: f"{whole / max(cold.download_seconds, warm):.2f}"),
         f"{cold.peak_memory_bytes / cold.planned_memory_bytes:.0%} of the plan",
     ]
     return " | ".join(cells)
@@ -56,15 +64,17 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=12, help="of 88 MB each, beside 262 MB of embeddings")
     parser.add_argument("--files", type=int, default=3, help="how many files hold the weights")
     parser.add_argument("--runs", type=int, default=3, help="the median is shown")
-    parser.add_argument("--flags", default="--max-batch-tokens 32", help="for `shardwright serve`")
+    parser.add_argument("--flags", default="", help="for `shardwright serve`")
     arguments = parser.parse_args()
     if arguments.tools is None and arguments.sources != ["hub"]:
         parser.error("s3 and oci need --tools")
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        places = Places(arguments.programs.resolve(), (arguments.tools or scratch).resolve(), scratch / "model", scratch)
+        programs, tools = arguments.programs.resolve(), (arguments.tools or scratch).resolve()
+        places = Places(programs, tools, scratch / "model", scratch)
         size = model.write(places.model, arguments.layers, arguments.files)
-        print(f"{size / MB:.0f} MB of weights in {arguments.files} files\n\n{HEADER}", flush=True)
+        print(f"{size / MB:.0f} MB of weights in {arguments.files} files. In brackets: without the warmup.\n")
+        print(HEADER, flush=True)
         try:
             for kind in arguments.sources:
                 with SOURCES[kind](places) as source:

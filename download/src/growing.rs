@@ -10,7 +10,7 @@ use std::sync::{PoisonError, RwLock};
 
 use tokio::sync::watch;
 
-/// A part is what one request asks for. With this many, the connections all stay busy until close to the end.
+/// With this many parts in a file, the connections all stay busy until close to the end.
 const PARTS: u64 = 256;
 /// A smaller part would spend most of its time on the round trip.
 const MIN_PART_BYTES: u64 = 1 << 20;
@@ -18,6 +18,11 @@ const MIN_PART_BYTES: u64 = 1 << 20;
 const MAX_PART_BYTES: u64 = 32 << 20;
 /// Keeps the list of parts short, whatever size a server announces.
 const MAX_PARTS: u64 = 1 << 14;
+
+/// How much one request asks for of a file of `size` bytes. Files that are downloaded together take turns, part by part.
+pub fn part_bytes(size: u64) -> u64 {
+    size.div_ceil(PARTS).clamp(MIN_PART_BYTES, MAX_PART_BYTES).max(size.div_ceil(MAX_PARTS))
+}
 
 /// Its bytes have not been checked against any hash yet.
 pub struct GrowingFile {
@@ -61,9 +66,7 @@ impl Parts {
 impl GrowingFile {
     /// `file` already holds the first `kept` bytes.
     pub(crate) fn new(file: File, size: Option<u64>, kept: u64) -> Self {
-        let part_bytes = size.map_or(u64::MAX, |size| {
-            size.div_ceil(PARTS).clamp(MIN_PART_BYTES, MAX_PART_BYTES).max(size.div_ceil(MAX_PARTS))
-        });
+        let part_bytes = size.map_or(u64::MAX, part_bytes);
         let end = size.unwrap_or(u64::MAX);
         let missing = Vec::from_iter((0..end.div_ceil(part_bytes)).map(|index| {
             let (start, end) = (index * part_bytes, (index + 1).saturating_mul(part_bytes).min(end));

@@ -20,7 +20,7 @@ mod transfer;
 
 pub use cached::{download, stamp};
 pub use error::Error;
-pub use growing::GrowingFile;
+pub use growing::{GrowingFile, part_bytes};
 pub use lock::Lock;
 pub use observer::Observer;
 pub use partial::{Outcome, PartialFile};

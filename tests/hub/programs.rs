@@ -4,7 +4,9 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
+use std::time::Duration;
 
+use sha2::{Digest, Sha256};
 use shardwright_hub::Hub;
 use shardwright_hub_standin::Fault;
 
@@ -110,6 +112,24 @@ fn processes_that_race_download_each_byte_once() {
         assert!(fs::read(printed_folder(racer.wait_with_output()).join(WEIGHTS)).unwrap() == weights());
     }
     assert_eq!(f.offsets(), [0, 1000]);
+}
+
+#[test]
+fn a_process_that_is_killed_leaves_its_bytes_to_the_next() {
+    let f = Fixture::new();
+    f.server.inject(WEIGHTS, Fault::StallAfter(1000));
+    let mut killed = fetch_model(&f).spawn().unwrap();
+    let lease = f.cached(&format!("blobs/{:x}.lease", Sha256::digest(weights())));
+    // Its last number counts the bytes that are synced.
+    while !fs::read_to_string(&lease).is_ok_and(|text| text.ends_with("01000\n")) {
+        assert_eq!(killed.try_wait().unwrap(), None);
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    killed.kill().unwrap();
+    killed.wait().unwrap();
+    assert!(fs::read(printed_folder(fetch_model(&f).output()).join(WEIGHTS)).unwrap() == weights());
+    assert_eq!(f.offsets(), [0, 1000]);
+    assert_eq!(fs::read_dir(f.cached("blobs")).unwrap().count(), 2);
 }
 
 #[tokio::test]

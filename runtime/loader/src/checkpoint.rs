@@ -78,8 +78,7 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// Splits `slices` into chunks, in the order of their bytes. All files count as equally long, because their
-    /// downloads advance together.
+    /// Splits `slices` into chunks, in the order in which a download brings their bytes.
     pub(crate) fn in_file_order(&self, slices: impl Iterator<Item = TensorSlice>) -> Vec<TensorSlice> {
         let position = |chunk: &TensorSlice| {
             let tensor = match self.tensors.get(&chunk.name)? {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype as Type;
+use shardwright_download::part_bytes;
 use shardwright_kernels::Element;
 use shardwright_planner::Dtype;
 
@@ -217,10 +218,10 @@ impl StoredTensor {
         Ok(())
     }
 
-    /// How far through its file `fraction` of its bytes end, from 0 to 1.
+    /// Where in its file `fraction` of its bytes end, counted in the parts of a download.
     pub fn position(&self, fraction: f64) -> f64 {
         let bytes = self.shape.iter().map(|length| *length as f64).product::<f64>() * self.element_bytes() as f64;
-        (self.offset as f64 + fraction * bytes) / self.file.size as f64
+        (self.offset as f64 + fraction * bytes) / part_bytes(self.file.size) as f64
     }
 
     pub fn read_all(&self) -> Result<Vec<u8>> {
