@@ -15,7 +15,7 @@ pub use chat::{ChatTemplate, ConfigMapKey};
 pub use definition::definition;
 pub use plan::{GpuRequest, Measurement, Plan, RankMemory};
 pub use pod::{PodSettings, Resources};
-pub use source::{Cache, HuggingFace, ModelSource, SecretKey, Volume};
+pub use source::{Cache, HuggingFace, ModelSource, Oci, S3, SecretKey, SecretName, Volume};
 pub use spec::{
     Batch, Device, Gpu, InferenceModel, InferenceModelSpec, KvCacheDtype, Quantization, REPLAN_ANNOTATION, Rollout,
 };
