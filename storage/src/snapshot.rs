@@ -1,0 +1,191 @@
+//! A model's files at one commit: an OCI manifest's digest, or a digest of S3's ETags.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use shardwright_download::{Lock, Observer};
+
+use crate::access::Access;
+use crate::cache::Cache;
+use crate::error::{Error, ErrorKind, Result};
+use crate::fetch::Remote;
+use crate::guard::{self, Guard};
+use crate::oci::{self, Keep, Repository};
+use crate::s3;
+use crate::store::{File, Files, Store, is_sha256};
+use crate::weights::{other_format, printable};
+
+const CONFIG: &str = "config.json";
+const MAX_TEXT_BYTES: u64 = 32 << 20;
+
+#[derive(Default)]
+pub struct Options<'a> {
+    /// An earlier [`Snapshot::commit`]. Unset, whatever is there now.
+    pub commit: Option<&'a str>,
+    /// Where downloads go. Unset, nothing is written, and only [`Snapshot::text`] reads.
+    pub cache: Option<&'a Path>,
+    /// Told of the bytes of compressed layers, which have to be read to list their files.
+    pub observer: Option<&'a dyn Observer>,
+}
+
+pub struct Snapshot {
+    uri: String,
+    commit: String,
+    files: Files,
+    store: Arc<dyn Store>,
+    cache: Option<Cache>,
+    guard: Option<Guard>,
+}
+
+pub fn is_uri(model: &str) -> bool {
+    model.split_once("://").is_some_and(|(scheme, _)| ["s3", "oci"].contains(&&*scheme.to_ascii_lowercase()))
+}
+
+impl Snapshot {
+    /// The model must have a config.json.
+    pub async fn open(uri: &str, access: &Access, options: &Options<'_>) -> Result<Self> {
+        let guard = if access.is_for_tenant { Some(Guard::start().await?) } else { None };
+        let listed = list(uri, access, options, guard.as_ref().map(|guard| guard.url.as_str())).await;
+        let (store, files, commit) = listed.map_err(|error| failure(uri, guard.as_ref(), error))?;
+        let cache = options.cache.map(|root| Cache::new(root, uri, &commit));
+        let snapshot = Self { uri: uri.to_owned(), commit, files, store, cache, guard };
+        if snapshot.has(CONFIG) { Ok(snapshot) } else { Err(snapshot.lack_of_config()) }
+    }
+
+    pub fn commit(&self) -> &str {
+        &self.commit
+    }
+
+    pub fn names(&self) -> BTreeSet<String> {
+        self.files.keys().cloned().collect()
+    }
+
+    pub fn has(&self, file: &str) -> bool {
+        self.files.contains_key(file)
+    }
+
+    /// Whether the file is in the cache already.
+    pub fn holds(&self, file: &str) -> bool {
+        self.has(file) && self.cache.as_ref().is_some_and(|cache| cache.file(file).exists())
+    }
+
+    /// A small file, without any byte-order mark. `None` if there is no such file.
+    pub async fn text(&self, name: &str) -> Result<Option<String>> {
+        let Some(file) = self.files.get(name) else { return Ok(None) };
+        let read = async {
+            let bytes = match file {
+                File::Remote { range, .. } if self.guard.is_some() && range.end - range.start > guard::MAX_BYTES => {
+                    return Err(ErrorKind::NeedsPod.because("it is too large"));
+                }
+                File::Remote { object, range } if range.end - range.start <= MAX_TEXT_BYTES => {
+                    Remote { store: &*self.store, name, object, range }.bytes().await?
+                }
+                File::InMemory(bytes) => bytes.clone(),
+                _ => return Err(ErrorKind::Unsupported.because("it is too large to be read into memory")),
+            };
+            let text = str::from_utf8(&bytes).map_err(|_| ErrorKind::Unsupported.because("it is not UTF-8 text"))?;
+            Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
+        };
+        read.await.map_err(|error| self.failure_of(name, error))
+    }
+
+    /// The file's path, after downloading what the cache lacks of it. `None` if there is no such file.
+    pub async fn fetch(&self, name: &str, observer: &dyn Observer) -> Result<Option<PathBuf>> {
+        let Some(file) = self.files.get(name) else { return Ok(None) };
+        let fetch = async {
+            let cache = self.cache.as_ref().ok_or_else(|| ErrorKind::Invalid.because("there is no cache folder"))?;
+            let path = cache.file(name);
+            match file {
+                File::Remote { object, range } => {
+                    Remote { store: &*self.store, name, object, range }.download(&path, observer).await?;
+                }
+                File::Unpacked { name, .. } => link(&cache.unpacked(name), &path)?,
+                _ => return Err(ErrorKind::Unsupported.because("a model's files do not have such names")),
+            }
+            Ok(Some(path))
+        };
+        fetch.await.map_err(|error| self.failure_of(name, error))
+    }
+
+    fn failure_of(&self, file: &str, error: Error) -> Error {
+        failure(&format!("{} of {}", printable(file), self.uri), self.guard.as_ref(), error)
+    }
+
+    fn lack_of_config(&self) -> Error {
+        let folder = self.files.keys().find_map(|name| name.strip_suffix("/config.json"));
+        let (kind, remark) = match (folder, other_format(&self.names())) {
+            _ if self.files.is_empty() => (ErrorKind::NotFound, ", nor any other file of a model".to_owned()),
+            (Some(folder), _) => {
+                (ErrorKind::NotFound, format!(" at its top, but its folder {} has", printable(folder)))
+            }
+            (None, Some(other)) if !self.has("model.safetensors") => {
+                (ErrorKind::Unsupported, format!(". It has {other}"))
+            }
+            (None, _) => (ErrorKind::NotFound, String::new()),
+        };
+        kind.because(format!("{} has no {CONFIG}{remark}", self.uri))
+    }
+}
+
+async fn list(
+    uri: &str,
+    access: &Access,
+    options: &Options<'_>,
+    proxy: Option<&str>,
+) -> Result<(Arc<dyn Store>, Files, String)> {
+    if options.commit.is_some_and(|commit| !is_sha256(commit)) {
+        return Err(ErrorKind::Invalid.because("--revision must be sha256: and 64 digits, as /info gives the commit"));
+    }
+    let cache_of = |commit: &str| options.cache.map(|root| Cache::new(root, uri, commit));
+    let cached = options.commit.and_then(|commit| Some((cache_of(commit)?.listing()?, commit.to_owned())));
+    let (scheme, address) = uri.split_once("://").unwrap_or_default();
+
+    if scheme.eq_ignore_ascii_case("s3") {
+        let folder = Arc::new(s3::Folder::new(address, access, proxy)?);
+        if let Some((files, commit)) = cached {
+            return Ok((folder, files, commit));
+        }
+        let (files, commit) = folder.list(options.commit).await?;
+        cache_of(&commit).map(|cache| cache.save_listing(&files)).transpose()?;
+        return Ok((folder, files, commit));
+    }
+
+    let repository = Arc::new(Repository::new(address, access, proxy)?);
+    if let Some((files, commit)) = cached {
+        return Ok((repository, files, commit));
+    }
+    let (manifest, commit) = repository.resolve(options.commit).await?;
+    let (store, observer): (Arc<dyn Store>, _) = (repository, options.observer.unwrap_or(&|_, _| ()));
+    let Some(cache) = cache_of(&commit) else {
+        let keep = Keep::Settings { is_for_tenant: access.is_for_tenant };
+        return Ok((store.clone(), oci::files(&store, &manifest, keep, observer).await?, commit));
+    };
+    if let Some(files) = cache.listing() {
+        return Ok((store, files, commit));
+    }
+    let _lock = Lock::beside(&cache.listing_path(), None, observer).await?;
+    let files = match cache.listing() {
+        Some(files) => files,
+        None => oci::files(&store, &manifest, Keep::Model(cache.clone()), observer).await?,
+    };
+    cache.save_listing(&files)?;
+    Ok((store, files, commit))
+}
+
+fn failure(what: &str, guard: Option<&Guard>, error: Error) -> Error {
+    let error = if let Some(guard) = guard { guard.explain(error) } else { error };
+    error.within(format!("cannot read {what}"))
+}
+
+/// The loader tells a file's format by its name. The link is relative, so that the cache can be moved.
+fn link(unpacked: &Path, path: &Path) -> Result<()> {
+    let shared = unpacked.components().zip(path.components()).take_while(|(one, other)| one == other).count();
+    let mut target = PathBuf::from_iter(path.components().skip(shared + 1).map(|_| ".."));
+    target.extend(unpacked.components().skip(shared));
+    match fs::create_dir_all(path.parent().unwrap_or(path)).and_then(|()| std::os::unix::fs::symlink(target, path)) {
+        Err(cause) if !path.exists() => Err(Error::local(path, cause)),
+        _ => Ok(()),
+    }
+}
