@@ -52,7 +52,7 @@ pub enum Command {
 #[derive(Args)]
 #[command(args_override_self = true, after_help = OTHER_SERVERS)]
 pub struct PlanArgs {
-    /// A hub id or a folder; only its configuration is read
+    /// A hub id, a folder, or an s3:// or oci:// URI; only its configuration is read
     pub model: String,
     /// A short name such as A10G or H100, or a node's nvidia.com/gpu.product label
     #[arg(long, value_name = "NAME")]
@@ -74,7 +74,7 @@ pub struct PlanArgs {
 #[derive(Args)]
 #[command(args_override_self = true, after_help = OTHER_SERVERS)]
 pub struct ServeArgs {
-    /// A hub id or a folder
+    /// A hub id, a folder, or an s3:// or oci:// URI
     pub model: String,
     #[arg(long, value_enum, default_value_t)]
     pub device: DeviceChoice,
@@ -175,10 +175,10 @@ impl ServeArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
-    /// The hub's branch, tag or commit [default: main]
+    /// The hub's branch, tag or commit [default: main]; for a URI, the sha256: commit that /info gave
     #[arg(long)]
     pub revision: Option<String>,
-    /// The cache for downloads from the hub [default: HF_HUB_CACHE, or `hub` in HF_HOME]
+    /// The cache for downloads [default: HF_HUB_CACHE, or `hub` in HF_HOME; for a URI, ~/.cache/shardwright/models]
     #[arg(long, value_name = "FOLDER")]
     pub download_dir: Option<PathBuf>,
     /// vLLM's form of HF_TOKEN. It is hidden because other users can read a command line.

@@ -9,9 +9,10 @@ use serde_json::Value;
 use shardwright_hub::PinnedConfig;
 use shardwright_hub::sentence_transformers::with_pooler_config;
 use shardwright_planner::modelopt;
+use shardwright_storage::is_uri;
 
 use crate::source::{self, HubOptions, Source};
-use crate::text_file;
+use crate::{storage, text_file};
 
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
@@ -42,9 +43,12 @@ pub struct ModelFiles {
 }
 
 impl ModelFiles {
-    /// `model` is a hub id or a folder.
+    /// `model` is a hub id, a folder, or an s3:// or oci:// URI.
     pub async fn open(model: &str, options: &HubOptions, on_download: OnDownload) -> Result<Self> {
-        let source = source::open(model, options).await?;
+        let source = match is_uri(model) {
+            true => storage::open(model, options, &|done, total| on_download("layers", done, total)).await?,
+            false => source::open(model, options).await?,
+        };
         let is_pinned = source.commit() == Some(options.revision());
         Ok(Self { name: model.to_owned(), source, is_pinned, on_download })
     }
@@ -52,6 +56,9 @@ impl ModelFiles {
     /// Reads config.json without writing to the download cache. If `may_pool`, it gets its `pooler_config`. `model` may
     /// also be the path of a config.json.
     pub async fn config_only(model: &str, options: &HubOptions, may_pool: bool) -> Result<String> {
+        if is_uri(model) {
+            return storage::config_only(model, options, may_pool).await;
+        }
         let path = Path::new(model);
         let folder = (path.ends_with(CONFIG) && path.is_file()).then(|| format!("{}.", model.trim_end_matches(CONFIG)));
         let model = folder.as_deref().unwrap_or(model);

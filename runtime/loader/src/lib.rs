@@ -10,6 +10,7 @@ mod names;
 mod quantized;
 mod source;
 mod stacked_experts;
+mod storage;
 mod stored_tensor;
 mod tensor_info;
 #[cfg(test)]
