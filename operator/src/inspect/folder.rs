@@ -1,43 +1,50 @@
 //! Reads a model's config from a local folder: in the inspection Job, and for `explain --model-folder`.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::future::ready;
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
-use shardwright_hub::sentence_transformers::with_pooler_config;
-use shardwright_planner::{ModelConfig, modelopt};
+use shardwright_storage::check_weights;
 
 use crate::reason::{Cause, Reason};
+use crate::source::sizing_fields;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
-/// The kubelet's limit on a termination message.
-const MAX_MESSAGE_BYTES: usize = 4096;
+const MAX_NAMES: usize = 20_000;
+const MAX_DEPTH: usize = 4;
 
-/// The fields of config.json that size the model, or why they cannot be read.
-pub type Report = Result<String, Cause>;
-
-/// The Job's whole work. A config that cannot be read is reported too, so this fails only if it cannot write.
-pub fn write_report(folder: &Path, reads_pooler: bool, termination_log: &Path) -> anyhow::Result<()> {
-    let mut message = serde_json::to_string(&futures::executor::block_on(read(folder, reads_pooler)))?;
-    if message.len() > MAX_MESSAGE_BYTES {
-        let too_long = Reason::UnsupportedModel.because("The fields of config.json that size the model exceed 4 KiB.");
-        message = serde_json::to_string(&Report::Err(too_long))?;
-    }
-    Ok(fs::write(termination_log, message)?)
-}
-
-/// With `reads_pooler`, the config also says what sentence-transformers' files do.
-pub async fn read(folder: &Path, reads_pooler: bool) -> Report {
+/// The fields of config.json that size the model. With `reads_pooler`, they also say what sentence-transformers' files do.
+pub async fn read(folder: &Path, reads_pooler: bool) -> Result<String, Cause> {
     let file = folder.join("config.json");
     let json = text(&file).map_err(|error| unreadable(&file, &error))?;
-    let settings = if modelopt::may_apply(&json) { optional_text(&folder.join(modelopt::FILE))? } else { None };
-    let mut json =
-        modelopt::merge(&json, settings.as_deref()).map_err(|error| Reason::UnsupportedModel.because(error))?;
-    if reads_pooler {
-        json = with_pooler_config(json, |name| ready(optional_text(&folder.join(name)))).await?;
+    sizing_fields(&json, reads_pooler, |name| ready(optional_text(&folder.join(name)))).await
+}
+
+/// A folder that cannot be listed is not refused.
+pub async fn check_for_weights(folder: &Path) -> Result<(), Cause> {
+    let mut names = BTreeSet::new();
+    if list(folder, "", &mut names).is_err() || names.len() > MAX_NAMES {
+        return Ok(());
     }
-    ModelConfig::prune_json(&json).map_err(|error| Reason::UnsupportedModel.because(error))
+    Ok(check_weights(&folder.display().to_string(), &names, |index| ready(text(&folder.join(index)).ok())).await?)
+}
+
+/// Links are followed, and one that leads nowhere counts as no file.
+fn list(folder: &Path, prefix: &str, names: &mut BTreeSet<String>) -> io::Result<()> {
+    for entry in fs::read_dir(folder.join(prefix))?.take((MAX_NAMES + 1).saturating_sub(names.len())) {
+        let name = format!("{prefix}{}", entry?.file_name().display());
+        match folder.join(&name).metadata() {
+            // Such as lost+found, which only root may list.
+            Ok(found) if found.is_dir() && name.split('/').count() < MAX_DEPTH => {
+                drop(list(folder, &(name + "/"), names))
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            _ => drop(names.insert(name)),
+        }
+    }
+    Ok(())
 }
 
 fn text(file: &Path) -> io::Result<String> {
@@ -69,7 +76,7 @@ fn unreadable(file: &Path, error: &io::Error) -> Cause {
 #[cfg(test)]
 mod tests {
     use futures::executor::block_on;
-    use shardwright_planner::Task;
+    use shardwright_planner::{ModelConfig, Task, modelopt};
 
     use super::*;
     use crate::fixtures::LLAMA_8B;
@@ -85,6 +92,21 @@ mod tests {
         assert_eq!(format(r#"{"quantization": {"quant_algo": "NVFP4", "group_size": 16}}"#), Ok("nvfp4"));
         let cause = format("{").unwrap_err();
         assert!(cause.reason == Reason::UnsupportedModel && cause.message.contains(modelopt::FILE), "{cause}");
+    }
+
+    #[test]
+    fn a_folder_needs_weights_and_every_shard_that_its_index_lists() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, check) = (|name| folder.path().join(name), || block_on(check_for_weights(folder.path())));
+        fs::write(path("model.gguf"), "").unwrap();
+        assert!(check().unwrap_err().message.contains("GGUF (model.gguf)"));
+
+        fs::write(path("model.safetensors.index.json"), r#"{"weight_map": {"a": "parts/a.safetensors"}}"#).unwrap();
+        fs::create_dir(path("parts")).unwrap();
+        std::os::unix::fs::symlink("../blob", path("parts/a.safetensors")).unwrap();
+        assert!(check().unwrap_err().message.contains("has no parts/a.safetensors"));
+        fs::write(path("blob"), "").unwrap();
+        assert_eq!(check(), Ok(()));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Reads config.json from a volume, by a Job that runs the operator's image and reports in its termination message.
+//! Reads config.json by a Job that runs the operator's image and reports in its termination message.
 
 use std::time::Duration;
 
@@ -7,18 +7,19 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
-use super::folder::Report;
+use super::report;
 use crate::build::Inspection;
 use crate::claim::{Access, Claim};
 use crate::owned::{Desired, job_failure};
 use crate::pods::{ModelPod, has_finished, termination_message};
 use crate::reason::{Cause, Reason, Unplanned};
+use crate::source::FetchedConfig;
 
 /// The Job is watched, but its pod is not, so the pod is polled.
 const RETRY: Duration = Duration::from_secs(5);
 
 /// Starts the Job unless `job` shows that it exists. A finished Job deletes itself, so a failure is then tried again.
-pub async fn poll(client: &Client, inspection: &Inspection<'_>, job: Option<Job>) -> Result<String, Unplanned> {
+pub async fn poll(client: &Client, inspection: &Inspection<'_>, job: Option<Job>) -> Result<FetchedConfig, Unplanned> {
     let pods = Api::<Pod>::namespaced(client.clone(), inspection.model.namespace.as_deref().unwrap_or_default());
     let report = match job {
         Some(job) => collect(&pods, inspection, &job).await,
@@ -67,10 +68,10 @@ async fn pod_using(pods: &Api<Pod>, claim: &Claim) -> Result<Option<Pod>, Cause>
     }
 }
 
-async fn collect(pods: &Api<Pod>, inspection: &Inspection<'_>, job: &Job) -> Report {
+async fn collect(pods: &Api<Pod>, inspection: &Inspection<'_>, job: &Job) -> Result<FetchedConfig, Cause> {
     let of_job = ListParams::default().labels(&format!("batch.kubernetes.io/job-name={}", inspection.name()));
     let pods = pods.list(&of_job).await.map_err(|error| Cause::not_fetched("The Job's pod", error))?.items;
-    if let Some(report) = pods.iter().find_map(|pod| serde_json::from_str(termination_message(pod)?).ok()) {
+    if let Some(report) = pods.iter().find_map(|pod| report::parse(termination_message(pod)?)) {
         return report;
     }
     let stuck =

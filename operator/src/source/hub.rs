@@ -1,13 +1,15 @@
 //! `model.huggingFace`: a repository on the Hugging Face hub, or on a mirror.
 
-use futures::FutureExt;
-use k8s_openapi::api::core::v1::{EnvVar, Secret, Volume, VolumeMount};
-use kube::Api;
-use shardwright_crds::{HuggingFace, Plan, SecretKey};
-use shardwright_hub::sentence_transformers::with_pooler_config;
-use shardwright_hub::{Error as HubError, Missing, PinnedConfig};
-use shardwright_planner::{ModelConfig, modelopt};
+use std::collections::BTreeSet;
 
+use futures::FutureExt;
+use k8s_openapi::api::core::v1::{EnvVar, Volume, VolumeMount};
+use shardwright_crds::{HuggingFace, Plan, SecretKey};
+use shardwright_hub::{Error as HubError, Missing, PinnedConfig};
+use shardwright_storage::{check_weights, other_format};
+
+use super::config::sizing_fields;
+use super::secret::read_secret;
 use super::traits::{Clients, ConfigAccess, FetchedConfig, Source};
 use crate::claim::ClaimRef;
 use crate::digest::digest;
@@ -62,37 +64,36 @@ impl Source for HuggingFace {
 
 async fn fetch_config(wanted: HuggingFace, reads_pooler: bool, clients: Clients) -> Result<FetchedConfig, Cause> {
     let token = match &wanted.token_secret_ref {
-        Some(reference) => read_token(&clients.secrets, reference).await?,
+        Some(reference) => read_secret(&clients.secrets, reference, "tokenSecretRef").await?,
         None => None,
     };
     let remedy = token.is_none().then(|| token_remedy(wanted.token_secret_ref.as_ref()));
     let (hub, repo) = (&clients.hub.with_token(token), &wanted.repo);
     let to_cause = |error| explain(&error, remedy.as_deref());
-    let PinnedConfig { commit, json } = hub.config(repo, &wanted.revision).await.map_err(to_cause)?;
+    let PinnedConfig { commit, json } = match hub.config(repo, &wanted.revision).await {
+        Err(error @ HubError::NotFound { missing: Missing::Config(_), .. }) => {
+            let names = hub.file_names(repo, &wanted.revision).await.map(BTreeSet::from_iter);
+            return Err(
+                match names.filter(|names| !names.contains("model.safetensors")).as_ref().and_then(other_format) {
+                    Some(other) => {
+                        Reason::UnsupportedModel.because(format!("{repo} has no config.json. It has {other}."))
+                    }
+                    None => to_cause(error),
+                },
+            );
+        }
+        config => config.map_err(to_cause)?,
+    };
     let read = |file: String| {
         let commit = &commit;
         async move { hub.text(repo, commit, &file).await.map_err(to_cause) }
     };
-    let unsupported = |error| Reason::UnsupportedModel.because(error);
-    let settings = if modelopt::may_apply(&json) { read(modelopt::FILE.to_owned()).await? } else { None };
-    let mut json = modelopt::merge(&json, settings.as_deref()).map_err(unsupported)?;
-    if reads_pooler {
-        json = with_pooler_config(json, read).await?;
+    let (config, names) = tokio::join!(sizing_fields(&json, reads_pooler, read), hub.file_names(repo, &commit));
+    let config = config?;
+    if let Some(names) = names {
+        check_weights(repo, &BTreeSet::from_iter(names), |index| read(index.to_owned()).map(|text| text.ok()?)).await?;
     }
-    let config = ModelConfig::prune_json(&json).map_err(unsupported)?;
     Ok(FetchedConfig { commit: Some(commit), config })
-}
-
-async fn read_token(secrets: &Api<Secret>, reference: &SecretKey) -> Result<Option<String>, Cause> {
-    let SecretKey { name, key, optional } = reference;
-    let secret = secrets.get_opt(name).await.map_err(|error| Cause::not_fetched(&format!("Secret {name}"), error))?;
-    let denied = |problem: String| Reason::ModelAccessDenied.because(format!("Secret {name} {problem}."));
-    match secret.map(|secret| secret.data.and_then(|mut data| data.remove(key))) {
-        Some(Some(token)) => String::from_utf8(token.0).map(Some).map_err(|_| denied(format!("has no text in {key}"))),
-        _ if *optional => Ok(None),
-        Some(None) => Err(denied(format!("has no key {key}, which tokenSecretRef names"))),
-        None => Err(denied("does not exist, but tokenSecretRef names it".to_owned())),
-    }
 }
 
 fn token_remedy(reference: Option<&SecretKey>) -> String {

@@ -2,19 +2,26 @@
 //!
 //! To add a kind, implement [`Source`] for its type from the CRD in a new file here, and add it to [`of`].
 
+mod config;
 mod hub;
+mod secret;
+mod storage;
 mod traits;
 mod volume;
 
 use shardwright_crds::ModelSource;
 
 use crate::reason::{Cause, Reason};
+pub use config::{needs_job, sizing_fields};
+pub use storage::read_config;
 pub use traits::{Clients, ConfigAccess, FetchConfig, FetchedConfig, Source};
 
 pub fn of(model: &ModelSource) -> Result<&dyn Source, Cause> {
     match model {
         ModelSource { hugging_face: Some(hub), .. } => Ok(hub),
         ModelSource { volume: Some(volume), .. } => Ok(volume),
+        ModelSource { s3: Some(s3), .. } => Ok(s3),
+        ModelSource { oci: Some(oci), .. } => Ok(oci),
         _ => Err(Reason::InvalidSpec.because("model names no source.")),
     }
 }

@@ -11,7 +11,7 @@ use crate::reason::Cause;
 use crate::settings::Settings;
 
 pub trait Source: Sync {
-    /// The MODEL argument of `shardwright serve`: an id, or a folder in the container.
+    /// The MODEL argument of `shardwright serve`: an id, a URI, or a folder in the container.
     fn location(&self) -> String;
 
     /// A default name by which requests may ask for the model, beside the resource's own.
@@ -50,13 +50,16 @@ pub struct Clients {
     pub hub: Hub,
     /// In the model's namespace.
     pub secrets: Api<Secret>,
+    /// The model's `spec.env`.
+    pub env: Vec<EnvVar>,
 }
 
 pub enum ConfigAccess {
-    /// The operator fetches it. No request is made until the future is polled.
+    /// The operator fetches it. No request is made until the future is polled. It may still give
+    /// [`needs_job`](super::needs_job).
     Remote(FetchConfig),
-    /// Only a pod can read it, in the folder [`Source::location`] of [`Source::mount`].
-    Mounted,
+    /// Only a pod can read it: it is on a volume, or takes the pod's own identity or variables.
+    Job,
 }
 
 pub type FetchConfig = BoxFuture<'static, Result<FetchedConfig, Cause>>;

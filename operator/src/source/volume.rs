@@ -33,6 +33,6 @@ impl Source for crds::Volume {
     }
 
     fn config_access(&self, _: Option<&str>, _: bool, _: Clients) -> ConfigAccess {
-        ConfigAccess::Mounted
+        ConfigAccess::Job
     }
 }

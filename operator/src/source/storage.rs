@@ -1,0 +1,171 @@
+//! `model.s3` and `model.oci`. Both are set up by variables, so the operator reads them just as their pods will.
+//!
+//! The operator reads with the model's Secret, or with no credentials at all. Whatever needs the pod's own identity or
+//! settings is left to the inspection Job.
+
+use std::time::Duration;
+
+use futures::FutureExt;
+use k8s_openapi::api::core::v1::{EnvVar, Secret};
+use kube::Api;
+use shardwright_crds::{Oci, Plan, S3, SecretKey, SecretName};
+use shardwright_storage::{Access, Options, Snapshot, check_weights};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::config::sizing_fields;
+use super::secret::read_secret;
+use super::traits::{Clients, ConfigAccess, FetchedConfig, Source};
+use crate::digest::digest;
+use crate::env;
+use crate::reason::{Cause, Reason};
+use crate::settings::Settings;
+
+const CA_VARIABLE: &str = "SHARDWRIGHT_HUB_CA";
+/// The starts of the names of variables that change how a pod reaches a store.
+const ACCESS_VARIABLES: [&str; 9] = [
+    "AWS_",
+    "DOCKER_",
+    "REGISTRY_AUTH_FILE",
+    "SHARDWRIGHT_OCI_",
+    CA_VARIABLE,
+    "SSL_CERT_",
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "NO_PROXY",
+];
+/// Bounds the memory that tenants' servers can make the operator use.
+static READS: Semaphore = Semaphore::const_new(8);
+/// A slow server holds up other models for no longer than this.
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A variable's name, and its value or where that is.
+enum Variable {
+    Text(&'static str, String),
+    Secret(&'static str, SecretKey),
+}
+
+impl Source for S3 {
+    fn location(&self) -> String {
+        self.uri.clone()
+    }
+
+    fn env(&self, settings: &Settings) -> Vec<EnvVar> {
+        pod_env(s3_variables(self), settings)
+    }
+
+    fn revision_digest(&self, replan: Option<&str>) -> String {
+        digest(&("s3", &self.uri, &self.endpoint, replan))
+    }
+
+    fn needs_download(&self, _: &Plan, _: Option<&Plan>) -> bool {
+        true
+    }
+
+    fn config_access(&self, pinned_commit: Option<&str>, reads_pooler: bool, clients: Clients) -> ConfigAccess {
+        if self.credentials_secret_ref.is_none() {
+            return ConfigAccess::Job;
+        }
+        let variables = (s3_variables(self), "credentialsSecretRef");
+        config_access(self.location(), variables, pinned_commit, reads_pooler, clients)
+    }
+}
+
+impl Source for Oci {
+    fn location(&self) -> String {
+        format!("oci://{}", self.reference)
+    }
+
+    fn env(&self, settings: &Settings) -> Vec<EnvVar> {
+        pod_env(oci_variables(self), settings)
+    }
+
+    fn revision_digest(&self, replan: Option<&str>) -> String {
+        digest(&("oci", &self.reference, replan))
+    }
+
+    fn needs_download(&self, _: &Plan, _: Option<&Plan>) -> bool {
+        true
+    }
+
+    fn config_access(&self, pinned_commit: Option<&str>, reads_pooler: bool, clients: Clients) -> ConfigAccess {
+        config_access(self.location(), (oci_variables(self), "pullSecretRef"), pinned_commit, reads_pooler, clients)
+    }
+}
+
+fn s3_variables(s3: &S3) -> Vec<Variable> {
+    let settings = [("AWS_ENDPOINT_URL_S3", &s3.endpoint), ("AWS_REGION", &s3.region)];
+    let settings = settings.into_iter().filter_map(|(name, value)| Some(Variable::Text(name, value.clone()?)));
+    let keys = s3.credentials_secret_ref.iter().flat_map(|secret| {
+        [("AWS_ACCESS_KEY_ID", false), ("AWS_SECRET_ACCESS_KEY", false), ("AWS_SESSION_TOKEN", true)]
+            .map(|(name, optional)| Variable::Secret(name, key_of(secret, name, optional)))
+    });
+    settings.chain(keys).collect()
+}
+
+fn oci_variables(oci: &Oci) -> Vec<Variable> {
+    let plain_http = oci.plain_http.then(|| Variable::Text("SHARDWRIGHT_OCI_PLAIN_HTTP", "true".to_owned()));
+    let login = |secret| Variable::Secret("DOCKER_AUTH_CONFIG", key_of(secret, ".dockerconfigjson", false));
+    plain_http.into_iter().chain(oci.pull_secret_ref.as_ref().map(login)).collect()
+}
+
+fn key_of(secret: &SecretName, key: &str, optional: bool) -> SecretKey {
+    SecretKey { name: secret.name.clone(), key: key.to_owned(), optional }
+}
+
+fn pod_env(variables: Vec<Variable>, settings: &Settings) -> Vec<EnvVar> {
+    let own = variables.into_iter().map(|variable| match variable {
+        Variable::Text(name, value) => env::verbatim(name, &value),
+        Variable::Secret(name, key) => env::from_secret(name, &key),
+    });
+    settings.hub_variables.iter().map(|(name, value)| env::plain(name, value)).chain(own).collect()
+}
+
+/// `field` is the one that names the Secret.
+fn config_access(
+    uri: String,
+    (variables, field): (Vec<Variable>, &'static str),
+    pinned_commit: Option<&str>,
+    reads_pooler: bool,
+    clients: Clients,
+) -> ConfigAccess {
+    let changes_access = |name: &str| ACCESS_VARIABLES.iter().any(|start| name.to_ascii_uppercase().starts_with(start));
+    if clients.env.iter().any(|variable| changes_access(&variable.name)) {
+        return ConfigAccess::Job;
+    }
+    let (commit, secrets) = (pinned_commit.map(str::to_owned), clients.secrets);
+    let fetch = async move {
+        let access = tenant_access(variables, field, &secrets).await?;
+        let _turn = READS.acquire().await;
+        let read = timeout(READ_TIMEOUT, read_config(&uri, &access, commit.as_deref(), reads_pooler)).await;
+        read.map_err(|_| {
+            Reason::SourceUnreachable.because(format!("cannot read {uri}: it takes over {READ_TIMEOUT:?}."))
+        })?
+    };
+    ConfigAccess::Remote(fetch.boxed())
+}
+
+async fn tenant_access(variables: Vec<Variable>, field: &str, secrets: &Api<Secret>) -> Result<Access, Cause> {
+    let mut values = Vec::from_iter(std::env::var(CA_VARIABLE).ok().map(|pem| (CA_VARIABLE, pem)));
+    for variable in variables {
+        values.extend(match variable {
+            Variable::Text(name, value) => Some((name, value)),
+            Variable::Secret(name, key) => read_secret(secrets, &key, field).await?.map(|value| (name, value)),
+        });
+    }
+    Ok(Access::for_tenant(values.into_iter().map(|(name, value)| (name.to_owned(), value))))
+}
+
+/// In the operator, or in the inspection Job.
+pub async fn read_config(
+    uri: &str,
+    access: &Access,
+    commit: Option<&str>,
+    reads_pooler: bool,
+) -> Result<FetchedConfig, Cause> {
+    let snapshot = &Snapshot::open(uri, access, &Options { commit, ..Default::default() }).await?;
+    let json = snapshot.text("config.json").await?.unwrap_or_default();
+    let config = sizing_fields(&json, reads_pooler, |file| async move { Ok(snapshot.text(&file).await?) }).await?;
+    check_weights(uri, &snapshot.names(), |index| async move { snapshot.text(index).await.ok()? }).await?;
+    Ok(FetchedConfig { commit: Some(snapshot.commit().to_owned()), config })
+}
