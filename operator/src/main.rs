@@ -91,8 +91,12 @@ enum Command {
     /// Read config.json, and write the result to the termination log. The inspection Job runs this
     #[command(hide = true)]
     Inspect {
-        folder: PathBuf,
+        /// A folder, or an s3:// or oci:// URI
+        model: String,
         termination_log: PathBuf,
+        /// The commit to read
+        #[arg(long)]
+        revision: Option<String>,
         /// Leave sentence-transformers' files unread
         #[arg(long)]
         no_pooler: bool,
@@ -104,8 +108,8 @@ fn main() -> ExitCode {
     let (result, on_error) = match &arguments.command {
         Some(Command::Crd) => (print_definition().map(|()| 0), FAILED),
         Some(Command::Explain(explain)) => (explain_models(explain, &arguments.settings), BAD_INPUT),
-        Some(Command::Inspect { folder, termination_log, no_pooler }) => {
-            (inspect::folder::write_report(folder, !no_pooler, termination_log).map(|()| 0), FAILED)
+        Some(Command::Inspect { model, termination_log, revision, no_pooler }) => {
+            (inspect::report::write(model, revision.as_deref(), !no_pooler, termination_log).map(|()| 0), FAILED)
         }
         None => (operate(arguments).map(|()| 0), FAILED),
     };

@@ -32,6 +32,8 @@ pub fn sizing_flags(plan: &PlanDocument) -> impl Iterator<Item = (&'static str, 
 pub fn unknown_field(spec: &InferenceModelSpec) -> Option<&'static str> {
     let is_new_parser = |name: &str| !["hermes", "llama3_json", "mistral"].contains(&name);
     let fields = [
+        ("model.s3", spec.model.s3.is_some()),
+        ("model.oci", spec.model.oci.is_some()),
         ("chatTemplate", spec.chat_template.is_some()),
         ("reasoningParser", spec.reasoning_parser.is_some()),
         ("this toolCallParser", spec.tool_call_parser.as_deref().is_some_and(is_new_parser)),

@@ -25,7 +25,7 @@ macro_rules! reasons {
 reasons! {
     // The verdict.
     Fits, InsufficientGpuMemory, NoEligibleNodes, UnsupportedModel, ModelNotFound, ModelAccessDenied, InvalidSpec,
-    Inspecting, SourceUnreachable,
+    Inspecting, SourceUnreachable, SourceChanged,
     // The pods' progress.
     Starting, RollingOut, ScalingDown, WaitingForGpus, WaitingForNode, Unschedulable, Serving, Complete, ScaledToZero,
     // Failures that waiting will not fix.

@@ -1,7 +1,7 @@
-//! The Job that reads config.json from a volume. It asks for no GPU, and for no kind of node.
+//! The Job that reads config.json where only a pod can. It asks for no GPU, and for no kind of node.
 
 use k8s_openapi::api::batch::v1::{Job, JobSpec};
-use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec, ResourceRequirements};
+use k8s_openapi::api::core::v1::{Container, EnvVar, PodSpec, PodTemplateSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use shardwright_crds::InferenceModelSpec;
@@ -16,6 +16,8 @@ use crate::settings::Settings;
 use crate::source::Source;
 
 const DEADLINE_SECONDS: i64 = 600;
+/// Compressed OCI layers have to be read whole.
+const REMOTE_DEADLINE_SECONDS: i64 = 3600;
 /// Short, because the finished pod blocks deletion of the claim.
 const TTL_SECONDS: i32 = 30;
 
@@ -24,6 +26,7 @@ pub struct Inspection<'a> {
     pub spec: &'a InferenceModelSpec,
     pub spec_digest: String,
     pub source: &'a dyn Source,
+    pub commit: Option<&'a str>,
     pub reads_pooler: bool,
     pub claim: Option<&'a Claim>,
     pub settings: &'a Settings,
@@ -38,12 +41,16 @@ impl Inspection<'_> {
     /// `node` is where the claim is mounted already, if it can be mounted nowhere else.
     pub fn job(&self, node: Option<String>) -> Job {
         let (volumes, mounts) = self.source.mount().into_iter().unzip();
-        let amounts = [("cpu", "100m"), ("memory", "128Mi")];
+        let is_remote = self.claim.is_none();
+        let amounts =
+            if is_remote { [("cpu", "500m"), ("memory", "384Mi")] } else { [("cpu", "100m"), ("memory", "128Mi")] };
         let amounts = Some(amounts.map(|(name, amount)| (name.to_owned(), Quantity(amount.to_owned()))).into());
-        let folder = self.source.location();
-        let no_pooler = (!self.reads_pooler).then_some("--no-pooler");
+        let mut args = vec!["inspect".to_owned(), self.source.location(), TERMINATION_LOG.to_owned()];
+        args.extend(self.commit.map(|commit| format!("--revision={commit}")));
+        args.extend((!self.reads_pooler).then(|| "--no-pooler".to_owned()));
         let container = Container {
-            args: Some(["inspect", &folder, TERMINATION_LOG].into_iter().chain(no_pooler).map(str::to_owned).collect()),
+            args: Some(args),
+            env: is_remote.then(|| self.environment()),
             resources: Some(ResourceRequirements { requests: amounts.clone(), limits: amounts, claims: None }),
             volume_mounts: Some(mounts),
             ..restricted_container(INSPECT_CONTAINER, &self.settings.operator_image)
@@ -66,10 +73,17 @@ impl Inspection<'_> {
         let spec = JobSpec {
             template: PodTemplateSpec { metadata: Some(marks), spec: Some(pod) },
             backoff_limit: Some(0),
-            active_deadline_seconds: Some(DEADLINE_SECONDS),
+            active_deadline_seconds: Some(if is_remote { REMOTE_DEADLINE_SECONDS } else { DEADLINE_SECONDS }),
             ttl_seconds_after_finished: Some(TTL_SECONDS),
             ..Default::default()
         };
         Job { metadata: owned_metadata(self.model, &self.name()), spec: Some(spec), status: None }
+    }
+
+    /// What the model's pods have to reach the source with.
+    fn environment(&self) -> Vec<EnvVar> {
+        let users = &self.spec.pod.env;
+        let ours = self.source.env(self.settings).into_iter();
+        ours.filter(|ours| users.iter().all(|theirs| theirs.name != ours.name)).chain(users.clone()).collect()
     }
 }

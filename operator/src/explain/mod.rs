@@ -24,6 +24,8 @@ use crate::reason::Cause;
 use crate::source::{self, Clients, ConfigAccess};
 use crate::watch::Watch;
 
+const ONLY_A_POD: &str = "only a pod could read the model; give a copy of its JSON files with --model-folder";
+
 #[derive(Args)]
 pub struct Arguments {
     /// A manifest with one or more InferenceModels, or - for standard input
@@ -104,15 +106,20 @@ async fn explain(
         legacy_image: facts.legacy_runtime_image.as_deref(),
     };
     let known = facts.source.as_ref().filter(|known| known.digest == input.source_digest());
-    let clients = Clients { hub: hub.clone(), secrets: Api::namespaced(client.clone(), observed.namespace()) };
+    let clients = Clients {
+        hub: hub.clone(),
+        secrets: Api::namespaced(client.clone(), observed.namespace()),
+        env: spec.pod.env.clone(),
+    };
     let access = source.config_access(input.pinned_commit(), input.reads_pooler(), clients);
     let config = match (&arguments.model_folder, known, access) {
         (Some(path), ..) => folder::read(path, input.reads_pooler()).await?,
         (None, Some(known), _) => known.config.clone(),
-        (None, None, ConfigAccess::Remote(fetch)) => fetch.await?.config,
-        (None, None, ConfigAccess::Mounted) => {
-            bail!("only a pod could read the volume; give a copy of its JSON files with --model-folder")
-        }
+        (None, None, ConfigAccess::Remote(fetch)) => match fetch.await {
+            Err(cause) if cause == source::needs_job() => bail!(ONLY_A_POD),
+            fetched => fetched?.config,
+        },
+        (None, None, ConfigAccess::Job) => bail!(ONLY_A_POD),
     };
     let inspected = InspectedSource { digest: String::new(), commit: None, config };
     Ok(report(&input, &inspected, &watch.cache().fleet)?)

@@ -11,7 +11,7 @@ use crate::inspect::remote::RemoteFetch;
 use crate::planning;
 use crate::pods::ModelPod;
 use crate::reason::{Reason, Unplanned};
-use crate::source::{Clients, ConfigAccess, FetchConfig, FetchedConfig};
+use crate::source::{Clients, ConfigAccess, FetchConfig, FetchedConfig, needs_job};
 use crate::status;
 
 impl Reconciler<'_> {
@@ -31,11 +31,14 @@ impl Reconciler<'_> {
         }
 
         let secrets = Api::namespaced(self.context.client.clone(), self.observed.namespace());
-        let clients = Clients { hub: self.context.hub.clone(), secrets };
+        let clients = Clients { hub: self.context.hub.clone(), secrets, env: self.spec.pod.env.clone() };
         let input = self.plan_input();
         let inspected = match self.source.config_access(input.pinned_commit(), input.reads_pooler(), clients) {
-            ConfigAccess::Remote(fetch) => self.fetch_config(fetch, earlier_fetch).await,
-            ConfigAccess::Mounted => self.read_config_by_job().await,
+            ConfigAccess::Remote(fetch) => match self.fetch_config(fetch, earlier_fetch).await {
+                Err(unplanned) if unplanned.cause == needs_job() => self.read_costly_config(&source_digest).await,
+                fetched => fetched,
+            },
+            ConfigAccess::Job => self.read_config_by_job().await,
         };
         let FetchedConfig { commit, config } = inspected.map_err(|unplanned| self.keep_last_failure(unplanned))?;
         let source = InspectedSource { digest: source_digest, commit, config };
@@ -77,27 +80,41 @@ impl Reconciler<'_> {
         result
     }
 
+    /// The source has answered, so what is known of it already is not read again.
+    async fn read_costly_config(&self, source_digest: &str) -> Result<FetchedConfig, Unplanned> {
+        match self.facts.source.clone().filter(|known| known.digest == source_digest) {
+            Some(InspectedSource { commit, config, .. }) => Ok(FetchedConfig { commit, config }),
+            None => self.read_config_by_job().await,
+        }
+    }
+
     async fn read_config_by_job(&self) -> Result<FetchedConfig, Unplanned> {
         let inspection = Inspection {
             model: &self.observed.metadata,
             spec: self.spec,
             spec_digest: self.plan_input().spec_digest(),
             source: self.source,
+            commit: self.plan_input().pinned_commit(),
             reads_pooler: self.plan_input().reads_pooler(),
             claim: self.claim.as_ref(),
             settings: &self.context.settings,
         };
         let key = format!("{}/{}", self.observed.namespace(), inspection.name());
         let live = self.context.watch.cache().owned(&key);
-        Ok(FetchedConfig { commit: None, config: job::poll(&self.context.client, &inspection, live).await? })
+        job::poll(&self.context.client, &inspection, live).await
     }
 
     /// While a source that failed is read again, the status keeps that failure instead of flapping to `Inspecting`.
     fn keep_last_failure(&self, unplanned: Unplanned) -> Unplanned {
-        use Reason::{Inspecting, ModelAccessDenied, ModelNotFound, SourceUnreachable, UnsupportedModel};
+        use Reason::{
+            Inspecting, ModelAccessDenied, ModelNotFound, SourceChanged, SourceUnreachable, UnsupportedModel,
+        };
         match (unplanned.cause.reason, status::last_verdict(self.observed)) {
             (Inspecting, Some(cause))
-                if matches!(cause.reason, ModelNotFound | ModelAccessDenied | UnsupportedModel | SourceUnreachable) =>
+                if matches!(
+                    cause.reason,
+                    ModelNotFound | ModelAccessDenied | UnsupportedModel | SourceUnreachable | SourceChanged
+                ) =>
             {
                 Unplanned { cause, ..unplanned }
             }

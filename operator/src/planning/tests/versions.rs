@@ -55,6 +55,8 @@ fn a_field_that_an_old_image_would_refuse_is_an_invalid_spec() {
     assert_eq!(verdict(json!({"toolCallParser": "hermes"})).unwrap().version, 1);
     for (field, value) in [
         ("chatTemplate", json!({"inline": "{{ messages }}"})),
+        ("model", json!({"s3": {"uri": "s3://models/llama"}})),
+        ("model", json!({"oci": {"reference": "registry.example/llama"}})),
         ("reasoningParser", json!("qwen3")),
         ("toolCallParser", json!("pythonic")),
     ] {
