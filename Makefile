@@ -34,8 +34,8 @@ test-network: programs gpusim
 	$(CARGO_TEST) --test network $(TEST_FLAGS)
 
 test-cluster: root programs gpusim
-	scripts/install-tools cluster
-	$(SIMULATED) $(CARGO_TEST) --test full_disk --test cluster $(TEST_FLAGS)
+	scripts/install-tools cluster storage
+	$(SIMULATED) $(CARGO_TEST) --test full_disk --test storage --test cluster $(TEST_FLAGS)
 
 # Also the slow tests, and a build of both images. One slow unit test needs the simulator.
 test-full: TEST_FLAGS = -- --include-ignored

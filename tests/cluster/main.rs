@@ -2,6 +2,7 @@ mod apply;
 mod changes;
 mod chart;
 mod collectives;
+mod company_storage;
 mod examples;
 mod fleets;
 mod leadership;

@@ -5,6 +5,7 @@ pub mod checks;
 pub mod fuzz;
 pub mod reference;
 pub mod server;
+pub mod stores;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -75,6 +75,11 @@ impl Launch {
         self
     }
 
+    pub fn without(mut self, variable: &str) -> Self {
+        self.command.env_remove(variable);
+        self
+    }
+
     /// With the simulated driver, which has no GPU until [`Self::on`] gives it some.
     pub fn with_driver(mut self) -> Self {
         self.command.env_remove("CUDA_VISIBLE_DEVICES");

@@ -202,7 +202,7 @@ fn script(arguments: &[&str], input: &str) -> Result<String, String> {
 }
 
 /// The cluster's network is closed, so sockets are opened by a thread that has entered it, or by one that it starts.
-pub(crate) fn in_network<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+pub fn in_network<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     let network = File::open(script(&["network"], "").unwrap().trim()).unwrap();
     let enter = move || {
         move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-pub use cluster::{CHART, Cluster, OPERATOR_NAMESPACE, RUNTIME_IMAGE};
+pub use cluster::{CHART, Cluster, OPERATOR_NAMESPACE, RUNTIME_IMAGE, in_network};
 pub use mirror::PrivateMirror;
 pub use model::Model;
 pub use testenv::TestEnv;
