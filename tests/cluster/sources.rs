@@ -1,10 +1,12 @@
 //! The hub, and the token for it.
 
+use std::fs;
+
 use serde_json::json;
-use shardwright_cluster::{PrivateMirror, TestEnv, assert_mentions, eventually};
+use shardwright_cluster::{PrivateMirror, TestEnv, assert_mentions, eventually, repository};
 use shardwright_hub_standin::Fault;
 
-use crate::{continuation, tiny_model};
+use crate::{continuation, tiny_model, with};
 
 #[test]
 fn a_source_that_cannot_be_used_is_named_as_such() {
@@ -19,6 +21,49 @@ fn a_source_that_cannot_be_used_is_named_as_such() {
     assert_mentions(&rejection("vit", "UnsupportedModel").to_lowercase(), "vit");
     assert_mentions(&rejection("broken", "UnsupportedModel"), "JSON");
     assert_eq!(testenv.workloads(), "");
+}
+
+#[test]
+fn a_repository_without_weights_that_we_read_is_refused_with_what_it_has() {
+    let testenv = TestEnv::new("no-weights");
+    let config = fs::read_to_string(repository().join("planner/tests/configs/llama-3.1-8b.json")).unwrap();
+    let index = r#"{"weight_map": {"a": "model-00002-of-00002.safetensors"}}"#;
+    let (config, gguf) = (("config.json", &*config), ("model-Q4.gguf", ""));
+    for (name, files, reason, words) in [
+        ("both", vec![config, gguf], "UnsupportedModel", "It has GGUF (model-Q4.gguf)"),
+        ("gguf", vec![gguf], "UnsupportedModel", "It has GGUF (model-Q4.gguf)"),
+        ("shard", vec![config, ("model.safetensors.index.json", index)], "ModelNotFound", "no model-00002-of-00002"),
+    ] {
+        let (repo, folder) = (format!("weights/{name}"), testenv.cluster.scratch_folder());
+        files.iter().for_each(|(file, text)| fs::write(folder.join(file), text).unwrap());
+        testenv.cluster.hub.publish(&repo, folder).unwrap();
+        assert_mentions(&testenv.apply(name, &repo, json!({"device": "cpu"})).becomes("Planned=False", reason), words);
+    }
+    assert_eq!(testenv.workloads(), "");
+}
+
+#[test]
+fn a_malformed_source_is_refused_with_what_is_expected() {
+    let testenv = TestEnv::new("malformed-sources");
+    let s3 = |field: &str, value: &str| json!({"s3": with(json!({"uri": "s3://b/m"}), json!({field: value}))});
+    for (model, words) in [
+        (json!({"huggingFace": {"repo": "my model"}}), "expected OWNER/NAME"),
+        (json!({"huggingFace": {"repo": "https://huggingface.co/a/b"}}), "expected OWNER/NAME"),
+        (json!({"huggingFace": {"repo": "a/b", "tokenSecretRef": {"name": "Token"}}}), "the name of a Secret"),
+        (json!({"huggingFace": {"repo": "a/b", "tokenSecretRef": {"name": "t", "key": "a b"}}}), "a key of the Secret"),
+        (json!({"volume": {"claimName": "my_claim"}}), "the name of a PersistentVolumeClaim"),
+        (s3("uri", "https://b.s3.amazonaws.com/m"), "expected s3://BUCKET/FOLDER"),
+        (s3("uri", "s3://b/$(AWS_SECRET_ACCESS_KEY)"), "with no '$'"),
+        (s3("endpoint", "minio:9000"), "expected a URL"),
+        (s3("endpoint", "https://user:password@minio"), "no password"),
+        (s3("region", "EU West"), "the name of a region"),
+        (json!({"oci": {"reference": "oci://r.example/m:1"}}), "expected REGISTRY/REPOSITORY:TAG"),
+        (json!({"oci": {"reference": "r.example/m"}, "s3": {"uri": "s3://b"}}), "exactly one of"),
+        (json!({}), "exactly one of"),
+    ] {
+        assert_mentions(&testenv.try_apply_spec("m", json!({"model": model})).err().expect(words), words);
+    }
+    testenv.kubectl("apply --dry-run=server -f examples/s3.yaml -f examples/oci.yaml");
 }
 
 #[test]

@@ -47,6 +47,7 @@ fn the_job_takes_no_gpu_and_the_pool_is_one_that_can_mount_the_volume() {
     config.insert_str(1, &format!(r#""notes": "{}","#, "long ".repeat(4000)));
     fs::create_dir(root.join("llama-3.1-8b")).unwrap();
     fs::write(root.join("llama-3.1-8b/config.json"), config).unwrap();
+    fs::write(root.join("llama-3.1-8b/model.safetensors"), "").unwrap();
     testenv.add_claim("models", "ReadOnlyMany", "node-0", &root);
     testenv.add_a10g_node("elsewhere", 1);
 
