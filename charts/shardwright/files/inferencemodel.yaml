@@ -453,13 +453,17 @@ spec:
                     default: token
                     description: The key within it.
                     maxLength: 253
-                    pattern: ^[A-Za-z0-9._-]+$
                     type: string
+                    x-kubernetes-validations:
+                    - message: expected a key of the Secret, in letters, digits, '-', '_' and '.'
+                      rule: self.matches('^[A-Za-z0-9._-]+$')
                   name:
                     description: A Secret in the resource's namespace.
                     maxLength: 253
-                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
                     type: string
+                    x-kubernetes-validations:
+                    - message: expected the name of a Secret, in lower-case letters, digits, '-' and '.'
+                      rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
                   optional:
                     description: >-
                       Go on without a token if the Secret or the key does not exist. Not for an API
@@ -689,16 +693,22 @@ spec:
                           claimName:
                             description: A PersistentVolumeClaim in the resource's namespace. Models may share one.
                             maxLength: 253
-                            pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
                             type: string
+                            x-kubernetes-validations:
+                            - message: >-
+                                expected the name of a PersistentVolumeClaim, in lower-case letters, digits,
+                                '-' and '.'
+                              rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
                         required:
                         - claimName
                         type: object
                       repo:
                         description: OWNER/NAME.
                         maxLength: 193
-                        pattern: ^([A-Za-z0-9_][A-Za-z0-9_.-]*/)?[A-Za-z0-9_][A-Za-z0-9_.-]*$
                         type: string
+                        x-kubernetes-validations:
+                        - message: expected OWNER/NAME, such as Qwen/Qwen3-8B, with no spaces and not as a URL
+                          rule: self.matches('^([A-Za-z0-9_][A-Za-z0-9_.-]*/)?[A-Za-z0-9_][A-Za-z0-9_.-]*$')
                       revision:
                         default: main
                         description: >-
@@ -715,13 +725,17 @@ spec:
                             default: token
                             description: The key within it.
                             maxLength: 253
-                            pattern: ^[A-Za-z0-9._-]+$
                             type: string
+                            x-kubernetes-validations:
+                            - message: expected a key of the Secret, in letters, digits, '-', '_' and '.'
+                              rule: self.matches('^[A-Za-z0-9._-]+$')
                           name:
                             description: A Secret in the resource's namespace.
                             maxLength: 253
-                            pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
                             type: string
+                            x-kubernetes-validations:
+                            - message: expected the name of a Secret, in lower-case letters, digits, '-' and '.'
+                              rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
                           optional:
                             description: >-
                               Go on without a token if the Secret or the key does not exist. Not for an API
@@ -733,6 +747,90 @@ spec:
                     required:
                     - repo
                     type: object
+                  oci:
+                    description: An artifact as ORAS or ModelPack pushes it, or a KServe modelcar image.
+                    nullable: true
+                    properties:
+                      plainHttp:
+                        description: Reach the registry without TLS.
+                        type: boolean
+                      pullSecretRef:
+                        description: "A Secret of the type kubernetes.io/dockerconfigjson. Default: no login."
+                        nullable: true
+                        properties:
+                          name:
+                            description: A Secret in the resource's namespace.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: expected the name of a Secret, in lower-case letters, digits, '-' and '.'
+                              rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
+                        required:
+                        - name
+                        type: object
+                      reference:
+                        description: >-
+                          REGISTRY/REPOSITORY:TAG, or with @sha256:DIGEST. A tag is resolved once, and
+                          again on an edit of it or a replan.
+                        maxLength: 512
+                        type: string
+                        x-kubernetes-validations:
+                        - message: >-
+                            expected REGISTRY/REPOSITORY:TAG or REGISTRY/REPOSITORY@sha256:DIGEST, with no
+                            oci:// or https://, and the repository in lower case
+                          rule: >-
+                            self.matches('^([A-Za-z0-9.-]+(:[0-9]+)?/)?[a-z0-9._-]+(/[a-z0-9._-]+)*(:[A-Za-z0-9._-]+)?(@sha256:[a-f0-9]{64})?$')
+                    required:
+                    - reference
+                    type: object
+                  s3:
+                    description: A folder in Amazon S3, or in any store that speaks its API.
+                    nullable: true
+                    properties:
+                      credentialsSecretRef:
+                        description: |-
+                          A Secret with the keys AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, if need be, AWS_SESSION_TOKEN. Default: the
+                          workload identity of `serviceAccountName`.
+                        nullable: true
+                        properties:
+                          name:
+                            description: A Secret in the resource's namespace.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: expected the name of a Secret, in lower-case letters, digits, '-' and '.'
+                              rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
+                        required:
+                        - name
+                        type: object
+                      endpoint:
+                        description: "The store's URL, without the bucket. Default: Amazon's, for the region."
+                        maxLength: 512
+                        nullable: true
+                        type: string
+                        x-kubernetes-validations:
+                        - message: expected a URL such as https://minio.example.com:9000, with no password or query
+                          rule: self.matches('^https?://[^@$?#/[:space:]]+(/[^@$?#[:space:]]*)?$')
+                      region:
+                        description: "The bucket's region. Default: the pod's AWS_REGION, or us-east-1."
+                        maxLength: 63
+                        nullable: true
+                        type: string
+                        x-kubernetes-validations:
+                        - message: expected the name of a region, such as eu-west-1
+                          rule: self.matches('^[A-Za-z0-9_-]+$')
+                      uri:
+                        description: >-
+                          s3://BUCKET/FOLDER. Its objects are pinned by their ETags, until `uri` or
+                          `endpoint` is edited, or a replan.
+                        maxLength: 1024
+                        type: string
+                        x-kubernetes-validations:
+                        - message: expected s3://BUCKET/FOLDER, with no '$'; the store's address goes in endpoint
+                          rule: self.matches('^s3://[A-Za-z0-9][A-Za-z0-9._-]*(/[^$]*)?$')
+                    required:
+                    - uri
+                    type: object
                   volume:
                     description: >-
                       A folder on a PersistentVolumeClaim, with config.json, the tokenizer and the
@@ -742,8 +840,12 @@ spec:
                       claimName:
                         description: A PersistentVolumeClaim in the resource's namespace. It is mounted read-only.
                         maxLength: 253
-                        pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
                         type: string
+                        x-kubernetes-validations:
+                        - message: >-
+                            expected the name of a PersistentVolumeClaim, in lower-case letters, digits,
+                            '-' and '.'
+                          rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
                       path:
                         description: "The model's folder within the volume. Default: its root."
                         maxLength: 1024
@@ -756,8 +858,8 @@ spec:
                     type: object
                 type: object
                 x-kubernetes-validations:
-                - message: give exactly one of huggingFace and volume
-                  rule: has(self.huggingFace) != has(self.volume)
+                - message: give exactly one of huggingFace, volume, s3 and oci
+                  rule: "[has(self.huggingFace), has(self.volume), has(self.s3), has(self.oci)].exists_one(given, given)"
               nodeSelector:
                 additionalProperties:
                   type: string
