@@ -39,10 +39,12 @@ impl Remote<'_> {
 
     pub async fn download(&self, path: &Path, observer: &dyn Observer) -> Result<()> {
         let checked = path.with_added_extension("checked");
-        let is_checked = path.is_file() && checked.exists();
+        if !path.metadata().is_ok_and(|found| found.len() == self.length()) {
+            fs::remove_file(&checked).ok();
+        }
         download(self, path, RetryPolicy::default(), observer).await?;
-        if self.has_digest() && self.sha256().is_none() && !is_checked {
-            // Otherwise the next start would take the damaged file for a finished download.
+        if self.has_digest() && self.sha256().is_none() && !checked.exists() {
+            // A damaged file is removed, so that the next start downloads it again.
             self.verify_member(path).await.inspect_err(|_| drop(fs::remove_file(path)))?;
             fs::write(&checked, "").map_err(|cause| Error::local(&checked, cause))?;
         }

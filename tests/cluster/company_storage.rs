@@ -13,7 +13,7 @@ use shardwright_tests::stores::{Action, PASSWORD, Proxy, Registry, S3, USER};
 use crate::{continuation, with};
 
 const HOST: &str = "10.200.0.1";
-const SHARD: &str = "model-00002-of-00002.safetensors";
+const SHARD: &str = "model-1.safetensors";
 
 /// Runs `test` in the cluster's network, with the folder of a small model.
 fn scene(namespace: &'static str, test: fn(&TestEnv, &Path)) {

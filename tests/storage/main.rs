@@ -15,7 +15,7 @@ use tempfile::TempDir;
 const HOST: &str = "127.0.0.1";
 /// In the first shard, so that it takes several ranges.
 const PADDING_BYTES: usize = 9 << 20;
-const SHARD: &str = "model-00001-of-00002.safetensors";
+const SHARD: &str = "model-0.safetensors";
 
 type Variables = Vec<(&'static str, String)>;
 
@@ -60,7 +60,7 @@ fn plan(model: &str, variables: &Variables) -> Result<Value, String> {
 
 fn answer(server: &Server) -> Value {
     let request = json!({"prompt": "Once upon a time", "max_tokens": 6, "temperature": 0, "logprobs": 1});
-    server.complete(request)["choices"][0].take()
+    server.complete(request)
 }
 
 /// Checks that `uri` is planned and answers just as `folder` does, and returns its commit.

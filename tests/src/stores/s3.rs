@@ -69,7 +69,7 @@ impl S3 {
     fn request(&self, method: &str, path: &str) -> Command {
         let mut curl = signed("s3");
         curl.args(["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "--request", method]);
-        curl.arg(format!("{}/models{}", self.endpoint, path.replace(' ', "%20")));
+        curl.arg(format!("{}/models{}", self.endpoint, path.replace(' ', "%20").replace('+', "%2B")));
         curl
     }
 }
