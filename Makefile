@@ -6,7 +6,7 @@ CARGO_TEST := cargo test --locked --workspace
 SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*(ba)?sh$$' .ci bench images scripts tests tools)
 
 .PHONY: demo test test-quick test-simulator test-network test-cluster test-full test-gpu
-.PHONY: format lint generate bench bench-decoders bench-families bench-encoders bench-limits bench-operator
+.PHONY: format lint generate bench bench-decoders bench-families bench-encoders bench-limits bench-operator bench-start
 .PHONY: gpu-bundle gpusim programs release root
 .NOTPARALLEL:
 
@@ -87,6 +87,11 @@ bench-encoders: release
 # What costly requests take from the server and its other clients, and a soak under a memory cap.
 bench-limits: root release
 	bench/limits $(TARGET)/release
+
+# The time from an empty cache to Ready, from the hub, S3 and OCI, with a cap on each connection.
+bench-start: release
+	scripts/install-tools storage
+	bench/start $(TARGET)/release --tools $(TOOLS)/storage/bin $(BENCH_FLAGS)
 
 # The operator's speed and memory, with 1,000 models on 500 fake nodes.
 bench-operator: root release
