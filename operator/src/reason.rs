@@ -25,7 +25,7 @@ macro_rules! reasons {
 reasons! {
     // The verdict.
     Fits, InsufficientGpuMemory, NoEligibleNodes, UnsupportedModel, ModelNotFound, ModelAccessDenied, InvalidSpec,
-    Inspecting, SourceUnreachable,
+    Inspecting, SourceUnreachable, SourceChanged,
     InsufficientHostMemory, InsufficientCpu, InsufficientDisk,
     // Edits that did not take effect.
     ReferenceNotFound, RolledBack, ProgressDeadlineExceeded,

@@ -28,6 +28,8 @@ use crate::settings::Settings;
 use crate::source::{self, Clients, ConfigAccess, FetchedConfig};
 use crate::watch::Watch;
 
+const ONLY_A_POD: &str = "only a pod could read the model; give a copy of its JSON files with --model-folder";
+
 #[derive(Args)]
 pub struct Arguments {
     /// A manifest with one or more InferenceModels, or - for standard input
@@ -132,7 +134,8 @@ impl Question<'_> {
 
         // This program is seldom the operator's own build, so what the operator read is taken from any build.
         let known = facts.source.as_ref().filter(|known| known.digest == input.source_digest());
-        let clients = Clients { hub: hub.clone(), secrets: Api::namespaced(client.clone(), observed.namespace()) };
+        let secrets = Api::namespaced(client.clone(), observed.namespace());
+        let clients = Clients { hub: hub.clone(), secrets, env: spec.pod.env.clone() };
         let access = source.config_access(input.pinned_commit(), input.reads_pooler(), clients);
         let pinned = input.pinned_commit().map(str::to_owned);
         let FetchedConfig { commit, config } = match (&arguments.model_folder, known, access) {
@@ -140,10 +143,11 @@ impl Question<'_> {
                 FetchedConfig { commit: pinned, config: folder::read(path, input.reads_pooler()).await? }
             }
             (None, Some(known), _) => FetchedConfig { commit: known.commit.clone(), config: known.config.clone() },
-            (None, None, ConfigAccess::Remote(fetch)) => fetch.await?,
-            (None, None, ConfigAccess::Mounted) => {
-                bail!("only a pod could read the volume; give a copy of its JSON files with --model-folder")
-            }
+            (None, None, ConfigAccess::Remote(fetch)) => match fetch.await {
+                Err(cause) if cause == source::needs_job() => bail!(ONLY_A_POD),
+                fetched => fetched?,
+            },
+            (None, None, ConfigAccess::Job) => bail!(ONLY_A_POD),
         };
         let inspected = InspectedSource { digest: String::new(), commit, config, operator_digest: None };
         let (verdict, fits) = report(&input, &inspected, &self.watch.cache().fleet)?;

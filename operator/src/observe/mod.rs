@@ -12,7 +12,7 @@ use shardwright_crds::{
     InferenceModel, InferenceModelSpec, InferenceModelStatus, InspectedSource, Measurement, Plan, REPLAN_ANNOTATION,
 };
 
-use crate::claim::Claim;
+use crate::claim::{Access, Claim};
 use crate::digest::OPERATOR_DIGEST;
 use crate::owned::belongs_to;
 use crate::planning::PlanInput;
@@ -96,8 +96,10 @@ impl ModelFacts {
 
     /// What was last read of the source, unless the spec names another, or another operator chose the fields.
     pub fn known_source(&self, input: &PlanInput) -> Option<&InspectedSource> {
-        let is_current = |known: &&InspectedSource| known.digest == input.source_digest();
-        self.source.as_ref().filter(is_current).filter(|known| known.operator_digest == *OPERATOR_DIGEST)
+        // While a pod has a ReadWriteOncePod claim, no Job could read it again.
+        let is_held = input.claim.is_some_and(|claim| claim.access == Access::OnePod) && input.current_plan.is_some();
+        let known = self.source.as_ref().filter(|known| known.digest == input.source_digest());
+        known.filter(|known| is_held || known.operator_digest == *OPERATOR_DIGEST)
     }
 
     pub fn plan_input<'a>(

@@ -6,12 +6,14 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
+use shardwright_download::Observer;
+use shardwright_hub::PinnedConfig;
 use shardwright_hub::sentence_transformers::with_pooler_config;
-use shardwright_hub::{PinnedConfig, Progress};
 use shardwright_planner::modelopt;
+use shardwright_storage::is_uri;
 
 use crate::source::{self, HubOptions, Source};
-use crate::text_file;
+use crate::{storage, text_file};
 
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
@@ -42,9 +44,12 @@ pub struct ModelFiles {
 }
 
 impl ModelFiles {
-    /// `model` is a hub id or a folder.
+    /// `model` is a hub id, a folder, or an s3:// or oci:// URI.
     pub async fn open(model: &str, options: &HubOptions, on_download: OnDownload) -> Result<Self> {
-        let source = source::open(model, options).await?;
+        let source = match is_uri(model) {
+            true => storage::open(model, options, &|done, total| on_download("layers", done, total)).await?,
+            false => source::open(model, options).await?,
+        };
         let is_pinned = source.commit() == Some(options.revision());
         Ok(Self { name: model.to_owned(), source, is_pinned, on_download })
     }
@@ -52,6 +57,9 @@ impl ModelFiles {
     /// Reads config.json without writing to the download cache. If `may_pool`, it gets its `pooler_config`. `model` may
     /// also be the path of a config.json.
     pub async fn config_only(model: &str, options: &HubOptions, may_pool: bool) -> Result<String> {
+        if is_uri(model) {
+            return storage::config_only(model, options, may_pool).await;
+        }
         let path = Path::new(model);
         let folder = (path.ends_with(CONFIG) && path.is_file()).then(|| format!("{}.", model.trim_end_matches(CONFIG)));
         let model = folder.as_deref().unwrap_or(model);
@@ -179,8 +187,16 @@ impl ModelFiles {
         self.fetch(file).await?.with_context(|| self.lack_of(file))
     }
 
+    pub(crate) async fn require_observed(&self, file: &str, observer: &dyn Observer) -> Result<PathBuf> {
+        self.source.fetch(file, observer).await?.with_context(|| self.lack_of(file))
+    }
+
     async fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
-        self.source.fetch(file, &|Progress { done, total }| (self.on_download)(file, done, total)).await
+        self.source.fetch(file, &|done, total| self.report(file, done, total)).await
+    }
+
+    pub(crate) fn report(&self, file: &str, done: u64, total: Option<u64>) {
+        (self.on_download)(file, done, total);
     }
 
     /// The message for a file that the model must have, and does not.
