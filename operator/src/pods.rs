@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod, PodCondition, PodTemplateSpec};
+use k8s_openapi::jiff::Timestamp;
 use kube::{Resource, ResourceExt};
 use shardwright_planner::Shortfall;
 use shardwright_protocol::{ExitCause, ExitReport};
@@ -17,6 +18,8 @@ pub struct ModelPod {
     pub name: String,
     pub node: Option<String>,
     pub stage: Stage,
+    /// When the grace period of a pod that is being deleted ends. On a dead node, the pod outlasts it.
+    pub deleted_by: Option<Timestamp>,
     /// The scheduler's message, if it finds no node.
     pub unschedulable: Option<String>,
     /// Why it is not ready, if it has failed.
@@ -76,6 +79,7 @@ impl From<&Pod> for ModelPod {
             name: pod.name_any(),
             node: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()),
             stage,
+            deleted_by: pod.metadata.deletion_timestamp.as_ref().map(|time| time.0),
             unschedulable: unschedulable(pod),
             failure: failure(pod).filter(|_| has_failed),
             shortfall: termination_message(pod)

@@ -1,9 +1,9 @@
 //! Checks that the objects which a spec names exist, so that no pod is stopped for one that could not start.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{ConfigMap, PodSpec, Secret, ServiceAccount};
+use k8s_openapi::api::core::v1::{ConfigMap, EnvVar, PodSpec, Secret, ServiceAccount};
 use k8s_openapi::api::node::v1::RuntimeClass;
 use k8s_openapi::api::scheduling::v1::PriorityClass;
 use kube::api::{ApiResource, DynamicObject};
@@ -11,9 +11,12 @@ use kube::{Api, Client};
 use shardwright_crds::InferenceModelSpec;
 
 use crate::reason::{Cause, Reason, Unplanned};
+use crate::source;
 
 /// These objects are not watched, so a failure is polled.
 const RETRY: Duration = Duration::from_secs(5);
+/// The field that names a source's credentials.
+const MODEL: &str = "model";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -33,15 +36,18 @@ struct Reference<'a> {
     field: &'static str,
 }
 
-/// `running` is the pod that the spec would replace. Claims and a source's credentials are checked where they are read.
+/// `running` is the pod that the spec would replace. Claims are checked where they are read.
 pub async fn check(
     spec: &InferenceModelSpec,
     running: Option<&PodSpec>,
     client: &Client,
     namespace: &str,
 ) -> Result<(), Unplanned> {
-    let references = references(spec, running);
-    let mut problems = BTreeSet::new();
+    // A new model's source is always read, which says more about its credentials. An edited model's may not be.
+    let source = source::of(&spec.model).ok().filter(|_| running.is_some());
+    let credentials = source.map(|source| source.env(&Default::default())).unwrap_or_default();
+    let references = references(spec, &credentials, running);
+    let mut problems = BTreeMap::new();
     for same_object in references.chunk_by(|one, other| (one.kind, one.name) == (other.kind, other.name)) {
         let Reference { kind, name, .. } = same_object[0];
         // The name becomes part of a URL, so one that no object can have is not asked for.
@@ -58,15 +64,21 @@ pub async fn check(
                 fetched.map_err(|error| Cause::not_fetched(&format!("{kind:?} {name}"), error).retry_after(RETRY))?
             }
         };
-        problems.extend(same_object.iter().filter_map(|reference| reference.problem(object.as_ref())));
+        problems.extend(same_object.iter().filter_map(|each| Some((each.problem(object.as_ref())?, each.field))));
     }
     if problems.is_empty() {
         return Ok(());
     }
-    Err(Reason::ReferenceNotFound.because(Vec::from_iter(problems).join(" ")).retry_after(RETRY))
+    let is_of_source = problems.values().all(|field| *field == MODEL);
+    let reason = if is_of_source { Reason::ModelAccessDenied } else { Reason::ReferenceNotFound };
+    Err(reason.because(Vec::from_iter(problems.into_keys()).join(" ")).retry_after(RETRY))
 }
 
-fn references<'a>(spec: &'a InferenceModelSpec, running: Option<&PodSpec>) -> Vec<Reference<'a>> {
+fn references<'a>(
+    spec: &'a InferenceModelSpec,
+    credentials: &'a [EnvVar],
+    running: Option<&PodSpec>,
+) -> Vec<Reference<'a>> {
     let mut all = Vec::new();
     let mut add = |field, kind, name: &'a String, key: Option<&'a String>| {
         all.extend((!name.is_empty()).then_some(Reference { kind, name, key: key.map(String::as_str), field }));
@@ -77,12 +89,14 @@ fn references<'a>(spec: &'a InferenceModelSpec, running: Option<&PodSpec>) -> Ve
     if let Some(map) = spec.chat_template.as_ref().and_then(|template| template.config_map_key_ref.as_ref()) {
         add("chatTemplate", Kind::ConfigMap, &map.name, Some(&map.key));
     }
-    for source in spec.pod.env.iter().filter_map(|variable| variable.value_from.as_ref()) {
-        if let Some(secret) = source.secret_key_ref.as_ref().filter(|secret| secret.optional != Some(true)) {
-            add("env", Kind::Secret, &secret.name, Some(&secret.key));
-        }
-        if let Some(map) = source.config_map_key_ref.as_ref().filter(|map| map.optional != Some(true)) {
-            add("env", Kind::ConfigMap, &map.name, Some(&map.key));
+    for (field, variables) in [("env", &spec.pod.env[..]), (MODEL, credentials)] {
+        for source in variables.iter().filter_map(|variable| variable.value_from.as_ref()) {
+            if let Some(secret) = source.secret_key_ref.as_ref().filter(|secret| secret.optional != Some(true)) {
+                add(field, Kind::Secret, &secret.name, Some(&secret.key));
+            }
+            if let Some(map) = source.config_map_key_ref.as_ref().filter(|map| map.optional != Some(true)) {
+                add(field, Kind::ConfigMap, &map.name, Some(&map.key));
+            }
         }
     }
     for (field, kind, name) in [
@@ -140,7 +154,8 @@ mod tests {
             "env": [variable("needed", false), variable("optional", true)],
             "imagePullSecrets": [{"name": "had"}, {"name": "added"}],
         }));
-        let names = |running| Vec::from_iter(references(&spec, running).into_iter().map(|reference| reference.name));
+        let names =
+            |running| Vec::from_iter(references(&spec, &[], running).into_iter().map(|reference| reference.name));
         let running = serde_json::from_value(json!({"containers": [], "imagePullSecrets": [{"name": "had"}]})).unwrap();
         assert_eq!(names(None), ["needed"]);
         assert_eq!(names(Some(&running)), ["added", "needed"]);

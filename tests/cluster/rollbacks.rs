@@ -66,7 +66,11 @@ fn an_edit_that_names_what_is_missing_stops_no_pod() {
         model.becomes("Ready=True", "Serving");
         model.edit(json!({field: null}));
     }
-    model.edit(json!({"model": {"huggingFace": {"cache": {"claimName": "absent"}}}, "replicas": 2}));
+    model.edit(json!({"model": {"huggingFace": {"tokenSecretRef": {"name": "hub"}}}}));
+    assert_mentions(&model.becomes("Planned=False", "ModelAccessDenied"), "Secret hub does not exist, but model names");
+    model.edit(
+        json!({"model": {"huggingFace": {"tokenSecretRef": null, "cache": {"claimName": "absent"}}}, "replicas": 2}),
+    );
     assert_mentions(&model.becomes("Planned=False", "InvalidSpec"), "absent does not exist");
     assert_eq!(model.deployment()["spec"]["replicas"], 2);
     assert!(template(&model) == as_built && model.pod_names().contains(&pods[0]));
@@ -172,6 +176,19 @@ fn explain_foretells_an_edit_and_undoing_it_brings_back_the_image() {
     model.edit(json!({"maxContextTokens": null}));
     model.becomes("Planned=True", "Fits");
     assert_eq!(template(&model), as_built);
+}
+
+#[test]
+fn an_edit_that_waits_for_a_node_is_not_rolled_back_to_a_pool_that_has_gone() {
+    let testenv = TestEnv::new("pool-gone");
+    let model = ready_model(&testenv, 1);
+    testenv.kubectl("delete node gpu");
+    testenv.kubectl("delete pods --all --force");
+    model.edit(json!({"gpu": {"type": "L40S"}}));
+    model.becomes("Progressing=True", "WaitingForNode");
+    model.edit(json!({"rollout": {"progressDeadlineSeconds": 1}}));
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    model.becomes("Progressing=True", "WaitingForNode");
 }
 
 #[test]

@@ -14,7 +14,6 @@ use crate::build::Builder;
 use crate::history::{History, pods_digest, template_of};
 use crate::planning::PlanInput;
 use crate::pods::ModelPod;
-use crate::reason::Reason;
 use crate::references;
 use crate::rollout::{Forecast, RolloutState, quota};
 
@@ -49,8 +48,7 @@ impl Question<'_> {
             None => references::check(input.spec, running.as_ref(), self.client, observed.namespace()).await,
             Some(_) => Ok(()),
         };
-        let missing =
-            checked.err().map(|unplanned| unplanned.cause).filter(|cause| cause.reason == Reason::ReferenceNotFound);
+        let missing = checked.err().map(|unplanned| unplanned.cause).filter(|cause| !cause.reason.is_undecided());
         let mut lines = self.edited_fields(input.spec);
         let plan = {
             let (fleet, pods) = (&self.watch.cache().fleet, Vec::from_iter(&observed.pods));

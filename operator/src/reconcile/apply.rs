@@ -11,6 +11,7 @@ use shardwright_crds::{Plan, Revision};
 use super::Reconciler;
 use crate::history::recorded;
 use crate::owned::{Desired, Owned, ResourceClaimTemplate, belongs_to, replica_failure};
+use crate::pods::{ModelPod, Stage};
 use crate::reason::{Cause, Reason};
 use crate::rollout::{RolloutState, Strategy, is_quota_refusal, quota};
 use crate::status::Outcome;
@@ -80,8 +81,9 @@ impl Reconciler<'_> {
     /// Applies a revision that is not the spec's. The strategy changes only to get rid of the pods of a failed edit.
     pub(super) async fn repair(&mut self, revision: &Revision) -> kube::Result<()> {
         let template = self.builder(&revision.plan).pod_template(revision);
+        let is_outdated = |pod: &ModelPod| pod.stage != Stage::Finished && !pod.is_made_from(&template);
         let is_rolling_back = self.history.was_ready(&revision.plan)
-            && self.observed.pods.iter().any(|pod| pod.is_active() && !pod.is_made_from(&template));
+            && (self.history.rollback.is_some() || self.observed.pods.iter().any(is_outdated));
         let strategy = if is_rolling_back { self.strategy(revision).await? } else { Strategy::Keep };
         match self.apply_all(self.objects(revision, &strategy)).await {
             Ok(()) | Err(ApplyError::NameConflict(_)) => Ok(()),

@@ -4,12 +4,13 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::jiff::Timestamp;
 use shardwright_crds::{InferenceModelSpec, Plan, PodSettings, Revision};
 
 use super::Reconciler;
 use crate::claim::{Claim, ClaimRef};
 use crate::history::{pods_digest, recorded, template_of};
-use crate::pods::{ModelPod, Stage};
+use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason, Unplanned};
 use crate::rollout::deadline::{self, Clock};
 use crate::status::{self, Outcome, ReplicaCounts};
@@ -20,7 +21,8 @@ impl Reconciler<'_> {
         let earlier = self.state.clock.take();
         let Some(running) = self.history.unproven().map(pods_digest) else { return verdict };
         let now = Instant::now();
-        let (running, mut clock) = earlier.filter(|(of, _)| *of == running).unwrap_or((running, Clock::start(now)));
+        let (running, mut clock) =
+            earlier.filter(|(of, _)| *of == running).unwrap_or((running, Clock::start(&self.observed.pods, now)));
         let checked = self.check_rollout(&mut clock, now);
         // A new plan may mend the failure, as when a pod has measured less GPU memory than was planned.
         let is_superseded = match &verdict {
@@ -45,22 +47,30 @@ impl Reconciler<'_> {
             deployment.filter(|_| self.history.unproven().and_then(|plan| recorded(plan, deployment)).is_some());
         let template = deployment.and_then(|deployment| Some(&deployment.spec.as_ref()?.template));
 
-        // GPUs can take hours to come, and waiting for them costs nothing while all replicas serve.
+        // GPUs can take hours to come. Waiting costs nothing if all replicas serve, or if going back would wait too.
         let reason = status::progress_reason(&observed.status);
         let awaits_gpus =
             [Reason::WaitingForGpus, Reason::WaitingForNode].iter().any(|each| reason.as_deref() == Some(each.name()));
         let all_serve = counts.current.ready + counts.outdated.ready >= counts.wanted;
-        let is_draining = observed.pods.iter().any(|pod| pod.stage == Stage::Terminating);
+        let is_draining = observed.pods.iter().any(|pod| pod.deleted_by.is_some_and(|end| Timestamp::now() < end));
 
         let seconds = self.spec.rollout.as_ref().and_then(|rollout| rollout.progress_deadline_seconds);
         let rollout = deadline::Rollout {
             pods: observed.pods.iter().filter(|pod| template.is_some_and(|each| pod.is_made_from(each))).collect(),
-            failure: template.and(counts.failure.as_ref()),
+            failure: template.and(counts.failure.as_ref().or(counts.quota_wait.as_ref())),
             moved_at: self.state.downloads.moved_at(),
-            is_paused: counts.wanted == 0 || (awaits_gpus && all_serve) || is_draining,
+            is_paused: counts.wanted == 0 || (awaits_gpus && (all_serve || !self.has_room_to_go_back())) || is_draining,
             deadline: Duration::from_secs(seconds.unwrap_or(deadline::DEFAULT_SECONDS).into()),
         };
         clock.check(&rollout, now)
+    }
+
+    fn has_room_to_go_back(&self) -> bool {
+        let Some(Revision { plan, .. }) = self.history.ready.first() else { return false };
+        let (input, fleet) = (self.plan_input(), &self.context.watch.cache().fleet);
+        let mut pool = fleet.device_sets().filter(|(node, devices)| devices.serves(plan, node));
+        plan.gpu_request.is_none()
+            || pool.any(|(_, devices)| fleet.free(devices, |held| input.owns(held)) >= plan.shards)
     }
 
     /// If the spec's own plan was not applied, applies the running revision: that finishes a rollback, follows

@@ -26,6 +26,8 @@ pub struct Rollout<'a> {
 
 /// The times of one rollout. They start again if the operator does.
 pub struct Clock {
+    /// An undone edit returns to a template whose pods may have been evicted long ago.
+    evicted_before: Vec<String>,
     steps: usize,
     was_paused: bool,
     moved_at: Instant,
@@ -33,13 +35,16 @@ pub struct Clock {
 }
 
 impl Clock {
-    pub fn start(now: Instant) -> Self {
-        Self { steps: 0, was_paused: false, moved_at: now, failing_since: None }
+    pub fn start(pods: &[ModelPod], now: Instant) -> Self {
+        let evicted_before =
+            pods.iter().filter(|pod| pod.stage == Stage::Finished).map(|pod| pod.name.clone()).collect();
+        Self { evicted_before, steps: 0, was_paused: false, moved_at: now, failing_since: None }
     }
 
     /// Breaks with the cause if the rollout has failed, and otherwise says when to look again.
     pub fn check(&mut self, rollout: &Rollout, now: Instant) -> ControlFlow<Cause, Duration> {
-        let evicted = rollout.pods.iter().filter(|pod| pod.stage == Stage::Finished);
+        let evicted =
+            rollout.pods.iter().filter(|pod| pod.stage == Stage::Finished && !self.evicted_before.contains(&pod.name));
         if let Some(cause) = evicted.filter_map(|pod| pod.failure.as_ref()).nth(MAX_EVICTIONS) {
             return ControlFlow::Break(cause.clone());
         }
@@ -63,9 +68,10 @@ fn steps_taken(pod: &ModelPod) -> usize {
     steps.into_iter().filter(|&is_taken| is_taken && pod.is_active()).count()
 }
 
-/// How long a failure may last. A full quota has no limit but the deadline: it frees up as old pods go.
+/// How long a failure may last. Quota and GPU memory free up as old pods go, so they have only the deadline.
 fn patience(failure: &Cause) -> Option<Duration> {
     match failure.reason {
+        Reason::GpuMemoryInUse => None,
         Reason::AdmissionDenied if super::is_quota_refusal(&failure.message) => None,
         Reason::AdmissionDenied | Reason::ImageUnavailable | Reason::ContainerNotCreated => Some(RETRY_WAIT),
         _ => Some(Duration::ZERO),
@@ -74,11 +80,11 @@ fn patience(failure: &Cause) -> Option<Duration> {
 
 fn stalled(rollout: &Rollout) -> Cause {
     let state = match (rollout.pods.iter().find(|pod| pod.stage == Stage::Starting), rollout.failure) {
+        (_, Some(failure)) => failure.message.clone(),
         (Some(ModelPod { name, unschedulable: Some(why), .. }), _) => format!("Pod {name} found no node: {why}"),
         (Some(ModelPod { name, node: None, .. }), _) => format!("No scheduler took pod {name}."),
         (Some(ModelPod { name, process: None, .. }), _) => format!("Pod {name} did not start; its Events say why."),
         (Some(ModelPod { name, .. }), _) => format!("Pod {name} ran, but got no further."),
-        (None, Some(failure)) => failure.message.clone(),
         (None, None) => "No further pod was made.".to_owned(),
     };
     Reason::ProgressDeadlineExceeded.because(format!("No progress for {} s. {state}", rollout.deadline.as_secs()))
@@ -92,7 +98,7 @@ mod tests {
     /// Checks at each of these seconds, and returns the first failure.
     fn first_failure<'a>(seconds: &[u64], at: impl Fn(u64, Instant) -> Rollout<'a>) -> Option<(u64, Reason)> {
         let start = Instant::now();
-        let mut clock = Clock::start(start);
+        let mut clock = Clock::start(&[], start);
         seconds.iter().find_map(|&second| {
             let now = start + Duration::from_secs(second);
             Some((second, clock.check(&at(second, now), now).break_value()?.reason))
@@ -115,6 +121,7 @@ mod tests {
             (Reason::RuntimeFailed.because(""), (0, Reason::RuntimeFailed)),
             (Reason::ImageUnavailable.because(""), (15, Reason::ImageUnavailable)),
             (Reason::AdmissionDenied.because("violates PodSecurity"), (15, Reason::AdmissionDenied)),
+            (Reason::GpuMemoryInUse.because(""), (600, Reason::ProgressDeadlineExceeded)),
             (Reason::AdmissionDenied.because("exceeded quota: gpus"), (600, Reason::ProgressDeadlineExceeded)),
         ] {
             let failing = |_, _| Rollout { failure: Some(&failure), ..quiet() };
@@ -145,5 +152,7 @@ mod tests {
         (evicted.stage, evicted.failure) = (Stage::Finished, Some(Reason::PodEvicted.because("")));
         let evictions = |count, _| Rollout { pods: vec![&evicted; count as usize], ..quiet() };
         assert_eq!(first_failure(&[1, 2, 3], evictions), Some((3, Reason::PodEvicted)));
+        let now = Instant::now();
+        assert!(Clock::start(std::slice::from_ref(&evicted), now).check(&evictions(3, now), now).is_continue());
     }
 }

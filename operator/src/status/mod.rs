@@ -164,6 +164,9 @@ fn in_progress(outcome: &Outcome, counts: &ReplicaCounts) -> Cause {
         }
         (Some(_), Outcome::Applied(_, Some(shortage))) => shortage.clone(),
         (Some(why), _) => Reason::Unschedulable.because(format!("A pod waits for a node: {why}")),
+        _ if let Some(refused) = &counts.quota_wait => {
+            Reason::RollingOut.because(format!("{summary} A new pod waits for quota: {}", refused.message))
+        }
         _ if counts.outdated.existing > 0 => {
             Reason::RollingOut.because(format!("{summary} Earlier pods still serving: {}.", counts.outdated.ready))
         }

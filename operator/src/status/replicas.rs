@@ -4,6 +4,7 @@ use crate::observe::Observed;
 use crate::owned::replica_failure;
 use crate::pods::{ModelPod, Stage};
 use crate::reason::{Cause, Reason};
+use crate::rollout::is_quota_refusal;
 
 #[derive(Default)]
 pub struct ReplicaCounts {
@@ -14,6 +15,8 @@ pub struct ReplicaCounts {
     /// The scheduler's message, if it finds no node for a pod.
     pub unschedulable: Option<String>,
     pub failure: Option<Cause>,
+    /// A full quota refuses a pod. That is no failure while old pods have yet to go.
+    pub quota_wait: Option<Cause>,
     /// A pod that its node stopped. That is no failure, since another takes its place.
     pub eviction: Option<Cause>,
 }
@@ -28,7 +31,7 @@ impl ReplicaCounts {
     pub fn of(observed: &Observed) -> Self {
         let Some(deployment) = &observed.deployment else { return Self::default() };
         let Some(spec) = &deployment.spec else { return Self::default() };
-        let (current, outdated): (Vec<&ModelPod>, _) =
+        let (current, outdated): (Vec<&ModelPod>, Vec<_>) =
             observed.pods.iter().partition(|pod| pod.is_made_from(&spec.template));
 
         let mut counts = Self {
@@ -40,8 +43,12 @@ impl ReplicaCounts {
         };
         // Failures count only while replicas are missing, because an evicted pod stays after it has been replaced.
         if counts.current.ready < counts.wanted {
-            // By a quota or an admission policy.
-            let refused = replica_failure(deployment).map(|why| Reason::AdmissionDenied.because(why));
+            // By a quota or a policy. If a new pod is starting, the refusal may be of an earlier template's.
+            let is_starting = counts.current.existing > counts.current.ready;
+            let refusal = replica_failure(deployment).filter(|_| !is_starting);
+            let mut refused = refusal.map(|why| Reason::AdmissionDenied.because(why));
+            let has_old_pods = outdated.iter().any(|pod| pod.stage != Stage::Finished);
+            counts.quota_wait = refused.take_if(|refused| has_old_pods && is_quota_refusal(&refused.message));
             let failure_of =
                 |stage| current.iter().filter(|pod| pod.stage == stage).find_map(|pod| pod.failure.clone());
             counts.failure = refused.or_else(|| failure_of(Stage::Starting));

@@ -170,3 +170,16 @@ fn a_rollback_is_ready_but_degraded_and_kstatus_sees_a_failure() {
     assert_eq!(story(&model), "True Serving, False RolledBack, True RolledBack");
     assert_eq!(kstatus(&model.0, &model.1), "Failed");
 }
+
+#[test]
+fn a_refusal_is_no_failure_while_a_new_pod_starts_or_an_old_one_holds_the_quota() {
+    let refused = |why: &str, pods: &[Value], has_old_pod: bool| {
+        let mut model = running(1, pods);
+        let status = json!({"conditions": [{"type": "ReplicaFailure", "status": "True", "message": why}]});
+        model.0.deployment.as_mut().unwrap().status = serde_json::from_value(status).unwrap();
+        model.0.pods.extend(has_old_pod.then(|| pod(json!({"metadata": {}, "status": serving()}))));
+        kstatus(&model.0, &model.1)
+    };
+    assert_eq!([refused("policy", &[], true), refused("exceeded quota", &[], false)], ["Failed"; 2]);
+    assert_eq!([refused("policy", &[json!({})], false), refused("exceeded quota", &[], true)], ["InProgress"; 2]);
+}
