@@ -43,11 +43,11 @@ rbac:
   aggregate: true
 
 # A ValidatingAdmissionPolicy: only those who may create pods or Deployments in a namespace may set or change the
-# fields by which a model's pod could run other code or act as someone else.
+# fields by which a model's pod could run other code, act as someone else or be published.
 admissionPolicy:
   enabled: false
   # Fields of the spec. Empty: runtimeImage, serviceAccountName, env, podSecurityContext, securityContext,
-  # runtimeClassName, podLabels and podAnnotations.
+  # runtimeClassName, podLabels, podAnnotations and serviceAnnotations.
   fields: []
 
 # The alerts of files/alerts.yaml, for the Prometheus Operator. Turn it on in one release of a cluster.

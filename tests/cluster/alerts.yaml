@@ -11,6 +11,7 @@ tests:
       - {series: 'shardwright_operator_models{reason="ScaledToZero"}', values: 1x60}
       - {series: 'shardwright_operator_models{reason="Starting"}', values: 1x60}
       - {series: 'shardwright_operator_models{reason="RollingOut"}', values: 1x60}
+      - {series: 'shardwright_operator_models{reason="PodEvicted"}', values: 1x60}
       - {series: 'up{namespace="ml",model="new",pod="new"}', values: 1x60}
       - {series: 'shardwright_ready{namespace="ml",model="new",pod="new"}', values: 0x60}
       - {series: 'up{namespace="ml",model="zero",pod="zero"}', values: 1x5 stale}

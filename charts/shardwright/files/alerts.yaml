@@ -22,7 +22,7 @@ groups:
         expr: >-
           sum by (reason) (shardwright_operator_models{
             reason!~"Complete|ScaledToZero|RolledBack",
-            reason!~"Inspecting|Starting|RollingOut|ScalingDown|WaitingForGpus|WaitingForNode|Unschedulable"
+            reason!~"Inspecting|Starting|RollingOut|ScalingDown|PodEvicted|WaitingForGpus|WaitingForNode|Unschedulable"
           }) > 0
         for: 5m
         labels: {severity: warning}

@@ -1,9 +1,9 @@
 {{- if (.Values.admissionPolicy).enabled }}
 {{- $name := printf "%s-%s-pod-fields" .Release.Name .Release.Namespace }}
-{{- /* Labels and annotations make injectors add containers, secrets and cloud identities. */}}
+{{- /* Labels and annotations make other controllers add containers, secrets and identities, or publish the Service. */}}
 {{- $fields := .Values.admissionPolicy.fields | default (list
   "runtimeImage" "serviceAccountName" "env" "podSecurityContext" "securityContext" "runtimeClassName"
-  "podLabels" "podAnnotations") }}
+  "podLabels" "podAnnotations" "serviceAnnotations") }}
 {{- $schema := (first (.Files.Get "files/inferencemodel.yaml" | fromYaml).spec.versions).schema.openAPIV3Schema }}
 {{- range $fields }}
 {{- if not (hasKey $schema.properties.spec.properties .) }}
