@@ -94,13 +94,32 @@ fn parse(bytes: &[u8]) -> Result<Vec<KeyDigest>> {
     let text = str::from_utf8(bytes).context("it is not UTF-8")?.trim_start_matches('\u{feff}');
     let keys = Vec::from_iter(text.lines().map(str::trim).filter(|line| !line.is_empty()));
     ensure!(!keys.is_empty(), "the API key is empty");
-    // Otherwise a comment, or the braces of a JSON file, would be keys that anyone can guess.
-    let is_prose = |line: &&str| line.starts_with('#') || line.contains(char::is_whitespace);
-    ensure!(keys.len() == 1 || !keys.iter().any(is_prose), "of several lines, none may have a space or start with #");
+    // Otherwise a comment, JSON's brackets or YAML's dashes would be keys that anyone can guess.
+    let is_token = |line: &&str| {
+        line.contains(char::is_alphanumeric)
+            && line.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~+/=".contains(&byte))
+    };
+    ensure!(
+        keys.len() == 1 || keys.iter().all(is_token),
+        "of several lines, each must be a key of letters, digits and -._~+/="
+    );
     Ok(keys.into_iter().map(digest).collect())
 }
 
 /// Trims the key, because a Secret that was made from a file often ends in a newline.
 fn digest(key: &str) -> KeyDigest {
     Sha256::digest(key.trim()).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_syntax_of_a_list_is_not_taken_for_keys() {
+        for text in ["[\n  \"a\",\n  \"b\"\n]", "---\na", "- a\n- b", "#old\na", "keys:\n  a"] {
+            assert!(parse(text.as_bytes()).is_err(), "{text}");
+        }
+        assert_eq!(parse(b"sk-a_1\r\n+b/2==\r\n").unwrap(), ["sk-a_1", "+b/2=="].map(digest));
+    }
 }
