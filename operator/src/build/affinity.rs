@@ -59,10 +59,8 @@ impl Builder<'_> {
         if self.should_pack() {
             self.pack(&mut affinity);
         }
-        let apart_from = self.plan.gpu_share.iter().flat_map(|share| &share.apart_from);
-        for (namespace, name) in apart_from.filter_map(|model| model.split_once('/')) {
+        for apart in self.crowding_models() {
             let pods = affinity.pod_anti_affinity.get_or_insert_default();
-            let apart = PodAffinityTerm { namespaces: Some(vec![namespace.to_owned()]), ..beside_model(name) };
             pods.required_during_scheduling_ignored_during_execution.get_or_insert_default().push(apart);
         }
         // The scheduler does not know that such a claim ties pods to one node. The first pod may go anywhere.
@@ -73,6 +71,20 @@ impl Builder<'_> {
             pods.required_during_scheduling_ignored_during_execution.get_or_insert_default().push(together);
         }
         affinity
+    }
+
+    /// The models that the plan keeps apart from, with one term for each namespace.
+    fn crowding_models(&self) -> impl Iterator<Item = PodAffinityTerm> {
+        let mut by_namespace = BTreeMap::<&str, Vec<String>>::new();
+        let models = self.plan.gpu_share.iter().flat_map(|share| &share.apart_from);
+        for (namespace, name) in models.filter_map(|model| model.split_once('/')) {
+            by_namespace.entry(namespace).or_default().push(name.to_owned());
+        }
+        let term = |(namespace, names): (&str, _)| PodAffinityTerm {
+            namespaces: Some(vec![namespace.to_owned()]),
+            ..beside_models(names)
+        };
+        by_namespace.into_iter().map(term)
     }
 
     /// Pods that share a GPU slow each other down, and a user's own pod affinity is left alone.
@@ -100,7 +112,7 @@ impl Builder<'_> {
         affinity.pod_affinity.get_or_insert_default().preferred_during_scheduling_ignored_during_execution =
             prefer(TOWARDS_OTHER_MODELS, in_any_namespace);
         affinity.pod_anti_affinity.get_or_insert_default().preferred_during_scheduling_ignored_during_execution =
-            prefer(AWAY_FROM_REPLICAS, beside_model(self.name()));
+            prefer(AWAY_FROM_REPLICAS, beside_models(vec![self.name().to_owned()]));
     }
 
     /// The user's terms, narrowed to the planned pool. A node must match any one term, so every pair is combined.
@@ -153,8 +165,9 @@ fn accelerators(term: &NodeSelectorTerm) -> &[String] {
     asked.and_then(|each| each.values.as_deref()).unwrap_or_default()
 }
 
-fn beside_model(name: &str) -> PodAffinityTerm {
-    let match_labels = Some([(MODEL_LABEL.to_owned(), name.to_owned())].into());
-    let label_selector = Some(LabelSelector { match_labels, match_expressions: None });
+fn beside_models(names: Vec<String>) -> PodAffinityTerm {
+    let named =
+        LabelSelectorRequirement { key: MODEL_LABEL.to_owned(), operator: "In".to_owned(), values: Some(names) };
+    let label_selector = Some(LabelSelector { match_expressions: Some(vec![named]), match_labels: None });
     PodAffinityTerm { label_selector, topology_key: HOSTNAME.to_owned(), ..Default::default() }
 }

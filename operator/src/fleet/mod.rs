@@ -218,6 +218,7 @@ impl From<core::Node> for Node {
             device_sets: Vec::new(),
         };
         node.platforms = platform::of(&node, spec.provider_id.as_deref().unwrap_or_default());
+        node.platforms.extend(instance_types::of(&node).map(|known| known.cloud));
         node.device_sets = device_plugin::device_sets(&node);
         node
     }

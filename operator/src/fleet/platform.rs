@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Node, instance_types};
+use super::Node;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Platform {
@@ -45,7 +45,6 @@ pub(super) fn of(node: &Node, provider_id: &str) -> Platforms {
     let labelled = LABELS.iter().filter(|(prefix, _)| node.labels.keys().any(|key| key.starts_with(prefix)));
     let mut platforms: Platforms = labelled.flat_map(|(_, platforms)| *platforms).copied().collect();
     platforms.extend(PROVIDER_IDS.iter().filter(|(prefix, _)| provider_id.starts_with(prefix)).map(|(_, cloud)| cloud));
-    platforms.extend(instance_types::of(node).map(|known| known.cloud));
     if node.label("eks.amazonaws.com/compute-type") == Some("auto") {
         platforms.insert(Platform::EksAutoMode);
     }

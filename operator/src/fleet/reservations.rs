@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const LIFETIME: Duration = Duration::from_secs(30);
@@ -14,7 +15,7 @@ pub struct Reservation {
     pub pods: u32,
     pub memory_fraction: f64,
     /// Where the scheduler may put them.
-    pub nodes: BTreeSet<String>,
+    pub nodes: Arc<BTreeSet<String>>,
 }
 
 #[derive(Default)]
@@ -26,7 +27,13 @@ pub struct Reservations {
 }
 
 impl Reservations {
-    pub fn set(&mut self, model: &str, reservation: Option<Reservation>) {
+    pub fn set(&mut self, model: &str, mut reservation: Option<Reservation>) {
+        // Most models of a burst may go to the same nodes, so one list is kept for all of them.
+        if let Some(new) = &mut reservation
+            && let Some((same, _)) = self.by_model.values().find(|(other, _)| other.nodes == new.nodes)
+        {
+            new.nodes = same.nodes.clone();
+        }
         let earlier = match reservation.clone() {
             Some(reservation) => self.by_model.insert(model.to_owned(), (reservation, Instant::now())),
             None => self.by_model.remove(model),

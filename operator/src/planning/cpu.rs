@@ -1,15 +1,18 @@
 //! The verdict for `device: cpu`. There is no pool to choose, so this only asks whether some node could run a pod.
 
+use shardwright_crds::Plan;
 use shardwright_planner as planner;
 
-use super::{PlanInput, host};
+use super::PlanInput;
+use super::host::{self, Footprint};
 use crate::fleet::{Fleet, architecture};
 use crate::reason::{Cause, Reason};
 
 /// Returns what the verdict must add.
 ///
 /// No field describes a node to come, as `gpu` does. So the nodes rule a model out only outside the clouds, and only
-/// if some node matches its selectors: otherwise an autoscaler may have a node group that is empty now.
+/// if some node matches its selectors: otherwise an autoscaler may have a node group that is empty now. With no
+/// replicas, nothing has to fit yet.
 pub fn check(input: &PlanInput, layout: &planner::Plan, fleet: &Fleet) -> Result<String, Cause> {
     let demand = input.footprint(layout, None)?.demand(input.spec);
     let (placement, can_grow) = (input.placement(), !fleet.platforms().is_empty());
@@ -28,6 +31,14 @@ pub fn check(input: &PlanInput, layout: &planner::Plan, fleet: &Fleet) -> Result
     match demand.shortage(eligible.into_iter()) {
         None => Ok(String::new()),
         Some(shortage) if can_grow => Ok(format!(" {} It waits for a larger one.", shortage.message)),
+        Some(shortage) if input.spec.replicas == 0 => Ok(format!(" {}", shortage.message)),
         Some(shortage) => Err(host::with_remedy(shortage, input.spec)),
     }
+}
+
+/// Whether a pod of `plan` is too large for every node that it may use, and no larger one is expected.
+pub fn is_too_large(input: &PlanInput, plan: &Plan, fleet: &Fleet) -> bool {
+    let placement = input.placement();
+    let eligible = fleet.nodes().filter(|node| placement.exclusion(node).is_none());
+    fleet.platforms().is_empty() && Footprint::from(plan).demand(input.spec).shortage(eligible).is_some()
 }

@@ -4,7 +4,7 @@ use shardwright_crds::{Device, Plan};
 
 use super::host::Footprint;
 use super::quota::Allowance;
-use super::{DRA_REMARK, PlanInput, time_slicing};
+use super::{DRA_REMARK, PlanInput, cpu, time_slicing};
 use crate::fleet::{DeviceSet, Fleet, Sharing};
 use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason};
@@ -16,13 +16,13 @@ impl PlanInput<'_> {
         if plan.spec_digest != self.spec_digest() || self.is_ruled_out(plan) {
             return false;
         }
-        if self.spec.device == Device::Cpu {
-            return true;
-        }
-        let turn = fleet.turn_to_plan();
         let active = || pods.iter().filter(|pod| pod.is_active());
         let hosts: Vec<&str> = active().filter_map(|pod| Some(fleet.node(pod.node.as_ref()?)?.name.as_str())).collect();
         let is_waiting = active().any(|pod| pod.unschedulable.is_some());
+        if self.spec.device == Device::Cpu {
+            return !(is_waiting && hosts.is_empty() && cpu::is_too_large(self, plan, fleet));
+        }
+        let turn = fleet.turn_to_plan();
         // A cordon, a taint or a restart of the device plugin keeps new pods out, but is no reason to move these.
         let holds = match hosts.is_empty() {
             true => self.has_place_for(plan, is_waiting, fleet),

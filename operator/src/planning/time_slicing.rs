@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::iter;
+use std::rc::Rc;
 
 use shardwright_crds::Plan;
 use shardwright_planner::DEFAULT_MEMORY_FRACTION;
@@ -15,9 +16,17 @@ use crate::fleet::{Fleet, Reservation, Sharing};
 const ROUNDING: f64 = 1e-9;
 /// A GPU with more slices is still divided into this many shares, since each is tried in turn.
 const MOST_SHARES: u32 = 8;
+/// A node may state any number of slices, and they are counted one by one.
+const MOST_SLICES: u32 = 1024;
+/// Of the models that have no node yet, a pod is kept apart from at most this many, the largest.
+const MOST_UNPLACED: usize = 64;
+
+/// A model, and its memory fraction.
+type Tenant = (Rc<str>, f64);
 
 /// The other pods on each node of a time-sliced pool.
 pub(super) struct Neighbours {
+    placed: Vec<Occupancy>,
     /// With each reserved pod on the first node that has room for it.
     expected: Vec<Occupancy>,
     /// With each reserved pod on every node that it may go to.
@@ -30,46 +39,39 @@ struct Occupancy {
     gpus: u32,
     slices: u32,
     /// For each slice that is taken, the model and its memory fraction. What any other pod takes is unknown.
-    tenants: Vec<Option<(String, f64)>>,
+    tenants: Vec<Option<Tenant>>,
+    /// The memory fraction that they leave for the next pod.
+    spare: f64,
     /// The fraction that the model's own pod has here.
     own: f64,
 }
 
 impl Neighbours {
     pub fn new(input: &PlanInput, members: &[Member], fleet: &Fleet) -> Self {
-        let mut expected = Vec::new();
-        for (node, devices) in members {
-            let (gpus, slices) = (devices.installed.max(1), devices.allocatable);
-            let mut occupancy = Occupancy { node: node.name.clone(), gpus, slices, tenants: Vec::new(), own: 0.0 };
-            for (allocation, count) in fleet.holders(devices) {
-                if input.owns(allocation) {
-                    occupancy.own = allocation.memory_fraction.unwrap_or(0.0).max(occupancy.own);
-                } else {
-                    let tenant = allocation.model.clone().zip(allocation.memory_fraction);
-                    occupancy.tenants.extend(iter::repeat_n(tenant, count.min(slices) as usize));
+        let placed = Vec::from_iter(members.iter().map(|member| Occupancy::new(input, member, fleet)));
+        let (mut expected, mut possible) = (placed.clone(), placed.clone());
+        let mut reservations = fleet.reservations().beside(input.key);
+        reservations.sort_by(|(_, one), (_, other)| other.memory_fraction.total_cmp(&one.memory_fraction));
+        for (index, (model, Reservation { pods, memory_fraction, nodes })) in reservations.into_iter().enumerate() {
+            let tenant = Some((Rc::from(model), memory_fraction));
+            let mut unplaced = pods;
+            for node in &mut expected {
+                while unplaced > 0 && node.has_room(memory_fraction) && nodes.contains(&node.node) {
+                    node.add(tenant.clone(), 1);
+                    unplaced -= 1;
                 }
             }
-            expected.push(occupancy);
-        }
-        let mut possible = expected.clone();
-        for (model, Reservation { pods, memory_fraction, nodes }) in fleet.reservations().beside(input.key) {
-            let tenant = || Some((model.clone(), memory_fraction));
-            let mut unplaced = pods;
-            for (expected, possible) in
-                expected.iter_mut().zip(&mut possible).filter(|(at, _)| nodes.contains(&at.node))
-            {
-                let here = expected.room(memory_fraction).min(unplaced);
-                expected.tenants.extend(iter::repeat_n(tenant(), here as usize));
-                possible.tenants.extend(iter::repeat_n(tenant(), pods.min(possible.slices) as usize));
-                unplaced -= here;
+            if index < MOST_UNPLACED {
+                let reachable = possible.iter_mut().filter(|node| nodes.contains(&node.node));
+                reachable.for_each(|node| node.add(tenant.clone(), pods));
             }
         }
-        Self { expected, possible }
+        Self { placed, expected, possible }
     }
 
     /// The largest memory fraction that some node has left, in hundredths.
     pub fn spare(&self) -> f64 {
-        let spare = self.expected.iter().map(Occupancy::spare).fold(0.0, f64::max);
+        let spare = self.expected.iter().map(|node| node.spare).fold(0.0, f64::max);
         ((spare + ROUNDING) * 100.0).floor() / 100.0
     }
 
@@ -100,20 +102,28 @@ impl Neighbours {
         current.into_iter().chain(whole_shares).chain(rest).collect()
     }
 
-    /// The models that a pod must not join: those on a node that has too little left. The model itself is among them
-    /// if the scheduler could otherwise put too many of its replicas on one GPU.
+    /// The models that a pod must not join: one on each node that has slices but too little memory left, and those with
+    /// no node yet that could fill one. The model itself is among them if the scheduler could otherwise put too many of
+    /// its replicas on one GPU.
     pub fn apart_from(&self, input: &PlanInput, fraction: f64) -> Vec<String> {
-        let (open, full): (Vec<_>, Vec<_>) =
-            self.possible.iter().partition(|node| node.allows(fraction) || fraction <= node.own);
-        let tenants = full.iter().flat_map(|node| node.tenants.iter().flatten());
-        let mut models: BTreeSet<&str> = tenants.map(|(model, _)| model.as_str()).collect();
+        let is_open = |node: &Occupancy| node.allows(fraction) || fraction <= node.own;
+        let mut models = BTreeSet::<&str>::new();
+        for (placed, possible) in self.placed.iter().zip(&self.possible).filter(|(node, _)| node.free_slices() > 0) {
+            if !is_open(placed) {
+                let largest = placed.tenants.iter().flatten().max_by(|one, other| one.1.total_cmp(&other.1));
+                models.extend(largest.map(|(model, _)| &**model));
+            } else if !is_open(possible) {
+                models.extend(possible.tenants[placed.tenants.len()..].iter().flatten().map(|(model, _)| &**model));
+            }
+        }
         // Scaling makes no new plan, so a second replica is allowed for even if there is only one now.
         let replicas = input.spec.replicas.max(2).unsigned_abs();
-        let could_overfill = |node: &&Occupancy| {
+        let could_overfill = |node: &Occupancy| {
             let too_many = node.room(fraction) < replicas.min(node.free_slices());
             too_many && (node.gpus == 1 || replicas > node.gpus)
         };
-        if open.iter().any(could_overfill) {
+        let open = self.placed.iter().zip(&self.possible).filter(|(placed, _)| is_open(placed));
+        if open.map(|(placed, possible)| if is_open(possible) { possible } else { placed }).any(could_overfill) {
             models.insert(input.key);
         }
         models.into_iter().map(str::to_owned).collect()
@@ -121,32 +131,48 @@ impl Neighbours {
 }
 
 impl Occupancy {
+    fn new(input: &PlanInput, (node, devices): &Member, fleet: &Fleet) -> Self {
+        let (gpus, slices) = (devices.installed.max(1), devices.allocatable.min(MOST_SLICES));
+        let mut occupancy = Self { node: node.name.clone(), gpus, slices, tenants: Vec::new(), spare: 1.0, own: 0.0 };
+        for (allocation, count) in fleet.holders(devices) {
+            if input.owns(allocation) {
+                occupancy.own = allocation.memory_fraction.unwrap_or(0.0).max(occupancy.own);
+            } else {
+                occupancy.add(allocation.model.as_deref().map(Rc::from).zip(allocation.memory_fraction), count);
+            }
+        }
+        occupancy
+    }
+
     /// NVIDIA's device plugin gives a pod the GPU with the fewest pods. Which pods those are is not known, so the
     /// largest are assumed.
-    fn spare(&self) -> f64 {
-        let mut fractions: Vec<f64> = self.tenants.iter().flatten().map(|(_, fraction)| *fraction).collect();
-        fractions.sort_by(|one, other| other.total_cmp(one));
-        (1.0 - fractions.iter().take(self.tenants.len() / self.gpus as usize).sum::<f64>()).max(0.0)
+    fn add(&mut self, tenant: Option<Tenant>, slices: u32) {
+        self.tenants.extend(iter::repeat_n(tenant, slices.min(self.slices) as usize));
+        if self.spare > 0.0 {
+            let mut fractions: Vec<f64> = self.tenants.iter().flatten().map(|(_, fraction)| *fraction).collect();
+            fractions.sort_by(|one, other| other.total_cmp(one));
+            self.spare = (1.0 - fractions.iter().take(self.tenants.len() / self.gpus as usize).sum::<f64>()).max(0.0);
+        }
     }
 
     fn allows(&self, fraction: f64) -> bool {
-        fraction <= self.spare() + ROUNDING
+        fraction <= self.spare + ROUNDING
     }
 
     fn free_slices(&self) -> u32 {
         self.slices.saturating_sub(self.tenants.len() as u32)
     }
 
+    fn has_room(&self, fraction: f64) -> bool {
+        self.free_slices() > 0 && self.allows(fraction)
+    }
+
     fn room(&self, fraction: f64) -> u32 {
-        let mut filled = self.clone();
-        // A node's figures are not trusted to be small.
-        let most = self.free_slices().min(1024);
-        let fits = |_: &u32| {
-            let fits = filled.allows(fraction);
-            filled.tenants.push(Some((String::new(), fraction)));
-            fits
-        };
-        (0..most).take_while(fits).count() as u32
+        let (mut filled, tenant) = (self.clone(), Some((Rc::from(""), fraction)));
+        while filled.has_room(fraction) {
+            filled.add(tenant.clone(), 1);
+        }
+        self.free_slices() - filled.free_slices()
     }
 }
 
@@ -173,7 +199,8 @@ pub(super) fn reserve(input: &PlanInput, plan: Option<&Plan>, placed: usize, fle
         let placement = input.placement();
         let sliced = fleet.feasible_nodes(plan, &placement).filter(|(_, at)| at.kind.sharing == Sharing::TimeSlicing);
         let nodes: BTreeSet<String> = sliced.map(|(node, _)| node.name.clone()).collect();
-        Some(Reservation { pods, memory_fraction: plan.memory_fraction?, nodes }).filter(|held| !held.nodes.is_empty())
+        Some(Reservation { pods, memory_fraction: plan.memory_fraction?, nodes: nodes.into() })
+            .filter(|held| !held.nodes.is_empty())
     });
     fleet.reservations().set(input.key, reservation);
 }

@@ -78,6 +78,15 @@ fn a_node_that_an_autoscaler_could_better_is_no_reason_to_refuse() {
 }
 
 #[test]
+fn a_cpu_model_with_no_replicas_is_held_to_the_nodes_once_a_pod_waits() {
+    let (nodes, woken) = ([having("memory", "1Gi", a10g(0))], spec(json!({"device": "cpu"})));
+    let idle = plan(LLAMA_8B, &spec(json!({"device": "cpu", "replicas": 0})), &nodes).unwrap();
+    assert!(idle.summary.ends_with("have at most 1.0 GiB."), "{}", idle.summary);
+    let holds = |node| plan_input(&woken).can_keep(&idle, &fleet(&nodes), &[&(&pod("own", "llama", node, 0)).into()]);
+    assert!(holds("0xNVIDIA-A10G") && !holds(""));
+}
+
+#[test]
 fn a_quota_decides_between_pools_that_need_different_numbers_of_gpus() {
     let gpus = "requests.nvidia.com/gpu";
     let with_quota = |key: &str, mut quota: Value, used: &str| {

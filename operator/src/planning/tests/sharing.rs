@@ -66,6 +66,21 @@ fn a_pod_keeps_off_full_nodes_and_off_replicas_that_it_could_not_fit_beside() {
 }
 
 #[test]
+fn a_pod_names_one_model_of_each_full_node_and_a_bounded_number_of_a_burst() {
+    let nodes = Vec::from_iter((0..100).map(|node| sliced(&node.to_string(), 1)));
+    let tenants = (0..198).map(|model| tenant(&format!("m{model}"), &(model / 2).to_string(), "0.45"));
+    let plan = admit("ml/llama", json!({}), &running(fleet(&nodes), &Vec::from_iter(tenants))).unwrap();
+    let pod = json!(deployment(&spec(json!({})), &plan))["spec"]["template"]["spec"].take();
+    let terms =
+        pod["affinity"]["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"].as_array().unwrap();
+    assert_eq!((apart_from(Ok(plan)).len(), terms.len()), (99, 1));
+
+    let (empty, fields) = (fleet(&nodes), json!({"memoryFraction": 0.45}));
+    let burst = (0..80).map(|model| apart_from(admit(&format!("ml/m{model}"), fields.clone(), &empty)).len());
+    assert_eq!(burst.max(), Some(64));
+}
+
+#[test]
 fn each_gpu_of_a_node_has_its_own_memory() {
     let with =
         |pods: &[Pod]| admit("ml/llama", json!({"memoryFraction": 0.9}), &running(fleet(&[sliced("a", 2)]), pods));
