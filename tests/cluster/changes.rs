@@ -175,7 +175,7 @@ fn pods_that_are_not_admitted_are_reported() {
     testenv.cluster.publish_known_config("changes/8b", "llama-3.1-8b");
 
     testenv.kubectl("create quota none --hard pods=0");
-    let model = testenv.apply("llama", "changes/8b", json!({"device": "cpu"}));
+    let model = testenv.apply("llama", "changes/8b", json!({"gpu": {"type": "L4"}}));
     assert_mentions(&model.becomes("Degraded=True", "AdmissionDenied"), "quota: none");
 }
 

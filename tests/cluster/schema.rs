@@ -46,7 +46,8 @@ fn an_invalid_resource_is_refused_with_the_cause() {
 fn a_pod_setting_that_kubernetes_refuses_is_an_invalid_spec() {
     let testenv = TestEnv::new("pod-setting");
     testenv.cluster.publish_known_config("schema/llama", "llama-3.1-8b");
-    let model = testenv.apply("llama", "schema/llama", json!({"device": "cpu", "podLabels": {"team": "no spaces"}}));
+    let model =
+        testenv.apply("llama", "schema/llama", json!({"gpu": {"type": "L4"}, "podLabels": {"team": "no spaces"}}));
 
     assert_mentions(&model.becomes("Planned=False", "InvalidSpec"), "no spaces");
     assert_eq!(testenv.workloads(), "");
