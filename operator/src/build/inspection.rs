@@ -20,6 +20,8 @@ const DEADLINE_SECONDS: i64 = 600;
 const REMOTE_DEADLINE_SECONDS: i64 = 3600;
 /// Short, because the finished pod blocks deletion of the claim.
 const TTL_SECONDS: i32 = 30;
+/// A failure is tried again once its Job has gone.
+const COSTLY_TTL_SECONDS: i32 = 3600;
 
 pub struct Inspection<'a> {
     pub model: &'a ObjectMeta,
@@ -74,7 +76,11 @@ impl Inspection<'_> {
             template: PodTemplateSpec { metadata: Some(marks), spec: Some(pod) },
             backoff_limit: Some(0),
             active_deadline_seconds: Some(if is_remote { REMOTE_DEADLINE_SECONDS } else { DEADLINE_SECONDS }),
-            ttl_seconds_after_finished: Some(TTL_SECONDS),
+            ttl_seconds_after_finished: Some(if self.source.is_costly_to_inspect() {
+                COSTLY_TTL_SECONDS
+            } else {
+                TTL_SECONDS
+            }),
             ..Default::default()
         };
         Job { metadata: owned_metadata(self.model, &self.name()), spec: Some(spec), status: None }

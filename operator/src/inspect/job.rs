@@ -72,7 +72,13 @@ async fn collect(pods: &Api<Pod>, inspection: &Inspection<'_>, job: &Job) -> Res
     let of_job = ListParams::default().labels(&format!("batch.kubernetes.io/job-name={}", inspection.name()));
     let pods = pods.list(&of_job).await.map_err(|error| Cause::not_fetched("The Job's pod", error))?.items;
     if let Some(report) = pods.iter().find_map(|pod| report::parse(termination_message(pod)?)) {
-        return report;
+        let remedy = |cause: Cause| match inspection.source.is_costly_to_inspect() {
+            true => {
+                cause.reason.because(format!("{} To try again now, delete Job {}.", cause.message, inspection.name()))
+            }
+            false => cause,
+        };
+        return report.map_err(remedy);
     }
     let stuck =
         pods.iter().map(ModelPod::from).find_map(|pod| pod.failure.map(|cause| cause.message).or(pod.unschedulable));

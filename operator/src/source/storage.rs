@@ -88,6 +88,10 @@ impl Source for Oci {
         true
     }
 
+    fn is_costly_to_inspect(&self) -> bool {
+        true
+    }
+
     fn config_access(&self, pinned_commit: Option<&str>, reads_pooler: bool, clients: Clients) -> ConfigAccess {
         config_access(self.location(), (oci_variables(self), "pullSecretRef"), pinned_commit, reads_pooler, clients)
     }

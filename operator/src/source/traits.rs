@@ -40,6 +40,11 @@ pub trait Source: Sync {
     /// Whether the pods of `plan` would have to fetch files over the network.
     fn needs_download(&self, plan: &Plan, current_plan: Option<&Plan>) -> bool;
 
+    /// Whether the inspection Job may have to download the whole model, so that a failure must not be retried often.
+    fn is_costly_to_inspect(&self) -> bool {
+        false
+    }
+
     /// How to read config.json: at `pinned_commit` if there is one, and otherwise at the revision in the spec.
     /// With `reads_pooler`, sentence-transformers' files are read too.
     fn config_access(&self, pinned_commit: Option<&str>, reads_pooler: bool, clients: Clients) -> ConfigAccess;
