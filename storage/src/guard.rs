@@ -19,6 +19,8 @@ use crate::error::{Error, ErrorKind, Result};
 /// All answers together. The clients hold a listing or a manifest in memory.
 pub const MAX_BYTES: u64 = 16 << 20;
 const MAX_HEAD_BYTES: u64 = 64 << 10;
+/// Only a connection's first request is rewritten, so it must be the only one.
+const CLOSE: &str = "connection: close\r\n";
 
 /// It stops when it is dropped.
 pub struct Guard {
@@ -96,7 +98,9 @@ impl Rules {
     async fn relay(&self, client: &mut BufReader<TcpStream>) -> io::Result<()> {
         let mut line = String::new();
         client.take(MAX_HEAD_BYTES).read_line(&mut line).await?;
-        let (is_tunnel, target) = (line.starts_with("CONNECT "), line.split(' ').nth(1).unwrap_or_default());
+        let (method, target) =
+            line.split_once(' ').and_then(|(method, rest)| Some((method, rest.split(' ').next()?))).unwrap_or_default();
+        let is_tunnel = method == "CONNECT";
         let target = if is_tunnel { format!("https://{target}") } else { target.to_owned() };
         let target: Uri = target.parse().map_err(io::Error::other)?;
 
@@ -111,6 +115,9 @@ impl Rules {
                 return Err(io::Error::other(ErrorKind::NeedsPod.because("the proxy is not a plain HTTP proxy")));
             }
             server = connect(resolve(proxy.uri()).await).await?;
+            if !is_tunnel {
+                line += CLOSE;
+            }
             if let Some(login) = proxy.basic_auth().and_then(|login| login.to_str().ok()) {
                 line += &format!("proxy-authorization: {login}\r\n");
             }
@@ -121,7 +128,8 @@ impl Rules {
             client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
         } else {
             server = connect(addresses).await?;
-            server.write_all(line.as_bytes()).await?;
+            let path = target.path_and_query().map_or("/", |path| path.as_str());
+            server.write_all(format!("{method} {path} HTTP/1.1\r\n{CLOSE}").as_bytes()).await?;
         }
 
         let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
@@ -214,9 +222,10 @@ mod tests {
     async fn answers_pass_until_they_are_too_long() {
         let guard = Guard::with(|_| false, Matcher::builder().build()).await.unwrap();
         let head = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", 9 << 20);
-        let (address, _) = server([head.into_bytes(), vec![0; 9 << 20]].concat()).await;
+        let (address, requests) = server([head.into_bytes(), vec![0; 9 << 20]].concat()).await;
         assert_eq!(get(&guard, format!("http://{address}")).await.unwrap(), 9 << 20);
         assert_eq!(get(&guard, format!("http://{address}")).await.unwrap_err().kind, ErrorKind::NeedsPod);
+        assert!(requests.lock().unwrap()[0].starts_with("GET / HTTP/1.1\r\n"));
     }
 
     #[tokio::test]

@@ -65,7 +65,7 @@ fn a_model_in_s3_is_pinned_and_served_and_each_fault_is_named() {
         s3.upload(folder, "tiny");
         model.becomes("Ready=True", "Serving");
         continuation(&model, "tiny");
-        assert_mentions(&explain(testenv, spec, &[]), "Fits");
+        assert_mentions(&explain(testenv, spec, &[]), "Runs on the CPU");
         let (pods, commit) = (model.pod_names(), model.plan()["commit"].take());
         assert!(model.pods()[0]["spec"]["containers"][0]["args"].as_array().unwrap().contains(&commit));
         assert_eq!(testenv.kubectl("get jobs -o name"), "");
@@ -83,6 +83,28 @@ fn a_model_in_s3_is_pinned_and_served_and_each_fault_is_named() {
 }
 
 #[test]
+fn the_operators_own_credentials_are_not_lent() {
+    scene("not-lent", |testenv, folder| {
+        let (s3, registry) = (S3::start(HOST, None), Registry::start(HOST, None));
+        let (uri, reference) = (s3.upload(folder, "tiny"), registry.push_files(folder, "tiny:1"));
+        let login = Registry::login(&registry.address, PASSWORD);
+        let own = [("AWS_ACCESS_KEY_ID", USER), ("AWS_SECRET_ACCESS_KEY", PASSWORD), ("DOCKER_AUTH_CONFIG", &login)];
+        set_secret(testenv, "s3", json!({"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}));
+        assert_mentions(&explain(testenv, in_s3(&uri, &s3.endpoint), &own), "No credentials were found");
+        let anonymous = json!({"device": "cpu", "model": {"oci": {"reference": reference, "plainHttp": true}}});
+        assert_mentions(&explain(testenv, anonymous, &own), "wants a login");
+
+        set_secret(testenv, "registry", json!({".dockerconfigjson": login}));
+        assert_mentions(&explain(testenv, in_registry(&reference), &[]), "Runs on the CPU");
+        let bare = json!({"device": "cpu", "replicas": 0, "model": {"s3": {"uri": uri, "endpoint": s3.endpoint}}});
+        let model = testenv.try_apply_spec("bare", bare).unwrap();
+        assert_mentions(&model.becomes("Planned=False", "ModelAccessDenied"), "No credentials were found");
+        assert_eq!(testenv.kubectl("get jobs -o name").lines().count(), 1);
+    });
+}
+
+#[test]
+#[ignore = "slow: `make test-full` runs it"]
 fn without_a_secret_a_job_reads_s3_with_the_models_own_identity() {
     scene("identity", |testenv, folder| {
         let s3 = S3::start(HOST, None);
@@ -107,15 +129,11 @@ fn without_a_secret_a_job_reads_s3_with_the_models_own_identity() {
         assert_mentions(&requests[0], "WebIdentityToken=tiny-inspect-");
         assert!(requests.iter().all(|request| request.contains("WebIdentityToken=tiny-")), "{requests:?}");
         assert_eq!(testenv.get("jobs")["items"][0]["spec"]["template"]["spec"]["serviceAccountName"], "reader");
-
-        // The operator's own keys would open the bucket, but do not stand in for an empty Secret.
-        set_secret(testenv, "s3", json!({"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}));
-        let own = [("AWS_ACCESS_KEY_ID", USER), ("AWS_SECRET_ACCESS_KEY", PASSWORD)];
-        assert_mentions(&explain(testenv, in_s3(&uri, &s3.endpoint), &own), "No credentials were found");
     });
 }
 
 #[test]
+#[ignore = "slow: `make test-full` runs it"]
 fn an_artifact_is_sized_by_the_operator_and_a_compressed_image_by_a_job() {
     scene("oci", |testenv, folder| {
         let registry = Registry::start(HOST, None);
@@ -132,9 +150,6 @@ fn an_artifact_is_sized_by_the_operator_and_a_compressed_image_by_a_job() {
         assert_eq!(model.plan()["commit"], registry.oras(folder, "resolve {}/tiny:1").trim());
         assert_eq!(testenv.kubectl("get jobs -o name"), "");
 
-        let anonymous = json!({"device": "cpu", "model": {"oci": {"reference": reference, "plainHttp": true}}});
-        let own = Registry::login(&registry.address, PASSWORD);
-        assert_mentions(&explain(testenv, anonymous, &[("DOCKER_AUTH_CONFIG", &own)]), "wants a login");
         let encrypted = json!({"device": "cpu", "model": {"oci": {"reference": reference}}});
         assert_mentions(&explain(testenv, encrypted, &[]), "does not speak TLS");
 
@@ -145,7 +160,7 @@ fn an_artifact_is_sized_by_the_operator_and_a_compressed_image_by_a_job() {
         let car = testenv.try_apply_spec("car", in_registry(&format!("{}/car:1", registry.address))).unwrap();
         car.becomes("Ready=True", "Serving");
         assert_eq!(continuation(&car, "car"), text);
-        assert_eq!(testenv.kubectl("get jobs -o name").lines().count(), 1);
+        assert_eq!(testenv.get("jobs")["items"][0]["spec"]["ttlSecondsAfterFinished"], 3600);
 
         testenv.kubectl("delete jobs --all");
         car.edit(json!({"replicas": 0, "maxContextTokens": 32}));

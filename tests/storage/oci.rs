@@ -10,6 +10,21 @@ use tempfile::TempDir;
 
 use crate::{HOST, PADDING_BYTES, SHARD, Variables, assert_same, large_model, model, plan, refusal, serve};
 
+/// The registry's user and password.
+const BASIC: &str = "Basic dGVzdGVyOm1hZGUtdXAtcGFzc3dvcmQ=";
+const BEARER: &str = "Bearer issued";
+
+fn token_server(registry: &Registry) -> Proxy {
+    Proxy::start(&registry.address, |request| match request.contains(BASIC) {
+        true => Action::answer("200 OK", r#"{"token": "issued"}"#),
+        false => Action::answer("401 Unauthorized", ""),
+    })
+}
+
+fn challenge(tokens: &Proxy) -> String {
+    format!("401 Unauthorized\r\nwww-authenticate: Bearer realm=\"{}\"", tokens.endpoint())
+}
+
 fn login(address: &str) -> Variables {
     vec![("DOCKER_AUTH_CONFIG", Registry::login(address, PASSWORD))]
 }
@@ -36,6 +51,24 @@ fn push_modelpack(registry: &Registry, folder: &Path, name: &str, packing: &str)
 }
 
 #[test]
+fn a_modelpack_of_tar_layers_serves_behind_a_token_that_expires() {
+    let (registry, folder) = (Registry::start(HOST, None), model().in_folder());
+    push_modelpack(&registry, folder.path(), "m:1", "tar");
+    let (tokens, is_first) = (token_server(&registry), AtomicBool::new(true));
+    let proxy = Proxy::start(&registry.address, move |request| {
+        let has_expired = request.contains("/blobs/") && is_first.swap(false, Relaxed);
+        match request.contains(BEARER) && !has_expired {
+            true => Action::Rewrite(request.replace(BEARER, BASIC)),
+            false => Action::answer(&challenge(&tokens), ""),
+        }
+    });
+    let uri = format!("oci://{}/m:1", proxy.address);
+    assert_same(&uri, folder.path(), &login(&proxy.address));
+    assert_mentions(&plan(&uri, &vec![]).unwrap_err(), &["wants a login"]);
+}
+
+#[test]
+#[ignore = "slow: `make test-full` runs it"]
 fn artifacts_are_served_and_only_compressed_ones_are_read_whole_to_be_sized() {
     let (registry, folder) = (Registry::start(HOST, None), large_model(1));
     registry.push_files(folder.path(), "m:files");
@@ -138,6 +171,7 @@ fn what_is_wrong_with_the_reference_the_login_or_tls_is_named() {
 }
 
 #[test]
+#[ignore = "slow: `make test-full` runs it"]
 fn a_damaged_layer_is_refused_however_it_is_packed() {
     let folder = large_model(1);
     for (packing, words) in [("raw", "SHA-256"), ("tar", "does not match its digest"), ("tar+gzip", "layer")] {
@@ -153,20 +187,12 @@ fn a_damaged_layer_is_refused_however_it_is_packed() {
 }
 
 #[test]
-fn a_registry_that_wants_a_token_ignores_ranges_or_cuts_a_connection_still_serves() {
+#[ignore = "slow: `make test-full` runs it"]
+fn a_registry_that_ignores_ranges_or_cuts_a_connection_still_serves() {
     let (registry, folder) = (Registry::start(HOST, None), large_model(1));
-    let basic = "Basic dGVzdGVyOm1hZGUtdXAtcGFzc3dvcmQ=";
-    let tokens = Proxy::start(&registry.address, move |request| match request.contains(basic) {
-        true => Action::answer("200 OK", r#"{"token": "issued"}"#),
-        false => Action::answer("401 Unauthorized", ""),
-    });
     for (tag, packing) in [("raw", "raw"), ("tar", "tar"), ("gzip", "tar+gzip")] {
         push_modelpack(&registry, folder.path(), &format!("m:{tag}"), packing);
-        let challenge = format!("401 Unauthorized\r\nwww-authenticate: Bearer realm=\"{}\"", tokens.endpoint());
-        let simple = Proxy::start(&registry.address, move |request| match request.contains("Bearer issued") {
-            true => Action::Rewrite(request.replace("Bearer issued", basic).replace("range:", "ignored:")),
-            false => Action::answer(&challenge, ""),
-        });
+        let simple = Proxy::start(&registry.address, |request| Action::Rewrite(request.replace("range:", "ignored:")));
         let is_first = AtomicBool::new(true);
         let flaky = Proxy::start(&registry.address, move |request| {
             let start = request.split_once("bytes=").and_then(|(_, range)| range.split('-').next()?.parse().ok());
@@ -176,6 +202,5 @@ fn a_registry_that_wants_a_token_ignores_ranges_or_cuts_a_connection_still_serve
         for Proxy { address, .. } in [&simple, &flaky] {
             assert_same(&format!("oci://{address}/m:{tag}"), folder.path(), &login(address));
         }
-        assert_mentions(&plan(&format!("oci://{}/m:{tag}", simple.address), &vec![]).unwrap_err(), &["wants a login"]);
     }
 }

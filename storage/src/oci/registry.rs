@@ -63,9 +63,7 @@ impl Repository {
         if self.reference.digest().zip(pinned).is_some_and(|(own, pinned)| own != pinned) {
             return Err(ErrorKind::Invalid.because("the reference and --revision name different digests"));
         }
-        // Left to itself, the library hides a failed login, and goes on without one.
-        let log_in = || self.client.auth(&self.reference, &self.login, RegistryOperation::Pull);
-        store::retry(|| async { log_in().await.map_err(|error| self.explain(error)) }).await?;
+        store::retry(|| self.log_in()).await?;
 
         let (mut manifest, digest) = match (self.manifest(pinned).await, pinned) {
             (Err(Error { kind: ErrorKind::NotFound, .. }), Some(pinned)) if self.reference.digest().is_none() => {
@@ -82,6 +80,18 @@ impl Repository {
             manifest = self.manifest(Some(&entry.digest)).await?.0;
         }
         Err(ErrorKind::Unsupported.because("its indexes are nested too deeply"))
+    }
+
+    /// Left to itself, the library hides a failed login, and goes on without one.
+    async fn log_in(&self) -> Result<()> {
+        let token = self.client.auth(&self.reference, &self.login, RegistryOperation::Pull).await;
+        match token.map_err(|error| self.explain(error))? {
+            // The library would panic on it.
+            Some(token) if http::HeaderValue::from_str(&token).is_err() => {
+                Err(ErrorKind::Denied.because("the registry's token has a control character"))
+            }
+            _ => Ok(()),
+        }
     }
 
     async fn manifest(&self, digest: Option<&str>) -> Result<(OciManifest, String)> {
@@ -137,8 +147,18 @@ impl Store for Repository {
         self.client.store_auth_if_needed(self.reference.resolve_registry(), &self.login).await;
         // Only the digest is passed, so that the URLs that a manifest may list for a layer are never followed.
         let length = Some(range.end - range.start);
-        let answer = self.client.pull_blob_stream_partial(&self.reference, blob.key.as_str(), range.start, length);
-        let answer = answer.await.map_err(|error| self.explain(error))?;
+        let pull = || async {
+            let answer = self.client.pull_blob_stream_partial(&self.reference, blob.key.as_str(), range.start, length);
+            answer.await.map_err(|error| self.explain(error))
+        };
+        let answer = match pull().await {
+            // A token may expire during a long download.
+            Err(Error { kind: ErrorKind::Denied, .. }) => {
+                self.log_in().await?;
+                pull().await?
+            }
+            answer => answer?,
+        };
         let is_whole = matches!(answer, BlobResponse::Full(_));
         let (BlobResponse::Full(body) | BlobResponse::Partial(body)) = answer;
         let body =
