@@ -13,11 +13,11 @@ mod task;
 
 pub use chat::{ChatTemplate, ConfigMapKey};
 pub use definition::definition;
-pub use plan::{GpuRequest, Measurement, Plan, RankMemory};
+pub use plan::{GpuRequest, GpuShare, Measurement, Plan, RankMemory};
 pub use pod::{PodSettings, Resources};
 pub use source::{Cache, HuggingFace, ModelSource, Oci, S3, SecretKey, SecretName, Volume};
 pub use spec::{
     Batch, Device, Gpu, InferenceModel, InferenceModelSpec, KvCacheDtype, Quantization, REPLAN_ANNOTATION, Rollout,
 };
-pub use status::{InferenceModelStatus, InspectedSource};
+pub use status::{Download, InferenceModelStatus, InspectedSource, Revision, Rollback};
 pub use task::Task;

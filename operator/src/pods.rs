@@ -1,14 +1,15 @@
 //! The few fields of a model's pod that the operator reads.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::SocketAddr;
 
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod, PodCondition, PodTemplateSpec};
+use k8s_openapi::jiff::Timestamp;
 use kube::{Resource, ResourceExt};
 use shardwright_planner::Shortfall;
 use shardwright_protocol::{ExitCause, ExitReport};
 
-use crate::names::{INSPECT_CONTAINER, MODEL_LABEL, RESTARTED_AT, RUNTIME_CONTAINER, TEMPLATE_DIGEST};
+use crate::names::{INSPECT_CONTAINER, MODEL_LABEL, PORT, RESTARTED_AT, RUNTIME_CONTAINER, TEMPLATE_DIGEST};
 use crate::plan_v1::refused_plan_flag;
 use crate::reason::{Cause, Reason};
 
@@ -17,6 +18,8 @@ pub struct ModelPod {
     pub name: String,
     pub node: Option<String>,
     pub stage: Stage,
+    /// When the grace period of a pod that is being deleted ends. On a dead node, the pod outlasts it.
+    pub deleted_by: Option<Timestamp>,
     /// The scheduler's message, if it finds no node.
     pub unschedulable: Option<String>,
     /// Why it is not ready, if it has failed.
@@ -24,7 +27,7 @@ pub struct ModelPod {
     pub shortfall: Option<Shortfall>,
     /// Its runtime is too old for a plan document.
     pub needs_flags: bool,
-    /// Set only while the pod is ready.
+    /// Set while its container runs.
     pub process: Option<ContainerRun>,
     template: [Option<String>; 2],
 }
@@ -33,7 +36,7 @@ pub struct ModelPod {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ContainerRun {
     pub pod: String,
-    pub address: IpAddr,
+    pub address: SocketAddr,
     restarts: i32,
 }
 
@@ -76,13 +79,14 @@ impl From<&Pod> for ModelPod {
             name: pod.name_any(),
             node: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()),
             stage,
+            deleted_by: pod.metadata.deletion_timestamp.as_ref().map(|time| time.0),
             unschedulable: unschedulable(pod),
             failure: failure(pod).filter(|_| has_failed),
             shortfall: termination_message(pod)
                 .filter(|_| has_failed)
                 .and_then(|message| ExitReport::read(message).shortfall),
             needs_flags: container(pod).and_then(last_exit).is_some_and(refused_plan_flag),
-            process: process(pod).filter(|_| stage == Stage::Ready),
+            process: process(pod),
             template: template_annotations(pod.annotations()),
         }
     }
@@ -103,8 +107,10 @@ pub fn termination_message(pod: &Pod) -> Option<&str> {
 }
 
 fn process(pod: &Pod) -> Option<ContainerRun> {
-    let address = pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?;
-    Some(ContainerRun { pod: pod.name_any(), address, restarts: container(pod)?.restart_count })
+    let address = SocketAddr::new(pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?, PORT as u16);
+    let container = container(pod)?;
+    container.state.as_ref()?.running.as_ref()?;
+    Some(ContainerRun { pod: pod.name_any(), address, restarts: container.restart_count })
 }
 
 fn template_annotations(annotations: &BTreeMap<String, String>) -> [Option<String>; 2] {

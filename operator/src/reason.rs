@@ -26,10 +26,14 @@ reasons! {
     // The verdict.
     Fits, InsufficientGpuMemory, NoEligibleNodes, UnsupportedModel, ModelNotFound, ModelAccessDenied, InvalidSpec,
     Inspecting, SourceUnreachable, SourceChanged,
+    InsufficientHostMemory, InsufficientCpu, InsufficientDisk,
+    // Edits that did not take effect.
+    ReferenceNotFound, RolledBack, ProgressDeadlineExceeded,
     // The pods' progress.
     Starting, RollingOut, ScalingDown, WaitingForGpus, WaitingForNode, Unschedulable, Serving, Complete, ScaledToZero,
+    PodEvicted,
     // Failures that waiting will not fix.
-    NoFailures, RuntimeFailed, GpuMemoryInUse, OutOfHostMemory, PodEvicted, ImageUnavailable, ContainerNotCreated,
+    NoFailures, RuntimeFailed, GpuMemoryInUse, OutOfHostMemory, ImageUnavailable, ContainerNotCreated,
     AdmissionDenied, NameConflict,
 }
 
@@ -71,7 +75,9 @@ impl From<InvalidFile> for Cause {
 
 impl From<Cause> for Unplanned {
     fn from(cause: Cause) -> Self {
-        Self { cause, retry_after: None }
+        // A claim may be enlarged, and claims are not watched.
+        let retry_after = (cause.reason == Reason::InsufficientDisk).then_some(Duration::from_secs(15));
+        Self { cause, retry_after }
     }
 }
 
