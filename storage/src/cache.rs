@@ -60,7 +60,8 @@ pub fn write(path: &Path, fill: impl FnOnce(&mut fs::File) -> io::Result<()>) ->
         let mut file = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(folder)?;
         fill(file.as_file_mut())?;
         file.as_file().sync_data()?;
-        io::Result::Ok(drop(file.persist(path)?))
+        file.persist(path)?;
+        io::Result::Ok(())
     };
     write().map_err(|cause| Error::find_in(&cause).unwrap_or_else(|| Error::local(path, cause)))
 }

@@ -236,6 +236,7 @@ mod tests {
         assert_eq!(get(&guard, format!("http://{target}/x")).await.unwrap(), 3);
         let request = requests.lock().unwrap().remove(0);
         assert!(request.starts_with(&format!("GET http://{target}/x ")) && request.contains("Basic YTpi"), "{request}");
+        assert!(request.contains(CLOSE), "{request}");
         assert!(direct.lock().unwrap().is_empty());
     }
 }

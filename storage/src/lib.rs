@@ -12,6 +12,7 @@ mod oci;
 mod s3;
 mod snapshot;
 mod store;
+mod verify;
 mod weights;
 
 pub use access::Access;

@@ -1,11 +1,12 @@
 //! A model's files at one commit: an OCI manifest's digest, or a digest of S3's ETags.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use shardwright_download::{Lock, Observer};
+use tokio::sync::{Mutex, RwLock};
 
 use crate::access::Access;
 use crate::cache::Cache;
@@ -13,9 +14,9 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::fetch::Remote;
 use crate::guard::{self, Guard};
 use crate::oci::{self, Keep, Repository};
-use crate::s3;
-use crate::store::{File, Files, Store, is_sha256};
+use crate::store::{self, File, Files, Store, is_sha256};
 use crate::weights::{other_format, printable};
+use crate::{s3, verify};
 
 const CONFIG: &str = "config.json";
 const MAX_TEXT_BYTES: u64 = 32 << 20;
@@ -37,6 +38,8 @@ pub struct Snapshot {
     store: Arc<dyn Store>,
     cache: Option<Cache>,
     guard: Option<Guard>,
+    /// By the digest of a plain tar layer. Each download of a member holds it for reading.
+    in_flight: Mutex<HashMap<String, Arc<RwLock<()>>>>,
 }
 
 pub fn is_uri(model: &str) -> bool {
@@ -50,7 +53,7 @@ impl Snapshot {
         let listed = list(uri, access, options, guard.as_ref().map(|guard| guard.url.as_str())).await;
         let (store, files, commit) = listed.map_err(|error| failure(uri, guard.as_ref(), error))?;
         let cache = options.cache.map(|root| Cache::new(root, uri, &commit));
-        let snapshot = Self { uri: uri.to_owned(), commit, files, store, cache, guard };
+        let snapshot = Self { uri: uri.to_owned(), commit, files, store, cache, guard, in_flight: Default::default() };
         if snapshot.has(CONFIG) { Ok(snapshot) } else { Err(snapshot.lack_of_config()) }
     }
 
@@ -99,7 +102,11 @@ impl Snapshot {
             let path = cache.file(name);
             match file {
                 File::Remote { object, range } => {
-                    Remote { store: &*self.store, name, object, range }.download(&path, observer).await?;
+                    let remote = Remote { store: &*self.store, name, object, range };
+                    match remote.is_member() {
+                        true => self.download_member(&remote, cache, observer).await?,
+                        false => remote.download(&path, observer).await?,
+                    }
                 }
                 File::Unpacked { name, .. } => link(&cache.unpacked(name), &path)?,
                 _ => return Err(ErrorKind::Unsupported.because("a model's files do not have such names")),
@@ -107,6 +114,30 @@ impl Snapshot {
             Ok(Some(path))
         };
         fetch.await.map_err(|error| self.failure_of(name, error))
+    }
+
+    /// The weights are fetched last, and all at once. So the last of them to arrive has its layer checked, with the
+    /// least left to fetch.
+    async fn download_member(&self, remote: &Remote<'_>, cache: &Cache, observer: &dyn Observer) -> Result<()> {
+        let key = &remote.object.key;
+        let in_flight = self.in_flight.lock().await.entry(key.clone()).or_default().clone();
+        let share = in_flight.read().await;
+        // Lets the other fetches take their shares, even if this file is cached.
+        tokio::task::yield_now().await;
+        remote.download(&cache.file(remote.name), observer).await?;
+        drop(share);
+
+        let members = Vec::from_iter(self.files.iter().filter_map(|(name, file)| match file {
+            File::Remote { object, range } if object.key == *key => Some((name, range)),
+            _ => None,
+        }));
+        let is_weights = |name: &str| name.ends_with(".safetensors") || name.ends_with(".bin");
+        if !is_weights(remote.name) && members.iter().any(|(name, _)| is_weights(name)) {
+            return Ok(());
+        }
+        let Ok(_alone) = in_flight.try_write() else { return Ok(()) };
+        let members = members.into_iter().map(|(name, range)| (cache.file(name), range)).collect();
+        verify::layer(&*self.store, remote.object, members).await
     }
 
     fn failure_of(&self, file: &str, error: Error) -> Error {
@@ -140,6 +171,7 @@ async fn list(
     }
     let cache_of = |commit: &str| options.cache.map(|root| Cache::new(root, uri, commit));
     let cached = options.commit.and_then(|commit| Some((cache_of(commit)?.listing()?, commit.to_owned())));
+    let policy = if options.cache.is_some() { Default::default() } else { store::quick() };
     let (scheme, address) = uri.split_once("://").unwrap_or_default();
 
     if scheme.eq_ignore_ascii_case("s3") {
@@ -147,7 +179,7 @@ async fn list(
         if let Some((files, commit)) = cached {
             return Ok((folder, files, commit));
         }
-        let (files, commit) = folder.list(options.commit).await?;
+        let (files, commit) = folder.list(options.commit, policy).await?;
         cache_of(&commit).map(|cache| cache.save_listing(&files)).transpose()?;
         return Ok((folder, files, commit));
     }
@@ -156,7 +188,7 @@ async fn list(
     if let Some((files, commit)) = cached {
         return Ok((repository, files, commit));
     }
-    let (manifest, commit) = repository.resolve(options.commit).await?;
+    let (manifest, commit) = repository.resolve(options.commit, policy).await?;
     let (store, observer): (Arc<dyn Store>, _) = (repository, options.observer.unwrap_or(&|_, _| ()));
     let Some(cache) = cache_of(&commit) else {
         let keep = Keep::Settings { is_for_tenant: access.is_for_tenant };

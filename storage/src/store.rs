@@ -2,19 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt, future};
+use futures::{StreamExt, TryStreamExt, future, stream};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use shardwright_download::{Backoff, RetryPolicy};
 
 use crate::error::{ErrorKind, Result};
 
-const ATTEMPTS: u32 = 4;
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const PART_BYTES: u64 = 4 << 20;
+const CONNECTIONS: usize = 8;
 
 /// What a server sends when it is asked for a range.
 pub struct Answer {
@@ -106,7 +106,7 @@ pub fn is_model_file(name: &str) -> bool {
 }
 
 /// Reads a range that is small enough to hold in memory.
-pub async fn read(store: &dyn Store, object: &Object, range: Range<u64>) -> Result<Bytes> {
+pub async fn read(store: &dyn Store, object: &Object, range: Range<u64>, policy: RetryPolicy) -> Result<Bytes> {
     let length = (range.end - range.start) as usize;
     if length == 0 {
         return Ok(Bytes::new());
@@ -124,21 +124,44 @@ pub async fn read(store: &dyn Store, object: &Object, range: Range<u64>) -> Resu
         }
         Ok(bytes.into())
     };
-    retry(attempt).await
+    retry(policy, attempt).await
 }
 
-/// Rides out a cut connection, but not an outage.
-pub async fn retry<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
-    for failures in 0..ATTEMPTS - 1 {
+/// A range of any length, in order, from parts that are read in parallel. It is as patient as a download.
+pub async fn stream<'a>(
+    store: &'a dyn Store,
+    object: &'a Object,
+    range: Range<u64>,
+) -> Result<BoxStream<'a, Result<Bytes>>> {
+    let (policy, Range { start, end }) = (RetryPolicy::default(), range);
+    if end.saturating_sub(start) > PART_BYTES {
+        let probe = retry(policy, || store.get(object, start..start + 1)).await?;
+        // This server would send the whole object for every part.
+        if probe.is_whole {
+            return Ok(probe.only(start..end));
+        }
+    }
+    let part = move |start| read(store, object, start..end.min(start + PART_BYTES), policy);
+    Ok(stream::iter((start..end).step_by(PART_BYTES as usize)).map(part).buffered(CONNECTIONS).boxed())
+}
+
+/// For one who waits for a verdict. It rides out a cut connection, but not an outage.
+pub fn quick() -> RetryPolicy {
+    RetryPolicy { attempts: 3, ..Default::default() }
+}
+
+pub async fn retry<T, F: Future<Output = Result<T>>>(policy: RetryPolicy, attempt: impl Fn() -> F) -> Result<T> {
+    let mut backoff = Backoff::new(policy);
+    loop {
         match attempt().await {
             Err(error) if error.kind == ErrorKind::Unreachable => {
-                tracing::debug!("trying again: {error}");
-                tokio::time::sleep(FIRST_PAUSE * 2u32.pow(failures)).await;
+                let Some(pause) = backoff.next_pause(None) else { return Err(error) };
+                tracing::debug!("trying again in {pause:?}: {error}");
+                tokio::time::sleep(pause).await;
             }
             result => return result,
         }
     }
-    attempt().await
 }
 
 pub fn is_sha256(digest: &str) -> bool {

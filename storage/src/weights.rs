@@ -28,8 +28,8 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-/// Refuses `model` if `names` has no weights, or lacks a shard. `read` gives the text of the index, and is called only
-/// if the names leave a doubt. An index that cannot be had or parsed is left for the loader to report.
+/// Refuses `model` if `names` has no weights, or lacks a shard. `read` gives the text of the index.
+/// An index that cannot be had or parsed is left for the loader to report.
 pub async fn check_weights<F>(model: &str, names: &BTreeSet<String>, read: impl FnOnce(&'static str) -> F) -> Result<()>
 where
     F: Future<Output = Option<String>>,
@@ -43,7 +43,7 @@ where
              or shards with their index, as transformers saves them"
         )));
     };
-    if names.contains(single_file) || has_every_numbered_shard(names, single_file) {
+    if names.contains(single_file) {
         return Ok(());
     }
     let Some(Index { weight_map }) = read(index).await.and_then(|text| parse(&text)) else { return Ok(()) };
@@ -70,13 +70,6 @@ pub(crate) fn printable(name: &str) -> String {
     name.chars().take(MAX_NAME_CHARS).map(|letter| if letter.is_control() { '?' } else { letter }).collect()
 }
 
-/// Whether there is a whole series, from `model-00001-of-00004.safetensors` to `model-00004-of-00004.safetensors`.
-fn has_every_numbered_shard(names: &BTreeSet<String>, single_file: &str) -> bool {
-    let (stem, extension) = single_file.split_once('.').unwrap_or_default();
-    let shard = |number: usize, total: usize| format!("{stem}-{number:05}-of-{total:05}.{extension}");
-    (1..=names.len()).any(|total| (1..=total).all(|number| names.contains(&shard(number, total))))
-}
-
 #[cfg(test)]
 mod tests {
     use futures::executor::block_on;
@@ -89,16 +82,16 @@ mod tests {
     }
 
     #[test]
-    fn a_whole_model_passes_on_its_names_alone() {
-        let shards = "model.safetensors.index.json model-00001-of-00002.safetensors model-00002-of-00002.safetensors";
-        for names in ["model.safetensors", "pytorch_model.bin model.gguf", shards] {
+    fn a_single_file_passes_on_its_name_alone() {
+        for names in ["model.safetensors", "pytorch_model.bin model.gguf"] {
             check(names, None).unwrap();
         }
     }
 
     #[test]
     fn the_index_decides_whether_a_shard_is_missing() {
-        let names = "model.safetensors.index.json model-00001-of-00003.safetensors";
+        // The whole series of one shard is left from an earlier upload.
+        let names = "model.safetensors.index.json model-00001-of-00003.safetensors model-00001-of-00001.safetensors";
         let index =
             |second: &str| format!(r#"{{"weight_map": {{"a": "model-00001-of-00003.safetensors", "b": "{second}"}}}}"#);
         check(names, Some(&index("model-00001-of-00003.safetensors"))).unwrap();

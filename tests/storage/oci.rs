@@ -1,10 +1,12 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use serde_json::{Value, json};
 use shardwright_tests::assert_mentions;
+use shardwright_tests::server::eventually;
 use shardwright_tests::stores::{Action, Authority, PASSWORD, Proxy, Registry, file_names, run};
 use tempfile::TempDir;
 
@@ -203,4 +205,66 @@ fn a_registry_that_ignores_ranges_or_cuts_a_connection_still_serves() {
             assert_same(&format!("oci://{address}/m:{tag}"), folder.path(), &login(address));
         }
     }
+}
+
+#[test]
+fn a_token_server_that_fails_is_not_taken_for_a_wrong_login() {
+    let (registry, folder, cache) = (Registry::start(HOST, None), model().in_folder(), TempDir::new().unwrap());
+    registry.push_files(folder.path(), "m:1");
+    let failures_left = Arc::new(AtomicUsize::new(usize::MAX));
+    let (left, is_first) = (failures_left.clone(), AtomicBool::new(true));
+    let tokens = Proxy::start(&registry.address, move |_| {
+        match left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)) {
+            Ok(3..) => Action::answer("503 Service Unavailable", "<h1>503 Service Unavailable</h1>"),
+            Ok(_) => Action::answer("503 Service Unavailable", ""),
+            Err(_) => Action::answer("200 OK", r#"{"token": "issued"}"#),
+        }
+    });
+    let left = failures_left.clone();
+    let proxy = Proxy::start(&registry.address, move |request| {
+        if request.contains("/blobs/") && is_first.swap(false, Relaxed) {
+            left.store(2, Relaxed);
+        }
+        match request.contains(BEARER) && left.load(Relaxed) == 0 {
+            true => Action::Rewrite(request.replace(BEARER, BASIC)),
+            false => Action::answer(&challenge(&tokens), ""),
+        }
+    });
+    let (uri, variables) = (format!("oci://{}/m:1", proxy.address), login(&proxy.address));
+    assert_mentions(&plan(&uri, &variables).unwrap_err(), &["token server is down"]);
+    failures_left.store(0, Relaxed);
+    serve(&uri, cache.path(), "", &variables).ready();
+}
+
+#[test]
+fn a_plain_layer_of_several_shards_is_checked_whole_and_fetched_once() {
+    let (registry, folder, layer) = (Registry::start(HOST, None), large_model(1), TempDir::new().unwrap());
+    run(Command::new("tar").arg("-cf").arg(layer.path().join("all")).arg(".").current_dir(&folder));
+    registry.oras(layer.path(), "push {}/m:1 all:application/vnd.cncf.model.weight.v1.tar");
+    let proxy = Proxy::start(&registry.address, |_| Action::Pass);
+    let (uri, variables) = (format!("oci://{}/m:1", proxy.address), login(&proxy.address));
+    serve(&uri, TempDir::new().unwrap().path(), "", &variables).ready();
+    assert!(proxy.bytes() < layer.path().join("all").metadata().unwrap().len() + 200_000, "{}", proxy.bytes());
+
+    registry.damage_largest_blob();
+    assert_mentions(&refusal(&uri, "", &variables), &["does not match its digest"]);
+}
+
+#[test]
+fn compressed_layers_show_as_the_download_of_the_weights() {
+    let (registry, cache, gate) = (Registry::start(HOST, None), TempDir::new().unwrap(), Arc::new(OnceLock::new()));
+    push_modelpack(&registry, large_model(1).path(), "m:1", "tar+gzip");
+    let opened = gate.clone();
+    let proxy = Proxy::start(&registry.address, move |request| {
+        if request.contains(&format!("bytes={}-", 8 << 20)) {
+            opened.wait();
+        }
+        Action::Pass
+    });
+    let server = serve(&format!("oci://{}/m:1", proxy.address), cache.path(), "", &login(&proxy.address)).start();
+    let weights = eventually("progress", || {
+        Some(server.get("/readyz").1["weights"].clone()).filter(|weights| weights["doneBytes"].as_u64() > Some(1 << 20))
+    });
+    assert!(weights["doneBytes"].as_u64() < weights["totalBytes"].as_u64(), "{weights}");
+    gate.set(()).unwrap();
 }

@@ -4,6 +4,7 @@
 
 mod config;
 mod hub;
+mod permits;
 mod secret;
 mod storage;
 mod traits;

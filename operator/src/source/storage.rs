@@ -10,10 +10,10 @@ use k8s_openapi::api::core::v1::{EnvVar, Secret};
 use kube::Api;
 use shardwright_crds::{Oci, Plan, S3, SecretKey, SecretName};
 use shardwright_storage::{Access, Options, Snapshot, check_weights};
-use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::config::sizing_fields;
+use super::permits;
 use super::secret::read_secret;
 use super::traits::{Clients, ConfigAccess, FetchedConfig, Source};
 use crate::digest::digest;
@@ -34,8 +34,6 @@ const ACCESS_VARIABLES: [&str; 9] = [
     "HTTPS_PROXY",
     "NO_PROXY",
 ];
-/// Bounds the memory that tenants' servers can make the operator use.
-static READS: Semaphore = Semaphore::const_new(8);
 /// A slow server holds up other models for no longer than this.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -140,7 +138,7 @@ fn config_access(
     let (commit, secrets) = (pinned_commit.map(str::to_owned), clients.secrets);
     let fetch = async move {
         let access = tenant_access(variables, field, &secrets).await?;
-        let _turn = READS.acquire().await;
+        let _permits = permits::acquire(secrets.namespace().unwrap_or_default()).await;
         let read = timeout(READ_TIMEOUT, read_config(&uri, &access, commit.as_deref(), reads_pooler)).await;
         read.map_err(|_| {
             Reason::SourceUnreachable.because(format!("cannot read {uri}: it takes over {READ_TIMEOUT:?}."))

@@ -4,7 +4,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::TryStreamExt;
 use sha2::{Digest, Sha256};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
@@ -14,8 +14,6 @@ use crate::store::{self, Object, Store};
 
 /// Enough for a member's headers, and for the next ones if it is small.
 const WINDOW_BYTES: u64 = 16 << 10;
-const PART_BYTES: u64 = 4 << 20;
-const CONNECTIONS: usize = 8;
 
 /// Requests only what is read.
 pub struct Seekable {
@@ -39,7 +37,7 @@ impl Read for Seekable {
             let too_many = || io::Error::other(ErrorKind::NeedsPod.because("a layer has too many members"));
             self.requests_left = self.requests_left.checked_sub(1).ok_or_else(too_many)?;
             let range = self.position..self.blob.size.min(self.position + WINDOW_BYTES);
-            let window = Handle::current().block_on(store::read(&*self.store, &self.blob, range));
+            let window = Handle::current().block_on(store::read(&*self.store, &self.blob, range, Default::default()));
             self.window = window.map_err(io::Error::other)?;
         }
         let count = (&mut self.window).reader().read(buffer)?;
@@ -87,15 +85,7 @@ impl Read for Received {
 /// Sends all of `blob` in order, from ranges that are read in parallel, and checks its digest. It stops early if the
 /// reader does.
 pub async fn send(store: &dyn Store, blob: &Object, sender: mpsc::Sender<Bytes>, on_part: impl Fn(u64)) -> Result<()> {
-    let probe = if blob.size > PART_BYTES { Some(store::retry(|| store.get(blob, 0..1)).await?) } else { None };
-    let mut parts = match probe {
-        // This registry would send the whole blob for every range.
-        Some(answer) if answer.is_whole => answer.only(0..blob.size),
-        _ => {
-            let part = |start| store::read(store, blob, start..blob.size.min(start + PART_BYTES));
-            stream::iter((0..blob.size).step_by(PART_BYTES as usize)).map(part).buffered(CONNECTIONS).boxed()
-        }
-    };
+    let mut parts = store::stream(store, blob, 0..blob.size).await?;
     let mut hash = Sha256::new();
     while let Some(part) = parts.try_next().await? {
         hash.update(&part);

@@ -10,6 +10,7 @@ use oci_client::errors::{OciDistributionError, OciErrorCode};
 use oci_client::manifest::{self, ImageIndexEntry, OciImageManifest, OciManifest};
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, RegistryOperation};
+use shardwright_download::RetryPolicy;
 
 use super::login;
 use crate::access::{Access, CONNECT_TIMEOUT, STALL_TIMEOUT, USER_AGENT, no_client};
@@ -25,6 +26,9 @@ const MANIFEST_TYPES: [&str; 4] = [
 /// The limit that the distribution spec suggests.
 const MAX_MANIFEST_BYTES: usize = 4 << 20;
 const MAX_INDEX_DEPTH: usize = 3;
+/// Of a token server's refusal the library keeps only the body, so an outage has to be told by its words.
+const OUTAGE_WORDS: [&str; 7] =
+    ["unavailable", "gateway", "upstream", "internal server error", "timeout", "too many requests", "toomanyrequests"];
 
 pub struct Repository {
     client: Client,
@@ -59,13 +63,13 @@ impl Repository {
     }
 
     /// The manifest at `pinned` or else at the reference, and the digest that pins it: its own, or its index's.
-    pub async fn resolve(&self, pinned: Option<&str>) -> Result<(OciImageManifest, String)> {
+    pub async fn resolve(&self, pinned: Option<&str>, policy: RetryPolicy) -> Result<(OciImageManifest, String)> {
         if self.reference.digest().zip(pinned).is_some_and(|(own, pinned)| own != pinned) {
             return Err(ErrorKind::Invalid.because("the reference and --revision name different digests"));
         }
-        store::retry(|| self.log_in()).await?;
+        store::retry(policy, || self.log_in()).await?;
 
-        let (mut manifest, digest) = match (self.manifest(pinned).await, pinned) {
+        let (mut manifest, digest) = match (self.manifest(pinned, policy).await, pinned) {
             (Err(Error { kind: ErrorKind::NotFound, .. }), Some(pinned)) if self.reference.digest().is_none() => {
                 return Err(Error::changed(format!("the registry does not have the pinned manifest {pinned}")));
             }
@@ -77,7 +81,7 @@ impl Repository {
                 OciManifest::ImageIndex(index) => index,
             };
             let entry = choose(&index.manifests).ok_or_else(|| ErrorKind::Unsupported.because("its index is empty"))?;
-            manifest = self.manifest(Some(&entry.digest)).await?.0;
+            manifest = self.manifest(Some(&entry.digest), policy).await?.0;
         }
         Err(ErrorKind::Unsupported.because("its indexes are nested too deeply"))
     }
@@ -94,7 +98,7 @@ impl Repository {
         }
     }
 
-    async fn manifest(&self, digest: Option<&str>) -> Result<(OciManifest, String)> {
+    async fn manifest(&self, digest: Option<&str>, policy: RetryPolicy) -> Result<(OciManifest, String)> {
         let unsupported = |problem| ErrorKind::Unsupported.because(problem);
         let reference = match digest {
             Some(digest) if is_sha256(digest) => self.reference.clone_with_digest(digest.to_owned()),
@@ -102,7 +106,8 @@ impl Repository {
             None => self.reference.clone(),
         };
         let pull = || self.client.pull_manifest_raw(&reference, &self.login, &MANIFEST_TYPES);
-        let (json, digest) = store::retry(|| async { pull().await.map_err(|error| self.explain(error)) }).await?;
+        let (json, digest) =
+            store::retry(policy, || async { pull().await.map_err(|error| self.explain(error)) }).await?;
         if json.len() > MAX_MANIFEST_BYTES || !is_sha256(&digest) {
             return Err(unsupported("its manifest is larger than 4 MiB, or its digest is not a SHA-256"));
         }
@@ -126,6 +131,9 @@ impl Repository {
         let not_found = || ErrorKind::NotFound.because("the registry has no such repository, tag or digest");
         match error {
             RequestError(error) => Error::no_answer(error),
+            AuthenticationFailure(body) if OUTAGE_WORDS.iter().any(|words| body.to_lowercase().contains(words)) => {
+                ErrorKind::Unreachable.because("the registry's token server is down, or limits the rate")
+            }
             AuthenticationFailure(_) | UnauthorizedError { .. } | ServerError { code: 403, .. } => denied(),
             RegistryError { envelope, .. } => match envelope.errors.first().map(|error| &error.code) {
                 Some(OciErrorCode::Unauthorized | OciErrorCode::Denied) => denied(),
@@ -147,15 +155,13 @@ impl Store for Repository {
         self.client.store_auth_if_needed(self.reference.resolve_registry(), &self.login).await;
         // Only the digest is passed, so that the URLs that a manifest may list for a layer are never followed.
         let length = Some(range.end - range.start);
-        let pull = || async {
-            let answer = self.client.pull_blob_stream_partial(&self.reference, blob.key.as_str(), range.start, length);
-            answer.await.map_err(|error| self.explain(error))
-        };
-        let answer = match pull().await {
-            // A token may expire during a long download.
-            Err(Error { kind: ErrorKind::Denied, .. }) => {
-                self.log_in().await?;
-                pull().await?
+        let answer = self.client.pull_blob_stream_partial(&self.reference, blob.key.as_str(), range.start, length);
+        let answer = match answer.await.map_err(|error| self.explain(error)) {
+            // The login was good for the manifest. So a token has expired, or could not be renewed, and the caller
+            // tries again with a new one.
+            Err(refusal @ Error { kind: ErrorKind::Denied, .. }) => {
+                let cause = self.log_in().await.err().unwrap_or(refusal);
+                return Err(ErrorKind::Unreachable.because(format!("the login cannot be renewed: {cause}")));
             }
             answer => answer?,
         };

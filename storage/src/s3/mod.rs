@@ -12,6 +12,7 @@ use object_store::path::Path;
 use object_store::{GetOptions, ObjectMeta, ObjectStore, RetryConfig};
 use reqwest::Url;
 use sha2::{Digest, Sha256};
+use shardwright_download::RetryPolicy;
 
 use crate::access::Access;
 use crate::error::{Error, ErrorKind, Result};
@@ -58,9 +59,9 @@ impl Folder {
     }
 
     /// The files, and their digest, which must equal `pinned`.
-    pub async fn list(&self, pinned: Option<&str>) -> Result<(Files, String)> {
+    pub async fn list(&self, pinned: Option<&str>, policy: RetryPolicy) -> Result<(Files, String)> {
         let mut files = Files::new();
-        for ObjectMeta { location, size, e_tag, .. } in store::retry(|| self.objects()).await? {
+        for ObjectMeta { location, size, e_tag, .. } in store::retry(policy, || self.objects()).await? {
             let key = location.to_string();
             let name = key.get(self.prefix.as_ref().len()..).unwrap_or_default().trim_start_matches('/').to_owned();
             // A trainer goes on adding checkpoints beside the model, and tools leave hidden folders there.
