@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use shardwright_api::{PoolingConfig, PoolingFiles, Service};
 use shardwright_engine::{Engine, Failure, Metrics};
 use shardwright_hub::sentence_transformers::transformer_config;
-use shardwright_loader::{ModelFiles, WeightDownloads, WeightSource};
+use shardwright_loader::{COMPRESSED_LAYERS, ModelFiles, WeightDownloads, WeightSource};
 use shardwright_planner::{Plan, Task};
 use shardwright_text::{TextConfig, TextProcessor};
 use shardwright_worker::startup::{Collective, GpuMemorySample, Host, ReadyReplica, start_replica};
@@ -28,7 +28,12 @@ pub async fn start(
         reasoning_format: arguments.reasoning_parser,
     };
     let downloads = status.clone();
-    let on_download = Box::new(move |file: &str, done, total| downloads.advance(file, done, total));
+    let on_download = Box::new(move |file: &str, done, total: Option<u64>| {
+        if let Some(total) = total.filter(|_| file == COMPRESSED_LAYERS) {
+            downloads.advance_weights(done, total);
+        }
+        downloads.advance(file, done, total);
+    });
     let files = ModelFiles::open(&arguments.model, &arguments.loading.hub_options(), on_download).await?;
     let config = pooler_config::config_to_serve(&files, &arguments.sizing).await?;
     let mut model = overrides::model_config(&config, &arguments.loading)?;

@@ -15,6 +15,9 @@ use shardwright_storage::is_uri;
 use crate::source::{self, HubOptions, Source};
 use crate::{storage, text_file};
 
+/// What the progress of an OCI model's compressed layers is reported as, in place of a file's name.
+pub const COMPRESSED_LAYERS: &str = "compressed layers";
+
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
 /// The weights' one file and the index of their several files, in each format. The first that a model has is read.
@@ -47,7 +50,7 @@ impl ModelFiles {
     /// `model` is a hub id, a folder, or an s3:// or oci:// URI.
     pub async fn open(model: &str, options: &HubOptions, on_download: OnDownload) -> Result<Self> {
         let source = match is_uri(model) {
-            true => storage::open(model, options, &|done, total| on_download("layers", done, total)).await?,
+            true => storage::open(model, options, &|done, total| on_download(COMPRESSED_LAYERS, done, total)).await?,
             false => source::open(model, options).await?,
         };
         let is_pinned = source.commit() == Some(options.revision());

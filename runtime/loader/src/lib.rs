@@ -22,7 +22,7 @@ mod weight_file;
 mod weights;
 
 pub use checkpoint::Checkpoint;
-pub use files::{ModelFiles, read_text_file};
+pub use files::{COMPRESSED_LAYERS, ModelFiles, read_text_file};
 pub use fp8::fp8_scales;
 pub use source::HubOptions;
 pub use weight_downloads::WeightDownloads;
