@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from comparison.servers import Failure, Server
 
@@ -30,7 +31,8 @@ def start(places: Places, model: str, variables: Variables, cache: Path, flags: 
     own = ["--device", "cpu", "--host", LOOPBACK, "--port", str(port), "--download-dir", str(cache)]
     began, first_report, downloaded, loaded = time.monotonic(), None, None, None
     with running([program, "serve", model, *own, *flags], variables, log) as process:
-        server, report = Server(process, f"http://{LOOPBACK}:{port}", log, program), {}
+        server = Server(process, f"http://{LOOPBACK}:{port}", log, program)
+        report: dict[str, Any] = {}
         server.wait_for("/livez")
         while report.get("phase") != "ready":
             time.sleep(POLL_SECONDS)
