@@ -7,14 +7,19 @@ mod examples;
 mod fleets;
 mod leadership;
 mod measurements;
+mod monitoring;
+mod placement;
 mod planning;
 mod released;
 mod rest;
+mod rollbacks;
 mod rollouts;
 mod schema;
+mod security;
 mod serving;
 mod sources;
 mod storage;
+mod teams;
 
 use std::path::PathBuf;
 
@@ -44,6 +49,8 @@ fn serving_scene(namespace: &'static str, gpus: u32) -> (TestEnv, String) {
 fn simulated(fault: &str) -> Value {
     json!({
         "maxContextTokens": 64,
+        // The node may have fewer cores than the pods have ranks.
+        "resources": {"requests": {"cpu": "100m"}},
         "batch": {"maxTokens": 16, "maxSequences": 4},
         "env": [{"name": "GPUSIM_DEVICES", "value": "2xA10G"}, {"name": "GPUSIM_FAULT", "value": fault}],
     })

@@ -626,10 +626,10 @@ spec:
                     type: integer
                   type:
                     description: >-
-                      A short name such as A10G or H100, or the value of the node label
+                      A short name such as A10G, H100 or RTX PRO 6000, or the value of the node label
                       nvidia.com/gpu.product.
                     maxLength: 63
-                    pattern: ^[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?$
+                    pattern: ^[A-Za-z0-9]([A-Za-z0-9._ -]*[A-Za-z0-9])?$
                     type: string
                 required:
                 - type
@@ -868,7 +868,7 @@ spec:
               podAnnotations:
                 additionalProperties:
                   type: string
-                description: Added to each pod.
+                description: Added to each pod. One named here replaces the operator's for Istio.
                 type: object
               podLabels:
                 additionalProperties:
@@ -878,6 +878,87 @@ spec:
                 x-kubernetes-validations:
                 - message: shardwright.dev/model and app.kubernetes.io/managed-by are set by the operator
                   rule: "!('shardwright.dev/model' in self) && !('app.kubernetes.io/managed-by' in self)"
+              podSecurityContext:
+                description: >-
+                  As a pod's `securityContext`. Each field that is set replaces the operator's,
+                  and the others stay.
+                nullable: true
+                properties:
+                  appArmorProfile:
+                    properties:
+                      localhostProfile:
+                        type: string
+                      type:
+                        type: string
+                    required:
+                    - type
+                    type: object
+                  fsGroup:
+                    format: int64
+                    type: integer
+                  fsGroupChangePolicy:
+                    type: string
+                  runAsGroup:
+                    format: int64
+                    type: integer
+                  runAsNonRoot:
+                    type: boolean
+                  runAsUser:
+                    format: int64
+                    type: integer
+                  seLinuxChangePolicy:
+                    type: string
+                  seLinuxOptions:
+                    properties:
+                      level:
+                        type: string
+                      role:
+                        type: string
+                      type:
+                        type: string
+                      user:
+                        type: string
+                    type: object
+                  seccompProfile:
+                    properties:
+                      localhostProfile:
+                        type: string
+                      type:
+                        type: string
+                    required:
+                    - type
+                    type: object
+                  supplementalGroups:
+                    items:
+                      format: int64
+                      type: integer
+                    type: array
+                  supplementalGroupsPolicy:
+                    type: string
+                  sysctls:
+                    items:
+                      properties:
+                        name:
+                          type: string
+                        value:
+                          type: string
+                      required:
+                      - name
+                      - value
+                      type: object
+                    type: array
+                  windowsOptions:
+                    properties:
+                      gmsaCredentialSpec:
+                        type: string
+                      gmsaCredentialSpecName:
+                        type: string
+                      hostProcess:
+                        type: boolean
+                      runAsUserName:
+                        type: string
+                    type: object
+                type: object
               priorityClassName:
                 description: As in a pod.
                 nullable: true
@@ -1003,6 +1084,84 @@ spec:
                 nullable: true
                 pattern: ^\S+$
                 type: string
+              schedulerName:
+                description: As in a pod.
+                nullable: true
+                type: string
+              securityContext:
+                description: >-
+                  As in a container. Each field that is set replaces the operator's, and the
+                  others stay.
+                nullable: true
+                properties:
+                  allowPrivilegeEscalation:
+                    type: boolean
+                  appArmorProfile:
+                    properties:
+                      localhostProfile:
+                        type: string
+                      type:
+                        type: string
+                    required:
+                    - type
+                    type: object
+                  capabilities:
+                    properties:
+                      add:
+                        items:
+                          type: string
+                        type: array
+                      drop:
+                        items:
+                          type: string
+                        type: array
+                    type: object
+                  privileged:
+                    type: boolean
+                  procMount:
+                    type: string
+                  readOnlyRootFilesystem:
+                    type: boolean
+                  runAsGroup:
+                    format: int64
+                    type: integer
+                  runAsNonRoot:
+                    type: boolean
+                  runAsUser:
+                    format: int64
+                    type: integer
+                  seLinuxOptions:
+                    properties:
+                      level:
+                        type: string
+                      role:
+                        type: string
+                      type:
+                        type: string
+                      user:
+                        type: string
+                    type: object
+                  seccompProfile:
+                    properties:
+                      localhostProfile:
+                        type: string
+                      type:
+                        type: string
+                    required:
+                    - type
+                    type: object
+                  windowsOptions:
+                    properties:
+                      gmsaCredentialSpec:
+                        type: string
+                      gmsaCredentialSpecName:
+                        type: string
+                      hostProcess:
+                        type: boolean
+                      runAsUserName:
+                        type: string
+                    type: object
+                type: object
               servedModelNames:
                 description: "The names that requests may give as `model`. Default: the resource's name and the repository's."
                 items:
@@ -1168,6 +1327,8 @@ spec:
               message: a replica runs on one node, so shards cannot exceed gpu.perNode
               rule: "!has(self.shards) || !has(self.gpu) || !has(self.gpu.perNode) || self.shards <= self.gpu.perNode"
           status:
+            default:
+              observedGeneration: -1
             description: The verdict, and the state of the pods.
             nullable: true
             properties:
@@ -1208,6 +1369,32 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              download:
+                description: >-
+                  Of the starting pod that has the most left to fetch. Absent if none is fetching
+                  weights.
+                nullable: true
+                properties:
+                  doneBytes:
+                    description: The bytes of weights that the pod has.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  secondsLeft:
+                    description: An estimate from the rate so far.
+                    format: int64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  totalBytes:
+                    description: The size of all weight files.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                required:
+                - doneBytes
+                - totalBytes
+                type: object
               endpoint:
                 description: The base URL of the Service.
                 nullable: true
@@ -1244,7 +1431,9 @@ spec:
                   type: object
                 type: array
               observedGeneration:
-                description: The generation of the spec that this status describes.
+                description: >-
+                  The generation of the spec that this status describes, or -1 until the operator
+                  has seen the resource.
                 format: int64
                 nullable: true
                 type: integer
@@ -1255,7 +1444,9 @@ spec:
                 nullable: true
                 type: string
               plan:
-                description: The plan that the pods run. If an edit is rejected, this stays as it was.
+                description: >-
+                  The plan that the pods run. If an edit is rejected, blocked or rolled back,
+                  this stays as it was.
                 nullable: true
                 properties:
                   commit:
@@ -1286,6 +1477,24 @@ spec:
                         type: string
                     required:
                     - name
+                    type: object
+                  gpuShare:
+                    description: How the pods share a GPU with others. Present only on MPS and time-sliced GPUs.
+                    nullable: true
+                    properties:
+                      apartFrom:
+                        description: >-
+                          On time-sliced GPUs, the models (NAMESPACE/NAME) beside which a pod would have
+                          too little memory.
+                        items:
+                          type: string
+                        type: array
+                      mpsLimitBytes:
+                        description: Under MPS, the GPU memory of one client. `memoryFraction` is of this.
+                        format: int64
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
                     type: object
                   hostMemoryBytes:
                     description: The node memory that a pod needs.
@@ -1477,11 +1686,47 @@ spec:
                 description: Pods that have passed their warmup and get traffic.
                 format: int32
                 type: integer
+              readyRevisions:
+                description: >-
+                  The last two revisions that were Ready, the newest first. A failed edit is
+                  rolled back to the newest.
+                items:
+                  properties:
+                    plan:
+                      description: As `status.plan` was, with the commit and the image.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    podTemplate:
+                      description: The Deployment's pod template, as JSON.
+                      type: string
+                  required:
+                  - plan
+                  - podTemplate
+                  type: object
+                type: array
               replicas:
                 default: 0
                 description: Pods that exist.
                 format: int32
                 type: integer
+              rollback:
+                description: Present while the spec is one that was rolled back, and so is not what runs.
+                nullable: true
+                properties:
+                  message:
+                    description: What its pod reported.
+                    type: string
+                  reason:
+                    description: "How it failed, as a condition would say: ImageUnavailable or RuntimeFailed, for example."
+                    type: string
+                  specDigest:
+                    description: The `specDigest` of the plan that failed.
+                    type: string
+                required:
+                - message
+                - reason
+                - specDigest
+                type: object
               selector:
                 description: The label selector of the pods.
                 nullable: true
@@ -1503,6 +1748,12 @@ spec:
                     type: string
                   digest:
                     description: A digest of the `model` field that was read.
+                    type: string
+                  operatorDigest:
+                    description: >-
+                      A digest of the operator that chose those fields. Another may need others, and
+                      reads the source again.
+                    nullable: true
                     type: string
                 required:
                 - config

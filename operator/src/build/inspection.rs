@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use shardwright_crds::InferenceModelSpec;
 
 use super::security::{restricted_container, restricted_pod};
-use super::{TERMINATION_LOG, name_of, owned_metadata, unless_empty};
+use super::{TERMINATION_LOG, mesh, name_of, owned_metadata, unless_empty};
 use crate::claim::Claim;
 use crate::digest::digest;
 use crate::fleet::tolerations;
@@ -53,12 +53,13 @@ impl Inspection<'_> {
             env: is_remote.then(|| self.environment()),
             resources: Some(ResourceRequirements { requests: amounts.clone(), limits: amounts, claims: None }),
             volume_mounts: Some(mounts),
-            ..restricted_container(INSPECT_CONTAINER, &self.settings.operator_image)
+            ..restricted_container(INSPECT_CONTAINER, &self.settings.operator_image, &self.spec.pod)
         };
         let pod = PodSpec {
             containers: vec![container],
             volumes: Some(volumes),
             node_name: node,
+            affinity: Some(super::affinity::on_processors(&self.settings.image_architectures)),
             tolerations: unless_empty(tolerations(self.spec)),
             restart_policy: Some("Never".to_owned()),
             ..restricted_pod(&self.spec.pod, self.settings)
@@ -66,7 +67,7 @@ impl Inspection<'_> {
         // Policies and CSI drivers may need the user's labels and annotations. The model's label is left out, because
         // the Service would select the pod.
         let marks = ObjectMeta {
-            labels: unless_empty(self.spec.pod.pod_labels.clone()),
+            labels: Some(self.spec.pod.pod_labels.clone().into_iter().chain([mesh::no_sidecar()]).collect()),
             annotations: unless_empty(self.spec.pod.pod_annotations.clone()),
             ..Default::default()
         };
