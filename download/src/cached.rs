@@ -29,17 +29,32 @@ pub async fn download(
     if is_whole(remote, path, observer).await? {
         return Ok(());
     }
-    let lock = Lock::beside(path, remote.size(), observer).await?;
-    if is_whole(remote, path, observer).await? {
-        return Ok(());
+    loop {
+        let lock = Lock::beside(path, remote.size(), observer).await?;
+        if is_whole(remote, path, observer).await? {
+            return Ok(());
+        }
+        match write(remote, path, &lock, policy, observer).await {
+            Err(_) if lock.was_taken_over() => observer.taken_over(),
+            outcome => return outcome,
+        }
     }
+}
+
+async fn write(
+    remote: &dyn RemoteFile,
+    path: &Path,
+    lock: &Lock,
+    policy: RetryPolicy,
+    observer: &dyn Observer,
+) -> Result<(), Error> {
     // The disk may have no room for two copies.
     if fs::remove_file(path).is_ok() {
         tracing::warn!("downloading {} again, because {} is damaged", remote.name(), path.display());
     }
     let mut is_second = false;
     loop {
-        let partial = PartialFile::open(&lock, remote.size())?;
+        let partial = PartialFile::open(lock, remote.size())?;
         let cause = match partial.complete(remote, policy, remote.sha256().is_some(), observer).await? {
             Outcome::Complete(Some(actual)) if remote.sha256() != Some(&actual) => {
                 format!("its SHA-256 is {actual}, not {}", remote.sha256().unwrap_or_default())

@@ -6,7 +6,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -34,6 +34,7 @@ pub(crate) struct Holder {
     pub token: u64,
     pub done: AtomicU64,
     pub synced: AtomicU64,
+    pub has_lost_its_copy: AtomicBool,
     /// `None` once the lock is released. It is locked during a renewal, which would otherwise overwrite the next lease.
     flock: Mutex<Option<File>>,
 }
@@ -97,8 +98,21 @@ impl Lock {
 
     fn hold(target: &Path, token: u64, flock: File) -> Self {
         let (target, flock) = (target.to_owned(), Mutex::new(Some(flock)));
-        let holder = Arc::new(Holder { target, token, done: 0.into(), synced: 0.into(), flock });
+        let holder = Arc::new(Holder {
+            target,
+            token,
+            done: 0.into(),
+            synced: 0.into(),
+            has_lost_its_copy: false.into(),
+            flock,
+        });
         Self { renewing: tokio::spawn(keep_renewing(holder.clone())).abort_handle(), holder }
+    }
+
+    /// Whether a download under this lock has failed because another process took its copy, which happens if the lease
+    /// could not be renewed in time. The caller should then tell its observer, and wait for the lock again.
+    pub fn was_taken_over(&self) -> bool {
+        self.holder.has_lost_its_copy.load(Relaxed)
     }
 
     pub(crate) fn holder(&self) -> &Holder {
@@ -122,7 +136,7 @@ impl Drop for Lock {
     }
 }
 
-/// A lost lease harms nothing but speed, because each process writes only a copy of its own.
+/// A failure here does not end the download. That goes on until another process takes its copy.
 async fn keep_renewing(holder: Arc<Holder>) {
     let mut has_warned = false;
     for renewals in 1.. {

@@ -10,6 +10,9 @@ pub trait Observer: Sync {
 
     /// This process has begun to write the file. A second call means that the first one's bytes were damaged.
     fn started(&self, _file: Arc<GrowingFile>) {}
+
+    /// Another process has taken over the file that was started, so what was read of it may be wrong.
+    fn taken_over(&self) {}
 }
 
 impl<F: Fn(u64, Option<u64>) + Sync> Observer for F {

@@ -24,6 +24,8 @@ pub struct PartialFile<'a> {
     holder: &'a Holder,
     path: PathBuf,
     file: Arc<GrowingFile>,
+    /// This process has renamed or removed it.
+    is_settled: bool,
 }
 
 pub enum Outcome {
@@ -49,7 +51,7 @@ impl<'a> PartialFile<'a> {
         let (kept, file) = open().map_err(|cause| Error::io(&path, cause))?;
         holder.done.store(kept, Relaxed);
         holder.synced.store(kept, Relaxed);
-        Ok(Self { holder, path, file: Arc::new(GrowingFile::new(file, size, kept)) })
+        Ok(Self { holder, path, file: Arc::new(GrowingFile::new(file, size, kept)), is_settled: false })
     }
 
     pub fn path(&self) -> &Path {
@@ -76,7 +78,9 @@ impl<'a> PartialFile<'a> {
         let hash =
             async { if wants_sha256 { hash::sha256(file, &self.path, |_| ()).await.map(Some) } else { Ok(None) } };
         let disk = async { tokio::try_join!(hash, self.keep_synced()).map_err(Stop::Failed) };
-        match tokio::try_join!(transfer.run(), disk) {
+        let outcome = tokio::try_join!(transfer.run(), disk);
+        self.ensure_own()?;
+        match outcome {
             Ok(((), (sha256, ()))) => Ok(Outcome::Complete(sha256)),
             Err(Stop::TooLong) => {
                 Ok(Outcome::Damaged(format!("it is longer than the {} bytes announced", size.unwrap_or(file.done()))))
@@ -92,6 +96,7 @@ impl<'a> PartialFile<'a> {
     async fn keep_synced(&self) -> Result<(), Error> {
         loop {
             let is_complete = tokio::time::timeout(SYNC_INTERVAL, self.file.arrival(0..u64::MAX)).await.is_ok();
+            self.ensure_own()?;
             let (file, prefix) = (self.file.clone(), self.file.prefix());
             if is_complete || prefix > self.holder.synced.load(Relaxed) {
                 blocking(&self.path, move || file.file().sync_data()).await?;
@@ -103,7 +108,13 @@ impl<'a> PartialFile<'a> {
         }
     }
 
-    pub fn discard(self) -> Result<(), Error> {
+    /// The copy is opened, because NFS may answer a mere lookup from its cache.
+    fn ensure_own(&self) -> Result<(), Error> {
+        File::open(&self.path).map(drop).map_err(|cause| Error::io(&self.path, cause))
+    }
+
+    pub fn discard(mut self) -> Result<(), Error> {
+        self.is_settled = true;
         self.file.close();
         self.holder.synced.store(0, Relaxed);
         // It is emptied because a reader may keep it open, and the disk may have no room for two copies.
@@ -113,22 +124,25 @@ impl<'a> PartialFile<'a> {
     }
 
     /// Gives a complete copy its name.
-    pub fn finish_as(self, path: &Path) -> Result<(), Error> {
+    pub fn finish_as(mut self, path: &Path) -> Result<(), Error> {
         // With mtime in the past, even a write within this tick of the clock changes it. Only the owner may set it.
         self.file.file().set_modified(SystemTime::now() - CLOCK_TICK).ok();
-        fs::rename(&self.path, path).map_err(|cause| match cause.kind() {
-            std::io::ErrorKind::NotFound => {
-                Error::io(&self.path, std::io::Error::other("another process has taken it over, or removed it"))
-            }
-            _ => Error::io(path, cause),
-        })
+        fs::rename(&self.path, path).map_err(|cause| Error::io(path, cause))?;
+        self.is_settled = true;
+        Ok(())
     }
 }
 
 impl Drop for PartialFile<'_> {
     fn drop(&mut self) {
         self.file.close();
-        if let Err(error) = lease::hand_on(&self.holder.target, self.holder.token, self.file.prefix()) {
+        if self.is_settled {
+            return;
+        }
+        if self.ensure_own().is_err() && !self.path.exists() {
+            tracing::warn!("another process has taken over {}", self.path.display());
+            self.holder.has_lost_its_copy.store(true, Relaxed);
+        } else if let Err(error) = lease::hand_on(&self.holder.target, self.holder.token, self.file.prefix()) {
             tracing::warn!("cannot keep {} for the next download: {error}", self.path.display());
         }
     }

@@ -51,17 +51,21 @@ impl<'a> Download<'a> {
 
     pub async fn run(&self) -> Result<(), Error> {
         let (target, lock_file) = (self.store.blob(&self.name), self.store.lock_file(&self.name));
-        let lock = Lock::acquire(&target, &lock_file, self.remote.size(), self.observer).await;
-        let lock = lock.map_err(|error| self.explain(error))?;
-        let blob = match self.whole_blob().await? {
-            Some(blob) => blob,
-            None => {
-                let blob = self.write_blob(&lock).await.map_err(|error| self.explain(error))?;
-                verify::remember_download(self.store, &blob);
-                blob
+        loop {
+            let lock = Lock::acquire(&target, &lock_file, self.remote.size(), self.observer).await;
+            let lock = lock.map_err(|error| self.explain(error))?;
+            if let Some(blob) = self.whole_blob().await? {
+                return self.store.link(self.file_ref, &blob);
             }
-        };
-        self.store.link(self.file_ref, &blob)
+            match self.write_blob(&lock).await {
+                Ok(blob) => {
+                    verify::remember_download(self.store, &blob);
+                    return self.store.link(self.file_ref, &blob);
+                }
+                Err(_) if lock.was_taken_over() => self.observer.taken_over(),
+                Err(error) => return Err(self.explain(error)),
+            }
+        }
     }
 
     /// The blob, if another commit has it too, or another process has just written it.

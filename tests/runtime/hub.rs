@@ -136,6 +136,25 @@ fn bytes_that_fail_their_hash_are_never_served() {
 }
 
 #[test]
+fn a_server_whose_download_is_taken_over_loads_again_and_serves() {
+    let ((hub, _, folder), cache) = (publish(TinyModel::default()), TempDir::new().unwrap());
+    hub.inject(WEIGHTS, Fault::StallAfter(folder.path().join(WEIGHTS).metadata().unwrap().len() / 2));
+    let server = serve(REPO, "").env("HF_ENDPOINT", hub.endpoint()).env("HF_HOME", cache.path()).start();
+    eventually("loading", || server.log().contains("loading the weights").then_some(()));
+    // As another pod does if the lease has not been renewed: it renames the copy, and cuts it to what was synced.
+    let blobs = fs::read_dir(cache.path().join("hub/models--test--tiny/blobs")).unwrap();
+    let mut paths = blobs.map(|entry| entry.unwrap().path());
+    let copy = paths.find(|path| path.extension().is_some_and(|extension| extension == "incomplete")).unwrap();
+    let taken = copy.with_extension("").with_extension("incomplete");
+    fs::File::options().write(true).open(&copy).unwrap().set_len(100).unwrap();
+    fs::rename(copy, taken).unwrap();
+
+    eventually("the rest", || server.is_ready().then_some(()));
+    assert_mentions(&server.log(), &["another process has taken over", "loading the weights again"]);
+    Agreement::batched(&server, &cases("tiny")).assert_within(TOLERANCE, 50);
+}
+
+#[test]
 fn a_shard_that_is_missing_is_named_while_another_stalls() {
     let (hub, folder) = (StandIn::start().unwrap(), TinyModel { files: 2, ..TinyModel::default() }.in_folder());
     fs::remove_file(folder.path().join("model-1.safetensors")).unwrap();

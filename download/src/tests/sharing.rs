@@ -7,6 +7,7 @@ use tokio::sync::watch;
 use super::server::{MIB, Server, cache, names_beside, policy};
 use crate::lease::{self, Lease};
 use crate::lock::Lock;
+use crate::observer::Observer;
 use crate::partial::PartialFile;
 
 #[tokio::test]
@@ -39,6 +40,32 @@ async fn the_download_of_a_killed_process_is_resumed_from_what_it_had_synced() {
     server.assert_arrives(&path).await;
     assert_eq!(server.starts(), [1000]);
     assert_eq!(names_beside(&path), ["file", "file.lock"]);
+}
+
+#[tokio::test]
+async fn a_live_holder_that_is_taken_over_says_so_and_gets_the_file_all_the_same() {
+    struct Flag(watch::Sender<bool>);
+    impl Observer for Flag {
+        fn progress(&self, _: u64, _: Option<u64>) {}
+
+        fn taken_over(&self) {
+            self.0.send_replace(true);
+        }
+    }
+    // With no hash, only the takeover itself can show that the copy has lost bytes.
+    let (server, (_cache, path)) = (Server { sha256: None, ..Server::new(2 * MIB) }, cache());
+    let flag = Flag(watch::Sender::new(false));
+    server.held.send_replace(MIB..2 * MIB);
+    let take_over = async {
+        server.await_requests(2).await;
+        // What another process does with a lease that has not been renewed.
+        let lease = Lease::read(&path).unwrap();
+        lease::hand_on(&path, lease.token, 0).unwrap();
+        lease.remove(&path).unwrap();
+        server.held.send_replace(0..0);
+    };
+    tokio::join!(server.download_observed(&path, &flag), take_over).0.unwrap();
+    assert!(*flag.0.borrow() && fs::read(&path).unwrap() == server.bytes);
 }
 
 #[tokio::test]

@@ -89,7 +89,7 @@ impl WeightDownloads {
         self.files.iter().map(path).collect()
     }
 
-    /// Whether a file has failed its check and been downloaded again, so that what was read may be wrong.
+    /// Whether a file has failed its check, or another process has taken it over, so that what was read may be wrong.
     pub fn was_damaged(&self) -> bool {
         self.was_damaged.load(SeqCst)
     }
@@ -152,5 +152,10 @@ impl Observer for Fetch<'_> {
         if !matches!(self.stage.send_replace(Stage::Arriving(file)), Stage::Pending) {
             self.was_damaged.store(true, SeqCst);
         }
+    }
+
+    fn taken_over(&self) {
+        self.was_damaged.store(true, SeqCst);
+        self.stage.send_replace(Stage::Pending);
     }
 }

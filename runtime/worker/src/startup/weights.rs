@@ -31,7 +31,7 @@ pub fn load(replica: &Replica, plan: &Arc<Plan>, weights: WeightSource, status: 
     if !downloads.was_damaged() {
         return outcome;
     }
-    tracing::warn!("loading the weights again, because a file arrived damaged at first");
+    tracing::warn!("loading the weights again, because a download had to start again");
     replica.run(Command::AllocateArena(plan.clone()))?;
     send(replica, plan, WeightSource::Files(paths), status)
 }
