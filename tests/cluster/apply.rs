@@ -41,6 +41,7 @@ fn assert_optional_fields_can_be_removed(model: &Model) {
 fn objects_are_applied_and_a_field_that_leaves_the_spec_leaves_the_deployment() {
     let testenv = TestEnv::new("applied");
     testenv.cluster.publish_known_config("apply/8b", "llama-3.1-8b");
+    testenv.kubectl("create serviceaccount models");
     let model = testenv.apply("llama", "apply/8b", optional_fields());
     model.becomes("Progressing=False", "ScaledToZero");
     for object in ["deployment/llama", "service/llama", "pdb/llama"] {
@@ -57,6 +58,7 @@ fn objects_are_applied_and_a_field_that_leaves_the_spec_leaves_the_deployment() 
 fn a_deployment_that_an_older_operator_created_is_migrated_without_a_rollout() {
     let testenv = TestEnv::new("migrated");
     testenv.cluster.publish_known_config("apply/8b", "llama-3.1-8b");
+    testenv.kubectl("create serviceaccount models");
     let models = ["scaled", "edited", "twice"].map(|name| testenv.apply(name, "apply/8b", optional_fields()));
     models.iter().for_each(|model| _ = model.becomes("Progressing=False", "ScaledToZero"));
 
@@ -83,5 +85,7 @@ fn a_deployment_that_an_older_operator_created_is_migrated_without_a_rollout() {
         assert_eq!(model.deployment()["spec"]["template"], original.unwrap()["spec"]["template"]);
     }
     assert_eq!(operations(&testenv, "deployment/scaled"), ["Apply"]);
+    // The one node has too little disk for a pod of this model.
+    testenv.kubectl("scale imodel --all --replicas 0");
     models.iter().for_each(assert_optional_fields_can_be_removed);
 }
