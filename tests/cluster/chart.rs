@@ -105,7 +105,7 @@ fn an_operator_for_one_namespace_has_no_say_in_any_other() {
     let outside = manifest("outside", json!({"model": {"huggingFace": {"repo": "chart/8b"}}}));
     testenv.try_kubectl("-n default apply -f -", &outside).unwrap();
     let pod = testenv.apply("llama", "chart/8b", json!({})).scheduled_on("gpu");
-    assert!(testenv.get("imodel/outside -n default")["status"].is_null());
+    assert_eq!(testenv.get("imodel/outside -n default")["status"]["observedGeneration"], -1);
     testenv.kubectl("-n default delete imodel/outside");
     assert!(operator_may(&testenv, "get secrets -n scoped"));
     assert!(!operator_may(&testenv, "get secrets -n default") && !operator_may(&testenv, "list pods -A"));
