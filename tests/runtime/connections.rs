@@ -3,6 +3,8 @@
 use std::io::{Read, Write, read_to_string};
 use std::net::TcpStream;
 use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
 
 use shardwright_tests::checkpoint::TinyModel;
 use shardwright_tests::server::{eventually, serve};
@@ -21,6 +23,30 @@ fn probe(socket: &mut TcpStream) {
         socket.read_exact(response.last_chunk_mut::<1>().unwrap()).unwrap();
     }
     assert!(response.starts_with(b"HTTP/1.1 200"));
+}
+
+#[test]
+fn a_body_that_no_handler_reads_leaves_the_connection_usable_or_the_reply_says_that_it_closes() {
+    let folder = TinyModel::default().in_folder();
+    let server = serve(folder.path(), "--client-timeout 3").with_key("s3cret").ready();
+    let cases =
+        [("/v1/moderations", "s3cret", 404), ("/info", "s3cret", 405), (TEXT, "wrong", 401), ("/ping", "", 200)];
+    let begin = |(path, key, _)| {
+        server.connect(&format!("POST {path} HTTP/1.1\r\nhost: test\r\nx-api-key: {key}\r\ncontent-length: 2\r\n\r\n"))
+    };
+    let unfinished = cases.map(begin);
+    for case in cases {
+        let mut socket = begin(case);
+        // The body comes after the handler has answered.
+        sleep(Duration::from_millis(50));
+        socket.write_all(b"{}GET /livez HTTP/1.1\r\nhost: test\r\nconnection: close\r\n\r\n").unwrap();
+        let replies = read_to_string(socket).unwrap();
+        assert!(replies.starts_with(&format!("HTTP/1.1 {}", case.2)), "{replies}");
+        assert_mentions(&replies, &[r#""phase":"ready""#]);
+    }
+    for (socket, (.., status)) in unfinished.into_iter().zip(cases) {
+        assert_mentions(&read_to_string(socket).unwrap(), &[&format!("HTTP/1.1 {status}"), "connection: close"]);
+    }
 }
 
 #[test]

@@ -82,23 +82,13 @@ pub async fn run<T: Send + 'static>(
 }
 
 async fn read(request: Request, client_timeout: Duration, memory: &Reservation) -> Result<Vec<u8>, ApiError> {
-    let mut chunks = request.into_body().into_data_stream();
     let too_slow =
         |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive within {client_timeout:?}"));
-    let received = timeout(client_timeout, buffer_body(&mut chunks, memory)).await.map_err(too_slow)?;
-    if received.is_err() {
-        memory.shrink(usize::MAX);
-        // Discard the rest of the body. Most clients finish sending before they read, and would otherwise see a
-        // connection reset instead of the error.
-        let is_oversized = check_length(HttpBody::size_hint(&chunks).lower()).is_err();
-        let patience = if is_oversized { Duration::from_secs(1) } else { client_timeout };
-        let _ = timeout(patience, discard(&mut chunks)).await;
-    }
-    received
+    timeout(client_timeout, buffer_body(request.into_body().into_data_stream(), memory)).await.map_err(too_slow)?
 }
 
-async fn buffer_body(chunks: &mut BodyDataStream, memory: &Reservation) -> Result<Vec<u8>, ApiError> {
-    check_length(HttpBody::size_hint(chunks).lower())?;
+async fn buffer_body(mut chunks: BodyDataStream, memory: &Reservation) -> Result<Vec<u8>, ApiError> {
+    check_length(HttpBody::size_hint(&chunks).lower())?;
     let mut body = Vec::new();
     while let Some(chunk) = chunks.next().await {
         let chunk =
@@ -113,16 +103,6 @@ async fn buffer_body(chunks: &mut BodyDataStream, memory: &Reservation) -> Resul
         body.extend_from_slice(&chunk);
     }
     Ok(body)
-}
-
-/// Gives up on a body that goes on and on.
-async fn discard(chunks: &mut BodyDataStream) {
-    let mut length = 0;
-    while length <= 16 * limits::BODY_BYTES
-        && let Some(Ok(chunk)) = chunks.next().await
-    {
-        length += chunk.len();
-    }
 }
 
 fn check_length(bytes: u64) -> Result<(), ApiError> {

@@ -2,7 +2,9 @@
 
 mod memory;
 mod socket;
+mod unread_body;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -24,6 +26,7 @@ use tokio::time::sleep;
 
 use self::memory::SocketMemory;
 use self::socket::{Phase, Socket};
+use self::unread_body::SharedBody;
 use crate::drain::{Drain, DrainGuard, LINGER, TooLate};
 use crate::limits;
 use crate::routes::routes;
@@ -96,21 +99,23 @@ impl Connections {
         let (phase, phases) = watch::channel(Phase::AwaitingHeaders);
         let socket = TokioIo::new(Socket::new(stream, self.client_timeout, phase.clone(), memory));
         let routes = TowerToHyperService::new(self.routes.clone());
-        let (drain, is_too_late) = (&self.drain, guard.is_none());
+        let (drain, client_timeout, is_too_late) = (&self.drain, self.client_timeout, guard.is_none());
         let service = service_fn(move |mut request: Request<Incoming>| {
             if is_too_late {
                 request.extensions_mut().insert(TooLate);
             }
+            let request = request.map(SharedBody::new);
+            let body = request.body().clone();
             let guards = (Answering::begin(phase.clone()), (!is_too_late).then(|| drain.guard()));
             // The body's closure owns the guards, so that they last until the body is dropped.
             let (hold, response) = (move |error| (error, &guards).0, routes.call(request));
             async move {
-                response.await.map(|mut response| {
-                    if drain.has_begun() {
-                        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-                    }
-                    response.map(|body| body.map_err(hold))
-                })
+                let Ok(mut response) = response.await;
+                let has_ended = body.discard(response.status(), client_timeout).await;
+                if !has_ended || drain.has_begun() {
+                    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+                }
+                Ok::<_, Infallible>(response.map(|body| body.map_err(hold)))
             }
         });
         // hyper's own timeout for headers would also run between the requests of a keep-alive connection.
