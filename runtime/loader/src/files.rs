@@ -61,7 +61,9 @@ impl ModelFiles {
     /// also be the path of a config.json.
     pub async fn config_only(model: &str, options: &HubOptions, may_pool: bool) -> Result<String> {
         if is_uri(model) {
-            return storage::config_only(model, options, may_pool).await;
+            let snapshot = storage::without_cache(model, options).await?;
+            let read = async |file: String| Ok(snapshot.text(&file).await?);
+            return whole_config(model, read(CONFIG.to_owned()).await?.unwrap_or_default(), may_pool, read).await;
         }
         let path = Path::new(model);
         let folder = (path.ends_with(CONFIG) && path.is_file()).then(|| format!("{}.", model.trim_end_matches(CONFIG)));
@@ -72,12 +74,7 @@ impl ModelFiles {
             return if may_pool { files.config_with_pooler().await } else { files.config().await };
         };
         let PinnedConfig { commit, json } = hub.config(model, options.revision()).await?;
-        let config =
-            text_file::decode(CONFIG, json.into()).with_context(|| format!("cannot use {CONFIG} of {model}"))?;
-        let read = async |file: String| anyhow::Ok(hub.text(model, &commit, &file).await?);
-        let settings = if modelopt::may_apply(&config) { read(modelopt::FILE.to_owned()).await? } else { None };
-        let config = modelopt::merge(&config, settings.as_deref())?;
-        if may_pool { with_pooler_config(config, read).await } else { Ok(config) }
+        whole_config(model, json, may_pool, async |file| Ok(hub.text(model, &commit, &file).await?)).await
     }
 
     pub fn commit(&self) -> Option<&str> {
@@ -237,4 +234,15 @@ fn names_in_index(file: &str, text: &str) -> Result<BTreeSet<String>> {
 /// Reads a file that stands in for one of the model's, with the checks of [`ModelFiles::text`].
 pub fn read_text_file(path: &Path) -> Result<String> {
     text_file::read(path, MAX_TEXT_BYTES)
+}
+
+/// Adds ModelOpt's and the pooler's files to `json`, a config.json. `read` gives the text of one, if the model has it.
+async fn whole_config<F>(model: &str, json: String, may_pool: bool, read: impl Fn(String) -> F) -> Result<String>
+where
+    F: Future<Output = Result<Option<String>>>,
+{
+    let config = text_file::decode(CONFIG, json.into()).with_context(|| format!("cannot use {CONFIG} of {model}"))?;
+    let settings = if modelopt::may_apply(&config) { read(modelopt::FILE.to_owned()).await? } else { None };
+    let config = modelopt::merge(&config, settings.as_deref())?;
+    if may_pool { with_pooler_config(config, read).await } else { Ok(config) }
 }

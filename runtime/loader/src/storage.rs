@@ -6,14 +6,9 @@ use anyhow::{Context, Result};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use shardwright_download::Observer;
-use shardwright_hub::sentence_transformers::with_pooler_config;
-use shardwright_planner::modelopt;
 use shardwright_storage::{Access, Options, Snapshot};
 
 use crate::source::{HubOptions, Source};
-use crate::text_file;
-
-const CONFIG: &str = "config.json";
 
 /// `observer` is told of compressed layers, which are unpacked at once.
 pub async fn open(uri: &str, options: &HubOptions, observer: &dyn Observer) -> Result<Box<dyn Source>> {
@@ -23,16 +18,10 @@ pub async fn open(uri: &str, options: &HubOptions, observer: &dyn Observer) -> R
     Ok(Box::new(Snapshot::open(uri, &Access::from_env(), &options).await?))
 }
 
-/// Reads config.json, and writes nothing. If `may_pool`, it gets its `pooler_config`.
-pub async fn config_only(uri: &str, options: &HubOptions, may_pool: bool) -> Result<String> {
+/// For reading its settings. It writes nothing.
+pub async fn without_cache(uri: &str, options: &HubOptions) -> Result<Snapshot> {
     let options = Options { commit: options.revision.as_deref(), ..Default::default() };
-    let snapshot = Snapshot::open(uri, &Access::from_env(), &options).await?;
-    let read = async |file: String| anyhow::Ok(snapshot.text(&file).await?);
-    let json = read(CONFIG.to_owned()).await?.unwrap_or_default();
-    let config = text_file::decode(CONFIG, json.into()).with_context(|| format!("cannot use {CONFIG} of {uri}"))?;
-    let settings = if modelopt::may_apply(&config) { read(modelopt::FILE.to_owned()).await? } else { None };
-    let config = modelopt::merge(&config, settings.as_deref())?;
-    if may_pool { with_pooler_config(config, read).await } else { Ok(config) }
+    Ok(Snapshot::open(uri, &Access::from_env(), &options).await?)
 }
 
 /// Not the hub's cache, whose tools expect only repositories there.
