@@ -78,6 +78,8 @@ fn prune(config: &mut Value, pointer: &str, names: &[String], model: &ModelConfi
     if means(&rest, model) {
         *config = rest;
     } else if names.len() > 1 {
+        // Or each level of the halving would hold a copy.
+        drop(rest);
         let (first, second) = names.split_at(names.len() / 2);
         prune(config, pointer, first, model);
         prune(config, pointer, second, model);

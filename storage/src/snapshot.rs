@@ -85,6 +85,9 @@ impl Snapshot {
                 File::Remote { object, range } if range.end - range.start <= MAX_TEXT_BYTES => {
                     Remote { store: &*self.store, name, object, range }.bytes().await?
                 }
+                File::InMemory(bytes) if self.guard.is_some() && bytes.len() as u64 > guard::MAX_BYTES => {
+                    return Err(ErrorKind::NeedsPod.because("it is too large"));
+                }
                 File::InMemory(bytes) => bytes.clone(),
                 _ => return Err(ErrorKind::Unsupported.because("it is too large to be read into memory")),
             };
@@ -219,5 +222,66 @@ fn link(unpacked: &Path, path: &Path) -> Result<()> {
     match fs::create_dir_all(path.parent().unwrap_or(path)).and_then(|()| std::os::unix::fs::symlink(target, path)) {
         Err(cause) if !path.exists() => Err(Error::local(path, cause)),
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    /// A server whose answer to each request is `reply` of the request's head and of its own address.
+    async fn serve(mut reply: impl FnMut(&str, &str) -> String + Send + 'static) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let own = address.clone();
+        tokio::spawn(async move {
+            while let Ok((mut socket, _)) = listener.accept().await {
+                let mut head = Vec::new();
+                while !head.ends_with(b"\r\n\r\n")
+                    && let Ok(byte) = socket.read_u8().await
+                {
+                    head.push(byte);
+                }
+                _ = socket.write_all(reply(str::from_utf8(&head).unwrap(), &own).as_bytes()).await;
+            }
+        });
+        address
+    }
+
+    fn ok(body: &str) -> String {
+        format!("HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+    }
+
+    async fn tenants_error(uri: &str, address: &str) -> Error {
+        let endpoint = format!("http://{address}");
+        let variables = [("AWS_ENDPOINT_URL", &*endpoint), ("AWS_ACCESS_KEY_ID", "a"), ("AWS_SECRET_ACCESS_KEY", "b")];
+        let access = Access::for_tenant(variables.map(|(name, value)| (name.to_owned(), value.to_owned())));
+        Snapshot::open(uri, &access, &Options::default()).await.err().unwrap()
+    }
+
+    #[tokio::test]
+    async fn each_kind_of_source_is_read_through_the_guard_for_a_tenant() {
+        let address = serve(|_, _| ok(&" ".repeat(guard::MAX_BYTES as usize + 1))).await;
+        for uri in ["s3://bucket/model".to_owned(), format!("oci://{address}/model:1")] {
+            let error = tenants_error(&uri, &address).await;
+            assert_eq!(error.kind, ErrorKind::NeedsPod, "{error}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_bad_token_is_an_error_even_after_a_good_one() {
+        let mut token = "a.b.c";
+        let address = serve(move |head, address| match head.starts_with("GET /token") {
+            true => ok(&format!(r#"{{"token": "{}"}}"#, std::mem::replace(&mut token, r"x\ny"))),
+            false => format!(
+                "HTTP/1.1 401 No\r\nconnection: close\r\nwww-authenticate: Bearer realm=\"http://{address}/token\"\r\n\r\n"
+            ),
+        });
+        let address = address.await;
+        let error = tenants_error(&format!("oci://{address}/model:1"), &address).await;
+        assert!(error.message.contains("control character"), "{error}");
     }
 }

@@ -75,11 +75,14 @@ fn unreadable(file: &Path, error: &io::Error) -> Cause {
 
 #[cfg(test)]
 mod tests {
-    use futures::executor::block_on;
     use shardwright_planner::{ModelConfig, Task, modelopt};
 
     use super::*;
     use crate::fixtures::LLAMA_8B;
+
+    fn block_on<T>(future: impl Future<Output = T>) -> T {
+        tokio::runtime::Runtime::new().unwrap().block_on(future)
+    }
 
     #[test]
     fn the_settings_of_modelopt_count_and_so_does_pythons_infinity() {

@@ -90,8 +90,9 @@ async fn fetch_config(wanted: HuggingFace, reads_pooler: bool, clients: Clients)
     };
     let (config, names) = tokio::join!(sizing_fields(&json, reads_pooler, read), hub.file_names(repo, &commit));
     let config = config?;
-    if let Some(names) = names {
-        check_weights(repo, &BTreeSet::from_iter(names), |index| read(index.to_owned()).map(|text| text.ok()?)).await?;
+    // A list that lacks the file just read is a mirror's partial one.
+    if let Some(names) = names.map(BTreeSet::from_iter).filter(|names| names.contains("config.json")) {
+        check_weights(repo, &names, |index| read(index.to_owned()).map(|text| text.ok()?)).await?;
     }
     Ok(FetchedConfig { commit: Some(commit), config })
 }

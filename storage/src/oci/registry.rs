@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 use std::ops::Range;
+use std::panic::AssertUnwindSafe;
 
 use async_trait::async_trait;
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use oci_client::client::{BlobResponse, Certificate, CertificateEncoding, ClientConfig, ClientProtocol};
 use oci_client::errors::{OciDistributionError, OciErrorCode};
 use oci_client::manifest::{self, ImageIndexEntry, OciImageManifest, OciManifest};
@@ -90,12 +91,15 @@ impl Repository {
     async fn log_in(&self) -> Result<()> {
         let token = self.client.auth(&self.reference, &self.login, RegistryOperation::Pull).await;
         match token.map_err(|error| self.explain(error))? {
-            // The library would panic on it.
-            Some(token) if http::HeaderValue::from_str(&token).is_err() => {
-                Err(ErrorKind::Denied.because("the registry's token has a control character"))
-            }
+            Some(token) if http::HeaderValue::from_str(&token).is_err() => Err(bad_token()),
             _ => Ok(()),
         }
+    }
+
+    /// The library panics on a token that cannot be a header, and may fetch a new one for any request.
+    async fn call<T>(&self, request: impl Future<Output = Result<T, OciDistributionError>>) -> Result<T> {
+        let answer = AssertUnwindSafe(request).catch_unwind().await;
+        answer.map_err(|_| bad_token())?.map_err(|error| self.explain(error))
     }
 
     async fn manifest(&self, digest: Option<&str>, policy: RetryPolicy) -> Result<(OciManifest, String)> {
@@ -106,8 +110,7 @@ impl Repository {
             None => self.reference.clone(),
         };
         let pull = || self.client.pull_manifest_raw(&reference, &self.login, &MANIFEST_TYPES);
-        let (json, digest) =
-            store::retry(policy, || async { pull().await.map_err(|error| self.explain(error)) }).await?;
+        let (json, digest) = store::retry(policy, || self.call(pull())).await?;
         if json.len() > MAX_MANIFEST_BYTES || !is_sha256(&digest) {
             return Err(unsupported("its manifest is larger than 4 MiB, or its digest is not a SHA-256"));
         }
@@ -156,7 +159,7 @@ impl Store for Repository {
         // Only the digest is passed, so that the URLs that a manifest may list for a layer are never followed.
         let length = Some(range.end - range.start);
         let answer = self.client.pull_blob_stream_partial(&self.reference, blob.key.as_str(), range.start, length);
-        let answer = match answer.await.map_err(|error| self.explain(error)) {
+        let answer = match self.call(answer).await {
             // The login was good for the manifest. So a token has expired, or could not be renewed, and the caller
             // tries again with a new one.
             Err(refusal @ Error { kind: ErrorKind::Denied, .. }) => {
@@ -174,6 +177,10 @@ impl Store for Repository {
             });
         Ok(Answer { is_whole, body: body.boxed() })
     }
+}
+
+fn bad_token() -> Error {
+    ErrorKind::Denied.because("the registry's token has a control character")
 }
 
 /// Weights suit any processor, so all replicas take the same entry, whatever they run on.

@@ -4,6 +4,7 @@ mod credentials;
 mod transport;
 
 use std::ops::Range;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt};
@@ -21,6 +22,8 @@ use crate::weights::printable;
 use transport::Transport;
 
 const MAX_OBJECTS: usize = 20_000;
+/// Empty pages do not count towards that, and a faulty store may send them for ever.
+const LISTING_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Folder {
     bucket: AmazonS3,
@@ -89,7 +92,9 @@ impl Folder {
             let credential = self.bucket.credentials().get_credential().await;
             credential.map_err(|error| explain(error).within(format!("cannot get credentials from {identity}")))?;
         }
-        let listed = self.bucket.list(Some(&self.prefix)).take(MAX_OBJECTS + 1).try_collect::<Vec<_>>().await;
+        let listed = self.bucket.list(Some(&self.prefix)).take(MAX_OBJECTS + 1).try_collect::<Vec<_>>();
+        let endless = |_| ErrorKind::Unreachable.because(format!("its listing did not end within {LISTING_TIMEOUT:?}"));
+        let listed = tokio::time::timeout(LISTING_TIMEOUT, listed).await.map_err(endless)?;
         let objects = listed.map_err(|error| self.explain_denial(explain(error), "s3:ListBucket"))?;
         if objects.len() > MAX_OBJECTS {
             let problem = format!("it holds more than {MAX_OBJECTS} objects; give the model's own folder");
