@@ -10,8 +10,8 @@ use std::sync::{PoisonError, RwLock};
 
 use tokio::sync::watch;
 
-/// With this many parts in a file, the connections all stay busy until close to the end.
-const PARTS: u64 = 256;
+/// With up to this many parts in a file, the connections all stay busy until close to the end.
+const PARTS: u64 = 128;
 /// A smaller part would spend most of its time on the round trip.
 const MIN_PART_BYTES: u64 = 1 << 20;
 /// A restart loses the parts that were under way.
@@ -21,7 +21,8 @@ const MAX_PARTS: u64 = 1 << 14;
 
 /// How much one request asks for of a file of `size` bytes. Files that are downloaded together take turns, part by part.
 pub fn part_bytes(size: u64) -> u64 {
-    size.div_ceil(PARTS).clamp(MIN_PART_BYTES, MAX_PART_BYTES).max(size.div_ceil(MAX_PARTS))
+    // Servers read in powers of two: Docker's registry reads 4 MiB at a time, however little is asked for.
+    size.div_ceil(PARTS).clamp(MIN_PART_BYTES, MAX_PART_BYTES).next_power_of_two().max(size.div_ceil(MAX_PARTS))
 }
 
 /// Its bytes have not been checked against any hash yet.
