@@ -161,6 +161,12 @@ pub struct InferenceModelSpec {
 
     /// Added to the Service. An edit replaces no pod.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 64, "x-kubernetes-validations" = json!([{
+        "rule": "self.all(key, key.size() <= 253 && key.matches(\
+            '^([A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?([.][A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?)*/)?\
+            [A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))",
+        "message": "each key must be an annotation's name, such as example.com/team",
+    }])))]
     pub service_annotations: BTreeMap<String, String>,
 
     #[serde(flatten)]

@@ -124,7 +124,7 @@ fn any_object(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Rollback {
-    /// The `specDigest` of the plan that failed.
+    /// A digest of the spec that failed. An edit that changes it is tried.
     pub spec_digest: String,
 
     /// How it failed, as a condition would say: ImageUnavailable or RuntimeFailed, for example.

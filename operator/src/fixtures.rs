@@ -41,6 +41,7 @@ pub fn plan_input(spec: &InferenceModelSpec) -> PlanInput<'_> {
         replan: None,
         claim: None,
         current_plan: None,
+        ready_revisions: &[],
         measurements: &[],
         default_image: "runtime:1",
         architectures: &*AMD64,

@@ -22,6 +22,7 @@ pub struct Health {
     reconciles: IntCounterVec,
     durations: Histogram,
     models: IntGaugeVec,
+    models_without_nodes: IntGauge,
 }
 
 impl Health {
@@ -34,6 +35,10 @@ impl Health {
             reconciles: IntCounterVec::new(Opts::new("reconciles_total", "Reconciles of a model."), &["result"])?,
             durations: Histogram::with_opts(HistogramOpts::new("reconcile_seconds", "How long a reconcile takes."))?,
             models: IntGaugeVec::new(Opts::new("models", "Models, by the reason of Progressing."), &["reason"])?,
+            models_without_nodes: IntGauge::new(
+                "models_without_nodes",
+                "Models that have served, and have no pod on a node.",
+            )?,
         };
         // A rate misses the first error of a series that starts with it.
         health.reconciles.with_label_values(&["error"]);
@@ -41,6 +46,7 @@ impl Health {
         health.registry.register(Box::new(health.reconciles.clone()))?;
         health.registry.register(Box::new(health.durations.clone()))?;
         health.registry.register(Box::new(health.models.clone()))?;
+        health.registry.register(Box::new(health.models_without_nodes.clone()))?;
         Ok(health)
     }
 
@@ -76,5 +82,6 @@ async fn metrics(State(health): State<Arc<Health>>) -> Result<String, StatusCode
     for (reason, count) in health.states.count_by_reason() {
         health.models.with_label_values(&[reason]).set(count);
     }
+    health.models_without_nodes.set(health.states.count_without_nodes());
     TextEncoder::new().encode_to_string(&health.registry.gather()).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
 }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use kube::ResourceExt;
-use shardwright_crds::{InferenceModelStatus, Plan, Revision, Rollback};
+use shardwright_crds::{InferenceModelStatus, Plan, Revision, Rollback, Rollout};
 
 use crate::digest::digest;
 use crate::reason::{Cause, Reason};
@@ -52,14 +52,6 @@ impl History {
         })
     }
 
-    /// The plan that this spec had when it was Ready, if an edit is being undone. Once another source or branch has
-    /// been Ready, a return to this one resolves it anew.
-    pub fn undone_to(&self, spec_digest: &str) -> Option<&Plan> {
-        let source = &self.ready.first()?.plan.revision_digest;
-        let mut plans = self.ready.iter().map(|revision| &revision.plan);
-        plans.find(|plan| plan.spec_digest == spec_digest && plan.revision_digest == *source)
-    }
-
     pub fn was_ready(&self, plan: &Plan) -> bool {
         self.ready.iter().any(|revision| revision.plan.spec_digest == plan.spec_digest)
     }
@@ -70,21 +62,34 @@ impl History {
         (running.spec_digest != last_ready.spec_digest).then_some(running)
     }
 
-    pub fn roll_back(&mut self, Cause { reason, message }: Cause) {
-        let Some(spec_digest) = self.unproven().map(|plan| plan.spec_digest.clone()) else { return };
+    pub fn roll_back(&mut self, Cause { reason, message }: Cause, rollout: Option<&Rollout>) {
+        let Some(spec_digest) = self.unproven().map(|plan| attempt_digest(&plan.spec_digest, rollout)) else { return };
         self.rollback = Some(Rollback { spec_digest, reason: reason.name().to_owned(), message });
         self.running = self.ready.first().cloned();
     }
 
     /// Why this spec does not run, if it was rolled back. Any other spec ends the rollback, and may be tried.
-    pub fn rolled_back(&mut self, spec_digest: &str) -> Option<Cause> {
-        self.rollback.take_if(|rollback| rollback.spec_digest != spec_digest);
+    pub fn rolled_back(&mut self, spec_digest: &str, rollout: Option<&Rollout>) -> Option<Cause> {
+        self.rollback.take_if(|rollback| rollback.spec_digest != attempt_digest(spec_digest, rollout));
         let Rollback { reason, message, .. } = self.rollback.as_ref()?;
         Some(Reason::RolledBack.because(format!(
             "The spec is not what runs: it failed, and was rolled back to the last revision that was Ready. \
              To try again, edit it or replan. {reason}: {message}"
         )))
     }
+}
+
+/// The plan that this spec had when it was Ready, if an edit is being undone. Once another source or branch has been
+/// Ready, a return to this one resolves it anew.
+pub fn undone_to<'a>(ready: &'a [Revision], spec_digest: &str) -> Option<&'a Plan> {
+    let source = &ready.first()?.plan.revision_digest;
+    let mut plans = ready.iter().map(|revision| &revision.plan);
+    plans.find(|plan| plan.spec_digest == spec_digest && plan.revision_digest == *source)
+}
+
+/// Covers `rollout` too, since a longer deadline or a surge may be all that a failed spec needs.
+fn attempt_digest(spec_digest: &str, rollout: Option<&Rollout>) -> String {
+    rollout.map_or(spec_digest.to_owned(), |rollout| digest(&(spec_digest, rollout)))
 }
 
 pub fn template_of(revision: &Revision) -> Option<PodTemplateSpec> {
@@ -143,23 +148,23 @@ mod tests {
         assert_eq!(after(&[shards(1, true), shards(2, true)]).0.unproven(), None);
 
         let (mut history, plans) = after(&[shards(1, true), shards(2, false), shards(4, false)]);
-        history.roll_back(Reason::RuntimeFailed.because("why"));
+        history.roll_back(Reason::RuntimeFailed.because("why"), None);
         assert_eq!(history.running.as_ref().unwrap().plan, plans[0]);
-        assert!(history.rolled_back(&plans[2].spec_digest).unwrap().message.ends_with("RuntimeFailed: why"));
-        assert_eq!(history.rolled_back(&plans[1].spec_digest), None);
-        assert_eq!(history.rolled_back(&plans[2].spec_digest), None, "a spec that comes again is tried again");
+        assert!(history.rolled_back(&plans[2].spec_digest, None).unwrap().message.ends_with("RuntimeFailed: why"));
+        assert_eq!(history.rolled_back(&plans[1].spec_digest, None), None);
+        assert_eq!(history.rolled_back(&plans[2].spec_digest, None), None, "a spec that comes again is tried again");
     }
 
     #[test]
     fn one_edit_that_became_ready_can_be_undone_unless_it_changed_the_source() {
         let (history, plans) = after(&[shards(1, true), shards(2, true), shards(4, true), shards(4, true)]);
-        assert_eq!(history.undone_to(&plans[0].spec_digest), None);
-        assert_eq!(history.undone_to(&plans[1].spec_digest), Some(&plans[1]));
+        assert_eq!(undone_to(&history.ready, &plans[0].spec_digest), None);
+        assert_eq!(undone_to(&history.ready, &plans[1].spec_digest), Some(&plans[1]));
 
         let branch = |has_rolled_out| (json!({"model": {"huggingFace": {"repo": "a/b"}}}), has_rolled_out);
         for (has_rolled_out, is_restored) in [(false, true), (true, false)] {
             let (history, plans) = after(&[shards(1, true), branch(has_rolled_out)]);
-            assert_eq!(history.undone_to(&plans[0].spec_digest).is_some(), is_restored);
+            assert_eq!(undone_to(&history.ready, &plans[0].spec_digest).is_some(), is_restored);
         }
     }
 }

@@ -45,7 +45,7 @@ use std::io::{self, IsTerminal, Write};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::{self, ExitCode};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
@@ -164,6 +164,9 @@ async fn operate(Arguments { mut settings, listen, lease, identity, .. }: Argume
         tracing::info!("listening on http://{}", listener.local_addr()?);
         tokio::spawn(axum::serve(listener, health.clone().routes()).into_future());
     }
+
+    // It reads the whole program, which should not hold up a reconcile.
+    LazyLock::force(&digest::OPERATOR_DIGEST);
 
     let identity = identity.unwrap_or_else(|| format!("process-{}-{:08x}", process::id(), fastrand::u32(..)));
     let mut election = Election::new(client.clone(), lease, identity);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{ConfigMap, EnvVar, PodSpec, Secret, ServiceAccount};
+use k8s_openapi::api::core::v1::{ConfigMap, EnvVar, PersistentVolumeClaim, PodSpec, Secret, ServiceAccount};
 use k8s_openapi::api::node::v1::RuntimeClass;
 use k8s_openapi::api::scheduling::v1::PriorityClass;
 use kube::api::{ApiResource, DynamicObject};
@@ -14,7 +14,7 @@ use crate::reason::{Cause, Reason, Unplanned};
 use crate::source;
 
 /// These objects are not watched, so a failure is polled.
-const RETRY: Duration = Duration::from_secs(5);
+pub const RETRY: Duration = Duration::from_secs(5);
 /// The field that names a source's credentials.
 const MODEL: &str = "model";
 
@@ -25,6 +25,7 @@ enum Kind {
     ServiceAccount,
     PriorityClass,
     RuntimeClass,
+    PersistentVolumeClaim,
 }
 
 #[derive(Debug, PartialEq)]
@@ -46,7 +47,26 @@ pub async fn check(
     // A new model's source is always read, which says more about its credentials. An edited model's may not be.
     let source = source::of(&spec.model).ok().filter(|_| running.is_some());
     let credentials = source.map(|source| source.env(&Default::default())).unwrap_or_default();
-    let references = references(spec, &credentials, running);
+    look_up(references(spec, &credentials, running), client, namespace).await
+}
+
+/// Whether all that `pod` needs to start is known to exist.
+pub async fn exist_for(pod: &PodSpec, client: &Client, namespace: &str) -> bool {
+    let mut all = References::default();
+    for container in &pod.containers {
+        all.add_variables("env", container.env.as_deref().unwrap_or_default());
+    }
+    for volume in pod.volumes.iter().flatten() {
+        let secret = volume.secret.as_ref().and_then(|secret| secret.secret_name.as_ref());
+        secret.iter().for_each(|name| all.add("volumes", Kind::Secret, name, None));
+        let claim = volume.persistent_volume_claim.as_ref().map(|claim| &claim.claim_name);
+        claim.iter().for_each(|name| all.add("volumes", Kind::PersistentVolumeClaim, name, None));
+    }
+    all.add_names([&pod.service_account_name, &pod.priority_class_name, &pod.runtime_class_name]);
+    look_up(all.sorted(), client, namespace).await.is_ok()
+}
+
+async fn look_up(references: Vec<Reference<'_>>, client: &Client, namespace: &str) -> Result<(), Unplanned> {
     let mut problems = BTreeMap::new();
     for same_object in references.chunk_by(|one, other| (one.kind, one.name) == (other.kind, other.name)) {
         let Reference { kind, name, .. } = same_object[0];
@@ -79,41 +99,59 @@ fn references<'a>(
     credentials: &'a [EnvVar],
     running: Option<&PodSpec>,
 ) -> Vec<Reference<'a>> {
-    let mut all = Vec::new();
-    let mut add = |field, kind, name: &'a String, key: Option<&'a String>| {
-        all.extend((!name.is_empty()).then_some(Reference { kind, name, key: key.map(String::as_str), field }));
-    };
+    let mut all = References::default();
     if let Some(secret) = &spec.api_key_secret_ref {
-        add("apiKeySecretRef", Kind::Secret, &secret.name, Some(&secret.key));
+        all.add("apiKeySecretRef", Kind::Secret, &secret.name, Some(&secret.key));
     }
     if let Some(map) = spec.chat_template.as_ref().and_then(|template| template.config_map_key_ref.as_ref()) {
-        add("chatTemplate", Kind::ConfigMap, &map.name, Some(&map.key));
+        all.add("chatTemplate", Kind::ConfigMap, &map.name, Some(&map.key));
     }
-    for (field, variables) in [("env", &spec.pod.env[..]), (MODEL, credentials)] {
-        for source in variables.iter().filter_map(|variable| variable.value_from.as_ref()) {
-            if let Some(secret) = source.secret_key_ref.as_ref().filter(|secret| secret.optional != Some(true)) {
-                add(field, Kind::Secret, &secret.name, Some(&secret.key));
-            }
-            if let Some(map) = source.config_map_key_ref.as_ref().filter(|map| map.optional != Some(true)) {
-                add(field, Kind::ConfigMap, &map.name, Some(&map.key));
-            }
-        }
-    }
-    for (field, kind, name) in [
-        ("serviceAccountName", Kind::ServiceAccount, &spec.pod.service_account_name),
-        ("priorityClassName", Kind::PriorityClass, &spec.pod.priority_class_name),
-        ("runtimeClassName", Kind::RuntimeClass, &spec.pod.runtime_class_name),
-    ] {
-        name.iter().for_each(|name| add(field, kind, name, None));
-    }
+    all.add_variables("env", &spec.pod.env);
+    all.add_variables(MODEL, credentials);
+    all.add_names([&spec.pod.service_account_name, &spec.pod.priority_class_name, &spec.pod.runtime_class_name]);
     // A pod starts without a missing pull secret if its image is public, so only one that an edit adds must exist.
     let is_added =
         |secret| running.is_some_and(|pod| !pod.image_pull_secrets.iter().flatten().any(|had| had == secret));
     for secret in spec.pod.image_pull_secrets.iter().filter(|secret| is_added(*secret)) {
-        add("imagePullSecrets", Kind::Secret, &secret.name, None);
+        all.add("imagePullSecrets", Kind::Secret, &secret.name, None);
     }
-    all.sort_by_key(|reference| (reference.kind as u8, reference.name));
-    all
+    all.sorted()
+}
+
+#[derive(Default)]
+struct References<'a>(Vec<Reference<'a>>);
+
+impl<'a> References<'a> {
+    fn add(&mut self, field: &'static str, kind: Kind, name: &'a str, key: Option<&'a str>) {
+        self.0.extend((!name.is_empty()).then_some(Reference { kind, name, key, field }));
+    }
+
+    fn add_variables(&mut self, field: &'static str, variables: &'a [EnvVar]) {
+        for source in variables.iter().filter_map(|variable| variable.value_from.as_ref()) {
+            if let Some(secret) = source.secret_key_ref.as_ref().filter(|secret| secret.optional != Some(true)) {
+                self.add(field, Kind::Secret, &secret.name, Some(&secret.key));
+            }
+            if let Some(map) = source.config_map_key_ref.as_ref().filter(|map| map.optional != Some(true)) {
+                self.add(field, Kind::ConfigMap, &map.name, Some(&map.key));
+            }
+        }
+    }
+
+    fn add_names(&mut self, [service_account, priority_class, runtime_class]: [&'a Option<String>; 3]) {
+        for (field, kind, name) in [
+            ("serviceAccountName", Kind::ServiceAccount, service_account),
+            ("priorityClassName", Kind::PriorityClass, priority_class),
+            ("runtimeClassName", Kind::RuntimeClass, runtime_class),
+        ] {
+            name.iter().for_each(|name| self.add(field, kind, name, None));
+        }
+    }
+
+    /// Those to one object come together, so that it is read once.
+    fn sorted(mut self) -> Vec<Reference<'a>> {
+        self.0.sort_by_key(|reference| (reference.kind as u8, reference.name));
+        self.0
+    }
 }
 
 impl Kind {
@@ -123,6 +161,7 @@ impl Kind {
             Self::Secret => namespaced(ApiResource::erase::<Secret>(&())),
             Self::ConfigMap => namespaced(ApiResource::erase::<ConfigMap>(&())),
             Self::ServiceAccount => namespaced(ApiResource::erase::<ServiceAccount>(&())),
+            Self::PersistentVolumeClaim => namespaced(ApiResource::erase::<PersistentVolumeClaim>(&())),
             Self::PriorityClass => Api::all_with(client.clone(), &ApiResource::erase::<PriorityClass>(&())),
             Self::RuntimeClass => Api::all_with(client.clone(), &ApiResource::erase::<RuntimeClass>(&())),
         }

@@ -12,6 +12,7 @@ tests:
       - {series: 'shardwright_operator_models{reason="Starting"}', values: 1x60}
       - {series: 'shardwright_operator_models{reason="RollingOut"}', values: 1x60}
       - {series: 'shardwright_operator_models{reason="PodEvicted"}', values: 1x60}
+      - {series: shardwright_operator_models_without_nodes, values: 1x5 0x55}
       - {series: 'up{namespace="ml",model="new",pod="new"}', values: 1x60}
       - {series: 'shardwright_ready{namespace="ml",model="new",pod="new"}', values: 0x60}
       - {series: 'up{namespace="ml",model="zero",pod="zero"}', values: 1x5 stale}
@@ -40,6 +41,7 @@ tests:
       - {series: 'shardwright_operator_models{reason="OfALaterRelease"}', values: 2x60}
       - {series: 'shardwright_operator_models{reason="RolledBack"}', values: 1x60}
       - {series: 'shardwright_operator_models{reason="WaitingForGpus"}', values: 1x60}
+      - {series: shardwright_operator_models_without_nodes, values: 1x60}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 4m
@@ -54,6 +56,7 @@ tests:
           - {labels: '{alertname="ShardwrightModelFailing",reason="OfALaterRelease"}', value: 1}
           - {labels: '{alertname="ShardwrightModelRolledBack"}', value: 1}
           - {labels: '{alertname="ShardwrightModelPending",reason="WaitingForGpus"}', value: 1}
+          - {labels: '{alertname="ShardwrightModelWithoutNodes"}', value: 1}
 
   - name: the models' faults
     interval: 1m

@@ -3,7 +3,9 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use shardwright_cluster::{Model, RUNTIME_IMAGE, TestEnv, assert_mentions, built, eventually, is_write, manifest};
+use shardwright_cluster::{
+    Model, OPERATOR_NAMESPACE, RUNTIME_IMAGE, TestEnv, assert_mentions, built, eventually, is_write, manifest,
+};
 
 use crate::rest::catch_up;
 use crate::{continuation, serving_scene, simulated};
@@ -115,7 +117,7 @@ fn an_edit_that_fails_its_pull_is_rolled_back() {
 }
 
 #[test]
-fn an_edit_that_stalls_is_rolled_back_whole_and_stays_so_until_a_replan() {
+fn an_edit_that_stalls_is_rolled_back_whole_and_stays_so_until_its_deadline_is_raised() {
     let testenv = TestEnv::new("stalled");
     let model = ready_model(&testenv, 2);
     let (plan, as_built, pods) = (model.plan(), template(&model), model.pod_names());
@@ -138,8 +140,7 @@ fn an_edit_that_stalls_is_rolled_back_whole_and_stays_so_until_a_replan() {
     assert_eq!(Vec::from_iter(requests[settled..].iter().filter(|request| is_write(request))), [""; 0]);
     assert_eq!(template(&model), as_built);
 
-    model.edit(json!({"rollout": null}));
-    testenv.kubectl("annotate imodel/llama shardwright.dev/replan=again");
+    model.edit(json!({"rollout": {"progressDeadlineSeconds": 600}}));
     testenv.kubectl("wait imodel/llama --for jsonpath={.status.plan.runtimeImage}=localhost/newest:1 --timeout 3m");
     assert!(model.status()["rollback"].is_null());
 }
@@ -192,7 +193,44 @@ fn an_edit_that_waits_for_a_node_is_not_rolled_back_to_a_pool_that_has_gone() {
 }
 
 #[test]
-fn a_model_is_scaled_while_its_nodes_are_gone() {
+fn an_edit_is_not_rolled_back_to_a_revision_whose_secret_is_gone_and_a_replan_tries_it_again() {
+    let testenv = TestEnv::new("pruned");
+    let model = ready_model(&testenv, 2);
+    testenv.kubectl("create secret generic old --from-literal token=1");
+    model.edit(json!({"apiKeySecretRef": {"name": "old"}}));
+    becomes_complete(&testenv, &model);
+    testenv.kubectl("delete secret old");
+    testenv.kubectl("delete pods --all --force");
+    model.edit(json!({"apiKeySecretRef": null, "maxContextTokens": 512, "rollout": {"progressDeadlineSeconds": 1}}));
+    model.becomes("Planned=True", "Fits");
+    // The deadline waits for a pod that drains, and no kubelet ends it here.
+    testenv.kubectl("delete pods --all --force");
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    assert!(model.status()["rollback"].is_null());
+    testenv.kubectl("create secret generic old --from-literal token=1");
+    model.becomes("Planned=False", "RolledBack");
+
+    testenv.kubectl("delete secret old");
+    testenv.kubectl("annotate imodel/llama shardwright.dev/replan=again");
+    model.becomes("Planned=True", "Fits");
+}
+
+#[test]
+fn replicas_that_a_claim_cannot_hold_are_not_started() {
+    let testenv = TestEnv::new("one-pod");
+    let model = ready_model(&testenv, 2);
+    let spec = json!({"accessModes": ["ReadWriteOncePod"], "resources": {"requests": {"storage": "100Gi"}}});
+    testenv
+        .create(json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "c"}, "spec": spec}));
+    model.edit(json!({"model": {"huggingFace": {"cache": {"claimName": "c"}}}}));
+    model.becomes("Planned=True", "Fits");
+    model.edit(json!({"replicas": 3}));
+    assert_mentions(&model.becomes("Planned=False", "InvalidSpec"), "cannot exceed 1");
+    assert_eq!(model.deployment()["spec"]["replicas"], 1);
+}
+
+#[test]
+fn a_model_whose_nodes_are_gone_is_scaled_and_counted() {
     let testenv = TestEnv::new("no-nodes");
     let model = ready_model(&testenv, 1);
     testenv.kubectl("delete node gpu");
@@ -200,6 +238,12 @@ fn a_model_is_scaled_while_its_nodes_are_gone() {
     for replicas in [0, 3] {
         testenv.kubectl(&format!("scale imodel/llama --replicas {replicas}"));
         eventually("the pods follow", || (model.pods().len() == replicas).then_some(()));
+        let count = format!("shardwright_operator_models_without_nodes {}\n", replicas.min(1));
+        eventually(&count, || {
+            let operator = testenv.get(&format!("pods -n {OPERATOR_NAMESPACE}"))["items"][0]["status"]["podIP"].take();
+            let metrics = testenv.cluster.curl(&format!("http://{}:8080/metrics", operator.as_str()?), None).ok()?;
+            metrics.contains(&count).then_some(())
+        });
     }
 }
 

@@ -25,6 +25,7 @@ fn an_invalid_resource_is_refused_with_the_cause() {
         (json!({"resources": {"requests": {"memory": "2 GB"}}}), "spec.resources.requests.memory"),
         (json!({"servedModelNames": ["$(HF_TOKEN)"]}), "spec.servedModelNames[0]"),
         (json!({"podLabels": {"shardwright.dev/model": "other"}}), "set by the operator"),
+        (json!({"serviceAnnotations": {"a.b/c": "", "bad key": ""}}), "must be an annotation's name"),
         (json!({"env": [{"name": "A"}, {"name": "A"}]}), "spec.env[1]"),
         (json!({"model": {"volume": {"claimName": "models"}}}), "exactly one of"),
         (json!({"model": {"volume": {"claimName": "models", "path": "a/../.."}}}), "must stay within the volume"),

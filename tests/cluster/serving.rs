@@ -1,5 +1,6 @@
 //! Pods that really run: on the CPU, and on GPUs of the simulated driver.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::net::Ipv6Addr;
 use std::process::Command;
@@ -184,8 +185,9 @@ fn takes_keys_from_secrets(namespace: &'static str, hurry: bool) {
     assert!(!shown.contains("_made_up"));
 }
 
-/// The download advances by a byte at a time, each after a silence of `pause` seconds.
-fn survives_a_slow_download(namespace: &'static str, pause: u64, pauses: u64) {
+/// The download advances by a byte at a time, each after a silence of `pause` seconds. Returns the counts of bytes
+/// that the status showed meanwhile.
+fn survives_a_slow_download(namespace: &'static str, pause: u64, pauses: u64) -> BTreeSet<u64> {
     let (testenv, repo) = serving_scene(namespace, 0);
     (0..pauses).for_each(|_| testenv.cluster.hub.inject("model.safetensors", Fault::StallAfter(1)));
     let timeout = json!({"name": "HF_HUB_DOWNLOAD_TIMEOUT", "value": pause.to_string()});
@@ -194,11 +196,18 @@ fn survives_a_slow_download(namespace: &'static str, pause: u64, pauses: u64) {
     let address = eventually("the pod runs", || model.pods().first()?["status"]["podIP"].as_str().map(str::to_owned));
     let probe = |path| testenv.cluster.curl(&format!("http://{address}:8000{path}"), None);
     eventually("the liveness probe is answered", || probe("/livez").ok());
+    let mut shown = BTreeSet::new();
+    eventually("a ready replica, and no download", || {
+        let status = model.status();
+        shown.extend(status["download"]["doneBytes"].as_u64());
+        (status["readyReplicas"] == 1 && status["download"].is_null()).then_some(())
+    });
     model.becomes("Ready=True", "Serving");
     assert!(started.elapsed() > Duration::from_secs(pause * pauses));
     let pod = &model.pods()[0];
     assert!(pod["spec"]["containers"][0]["startupProbe"].is_null());
     assert_eq!(pod["status"]["containerStatuses"][0]["restartCount"], 0);
+    shown
 }
 
 #[test]
@@ -208,8 +217,9 @@ fn a_pod_is_not_killed_while_it_loads() {
 
 #[test]
 #[ignore = "outlasts the minute for which the liveness probe may fail"]
-fn a_pod_is_not_killed_however_long_it_loads() {
-    survives_a_slow_download("slower", 15, 6);
+fn a_pod_is_not_killed_however_long_it_loads_and_the_status_follows_its_download() {
+    let shown = survives_a_slow_download("slower", 15, 6);
+    assert!(shown.range(1..=6).count() >= 3, "{shown:?}");
 }
 
 #[test]

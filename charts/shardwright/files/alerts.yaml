@@ -43,6 +43,14 @@ groups:
         annotations:
           summary: "Models with a pod that finds no node ({{ $labels.reason }}): {{ $value }}. See kubectl get imodel -A."
 
+      # ShardwrightModelDown misses these: a pod with no node is not scraped, as if its model had been scaled to zero.
+      - alert: ShardwrightModelWithoutNodes
+        expr: sum(shardwright_operator_models_without_nodes) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "Models that have served, and now have no pod on a node: {{ $value }}. See kubectl get imodel -A."
+
   - name: shardwright-models
     rules:
       # A model that has yet to serve, or that has been scaled to zero, is not down.

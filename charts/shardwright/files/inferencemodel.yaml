@@ -1178,7 +1178,13 @@ spec:
                 additionalProperties:
                   type: string
                 description: Added to the Service. An edit replaces no pod.
+                maxProperties: 64
                 type: object
+                x-kubernetes-validations:
+                - message: each key must be an annotation's name, such as example.com/team
+                  rule: >-
+                    self.all(key, key.size() <= 253 &&
+                    key.matches('^([A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?([.][A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
               shards:
                 description: "The tensor-parallel size: the GPUs that one replica is split over. Unset, the smallest that fits is chosen."
                 format: int32
@@ -1720,7 +1726,7 @@ spec:
                     description: "How it failed, as a condition would say: ImageUnavailable or RuntimeFailed, for example."
                     type: string
                   specDigest:
-                    description: The `specDigest` of the plan that failed.
+                    description: A digest of the spec that failed. An edit that changes it is tried.
                     type: string
                 required:
                 - message

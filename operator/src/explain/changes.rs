@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::ResourceQuota;
 use kube::{Api, ResourceExt};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -52,11 +51,11 @@ impl Question<'_> {
         let mut lines = self.edited_fields(input.spec);
         let plan = {
             let (fleet, pods) = (&self.watch.cache().fleet, Vec::from_iter(&observed.pods));
-            let kept = unedited.filter(|plan| input.can_keep(plan, fleet, &pods));
-            let kept = kept.or(history.undone_to(&spec_digest).filter(|plan| input.can_keep(plan, fleet, &[])));
+            let pods = if unedited.is_some() { &pods[..] } else { &[] };
+            let kept = input.unedited_plan().filter(|plan| input.can_keep(plan, fleet, pods));
             kept.cloned().or_else(|| input.plan(source, fleet).ok())
         };
-        match (current, history.rolled_back(&spec_digest), plan) {
+        match (current, history.rolled_back(&spec_digest, input.spec.rollout.as_ref()), plan) {
             (None, ..) => {}
             (_, Some(rolled_back), _) => lines.push(format!("No pod would restart. {}", rolled_back.message)),
             (_, _, None) => lines.push("No pod would restart: the current plan would stay.".to_owned()),
@@ -66,7 +65,7 @@ impl Question<'_> {
             (Some(current), _, Some(plan)) => {
                 let notable = |plan: &Plan| Value::from_iter(NOTABLE.map(|field| (field, json!(plan)[field].clone())));
                 differences("plan", &notable(current), &notable(&plan), &mut lines);
-                lines.push(self.forecast(input, &plan, &history).await.to_owned());
+                lines.push(self.forecast(input, &plan, &history).to_owned());
             }
         }
         lines
@@ -85,7 +84,7 @@ impl Question<'_> {
         lines
     }
 
-    async fn forecast(&self, input: &PlanInput<'_>, plan: &Plan, history: &History) -> &'static str {
+    fn forecast(&self, input: &PlanInput<'_>, plan: &Plan, history: &History) -> &'static str {
         let (PlanInput { spec, source, claim, .. }, pods) = (*input, &self.observed.pods);
         if spec.replicas == 0 {
             return "No pod would run, since replicas is 0.";
@@ -96,10 +95,8 @@ impl Question<'_> {
         let (model, settings) = (&self.observed.metadata, self.settings);
         let builder = Builder { model, spec, source, plan, claim, settings, live: None };
         let template = &builder.pod_template(&builder.revision(history));
-        let quotas = Api::<ResourceQuota>::namespaced(self.client.clone(), self.observed.namespace());
-        let quotas = quotas.list(&Default::default()).await;
-        let is_over_quota = quotas.is_ok_and(|quotas| quota::is_exhausted(&quotas.items, template));
         let fleet = &self.watch.cache().fleet;
+        let is_over_quota = quota::is_exhausted(fleet.quotas(self.observed.namespace()), template);
         match (RolloutState { input, plan, template, pods, fleet, is_over_quota }).forecast(spec.rollout.as_ref()) {
             Forecast::NewFirst => {
                 "The pods would restart, each new one first. The model stays up, if a node has the CPU and memory for one more."

@@ -3,7 +3,6 @@
 mod changes;
 mod manifest;
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -11,8 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
 use futures::channel::mpsc;
-use k8s_openapi::api::core::v1::Pod;
-use kube::api::{DynamicObject, ListParams};
+use kube::api::DynamicObject;
 use kube::{Api, Client, ResourceExt};
 use shardwright_crds::{Device, InspectedSource};
 use shardwright_hub::Hub;
@@ -56,10 +54,7 @@ pub async fn run(arguments: &Arguments, client: Client, hub: &Hub, settings: &Se
         .and_then(|yaml| manifest::models(&yaml))
         .with_context(|| format!("cannot use {}", file.display()))?;
     let watch = Watch::start(client.clone(), None, mpsc::unbounded().0).await?;
-    let image = match &arguments.runtime_image {
-        Some(image) => Some(image.clone()),
-        None => operators_image(&client).await?,
-    };
+    let image = arguments.runtime_image.clone().or_else(|| watch.cache().fleet.operator_runtime_image());
     let (mut reports, mut all_fit) = (Vec::new(), true);
     for mut model in manifests {
         let namespace = arguments.namespace.as_deref().unwrap_or(client.default_namespace());
@@ -94,19 +89,6 @@ fn text(file: &Path) -> Result<String> {
     let source: Box<dyn Read> =
         if file == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(file)?) };
     Ok(io::read_to_string(source)?)
-}
-
-/// The image that the operator's pods give to edited models, if they all agree.
-async fn operators_image(client: &Client) -> Result<Option<String>> {
-    let operators = ListParams::default().labels("app.kubernetes.io/name=shardwright-operator");
-    let pods = Api::<Pod>::all(client.clone()).list(&operators).await?.items;
-    let containers = pods.into_iter().filter_map(|pod| pod.spec).flat_map(|spec| spec.containers);
-    let variables = containers.flat_map(|container| container.env).flatten();
-    let mut images: BTreeSet<String> = variables
-        .filter(|variable| variable.name == "SHARDWRIGHT_RUNTIME_IMAGE")
-        .filter_map(|each| each.value)
-        .collect();
-    Ok(images.pop_first().filter(|_| images.is_empty()))
 }
 
 /// A model that exists keeps its status and annotations, and any `replicas` that the manifest leaves to an autoscaler.

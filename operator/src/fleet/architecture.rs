@@ -1,7 +1,5 @@
 //! The processors that an image has no build for.
 
-use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
 use shardwright_crds::InferenceModelSpec;
 use shardwright_planner::Gpu;
 
@@ -10,7 +8,6 @@ pub const LABEL: &str = "kubernetes.io/arch";
 /// The values that nodes have for [`LABEL`].
 const ALL: [&str; 6] = ["amd64", "arm", "arm64", "ppc64le", "riscv64", "s390x"];
 const OWN: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-const FLAG: &str = "--image-architectures=";
 
 /// Those that are not `listed`. If none is, the images are taken to be built for what this program is.
 pub fn other_than(listed: &[String]) -> Vec<&'static str> {
@@ -38,24 +35,4 @@ pub fn exclusion(architecture: &str) -> String {
     format!(
         "are {architecture}, which the runtime image is not built for (if it is, set imageArchitectures in the chart)"
     )
-}
-
-/// What an operator's pod shows of its images. `explain` reads it, since it may itself run on another processor.
-#[derive(Debug, PartialEq)]
-pub struct OperatorPod {
-    pub(super) node: String,
-    pub(super) listed: Option<Vec<String>>,
-}
-
-impl OperatorPod {
-    pub fn of(pod: &Pod) -> Option<Self> {
-        let is_operator = pod.labels().get("app.kubernetes.io/name").is_some_and(|name| name == "shardwright-operator");
-        let spec = pod.spec.as_ref().filter(|_| is_operator && pod.metadata.deletion_timestamp.is_none())?;
-        let mut arguments = spec.containers.iter().flat_map(|container| container.args.iter().flatten());
-        let listed = arguments.find_map(|argument| argument.strip_prefix(FLAG));
-        Some(Self {
-            node: spec.node_name.clone()?,
-            listed: listed.map(|list| list.split(',').map(Into::into).collect()),
-        })
-    }
 }

@@ -7,6 +7,7 @@ mod device_plugin;
 mod device_set;
 pub mod dra;
 pub mod instance_types;
+mod operator_pod;
 mod placement;
 mod platform;
 pub mod quota;
@@ -23,9 +24,9 @@ use shardwright_crds::Plan;
 use crate::index::Index;
 use crate::quantity::{Amounts, amounts};
 pub use allocation::Allocation;
-use architecture::OperatorPod;
 pub use device_plugin::{COUNT, PRODUCT, SHARING, SHARING_STRATEGIES};
 pub use device_set::{DeviceSet, GpuKind, Sharing, is_mig_slice, whole_gpus};
+pub use operator_pod::OperatorPod;
 pub use placement::{Placement, is_empty_term, required_nodes, requirement, term, tolerations};
 pub use platform::{Platform, Platforms};
 use quota::Quota;
@@ -113,7 +114,16 @@ impl Fleet {
     /// The processors that the cluster's operator takes its images to be built for. Empty if no pod of it is seen.
     pub fn operator_architectures(&self) -> Vec<String> {
         let of_node = |pod: &OperatorPod| Some(vec![self.node(&pod.node)?.label(architecture::LABEL)?.to_owned()]);
-        self.operators.values().find_map(|pod| pod.listed.clone().or_else(|| of_node(pod))).unwrap_or_default()
+        self.operators
+            .values()
+            .find_map(|pod| pod.image_architectures.clone().or_else(|| of_node(pod)))
+            .unwrap_or_default()
+    }
+
+    /// The image that the operator's pods give to edited models, if they all agree.
+    pub fn operator_runtime_image(&self) -> Option<String> {
+        let mut images = self.operators.values().filter_map(|pod| pod.runtime_image.as_ref());
+        images.next().filter(|first| images.all(|other| other == *first)).cloned()
     }
 
     pub fn platforms(&self) -> Platforms {

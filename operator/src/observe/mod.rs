@@ -117,6 +117,7 @@ impl ModelFacts {
             replan: observed.replan(),
             claim,
             current_plan: observed.current_plan(),
+            ready_revisions: &observed.status.ready_revisions,
             measurements: &self.measurements,
             default_image: &settings.runtime_image,
             architectures: &settings.image_architectures,

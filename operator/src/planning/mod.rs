@@ -15,13 +15,14 @@ mod time_slicing;
 mod verdict;
 
 use shardwright_crds::{
-    Device, GpuRequest, InferenceModelSpec, InspectedSource, Measurement, Plan, RankMemory, Rollout, Task,
+    Device, GpuRequest, InferenceModelSpec, InspectedSource, Measurement, Plan, RankMemory, Revision, Rollout, Task,
 };
 use shardwright_planner::{self as planner, Bytes, Hardware, ModelConfig, PLAN_VERSION, Request};
 
 use crate::claim::Claim;
 use crate::digest::digest;
 use crate::fleet::{Allocation, Fleet, Placement};
+use crate::history::undone_to;
 use crate::plan_v1::{self, FLAGS_VERSION};
 use crate::reason::{Cause, Reason};
 use crate::source::Source;
@@ -46,6 +47,8 @@ pub struct PlanInput<'a> {
     pub claim: Option<&'a Claim>,
     /// From `status.plan`.
     pub current_plan: Option<&'a Plan>,
+    /// From `status.readyRevisions`.
+    pub ready_revisions: &'a [Revision],
     pub measurements: &'a [Measurement],
     pub default_image: &'a str,
     /// The processors that the images are built for. If empty, only the operator's own.
@@ -129,9 +132,16 @@ impl<'a> PlanInput<'a> {
         Ok((config, on_cpu))
     }
 
-    /// The current plan's commit, for as long as the spec names the same repository and revision.
+    /// The plan that was made for this very spec: the current one, or the one from before an edit that is being undone.
+    pub fn unedited_plan(&self) -> Option<&'a Plan> {
+        let spec_digest = self.spec_digest();
+        let current_plan = self.current_plan.filter(|plan| plan.spec_digest == spec_digest);
+        current_plan.or_else(|| undone_to(self.ready_revisions, &spec_digest))
+    }
+
+    /// The earlier plan's commit, for as long as the spec names the same repository and revision.
     pub fn pinned_commit(&self) -> Option<&'a str> {
-        self.current_plan.filter(|plan| plan.revision_digest == self.revision_digest())?.commit.as_deref()
+        self.earlier_plan().filter(|plan| plan.revision_digest == self.revision_digest())?.commit.as_deref()
     }
 
     /// Whether sentence-transformers' files count. A model that must generate cannot be refused for what is in them.
@@ -161,6 +171,11 @@ impl<'a> PlanInput<'a> {
 
     pub fn owns(&self, allocation: &Allocation) -> bool {
         allocation.model.as_deref() == Some(self.key)
+    }
+
+    /// What a new plan takes its commit and version from.
+    fn earlier_plan(&self) -> Option<&'a Plan> {
+        self.unedited_plan().or(self.current_plan)
     }
 
     fn revision_digest(&self) -> String {
@@ -200,16 +215,15 @@ impl<'a> PlanInput<'a> {
     /// The image changes only on an edit or a replan, not on a move to other nodes. The exception is an image for whose
     /// plan version this operator cannot plan.
     fn image(&self) -> &str {
-        let can_plan_for = |plan: &Plan| [FLAGS_VERSION, PLAN_VERSION].contains(&plan.version);
-        let unedited = self.current_plan.filter(|plan| plan.spec_digest == self.spec_digest() && can_plan_for(plan));
-        let kept = unedited.map(|plan| plan.runtime_image.as_str());
+        let can_plan_for = |plan: &&Plan| [FLAGS_VERSION, PLAN_VERSION].contains(&plan.version);
+        let kept = self.unedited_plan().filter(can_plan_for).map(|plan| plan.runtime_image.as_str());
         self.spec.runtime_image.as_deref().or(kept).unwrap_or(self.default_image)
     }
 
     /// An image that took flags keeps getting them. A replan tries a document again, since a tag can move.
     fn version(&self) -> u32 {
         let same = |plan: &&Plan| plan.runtime_image == self.image() && plan.revision_digest == self.revision_digest();
-        let takes_flags = self.current_plan.filter(same).is_some_and(|plan| plan.version == FLAGS_VERSION);
+        let takes_flags = self.earlier_plan().filter(same).is_some_and(|plan| plan.version == FLAGS_VERSION);
         if takes_flags || self.legacy_image == Some(self.image()) { FLAGS_VERSION } else { PLAN_VERSION }
     }
 

@@ -106,8 +106,10 @@ impl Reconciler<'_> {
         let (plan, template) = (&revision.plan, &self.builder(&revision.plan).pod_template(revision));
         let is_refused = self.observed.deployment.as_ref().and_then(replica_failure).is_some_and(is_quota_refusal);
         let is_over_quota = is_refused && {
+            // Not from the cache, which may be behind the refusal, and wakes nobody when a quota's use changes.
             let quotas = Api::<ResourceQuota>::namespaced(self.context.client.clone(), self.observed.namespace());
-            quota::is_exhausted(&quotas.list(&Default::default()).await?.items, template)
+            let quotas = Vec::from_iter(quotas.list(&Default::default()).await?.into_iter().map(Into::into));
+            quota::is_exhausted(&quotas, template)
         };
         // The pods are read again, under the same lock as the GPU allocations, so that the two agree.
         let cache = self.context.watch.cache();

@@ -17,7 +17,7 @@ use crate::claim::Claim;
 use crate::history::History;
 use crate::observe::{ModelFacts, Observed, models};
 use crate::planning::PlanInput;
-use crate::pods::Stage;
+use crate::pods::{ModelPod, Stage};
 use crate::reason::{Cause, Reason};
 use crate::settings::Settings;
 use crate::source::{self, Source};
@@ -78,6 +78,7 @@ pub async fn reconcile(
     status.collective_mode = state.collective_modes.slowest(observed.status.collective_mode.as_deref());
     state.progress_reason = status::progress_reason(&status);
     state.is_waiting = observed.pods.iter().any(|pod| pod.unschedulable.is_some());
+    state.is_without_nodes = !status.ready_revisions.is_empty() && all_wait_for_nodes(&observed.pods);
     status::publish(&context.client, &observed, status).await?;
 
     // No watch reports that a conflicting object or a policy has gone, so this is polled.
@@ -98,6 +99,11 @@ fn track_pods(observed: &Observed, state: &mut ModelState, watch: &Watch) {
     state.downloads.track(at(Stage::Starting).collect(), wake);
 }
 
+fn all_wait_for_nodes(pods: &[ModelPod]) -> bool {
+    let mut replicas = pods.iter().filter(|pod| pod.is_active()).peekable();
+    replicas.peek().is_some() && replicas.all(|pod| pod.node.is_none())
+}
+
 fn with_source(spec: &Result<InferenceModelSpec, String>) -> Result<(&InferenceModelSpec, &dyn Source), Cause> {
     let unreadable = |error| Reason::InvalidSpec.because(format!("The spec cannot be read: {error}."));
     let spec = spec.as_ref().map_err(unreadable)?;
@@ -106,11 +112,11 @@ fn with_source(spec: &Result<InferenceModelSpec, String>) -> Result<(&InferenceM
 
 impl Reconciler<'_> {
     async fn run(&mut self) -> kube::Result<Outcome> {
-        let verdict = match self.history.rolled_back(&self.plan_input().spec_digest()) {
+        let verdict = match self.rolled_back() {
             Some(cause) => Err(cause.into()),
             None => self.choose_plan().await,
         };
-        let outcome = match self.roll_back_if_failed(verdict) {
+        let outcome = match self.roll_back_if_failed(verdict).await {
             // The API server allocates Service IPs one at a time, so creating objects is slow in a burst of new models.
             // A model that gets no permit writes only its plan. That status write queues it again, behind the others.
             Ok(plan) if self.observed.status.plan.is_none() && self.observed.deployment.is_none() => {

@@ -10,6 +10,7 @@ use crate::digest::{OPERATOR_DIGEST, digest};
 use crate::history::template_of;
 use crate::inspect::job;
 use crate::inspect::remote::RemoteFetch;
+use crate::planning::PlanInput;
 use crate::pods::ModelPod;
 use crate::reason::{Reason, Unplanned};
 use crate::source::{Clients, ConfigAccess, FetchConfig, FetchedConfig, needs_job};
@@ -20,13 +21,11 @@ impl Reconciler<'_> {
         let earlier_fetch = self.state.fetch.take().map(|fetch| *fetch);
         let (client, namespace) = (&self.context.client, self.observed.namespace());
         self.claim = Claim::get(self.source.claim(), self.spec.replicas, client, namespace).await?;
-        let unedited = self.unedited_plan().cloned();
-        if unedited.is_none() {
+        if self.unedited_plan().is_none() {
             let running = self.history.running.as_ref().and_then(template_of).and_then(|template| template.spec);
             references::check(self.spec, running.as_ref(), client, namespace).await?;
         }
-        let undone_to = || self.history.undone_to(&self.plan_input().spec_digest()).cloned();
-        if let Some(plan) = unedited.or_else(undone_to)
+        if let Some(plan) = self.reusable_plan().cloned()
             && self.still_holds(&plan)
         {
             return Ok(plan);
@@ -54,6 +53,11 @@ impl Reconciler<'_> {
         let plan = self.plan_input().plan(&source, &self.context.watch.cache().fleet);
         self.facts.source = Some(source);
         Ok(plan?)
+    }
+
+    /// What is left of an unreadable plan is only good for making a new one.
+    fn reusable_plan(&self) -> Option<&Plan> {
+        PlanInput { current_plan: self.observed.status.plan.as_ref(), ..self.plan_input() }.unedited_plan()
     }
 
     /// Whether `plan` can stay. First records what its pods have reported, since that may rule it out.

@@ -8,16 +8,22 @@ use k8s_openapi::jiff::Timestamp;
 use shardwright_crds::{InferenceModelSpec, Plan, PodSettings, Revision};
 
 use super::Reconciler;
-use crate::claim::{Claim, ClaimRef};
+use crate::claim::{Access, Claim, ClaimRef};
 use crate::history::{pods_digest, recorded, template_of};
 use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason, Unplanned};
+use crate::references;
 use crate::rollout::deadline::{self, Clock};
 use crate::status::{self, Outcome, ReplicaCounts};
 
 impl Reconciler<'_> {
+    /// Why the spec does not run, if it was rolled back.
+    pub(super) fn rolled_back(&mut self) -> Option<Cause> {
+        self.history.rolled_back(&self.plan_input().spec_digest(), self.spec.rollout.as_ref())
+    }
+
     /// Passes the verdict on, unless it is for an edit whose pods have failed.
-    pub(super) fn roll_back_if_failed(&mut self, verdict: Result<Plan, Unplanned>) -> Result<Plan, Unplanned> {
+    pub(super) async fn roll_back_if_failed(&mut self, verdict: Result<Plan, Unplanned>) -> Result<Plan, Unplanned> {
         let earlier = self.state.clock.take();
         let Some(running) = self.history.unproven().map(pods_digest) else { return verdict };
         let now = Instant::now();
@@ -30,13 +36,24 @@ impl Reconciler<'_> {
             Err(unplanned) => unplanned.cause.reason == Reason::Inspecting,
         };
         match checked {
-            ControlFlow::Break(failure) if !is_superseded => self.history.roll_back(failure),
+            ControlFlow::Break(failure) if !is_superseded && self.can_go_back().await => {
+                self.history.roll_back(failure, self.spec.rollout.as_ref());
+            }
             checked => {
-                self.requeue(checked.continue_value());
+                self.requeue(Some(checked.continue_value().unwrap_or(references::RETRY)));
                 self.state.clock = Some((running, clock));
             }
         }
-        self.history.rolled_back(&self.plan_input().spec_digest()).map_or(verdict, |cause| Err(cause.into()))
+        self.rolled_back().map_or(verdict, |cause| Err(cause.into()))
+    }
+
+    /// GitOps tools prune what only the earlier spec named. The edit's pods may yet start, but those never would.
+    async fn can_go_back(&self) -> bool {
+        let Some(revision) = self.history.ready.first() else { return false };
+        let template = self.builder(&revision.plan).pod_template(revision);
+        let still_serves = self.observed.pods.iter().any(|pod| pod.is_ready() && pod.is_made_from(&template));
+        let (pod, client) = (template.spec.unwrap_or_default(), &self.context.client);
+        still_serves || references::exist_for(&pod, client, self.observed.namespace()).await
     }
 
     fn check_rollout(&self, clock: &mut Clock, now: Instant) -> ControlFlow<Cause, Duration> {
@@ -83,14 +100,16 @@ impl Reconciler<'_> {
             _ => return Ok(()),
         };
         let pod = template_of(&revision).and_then(|template| template.spec).unwrap_or_default();
+        // Its pods may still have a claim that cannot be read now. It then counts as one that any node can mount.
+        let claim = Claim::get(claim_of(&pod), 1, &self.context.client, self.observed.namespace()).await;
+        let claim = claim.ok().flatten();
+        let most = if claim.as_ref().is_some_and(|claim| claim.access == Access::OnePod) { 1 } else { i32::MAX };
         let spec = InferenceModelSpec {
-            replicas: self.replicas_of(&revision, is_rejected),
+            replicas: self.replicas_of(&revision, is_rejected).min(most),
             rollout: None,
             pod: placement_of(&pod),
             ..self.spec.clone()
         };
-        // Its pods may still have a claim that cannot be read now. It then counts as one that any node can mount.
-        let claim = Claim::get(claim_of(&pod), 1, &self.context.client, self.observed.namespace()).await;
         let mut running = Reconciler {
             context: self.context,
             observed: self.observed,
@@ -99,7 +118,7 @@ impl Reconciler<'_> {
             state: self.state,
             spec: &spec,
             source: self.source,
-            claim: claim.ok().flatten(),
+            claim,
             retry_after: self.retry_after,
         };
         let repaired = running.repair(&revision).await;

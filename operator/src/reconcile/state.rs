@@ -26,6 +26,8 @@ pub struct ModelState {
     pub(super) stuck_since: Option<Instant>,
     /// A pod is unschedulable, so the model is reconciled whenever GPUs are freed.
     pub(super) is_waiting: bool,
+    /// The model has served, and now all its pods wait for a node.
+    pub(super) is_without_nodes: bool,
     /// The reason of the Progressing condition.
     pub(super) progress_reason: Option<String>,
 }
@@ -48,10 +50,8 @@ impl ModelStates {
     pub fn take(&self, key: &str) -> ModelState {
         let mut states = self.lock();
         let slot = states.entry(key.to_owned()).or_default();
-        mem::replace(
-            slot,
-            ModelState { is_waiting: true, progress_reason: slot.progress_reason.clone(), ..ModelState::default() },
-        )
+        let (progress_reason, is_without_nodes) = (slot.progress_reason.clone(), slot.is_without_nodes);
+        mem::replace(slot, ModelState { is_waiting: true, progress_reason, is_without_nodes, ..ModelState::default() })
     }
 
     pub fn put_back(&self, key: String, state: ModelState) {
@@ -73,6 +73,10 @@ impl ModelStates {
             *counts.entry(progress_reason).or_default() += 1;
         }
         counts
+    }
+
+    pub fn count_without_nodes(&self) -> i64 {
+        self.lock().values().map(|state| i64::from(state.is_without_nodes)).sum()
     }
 
     fn lock(&self) -> MutexGuard<'_, HashMap<String, ModelState>> {

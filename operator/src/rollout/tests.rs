@@ -1,4 +1,4 @@
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
 use serde_json::{Value, json};
 
 use super::*;
@@ -134,9 +134,12 @@ fn the_spec_overrides_the_strategy_and_never_leaves_both_at_zero() {
 fn a_quota_is_exhausted_only_if_the_new_pod_alone_would_fit_it() {
     let spec = spec(json!({"shards": 2}));
     let template = deployment(&spec, &plan(LLAMA_8B, &spec, &[a10g(4)]).unwrap()).spec.unwrap().template;
-    let is_exhausted = |used: &str, hard: &str| {
-        let status = json!({"used": {"requests.nvidia.com/gpu": used}, "hard": {"requests.nvidia.com/gpu": hard}});
-        quota::is_exhausted(&[serde_json::from_value(json!({"metadata": {}, "status": status})).unwrap()], &template)
+    let is_exhausted = |used: &str, hard: &str, scope: &str| {
+        let spec = json!({"hard": {"requests.nvidia.com/gpu": hard}, "scopes": [scope]});
+        let quota = json!({"metadata": {}, "spec": spec, "status": {"used": {"requests.nvidia.com/gpu": used}}});
+        quota::is_exhausted([&serde_json::from_value::<ResourceQuota>(quota).unwrap().into()], &template)
     };
-    assert_eq!([is_exhausted("2", "4"), is_exhausted("2", "3"), is_exhausted("1", "1")], [false, true, false]);
+    let cases = [("2", "4"), ("2", "3"), ("1", "1")];
+    assert_eq!(cases.map(|(used, hard)| is_exhausted(used, hard, "NotTerminating")), [false, true, false]);
+    assert!(!is_exhausted("2", "3", "Terminating"));
 }

@@ -19,7 +19,7 @@ use kube::{Api, Client};
 use kube_runtime::watcher::Config;
 
 use crate::digest::to_json;
-use crate::fleet::architecture::OperatorPod;
+use crate::fleet::OperatorPod;
 use crate::fleet::{Allocation, Fleet, dra};
 use crate::index::Index;
 use crate::names::MODEL_LABEL;

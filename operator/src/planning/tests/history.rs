@@ -122,3 +122,13 @@ proptest! {
         prop_assert!(layout.refit(|_| (gpu.share(fraction), layout.tightest_rank().reserve + extra)).is_ok());
     }
 }
+
+#[test]
+fn an_undone_edit_gets_its_image_back_even_on_another_pool() {
+    let edited = next_plan(json!({"maxContextTokens": 1024}), None, &[a100(8)]).unwrap();
+    assert_eq!(edited.runtime_image, "runtime:2");
+    let (spec, ready_revisions) = (spec(json!({})), &[Revision { plan: first_plan(), pod_template: String::new() }]);
+    let input =
+        PlanInput { current_plan: Some(&edited), ready_revisions, default_image: "runtime:2", ..plan_input(&spec) };
+    assert_eq!(input.plan(&source(LLAMA_70B), &fleet(&[a100(8)])).unwrap().runtime_image, "runtime:1");
+}
