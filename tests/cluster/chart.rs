@@ -65,6 +65,7 @@ fn models_outlive_the_release_and_the_definition_is_upgraded_with_the_next() {
 }
 
 #[test]
+#[ignore = "slow: `make test-full` runs it"]
 fn an_upgrade_restarts_no_model_until_it_is_asked_to() {
     const NEWER: &str = "localhost/shardwright-runtime:newer";
     let (testenv, repo) = serving_scene("upgrade", 0);

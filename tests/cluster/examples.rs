@@ -30,6 +30,7 @@ fn lua(value: &Value) -> String {
 }
 
 #[test]
+#[ignore = "slow: `make test-full` runs it"]
 fn the_autoscalers_and_the_route_reach_the_model_that_they_name() {
     let testenv = TestEnv::new("autoscaled");
     testenv.cluster.publish_known_config("meta-llama/Llama-2-70b-chat-hf", "llama-2-70b");

@@ -106,6 +106,7 @@ fn a_quota_steers_a_model_to_the_pool_whose_gpu_count_it_allows() {
 }
 
 #[test]
+#[ignore = "slow: `make test-full` runs it"]
 fn a_small_disk_or_claim_is_refused_until_it_is_enlarged() {
     let testenv = scene("disks");
     let mut node = gpu_node("small-disk", 1, discovery_labels("NVIDIA-A10G", 1, 23028));

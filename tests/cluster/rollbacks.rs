@@ -193,6 +193,7 @@ fn an_edit_that_waits_for_a_node_is_not_rolled_back_to_a_pool_that_has_gone() {
 }
 
 #[test]
+#[ignore = "slow: `make test-full` runs it"]
 fn an_edit_is_not_rolled_back_to_a_revision_whose_secret_is_gone_and_a_replan_tries_it_again() {
     let testenv = TestEnv::new("pruned");
     let model = ready_model(&testenv, 2);

@@ -71,6 +71,7 @@ fn link_local_address(testenv: &TestEnv, pod: &Value) -> String {
 }
 
 #[test]
+#[ignore = "slow: `make test-full` runs it"]
 fn a_model_and_the_operator_answer_over_ipv6_too() {
     let (testenv, repo) = serving_scene("ipv6", 0);
     let model = testenv.apply("tiny", &repo, json!({"device": "cpu"}));
@@ -103,6 +104,7 @@ fn an_embedder_with_a_causal_architecture_is_planned_as_one_and_embeds() {
 }
 
 #[test]
+#[ignore = "slow: `make test-full` runs it"]
 fn a_pod_whose_warmup_fails_gets_no_traffic_and_the_resource_says_why() {
     let (testenv, repo) = serving_scene("warmup", 2);
     let model = testenv.apply("tiny", &repo, with(simulated("wrong-result:1"), json!({"shards": 2})));
@@ -119,6 +121,7 @@ fn a_pod_whose_warmup_fails_gets_no_traffic_and_the_resource_says_why() {
 }
 
 #[test]
+#[ignore = "slow: `make test-full` runs it"]
 fn smollm2_chats_from_a_cpu_pod() {
     const REPO: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
     let fetched = Command::new(built("fetch-model")).arg(REPO).output().unwrap();
@@ -223,6 +226,7 @@ fn a_pod_is_not_killed_however_long_it_loads_and_the_status_follows_its_download
 }
 
 #[test]
+#[ignore = "slow: `make test-full` runs it"]
 fn a_chat_template_reaches_the_pod_as_it_was_written() {
     let (testenv, repo) = serving_scene("template", 0);
     let template = |start: &str| format!("{start} $(HOME) $$ {{{{ messages[0].content }}}}");
