@@ -52,7 +52,7 @@ impl Question<'_> {
         let plan = {
             let (fleet, pods) = (&self.watch.cache().fleet, Vec::from_iter(&observed.pods));
             let pods = if unedited.is_some() { &pods[..] } else { &[] };
-            let kept = input.unedited_plan().filter(|plan| input.can_keep(plan, fleet, pods));
+            let kept = input.plan_for_spec().filter(|plan| input.can_keep(plan, fleet, pods));
             kept.cloned().or_else(|| input.plan(source, fleet).ok())
         };
         match (current, history.rolled_back(&spec_digest, input.spec.rollout.as_ref()), plan) {

@@ -133,7 +133,7 @@ impl<'a> PlanInput<'a> {
     }
 
     /// The plan that was made for this very spec: the current one, or the one from before an edit that is being undone.
-    pub fn unedited_plan(&self) -> Option<&'a Plan> {
+    pub fn plan_for_spec(&self) -> Option<&'a Plan> {
         let spec_digest = self.spec_digest();
         let current_plan = self.current_plan.filter(|plan| plan.spec_digest == spec_digest);
         current_plan.or_else(|| undone_to(self.ready_revisions, &spec_digest))
@@ -175,7 +175,7 @@ impl<'a> PlanInput<'a> {
 
     /// What a new plan takes its commit and version from.
     fn earlier_plan(&self) -> Option<&'a Plan> {
-        self.unedited_plan().or(self.current_plan)
+        self.plan_for_spec().or(self.current_plan)
     }
 
     fn revision_digest(&self) -> String {
@@ -216,7 +216,7 @@ impl<'a> PlanInput<'a> {
     /// plan version this operator cannot plan.
     fn image(&self) -> &str {
         let can_plan_for = |plan: &&Plan| [FLAGS_VERSION, PLAN_VERSION].contains(&plan.version);
-        let kept = self.unedited_plan().filter(can_plan_for).map(|plan| plan.runtime_image.as_str());
+        let kept = self.plan_for_spec().filter(can_plan_for).map(|plan| plan.runtime_image.as_str());
         self.spec.runtime_image.as_deref().or(kept).unwrap_or(self.default_image)
     }
 

@@ -57,7 +57,7 @@ impl Reconciler<'_> {
 
     /// What is left of an unreadable plan is only good for making a new one.
     fn reusable_plan(&self) -> Option<&Plan> {
-        PlanInput { current_plan: self.observed.status.plan.as_ref(), ..self.plan_input() }.unedited_plan()
+        PlanInput { current_plan: self.observed.status.plan.as_ref(), ..self.plan_input() }.plan_for_spec()
     }
 
     /// Whether `plan` can stay. First records what its pods have reported, since that may rule it out.
