@@ -2,6 +2,7 @@
 //! the simulated one under `make test`, and the real one under `make test-gpu`.
 
 mod common;
+mod pipeline;
 mod recurrence;
 mod recurrence_on_gpu;
 

@@ -42,6 +42,7 @@ impl Cuda {
             recording: None,
             uses_graphs: true,
             graphs: BTreeMap::new(),
+            pipeline: None,
             communicator: communicator.into(),
             module: Module::load(variant, driver).map_err(explain)?,
             blas: Blas::new(&context).map_err(explain)?,

@@ -141,7 +141,7 @@ impl Library {
             ],
             Self::Nccl => &[
                 "ncclAllGather", "ncclAllReduce", "ncclCommAbort", "ncclCommInitRank", "ncclGetLastError",
-                "ncclGetUniqueId",
+                "ncclGetUniqueId", "ncclRecv", "ncclSend",
             ],
         }
     }

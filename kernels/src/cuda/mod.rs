@@ -24,6 +24,7 @@ mod module;
 mod nccl;
 mod norm;
 mod overrides;
+mod pipeline;
 mod product;
 mod recurrent;
 mod recurrent_variant;

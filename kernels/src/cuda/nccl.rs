@@ -1,4 +1,4 @@
-//! The collectives by NCCL.
+//! NCCL's communicators, and the collectives by them.
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
@@ -47,18 +47,34 @@ pub(super) struct NcclCommunicator {
     stream: CUstream,
 }
 
-struct Handle(ncclComm_t);
+/// One rank's end of a communicator.
+pub(super) struct Handle {
+    pub communicator: ncclComm_t,
+    pub rank: i32,
+    pub ranks: i32,
+}
+
+impl Handle {
+    /// Returns once every rank has joined.
+    pub fn join(id: NcclId, rank: usize, ranks: usize) -> Result<Self> {
+        let (rank, ranks) = match i32::try_from(ranks) {
+            Ok(count) if rank < ranks => (rank as i32, count),
+            _ => return Err(Error::InvalidOp(format!("NCCL has no rank {rank} among {ranks}"))),
+        };
+        // The id may come from another process.
+        Library::Nccl.probe()?;
+        let (mut communicator, id) = (null_mut(), ncclUniqueId { internal: bytemuck::cast(id.0) });
+        // SAFETY: NCCL is loaded, and the pointer is to a live handle.
+        unsafe { call!(nccl::ncclCommInitRank(&mut communicator, ranks, id, rank)) }.map_err(explain)?;
+        Ok(Self { communicator, rank, ranks })
+    }
+}
 
 impl NcclCommunicator {
     /// Returns once every rank has joined.
     pub fn join(id: NcclId, host: Rc<dyn Communicator>, context: &Context) -> Result<Self> {
-        // The id may come from another process.
-        Library::Nccl.probe()?;
-        let (mut handle, id) = (null_mut(), ncclUniqueId { internal: bytemuck::cast(id.0) });
-        // SAFETY: NCCL is loaded, and the pointer is to a live handle.
-        unsafe { call!(nccl::ncclCommInitRank(&mut handle, host.world_size() as i32, id, host.rank() as i32)) }
-            .map_err(explain)?;
-        Ok(Self { host, handle: Handle(handle), stream: context.stream })
+        let handle = Handle::join(id, host.rank(), host.world_size())?;
+        Ok(Self { host, handle, stream: context.stream })
     }
 }
 
@@ -87,7 +103,7 @@ impl Communicator for NcclCommunicator {
             Element::Half(Dtype::F16) => ncclDataType_t::ncclFloat16,
             _ => return Err(Error::InvalidOp(format!("{values:?} cannot be summed"))),
         };
-        let (sum, handle, stream) = (ncclRedOp_t::ncclSum, self.handle.0, self.stream.cast());
+        let (sum, handle, stream) = (ncclRedOp_t::ncclSum, self.handle.communicator, self.stream.cast());
         // SAFETY: the communicator is alive, and the values lie in the arena.
         unsafe { call!(nccl::ncclAllReduce(address as _, address as _, values.count(), float, sum, handle, stream)) }
             .map_err(explain)
@@ -97,13 +113,13 @@ impl Communicator for NcclCommunicator {
         let each = rows.columns * rows.element.bytes();
         let all = device.data_ptr(Tensor { rows: self.world_size(), ..rows })?;
         let (own, byte) = (all + (each * self.rank()) as u64, ncclDataType_t::ncclUint8);
+        let (handle, stream) = (self.handle.communicator, self.stream.cast());
         // SAFETY: the communicator is alive, and a row for each rank lies in the arena.
-        unsafe { call!(nccl::ncclAllGather(own as _, all as _, each, byte, self.handle.0, self.stream.cast())) }
-            .map_err(explain)
+        unsafe { call!(nccl::ncclAllGather(own as _, all as _, each, byte, handle, stream)) }.map_err(explain)
     }
 }
 
-fn explain(error: Error) -> Error {
+pub(super) fn explain(error: Error) -> Error {
     match (error, NcclId::last_error()) {
         (Error::Call { call, code }, Some(cause)) => {
             Error::Call { call, code: format!("{code} (NCCL says {cause:?})") }
@@ -115,6 +131,6 @@ fn explain(error: Error) -> Error {
 impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: the communicator is alive, and is not used again. Unlike destroying, aborting waits for no peer.
-        let _ = unsafe { call!(nccl::ncclCommAbort(self.0)) };
+        let _ = unsafe { call!(nccl::ncclCommAbort(self.communicator)) };
     }
 }

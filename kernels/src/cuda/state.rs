@@ -9,6 +9,7 @@ use super::context::Context;
 use super::graph::Segment;
 use super::matmul_choices::Products;
 use super::module::Module;
+use super::nccl::Handle;
 use super::staging::{Readback, Staging};
 use crate::communicator::Communicator;
 
@@ -22,6 +23,8 @@ pub struct Cuda {
     pub(super) recording: Option<Vec<Segment>>,
     pub(super) uses_graphs: bool,
     pub(super) graphs: BTreeMap<usize, Rc<[Segment]>>,
+    /// The pipeline-parallel group. It is aborted early, as freeing memory would wait for a queued send or receive.
+    pub(super) pipeline: Option<Handle>,
     pub(super) communicator: Rc<dyn Communicator>,
     pub(super) blas: Blas,
     pub(super) module: Module,

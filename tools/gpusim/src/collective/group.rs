@@ -1,13 +1,18 @@
-//! Where the ranks of an NCCL communicator meet.
+//! What the ranks of an NCCL communicator share within one process.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::Collective;
+use super::bootstrap::{Peer, UniqueId};
+use super::links::Links;
+use super::operation::{Collective, Kind};
+use super::socket::{self, Secret};
 use crate::machine::Gpu;
 use crate::status::{Error, Result, Status, require};
+
+static GROUPS: Mutex<BTreeMap<Secret, Arc<Group>>> = Mutex::new(BTreeMap::new());
 
 /// A collective that waits in a rank's stream.
 pub trait Queued: Send + Sync {
@@ -20,6 +25,8 @@ pub trait Queued: Send + Sync {
 
 pub struct Group {
     pub ranks: usize,
+    /// In rank order.
+    pub peers: Vec<Peer>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -29,12 +36,13 @@ pub struct Group {
 pub struct Member {
     pub group: Arc<Group>,
     pub rank: usize,
+    pub links: Arc<Links>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The rank and the GPU of each member, in order of arrival.
-    members: Vec<(usize, &'static Gpu)>,
+    /// Those of the ranks in this process.
+    links: Vec<Arc<Links>>,
     left: Vec<usize>,
     /// Each rank that waits for the next collective.
     contributions: Vec<Contribution>,
@@ -43,6 +51,8 @@ struct State {
     enqueued: BTreeMap<usize, u64>,
     /// By round and rank, where the unfinished collectives lie in their streams.
     queued: BTreeMap<(u64, usize), (Collective, Arc<dyn Queued>)>,
+    /// By rank, peer and direction: how many sends or receives it has queued, and the last of them.
+    transfers: BTreeMap<(usize, Kind), (u64, Collective, Arc<dyn Queued>)>,
     /// The result of the last round. It cannot be replaced before every rank has taken it and contributed again.
     result: Option<Result<Arc<[u8]>>>,
     /// Why no further round can finish.
@@ -56,60 +66,68 @@ struct Contribution {
 }
 
 impl Group {
-    pub fn new(ranks: usize) -> Self {
-        Self { ranks, state: Mutex::default(), changed: Condvar::new() }
-    }
-
-    /// Waits for all ranks, and gives their GPUs. If two of them clash, every rank fails.
-    pub fn join(&self, ranks: usize, rank: usize, gpu: &'static Gpu) -> Result<Vec<&'static Gpu>> {
-        require!(ranks == self.ranks, InvalidValue, "this rank counts {ranks} ranks, and another {}", self.ranks);
-        let mut state = self.state.lock();
-        require!(state.members.len() < ranks, NotPermitted, "the unique id was used before");
-        state.members.push((rank, gpu));
-        self.changed.notify_all();
-        self.changed.wait_while(&mut state, |state| state.members.len() < ranks);
-        for (position, &(rank, gpu)) in state.members.iter().enumerate() {
-            for &(other_rank, other_gpu) in &state.members[..position] {
-                require!(rank != other_rank, NotPermitted, "rank {rank} joined twice");
-                let gpu = gpu.index;
-                require!(gpu != other_gpu.index, NotPermitted, "ranks {other_rank} and {rank} are both on GPU {gpu}");
-            }
-        }
-        Ok(state.members.iter().map(|&(_, gpu)| gpu).collect())
-    }
-
-    /// The index of each rank's GPU, in rank order.
+    /// The index of each rank's GPU in its own process, in rank order.
     pub fn gpus(&self) -> Vec<usize> {
-        let by_rank: BTreeMap<_, _> = self.state.lock().members.iter().map(|&(rank, gpu)| (rank, gpu.index)).collect();
-        by_rank.into_values().collect()
+        self.peers.iter().map(|peer| peer.gpu).collect()
     }
 
-    /// Fails the collectives of every rank, which would otherwise wait for ever.
+    /// Fails the collectives of every rank in this process, which would otherwise wait for ever.
     pub fn fail(&self, error: &Error) {
-        self.state.lock().failure.get_or_insert_with(|| error.clone());
+        let mut state = self.state.lock();
+        state.failure.get_or_insert_with(|| error.clone());
+        state.links.iter().for_each(|links| links.close(error));
         self.changed.notify_all();
     }
 }
 
 impl Member {
+    /// Waits for all ranks, in whichever processes they are.
+    pub fn join(id: UniqueId, ranks: usize, rank: usize, gpu: &Gpu) -> Result<Self> {
+        let (listener, address) = socket::listen()?;
+        let peers = id.meet(Peer::new(rank, ranks, gpu, address))?;
+        let links = Arc::new(Links::new(rank, id.secret(), listener, peers.iter().map(|peer| peer.address).collect())?);
+        let new = || Arc::new(Group { ranks, peers, state: Mutex::default(), changed: Condvar::new() });
+        let group = GROUPS.lock().entry(id.secret()).or_insert_with(new).clone();
+        let mut state = group.state.lock();
+        state.failure.iter().for_each(|error| links.close(error));
+        state.links.push(links.clone());
+        drop(state);
+        Ok(Self { group, rank, links })
+    }
+
     /// Whether its collectives wait for other ranks.
     pub fn can_block(&self) -> bool {
         self.group.ranks > 1 && !self.group.state.lock().left.contains(&self.rank)
     }
 
-    /// The GPU of a peer that has queued a collective which this rank has not, and that collective.
+    /// The GPU of a peer in this process that has queued a collective which this rank has not, and that collective.
     pub fn peer_ahead(&self) -> Option<(usize, Collective)> {
         let state = self.group.state.lock();
         let next = state.enqueued.get(&self.rank).copied().unwrap_or(0);
+        let collectives = state.queued.range((next, 0)..).map(|(&(_, peer), &(collective, _))| (peer, collective));
+        let transfers = state.transfers.iter().filter_map(|(&(peer, kind), &(count, last, _))| {
+            let matching = match kind {
+                Kind::Send(to) if to == self.rank => Kind::Receive(peer),
+                Kind::Receive(from) if from == self.rank => Kind::Send(peer),
+                _ => return None,
+            };
+            (count > state.transfers.get(&(self.rank, matching)).map_or(0, |own| own.0)).then_some((peer, last))
+        });
         let is_live = |rank| !state.left.contains(&rank);
-        let mut ahead = state.queued.range((next, 0)..);
-        let (&(_, peer), &(collective, _)) = ahead.find(|&(&(_, peer), _)| is_live(peer) && is_live(self.rank))?;
-        state.members.iter().find(|(rank, _)| *rank == peer).map(|(_, gpu)| (gpu.index, collective))
+        let (peer, collective) = collectives.chain(transfers).find(|&(peer, _)| is_live(peer) && is_live(self.rank))?;
+        Some((self.group.peers[peer].gpu, collective))
     }
 
-    /// Notes that this rank has queued a collective, and starts its stream if another rank already waits for it.
+    /// Notes that this rank has queued a collective, and starts its stream if another rank may already wait for it.
     pub fn enqueue(&self, collective: Collective, queued: Arc<dyn Queued>) -> Result {
         let mut state = self.group.state.lock();
+        if let Kind::Send(_) | Kind::Receive(_) = collective.kind {
+            let key = (self.rank, collective.kind);
+            let count = state.transfers.get(&key).map_or(0, |earlier| earlier.0);
+            state.transfers.insert(key, (count + 1, collective, queued.clone()));
+            // A peer in another process cannot start this stream.
+            return queued.run_in_background();
+        }
         let count = state.enqueued.entry(self.rank).or_default();
         let round = std::mem::replace(count, *count + 1);
         if round == state.rounds && !state.contributions.is_empty() {
@@ -123,7 +141,7 @@ impl Member {
 
     /// Waits for every rank's input, and gives the collective's output.
     pub fn exchange(&self, collective: Collective, input: Vec<u8>) -> Result<Arc<[u8]>> {
-        let (Group { ranks, state, changed }, rank) = (&*self.group, self.rank);
+        let (Group { ranks, state, changed, .. }, rank) = (&*self.group, self.rank);
         let mut state = state.lock();
         require!(!state.left.contains(&rank), LaunchFailed, "the communicator of rank {rank} is gone");
         let round = state.rounds;
@@ -153,13 +171,16 @@ impl Member {
         let state = self.group.state.lock();
         let last =
             state.queued.iter().rfind(|((_, rank), _)| *rank == self.rank).map(|(_, (_, queued))| queued.clone());
+        let transfers = state.transfers.iter().filter(|((rank, _), _)| *rank == self.rank);
+        let all = Vec::from_iter(transfers.map(|(_, (_, _, queued))| queued.clone()).chain(last));
         drop(state);
-        last.iter().for_each(|queued| queued.run());
+        all.iter().for_each(|queued| queued.run());
     }
 
     /// Ends this rank's wait, and fails its later collectives. As in NCCL, the others are not told.
     pub fn leave(&self) {
         self.group.state.lock().left.push(self.rank);
+        self.links.close(&Status::LaunchFailed.because(format_args!("the communicator of rank {} is gone", self.rank)));
         self.group.changed.notify_all();
     }
 }

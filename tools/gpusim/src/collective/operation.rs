@@ -4,12 +4,17 @@ use std::fmt::{self, Display};
 
 use crate::format::Format;
 use crate::machine::wrong_value;
+use crate::status::{Result, Status};
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     /// The sum, of floats only.
     AllReduce,
     AllGather,
+    /// To this rank.
+    Send(usize),
+    /// From this rank.
+    Receive(usize),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -19,7 +24,7 @@ pub enum Datatype {
     Float(Format),
 }
 
-/// All that the ranks of one collective must agree on.
+/// All that the ranks of one collective must agree on. A send and a receive count as collectives of two ranks.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Collective {
     pub kind: Kind,
@@ -33,11 +38,30 @@ impl Kind {
         match self {
             Self::AllReduce => "ncclAllReduce",
             Self::AllGather => "ncclAllGather",
+            Self::Send(_) => "ncclSend",
+            Self::Receive(_) => "ncclRecv",
         }
     }
 }
 
 impl Datatype {
+    /// Reads an `ncclDataType_t`.
+    pub fn parse(code: u32) -> Result<Self> {
+        let all = [Self::U8, Self::U32, Self::Float(Format::F16), Self::Float(Format::F32), Self::Float(Format::Bf16)];
+        let found = all.into_iter().find(|datatype| datatype.code() == code);
+        found.ok_or_else(|| Status::NotSupported.because(format_args!("datatype {code} is not simulated")))
+    }
+
+    pub fn code(self) -> u32 {
+        match self {
+            Self::U8 => 1,
+            Self::U32 => 3,
+            Self::Float(Format::F16) => 6,
+            Self::Float(Format::F32) => 7,
+            Self::Float(Format::Bf16) => 9,
+        }
+    }
+
     pub fn size(self) -> usize {
         match self {
             Self::U8 => 1,
@@ -93,6 +117,11 @@ impl Display for Datatype {
 
 impl Display for Collective {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} of {} {}", self.kind.name(), self.count, self.datatype)
+        write!(f, "{} of {} {}", self.kind.name(), self.count, self.datatype)?;
+        match self.kind {
+            Kind::Send(peer) => write!(f, " to rank {peer}"),
+            Kind::Receive(peer) => write!(f, " from rank {peer}"),
+            Kind::AllReduce | Kind::AllGather => Ok(()),
+        }
     }
 }

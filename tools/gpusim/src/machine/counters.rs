@@ -39,6 +39,11 @@ pub struct Counters {
 }
 
 impl Counters {
+    /// Those of one kernel or library routine.
+    pub fn of(&self, name: &str) -> KernelCounters {
+        self.kernels.get(name).cloned().unwrap_or_default()
+    }
+
     pub fn count_launch(&mut self, name: &Arc<str>, from_graph: bool) {
         self.launches += 1;
         self.direct_launches += u64::from(!from_graph);

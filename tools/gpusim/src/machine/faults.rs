@@ -3,6 +3,7 @@
 use super::catalogue::Model;
 
 const FORMS: &str = "wrong-result:G, wrong-gemm:G, wrong-collective:G, hang-collective:G, fail-collective:G:N, \
+                     wrong-send:G, hang-send:G, hang-send:G:N, fail-send:G, fail-send:G:N, \
                      broken-nvls:G, broken-p2p:G, wrong-fp8:G, slow-fp8:G, \
                      hang:G, hang:G:N, occupied:G:MIB, smaller:G:MIB, overhead:G:MIB, leak:G:MIB, \
                      neighbour:G:BEFORE:AFTER, neighbour:G:BEFORE:AFTER:HELD, mps:G:MIB, \
@@ -14,6 +15,11 @@ pub struct Faults {
     pub wrong_gemm: bool,
     pub wrong_collective: bool,
     pub hang_collective: bool,
+    pub wrong_send: bool,
+    /// The first send that never finishes, counted from 1.
+    pub hang_send_from: Option<u64>,
+    /// The first send that fails, counted from 1.
+    pub fail_send_from: Option<u64>,
     /// NCCL fails unless NVLS is turned off.
     pub broken_nvls: bool,
     /// NCCL hangs unless peer access is turned off.
@@ -73,6 +79,11 @@ pub fn parse<'a>(items: impl Iterator<Item = &'a str>, gpus: &[&Model]) -> Resul
             ("wrong-collective", []) => faults.wrong_collective = true,
             ("hang-collective", []) => faults.hang_collective = true,
             ("fail-collective", &[launch]) => faults.fail_collective_from = Some(launch.into()),
+            ("wrong-send", []) => faults.wrong_send = true,
+            ("hang-send", []) => faults.hang_send_from = Some(1),
+            ("hang-send", &[send]) if send > 0 => faults.hang_send_from = Some(send.into()),
+            ("fail-send", []) => faults.fail_send_from = Some(1),
+            ("fail-send", &[send]) if send > 0 => faults.fail_send_from = Some(send.into()),
             ("broken-nvls", []) => faults.broken_nvls = true,
             ("broken-p2p", []) => faults.broken_p2p = true,
             ("wrong-fp8", []) => faults.wrong_fp8 = true,

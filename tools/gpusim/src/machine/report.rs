@@ -83,6 +83,8 @@ fn entry(gpu: &Gpu) -> Value {
         "directLaunches": counters.direct_launches,
         "criticalPath": counters.kernels.values().map(|kernel| kernel.traffic.critical_path).sum::<u64>(),
         "streamDrains": counters.stream_drains,
+        "sentBytes": counters.of("ncclSend").traffic.read_bytes,
+        "receivedBytes": counters.of("ncclRecv").traffic.write_bytes,
         "kernels": Value::Object(kernels.collect()),
     })
 }

@@ -36,5 +36,6 @@ mod lazy_loading;
 mod loading;
 mod machine;
 mod overlap;
+mod point_to_point;
 mod shared_memory;
 mod streams;

@@ -1,7 +1,8 @@
-//! NCCL, among the threads of one process.
+//! NCCL: communicators, and collectives among the threads of one process.
+
+mod point_to_point;
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{CString, c_char, c_int, c_uint};
 use std::sync::{Arc, LazyLock};
@@ -10,13 +11,12 @@ use parking_lot::Mutex;
 
 use super::{Out, boundary, initialised, put};
 use crate::MIB;
-use crate::collective::{Collective, Datatype, Group, Kind, Member};
+use crate::collective::{Collective, Datatype, Kind, Member, UniqueId};
 use crate::context::Context;
 use crate::device::Device;
-use crate::format::Format;
 use crate::handles::{Handle, Table};
 use crate::machine::{Charge, Gpu, Traffic};
-use crate::queue::{Work, forbid_during_capture};
+use crate::queue::{Stream, Work, forbid_during_capture};
 use crate::status::{Error, Result, Status, require};
 
 const VERSION: c_int = 22705;
@@ -25,8 +25,6 @@ const CHANNEL_BYTES: u64 = 200 * MIB;
 
 const SUM: c_uint = 0;
 
-/// Every id handed out, with its group once a rank has used it.
-static GROUPS: Mutex<BTreeMap<UniqueId, Option<Arc<Group>>>> = Mutex::new(BTreeMap::new());
 /// Not kept in a context, because any thread may abort a communicator.
 static COMMUNICATORS: Table<Communicator> = Table::new("a communicator");
 /// As in NCCL, one for the process: not for each thread or communicator.
@@ -43,10 +41,6 @@ struct Transports {
     p2p: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-#[repr(C)]
-struct UniqueId([u8; 128]);
-
 struct Communicator {
     member: Member,
     gpu: &'static Gpu,
@@ -59,6 +53,7 @@ struct Communicator {
 enum NcclStatus {
     Success = 0,
     UnhandledCudaError = 1,
+    SystemError = 2,
     InvalidArgument = 4,
     InvalidUsage = 5,
 }
@@ -68,6 +63,7 @@ impl From<Status> for NcclStatus {
         match status {
             Status::Success => Self::Success,
             Status::InvalidValue | Status::InvalidHandle | Status::NotSupported => Self::InvalidArgument,
+            Status::OperatingSystem => Self::SystemError,
             Status::NotPermitted => Self::InvalidUsage,
             _ => Self::UnhandledCudaError,
         }
@@ -98,6 +94,7 @@ extern "C" fn ncclGetErrorString(code: c_uint) -> *const c_char {
     let description = match code {
         0 => c"no error",
         1 => c"unhandled cuda error",
+        2 => c"unhandled system error",
         4 => c"invalid argument",
         5 => c"invalid usage",
         _ => c"unknown result code",
@@ -112,14 +109,7 @@ extern "C" fn ncclGetVersion(version: Out<c_int>) -> NcclStatus {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetUniqueId(id: Out<UniqueId>) -> NcclStatus {
-    let issue = || {
-        let mut groups = GROUPS.lock();
-        let mut id = UniqueId([0xff; 128]);
-        id.0[..8].copy_from_slice(&(groups.len() as u64).to_le_bytes());
-        groups.insert(id, None);
-        Ok(id)
-    };
-    nccl("ncclGetUniqueId", || put(id, issue))
+    nccl("ncclGetUniqueId", || put(id, UniqueId::new))
 }
 
 #[unsafe(no_mangle)]
@@ -129,21 +119,16 @@ extern "C" fn ncclCommInitRank(communicator: Out<Handle>, ranks: c_int, id: Uniq
         let gpu = context.gpu;
         require!((0..ranks).contains(&rank), InvalidValue, "there is no rank {rank} among {ranks}");
         forbid_during_capture("creating a communicator")?;
-        let (ranks, rank) = (ranks as usize, rank as usize);
-        let group = match GROUPS.lock().get_mut(&id) {
-            Some(group) => group.get_or_insert_with(|| Arc::new(Group::new(ranks))).clone(),
-            None => return Err(Status::InvalidValue.because("the id is not from ncclGetUniqueId")),
-        };
-        let gpus = group.join(ranks, rank, gpu)?;
+        let member = Member::join(id, ranks as usize, rank as usize, gpu)?;
+        let local = Vec::from_iter(member.group.peers.iter().filter(|peer| peer.is_local()));
         if TRANSPORTS.nvls
-            && ranks > 1
-            && let Some(broken) = gpus.iter().find(|gpu| gpu.faults.broken_nvls)
+            && local.len() > 1
+            && let Some(broken) = local.iter().find(|peer| peer.broken_nvls)
         {
-            let cause = format!("failed to bind NVLink SHARP (NVLS) multicast memory on GPU {}", broken.index);
+            let cause = format!("failed to bind NVLink SHARP (NVLS) multicast memory on GPU {}", broken.gpu);
             return Err(Status::IllegalState.because(cause));
         }
         let charge = gpu.charge("an NCCL communicator", COMMUNICATOR_BYTES)?;
-        let member = Member { group, rank };
         context.loader.watch(member.clone());
         Ok(COMMUNICATORS.insert(Communicator { member, gpu, channels: Mutex::default(), _charge: charge }))
     };
@@ -161,7 +146,7 @@ extern "C" fn ncclAllReduce(
     stream: Handle,
 ) -> NcclStatus {
     nccl(Kind::AllReduce.name(), || {
-        let datatype = parse_datatype(datatype)?;
+        let datatype = Datatype::parse(datatype)?;
         let simulated = operation == SUM && matches!(datatype, Datatype::Float(_));
         require!(simulated, NotSupported, "only sums of f32, f16 and bf16 are simulated");
         COMMUNICATORS.get(communicator)?.enqueue(
@@ -183,7 +168,7 @@ extern "C" fn ncclAllGather(
     stream: Handle,
 ) -> NcclStatus {
     nccl(Kind::AllGather.name(), || {
-        let collective = Collective { kind: Kind::AllGather, datatype: parse_datatype(datatype)?, count };
+        let collective = Collective { kind: Kind::AllGather, datatype: Datatype::parse(datatype)?, count };
         COMMUNICATORS.get(communicator)?.enqueue(collective, from, to, stream)
     })
 }
@@ -201,23 +186,23 @@ extern "C" fn ncclCommDestroy(communicator: Handle) -> NcclStatus {
     })
 }
 
-/// Reads an `ncclDataType_t`.
-fn parse_datatype(code: c_uint) -> Result<Datatype> {
-    match code {
-        1 => Ok(Datatype::U8),
-        3 => Ok(Datatype::U32),
-        6 => Ok(Datatype::Float(Format::F16)),
-        7 => Ok(Datatype::Float(Format::F32)),
-        9 => Ok(Datatype::Float(Format::Bf16)),
-        _ => Err(Status::NotSupported.because(format_args!("datatype {code} is not simulated"))),
-    }
-}
-
 impl Communicator {
-    fn enqueue(&self, collective: Collective, from: u64, to: u64, stream: Handle) -> Result {
+    /// The current context, which must be on the communicator's GPU, and a stream of it.
+    fn on_stream(&self, stream: Handle) -> Result<(Arc<Context>, Arc<Stream>)> {
         let (context, stream) = Context::with_stream(stream)?;
         let (gpu, current) = (self.gpu, context.gpu.index);
         require!(gpu.index == current, NotPermitted, "the communicator is on GPU {}, not {current}", gpu.index);
+        Ok((context, stream))
+    }
+
+    fn charge_channels(&self, context: &Context, purpose: &str) -> Result {
+        context.charge_once(&self.channels, purpose, CHANNEL_BYTES)
+    }
+
+    fn enqueue(&self, collective: Collective, from: u64, to: u64, stream: Handle) -> Result {
+        let (context, stream) = self.on_stream(stream)?;
+        let is_local = self.member.group.peers.iter().all(|peer| peer.is_local());
+        require!(is_local, NotSupported, "between processes, only ncclSend and ncclRecv are simulated");
         if collective.count == 0 {
             return Ok(());
         }
@@ -229,7 +214,7 @@ impl Communicator {
         let own_part = if collective.kind == Kind::AllGather { self.member.rank * input } else { 0 };
         let apart = from + input as u64 <= to || to + output as u64 <= from;
         require!(apart || from == to + own_part as u64, InvalidValue, "the buffers overlap, and are not in place");
-        context.charge_once(&self.channels, "the first collective", CHANNEL_BYTES)?;
+        self.charge_channels(&context, "the first collective")?;
         // NCCL picks its algorithm and protocol, and so its kernel, by size.
         let (name, datatype, class) = (collective.kind.name(), collective.datatype, input.next_power_of_two());
         let launcher = stream.capture().is_none().then_some(&self.member);
