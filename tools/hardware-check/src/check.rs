@@ -12,6 +12,7 @@ pub enum Check {
     Kernels,
     Ranks,
     Nccl,
+    Pipeline,
     Bandwidth,
     Serving,
     Sharded,
@@ -33,6 +34,7 @@ impl Check {
             Self::Kernels => "Every kernel against the CPU",
             Self::Ranks => "Several ranks on one GPU",
             Self::Nccl => "NCCL between the GPUs",
+            Self::Pipeline => "Sending between pipeline stages",
             Self::Bandwidth => "Copy bandwidth and cuBLAS's peak",
             Self::Serving => "Serving random weights",
             Self::Sharded => "Serving on two GPUs",
@@ -49,7 +51,7 @@ impl Check {
 
     pub fn limit(self) -> Duration {
         Duration::from_secs(match self {
-            Self::Gpu | Self::Bandwidth => 30,
+            Self::Gpu | Self::Pipeline | Self::Bandwidth => 30,
             Self::Ranks => 45,
             Self::Nccl | Self::Cliffs | Self::Profile | Self::Families | Self::Sdpa => 60,
             Self::Sharded | Self::Transformers | Self::Pytorch | Self::Memcheck => 90,

@@ -20,6 +20,7 @@ pub const LAYER: &str = "whole layer";
 pub const GREEDY: &str = "greedy";
 pub const NUCLEUS: &str = "top-p";
 pub const COLLECTIVES: [&str; 3] = ["all-reduce in f32", "all-reduce in bf16", "all-gather"];
+pub const SEND: &str = "send";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Size {

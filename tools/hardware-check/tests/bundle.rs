@@ -138,7 +138,7 @@ fn a_sound_gpu_passes_with_every_figure(host: &Host) {
             "0 of 8 shapes go through cuBLASLt. The others keep 16-bit inputs: sm_86 has no FP8",
             "| nccl | not run: it takes two GPUs",
             "| sdpa | not run: Python is absent",
-            "Not run: nccl, sharded, sdpa, transformers, pytorch, memcheck, racecheck.",
+            "Not run: nccl, pipeline, sharded, sdpa, transformers, pytorch, memcheck, racecheck.",
         ],
     );
     for cliff in ["Attention of a turn", "Attention of a mixed", "Products in FP8", "Experts in", "Drawing", "A served"]
@@ -167,9 +167,14 @@ fn a_faulty_gpu_fails(host: &Host) {
 }
 
 fn nccl_is_checked_between_two_gpus(host: &Host) {
-    let run = host.check("GPUSIM_DEVICES=2xA10G", "--only nccl");
-    run.assert(0, &["| nccl | passed"]);
+    let run = host.check("GPUSIM_DEVICES=2xA10G", "--only nccl pipeline");
+    run.assert(0, &["| nccl | passed", "| pipeline | passed"]);
     assert!([run.row("1 "), run.row("16 ")].concat().iter().all(|cell| cell.contains("GB/s")));
+    assert!(host.count("/sentBytes") > 0 && host.count("/receivedBytes") > 0);
+    host.check("GPUSIM_DEVICES=3xA10G GPUSIM_FAULT=wrong-send:2", "--only pipeline")
+        .assert(1, &["| pipeline | FAILED: rank 1 of 3: ", "between stages 1 and 2: element 0"]);
+
+    host.check("GPUSIM_DEVICES=2xA10G", "--only nccl").assert(0, &["| nccl | passed"]);
     let counts = ["/kernels/ncclAllReduce/launches", "/kernels/ncclAllGather/launches", "/graphLaunches"];
     assert!(counts.iter().all(|pointer| host.count(pointer) > 0));
 

@@ -37,7 +37,13 @@ pub fn compile_variants(harness: Harness, checks: &[Check]) -> Result<()> {
             Check::Profile => {
                 Format::PROFILED.into_iter().map(|it| of_model(shape.with_format(it))).collect::<Result<_>>()?
             }
-            Check::Ranks | Check::Nccl | Check::Bandwidth | Check::Serving | Check::Sharded | Check::Transformers => {
+            Check::Ranks
+            | Check::Nccl
+            | Check::Pipeline
+            | Check::Bandwidth
+            | Check::Serving
+            | Check::Sharded
+            | Check::Transformers => {
                 vec![(precision, mixers)]
             }
         };

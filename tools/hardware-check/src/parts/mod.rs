@@ -34,6 +34,7 @@ pub fn run(check: Check, arguments: &Arguments) -> Result<()> {
         },
         Check::Ranks => collectives::ranks_on_one_gpu(harness),
         Check::Nccl => collectives::nccl_between(&gpus, harness),
+        Check::Pipeline => collectives::send_between(&gpus, harness),
         Check::Bandwidth => timing::measure_roofline(harness),
         Check::Serving => serving::serve_and_load(harness),
         Check::Sharded => serving::serve_on_two(&gpus, harness),

@@ -5,7 +5,7 @@ use crate::arguments::flag_value;
 use crate::figures::{Key, PYTORCH, SHARDWRIGHT};
 use crate::findings::{Findings, Outcome, Section};
 use crate::model::Format;
-use crate::workload::{ATTENTION, COLLECTIVES, GOAL, GREEDY, LAYER, NUCLEUS, PRODUCTS, Size, Workload};
+use crate::workload::{ATTENTION, COLLECTIVES, GOAL, GREEDY, LAYER, NUCLEUS, PRODUCTS, SEND, Size, Workload};
 
 const MOST_BYTES: usize = 11_500;
 const SIMULATED: &str = "**The driver is the simulated one. No figure here is a GPU measurement.**\n\n";
@@ -131,11 +131,12 @@ fn ops(cells: Cells, workload: &Workload) -> String {
 }
 
 fn collectives(cells: Cells, workload: &Workload) -> String {
+    let ops = [&COLLECTIVES[..], &[SEND]].concat();
     let row = |tokens: usize| {
-        let figures = COLLECTIVES.map(|op| on_the_bus(cells, &Key::collective(tokens, op)));
+        let figures = ops.iter().map(|op| on_the_bus(cells, &Key::collective(tokens, op)));
         [tokens.to_string()].into_iter().chain(figures).collect()
     };
-    table(&[&["NCCL: tokens; µs (bus bandwidth)"], &COLLECTIVES[..]].concat(), workload.collective_tokens.map(row))
+    table(&[&["NCCL: tokens; µs (bus bandwidth)"], &ops[..]].concat(), workload.collective_tokens.map(row))
 }
 
 fn on_the_bus(cells: Cells, key: &Key) -> String {
@@ -193,7 +194,10 @@ mod tests {
         let mut keys = Vec::from_iter(["decode", "prefill", "batch", GREEDY, NUCLEUS].map(Key::served));
         keys.extend(workload.hard_loads.iter().flat_map(|hard_load| [hard_load.hard.key(), hard_load.easy.key()]));
         keys.extend(
-            workload.collective_tokens.iter().flat_map(|size| COLLECTIVES.map(|op| Key::collective(*size, op))),
+            workload
+                .collective_tokens
+                .iter()
+                .flat_map(|size| COLLECTIVES.into_iter().chain([SEND]).map(|op| Key::collective(*size, op))),
         );
         for (format, step) in workload.steps.iter().flat_map(|step| Format::PROFILED.map(|format| (format, step))) {
             let ops = HEADLINE_OPS.iter().chain(&[PRODUCTS, LAYER]);

@@ -2,12 +2,11 @@
 
 use anyhow::{Context, Result};
 use shardwright_kernels::Element::{F32, Half};
-use shardwright_kernels::cuda::{Cuda, GpuInfo, NcclId};
-use shardwright_kernels::{Device, Dtype, Element, Error, Op, Region, Sum, Tensor};
+use shardwright_kernels::cuda::{Cuda, GpuInfo};
+use shardwright_kernels::{Device, Dtype, Element, Op, Region, Sum, Tensor};
 
-use super::ranks::{expect, known, known_sum, on_each_rank, open, repeated, slot};
+use super::ranks::{expect, known, known_sum, nccl_id, on_each_rank, open, repeated, slot};
 use crate::figures::{self, Key, SHARDWRIGHT, Work};
-use crate::findings::NOT_RUN;
 use crate::parts::harness::Harness;
 use crate::parts::timing::best_of;
 use crate::workload::{COLLECTIVES, Size};
@@ -26,17 +25,7 @@ const KINDS: [Collective; 3] =
 
 pub fn nccl_between(gpus: &[GpuInfo], harness: Harness) -> Result<()> {
     let ranks = gpus.len();
-    if ranks < 2 {
-        println!("{NOT_RUN}it takes two GPUs, as NCCL enqueues nothing for one rank");
-        return Ok(());
-    }
-    let id = match NcclId::new() {
-        Err(Error::MissingLibrary { .. }) => {
-            println!("{NOT_RUN}NCCL is absent");
-            return Ok(());
-        }
-        id => id?,
-    };
+    let Some(id) = nccl_id(ranks)? else { return Ok(()) };
     let workload = harness.workload();
     on_each_rank(ranks, |rank, communicator| {
         // Print each stage, so that the report of a hang shows where it happened.

@@ -1,9 +1,10 @@
 //! Helpers for the checks of collectives: a thread for each rank, arena slots, and data whose sum is known.
 
 use anyhow::{Result, anyhow, bail, ensure};
-use shardwright_kernels::cuda::Cuda;
+use shardwright_kernels::cuda::{Cuda, NcclId};
 use shardwright_kernels::{Bytes, Device, Element, Region, SharedMemoryCommunicator, Tensor};
 
+use crate::findings::NOT_RUN;
 use crate::parts::harness::Harness;
 
 /// Large enough for the largest all-reduce and the padding of its exchange.
@@ -11,6 +12,21 @@ const SLOT: Bytes = Bytes::mib(40);
 const SLOTS: u64 = 4;
 /// The test data repeats after this many elements. It is a prime.
 pub const PERIOD: usize = 251;
+
+/// An id for so many ranks. If the host lacks the GPUs or NCCL, it says that the check is not run, and gives none.
+pub fn nccl_id(ranks: usize) -> Result<Option<NcclId>> {
+    if ranks < 2 {
+        println!("{NOT_RUN}it takes two GPUs, as NCCL enqueues nothing for one rank");
+        return Ok(None);
+    }
+    match NcclId::new() {
+        Err(shardwright_kernels::Error::MissingLibrary { .. }) => {
+            println!("{NOT_RUN}NCCL is absent");
+            Ok(None)
+        }
+        id => Ok(Some(id?)),
+    }
+}
 
 pub fn on_each_rank(ranks: usize, work: impl Fn(usize, SharedMemoryCommunicator) -> Result<()> + Sync) -> Result<()> {
     let mut failures: Vec<(usize, anyhow::Error)> = std::thread::scope(|scope| {
