@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::plan::last_that;
-use crate::request::Limits;
+use crate::request::{Limits, MAX_NODES};
+use crate::search::last_that;
 use crate::splits::{choose, splits};
 use crate::{Gpu, GpuNode, KvCacheDtype, ModelConfig, Plan, Quantization};
 
@@ -53,11 +53,20 @@ pub enum Alternative {
         product: String,
         memory_fraction: Option<f64>,
     },
+    /// More nodes of the same kind, with a pipeline stage of so many shards on each.
+    Nodes {
+        nodes: u32,
+        shards: u32,
+    },
 }
 
 impl Alternative {
     pub(crate) fn costs_precision(&self) -> bool {
         matches!(self, Self::Quantization { .. } | Self::KvCacheDtype { .. })
+    }
+
+    pub(crate) fn needs_more_nodes(&self) -> bool {
+        matches!(self, Self::Nodes { .. })
     }
 
     pub(crate) fn preposition(&self) -> &'static str {
@@ -83,6 +92,9 @@ impl fmt::Display for Alternative {
             Self::Gpus { count, product, memory_fraction } => {
                 write!(f, "{count} × {product}")?;
                 memory_fraction.map_or(Ok(()), |fraction| write!(f, " at memoryFraction {fraction}"))
+            }
+            Self::Nodes { nodes, shards } => {
+                write!(f, "maxNodes {nodes} ({} on each node)", counted((*shards).into(), "shard"))
             }
         }
     }
@@ -112,14 +124,18 @@ pub(crate) fn for_rejection(model: &ModelConfig, limits: Limits, node: &GpuNode)
     });
     let batch = batch.map(|max_batch_sequences| Alternative::MaxBatchSequences { max_batch_sequences });
 
-    let more_gpus = on_other_gpus(model, any_shards, &node.gpu, &node.gpu.product)
+    let one_node = any_shards.with_nodes(1..=1);
+    let more_gpus = on_other_gpus(model, one_node, &node.gpu, &node.gpu.product)
         .filter(|option| matches!(option, Alternative::Gpus { count, .. } if *count > node.count));
     let larger_gpus = LARGER_GPUS.iter().find_map(|(name, label)| {
         let gpu = Gpu::known(name).filter(|gpu| gpu.memory.share(0.9) > node.gpu.memory)?;
-        on_other_gpus(model, any_shards, &gpu, label)
+        on_other_gpus(model, one_node, &gpu, label)
     });
     let as_precise = [shards, fraction, context, sequences, batch, more_gpus, larger_gpus].into_iter().flatten();
-    as_precise.chain(less_precise(model, limits, node)).collect()
+    let more_nodes = limits.with_nodes(limits.most_nodes + 1..=MAX_NODES.min(model.max_stages() as u32));
+    let more_nodes =
+        choose(model, more_nodes, node).map(|plan| Alternative::Nodes { nodes: plan.nodes(), shards: plan.shards() });
+    as_precise.chain(less_precise(model, limits, node)).chain(more_nodes).collect()
 }
 
 fn less_precise(model: &ModelConfig, limits: Limits, node: &GpuNode) -> impl Iterator<Item = Alternative> {
@@ -139,12 +155,11 @@ pub(crate) fn next_split(plan: &Plan, node: &GpuNode) -> Option<Alternative> {
     let Limits { least_batch_tokens: batch_tokens, least_batch_sequences: batch_sequences, .. } = plan.limits;
     let limits = Limits { shards: None, batch_tokens, batch_sequences, ..plan.limits };
     let holds_more = |shards: &u32| {
-        let larger = Plan::on_gpus(plan.model(), limits, *shards, &node.gpu);
+        let larger = Plan::on_gpus(plan.model(), limits, plan.nodes(), *shards, &node.gpu);
         larger.fits() && larger.filled().kv_cache_tokens() > plan.kv_cache_tokens()
     };
-    let count = splits(plan.model(), limits, node.count.max(LARGEST_NODE))
-        .filter(|shards| *shards > plan.shards())
-        .find(holds_more)?;
+    let most_gpus = if plan.nodes() > 1 { node.count } else { node.count.max(LARGEST_NODE) };
+    let count = splits(plan.model(), limits, most_gpus).filter(|shards| *shards > plan.shards()).find(holds_more)?;
     Some(if count <= node.count {
         Alternative::Shards { shards: count }
     } else {

@@ -24,18 +24,26 @@ impl Plan {
     pub fn describe(&self, hardware: &Hardware) -> String {
         let (model, shards, context) = (self.model(), self.shards(), self.max_context_tokens());
         let rank = self.tightest_rank();
+        let (on_each, nodes_of) = match self.nodes() {
+            1 => Default::default(),
+            nodes => (format!(" on each of {nodes} nodes"), format!("{nodes} nodes of ")),
+        };
         let mut sentences = vec![match hardware {
             Hardware::Cpu => {
-                format!("Runs on the CPU as {}, in {}.", counted(shards.into(), "shard"), self.host_memory())
+                format!("Runs on the CPU as {}{on_each}, in {}.", counted(shards.into(), "shard"), self.host_memory())
             }
             Hardware::Gpus(GpuNode { gpu, .. }) => format!(
-                "Fits on {shards} × {}: {} of {} per GPU {}.",
+                "Fits on {nodes_of}{shards} × {}: {} of {} per GPU {}.",
                 gpu.product,
                 rank.total(),
                 rank.budget,
                 breakdown(&rank)
             ),
         }];
+        if self.nodes() > 1 {
+            let layers = Vec::from_iter(self.stages().map(|ranks| ranks[0].stage.layers.len().to_string()));
+            sentences.push(format!("The pipeline's stages have {} layers.", layers.join(" + ")));
+        }
         let sequences = counted(self.full_sequences(), "sequence");
         sentences.push(match self.task() {
             Task::Generate => {

@@ -3,6 +3,7 @@
 use shardwright_ops::Bytes;
 
 use crate::config::ModelConfig;
+use crate::layout::Stage;
 use crate::request::Limits;
 use crate::spec::{LayerSpec, Mixer};
 use crate::task::Task;
@@ -23,8 +24,8 @@ pub fn sizes(model: &ModelConfig, on_gpu: bool, sequences: u64) -> Vec<u64> {
     sizes
 }
 
-/// The embedding, the head and sampling count as one more layer.
-pub fn memory(model: &ModelConfig, limits: &Limits) -> Bytes {
+/// For the stage that needs the most. The embedding, the head and sampling count as one more layer.
+pub fn memory(model: &ModelConfig, limits: &Limits, stages: &[Stage]) -> Bytes {
     let plain = |has_experts: bool| LAUNCHES_OF_A_LAYER + if has_experts { LAUNCHES_OF_ROUTING } else { 0 };
     let of_layer = |layer: &LayerSpec| {
         let moe = layer.ffn.moe();
@@ -39,6 +40,8 @@ pub fn memory(model: &ModelConfig, limits: &Limits) -> Bytes {
         plain(moe.is_some()) * (1 + u64::from(layer.cross.is_some()))
             + LAUNCHES_OF_AN_ADDITION * additions.map(u64::from).iter().sum::<u64>()
     };
-    let launches = model.spec.layers().iter().map(of_layer).sum::<u64>() + plain(model.experts.is_some());
+    let of_stage =
+        |stage: &Stage| model.spec.layers().within(stage.decoder_layers()).map(|(_, layer)| of_layer(layer)).sum();
+    let launches = stages.iter().map(of_stage).fold(0, u64::max) + plain(model.experts.is_some());
     LAUNCH * launches * sizes(model, limits.on_gpu, limits.most_batch_sequences).len() as u64
 }

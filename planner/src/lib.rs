@@ -34,6 +34,7 @@ mod quantization_config;
 mod request;
 mod rope;
 mod scheme;
+mod search;
 mod shortfall;
 mod spec;
 mod splits;
@@ -49,14 +50,14 @@ pub use fields::ConfigError;
 pub use gpu::{Gpu, GpuNode, Hardware};
 pub use plan::{Plan, RankMemory};
 pub use quantization::Quantization;
-pub use request::{DEFAULT_MEMORY_FRACTION, Request};
+pub use request::{DEFAULT_MEMORY_FRACTION, MAX_NODES, Request};
 pub use rope::Rope;
 pub use scheme::{Activations, Method, Scheme};
 pub use shardwright_ops::{BLOCK_TOKENS, Bytes, Code, Dtype, KvCacheDtype, MAX_EXPERTS};
 pub use shortfall::Shortfall;
 pub use spec::Experts;
 pub use task::Task;
-pub use verdict::{Refusal, Rejection, plan};
+pub use verdict::{Refusal, Rejection, plan, plan_over_nodes};
 
 /// Names the sizing rules. It goes up whenever they change, which `tests/plan_version.rs` enforces.
 pub const PLAN_VERSION: u32 = 2;

@@ -1,5 +1,7 @@
 //! What the user asks of a plan.
 
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 use shardwright_ops::{BLOCK_TOKENS, KvCacheDtype};
 
@@ -8,6 +10,8 @@ use crate::quantization::Quantization;
 use crate::task::Task;
 
 pub const DEFAULT_MEMORY_FRACTION: f64 = 0.9;
+/// The most nodes that one replica can span.
+pub const MAX_NODES: u32 = 64;
 
 /// With no context asked for, a plan must hold at least this much of the model's.
 const DEFAULT_CONTEXT: u64 = 8192;
@@ -38,6 +42,9 @@ pub struct Request {
 pub(crate) struct Limits {
     pub on_gpu: bool,
     pub shards: Option<u32>,
+    /// The bounds of the pipeline-parallel size.
+    pub least_nodes: u32,
+    pub most_nodes: u32,
     pub fraction: f64,
     pub context: u64,
     /// The bounds within which the context follows the memory. They are equal if one was asked for.
@@ -61,7 +68,12 @@ pub(crate) struct Limits {
 
 impl Limits {
     /// The error says what is wrong with the request.
-    pub fn new(request: &Request, model: &ModelConfig, on_gpu: bool) -> Result<Self, String> {
+    pub fn new(
+        request: &Request,
+        nodes: RangeInclusive<u32>,
+        model: &ModelConfig,
+        on_gpu: bool,
+    ) -> Result<Self, String> {
         let fraction = request.memory_fraction.unwrap_or(DEFAULT_MEMORY_FRACTION);
         if !(fraction > 0.0 && fraction <= 1.0) {
             return Err(format!("memoryFraction must be above 0 and at most 1, not {fraction}"));
@@ -72,6 +84,10 @@ impl Limits {
             model.max_shards().into(),
             " (all that this model splits into)",
         )?;
+        let (least_nodes, most_nodes) = nodes.into_inner();
+        within("maxNodes", Some(most_nodes.into()), MAX_NODES.into(), "")?;
+        let most_nodes = most_nodes.min(model.max_stages() as u32);
+        within("the pipeline-parallel size", Some(least_nodes.into()), most_nodes.into(), " for this model")?;
         within("maxContextTokens", request.max_context_tokens, model.max_positions, " (the model's own limit)")?;
         within("minConcurrentSequences", request.min_concurrent_sequences, MAX_SEQUENCES, "")?;
         within("batch.maxTokens", request.max_batch_tokens, MAX_BATCH_TOKENS, "")?;
@@ -107,6 +123,8 @@ impl Limits {
         Ok(Self {
             on_gpu,
             shards: request.shards,
+            least_nodes,
+            most_nodes,
             fraction,
             context,
             least_context: context,
@@ -132,6 +150,10 @@ impl Limits {
         let is_open = self.least_batch_sequences < self.most_batch_sequences;
         let batch_sequences = self.batch_sequences.min(if is_open { concurrent_sequences } else { u64::MAX });
         Self { concurrent_sequences, batch_sequences, ..self }
+    }
+
+    pub fn with_nodes(self, nodes: RangeInclusive<u32>) -> Self {
+        Self { least_nodes: *nodes.start(), most_nodes: *nodes.end(), ..self }
     }
 
     pub fn blocks_per_sequence(&self) -> u64 {

@@ -1,14 +1,24 @@
-//! Chooses the tensor-parallel size.
+//! Chooses the pipeline-parallel and the tensor-parallel size.
+
+use std::cell::LazyCell;
 
 use crate::config::ModelConfig;
 use crate::gpu::GpuNode;
 use crate::layout::Shard;
-use crate::plan::Plan;
+use crate::plan::{Plan, RESERVE_SHARDED};
 use crate::request::Limits;
+use crate::search::first_found;
 
-/// The preferred split that fits, before spare memory is spent.
+/// The preferred split that fits, on the fewest nodes, before spare memory is spent.
 pub fn choose(model: &ModelConfig, limits: Limits, node: &GpuNode) -> Option<Plan> {
-    splits(model, limits, node.count).map(|shards| Plan::on_gpus(model, limits, shards, &node.gpu)).find(Plan::fits)
+    // A pipeline has many ranks to lay out, which is not worth doing if the weights alone are too many.
+    let (weights, room) =
+        (LazyCell::new(|| model.unsplit().bytes()), node.gpu.memory.share(limits.fraction) - RESERVE_SHARDED);
+    first_found(limits.least_nodes..=limits.most_nodes, |nodes| {
+        let may_fit = |shards: &u32| nodes == 1 || *weights < room * u64::from(nodes * shards);
+        let counts = splits(model, limits, node.count).filter(may_fit);
+        counts.map(|shards| Plan::on_gpus(model, limits, nodes, shards, &node.gpu)).find(Plan::fits)
+    })
 }
 
 /// The shard counts that may be used, best first.

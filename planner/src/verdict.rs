@@ -1,6 +1,7 @@
 //! The planner's answer: a plan, or a refusal with its arithmetic.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use crate::advice::{self, Alternative, counted};
 use crate::config::ModelConfig;
@@ -41,16 +42,29 @@ impl std::error::Error for Rejection {
     }
 }
 
-/// Lays `model` out on `hardware`.
+/// Lays `model` out on `hardware`, which is one node.
 ///
 /// Unless the request fixes the shard count, this takes the smallest split that fits and is even in
 /// heads, and an uneven one only if no even one fits.
 pub fn plan(model: &ModelConfig, request: &Request, hardware: &Hardware) -> Result<Plan, Refusal> {
+    plan_over_nodes(model, request, hardware, 1..=1)
+}
+
+/// Lays `model` out on the fewest of so many `nodes` that hold it, each of which is `hardware`. On the CPU, whose
+/// memory is not known, that is the start of the range.
+///
+/// Each node gets a pipeline stage, and [`plan`]'s rules choose the shards within it.
+pub fn plan_over_nodes(
+    model: &ModelConfig,
+    request: &Request,
+    hardware: &Hardware,
+    nodes: RangeInclusive<u32>,
+) -> Result<Plan, Refusal> {
     let model = model.with_edits();
     let model = &model.held_as(request.quantization, request.kv_cache_dtype).map_err(Refusal::InvalidRequest)?;
-    let limits = Limits::new(request, model, *hardware != Hardware::Cpu).map_err(Refusal::InvalidRequest)?;
+    let limits = Limits::new(request, nodes, model, *hardware != Hardware::Cpu).map_err(Refusal::InvalidRequest)?;
     let Hardware::Gpus(node) = hardware else {
-        return Ok(Plan::on_cpu(model, limits, limits.shards.unwrap_or(1)));
+        return Ok(Plan::on_cpu(model, limits, limits.least_nodes, limits.shards.unwrap_or(1)));
     };
     if let Some(compute) = node.gpu.compute.filter(|compute| *compute < OLDEST_COMPUTE) {
         return Err(Refusal::GpuTooOld { product: node.gpu.product.clone(), compute });
@@ -58,10 +72,11 @@ pub fn plan(model: &ModelConfig, request: &Request, hardware: &Hardware) -> Resu
     if let Some(plan) = choose(model, limits, node) {
         return Ok(plan.filled());
     }
-    let attempts = splits(model, limits, node.count).map(|shards| Plan::on_gpus(model, limits, shards, &node.gpu));
-    let nearest = attempts
+    let attempt = |shards| Plan::on_gpus(model, limits, limits.most_nodes, shards, &node.gpu);
+    let nearest = splits(model, limits, node.count)
+        .map(attempt)
         .min_by_key(|plan| plan.tightest_rank().total())
-        .unwrap_or_else(|| Plan::on_gpus(model, limits, limits.shards.unwrap_or(1), &node.gpu));
+        .unwrap_or_else(|| attempt(limits.shards.unwrap_or(1)));
     let alternatives = advice::for_rejection(model, limits, node);
     let shortfall = Shortfall::GpuSize { gpu_bytes: node.gpu.memory.0 };
     Err(Refusal::DoesNotFit(Box::new(Rejection { node: node.clone(), nearest, alternatives, shortfall })))
@@ -74,7 +89,11 @@ impl fmt::Display for Rejection {
         if shards > *count {
             write!(f, "Needs {}, but the node has {count} × {}.", counted(shards.into(), "GPU"), gpu.product)?;
         } else {
-            let place = if shards == 1 { "1 GPU".to_owned() } else { format!("each of {shards} GPUs") };
+            let place = match (nearest.nodes(), shards) {
+                (1, 1) => "1 GPU".to_owned(),
+                (1, _) => format!("each of {shards} GPUs"),
+                (nodes, _) => format!("each of {} GPUs on {nodes} nodes", nodes * shards),
+            };
             write!(f, "Needs {} on {place} {}; ", rank.total(), breakdown(&rank))?;
             write!(f, "{} allows {} at memoryFraction {}.", gpu.product, rank.budget, nearest.memory_fraction())?;
         }
@@ -82,14 +101,16 @@ impl fmt::Display for Rejection {
             let (sequences, each) = (nearest.max_batch_sequences(), nearest.slot_bytes());
             write!(f, " Recurrent state is what limits it: each of the batch's {sequences} sequences keeps {each}.")?;
         }
+        let (more_nodes, others): (Vec<_>, Vec<_>) = alternatives.iter().partition(|option| option.needs_more_nodes());
         let listed = |costs_precision: bool| {
-            let options = alternatives.iter().filter(|option| option.costs_precision() == costs_precision);
+            let options = others.iter().filter(|option| option.costs_precision() == costs_precision);
             options.map(|option| format!("{} {option}", option.preposition())).reduce(|all, next| all + ", or " + &next)
         };
         match listed(false) {
             Some(options) => write!(f, " It would fit {options}.")?,
             None => write!(f, " No single node of known GPUs would fit it as it is.")?,
         }
+        more_nodes.iter().try_for_each(|option| write!(f, " Over several such nodes, it would fit with {option}."))?;
         listed(true).map_or(Ok(()), |options| write!(f, " At less precision, it would fit here {options}."))
     }
 }

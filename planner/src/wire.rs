@@ -1,4 +1,4 @@
-//! Sends a plan to a rank in another process, for `#[serde(with)]`. Both ends must be of the same build.
+//! Sends a plan, with all its stages, to another process, for `#[serde(with)]`. Both ends must be of the same build.
 //!
 //! What travels is the config and the planner's choices. The layout follows from those.
 
@@ -9,8 +9,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use shardwright_ops::{Bytes, KvCacheDtype};
 
 use crate::config::ModelConfig;
-use crate::layout::{ExpertPlacement, KvCacheSpec, RankLayout};
-use crate::plan::{GpuBudget, Plan};
+use crate::layout::{ExpertPlacement, RankLayout, Retention};
+use crate::plan::{GpuBudget, Plan, Split};
 use crate::quantization::Quantization;
 use crate::request::Limits;
 use crate::task::Task;
@@ -24,6 +24,7 @@ struct Choices {
     quantization: Option<Quantization>,
     kv_cache_dtype: KvCacheDtype,
     limits: Limits,
+    nodes: u32,
     shards: u32,
     budgets: Vec<GpuBudget>,
     frees_blocks: bool,
@@ -43,6 +44,7 @@ pub fn serialize<S: Serializer>(plan: &Arc<Plan>, serializer: S) -> Result<S::Ok
         quantization: model.quantization,
         kv_cache_dtype: model.kv_cache_dtype,
         limits: plan.limits,
+        nodes: plan.nodes(),
         shards: plan.shards(),
         budgets: plan.budgets.clone(),
         frees_blocks: plan.frees_blocks(),
@@ -62,6 +64,7 @@ pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Pla
         quantization,
         kv_cache_dtype,
         limits,
+        nodes,
         shards,
         budgets,
         frees_blocks,
@@ -73,13 +76,14 @@ pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Pla
     let whole = ModelConfig::parse(&config).map_err(Error::custom)?;
     let whole = ModelConfig { task, ..whole }.held_as(quantization, kv_cache_dtype).map_err(Error::custom)?;
     let model = Arc::new(if layers == layer_counts(&whole) { whole } else { whole.with_one_layer_of_each_kind() });
-    let kv_spec = if frees_blocks {
-        KvCacheSpec::hybrid(&model, shards, limits.context)
-    } else {
-        KvCacheSpec::uniform(&model, shards)
-    };
-    let plan =
-        Plan::new(&model, limits, shards, budgets, kv_spec, placement).with_blocks(kv_blocks).with_snapshots(snapshots);
+    if !(1..=model.max_stages()).contains(&(nodes as usize)) || !(1..=model.max_shards()).contains(&shards) {
+        return Err(Error::custom("the model cannot be split as the plan says"));
+    }
+    let (split, retention) =
+        (Split::new(&model, nodes, shards), if frees_blocks { Retention::Windows } else { Retention::Everything });
+    let plan = Plan::new(&model, limits, &split, budgets, retention, placement)
+        .with_blocks(kv_blocks)
+        .with_snapshots(snapshots);
     if plan.ranks().first().map(RankLayout::arena_bytes) != Some(arena_bytes) {
         return Err(Error::custom("the plan has another layout here than where it was made"));
     }

@@ -9,6 +9,7 @@ use shardwright_ops::Region;
 use shardwright_planner::layout::{BatchShape, TensorSlice};
 use shardwright_planner::{
     Alternative, Bytes, Gpu, GpuNode, Hardware, KvCacheDtype, ModelConfig, Quantization, Refusal, Request, plan,
+    plan_over_nodes,
 };
 
 const COUNTS: [&str; 8] = [
@@ -210,6 +211,11 @@ proptest! {
                     request.quantization = Some(quantization);
                     let followed = plan(&model, &request, &hardware).unwrap();
                     prop_assert_eq!((followed.shards(), followed.kv_cache_tokens()), (shards, kv_cache_tokens));
+                }
+                Alternative::Nodes { nodes, shards } => {
+                    let followed = plan_over_nodes(&model, &request, &hardware, 1..=nodes).unwrap();
+                    prop_assert_eq!((followed.nodes(), followed.shards()), (nodes, shards));
+                    continue;
                 }
                 other => prop_assert!(false, "untested: {other:?}"),
             }

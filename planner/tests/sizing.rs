@@ -48,6 +48,7 @@ fn llama_70b_is_rejected_on_four_a10g_with_the_arithmetic() {
         rejected("llama-2-70b", &Request::default(), &node(4, "A10G")).to_string(),
         "Needs 35.0 GiB on each of 4 GPUs (weights 32.1, KV cache 0.3, workspace 0.4, reserve 2.2); \
          NVIDIA-A10G allows 19.7 GiB at memoryFraction 0.9. It would fit on 8 × NVIDIA-A10G, or on 2 × 80 GiB GPUs. \
+         Over several such nodes, it would fit with maxNodes 2 (4 shards on each node). \
          At less precision, it would fit here with quantization int8 (4 shards, KV cache of 5424 tokens), \
          or with quantization int4 (4 shards, KV cache of 90288 tokens)."
     );
@@ -126,7 +127,7 @@ fn a_context_that_is_too_long_is_answered_with_the_longest() {
 #[test]
 fn llama_405b_does_not_fit_eight_h100() {
     let message = rejected("llama-3.1-405b", &Request::default(), &node(8, "H100")).to_string();
-    assert!(message.contains("It would fit on 8 × NVIDIA-H200. At less precision"), "{message}");
+    assert!(message.contains("It would fit on 8 × NVIDIA-H200. Over several such nodes"), "{message}");
 }
 
 /// The figures are from vLLM 0.19's logs, as published in llm-d-incubation/llm-d-planner.

@@ -17,6 +17,9 @@ pub struct ExitReport {
     /// What the runtime measured, if a GPU had less room than the plan assumed.
     #[serde(default, deserialize_with = "if_known", skip_serializing_if = "Option::is_none")]
     pub shortfall: Option<Shortfall>,
+    /// The member of the group that is at fault. Absent, it is the one that reports.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_rank: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,7 +44,7 @@ impl ExitReport {
     pub fn from_text(text: &str) -> Self {
         let (message, shortfall) = Shortfall::split(text);
         let cause = if shortfall.is_some() { ExitCause::DoesNotFit } else { ExitCause::Failed };
-        Self { cause, message: message.to_owned(), shortfall }
+        Self { cause, message: message.to_owned(), shortfall, node_rank: None }
     }
 
     /// JSON that the kubelet keeps whole. A long message loses its middle: the start says what failed, and the end why.
@@ -68,7 +71,7 @@ mod tests {
 
     fn no_room(message: &str) -> ExitReport {
         let shortfall = Some(Shortfall::GpuSize { gpu_bytes: 7 });
-        ExitReport { cause: ExitCause::DoesNotFit, message: message.to_owned(), shortfall }
+        ExitReport { cause: ExitCause::DoesNotFit, message: message.to_owned(), shortfall, node_rank: None }
     }
 
     #[test]
@@ -81,7 +84,8 @@ mod tests {
 
     #[test]
     fn plain_text_and_the_report_of_a_newer_runtime_keep_their_message() {
-        let failed = ExitReport { cause: ExitCause::Failed, message: "why".to_owned(), shortfall: None };
+        let failed =
+            ExitReport { cause: ExitCause::Failed, message: "why".to_owned(), shortfall: None, node_rank: None };
         assert_eq!(ExitReport::read("why"), failed);
         assert_eq!(ExitReport::read(r#"{"cause":"new","message":"why","shortfall":{"cause":"new"},"rank":1}"#), failed);
     }

@@ -19,7 +19,8 @@ const OTHER_SERVERS: &str =
     "The common flags and variables of vLLM and TGI work too, such as --tensor-parallel-size and --model-id.";
 
 /// The flags that `--plan` stands for.
-const REPLACED_BY_PLAN: [&str; 11] = [
+const REPLACED_BY_PLAN: [&str; 12] = [
+    "max_nodes",
     "task",
     "pooling",
     "plan_version",
@@ -60,7 +61,7 @@ pub struct PlanArgs {
     /// One GPU's memory, as in the label nvidia.com/gpu.memory [default: known for common types]
     #[arg(long, value_name = "MIB")]
     pub gpu_memory: Option<NonZeroU64>,
-    /// The GPUs in one node; a replica never spans nodes
+    /// The GPUs in one node
     #[arg(long, value_name = "N")]
     pub gpus_per_node: NonZeroU32,
     #[arg(long, value_enum, default_value_t)]
@@ -222,7 +223,10 @@ pub struct Sizing {
     /// vLLM's `--runner pooling`: a reranker reranks, and any other model embeds.
     #[arg(long, hide = true)]
     pub pooling: bool,
-    /// The tensor-parallel size: GPUs to split the model over [default: the fewest that fit]
+    /// The most nodes to use, with a pipeline stage on each. More than one are used only if need be [default: 1]
+    #[arg(long, value_name = "N")]
+    pub max_nodes: Option<u32>,
+    /// The tensor-parallel size: GPUs of each node to split the model over [default: the fewest that fit]
     #[arg(long, value_name = "N", visible_alias = "num-shard")]
     pub shards: Option<u32>,
     /// Caps all that the process holds on each GPU [default: 0.9]
@@ -255,6 +259,7 @@ impl Sizing {
         Self {
             task: Some(document.task),
             pooling: false,
+            max_nodes: None,
             shards: request.shards,
             memory_fraction: request.memory_fraction,
             max_context: request.max_context_tokens,

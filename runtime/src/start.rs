@@ -101,6 +101,7 @@ fn info(arguments: &ServeArgs, commit: Option<String>, host: &Host, ready: &Read
         "collectiveMode": host.collective().map(Collective::mode),
         "plan": {
             "task": plan.task(),
+            "nodes": plan.nodes(),
             "shards": plan.shards(),
             "dtype": plan.model().dtype.name(),
             "weights": plan.model().weight_format(),

@@ -53,10 +53,28 @@ fn programs_get_json() {
 }
 
 #[test]
+fn more_nodes_are_suggested_and_then_planned() {
+    let report = |flags: &str| serde_json::from_str::<Value>(&plan(&format!("{flags} --output json")).1).unwrap();
+    let suggested = report("--gpu-type A10G --gpus-per-node 4")["alternatives"].as_array().unwrap().clone();
+    assert!(suggested.contains(&json!({"kind": "nodes", "nodes": 2, "shards": 4})), "{suggested:?}");
+
+    let two = report("--gpu-type A10G --gpus-per-node 4 --max-nodes 4");
+    assert_eq!((&two["nodes"], &two["shards"], two["ranks"].as_array().unwrap().len()), (&json!(2), &json!(4), 8));
+    assert!(
+        two["hostMemoryBytes"].as_u64().unwrap()
+            < report("--gpu-type A10G --gpus-per-node 8")["hostMemoryBytes"].as_u64().unwrap()
+    );
+    let (code, text) = plan("--gpu-type A10G --gpus-per-node 4 --max-nodes 4");
+    assert_eq!(code, 0);
+    assert_mentions(&text, &["Node 1\nGPU 0 ", "Fits on 2 nodes of 4 × NVIDIA-A10G", "40 + 40 layers"]);
+}
+
+#[test]
 fn bad_input_exits_with_2_and_its_cause() {
     let cases = [
         ("--gpu-type Custom --gpus-per-node 4", "add --gpu-memory"),
         ("--gpu-type A10G --gpus-per-node 0", "--gpus-per-node"),
+        ("--gpu-type A10G --gpus-per-node 4 --max-nodes 0", "maxNodes must be from 1 to 64"),
         ("--gpu-type A10G --gpus-per-node 4 --memory-fraction NaN", "memoryFraction must be"),
         ("--gpu-type A10G --gpus-per-node 4 --max-context 5000", "from 1 to 4096"),
         ("--gpu-type A10G --gpus-per-node 4 --revision absent", "absent"),

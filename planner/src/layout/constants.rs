@@ -13,17 +13,21 @@ impl RankLayout {
     pub fn constants(&self) -> Vec<(Tensor, Vec<f32>)> {
         let (views, spec, context) = (self.workspace.views(), &self.model.spec, self.limits.context);
         let mut constants = Vec::new();
-        for (kind, layer) in spec.layers().kinds.iter().enumerate() {
+        // A stage has no room for a table that it does not read.
+        let reads = |buffer| self.workspace.region(buffer).bytes > 0;
+        for (kind, layer) in spec.layers().kinds.iter().enumerate().filter(|_| reads(Buffer::Frequencies)) {
             let of_rope = |rope| (self.frequencies_in(&views, kind, rope), Rope::frequencies(rope, context).to_vec());
             constants.extend(layer.mixer.rope().map(of_rope));
         }
-        for (index, stack) in spec.stacks.iter().enumerate() {
+        for (index, stack) in spec.stacks.iter().enumerate().filter(|_| reads(Buffer::Buckets)) {
             if let Some(bias) = &stack.position_bias {
                 let buckets = bias.buckets(spec.dimensions.buckets, stack.is_causal).map(|bucket| bucket as f32);
                 constants.push((self.buckets_in(&views, index, bias), buckets.collect()));
             }
         }
-        if let Some(Positions::Sinusoidal { last_pair }) = spec.last_stack().positions {
+        if let Some(Positions::Sinusoidal { last_pair }) = spec.last_stack().positions
+            && reads(Buffer::Sinusoids)
+        {
             let mut table = sinusoids(spec.dimensions.position_rows(context), self.model.hidden, last_pair);
             if spec.dimensions.skips_padding {
                 table[..self.model.hidden as usize].fill(0.0);

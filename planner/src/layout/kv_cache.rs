@@ -3,14 +3,16 @@
 //! A group is some layers that keep the same tokens, and a sequence has a block table for each group. All groups have
 //! blocks of one size, which come from one pool. What a sliding-window group frees, any group can take. Cross-attention
 //! keeps the encoder's keys and values in blocks of the same pool.
+//!
+//! All stages of a pipeline have the same groups and block numbers. A stage keeps only its own layers' pages of a block.
 
 use std::num::NonZeroU32;
 
 use shardwright_ops::{BLOCK, BLOCK_TOKENS};
 
 use super::shard::{ExpertPlacement, Shard};
+use super::stage::Stage;
 use crate::config::ModelConfig;
-use crate::spec::LayerSpec;
 use crate::task::Task;
 
 /// To make groups equal, padding may add at most one layer for every 16 of a kind.
@@ -45,6 +47,14 @@ impl KvCacheGroup {
     }
 }
 
+/// Which tokens the sliding layers of a model keep.
+#[derive(Clone, Copy)]
+pub(crate) enum Retention {
+    /// Those of their window, unless that covers the context.
+    Windows,
+    Everything,
+}
+
 /// Where a layer's page of a block is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Place {
@@ -63,7 +73,7 @@ pub struct KvCacheSpec {
     /// If all layers have pages of one size, each layer of a group has a tensor to itself. Otherwise there is one
     /// tensor, and a group's pages lie side by side in it.
     pub tensors: u64,
-    /// For each layer, if it reads the cache.
+    /// For each layer, if it is the stage's and reads the cache.
     pub places: Vec<Option<Place>>,
     /// Whether a request also has blocks for cross-attention. Its layers have the same places.
     pub has_cross: bool,
@@ -77,28 +87,17 @@ struct Alike {
 }
 
 impl KvCacheSpec {
-    /// Sliding layers free what leaves their window, unless the window covers the `context`.
-    pub(crate) fn hybrid(model: &ModelConfig, shards: u32, context: u64) -> Self {
-        let blocks = context.div_ceil(BLOCK_TOKENS) as usize;
-        let group = |window: Option<NonZeroU32>| {
+    /// There are no groups unless the model generates.
+    pub(crate) fn new(model: &ModelConfig, shards: u32, stage: &Stage, retention: Retention, context: u64) -> Self {
+        let blocks = match retention {
+            Retention::Windows => context.div_ceil(BLOCK_TOKENS) as usize,
+            // No window frees anything of a sequence of one block.
+            Retention::Everything => 1,
+        };
+        let group_of = |window: Option<NonZeroU32>| {
             let sliding = window.map(|window| KvCacheGroup::SlidingWindow { window });
             sliding.filter(|group| group.kept_blocks(blocks) < blocks).unwrap_or(KvCacheGroup::Full)
         };
-        Self::of(model, shards, blocks, group)
-    }
-
-    /// Every layer keeps every token.
-    pub(crate) fn uniform(model: &ModelConfig, shards: u32) -> Self {
-        Self::of(model, shards, 1, |_| KvCacheGroup::Full)
-    }
-
-    /// There are no groups unless the model generates. A sequence fills `blocks`.
-    fn of(
-        model: &ModelConfig,
-        shards: u32,
-        blocks: usize,
-        group_of: impl Fn(Option<NonZeroU32>) -> KvCacheGroup,
-    ) -> Self {
         if model.task != Task::Generate {
             return Self::default();
         }
@@ -117,21 +116,21 @@ impl KvCacheSpec {
         let has_one_page_size = all.iter().all(|alike| alike.page == all[0].page);
         let block = if has_one_page_size { block_of_equal_pages(&all) } else { block_of_unequal_pages(&all, blocks) };
         let (mut groups, mut places) = (Vec::new(), vec![None; layers.count()]);
+        let own_layers = stage.decoder_layers();
         for alike in &all {
-            for members in alike.layers.chunks(block / alike.page) {
+            let count = alike.layers.len().div_ceil(block / alike.page);
+            let own = Vec::from_iter(alike.layers.iter().filter(|layer| own_layers.contains(layer)));
+            // A stage spreads its layers over all of these groups, since its fullest group sizes its blocks.
+            let each = if stage.count == 1 { block / alike.page } else { own.len().div_ceil(count).max(1) };
+            for (group, members) in (groups.len()..).zip(own.chunks(each)) {
                 for (index, layer) in members.iter().enumerate() {
                     let (tensor, pages_before) = if has_one_page_size { (index as u64, 0) } else { (0, index) };
-                    places[*layer] = Some(Place { group: groups.len(), tensor, pages_before });
+                    places[**layer] = Some(Place { group, tensor, pages_before });
                 }
-                groups.push(alike.group);
             }
+            groups.resize(groups.len() + count, alike.group);
         }
-        let layer_type = |layer: &LayerSpec| (layer.mixer.sliding_window(), model.shape_of(&layer.mixer));
-        for (index, layer) in layers.iter().enumerate().filter(|(_, layer)| layer.mixer.shares_kv()) {
-            let source =
-                (0..index).rfind(|other| layer_type(&layers.kinds[layers.kind_of[*other]]) == layer_type(layer));
-            places[index] = places[source.unwrap_or(0)];
-        }
+        model.kv_sources().for_each(|(layer, source)| places[layer] = places[source]);
         let tensors = places.iter().flatten().map(|place| place.tensor + 1).fold(0, u64::max);
         Self { groups, tensors, places, has_cross: model.is_encoder_decoder() }
     }

@@ -10,6 +10,7 @@ use shardwright_ops::{
 
 use super::kv_cache::{KvCacheGroup, KvCacheSpec};
 use super::shard::{Shard, width};
+use super::stage::Stage;
 use super::weights::Weights;
 use super::workspace::{Buffer, Views, Workspace};
 use crate::config::ModelConfig;
@@ -23,6 +24,7 @@ const LEAST_LOGITS_SCRATCH: Bytes = Bytes(16 << 10);
 /// All that one rank keeps on its device.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RankLayout {
+    pub stage: Stage,
     pub shard: Shard,
     pub weights: Weights,
     pub workspace: Workspace,
@@ -32,7 +34,7 @@ pub struct RankLayout {
     pub(crate) workspace_end: Bytes,
     /// The elements in a row of each of the KV cache's tensors.
     pub(crate) kv_row: usize,
-    /// The numbers of the layers that keep a state, in order.
+    /// The numbers of the stage's layers that keep a state, in order.
     pub(crate) recurrent_layers: Vec<usize>,
     pub state_slots: u64,
     pub(crate) kv_blocks: u64,
@@ -99,6 +101,17 @@ pub struct Inputs {
     pub block_tables: Tensor,
 }
 
+/// What a step takes from the pipeline stage before, and gives to the next: the residual stream, and any inputs for
+/// each layer.
+///
+/// Each is `[shards, columns]`, f32. A rank sends only its own row, and the next stage all-gathers them, so that the
+/// network carries each value once.
+#[derive(Clone, Debug, Default)]
+pub struct IntermediateTensors {
+    pub received: Vec<Tensor>,
+    pub sent: Vec<Tensor>,
+}
+
 impl RankLayout {
     pub fn arena_bytes(&self) -> Bytes {
         self.kv_start() + self.block_bytes() * self.stored_blocks()
@@ -126,9 +139,9 @@ impl RankLayout {
         self.shard.heads_of(&self.model, mixer)
     }
 
-    /// Whether some layers keep a state for each sequence.
+    /// Whether some layers keep a state for each sequence, in any stage.
     pub fn is_recurrent(&self) -> bool {
-        !self.recurrent_layers.is_empty()
+        self.model.recurrent_heads().is_some()
     }
 
     /// The convolutions' states, and the scans'. Each is `[recurrent layers × slots, floats]`, so that one launch can

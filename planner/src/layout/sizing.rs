@@ -8,6 +8,7 @@ use super::forward::lower_largest_step;
 use super::kv_cache::{KvCacheSpec, Place};
 use super::rank::{RankLayout, StepLimits};
 use super::shard::Shard;
+use super::stage::Stage;
 use super::weights::Weights;
 use super::workspace::{Cursor, Workspace};
 use crate::config::ModelConfig;
@@ -15,7 +16,13 @@ use crate::spec::{LayerSpec, Mixer};
 
 impl RankLayout {
     /// The states and the KV cache start empty, since their size depends on what all the ranks have left.
-    pub(crate) fn new(model: &Arc<ModelConfig>, limits: StepLimits, kv_spec: &Arc<KvCacheSpec>, shard: Shard) -> Self {
+    pub(crate) fn new(
+        model: &Arc<ModelConfig>,
+        limits: StepLimits,
+        kv_spec: &Arc<KvCacheSpec>,
+        stage: Stage,
+        shard: Shard,
+    ) -> Self {
         let row_end = |(layer, place): (&LayerSpec, &Option<Place>)| {
             Some(shard.heads_of(model, &layer.mixer)?.page_elements() * (place.as_ref()?.pages_before + 1))
         };
@@ -23,14 +30,15 @@ impl RankLayout {
             |(index, layer): (usize, &LayerSpec)| matches!(layer.mixer, Mixer::Recurrent(_)).then_some(index);
         let layout = Self {
             kv_row: model.spec.layers().iter().zip(&kv_spec.places).filter_map(row_end).fold(0, usize::max),
-            weights: Weights::new(model, &shard),
+            weights: Weights::new(model, &shard, &stage),
+            recurrent_layers: model.spec.layers().within(stage.decoder_layers()).filter_map(if_recurrent).collect(),
+            stage,
             shard,
             workspace: Workspace::default(),
             model: model.clone(),
             limits,
             kv_spec: kv_spec.clone(),
             workspace_end: Bytes(0),
-            recurrent_layers: model.spec.layers().iter().enumerate().filter_map(if_recurrent).collect(),
             state_slots: 0,
             kv_blocks: 0,
         };

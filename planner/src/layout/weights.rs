@@ -6,11 +6,12 @@ use shardwright_ops::{Bytes, Dtype};
 
 use super::shard::{ExpertPlacement, Shard};
 use super::slices::{Axes, Matrix, TensorSlice};
+use super::stage::{Purpose, Stage};
 use super::workspace::Cursor;
 use crate::config::ModelConfig;
 use crate::format::{Format, Formats};
 use crate::parameter::{Parameter, Part};
-use crate::spec::{LayerSpec, ScoreHead, StackedExperts, TensorNames};
+use crate::spec::{LayerSpec, Norm, ScoreHead, StackedExperts, TensorNames};
 use crate::task::Task;
 
 /// The part of a model that a parameter belongs to.
@@ -28,8 +29,9 @@ type Placed = Vec<((&'static str, Part), Matrix)>;
 /// One rank's weights. They start the arena: the embedding, the head, and then each stack.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Weights {
-    model: Arc<ModelConfig>,
+    pub(super) model: Arc<ModelConfig>,
     shard: Shard,
+    pub(super) stage: Stage,
     embedding: Placed,
     head: (Bytes, Placed),
     stacks: Vec<StackWeights>,
@@ -41,35 +43,53 @@ struct StackWeights {
     outer: (Bytes, Placed),
     /// For each kind of layer.
     kinds: Vec<Placed>,
+    kind_bytes: Vec<Bytes>,
+    /// Of the stage's own layers.
     layer_starts: Vec<Bytes>,
 }
 
 impl Weights {
-    pub(crate) fn new(model: &Arc<ModelConfig>, shard: &Shard) -> Self {
+    pub(crate) fn new(model: &Arc<ModelConfig>, shard: &Shard, stage: &Stage) -> Self {
         let place_all = |layer, formats, parameters: &mut dyn Iterator<Item = &Parameter>| {
             let (axes, mut cursor) = (Axes { model, shard, layer, formats }, Cursor(Bytes(0)));
             (Vec::from_iter(parameters.map(|each| (each.key(), axes.place(&mut cursor, each)))), cursor.0)
         };
-        let outside = &model.quantized.head;
-        let (embedding, mut bytes) = place_all(None, outside, &mut [&model.spec.embedding].into_iter());
+        let place_outside = |own: Scope| {
+            let held =
+                outside_layers(model).filter(|(scope, purpose, _)| *scope == own && stage.holds(model, *purpose));
+            place_all(None, &model.quantized.head, &mut held.map(|(_, _, parameter)| parameter))
+        };
+        let (embedding, mut bytes) = place_outside(Scope::Embedding);
         let mut take = |size: Bytes| {
             let start = bytes;
             bytes = bytes + size;
             start
         };
-        let (head, size) = place_all(None, outside, &mut head_parameters(model));
+        let (head, size) = place_outside(Scope::Head);
         let head = (take(size), head);
         let mut stacks = Vec::new();
-        for stack in &model.spec.stacks {
-            let (outer, size) = place_all(None, outside, &mut stack.parameters());
+        for (number, stack) in model.spec.stacks.iter().enumerate() {
+            let (outer, size) = place_outside(Scope::Stack(number));
             let kinds = stack.layers.kinds.iter().zip(&stack.layers.formats);
-            let (kinds, sizes): (Vec<_>, Vec<_>) =
+            let (kinds, kind_bytes): (Vec<_>, Vec<_>) =
                 kinds.map(|(layer, formats)| place_all(Some(layer), formats, &mut layer.parameters())).unzip();
-            let outer = (take(size), outer);
-            let layer_starts = stack.layers.kind_of.iter().map(|kind| take(sizes[*kind])).collect();
-            stacks.push(StackWeights { outer, kinds, layer_starts });
+            let (outer, own) = ((take(size), outer), &stack.layers.kind_of[stage.layers_of(number)]);
+            let layer_starts = own.iter().map(|kind| take(kind_bytes[*kind])).collect();
+            stacks.push(StackWeights { outer, kinds, kind_bytes, layer_starts });
         }
-        Self { model: model.clone(), shard: shard.clone(), embedding, head, stacks, bytes }
+        Self { model: model.clone(), shard: shard.clone(), stage: stage.clone(), embedding, head, stacks, bytes }
+    }
+
+    /// Of each layer of the model, stack after stack.
+    pub(super) fn layer_bytes(&self) -> impl Iterator<Item = Bytes> {
+        let stacks = self.model.spec.stacks.iter().zip(&self.stacks);
+        stacks.flat_map(|(spec, stack)| spec.layers.kind_of.iter().map(|kind| stack.kind_bytes[*kind]))
+    }
+
+    /// Of each parameter that it holds outside the layers.
+    pub(super) fn bytes_by_purpose(&self) -> impl Iterator<Item = (Purpose, Bytes)> {
+        let held = outside_layers(&self.model).filter(|(_, purpose, _)| self.stage.holds(&self.model, *purpose));
+        held.map(|(scope, purpose, parameter)| (purpose, Bytes(self.matrix(scope, parameter).region().bytes)))
     }
 
     pub fn bytes(&self) -> Bytes {
@@ -98,52 +118,6 @@ impl Weights {
         self.model.spec.names.stacked_experts
     }
 
-    /// What starts the names of all tensors but a head's. A checkpoint without a head may lack it.
-    pub fn base_prefix(&self) -> String {
-        self.prefix(Scope::Embedding)
-    }
-
-    /// The name of the embedding, and then those under which a checkpoint may have the same tensor.
-    pub fn embedding_names(&self) -> Vec<String> {
-        let spec = &self.model.spec;
-        let own = [spec.embedding.name()].into_iter().chain(spec.names.embedding_copies.iter().copied());
-        let head = spec.lm_head.iter().filter(|_| self.model.tied_embeddings);
-        let head = head.map(|head| self.prefix(Scope::Head) + head.weight.name());
-        own.map(|name| self.base_prefix() + name).chain(head).collect()
-    }
-
-    /// The head, if its config cannot say whether it is tied. It then is, unless the checkpoint has it.
-    pub fn possibly_tied_name(&self) -> Option<String> {
-        let head = self.model.spec.lm_head.as_ref().filter(|head| head.is_tied_if_absent)?;
-        Some(self.prefix(Scope::Head) + head.weight.name())
-    }
-
-    /// The tensor that is all zeros if a checkpoint lacks it.
-    pub fn optional_name(&self) -> Option<String> {
-        Some(self.prefix(Scope::Head) + self.model.spec.lm_head.as_ref()?.bias.as_ref()?.name())
-    }
-
-    /// Whether a checkpoint may hold this tensor although it is not loaded.
-    pub fn leaves_out(&self, name: &str) -> bool {
-        let is_of_a_head = !name.starts_with(&self.base_prefix()) || name.ends_with("lm_head.weight");
-        // Old checkpoints store RoPE's frequencies, which the config determines.
-        name.ends_with("rotary_emb.inv_freq")
-            || self.model.spec.names.unused.iter().any(|part| name.contains(part))
-            || (self.model.task == Task::Embed && is_of_a_head)
-            || self.layer_leaves_out(name).unwrap_or(false)
-    }
-
-    /// Covers the layers for multi-token prediction, and the keys and values of a layer that reads another's cache.
-    fn layer_leaves_out(&self, name: &str) -> Option<bool> {
-        let (stack, mtp_layers) = (self.model.spec.last_stack(), self.model.spec.names.mtp_layers as usize);
-        let (index, rest) =
-            name.strip_prefix(&format!("{}{}.", self.base_prefix(), stack.layers_name))?.split_once('.')?;
-        let index: usize = index.parse().ok()?;
-        let is_of_kv = ["self_attn.k_", "self_attn.v_"].iter().any(|start| rest.starts_with(start));
-        let layer = stack.layers.iter().nth(index);
-        Some(layer.map_or(index < stack.layers.count() + mtp_layers, |layer| layer.mixer.shares_kv() && is_of_kv))
-    }
-
     /// `parameter` must be one of `scope`.
     pub(super) fn matrix(&self, scope: Scope, parameter: &Parameter) -> Matrix {
         let (start, placed) = match scope {
@@ -152,7 +126,8 @@ impl Weights {
             Scope::Stack(stack) => (self.stacks[stack].outer.0, &self.stacks[stack].outer.1),
             Scope::Layer { stack, index } => {
                 let kind = self.model.spec.stacks[stack].layers.kind_of[index];
-                (self.stacks[stack].layer_starts[index], &self.stacks[stack].kinds[kind])
+                let start = self.stacks[stack].layer_starts[index - self.stage.layers_of(stack).start];
+                (start, &self.stacks[stack].kinds[kind])
             }
         };
         let found = placed.iter().find(|(key, _)| *key == parameter.key());
@@ -167,7 +142,7 @@ impl Weights {
         &layers.formats[layers.kind_of[index]]
     }
 
-    fn prefix(&self, scope: Scope) -> String {
+    pub(super) fn prefix(&self, scope: Scope) -> String {
         let (TensorNames { prefix, base, .. }, stacks) = (self.model.spec.names, &self.model.spec.stacks);
         match scope {
             Scope::Embedding => format!("{prefix}{base}"),
@@ -179,16 +154,34 @@ impl Weights {
         }
     }
 
+    /// In the order in which they lie.
     fn parameters(&self) -> impl Iterator<Item = (Scope, Option<&LayerSpec>, &Parameter)> {
-        let stacks = self.model.spec.stacks.iter().enumerate().flat_map(|(stack, spec)| {
-            let layers = spec.layers.iter().enumerate().flat_map(move |(index, layer)| {
+        let outside = move |own: Scope| {
+            let is_held =
+                move |(scope, purpose, _): &(_, _, _)| *scope == own && self.stage.holds(&self.model, *purpose);
+            outside_layers(&self.model).filter(is_held).map(|(scope, _, parameter)| (scope, None, parameter))
+        };
+        let stacks = self.model.spec.stacks.iter().enumerate().flat_map(move |(stack, spec)| {
+            let layers = spec.layers.within(self.stage.layers_of(stack)).flat_map(move |(index, layer)| {
                 layer.parameters().map(move |parameter| (Scope::Layer { stack, index }, Some(layer), parameter))
             });
-            spec.parameters().map(move |parameter| (Scope::Stack(stack), None, parameter)).chain(layers)
+            outside(Scope::Stack(stack)).chain(layers)
         });
-        let head = head_parameters(&self.model).map(|parameter| (Scope::Head, None, parameter));
-        [(Scope::Embedding, None, &self.model.spec.embedding)].into_iter().chain(head).chain(stacks)
+        outside(Scope::Embedding).chain(outside(Scope::Head)).chain(stacks)
     }
+}
+
+/// All the parameters that are not a layer's.
+pub(super) fn outside_layers(model: &ModelConfig) -> impl Iterator<Item = (Scope, Purpose, &Parameter)> {
+    let stacks = model.spec.stacks.iter().enumerate().flat_map(|(number, stack)| {
+        let input = stack.input_parameters().map(move |each| (Purpose::Input(number), each));
+        let bias = stack.position_bias.iter().map(move |bias| (Purpose::Layers(number), &bias.weights));
+        let norm =
+            stack.final_norm.iter().flat_map(Norm::parameters).map(move |each| (Purpose::FinalNorm(number), each));
+        input.chain(bias).chain(norm).map(move |(purpose, each)| (Scope::Stack(number), purpose, each))
+    });
+    let head = head_parameters(model).map(|each| (Scope::Head, Purpose::Head, each));
+    [(Scope::Embedding, Purpose::Embedding, &model.spec.embedding)].into_iter().chain(head).chain(stacks)
 }
 
 /// Those of the head that the task needs.
@@ -224,7 +217,8 @@ impl ModelConfig {
         float * unused_parameters + mtp_layer * mtp_layers + weights.matrices().map(stored).sum()
     }
 
-    fn unsplit(&self) -> Weights {
-        Weights::new(&Arc::new(self.with_edits()), &Shard::new(self, 0, 1, ExpertPlacement::Sliced))
+    pub(crate) fn unsplit(&self) -> Weights {
+        let model = Arc::new(self.with_edits());
+        Weights::new(&model, &Shard::new(self, 0, 1, ExpertPlacement::Sliced), &Stage::whole(&model))
     }
 }

@@ -157,6 +157,7 @@ fn per_layer_embedding(config: &Fields, dimensions: Dimensions, width: u64) -> P
     config.only("vocab_size_per_layer_input", &[json!(dimensions.vocab)], "the same as `vocab_size`")?;
     let all_layers = Whole(dimensions.layers * width);
     Ok(PerLayerEmbedding {
+        layers: dimensions.layers,
         width,
         table: Parameter::linear("embed_tokens_per_layer.weight", Vocab, all_layers),
         projection: Parameter::linear("per_layer_model_projection.weight", all_layers, Hidden),

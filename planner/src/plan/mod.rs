@@ -1,8 +1,8 @@
 //! A model laid out over its ranks.
 
+mod host_memory;
 mod spare;
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -11,22 +11,19 @@ use shardwright_ops::{BLOCK_TOKENS, Bytes};
 use crate::config::ModelConfig;
 use crate::gpu::Gpu;
 use crate::graphs;
-use crate::layout::{Buffer, ExpertPlacement, KvCacheGroup, KvCacheSpec, RankLayout, Shard, StepLimits};
+use crate::layout::{
+    ExpertPlacement, KvCacheGroup, KvCacheSpec, RankLayout, Retention, Shard, Stage, StepLimits, partition,
+};
 use crate::request::{Limits, step_tokens};
+use crate::search::last_that;
 use crate::task::Task;
 
 /// For the CUDA context, kernels and cuBLAS.
 const RESERVE_ALONE: Bytes = Bytes::mib(768);
 /// NCCL's communicator and its buffers come on top.
-const RESERVE_SHARDED: Bytes = Bytes::mib(2048);
-/// `HOST_SERVER`, the tokenizer, and requests. Until the server is ready, the loader's buffers are in their place.
-const HOST_BASE: Bytes = Bytes::mib(512);
-/// The program, its stacks and its log, the scratch memory of steps and bitmasks, and free pages not yet returned.
-const HOST_SERVER: Bytes = Bytes::mib(128);
-/// The host side of the driver, cuBLAS and NCCL.
-const HOST_PER_GPU: Bytes = Bytes::mib(1536);
-/// What the block manager keeps of one cached block. With one group, `HOST_BASE` covers it.
-const HOST_PER_BLOCK: Bytes = Bytes(160);
+pub(crate) const RESERVE_SHARDED: Bytes = Bytes::mib(2048);
+/// A rank that is both sharded and in a pipeline has a second communicator.
+const RESERVE_SECOND_COMMUNICATOR: Bytes = Bytes::mib(512);
 /// Host memory has no fraction to fill, so the cache holds this many contexts unless more are asked for.
 const CPU_CONTEXTS: u64 = 4;
 /// An encoder-decoder model's context is short, and each of its requests has several beams.
@@ -73,37 +70,52 @@ pub(crate) struct GpuBudget {
     reserve: Bytes,
 }
 
+/// How a model is divided: into pipeline stages, one on each node, and each of those into shards.
+#[derive(Clone, Debug)]
+pub(crate) struct Split {
+    pub stages: Vec<Stage>,
+    pub shards: u32,
+}
+
+impl Split {
+    pub fn new(model: &Arc<ModelConfig>, nodes: u32, shards: u32) -> Self {
+        Self { stages: partition(model, nodes as usize), shards }
+    }
+}
+
 /// A model laid out over its ranks.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
     model: Arc<ModelConfig>,
     pub(crate) limits: Limits,
+    /// Stage after stage.
     ranks: Vec<RankLayout>,
     /// One for each rank on GPUs; none on the CPU.
     pub(crate) budgets: Vec<GpuBudget>,
 }
 
 impl Plan {
-    pub(crate) fn on_cpu(model: &ModelConfig, limits: Limits, shards: u32) -> Self {
+    pub(crate) fn on_cpu(model: &ModelConfig, limits: Limits, nodes: u32, shards: u32) -> Self {
         let model = Arc::new(model.clone());
+        let split = Split::new(&model, nodes, shards);
         let plans = ExpertPlacement::candidates(&model, shards)
             .iter()
-            .map(|each| Self::placed_on_cpu(&model, limits, shards, *each));
+            .map(|each| Self::placed_on_cpu(&model, limits, &split, *each));
         plans.min_by_key(Self::host_memory).expect("the experts have a placement")
     }
 
-    fn placed_on_cpu(model: &Arc<ModelConfig>, limits: Limits, shards: u32, placement: ExpertPlacement) -> Self {
+    fn placed_on_cpu(model: &Arc<ModelConfig>, limits: Limits, split: &Split, placement: ExpertPlacement) -> Self {
         let with =
-            |kv_spec| Self::new(model, limits, shards, Vec::new(), kv_spec, placement).with_snapshots(FEW_SNAPSHOTS);
+            |retention| Self::new(model, limits, split, Vec::new(), retention, placement).with_snapshots(FEW_SNAPSHOTS);
         let least = if model.has_encoder() { CPU_CONTEXTS_WITH_ENCODER } else { CPU_CONTEXTS };
         let (contexts, each) = (limits.concurrent_sequences.max(least), limits.blocks_per_sequence());
-        let uniform = with(KvCacheSpec::uniform(model, shards));
+        let uniform = with(Retention::Everything);
         let blocks = uniform.blocks_for(contexts * each);
         let uniform = uniform.with_blocks(blocks);
         if model.has_encoder() {
             return uniform;
         }
-        let hybrid = with(KvCacheSpec::hybrid(model, shards, limits.context));
+        let hybrid = with(Retention::Windows);
         // A batch of short sequences needs a window for each, so there is room for that too.
         let in_group = |group: &KvCacheGroup| {
             let windows = contexts.max(limits.batch_sequences) * group.kept_blocks(each as usize) as u64;
@@ -117,15 +129,22 @@ impl Plan {
     }
 
     /// The least that the request needs on these GPUs, whether or not it [fits](Self::fits).
-    pub(crate) fn on_gpus(model: &ModelConfig, limits: Limits, shards: u32, gpu: &Gpu) -> Self {
-        let reserve = graphs::memory(model, &limits) + if shards == 1 { RESERVE_ALONE } else { RESERVE_SHARDED };
+    pub(crate) fn on_gpus(model: &ModelConfig, limits: Limits, nodes: u32, shards: u32, gpu: &Gpu) -> Self {
+        let model = Arc::new(model.clone());
+        let split = Split::new(&model, nodes, shards);
+        let libraries = match (nodes, shards) {
+            (1, 1) => RESERVE_ALONE,
+            (1, _) | (_, 1) => RESERVE_SHARDED,
+            _ => RESERVE_SHARDED + RESERVE_SECOND_COMMUNICATOR,
+        };
+        let reserve = graphs::memory(&model, &limits, &split.stages) + libraries;
         let budget = GpuBudget { budget: gpu.memory.share(limits.fraction), reserve };
-        Self::least(&Arc::new(model.clone()), limits, shards, vec![budget; shards as usize])
+        Self::least(&model, limits, &split, vec![budget; (nodes * shards) as usize])
     }
 
-    fn least(model: &Arc<ModelConfig>, limits: Limits, shards: u32, budgets: Vec<GpuBudget>) -> Self {
-        let placed = |placement: &ExpertPlacement| Self::least_placed(model, limits, shards, &budgets, *placement);
-        let plans = ExpertPlacement::candidates(model, shards).iter().map(placed);
+    fn least(model: &Arc<ModelConfig>, limits: Limits, split: &Split, budgets: Vec<GpuBudget>) -> Self {
+        let placed = |placement: &ExpertPlacement| Self::least_placed(model, limits, split, &budgets, *placement);
+        let plans = ExpertPlacement::candidates(model, split.shards).iter().map(placed);
         // The first that fits, or else the smallest.
         let excess = |plan: &Self| if plan.fits() { Bytes(0) } else { plan.tightest_rank().total() };
         plans.min_by_key(excess).expect("the experts have a placement")
@@ -134,17 +153,17 @@ impl Plan {
     fn least_placed(
         model: &Arc<ModelConfig>,
         limits: Limits,
-        shards: u32,
+        split: &Split,
         budgets: &[GpuBudget],
         placement: ExpertPlacement,
     ) -> Self {
-        let with = |kv_spec| Self::new(model, limits, shards, budgets.to_vec(), kv_spec, placement);
-        let hybrid = with(KvCacheSpec::hybrid(model, shards, limits.context));
+        let with = |retention| Self::new(model, limits, split, budgets.to_vec(), retention, placement);
+        let hybrid = with(Retention::Windows);
         if !hybrid.frees_blocks() || hybrid.fits() {
             return hybrid;
         }
         // If the context is barely longer than the window, padding the groups can cost more than freeing saves.
-        let uniform = with(KvCacheSpec::uniform(model, shards));
+        let uniform = with(Retention::Everything);
         if uniform.tightest_rank().total() < hybrid.tightest_rank().total() { uniform } else { hybrid }
     }
 
@@ -152,16 +171,19 @@ impl Plan {
     pub(crate) fn new(
         model: &Arc<ModelConfig>,
         limits: Limits,
-        shards: u32,
+        split: &Split,
         budgets: Vec<GpuBudget>,
-        kv_spec: KvCacheSpec,
+        retention: Retention,
         placement: ExpertPlacement,
     ) -> Self {
         let Limits { on_gpu, batch_tokens, batch_sequences: sequences, context, .. } = limits;
         let tokens = step_tokens(model, batch_tokens, context);
-        let (step, kv_spec) = (StepLimits { on_gpu, tokens, sequences, context }, Arc::new(kv_spec));
-        let ranks =
-            (0..shards).map(|rank| RankLayout::new(model, step, &kv_spec, Shard::new(model, rank, shards, placement)));
+        let (step, shards) = (StepLimits { on_gpu, tokens, sequences, context }, split.shards);
+        let ranks = split.stages.iter().flat_map(|stage| {
+            let kv_spec = Arc::new(KvCacheSpec::new(model, shards, stage, retention, context));
+            let layout = move |shard| RankLayout::new(model, step, &kv_spec, stage.clone(), shard);
+            (0..shards).map(|rank| Shard::new(model, rank, shards, placement)).map(layout)
+        });
         let plan = Self { model: model.clone(), limits, ranks: ranks.collect(), budgets };
         let blocks = plan.needed_blocks();
         plan.with_blocks(blocks).with_snapshots(1)
@@ -172,6 +194,23 @@ impl Plan {
         let slots = self.model.recurrent_heads().map_or(0, |_| self.limits.batch_sequences + snapshots);
         self.ranks.iter_mut().for_each(|rank| rank.state_slots = slots);
         self
+    }
+
+    fn split(&self) -> Split {
+        Split { stages: self.stages().map(|ranks| ranks[0].stage.clone()).collect(), shards: self.shards() }
+    }
+
+    pub(crate) fn stages(&self) -> impl Iterator<Item = &[RankLayout]> {
+        self.ranks.chunks(self.shards() as usize)
+    }
+
+    /// What one node allocates: the same plan, with only the ranks of that stage. It cannot be refitted.
+    #[doc(hidden)]
+    pub fn of_stage(&self, stage: usize) -> Self {
+        let shards = self.shards() as usize;
+        let ranks = self.ranks.iter().skip(stage * shards).take(shards).cloned().collect();
+        let budgets = self.budgets.iter().skip(stage * shards).take(shards).copied().collect();
+        Self { model: self.model.clone(), limits: self.limits, ranks, budgets }
     }
 
     pub(crate) fn placement(&self) -> ExpertPlacement {
@@ -205,7 +244,7 @@ impl Plan {
     }
 
     pub(crate) fn with_limits(&self, limits: Limits) -> Self {
-        Self::least(&self.model, limits, self.shards(), self.budgets.clone())
+        Self::least(&self.model, limits, &self.split(), self.budgets.clone())
     }
 
     pub(crate) fn fits(&self) -> bool {
@@ -229,7 +268,7 @@ impl Plan {
     pub fn refit(&self, measured: impl Fn(usize) -> (Bytes, Bytes)) -> Result<Self, (usize, RankMemory)> {
         let budgets =
             (0..self.ranks.len()).map(measured).map(|(budget, reserve)| GpuBudget { budget, reserve }).collect();
-        let least = Self::least(&self.model, self.least_limits(), self.shards(), budgets);
+        let least = Self::least(&self.model, self.least_limits(), &self.split(), budgets);
         let short = least.memory().enumerate().find(|(_, rank)| rank.total() > rank.budget);
         short.map_or_else(|| Ok(least.filled()), Err)
     }
@@ -253,19 +292,21 @@ impl Plan {
     }
 
     /// A plan with one layer of each kind and the same step shapes, to warm the libraries before the arena is taken.
+    /// It is a single stage, so that each node rehearses by itself.
     pub fn rehearsal(&self) -> Self {
         let model = Arc::new(self.model.with_one_layer_of_each_kind());
-        let kv_spec = KvCacheSpec::uniform(&model, self.shards());
+        let (split, budgets) = (Split::new(&model, 1, self.shards()), self.of_stage(0).budgets);
+        let plan = Self::new(&model, self.limits, &split, budgets, Retention::Everything, self.placement());
         let each = self.max_batch_tokens().div_ceil(BLOCK_TOKENS) + self.limits.batch_sequences;
-        let blocks = (each * kv_spec.tables_per_sequence() as u64).min(self.blocks_per_group());
-        Self::new(&model, self.limits, self.shards(), self.budgets.clone(), kv_spec, self.placement())
-            .with_blocks(blocks)
+        let blocks = (each * plan.kv_spec().tables_per_sequence() as u64).min(self.blocks_per_group());
+        plan.with_blocks(blocks)
     }
 
     pub fn model(&self) -> &ModelConfig {
         &self.model
     }
 
+    /// Those of each stage in turn.
     pub fn ranks(&self) -> &[RankLayout] {
         &self.ranks
     }
@@ -278,9 +319,14 @@ impl Plan {
         self.model.task
     }
 
-    /// The tensor-parallel size.
+    /// The tensor-parallel size: the ranks on each node.
     pub fn shards(&self) -> u32 {
-        self.ranks.len() as u32
+        self.ranks[0].shard.world_size as u32
+    }
+
+    /// The pipeline-parallel size: each node holds one stage.
+    pub fn nodes(&self) -> u32 {
+        self.ranks[0].stage.count as u32
     }
 
     pub fn memory_fraction(&self) -> f64 {
@@ -311,7 +357,7 @@ impl Plan {
 
     /// The part of each rank's reserve that is for its graphs.
     pub fn graph_memory(&self) -> Bytes {
-        graphs::memory(&self.model, &self.limits)
+        graphs::memory(&self.model, &self.limits, &self.split().stages)
     }
 
     /// The blocks in the pool that all KV cache groups share.
@@ -355,32 +401,4 @@ impl Plan {
     pub fn tightest_rank(&self) -> RankMemory {
         self.memory().max_by_key(RankMemory::total).expect("a plan has at least one rank")
     }
-
-    /// The host memory that the whole process needs, which is what its pod should request.
-    pub fn host_memory(&self) -> Bytes {
-        let rank_needs = |rank: &RankLayout| {
-            let mailboxes = Bytes(rank.workspace.region(Buffer::Partial).bytes) * if self.shards() > 1 { 2 } else { 0 };
-            mailboxes + if self.limits.on_gpu { HOST_PER_GPU } else { rank.arena_bytes() }
-        };
-        let further_blocks = self.kv_blocks() - self.blocks_per_group();
-        HOST_BASE + HOST_PER_BLOCK * further_blocks + self.ranks.iter().map(rank_needs).sum()
-    }
-
-    /// The part of [`host_memory`](Self::host_memory) that requests share, beside a tokenizer of this size.
-    pub fn request_memory(&self, tokenizer: Bytes) -> Bytes {
-        HOST_BASE - HOST_SERVER - tokenizer
-    }
-}
-
-/// The last value for which `holds` is true, given that it is true up to some point and false after it.
-pub(crate) fn last_that(range: RangeInclusive<u64>, holds: impl Fn(u64) -> bool) -> Option<u64> {
-    let (mut low, mut high) = range.into_inner();
-    if low > high || !holds(low) {
-        return None;
-    }
-    while low < high {
-        let middle = high - (high - low) / 2;
-        if holds(middle) { low = middle } else { high = middle - 1 }
-    }
-    Some(low)
 }

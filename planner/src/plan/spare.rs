@@ -1,8 +1,9 @@
 //! How a plan that fits spends the memory that it leaves over.
 
-use super::{FEW_SNAPSHOTS, GpuBudget, MAX_BLOCKS, Plan, RankMemory, last_that};
+use super::{FEW_SNAPSHOTS, GpuBudget, MAX_BLOCKS, Plan, RankMemory};
 use crate::layout::RankLayout;
 use crate::request::Limits;
+use crate::search::last_that;
 
 /// A larger step than the least may cost one part in this many of the cache that the request does not need.
 const SPARE_CACHE_PARTS: u64 = 8;
@@ -74,9 +75,10 @@ impl Plan {
     /// The cache that the tightest rank has room for.
     fn most_blocks(&self) -> u64 {
         let capacity = |(rank, gpu): (&RankLayout, &GpuBudget)| {
-            let stored = (gpu.budget - gpu.reserve - rank.kv_start()).0.checked_div(rank.block_bytes().0).unwrap_or(0);
-            stored.saturating_sub(rank.stored_blocks() - rank.kv_blocks)
+            let stored = (gpu.budget - gpu.reserve - rank.kv_start()).0.checked_div(rank.block_bytes().0)?;
+            Some(stored.saturating_sub(rank.stored_blocks() - rank.kv_blocks))
         };
-        self.ranks.iter().zip(&self.budgets).map(capacity).fold(MAX_BLOCKS, u64::min)
+        // A stage whose layers keep no keys sets no limit.
+        self.ranks.iter().zip(&self.budgets).filter_map(capacity).min().map_or(0, |blocks| blocks.min(MAX_BLOCKS))
     }
 }

@@ -1,5 +1,7 @@
 //! A layer, and a stack's list of them.
 
+use std::ops::Range;
+
 use shardwright_ops::Activation;
 
 use super::ffn::Ffn;
@@ -65,6 +67,11 @@ impl Layers {
         self.kind_of.iter().map(|kind| &self.kinds[*kind])
     }
 
+    /// Those with these numbers.
+    pub fn within(&self, numbers: Range<usize>) -> impl Iterator<Item = (usize, &LayerSpec)> {
+        numbers.map(|index| (index, &self.kinds[self.kind_of[index]]))
+    }
+
     /// So many that are all alike.
     pub fn repeat(layer: LayerSpec, count: u64) -> Self {
         Self { kinds: vec![layer], formats: vec![Formats::default()], kind_of: vec![0; count as usize] }
@@ -78,9 +85,10 @@ impl Layers {
         Self { kind_of: (0..self.kinds.len()).collect(), ..self.clone() }
     }
 
-    /// The number of the first layer of each kind.
-    pub fn first_of_each_kind(&self) -> impl Iterator<Item = usize> {
-        (0..self.kinds.len()).filter_map(|kind| self.kind_of.iter().position(|each| *each == kind))
+    /// Of the layers with these numbers, the first of each kind.
+    pub fn first_of_each_kind(&self, numbers: Range<usize>) -> impl Iterator<Item = (usize, &LayerSpec)> {
+        let first = move |(kind, layer)| Some((numbers.clone().find(|index| self.kind_of[*index] == kind)?, layer));
+        self.kinds.iter().enumerate().filter_map(first)
     }
 }
 

@@ -117,18 +117,22 @@ pub struct Stack {
 }
 
 impl Stack {
-    /// Those outside its layers.
-    pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
+    /// Of a token's inputs for all layers together.
+    pub fn per_layer_width(&self) -> u64 {
+        self.per_layer_embedding.as_ref().map_or(0, |own| own.layers * own.width)
+    }
+
+    /// Those that make the first layer's input of the tokens' embeddings.
+    pub fn input_parameters(&self) -> impl Iterator<Item = &Parameter> {
         let positions = match &self.positions {
             Some(Positions::Learned(table) | Positions::LearnedAfterNorm(table)) => Some(table),
             _ => None,
         };
-        let tables = [positions, self.token_types.as_ref(), self.position_bias.as_ref().map(|bias| &bias.weights)];
+        let tables = [positions, self.token_types.as_ref()];
         let embedding_norm = self.embedding_norm.iter().flat_map(LayerNorm::parameters);
         let per_layer =
             self.per_layer_embedding.iter().flat_map(|each| [&each.table, &each.projection, &each.norm.weight]);
-        let final_norm = self.final_norm.iter().flat_map(Norm::parameters);
-        tables.into_iter().flatten().chain(embedding_norm).chain(per_layer).chain(final_norm)
+        tables.into_iter().flatten().chain(embedding_norm).chain(per_layer)
     }
 }
 
@@ -136,6 +140,7 @@ impl Stack {
 /// `(sqrt(width) × table[token] + norm(projection · embedding / sqrt(hidden))) / sqrt(2)`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PerLayerEmbedding {
+    pub layers: u64,
     pub width: u64,
     /// `[vocab, layers × width]`
     pub table: Parameter,

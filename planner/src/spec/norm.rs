@@ -28,7 +28,7 @@ impl SublayerNorm {
         if let Self::Sandwich(_, norm) | Self::Output(norm) = self { Some(norm) } else { None }
     }
 
-    pub(super) fn parameters(&self) -> impl Iterator<Item = &Parameter> {
+    pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
         let after = match self {
             Self::Sandwich(_, norm) | Self::Output(norm) => [Some(&norm.weight), None],
             Self::Post(norm) => [Some(&norm.weight), norm.bias.as_ref()],
@@ -45,7 +45,7 @@ pub enum Norm {
 }
 
 impl Norm {
-    pub(super) fn parameters(&self) -> impl Iterator<Item = &Parameter> {
+    pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
         let (weight, bias) = match self {
             Self::Rms(norm) => (&norm.weight, None),
             Self::Layer(norm) => (&norm.weight, norm.bias.as_ref()),
@@ -62,7 +62,7 @@ pub struct LayerNorm {
 }
 
 impl LayerNorm {
-    pub(super) fn parameters(&self) -> impl Iterator<Item = &Parameter> {
+    pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
         [&self.weight].into_iter().chain(&self.bias)
     }
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use shardwright_loader::ModelFiles;
 use shardwright_planner::{
-    Alternative, Bytes, Gpu, GpuNode, Hardware, ModelConfig, Plan, RankMemory, Refusal, Task, plan,
+    Alternative, Bytes, Gpu, GpuNode, Hardware, ModelConfig, Plan, RankMemory, Refusal, Task, plan_over_nodes,
 };
 
 use super::print;
@@ -19,14 +19,21 @@ const LEGEND: &str = "█ weights  ▓ KV cache  ▒ workspace  ░ reserve  │
 struct Report {
     fits: bool,
     task: Task,
+    nodes: Option<u32>,
+    /// On each node.
     shards: Option<u32>,
     kv_cache_tokens: Option<u64>,
     max_context_tokens: Option<u64>,
-    /// For a rejection, the least that the nearest split needs.
+    /// On the node that needs the most.
+    host_memory_bytes: Option<Bytes>,
+    /// Node after node. For a rejection, the least that the nearest split needs.
     ranks: Vec<RankMemory>,
     reason: Option<&'static str>,
     message: String,
     alternatives: Vec<Alternative>,
+    /// How many of `ranks` are on each node.
+    #[serde(skip)]
+    ranks_per_node: usize,
 }
 
 /// Returns whether the model fits.
@@ -38,10 +45,12 @@ pub async fn run(arguments: &PlanArgs) -> Result<bool> {
     let config = ModelFiles::config_only(&arguments.model, &arguments.loading.hub_options(), may_pool).await?;
     let mut model = overrides::model_config(&config, &arguments.loading)?;
     model.task = arguments.sizing.task_of(&model);
-    let mut report = match plan(&model, &arguments.sizing.request(), &hardware) {
+    let nodes = 1..=arguments.sizing.max_nodes.unwrap_or(1);
+    let mut report = match plan_over_nodes(&model, &arguments.sizing.request(), &hardware, nodes) {
         Ok(plan) => admitted(&plan, &hardware),
         Err(Refusal::DoesNotFit(rejection)) => Report {
             ranks: rejection.nearest.memory().collect(),
+            ranks_per_node: rejection.nearest.shards() as usize,
             reason: Some("InsufficientGpuMemory"),
             message: rejection.to_string(),
             alternatives: rejection.alternatives,
@@ -76,10 +85,13 @@ fn admitted(plan: &Plan, hardware: &Hardware) -> Report {
     Report {
         fits: true,
         task: plan.task(),
+        nodes: Some(plan.nodes()),
         shards: Some(plan.shards()),
         kv_cache_tokens: Some(plan.kv_cache_tokens()),
         max_context_tokens: Some(plan.max_context_tokens()),
+        host_memory_bytes: Some(plan.host_memory()),
         ranks: plan.memory().collect(),
+        ranks_per_node: plan.shards() as usize,
         reason: None,
         message: plan.describe(hardware),
         alternatives: plan.alternatives(hardware),
@@ -96,10 +108,13 @@ fn for_people(name: &str, model: &ModelConfig, report: &Report) -> String {
     let task = if report.task == Task::Generate { String::new() } else { format!(", to {}", report.task) };
     let mut lines = vec![format!("{name} ({size} parameters, {}{task}) {verdict}.\n", model.weight_format())];
     if let Some(scale) = report.ranks.iter().map(|rank| rank.total().max(rank.budget)).max() {
-        let bars = report.ranks.iter().enumerate();
-        lines.extend(
-            bars.map(|(gpu, rank)| format!("GPU {gpu:<2} {} {} of {}", bar(rank, scale), rank.total(), rank.budget)),
-        );
+        for (node, ranks) in report.ranks.chunks(report.ranks_per_node).enumerate() {
+            lines.extend((ranks.len() < report.ranks.len()).then(|| format!("Node {node}")));
+            let line = |(gpu, rank): (usize, &RankMemory)| {
+                format!("GPU {gpu:<2} {} {} of {}", bar(rank, scale), rank.total(), rank.budget)
+            };
+            lines.extend(ranks.iter().enumerate().map(line));
+        }
         lines.push(format!("       {LEGEND}\n"));
     }
     lines.push(report.message.replace(". ", ".\n"));

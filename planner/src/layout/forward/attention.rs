@@ -31,8 +31,9 @@ pub(super) fn attention_kinds(layout: &RankLayout, shape: BatchShape) -> Vec<(He
         let masks = [Some(mask_of(layout, shape, &layer.mixer)), layer.cross.as_ref().map(|_| CROSS_MASK)];
         masks.map(|mask| layout.heads_of(&layer.mixer).zip(mask))
     };
-    let layers = &layout.model.spec.stacks[stack_of(layout, shape)].layers.kinds;
-    let mut kinds = Vec::from_iter(layers.iter().flat_map(of_layer).flatten());
+    let stack = stack_of(layout, shape);
+    let layers = layout.model.spec.stacks[stack].layers.first_of_each_kind(layout.stage.layers_of(stack));
+    let mut kinds = Vec::from_iter(layers.flat_map(|(_, layer)| of_layer(layer)).flatten());
     kinds.sort();
     kinds.dedup();
     kinds
@@ -135,7 +136,7 @@ impl Lowering<'_> {
     pub fn cache_for_cross_attention(&mut self, output: Update) {
         let (spec, stack) = (&self.layout.model.spec, self.stack + 1);
         let hidden = self.add_and_norm(Role::FinalNorm, output, spec.stacks[0].final_norm.as_ref(), NormOutput::ALL);
-        for (index, layer) in self.layers.of(spec.layers()) {
+        for (index, layer) in self.layers.of(spec.layers(), self.layout.stage.decoder_layers()) {
             let Some(cross) = &layer.cross else { continue };
             self.scope = Scope::Layer { stack, index };
             let kv = self.column_parallel(Role::QkvProj, hidden, &cross.kv_proj);

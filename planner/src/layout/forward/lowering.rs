@@ -1,5 +1,7 @@
 //! The state of a lowering, and the ops that every part of a model is made of: norms, products and all-reduces.
 
+use std::ops::Range;
+
 use shardwright_ops::Element::F32;
 use shardwright_ops::{
     AddBias, Bytes, Dtype, Element, Embedding, FusedAddLayerNorm, FusedAddRmsNorm, MatMul, Op, Tensor,
@@ -24,12 +26,11 @@ pub(super) enum LayerChoice {
 }
 
 impl LayerChoice {
-    pub fn of(self, layers: &Layers) -> impl Iterator<Item = (usize, &LayerSpec)> {
-        let chosen: Vec<usize> = match self {
-            Self::All => (0..layers.count()).collect(),
-            Self::OneOfEachKind => layers.first_of_each_kind().collect(),
-        };
-        chosen.into_iter().map(|index| (index, &layers.kinds[layers.kind_of[index]]))
+    pub fn of(self, layers: &Layers, own: Range<usize>) -> Vec<(usize, &LayerSpec)> {
+        match self {
+            Self::All => layers.within(own).collect(),
+            Self::OneOfEachKind => layers.first_of_each_kind(own).collect(),
+        }
     }
 }
 

@@ -12,13 +12,18 @@ use crate::positions::Positions;
 use crate::spec::{PerLayerEmbedding, SublayerNorm};
 
 impl Lowering<'_> {
-    /// The final norm is left to the head, which may want only some rows.
+    /// The final norm is left to the head, which may want only some rows. A later pipeline stage has received the
+    /// residual, with nothing left to add.
     pub fn stack(&mut self) -> Update {
-        let (mut update, stack) = (self.embed(), self.stack);
-        if let Some(per_layer) = &self.layout.model.spec.stacks[stack].per_layer_embedding {
-            self.embed_for_each_layer(per_layer, std::mem::take(&mut update));
+        let (mut update, stack, stage) = (Update::default(), self.stack, &self.layout.stage);
+        let spec = &self.layout.model.spec.stacks[stack];
+        if stage.starts(stack) {
+            update = self.embed();
+            if let Some(per_layer) = &spec.per_layer_embedding {
+                self.embed_for_each_layer(per_layer, std::mem::take(&mut update));
+            }
         }
-        for (index, layer) in self.layers.of(&self.layout.model.spec.stacks[stack].layers) {
+        for (index, layer) in self.layers.of(&spec.layers, stage.layers_of(stack)) {
             self.scope = Scope::Layer { stack, index };
             update = self.layer(index, layer, update);
         }
@@ -77,9 +82,8 @@ impl Lowering<'_> {
 
     /// `[tokens, layers × width]`, not yet divided by `sqrt(2)`.
     pub fn per_layer_inputs(&self) -> Tensor {
-        let per_layer = self.layout.model.spec.stacks[self.stack].per_layer_embedding.as_ref();
-        let table = per_layer.map(|own| self.layout.weights.matrix(Scope::Stack(self.stack), &own.table).tensor);
-        self.views.tensor(Buffer::PerLayerInputs, self.partial.rows, table.map_or(0, |table| table.columns), F32)
+        let width = self.layout.model.spec.stacks[self.stack].per_layer_width();
+        self.views.tensor(Buffer::PerLayerInputs, self.partial.rows, width as usize, F32)
     }
 
     /// In a vocabulary-parallel table.
