@@ -94,7 +94,7 @@ fn a_pipeline_of_processes_runs_though_only_its_last_stage_waits() {
                 }
             }
             assert_eq!(before - device.free_bytes(), 200 * MIB);
-            // The first receive from the last stage blocks the host, and runs nothing of the stream.
+            // The other stages wait here, in the host, so the steps above had to run without their help.
             match rank {
                 2 => [1, 0].map(|peer| send(device, communicator, buffer, 1, peer)).to_vec(),
                 _ => vec![receive(device, communicator, buffer, 1, 2)],
