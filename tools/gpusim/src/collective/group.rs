@@ -51,12 +51,19 @@ struct State {
     enqueued: BTreeMap<usize, u64>,
     /// By round and rank, where the unfinished collectives lie in their streams.
     queued: BTreeMap<(u64, usize), (Collective, Arc<dyn Queued>)>,
-    /// By rank, peer and direction: how many sends or receives it has queued, and the last of them.
-    transfers: BTreeMap<(usize, Kind), (u64, Collective, Arc<dyn Queued>)>,
+    /// By rank, peer and direction.
+    transfers: BTreeMap<(usize, Kind), Transfers>,
     /// The result of the last round. It cannot be replaced before every rank has taken it and contributed again.
     result: Option<Result<Arc<[u8]>>>,
     /// Why no further round can finish.
     failure: Option<Error>,
+}
+
+/// How many sends or receives a rank has queued, and the last of them.
+struct Transfers {
+    count: u64,
+    last: Collective,
+    queued: Arc<dyn Queued>,
 }
 
 struct Contribution {
@@ -105,13 +112,13 @@ impl Member {
         let state = self.group.state.lock();
         let next = state.enqueued.get(&self.rank).copied().unwrap_or(0);
         let collectives = state.queued.range((next, 0)..).map(|(&(_, peer), &(collective, _))| (peer, collective));
-        let transfers = state.transfers.iter().filter_map(|(&(peer, kind), &(count, last, _))| {
+        let transfers = state.transfers.iter().filter_map(|(&(peer, kind), &Transfers { count, last, .. })| {
             let matching = match kind {
                 Kind::Send(to) if to == self.rank => Kind::Receive(peer),
                 Kind::Receive(from) if from == self.rank => Kind::Send(peer),
                 _ => return None,
             };
-            (count > state.transfers.get(&(self.rank, matching)).map_or(0, |own| own.0)).then_some((peer, last))
+            (count > state.transfers.get(&(self.rank, matching)).map_or(0, |own| own.count)).then_some((peer, last))
         });
         let is_live = |rank| !state.left.contains(&rank);
         let (peer, collective) = collectives.chain(transfers).find(|&(peer, _)| is_live(peer) && is_live(self.rank))?;
@@ -123,8 +130,8 @@ impl Member {
         let mut state = self.group.state.lock();
         if let Kind::Send(_) | Kind::Receive(_) = collective.kind {
             let key = (self.rank, collective.kind);
-            let count = state.transfers.get(&key).map_or(0, |earlier| earlier.0);
-            state.transfers.insert(key, (count + 1, collective, queued.clone()));
+            let count = state.transfers.get(&key).map_or(0, |earlier| earlier.count);
+            state.transfers.insert(key, Transfers { count: count + 1, last: collective, queued: queued.clone() });
             // A peer in another process cannot start this stream.
             return queued.run_in_background();
         }
@@ -172,7 +179,7 @@ impl Member {
         let last =
             state.queued.iter().rfind(|((_, rank), _)| *rank == self.rank).map(|(_, (_, queued))| queued.clone());
         let transfers = state.transfers.iter().filter(|((rank, _), _)| *rank == self.rank);
-        let all = Vec::from_iter(transfers.map(|(_, (_, _, queued))| queued.clone()).chain(last));
+        let all = Vec::from_iter(transfers.map(|(_, transfers)| transfers.queued.clone()).chain(last));
         drop(state);
         all.iter().for_each(|queued| queued.run());
     }

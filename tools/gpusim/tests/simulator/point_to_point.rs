@@ -195,6 +195,17 @@ fn a_dead_peer_hangs_the_stream_until_an_abort() {
 }
 
 #[test]
+fn a_first_send_to_a_dead_peer_fails() {
+    loopback("A10G").prints("cannot connect rank 0 with rank 1").run(|| {
+        on_processes(2, |rank, device, communicator| {
+            if rank == 0 {
+                assert_eq!(send(device, communicator, device.upload(&[0u32]), 1, 1), ncclSystemError);
+            }
+        });
+    });
+}
+
+#[test]
 fn faults_corrupt_fail_or_hang_a_send() {
     loopback("A10G").fault("wrong-send:0").run(|| {
         on_processes(2, |rank, device, communicator| {
