@@ -18,8 +18,6 @@ use crate::task::Task;
 #[derive(Serialize, Deserialize)]
 struct Choices {
     config: String,
-    /// Of each stack. Fewer than the config's in a rehearsal.
-    layers: Vec<usize>,
     task: Task,
     quantization: Option<Quantization>,
     kv_cache_dtype: KvCacheDtype,
@@ -39,7 +37,6 @@ pub fn serialize<S: Serializer>(plan: &Arc<Plan>, serializer: S) -> Result<S::Ok
     let model = plan.model();
     let choices = Choices {
         config: model.json.0.to_string(),
-        layers: layer_counts(model),
         task: model.task,
         quantization: model.quantization,
         kv_cache_dtype: model.kv_cache_dtype,
@@ -59,7 +56,6 @@ pub fn serialize<S: Serializer>(plan: &Arc<Plan>, serializer: S) -> Result<S::Ok
 pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Plan>, D::Error> {
     let Choices {
         config,
-        layers,
         task,
         quantization,
         kv_cache_dtype,
@@ -73,9 +69,8 @@ pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Pla
         placement,
         arena_bytes,
     } = Choices::deserialize(deserializer)?;
-    let whole = ModelConfig::parse(&config).map_err(Error::custom)?;
-    let whole = ModelConfig { task, ..whole }.held_as(quantization, kv_cache_dtype).map_err(Error::custom)?;
-    let model = Arc::new(if layers == layer_counts(&whole) { whole } else { whole.with_one_layer_of_each_kind() });
+    let model = ModelConfig::parse(&config).map_err(Error::custom)?;
+    let model = Arc::new(ModelConfig { task, ..model }.held_as(quantization, kv_cache_dtype).map_err(Error::custom)?);
     if !(1..=model.max_stages()).contains(&(nodes as usize)) || !(1..=model.max_shards()).contains(&shards) {
         return Err(Error::custom("the model cannot be split as the plan says"));
     }
@@ -88,8 +83,4 @@ pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Pla
         return Err(Error::custom("the plan has another layout here than where it was made"));
     }
     Ok(Arc::new(plan))
-}
-
-fn layer_counts(model: &ModelConfig) -> Vec<usize> {
-    model.spec.stacks.iter().map(|stack| stack.layers.count()).collect()
 }

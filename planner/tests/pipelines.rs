@@ -36,6 +36,7 @@ fn a_model_gets_the_fewest_nodes_and_a_rejection_says_how_many() {
         ("llama-3.1-405b", node(8, "H100"), 2, 8),
         ("deepseek-r1", node(8, "H100"), 2, 8),
         ("llama-2-70b", node(4, "A10G"), 2, 4),
+        ("llama-3.3-70b", node(4, "A10G"), 2, 4),
         ("llama-2-13b", node(1, "A10G"), 2, 1),
         ("llama-3.1-405b", node(8, "L40S"), 3, 8),
     ];

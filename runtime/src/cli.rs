@@ -13,8 +13,10 @@ use shardwright_protocol::PlanDocument;
 use shardwright_text::{ReasoningFormat, ToolFormat};
 use shardwright_worker::startup::{CollectiveChoice, DeviceChoice, HostConfig, MatmulChoice};
 
+use crate::nodes::NodeArgs;
 use crate::values::{self, JsonObject, Origins};
 
+const DEFAULT_PORT: u16 = 8000;
 const OTHER_SERVERS: &str =
     "The common flags and variables of vLLM and TGI work too, such as --tensor-parallel-size and --model-id.";
 
@@ -70,6 +72,8 @@ pub struct PlanArgs {
     pub loading: ModelArgs,
     #[command(flatten)]
     pub sizing: Sizing,
+    #[command(flatten)]
+    pub nodes: NodeArgs,
 }
 
 #[derive(Args)]
@@ -82,7 +86,7 @@ pub struct ServeArgs {
     /// Compute threads on the CPU, shared among the shards [default: the cores that are allowed]
     #[arg(long, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
-    /// How GPUs sum their results
+    /// How GPUs sum their results, and pass them to the next node
     #[arg(long, value_enum, default_value_t)]
     pub collective: CollectiveChoice,
     /// What multiplies batches of up to 16 tokens on a GPU, or 256 by quantised weights. Pinning it turns FP8
@@ -101,8 +105,9 @@ pub struct ServeArgs {
     /// `0.0.0.0` is every IPv4 address, and `::` every address of both families
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
-    #[arg(long, default_value_t = 8000)]
-    pub port: u16,
+    /// A worker answers only the probes and /metrics there [default: 8000; on a worker, none]
+    #[arg(long)]
+    pub port: Option<u16>,
     /// A name that requests may give as `model`; there can be several [default: MODEL]
     #[arg(long, value_name = "NAME")]
     pub served_model_name: Vec<String>,
@@ -141,7 +146,7 @@ pub struct ServeArgs {
     /// How long requests may take to finish after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value_t = 25)]
     pub drain_timeout: u32,
-    /// How long the ranks may go without progress before the server exits
+    /// How long the ranks may go without progress before the server exits. Another node may be silent for half of it
     #[arg(long, value_name = "SECONDS", default_value = "60")]
     pub stall_timeout: NonZeroU32,
     /// A file that gets the cause of a failure, for Kubernetes to report: as JSON with --plan, and otherwise as text
@@ -157,6 +162,8 @@ pub struct ServeArgs {
     pub loading: ModelArgs,
     #[command(flatten)]
     pub sizing: Sizing,
+    #[command(flatten)]
+    pub nodes: NodeArgs,
 }
 
 impl ServeArgs {
@@ -171,10 +178,14 @@ impl ServeArgs {
         }
     }
 
+    /// Workers may share a machine with their leader.
+    pub fn http_port(&self) -> Option<u16> {
+        self.port.or((self.nodes.node_rank == 0).then_some(DEFAULT_PORT))
+    }
+
     pub fn host_config(&self) -> HostConfig {
         let Self { device, threads, collective, matmul, enforce_eager, disable_launch_overlap, .. } = *self;
-        let stall_timeout = Duration::from_secs(self.stall_timeout.get().into());
-        HostConfig { device, threads, collective, matmul, enforce_eager, disable_launch_overlap, stall_timeout }
+        HostConfig { device, threads, collective, matmul, enforce_eager, disable_launch_overlap }
     }
 }
 
@@ -223,9 +234,6 @@ pub struct Sizing {
     /// vLLM's `--runner pooling`: a reranker reranks, and any other model embeds.
     #[arg(long, hide = true)]
     pub pooling: bool,
-    /// The most nodes to use, with a pipeline stage on each. More than one are used only if need be [default: 1]
-    #[arg(long, value_name = "N")]
-    pub max_nodes: Option<u32>,
     /// The tensor-parallel size: GPUs of each node to split the model over [default: the fewest that fit]
     #[arg(long, value_name = "N", visible_alias = "num-shard")]
     pub shards: Option<u32>,
@@ -259,7 +267,6 @@ impl Sizing {
         Self {
             task: Some(document.task),
             pooling: false,
-            max_nodes: None,
             shards: request.shards,
             memory_fraction: request.memory_fraction,
             max_context: request.max_context_tokens,

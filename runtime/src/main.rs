@@ -6,7 +6,9 @@
 mod cli;
 mod commands;
 mod compat;
+mod info;
 mod logging;
+mod nodes;
 mod overrides;
 mod pooler_config;
 mod start;

@@ -1,27 +1,36 @@
-//! From a model's name to an engine that is ready.
+//! From a model's name to an engine that is ready, or to a worker that is.
 
 use std::sync::Arc;
 
 use anyhow::Result;
-use serde_json::{Value, json};
 use shardwright_api::{PoolingConfig, PoolingFiles, Service};
 use shardwright_engine::{Engine, Failure, Metrics};
 use shardwright_hub::sentence_transformers::transformer_config;
 use shardwright_loader::{COMPRESSED_LAYERS, ModelFiles, WeightDownloads, WeightSource};
 use shardwright_planner::{Plan, Task};
 use shardwright_text::{TextConfig, TextProcessor};
-use shardwright_worker::startup::{Collective, GpuMemorySample, Host, ReadyReplica, start_replica};
-use shardwright_worker::{Phase, Status};
+use shardwright_worker::group::{Group, Identity, Rendezvous};
+use shardwright_worker::startup::{GpuMemorySample, Host, ReadyReplica, start_replica};
+use shardwright_worker::{Phase, Replica, Status};
 
 use crate::cli::ServeArgs;
-use crate::{overrides, pooler_config};
+use crate::info::info;
+use crate::{nodes, overrides, pooler_config};
+
+pub enum Started {
+    /// A process that is alone leads too.
+    Leader(Box<Service>, Failure),
+    Worker(Replica),
+}
 
 /// All that can be refused cheaply is refused before the weights are downloaded.
 pub async fn start(
     arguments: Arc<ServeArgs>,
+    group: Arc<Group>,
     status: Arc<Status>,
     metrics: Arc<Metrics>,
-) -> Result<(Service, Failure)> {
+) -> Result<Started> {
+    let (allowed_nodes, node_rank) = (arguments.nodes.allowed()?, group.node_rank);
     let text_config = TextConfig {
         chat_template: overrides::chat_template(&arguments.loading)?,
         tool_format: arguments.tool_call_parser,
@@ -39,16 +48,22 @@ pub async fn start(
     let mut model = overrides::model_config(&config, &arguments.loading)?;
     model.task = arguments.sizing.task_of(&model);
     let (host, plan) = {
-        let arguments = arguments.clone();
-        off_the_runtime(move || Host::find_and_plan(&arguments.host_config(), &model, &arguments.sizing.request()))
-            .await?
+        let (host_config, request) = (arguments.host_config(), arguments.sizing.request());
+        off_the_runtime(move || Host::find_and_plan(&host_config, &model, &request, allowed_nodes, node_rank)).await?
     };
-    let weight_names = if arguments.random_weights { Default::default() } else { files.weight_names().await? };
+    let rendezvous = (plan.nodes() > 1).then(|| rendezvous(&arguments, &files, &config, &plan)).transpose()?;
+    let own_plan = plan.of_stage(node_rank as usize);
+    let weight_names =
+        if arguments.random_weights { Default::default() } else { files.weight_names(&own_plan).await? };
 
     status.enter(Phase::Downloading);
-    let text = TextProcessor::load(&files, plan.model().vocab as usize, &text_config).await?;
-    let defaults = overrides::request_defaults(&files, &plan, &text, &arguments).await?;
-    let pooling = pooling(&files, &config, &plan, &text).await?;
+    // A worker sees only token ids.
+    let mut for_requests = None;
+    if group.is_leader() {
+        let text = TextProcessor::load(&files, plan.model().vocab as usize, &text_config).await?;
+        let defaults = overrides::request_defaults(&files, &plan, &text, &arguments).await?;
+        for_requests = Some((pooling(&files, &config, &plan, &text).await?, defaults, text));
+    }
     let overall = status.clone();
     let (downloads, downloading) =
         WeightDownloads::start(&files, &weight_names, move |done, total| overall.advance_weights(done, total));
@@ -62,17 +77,25 @@ pub async fn start(
             WeightSource::Downloading(downloads)
         };
         let gauges = metrics.clone();
-        let ready = start_replica(&host, plan, weights, &status, move |sample| record(&gauges, sample))?;
+        let ready =
+            start_replica(&host, plan, weights, &group, rendezvous, &status, move |sample| record(&gauges, sample))?;
         tracing::info!("{}", ready.plan.describe(&host.hardware()));
         let (info, ReadyReplica { replica, plan, .. }) = (info(&arguments, commit, &host, &ready), ready);
         if let Some(collective) = host.collective() {
             metrics.collective.with_label_values(&[collective.mode()]).set(1);
         }
+        let Some((pooling, defaults, text)) = for_requests else { return Ok(Started::Worker(replica)) };
         let (engine, failure) = Engine::start(replica, &plan, arguments.max_queued_requests, metrics)?;
-        Ok((Service { engine, text: Arc::new(text), plan, info, defaults, pooling }, failure))
+        Ok(Started::Leader(Box::new(Service { engine, text: Arc::new(text), plan, info, defaults, pooling }), failure))
     });
     // A failed download fails the ranks' reads too, so its error, which is the cause, goes first.
     tokio::try_join!(biased; downloading, starting).map(|((), started)| started)
+}
+
+fn rendezvous(arguments: &ServeArgs, files: &ModelFiles, config: &str, plan: &Plan) -> Result<Rendezvous> {
+    let ServeArgs { enforce_eager, random_weights, nodes, sizing, .. } = arguments;
+    let identity = Identity::new(files.commit(), config, &sizing.request(), plan, *enforce_eager, *random_weights);
+    Rendezvous::open(nodes.node_rank, plan.nodes(), nodes.master()?, nodes::group_key()?, identity)
 }
 
 async fn pooling(files: &ModelFiles, config: &str, plan: &Plan, text: &TextProcessor) -> Result<Option<PoolingConfig>> {
@@ -87,43 +110,6 @@ async fn pooling(files: &ModelFiles, config: &str, plan: &Plan, text: &TextProce
     PoolingConfig::new(&files, plan, text).map(Some)
 }
 
-/// What `/info` answers.
-fn info(arguments: &ServeArgs, commit: Option<String>, host: &Host, ready: &ReadyReplica) -> Value {
-    let ReadyReplica { plan, gpus, matmul, warmup, .. } = ready;
-    let shares_context = plan.task() == Task::Generate && !plan.model().is_encoder_decoder();
-    json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "model": arguments.model,
-        "commit": commit,
-        "randomWeights": arguments.random_weights,
-        "device": host.device_name(),
-        "collective": host.collective().map(Collective::name),
-        "collectiveMode": host.collective().map(Collective::mode),
-        "plan": {
-            "task": plan.task(),
-            "nodes": plan.nodes(),
-            "shards": plan.shards(),
-            "dtype": plan.model().dtype.name(),
-            "weights": plan.model().weight_format(),
-            "kvCacheDtype": plan.model().kv_cache_dtype,
-            "kvCacheTokens": plan.kv_cache_tokens(),
-            "maxContextTokens": plan.max_context_tokens(),
-            "maxBatchTokens": plan.max_batch_tokens(),
-            "maxBatchSequences": plan.max_batch_sequences(),
-            "hostMemoryBytes": plan.host_memory(),
-            "ranks": plan.memory().collect::<Vec<_>>(),
-            "message": plan.describe(&host.hardware()),
-        },
-        "gpus": gpus,
-        "matmul": matmul,
-        "warmup": warmup,
-        // Clients of TGI read these.
-        "model_id": arguments.model,
-        "max_total_tokens": plan.max_context_tokens(),
-        "max_input_tokens": plan.max_context_tokens() - u64::from(shares_context),
-    })
-}
-
 fn record(metrics: &Metrics, GpuMemorySample { uuid, rank, used_bytes, total_bytes }: GpuMemorySample) {
     let labels = [uuid.to_owned(), rank.to_string()];
     metrics.gpu_memory_used.with_label_values(&labels).set(used_bytes as i64);
@@ -131,6 +117,6 @@ fn record(metrics: &Metrics, GpuMemorySample { uuid, rank, used_bytes, total_byt
 }
 
 /// Keeps the probes and the signals answered while `work` blocks.
-async fn off_the_runtime<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+pub async fn off_the_runtime<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await?
 }

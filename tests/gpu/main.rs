@@ -9,6 +9,7 @@ mod faults;
 mod memory;
 mod output;
 mod overload;
+mod pipeline;
 mod pooling;
 mod quantized;
 mod released;

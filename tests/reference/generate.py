@@ -1,8 +1,12 @@
-"""Prints transformers' greedy output for a small checkpoint: generate.py FOLDER > NAME.jsonl"""
+"""Prints transformers' greedy output for a small checkpoint: generate.py FOLDER [OTHER.jsonl] > NAME.jsonl
+
+The prompts are random, or those of the other file.
+"""
 
 import json
 import random
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,9 +33,11 @@ def continuation(model: Any, prompt: list[int]) -> dict[str, Any]:
 def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
     chance = random.Random(1)
+    prompts = [[chance.randrange(model.config.vocab_size) for _ in range(length)] for length in PROMPT_LENGTHS]
+    if len(sys.argv) > 2:
+        prompts = [json.loads(line)["prompt_ids"] for line in Path(sys.argv[2]).read_text().splitlines()]
     with torch.no_grad():
-        for length in PROMPT_LENGTHS:
-            prompt = [chance.randrange(model.config.vocab_size) for _ in range(length)]
+        for prompt in prompts:
             print(json.dumps(continuation(model, prompt)))
 
 

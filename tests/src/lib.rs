@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod checks;
 pub mod fuzz;
+pub mod group;
 pub mod reference;
 pub mod server;
 pub mod stores;

@@ -131,8 +131,10 @@ impl KvCacheSpec {
             groups.resize(groups.len() + count, alike.group);
         }
         model.kv_sources().for_each(|(layer, source)| places[layer] = places[source]);
-        let tensors = places.iter().flatten().map(|place| place.tensor + 1).fold(0, u64::max);
-        Self { groups, tensors, places, has_cross: model.is_encoder_decoder() }
+        // An encoder works in the first tensor, even in a stage that has none of the decoder's layers.
+        let has_cross = model.is_encoder_decoder();
+        let tensors = places.iter().flatten().map(|place| place.tensor + 1).fold(has_cross.into(), u64::max);
+        Self { groups, tensors, places, has_cross }
     }
 
     pub fn tables_per_sequence(&self) -> usize {

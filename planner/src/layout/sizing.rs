@@ -24,7 +24,8 @@ impl RankLayout {
         shard: Shard,
     ) -> Self {
         let row_end = |(layer, place): (&LayerSpec, &Option<Place>)| {
-            Some(shard.heads_of(model, &layer.mixer)?.page_elements() * (place.as_ref()?.pages_before + 1))
+            let pages_before = place.map(|place| place.pages_before).or(kv_spec.has_cross.then_some(0))?;
+            Some(shard.heads_of(model, &layer.mixer)?.page_elements() * (pages_before + 1))
         };
         let if_recurrent =
             |(index, layer): (usize, &LayerSpec)| matches!(layer.mixer, Mixer::Recurrent(_)).then_some(index);

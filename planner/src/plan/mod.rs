@@ -20,10 +20,8 @@ use crate::task::Task;
 
 /// For the CUDA context, kernels and cuBLAS.
 const RESERVE_ALONE: Bytes = Bytes::mib(768);
-/// NCCL's communicator and its buffers come on top.
+/// NCCL's communicators and their buffers come on top: one among the shards, and one along the pipeline.
 pub(crate) const RESERVE_SHARDED: Bytes = Bytes::mib(2048);
-/// A rank that is both sharded and in a pipeline has a second communicator.
-const RESERVE_SECOND_COMMUNICATOR: Bytes = Bytes::mib(512);
 /// Host memory has no fraction to fill, so the cache holds this many contexts unless more are asked for.
 const CPU_CONTEXTS: u64 = 4;
 /// An encoder-decoder model's context is short, and each of its requests has several beams.
@@ -132,11 +130,7 @@ impl Plan {
     pub(crate) fn on_gpus(model: &ModelConfig, limits: Limits, nodes: u32, shards: u32, gpu: &Gpu) -> Self {
         let model = Arc::new(model.clone());
         let split = Split::new(&model, nodes, shards);
-        let libraries = match (nodes, shards) {
-            (1, 1) => RESERVE_ALONE,
-            (1, _) | (_, 1) => RESERVE_SHARDED,
-            _ => RESERVE_SHARDED + RESERVE_SECOND_COMMUNICATOR,
-        };
+        let libraries = if nodes * shards == 1 { RESERVE_ALONE } else { RESERVE_SHARDED };
         let reserve = graphs::memory(&model, &limits, &split.stages) + libraries;
         let budget = GpuBudget { budget: gpu.memory.share(limits.fraction), reserve };
         Self::least(&model, limits, &split, vec![budget; (nodes * shards) as usize])

@@ -160,7 +160,10 @@ impl Server {
     /// A draining server is unready, but still serves the connections that its drain waits for.
     pub(crate) fn ready_service(&self, is_too_late: bool) -> Result<&Service, ApiError> {
         let phase = self.status.report().phase;
-        let unready = || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, format!("the server is {}", phase.words()));
+        // Only a worker is ready without a service.
+        let state =
+            if phase == Phase::Ready { "a worker; send requests to its leader, node rank 0" } else { phase.words() };
+        let unready = || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, format!("the server is {state}"));
         let is_serving = phase == Phase::Ready || (phase == Phase::Draining && !is_too_late);
         self.service.get().filter(|_| is_serving).ok_or_else(unready)
     }

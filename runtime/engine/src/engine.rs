@@ -44,6 +44,7 @@ impl Engine {
         let (pooling, own_config, own_metrics) = (plan.ranks()[0].pooling(), config.clone(), metrics.clone());
         let run = move |messages| match pooling {
             Some(pooling) => pooling_core::run(&replica, &messages, &own_config, pooling, &own_metrics),
+            None if replica.stages() > 1 => EngineCore::new(own_config, own_metrics).run_pipeline(&replica, &messages),
             None => EngineCore::new(own_config, own_metrics).run(&replica, &messages),
         };
         let ((inbox, messages), (report, failure)) = (mpsc::channel(), oneshot::channel());

@@ -1,6 +1,6 @@
 //! The engine: turns many requests into one stream of batched steps.
 //!
-//! [`Engine`] is the handle that the API holds. `engine_core.rs` is the loop behind it, `scheduler/` fills each step,
+//! [`Engine`] is the handle that the API holds. `engine_core/` is the loop behind it, `scheduler/` fills each step,
 //! and `block_manager.rs` gives the sequences their blocks of the KV cache, as `state_manager.rs` gives them slots of
 //! recurrent state. `memory.rs` shares out the host's memory.
 //! A model that embeds or reranks has a simpler loop, in `pooling_core.rs`.

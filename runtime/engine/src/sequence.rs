@@ -40,6 +40,11 @@ impl Sequence {
         self.computed..self.tokens.len()
     }
 
+    /// Whether it is past its prompt, or has only one token of that left.
+    pub fn is_decoding(&self) -> bool {
+        self.computed > 0 && self.uncomputed().len() <= 1
+    }
+
     /// Notes that the tokens before `end` are computed.
     pub fn commit(&mut self, end: usize, blocks: &mut BlockManager) {
         self.hash_blocks(end / BLOCK);
@@ -99,6 +104,8 @@ pub struct SequenceGroup<T> {
     pub pinned: Vec<BlockHash>,
     /// While this is set, it keeps its blocks and its place in line, but gets no tokens.
     pub is_blocked: bool,
+    /// In a pipeline: the rows of logits that it has in steps that have not ended.
+    pub rows_in_flight: usize,
     pub request: T,
 }
 
@@ -126,6 +133,7 @@ impl<T> SequenceGroup<T> {
             id: 0,
             pinned: Vec::new(),
             is_blocked: false,
+            rows_in_flight: 0,
             request,
         }
     }
@@ -137,7 +145,12 @@ impl<T> SequenceGroup<T> {
 
     /// Whether every beam has had its logits, so that the next beams can be chosen.
     pub fn awaits_fork(&self) -> bool {
-        self.sequences.iter().all(|sequence| sequence.uncomputed().is_empty())
+        self.rows_in_flight == 0 && self.sequences.iter().all(|sequence| sequence.uncomputed().is_empty())
+    }
+
+    /// Whether its next token is still in the pipeline.
+    pub fn awaits_token(&self, sequence: &Sequence) -> bool {
+        self.rows_in_flight > 0 && (sequence.uncomputed().is_empty() || sequence.tokens.last() == Some(&PLACEHOLDER))
     }
 
     /// Whether the token that is being sampled is sure to be its last.

@@ -9,11 +9,11 @@ use serde_json::Value;
 use shardwright_download::Observer;
 use shardwright_hub::PinnedConfig;
 use shardwright_hub::sentence_transformers::with_pooler_config;
-use shardwright_planner::modelopt;
+use shardwright_planner::{Plan, modelopt};
 use shardwright_storage::is_uri;
 
 use crate::source::{self, HubOptions, Source};
-use crate::{storage, text_file};
+use crate::{names, storage, text_file};
 
 /// What the progress of an OCI model's compressed layers is reported as, in place of a file's name.
 pub const COMPRESSED_LAYERS: &str = "compressed layers";
@@ -169,14 +169,14 @@ impl ModelFiles {
         }
     }
 
-    /// Lists the weights' files without downloading them.
-    pub async fn weight_names(&self) -> Result<BTreeSet<String>> {
+    /// Lists the weights' files that hold what `plan` loads, without downloading them.
+    pub async fn weight_names(&self, plan: &Plan) -> Result<BTreeSet<String>> {
         for (single_file, index) in WEIGHTS {
             if self.source.has(single_file).await? {
                 return Ok([single_file.to_owned()].into());
             }
             if let Some(text) = self.text(index).await? {
-                return names_in_index(index, &text);
+                return names_in_index(index, &text, plan);
             }
         }
         let [(safetensors, _), (pickle, _)] = WEIGHTS;
@@ -220,15 +220,15 @@ impl ModelFiles {
     }
 }
 
-fn names_in_index(file: &str, text: &str) -> Result<BTreeSet<String>> {
+fn names_in_index(file: &str, text: &str, plan: &Plan) -> Result<BTreeSet<String>> {
     let index: Index = serde_json::from_str(text).with_context(|| format!("{file} has no valid `weight_map`"))?;
-    let names = BTreeSet::from_iter(index.weight_map.into_values());
+    let names = BTreeSet::from_iter(index.weight_map.values().cloned());
     ensure!(!names.is_empty(), "{file} lists no files");
     for name in &names {
         let is_within = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(is_within && !name.is_empty(), "{file} lists {name:?}, which is not a file of the model");
     }
-    Ok(names)
+    Ok(if plan.nodes() == 1 { names } else { names::files_of_stage(index.weight_map, &plan.ranks()[0].weights) })
 }
 
 /// Reads a file that stands in for one of the model's, with the checks of [`ModelFiles::text`].

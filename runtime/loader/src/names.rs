@@ -1,5 +1,7 @@
 //! Gives a checkpoint's tensors the names that the plan has for them, as transformers does when it loads them.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use anyhow::{Result, bail, ensure};
 use shardwright_planner::ModelConfig;
 use shardwright_planner::layout::{Weights, our_name};
@@ -15,23 +17,49 @@ const OTHER_SPELLINGS: [(&str, &str); 2] = [
     ("model.embedding.", "model.embeddings."),
 ];
 
-/// Afterwards each expert has tensors of its own, and the embedding is there once.
+/// Afterwards each expert has tensors of its own, the embedding is there once, and other stages' tensors are gone.
 pub fn use_ours(stored: &mut RemainingTensors, weights: &Weights, model: &ModelConfig) -> Result<()> {
     rename(stored, weights)?;
-    stacked_experts::split(stored, weights.stacked_experts(), model.hidden)?;
-    tie_embeddings(stored, weights, model)
+    tie_embeddings(stored, weights, model)?;
+    stored.0.retain(|name, _| !weights.is_of_another_stage(name));
+    stacked_experts::split(stored, weights.stacked_experts(), model.hidden)
 }
 
-fn rename(RemainingTensors(stored): &mut RemainingTensors, weights: &Weights) -> Result<()> {
+/// The files that a pipeline stage needs. `index` has the file of each tensor.
+pub fn files_of_stage(index: BTreeMap<String, String>, weights: &Weights) -> BTreeSet<String> {
+    let ours = our_names(index.keys(), weights);
+    let index = BTreeMap::from_iter(ours.into_iter().zip(index.into_values()));
+    // One copy of the embedding will do. It also stands in for a head that is absent.
+    let copies = weights.embedding_names();
+    let is_absent = |head: &String| !index.keys().any(|name| name.starts_with(head.trim_end_matches("weight")));
+    let lacks_head =
+        weights.possibly_tied_name().is_some_and(|head| !weights.is_of_another_stage(&head) && is_absent(&head));
+    let embedding = copies
+        .iter()
+        .find_map(|name| index.get(name))
+        .filter(|_| lacks_head || !weights.is_of_another_stage(&copies[0]));
+    // A tensor that the model has no place for is kept, so that the checkpoint is refused as it is on one node.
+    let is_spare =
+        |name: &String| copies.contains(name) || weights.is_of_another_stage(name) || weights.leaves_out(name);
+    let loaded = BTreeSet::from_iter(weights.slices().map(|slice| slice.name));
+    let is_own = |name: &String| loaded.contains(name) || !is_spare(name);
+    index.iter().filter(|(name, _)| is_own(name)).map(|(_, file)| file).chain(embedding).cloned().collect()
+}
+
+fn our_names<'a>(theirs: impl Iterator<Item = &'a String>, weights: &Weights) -> Vec<String> {
     let whole_base = weights.base_prefix();
     let base = our_name(&whole_base);
     // Gemma 3's names keep the prefix with which it was published.
     let prefix = whole_base.strip_suffix(&base).unwrap_or_default();
-    let tensors = Vec::from_iter(std::mem::take(stored).into_iter().map(|(name, tensor)| (respelled(&name), tensor)));
-    let missing = if tensors.iter().any(|(name, _)| name.starts_with(&base)) { "" } else { &base };
-    for (name, tensor) in tensors {
+    let names = Vec::from_iter(theirs.map(|name| respelled(name)));
+    let missing = if names.iter().any(|name| name.starts_with(&base)) { "" } else { &base };
+    names.iter().map(|name| format!("{prefix}{missing}{name}")).collect()
+}
+
+fn rename(RemainingTensors(stored): &mut RemainingTensors, weights: &Weights) -> Result<()> {
+    for (name, tensor) in our_names(stored.keys(), weights).into_iter().zip(std::mem::take(stored).into_values()) {
         let second = tensor.name.clone();
-        if let Some(first) = stored.insert(format!("{prefix}{missing}{name}"), tensor) {
+        if let Some(first) = stored.insert(name, tensor) {
             bail!("tensors {} and {second} are two names for the same weights", first.name);
         }
     }

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
 use shardwright_kernels::{Element, Encoding, Packer, Packing, ScaleAndZero, fp8};
 use shardwright_planner::layout::{TensorSlice, Weights};
 use shardwright_planner::{Dtype, Plan};
@@ -19,13 +18,11 @@ const RANDOM_VALUES: usize = 1_000_003;
 const RANDOM_GROUPS: usize = 251;
 const RANDOM_SPREAD: f32 = 0.03;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone)]
 pub enum WeightSource {
     /// Safetensors files.
     Files(Vec<PathBuf>),
     Random,
-    /// Only for ranks in the process that downloads.
-    #[serde(skip)]
     Downloading(Arc<WeightDownloads>),
 }
 

@@ -6,6 +6,7 @@ use std::io::Write;
 
 use shardwright_planner::Refusal;
 use shardwright_protocol::{ExitCause, ExitReport, PlanError};
+use shardwright_worker::Fault;
 
 use crate::cli::Command;
 use crate::logging;
@@ -55,7 +56,7 @@ fn exit_report(error: &anyhow::Error) -> ExitReport {
         None if error.is::<PlanError>() => ExitCause::InvalidPlan,
         None => report.cause,
     };
-    ExitReport { cause, ..report }
+    ExitReport { cause, node_rank: error.downcast_ref::<Fault>().and_then(|fault| fault.node_rank), ..report }
 }
 
 pub fn fail(error: &anyhow::Error, code: i32) -> i32 {

@@ -45,7 +45,7 @@ pub async fn run(arguments: &PlanArgs) -> Result<bool> {
     let config = ModelFiles::config_only(&arguments.model, &arguments.loading.hub_options(), may_pool).await?;
     let mut model = overrides::model_config(&config, &arguments.loading)?;
     model.task = arguments.sizing.task_of(&model);
-    let nodes = 1..=arguments.sizing.max_nodes.unwrap_or(1);
+    let nodes = arguments.nodes.allowed()?;
     let mut report = match plan_over_nodes(&model, &arguments.sizing.request(), &hardware, nodes) {
         Ok(plan) => admitted(&plan, &hardware),
         Err(Refusal::DoesNotFit(rejection)) => Report {

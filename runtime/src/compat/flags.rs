@@ -72,8 +72,7 @@ const ALWAYS: Action = Accept("that is always so");
 const NO_MODEL_CODE: Action = Accept("no code of a model's is ever run");
 const NO_TORCH: Action = Accept("it tunes PyTorch or its kernels, which are not used");
 const TEXT_ONLY: Action = Accept("only text is served");
-const ONE_PROCESS: Action = Accept("all shards run in one process");
-const ONE_NODE: Action = Refuse("a replica runs on one node; --shards splits a model over its GPUs");
+const ONE_PROCESS: Action = Accept("each node runs one process");
 const REPLICAS: Action = Refuse("start more servers, or raise `replicas` in an InferenceModel");
 const NO_LORA: Action = Refuse("merge the adapter into its base model, and serve the result");
 const NO_TLS: Action = Refuse("the server speaks plain HTTP; end TLS at a proxy");
@@ -134,16 +133,16 @@ const RULES: &[Rule] = &[
     when("--sharded", "false", Set("--shards", Some("1"))),
     when("--sharded", "true", Accept("the model is split over the fewest GPUs that fit, or as --shards says")),
     option("--sharded", Refuse("it must be true or false")),
-    when("--pipeline-parallel-size -pp --nnodes -n --data-parallel-size -dp", "1", ALWAYS),
+    when("--data-parallel-size -dp", "1", ALWAYS),
     when("--decode-context-parallel-size -dcp --prefill-context-parallel-size -pcp", "1", ALWAYS),
-    when("--node-rank -r", "0", ALWAYS),
-    option("--pipeline-parallel-size -pp --nnodes -n --node-rank -r", ONE_NODE),
-    switch("--headless", ONE_NODE),
+    option("-pp", Alias("--pipeline-parallel-size")),
+    option("-n", Alias("--nnodes")),
+    option("-r", Alias("--node-rank")),
     option("--data-parallel-size -dp --data-parallel-size-local --data-parallel-rank", REPLICAS),
     option("--data-parallel-address --data-parallel-rpc-port", REPLICAS),
     option("--decode-context-parallel-size -dcp --prefill-context-parallel-size -pcp", Refuse("use --shards")),
     switch("--enable-expert-parallel -ep --enable-eplb", Refuse("--shards splits each expert over the GPUs")),
-    option("--distributed-executor-backend --master-addr --master-port --shard-uds-path", ONE_PROCESS),
+    option("--distributed-executor-backend --shard-uds-path", ONE_PROCESS),
     option("--api-server-count --validation-workers", Accept("one process answers all requests, on several threads")),
     switch("--disable-custom-all-reduce", Accept("--collective chooses the all-reduce")),
     option("--device-ids", Refuse("set CUDA_VISIBLE_DEVICES")),

@@ -73,7 +73,10 @@ fn tgis_flags_and_its_variables_set_the_same() {
     for line in [format!("serve{flags}"), format!("{}serve", String::from_iter(variables))] {
         let arguments = serve(&line);
         assert_eq!(arguments.sizing.request(), Request { quantization: Some(Quantization::Int8), ..sizes() });
-        assert_eq!((arguments.model.as_str(), arguments.host.as_str(), arguments.port), ("org/m", "0.0.0.0", 80));
+        assert_eq!(
+            (arguments.model.as_str(), arguments.host.as_str(), arguments.http_port().unwrap()),
+            ("org/m", "0.0.0.0", 80)
+        );
         assert!(arguments.enforce_eager && arguments.log_format == LogFormat::Json);
         assert_eq!(arguments.api_config().allowed_origins, ["http://a"]);
     }
@@ -131,7 +134,7 @@ fn what_changes_nothing_gets_a_line_in_the_log() {
         "--trust-remote-code",
         "--no-enable-lora",
         "--block-size 16",
-        "-pp 1",
+        "-dp 1",
         "-O3",
         "--scheduling-policy priority",
         "--compilation-config.level 3",
@@ -178,7 +181,10 @@ fn variables_that_are_meant_for_others_are_not_read() {
         "PORT=tcp://10.0.0.1:80 HOSTNAME=pod-0 REVISION= serve --model-id m",
     ] {
         let arguments = serve(line);
-        assert_eq!((arguments.host.as_str(), arguments.port, arguments.loading.revision), ("127.0.0.1", 8000, None));
+        assert_eq!(
+            (arguments.host.as_str(), arguments.http_port().unwrap(), arguments.loading.revision),
+            ("127.0.0.1", 8000, None)
+        );
     }
 }
 

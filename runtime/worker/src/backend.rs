@@ -1,13 +1,12 @@
 //! A rank's device: the CPU, or one GPU.
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
 use shardwright_kernels::cpu::Cpu;
 use shardwright_kernels::cuda::{self, Cuda};
 use shardwright_kernels::{Communicator, Device};
 use shardwright_planner::layout::RankLayout;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub enum DeviceConfig {
     Cpu { threads: usize },
     Cuda { uuid: String, uses_graphs: bool, overlaps_launches: bool },

@@ -179,7 +179,7 @@ impl Batch {
         inputs.block_tables.slice(0..self.block_tables.len())?;
         words.extend(&self.block_tables);
         device.write(inputs.token_ids.offset, bytemuck::cast_slice(&words))?;
-        if !is_encoder {
+        if !is_encoder && layout.stage.is_last() {
             let samples: Vec<SampleRequest> = padded(&self.samples, 0, logits).collect();
             device.write(layout.sampler(logits)?.0.requests.offset, bytemuck::cast_slice(&samples))?;
         }

@@ -2,32 +2,42 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use shardwright_kernels::cuda::{NcclId, SmallProducts};
 use shardwright_kernels::{Bytes, Candidate, LogitEdit, LogitRange, RangeSummary, SampleRequest, SampleResult};
 use shardwright_loader::WeightSource;
+use shardwright_planner::Plan;
 use shardwright_planner::layout::BatchShape;
-use shardwright_planner::{Plan, wire};
 
 use crate::backend::DeviceConfig;
 use crate::batch::Batch;
+use crate::links::Sockets;
 use crate::tuning::MatmulTiming;
 
-/// Every rank gets the same command. Those that concern only GPUs do nothing on the CPU.
-///
-/// Floats may be infinite, and fields may be left out, so the format must be binary and self-describing, as CBOR is.
-#[derive(Serialize, Deserialize)]
-pub enum Command {
+/// What a process tells its own ranks as it starts. Those that concern only GPUs do nothing on the CPU.
+pub enum Setup {
     /// Comes first. `devices` has an entry for each rank.
     InitDevice {
-        #[serde(with = "wire")]
         plan: Arc<Plan>,
         devices: Vec<DeviceConfig>,
     },
     JoinNccl(NcclId),
+    /// Links the stage to its neighbours by NCCL. `ids` has an entry for each rank.
+    JoinPipeline {
+        stage: usize,
+        stages: usize,
+        ids: Vec<NcclId>,
+    },
+    /// The same by TCP.
+    UseSockets {
+        stage: usize,
+        stages: usize,
+        sockets: Vec<Arc<Sockets>>,
+    },
     /// Takes the arena that the plan lays out, in place of any other. The weights start as zeros.
-    AllocateArena(#[serde(with = "wire")] Arc<Plan>),
+    AllocateArena(Arc<Plan>),
     FreeArena,
     /// Tries to take an arena of this size, to find the process in NVML's list.
     AllocateProbe(Bytes),
@@ -41,6 +51,10 @@ pub enum Command {
         tokens: usize,
     },
     CheckAllGather,
+    /// Answers with the [`Reply::RoundTrip`] to the next stage.
+    CheckLinks {
+        tokens: usize,
+    },
     /// Has cuBLAS and NCCL load what a batch of this shape needs.
     LoadLibraries(BatchShape),
     /// Multiplies in FP8 wherever it might, so that graphs are measured at their largest.
@@ -48,34 +62,41 @@ pub enum Command {
     /// Answers with [`Reply::Timings`].
     TuneMatmuls,
     CaptureGraphs,
+}
+
+/// Every rank of a stage gets the same command. Those on logits go only to the last stage.
+///
+/// Floats may be infinite, and fields may be left out, so the format must be binary and self-describing, as CBOR is.
+#[derive(Serialize, Deserialize)]
+pub enum Command {
+    /// It never leaves its process.
+    #[serde(skip)]
+    Setup(Setup),
     /// Answers with the [`Reply::Hash`] of the residual stream that the last batch left.
-    HashResidual {
-        tokens: usize,
-    },
+    HashResidual { tokens: usize },
 
     /// Answers with a [`Reply::Flag`]: whether a batch may be launched before the last one's samples are read.
     IsAsync,
     /// Launches the forward pass, and the first sample of each row of logits.
     ExecuteModel(Batch),
-    /// Runs a model that does not generate. The first rank answers with each input's output, as [`Reply::Floats`].
+    /// Runs a model that does not generate. The last stage's first rank answers with each input's output, as [`Reply::Floats`].
     Pool(Batch),
     /// Answers with the [`Reply::Samples`] of the oldest batch that has not had them read.
     ReadSamples,
     /// Samples the last logits again, and answers with [`Reply::Samples`].
     Sample(Vec<SampleRequest>),
     /// Applies penalties to the last `rows` of logits, and to some of the rows a bitmask of allowed tokens.
-    EditLogits {
-        rows: usize,
-        edits: Vec<LogitEdit>,
-        bitmasks: Vec<(usize, Vec<u32>)>,
-    },
+    EditLogits { rows: usize, edits: Vec<LogitEdit>, bitmasks: Vec<(usize, Vec<u32>)> },
     /// Answers with the [`Reply::Candidates`] of each row.
-    TopLogits {
-        rows: Range<usize>,
-        count: usize,
-    },
+    TopLogits { rows: Range<usize>, count: usize },
     /// Answers with one of the [`Reply::Summaries`] for each range.
     SummarizeLogits(Vec<LogitRange>),
+}
+
+impl From<Setup> for Command {
+    fn from(setup: Setup) -> Self {
+        Self::Setup(setup)
+    }
 }
 
 macro_rules! replies {
@@ -108,6 +129,7 @@ replies! {
     Flag(bool),
     Bytes(Bytes),
     Hash(u64),
+    RoundTrip(Option<Duration>),
     Floats(Vec<f32>),
     Timings(Vec<MatmulTiming>),
     Samples(Vec<SampleResult>),

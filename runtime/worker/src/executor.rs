@@ -12,23 +12,19 @@ use crate::worker::Worker;
 /// Gets each rank's number and answer.
 pub type Replies = mpsc::Sender<(usize, Result<Reply, RankError>)>;
 
-pub trait Executor: Send {
-    /// Gives `command` to every rank, without waiting. A rank carries out its commands in order.
-    fn broadcast(&self, command: Command, replies: Replies) -> Result<()>;
-
-    /// Tells slow ranks from hung ones. If the workers are in other processes, the executor must relay theirs to it.
-    fn progress(&self) -> &Progress;
+/// The ranks of one pipeline stage.
+pub trait Executor: Send + Sync {
+    /// Gives `command` to every rank, without waiting for them. A rank carries out its commands in order.
+    fn broadcast(&self, command: Arc<Command>, replies: Replies) -> Result<()>;
 }
 
 /// A thread of this process for each rank.
 pub struct ThreadExecutor {
     queues: Vec<mpsc::Sender<(Arc<Command>, Replies)>>,
-    progress: Arc<Progress>,
 }
 
 impl ThreadExecutor {
-    pub fn new(world_size: usize) -> Result<Self> {
-        let progress = Arc::new(Progress::default());
+    pub fn new(world_size: usize, progress: &Arc<Progress>) -> Result<Self> {
         let spawn = |(rank, communicator)| {
             let ((queue, commands), progress) = (mpsc::channel::<(Arc<Command>, Replies)>(), progress.clone());
             std::thread::Builder::new().name(format!("rank-{rank}")).spawn(move || {
@@ -43,19 +39,14 @@ impl ThreadExecutor {
         };
         let queues =
             SharedMemoryCommunicator::group(world_size).into_iter().enumerate().map(spawn).collect::<Result<_>>()?;
-        Ok(Self { queues, progress })
+        Ok(Self { queues })
     }
 }
 
 impl Executor for ThreadExecutor {
-    fn broadcast(&self, command: Command, replies: Replies) -> Result<()> {
-        let command = Arc::new(command);
+    fn broadcast(&self, command: Arc<Command>, replies: Replies) -> Result<()> {
         self.queues.iter().enumerate().try_for_each(|(rank, queue)| {
             queue.send((command.clone(), replies.clone())).map_err(|_| anyhow!("rank {rank} has crashed"))
         })
-    }
-
-    fn progress(&self) -> &Progress {
-        &self.progress
     }
 }

@@ -4,12 +4,13 @@ use std::iter::{once, repeat_n};
 
 use anyhow::{Context, Result};
 use shardwright_kernels::Element::F32;
-use shardwright_kernels::{Device, SampleRequest, SampleResult, SplitKv};
+use shardwright_kernels::{Device, SampleRequest, SampleResult, SplitKv, Tensor};
 use shardwright_planner::Task;
-use shardwright_planner::layout::{Action, BatchShape, Instruction, Pass, RankLayout, Role};
+use shardwright_planner::layout::{Action, BatchShape, Instruction, IntermediateTensors, Pass, RankLayout, Role};
 
 use crate::backend::Backend;
 use crate::batch::Batch;
+use crate::links::Neighbour;
 use crate::model_runner::ModelRunner;
 use crate::sampler::Sampler;
 
@@ -36,7 +37,8 @@ fn run(device: &mut dyn Device, instruction: &Instruction) -> shardwright_kernel
 impl ModelRunner {
     /// Whether a batch is only queued on the device, so that the next can follow before its samples are read.
     pub fn is_async(&self) -> Result<bool> {
-        if self.plan.task() != Task::Generate {
+        // In a pipeline, the samples are on the last stage, and the first needs them.
+        if self.plan.task() != Task::Generate || self.plan.nodes() > 1 {
             return Ok(false);
         }
         let (largest, _) = self.plan.ranks()[self.rank].sampler(self.plan.max_batch_sequences() as usize)?;
@@ -47,23 +49,30 @@ impl ModelRunner {
     pub fn pool(&mut self, batch: &Batch) -> Result<Vec<f32>> {
         self.forward(batch)?;
         let (layout, device) = self.layout_and_device();
+        if !layout.stage.is_last() {
+            return Ok(Vec::new());
+        }
         let outputs = device.read_floats(layout.pooled(batch.shape().logits)?)?;
         Ok(if layout.shard.rank == 0 { outputs } else { Vec::new() })
     }
 
     fn forward(&mut self, batch: &Batch) -> Result<()> {
         let (shape, is_async) = (batch.shape(), self.is_async()?);
-        if shape.tokens == 0 {
+        if shape.tokens == 0 || !self.plan.ranks()[self.rank].takes_part_in(shape) {
             return Ok(());
         }
         let graph = self.backend.cuda().filter(|_| shape.is_decode());
         let graph = graph.and_then(|cuda| cuda.captured_at_least(shape.tokens));
-        if graph.is_none() && self.backend.cuda().is_some_and(|cuda| cuda.uses_nccl()) {
+        let links_by_nccl = self.links.as_ref().is_some_and(|links| links.sockets.is_none());
+        if graph.is_none() && self.backend.cuda().is_some_and(|cuda| cuda.uses_nccl() || links_by_nccl) {
             self.load_libraries(shape)?;
         }
         self.copy_blocks_and_states(batch)?;
-        let layout = &self.plan.ranks()[self.rank];
-        let split_kv = batch.upload(self.backend.device(), layout, graph.map_or(shape, BatchShape::decode))?;
+        let (plan, shape) = (self.plan.clone(), graph.map_or(shape, BatchShape::decode));
+        let layout = &plan.ranks()[self.rank];
+        let split_kv = batch.upload(self.backend.device(), layout, shape)?;
+        let IntermediateTensors { received, sent } = layout.intermediate_tensors(shape)?;
+        received.into_iter().try_for_each(|rows| self.receive(rows))?;
         if let Some((cuda, size)) = self.backend.cuda().zip(graph) {
             cuda.replay(size)?;
         } else {
@@ -72,12 +81,27 @@ impl ModelRunner {
                 self.progress.heartbeat();
             }
         }
-        Ok(())
+        sent.into_iter().try_for_each(|rows| self.send(rows))
+    }
+
+    /// `rows` has one for each rank. This rank's comes from the stage before, and the others from their ranks.
+    fn receive(&mut self, rows: Tensor) -> Result<()> {
+        let links = self.links.as_ref().context("it has no links")?;
+        links.receive(&mut self.backend, rows.part(self.rank..self.rank + 1), Neighbour::Previous)?;
+        Ok(self.backend.device().all_gather(rows)?)
+    }
+
+    fn send(&mut self, rows: Tensor) -> Result<()> {
+        let links = self.links.as_ref().context("it has no links")?;
+        links.send(&mut self.backend, rows.part(self.rank..self.rank + 1), Neighbour::Next)
     }
 
     pub fn execute_model(&mut self, batch: &Batch) -> Result<()> {
         batch.passes().try_for_each(|pass| self.forward(pass))?;
         let (layout, is_async) = (&self.plan.ranks()[self.rank], self.is_async()?);
+        if !layout.stage.is_last() {
+            return Ok(());
+        }
         let sampler = Sampler::new(layout, batch.samples.len())?;
         sampler.apply_top_p(self.backend.device(), &batch.samples, is_async)?;
         self.unread.push_back(batch.samples.clone());
@@ -111,7 +135,8 @@ impl ModelRunner {
         if layout.has_cross_attention() {
             batch.attend_to(&[0], 1);
         }
-        for shape in plan.graph_sizes().into_iter().map(|size| BatchShape::decode(size as usize)) {
+        let shapes = plan.graph_sizes().into_iter().map(|size| BatchShape::decode(size as usize));
+        for shape in shapes.filter(|shape| layout.takes_part_in(*shape)) {
             self.load_libraries(shape)?;
             let Some(cuda) = self.backend.cuda() else { break };
             let split_kv = batch.upload(cuda, layout, shape)?;
@@ -142,8 +167,11 @@ impl ModelRunner {
                 let kind = if values.element == F32 { "f32 all-reduce" } else { "16-bit all-reduce" };
                 cuda.at_first_use(kind, values.count(), |cuda| run(cuda, instruction))?;
             }
+            for rows in layout.intermediate_tensors(shape)?.received {
+                cuda.at_first_use("all-gather", rows.columns, |cuda| cuda.all_gather(rows))?;
+            }
         }
-        if cuda.uses_nccl() && !shape.is_encoder {
+        if cuda.uses_nccl() && !shape.is_encoder && layout.stage.is_last() {
             let (_, gathered) = layout.sampler(0)?;
             cuda.at_first_use("all-gather", gathered.results.columns, |cuda| cuda.all_gather(gathered.results))?;
         }

@@ -1,15 +1,20 @@
 //! The ranks of a replica, and starting them.
 //!
-//! A [`Replica`] sends each [`Command`] to all ranks through an [`Executor`]. A rank is a [`Worker`], whose model runner
-//! executes the planner's ops on its device. Commands and replies are serialisable, and ranks sum through a
-//! communicator, so a rank does not have to be a thread of this process.
+//! A [`Replica`] sends each command to the ranks of a pipeline stage through an executor: to
+//! threads of this process, or to another member of its [`Group`](group::Group). A rank is a worker, whose model runner
+//! executes the planner's ops on its device. The ranks of a stage sum through a communicator, and pass their
+//! activations to the next stage through links.
 
 mod backend;
 mod batch;
 mod command;
 mod copies;
 mod executor;
+mod fault;
 mod forward;
+pub mod group;
+mod link_test;
+mod links;
 mod logits_processor;
 mod model_runner;
 mod progress;
@@ -21,17 +26,15 @@ pub mod startup;
 mod status;
 mod time_left;
 mod tuning;
+mod watchdog;
 mod worker;
 
-pub use backend::DeviceConfig;
 pub use batch::Batch;
-pub use command::{Command, RankError, Reply};
-pub use executor::{Executor, Replies, ThreadExecutor};
+pub use fault::Fault;
 pub use forward::lower;
 pub use model_runner::allocate_arena;
-pub use progress::Progress;
-pub use replica::{Replica, WATCH_INTERVAL};
-pub use running_batch::{Logits, RunningBatch};
+pub use replica::Replica;
+pub use running_batch::{Logits, PoolingBatch, RunningBatch};
 pub use sampler::Sampler;
 pub use status::{Phase, Status};
-pub use worker::Worker;
+pub use watchdog::WATCH_INTERVAL;

@@ -10,12 +10,17 @@ use shardwright_planner::Plan;
 use shardwright_planner::layout::{Buffer, Matrix, RankLayout, TensorSlice};
 
 use crate::backend::Backend;
+use crate::links::Links;
 use crate::progress::Progress;
 
 pub struct ModelRunner {
+    /// Within its stage.
     pub rank: usize,
     pub backend: Backend,
+    /// Of its own stage.
     pub plan: Arc<Plan>,
+    /// Only in a pipeline.
+    pub links: Option<Links>,
     pub progress: Arc<Progress>,
     /// How each batch that has been launched is sampled, until its samples are read. Oldest first.
     pub unread: VecDeque<Vec<SampleRequest>>,
@@ -23,7 +28,7 @@ pub struct ModelRunner {
 
 impl ModelRunner {
     pub fn new(rank: usize, backend: Backend, plan: Arc<Plan>, progress: Arc<Progress>) -> Self {
-        Self { rank, backend, plan, progress, unread: VecDeque::new() }
+        Self { rank, backend, plan, links: None, progress, unread: VecDeque::new() }
     }
 
     pub fn layout_and_device(&mut self) -> (&RankLayout, &mut dyn Device) {

@@ -4,6 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 #[derive(Default)]
 pub struct Progress {
     heartbeats: AtomicU64,
+    /// Those of other processes' ranks. They are not passed on, or two members would keep each other's count rising.
+    remote_heartbeats: AtomicU64,
     loaded_bytes: AtomicU64,
 }
 
@@ -17,7 +19,15 @@ impl Progress {
         self.heartbeat();
     }
 
+    pub fn remote_heartbeat(&self) {
+        self.remote_heartbeats.fetch_add(1, Relaxed);
+    }
+
     pub fn heartbeats(&self) -> u64 {
+        self.own_heartbeats() + self.remote_heartbeats.load(Relaxed)
+    }
+
+    pub fn own_heartbeats(&self) -> u64 {
         self.heartbeats.load(Relaxed)
     }
 

@@ -1,63 +1,59 @@
-//! All the ranks of one model, as the engine sees them: commands go to every rank, and a watchdog awaits the replies.
+//! The ranks of one model, as the engine sees them: commands go to their stages, and a watchdog awaits the replies.
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result};
 use shardwright_planner::Plan;
 
 use crate::backend::DeviceConfig;
-use crate::batch::Batch;
-use crate::command::{Command, RankError, Reply};
-use crate::executor::Executor;
+use crate::command::{Command, RankError, Reply, Setup};
+use crate::executor::{Executor, Replies, ThreadExecutor};
+use crate::fault::Fault;
 use crate::progress::Progress;
-
-/// How soon a hang or a device's fault is noticed.
-pub const WATCH_INTERVAL: Duration = Duration::from_millis(250);
-
-/// Whoever learns that a device has failed puts the cause here, which fails the work on all ranks.
-pub type DeviceFault = Arc<OnceLock<String>>;
+use crate::watchdog::{WATCH_INTERVAL, Watchdog};
 
 /// What a [`Reply`] holds.
 pub trait Answer: TryFrom<Reply, Error = anyhow::Error> {}
 
 impl<T: TryFrom<Reply, Error = anyhow::Error>> Answer for T {}
 
-/// After an error, it is of no more use.
+/// The ranks of this process, and on a leader perhaps those of its workers too. After an error, it is of no more use.
 pub struct Replica {
-    executor: Box<dyn Executor>,
-    /// Each rank's name in messages.
+    stages: Vec<Arc<dyn Executor>>,
+    /// Each rank's name in messages, stage after stage.
     names: Vec<String>,
-    fault: DeviceFault,
-    stall_timeout: Duration,
+    pub(crate) watchdog: Arc<Watchdog>,
 }
 
 impl Replica {
-    /// Has each of the executor's ranks open its device.
-    pub fn start(
-        executor: Box<dyn Executor>,
-        plan: &Plan,
-        devices: Vec<DeviceConfig>,
-        stall_timeout: Duration,
-    ) -> Result<Self> {
+    /// Starts a rank on each device.
+    pub(crate) fn start(plan: &Plan, devices: Vec<DeviceConfig>, watchdog: Arc<Watchdog>) -> Result<Self> {
         let name = |(rank, device): (usize, &DeviceConfig)| match device {
             DeviceConfig::Cpu { .. } => format!("rank {rank}"),
             DeviceConfig::Cuda { uuid, .. } => format!("rank {rank} ({uuid})"),
         };
         let names = devices.iter().enumerate().map(name).collect();
-        let replica = Self { executor, names, fault: DeviceFault::default(), stall_timeout };
-        replica.run(Command::InitDevice { plan: Arc::new(plan.clone()), devices }).map(|()| replica)
+        let executor = Arc::new(ThreadExecutor::new(devices.len(), &watchdog.progress)?);
+        let replica = Self { stages: vec![executor], names, watchdog };
+        replica.run(Setup::InitDevice { plan: Arc::new(plan.clone()), devices }).map(|()| replica)
     }
 
-    /// For a command whose reply holds nothing.
-    pub fn run(&self, command: Command) -> Result<()> {
-        self.call::<()>(command).map(drop)
+    /// With further stages, each of which has a name.
+    pub(crate) fn followed_by<'a>(&self, later: impl Iterator<Item = (&'a str, Arc<dyn Executor>)>) -> Self {
+        let (mut stages, mut names) = (self.stages.clone(), self.names.clone());
+        for (name, executor) in later {
+            stages.push(executor);
+            names.extend((0..self.shards()).map(|rank| format!("rank {rank} on {name}")));
+        }
+        Self { stages, names, watchdog: self.watchdog.clone() }
     }
 
-    /// Returns each rank's answer.
-    pub fn call<T: Answer>(&self, command: Command) -> Result<Vec<T>> {
-        self.send(command)?.wait(|_| ())
+    /// The pipeline-parallel size.
+    pub fn stages(&self) -> usize {
+        self.stages.len()
     }
 
     /// Whether a batch may be launched before the last has finished, and take that one's tokens from the device.
@@ -65,64 +61,93 @@ impl Replica {
         Ok(!self.call(Command::IsAsync)?.contains(&false))
     }
 
-    /// For a model that does not generate: the embedding or the score of each input, end to end.
-    pub fn pool(&self, batch: Batch) -> Result<Vec<f32>> {
-        Ok(self.call::<Vec<f32>>(Command::Pool(batch))?.swap_remove(0))
-    }
-
     pub fn health(&self) -> Result<()> {
-        self.fault.get().map_or(Ok(()), |cause| Err(anyhow!("{cause}")))
+        self.watchdog.health()
     }
 
-    pub(crate) fn send(&self, command: Command) -> Result<Pending<'_>> {
+    /// For a command whose reply holds nothing.
+    pub(crate) fn run(&self, command: impl Into<Command>) -> Result<()> {
+        self.call::<()>(command).map(drop)
+    }
+
+    /// Returns each rank's answer.
+    pub(crate) fn call<T: Answer>(&self, command: impl Into<Command>) -> Result<Vec<T>> {
+        self.send(command)?.wait(|_| ())
+    }
+
+    pub(crate) fn send(&self, command: impl Into<Command>) -> Result<Pending<'_>> {
+        self.send_to(0..self.stages(), Arc::new(command.into()))
+    }
+
+    pub(crate) fn send_to(&self, stages: Range<usize>, command: Arc<Command>) -> Result<Pending<'_>> {
         let (sender, replies) = mpsc::channel();
-        self.executor.broadcast(command, sender).map(|()| Pending { replica: self, replies })
+        // The workers go first: this process's ranks may take its last free core.
+        self.stages[stages.clone()]
+            .iter()
+            .rev()
+            .try_for_each(|stage| stage.broadcast(command.clone(), sender.clone()))?;
+        Ok(Pending { replica: self, ranks: stages.start * self.shards()..stages.end * self.shards(), replies })
     }
 
-    pub(crate) fn progress(&self) -> &Progress {
-        self.executor.progress()
+    pub(crate) fn last_stage(&self) -> Range<usize> {
+        self.stages() - 1..self.stages()
     }
 
-    pub(crate) fn fault(&self) -> DeviceFault {
-        self.fault.clone()
+    /// For a command of the leader's, which awaits the replies itself.
+    pub(crate) fn relay(&self, command: Arc<Command>, replies: Replies) -> Result<()> {
+        self.stages[0].broadcast(command, replies)
+    }
+
+    pub(crate) fn shards(&self) -> usize {
+        self.names.len() / self.stages()
     }
 
     pub(crate) fn name(&self, rank: usize) -> &str {
         &self.names[rank]
     }
+
+    /// Lays the blame on the node that has this rank.
+    pub(crate) fn fault_of(&self, rank: usize, message: String) -> Fault {
+        Fault { node_rank: Some((rank / self.shards()) as u32).filter(|stage| *stage > 0), message }
+    }
 }
 
-/// A command that the ranks have been sent.
+/// A command that some ranks have been sent.
 pub(crate) struct Pending<'a> {
     replica: &'a Replica,
+    ranks: Range<usize>,
     replies: mpsc::Receiver<(usize, Result<Reply, RankError>)>,
 }
 
 impl Pending<'_> {
     /// `watch` is shown the ranks' progress now and then, and once at the end.
     pub fn wait<T: Answer>(self, mut watch: impl FnMut(&Progress)) -> Result<Vec<T>> {
-        let (Replica { names, stall_timeout, .. }, progress) = (self.replica, self.replica.progress());
-        let mut answers: Vec<Option<T>> = names.iter().map(|_| None).collect();
+        let Self { replica, ranks, replies } = self;
+        let Watchdog { progress, stall_timeout, .. } = &*replica.watchdog;
+        let mut answers: Vec<Option<T>> = ranks.clone().map(|_| None).collect();
         let mut last_progress = (progress.heartbeats(), Instant::now());
-        while answers.iter().any(Option::is_none) {
-            let silent = || {
-                let names = names.iter().zip(&answers).filter(|(_, answer)| answer.is_none());
-                names.map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ")
+        while let Some(first_silent) = answers.iter().position(Option::is_none) {
+            // Later stages may only be waiting for the first that is silent.
+            let silence = |what: &str| {
+                let silent = ranks.clone().zip(&answers).filter(|(_, answer)| answer.is_none());
+                let names = Vec::from_iter(silent.map(|(rank, _)| replica.name(rank))).join(", ");
+                Err(replica.fault_of(ranks.start + first_silent, format!("{names} {what}")).into())
             };
-            self.replica.health()?;
+            replica.health()?;
             if progress.heartbeats() != last_progress.0 {
                 last_progress = (progress.heartbeats(), Instant::now());
             } else if last_progress.1.elapsed() > *stall_timeout {
-                bail!("{} hung: timed out after {} s without progress", silent(), stall_timeout.as_secs());
+                return silence(&format!("hung: timed out after {} s without progress", stall_timeout.as_secs()));
             }
-            match self.replies.recv_timeout(WATCH_INTERVAL) {
+            match replies.recv_timeout(WATCH_INTERVAL) {
                 // The first error is the cause. The others may be stuck on this rank, so they are not waited for.
                 Ok((rank, reply)) => {
                     let answer = reply.map_err(anyhow::Error::new).and_then(T::try_from);
-                    answers[rank] = Some(answer.with_context(|| names[rank].clone())?);
+                    let blame = || replica.fault_of(rank, replica.name(rank).to_owned());
+                    answers[rank - ranks.start] = Some(answer.with_context(blame)?);
                 }
                 Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => bail!("{} crashed", silent()),
+                Err(RecvTimeoutError::Disconnected) => return silence("crashed"),
             }
             watch(progress);
         }

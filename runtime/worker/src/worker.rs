@@ -8,7 +8,8 @@ use shardwright_kernels::cuda::Cuda;
 use shardwright_kernels::{Bytes, Communicator};
 
 use crate::backend::Backend;
-use crate::command::{Command, RankError, Reply};
+use crate::command::{Command, RankError, Reply, Setup};
+use crate::links::Links;
 use crate::model_runner::ModelRunner;
 use crate::progress::Progress;
 
@@ -36,7 +37,7 @@ impl Worker {
     }
 
     fn dispatch(&mut self, command: &Command) -> Result<Reply> {
-        if let Command::InitDevice { plan, devices } = command
+        if let Command::Setup(Setup::InitDevice { plan, devices }) = command
             && let Some(communicator) = self.communicator.take()
         {
             let rank = communicator.rank();
@@ -46,28 +47,7 @@ impl Worker {
         }
         let runner = self.runner.as_mut().context("it has no device")?;
         Ok(match command {
-            Command::InitDevice { .. } => bail!("it has a device already"),
-            Command::JoinNccl(id) => runner.backend.cuda().map_or(Ok(()), |cuda| cuda.join(*id))?.into(),
-            Command::AllocateArena(plan) => runner.allocate(plan.clone())?.into(),
-            Command::FreeArena => runner.backend.device().allocate(Bytes(0))?.into(),
-            Command::AllocateProbe(bytes) => {
-                // If the GPU is too full for the probe, refitting the plan reports that later.
-                let _ = runner.backend.device().allocate(*bytes);
-                Reply::Done(())
-            }
-            Command::MeasureFreeMemory => runner.backend.cuda().map_or(Ok(Bytes(0)), |cuda| cuda.free_memory())?.into(),
-            Command::LoadWeights(source) => runner.load_weights(source)?.into(),
-
-            Command::CheckKernels(small_products) => runner.check_kernels(*small_products)?.into(),
-            Command::CheckAllReduce { tokens } => runner.check_all_reduce(*tokens)?.into(),
-            Command::CheckAllGather => runner.check_all_gather()?.into(),
-            Command::LoadLibraries(shape) => runner.load_libraries(*shape)?.into(),
-            Command::AssumeFp8 => {
-                runner.backend.cuda().into_iter().for_each(Cuda::assume_fp8);
-                Reply::Done(())
-            }
-            Command::TuneMatmuls => runner.tune_matmuls()?.into(),
-            Command::CaptureGraphs => runner.capture_graphs()?.into(),
+            Command::Setup(setup) => set_up(runner, setup)?,
             Command::HashResidual { tokens } => runner.hash_residual(*tokens)?.into(),
 
             Command::IsAsync => runner.is_async()?.into(),
@@ -82,4 +62,42 @@ impl Worker {
             Command::SummarizeLogits(ranges) => runner.summarize_logits(ranges)?.into(),
         })
     }
+}
+
+fn set_up(runner: &mut ModelRunner, setup: &Setup) -> Result<Reply> {
+    Ok(match setup {
+        Setup::InitDevice { .. } => bail!("it has a device already"),
+        Setup::JoinNccl(id) => runner.backend.cuda().map_or(Ok(()), |cuda| cuda.join(*id))?.into(),
+        &Setup::JoinPipeline { stage, stages, ref ids } => {
+            let id = ids.get(runner.rank).context("the leader has fewer ranks")?;
+            runner.backend.cuda().context("NCCL needs a GPU")?.join_pipeline(*id, stage, stages)?;
+            runner.links = Some(Links { stage, stages, sockets: None });
+            Reply::Done(())
+        }
+        &Setup::UseSockets { stage, stages, ref sockets } => {
+            runner.links = Some(Links { stage, stages, sockets: Some(sockets[runner.rank].clone()) });
+            Reply::Done(())
+        }
+        Setup::AllocateArena(plan) => runner.allocate(plan.clone())?.into(),
+        Setup::FreeArena => runner.backend.device().allocate(Bytes(0))?.into(),
+        Setup::AllocateProbe(bytes) => {
+            // If the GPU is too full for the probe, refitting the plan reports that later.
+            let _ = runner.backend.device().allocate(*bytes);
+            Reply::Done(())
+        }
+        Setup::MeasureFreeMemory => runner.backend.cuda().map_or(Ok(Bytes(0)), |cuda| cuda.free_memory())?.into(),
+        Setup::LoadWeights(source) => runner.load_weights(source)?.into(),
+
+        Setup::CheckKernels(small_products) => runner.check_kernels(*small_products)?.into(),
+        Setup::CheckAllReduce { tokens } => runner.check_all_reduce(*tokens)?.into(),
+        Setup::CheckAllGather => runner.check_all_gather()?.into(),
+        Setup::CheckLinks { tokens } => runner.check_links(*tokens)?.into(),
+        Setup::LoadLibraries(shape) => runner.load_libraries(*shape)?.into(),
+        Setup::AssumeFp8 => {
+            runner.backend.cuda().into_iter().for_each(Cuda::assume_fp8);
+            Reply::Done(())
+        }
+        Setup::TuneMatmuls => runner.tune_matmuls()?.into(),
+        Setup::CaptureGraphs => runner.capture_graphs()?.into(),
+    })
 }

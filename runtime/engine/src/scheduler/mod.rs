@@ -8,6 +8,9 @@
 //! block border, and the few tokens after it do not hold back later groups.
 //!
 //! With an encoder, a group's whole input is encoded in the step that admits it, before the decoder runs.
+//!
+//! In a pipeline, the decodes are divided evenly between the steps that run at once. A group with logits in flight is
+//! passed over, and is not preempted.
 
 mod config;
 mod prefix_cache;
@@ -61,6 +64,7 @@ struct Budget {
     /// Limits prefill, once the step has a decode that a long prefill would delay.
     prefill_tokens: usize,
     has_decodes: bool,
+    decodes: usize,
 }
 
 impl Budget {
@@ -156,7 +160,10 @@ impl<T> Scheduler<T> {
     /// Fills a step. Beside decodes, prompts get at most `prefill_tokens` of it.
     pub fn schedule(&mut self, prefill_tokens: usize) -> SchedulerOutput {
         let SchedulerConfig { max_batch_tokens: tokens, max_batch_sequences: logits, .. } = self.config;
-        let whole_step = Budget { tokens, logits, prefill_tokens, has_decodes: false };
+        let decoding = self.running.iter().flat_map(|group| &group.sequences).filter(|sequence| sequence.is_decoding());
+        let decodes =
+            if self.config.stages > 1 { decoding.count().div_ceil(self.config.stages).max(1) } else { logits };
+        let whole_step = Budget { tokens, logits, prefill_tokens, has_decodes: false, decodes };
         let mut budget = whole_step;
         let (mut output, mut index, preemptions) = (SchedulerOutput::default(), 0, self.preemptions);
         while index < self.running.len()
@@ -170,6 +177,9 @@ impl<T> Scheduler<T> {
                         (0..self.running.len()).max_by_key(|at| self.running[*at].place_in_line()).unwrap_or(index);
                     // It already has beams in this step. Running them may free blocks, so it is not preempted.
                     if victim == index && output.chunks.last().is_some_and(|last| last.group == index) {
+                        break;
+                    }
+                    if self.running[victim].rows_in_flight > 0 {
                         break;
                     }
                     self.preempt(victim, &mut output.blocks_to_copy);
@@ -226,7 +236,12 @@ impl<T> Scheduler<T> {
         let first = output.chunks.last().filter(|last| last.group == index).map_or(0, |last| last.sequence + 1);
         for own in first..self.running[index].sequences.len() {
             let sequence = &self.running[index].sequences[own];
-            let is_decode = sequence.uncomputed().len() == 1 && sequence.computed > 0 && budget.tokens > 0;
+            let is_decode = sequence.is_decoding() && budget.tokens > 0;
+            if self.running[index].awaits_token(sequence) {
+                // Its next step will queue behind this one.
+                budget.has_decodes = true;
+                continue;
+            }
             if sequence.uncomputed().is_empty() || self.running[index].is_ending(sequence) {
                 continue;
             }
@@ -234,6 +249,9 @@ impl<T> Scheduler<T> {
                 || (sequence.tables.is_empty() && !self.start_from_prefix_cache(index, own, &output.chunks))
             {
                 return Scheduled::Partly;
+            }
+            if is_decode && budget.decodes == 0 {
+                continue;
             }
             let group = &mut self.running[index];
             let Range { start, end: length } = group.sequences[own].uncomputed();
@@ -253,6 +271,7 @@ impl<T> Scheduler<T> {
             (budget.tokens, budget.logits) = (budget.tokens - (end - start), budget.logits - logits.max(1));
             budget.prefill_tokens = budget.prefill_tokens.saturating_sub(if is_decode { 0 } else { end - start });
             budget.has_decodes |= is_decode;
+            budget.decodes -= usize::from(is_decode);
             if end < length && !group.sequences[own].state.is_last_stop(end) {
                 return Scheduled::Partly;
             }

@@ -1,7 +1,6 @@
 //! What the user chooses of the devices. The doc comments of the choices are their help text.
 
 use std::num::NonZeroUsize;
-use std::time::Duration;
 
 use clap::ValueEnum;
 
@@ -13,7 +12,6 @@ pub struct HostConfig {
     pub matmul: MatmulChoice,
     pub enforce_eager: bool,
     pub disable_launch_overlap: bool,
-    pub stall_timeout: Duration,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
@@ -32,7 +30,7 @@ pub enum CollectiveChoice {
     Auto,
     /// The same, but never copies
     Nccl,
-    /// Through host memory: slower, but needs neither NCCL nor peer access
+    /// Through host memory, and between nodes by TCP: slower, but needs neither NCCL nor peer access
     Copy,
 }
 

@@ -1,5 +1,6 @@
 //! Watches each GPU through NVML, for as long as the process lives: its memory, and its XID errors.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -8,7 +9,9 @@ use nvml_wrapper::{Device, Nvml};
 use shardwright_kernels::cuda::GpuInfo;
 
 use super::xid::Xids;
-use crate::replica::{DeviceFault, Replica};
+use crate::fault::Fault;
+use crate::replica::Replica;
+use crate::watchdog::Watchdog;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// These blame a program and leave the GPU sound, as NVIDIA's device plugin also holds. If that
@@ -32,7 +35,7 @@ pub fn start(
 ) -> Result<()> {
     for (rank, gpu) in gpus.iter().enumerate() {
         let (gpu, name) = (gpu.clone(), replica.name(rank).to_owned());
-        let watch = Watch { rank, gpu, name, fault: replica.fault(), report: Box::new(report.clone()) };
+        let watch = Watch { rank, gpu, name, watchdog: replica.watchdog.clone(), report: Box::new(report.clone()) };
         std::thread::Builder::new().name(format!("gpu-watch-{rank}")).spawn(move || {
             if let Err(error) = watch.run() {
                 tracing::warn!(
@@ -49,7 +52,7 @@ struct Watch {
     rank: usize,
     gpu: GpuInfo,
     name: String,
-    fault: DeviceFault,
+    watchdog: Arc<Watchdog>,
     report: Box<dyn Fn(GpuMemorySample) + Send>,
 }
 
@@ -71,7 +74,7 @@ impl Watch {
                 Err(error) => return Err(error.into()),
             }
         };
-        self.fault.get_or_init(|| format!("{} {fault}", self.name));
+        self.watchdog.report(Fault::own(format!("{} {fault}", self.name)));
         Ok(())
     }
 

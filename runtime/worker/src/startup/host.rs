@@ -1,20 +1,21 @@
 //! What this machine offers, and starting the ranks on it.
 
 use std::num::NonZeroUsize;
-use std::time::Duration;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use shardwright_kernels::Error;
 use shardwright_kernels::cuda::{self, Cuda, GpuInfo, Library, NcclId, SmallProducts};
-use shardwright_planner::{Bytes, Gpu, GpuNode, Hardware, ModelConfig, Plan, Refusal, Request, plan};
+use shardwright_planner::{Bytes, Gpu, GpuNode, Hardware, ModelConfig, Plan, Refusal, Request, plan_over_nodes};
 
 use super::collective::{Collective, Fallback};
 use super::config::{CollectiveChoice, DeviceChoice, HostConfig, MatmulChoice};
 use super::gpu_memory;
 use crate::backend::DeviceConfig;
-use crate::command::Command;
-use crate::executor::ThreadExecutor;
+use crate::command::Setup;
 use crate::replica::Replica;
+use crate::watchdog::Watchdog;
 
 pub struct Host {
     /// One for each rank; none on the CPU.
@@ -29,16 +30,30 @@ pub struct Host {
     uses_graphs: bool,
     overlaps_launches: bool,
     shards: usize,
-    stall_timeout: Duration,
+    /// How it would pass activations to other nodes.
+    link: Collective,
+    demands_nccl: bool,
 }
 
 impl Host {
-    pub fn find_and_plan(config: &HostConfig, model: &ModelConfig, request: &Request) -> Result<(Self, Plan)> {
+    /// The plan is for the fewest of `nodes` that hold the model, if all are like this one.
+    pub fn find_and_plan(
+        config: &HostConfig,
+        model: &ModelConfig,
+        request: &Request,
+        nodes: RangeInclusive<u32>,
+        node_rank: u32,
+    ) -> Result<(Self, Plan)> {
         let mut gpus = find_gpus(config.device)?;
         gpus.truncate(request.shards.map_or(usize::MAX, |shards| shards.max(1) as usize));
         let mps_limits = gpu_memory::mps_limits(&gpus);
-        let plan =
-            plan(model, request, &hardware(&gpus, &mps_limits)).map_err(|refusal| explain(refusal, &mps_limits))?;
+        let plan = plan_over_nodes(model, request, &hardware(&gpus, &mps_limits), nodes)
+            .map_err(|refusal| explain(refusal, &mps_limits))?;
+        ensure!(
+            node_rank < plan.nodes(),
+            "--node-rank must be below the plan's number of nodes, which is {}",
+            plan.nodes()
+        );
         let shards = plan.shards() as usize;
         gpus.truncate(shards);
 
@@ -49,18 +64,16 @@ impl Host {
             if config.enforce_eager || config.disable_launch_overlap {
                 tracing::warn!("--enforce-eager and --disable-launch-overlap have no effect on the CPU");
             }
-            check_host_memory(&plan)?;
+            check_host_memory(&plan.of_stage(node_rank as usize))?;
         } else {
             config.threads.inspect(|_| tracing::warn!("--threads has no effect on GPUs"));
             [Library::Nvrtc, Library::Cublas].into_iter().try_for_each(Library::probe)?;
             // If other processes leave too little, this says so before the download.
-            gpu_memory::check_room(&gpus, &mps_limits, &plan)?;
+            gpu_memory::check_room(&gpus, &mps_limits, &plan, node_rank)?;
         }
-        let collective = match shards {
-            1 => None,
-            _ if gpus.is_empty() => Some(Collective::Copy),
-            _ => Some(Collective::choose(config.collective)?),
-        };
+        let is_alone = plan.ranks().len() == 1;
+        let link = if gpus.is_empty() || is_alone { Collective::Copy } else { Collective::choose(config.collective)? };
+        let collective = (shards > 1).then_some(link);
         let host = Self {
             collective,
             fallback: collective.filter(|each| each.is_nccl()).and_then(|_| Fallback::next(config.collective)),
@@ -75,7 +88,8 @@ impl Host {
             gpus,
             threads: config.threads.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get),
             shards,
-            stall_timeout: config.stall_timeout,
+            link,
+            demands_nccl: config.collective == CollectiveChoice::Nccl,
         };
         Ok((host, plan))
     }
@@ -88,8 +102,12 @@ impl Host {
         &self.mps_limits
     }
 
-    pub(super) fn stall_timeout(&self) -> Duration {
-        self.stall_timeout
+    pub(super) fn links_by_nccl(&self) -> bool {
+        self.link.is_nccl()
+    }
+
+    pub(super) fn demands_nccl(&self) -> bool {
+        self.demands_nccl
     }
 
     pub(super) fn small_products(&self) -> SmallProducts {
@@ -118,18 +136,13 @@ impl Host {
         Ok(self.gpus.iter().try_for_each(|gpu| Cuda::prepare(gpu, precision, mixers))?)
     }
 
-    pub(super) fn start_ranks(&self, plan: &Plan) -> Result<Replica> {
+    pub(super) fn start_ranks(&self, plan: &Plan, watchdog: Arc<Watchdog>) -> Result<Replica> {
         let Self { threads, shards, uses_graphs, overlaps_launches, .. } = *self;
         let device = |rank: usize| match self.gpus.get(rank) {
             Some(gpu) => DeviceConfig::Cuda { uuid: gpu.uuid.clone(), uses_graphs, overlaps_launches },
             None => DeviceConfig::Cpu { threads: (threads.saturating_add(rank) / shards).max(1) },
         };
-        Replica::start(
-            Box::new(ThreadExecutor::new(shards)?),
-            plan,
-            (0..shards).map(device).collect(),
-            self.stall_timeout,
-        )
+        Replica::start(plan, (0..shards).map(device).collect(), watchdog)
     }
 
     /// Joins the ranks, and has `self_test` prove that they sum.
@@ -154,7 +167,7 @@ impl Host {
 
     fn join(&self, replica: &Replica) -> Result<()> {
         if self.uses_nccl() {
-            replica.run(Command::JoinNccl(NcclId::new()?))?;
+            replica.run(Setup::JoinNccl(NcclId::new()?))?;
         }
         Ok(())
     }

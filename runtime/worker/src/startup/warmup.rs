@@ -10,9 +10,9 @@ use shardwright_kernels::{BLOCK, NO_SLOT, SampleRequest};
 use shardwright_planner::{BLOCK_TOKENS, Plan, Task};
 
 use crate::batch::{Batch, doubling_sizes};
-use crate::command::Command;
+use crate::command::{Command, Setup};
 use crate::replica::Replica;
-use crate::running_batch::RunningBatch;
+use crate::running_batch::{PoolingBatch, RunningBatch};
 
 /// A CPU has no libraries to warm, and would take minutes over a long input.
 const LONGEST_INPUT_ON_CPU: u64 = 512;
@@ -41,16 +41,16 @@ impl WarmupReport {
 /// At many sizes, since NCCL chooses a route by the size, and connects each at its first use. Every collective is a
 /// command of its own, so that no rank is still in one while another loads the next.
 pub fn check_collectives(replica: &Replica, plan: &Plan) -> Result<()> {
-    doubling_sizes(plan).try_for_each(|tokens| replica.run(Command::CheckAllReduce { tokens: tokens as usize }))?;
+    doubling_sizes(plan).try_for_each(|tokens| replica.run(Setup::CheckAllReduce { tokens: tokens as usize }))?;
     // Only samples are gathered.
-    if plan.task() == Task::Generate { replica.run(Command::CheckAllGather) } else { Ok(()) }
+    if plan.task() == Task::Generate { replica.run(Setup::CheckAllGather) } else { Ok(()) }
 }
 
 /// cuBLAS and NCCL load code and take memory for each new shape, which must happen before measuring.
 pub fn rehearse_every_shape(replica: &Replica, plan: &Plan) -> Result<()> {
     let sizes: BTreeSet<u64> = doubling_sizes(plan).chain(plan.graph_sizes()).collect();
     sizes.into_iter().map(|tokens| widest_batch(plan, tokens)).try_for_each(|batch| {
-        batch.passes().try_for_each(|pass| replica.run(Command::LoadLibraries(pass.shape())))?;
+        batch.passes().try_for_each(|pass| replica.run(Setup::LoadLibraries(pass.shape())))?;
         run(replica, batch).map(drop)
     })
 }
@@ -64,7 +64,7 @@ pub struct Outputs {
 /// Returns whether all its outputs are finite.
 fn run(replica: &Replica, batch: Batch) -> Result<bool> {
     if batch.shape().is_encoder {
-        return Ok(replica.pool(batch)?.iter().all(|value| value.is_finite()));
+        return Ok(PoolingBatch::launch(replica, batch)?.finish()?.iter().all(|value| value.is_finite()));
     }
     Ok(RunningBatch::launch(replica, batch)?.finish()?.1.iter().all(|sample| sample.is_finite()))
 }
@@ -85,8 +85,10 @@ pub fn run_the_largest_batches(replica: &Replica, plan: &Plan) -> Result<Vec<Out
 pub fn check_outputs(replica: &Replica, outputs: &[Outputs]) -> Result<()> {
     for Outputs { are_finite, hidden } in outputs {
         ensure!(*are_finite, "the outputs are NaN or infinite: the weights overflow");
-        if let Some(rank) = hidden.iter().position(|hash| *hash != hidden[0]) {
-            bail!("{} and {} ended with different hidden states", replica.name(0), replica.name(rank));
+        let first_of_stage = |rank: usize| rank - rank % replica.shards();
+        if let Some(rank) = (0..hidden.len()).find(|rank| hidden[*rank] != hidden[first_of_stage(*rank)]) {
+            let [first, other] = [first_of_stage(rank), rank].map(|rank| replica.name(rank));
+            bail!(replica.fault_of(rank, format!("{first} and {other} ended with different hidden states")));
         }
     }
     Ok(())

@@ -6,7 +6,7 @@ use anyhow::Result;
 use shardwright_loader::WeightSource;
 use shardwright_planner::Plan;
 
-use crate::command::{Command, RankError};
+use crate::command::{RankError, Setup};
 use crate::replica::Replica;
 use crate::status::Status;
 
@@ -32,14 +32,14 @@ pub fn load(replica: &Replica, plan: &Arc<Plan>, weights: WeightSource, status: 
         return outcome;
     }
     tracing::warn!("loading the weights again, because a download had to start again");
-    replica.run(Command::AllocateArena(plan.clone()))?;
+    replica.run(Setup::AllocateArena(plan.clone()))?;
     send(replica, plan, WeightSource::Files(paths), status)
 }
 
 fn send(replica: &Replica, plan: &Plan, weights: WeightSource, status: &Status) -> Result<()> {
     let total = plan.ranks().iter().flat_map(|rank| rank.weights.matrices()).map(|matrix| matrix.region().bytes).sum();
-    let (before, mut reported) = (replica.progress().loaded_bytes(), 0);
-    let loading = replica.send(Command::LoadWeights(weights.clone()))?.wait::<()>(|progress| {
+    let (before, mut reported) = (replica.watchdog.progress.loaded_bytes(), 0);
+    let loading = replica.send(Setup::LoadWeights(weights.clone()))?.wait::<()>(|progress| {
         // A rank that waits for the network has not hung. The download has timeouts of its own.
         if matches!(&weights, WeightSource::Downloading(downloads) if downloads.is_awaited()) {
             progress.heartbeat();

@@ -1,3 +1,4 @@
+mod pipeline;
 mod recurrent;
 
 use std::collections::{HashMap, HashSet};
@@ -36,6 +37,18 @@ impl Request {
             tokens_left: 99,
             scored: Vec::new(),
         }
+    }
+
+    /// Cut to what the API would let through.
+    fn fitted(mut self, id: usize, config: &SchedulerConfig, has_encoder: bool) -> Self {
+        if has_encoder {
+            self.encoder_input = std::mem::replace(&mut self.prompt, vec![0]);
+            self.encoder_input.truncate(config.max_batch_tokens);
+        }
+        let (prompt, width) = (self.prompt.len(), self.width.min(config.max_batch_sequences));
+        let room = config.max_length(self.encoder_input.len(), prompt, width).saturating_sub(prompt);
+        let (width, tokens_left) = if room == 0 { (1, 1) } else { (width, self.tokens_left.min(room)) };
+        Self { id, width, tokens_left, ..self }
     }
 
     fn join(self, scheduler: &mut Scheduler<Self>) {
@@ -134,20 +147,22 @@ impl Model {
     }
 
     fn sample(&mut self, scheduler: &mut Scheduler<Request>) {
-        for index in 0..scheduler.running.len() {
-            let group = &mut scheduler.running[index];
-            if let Some(gap @ &mut PLACEHOLDER) = group.sequences[0].tokens.last_mut() {
-                *gap = self.random.u32(..2);
-                group.request.tokens_left -= 1;
-            } else if group.awaits_fork() {
-                group.request.tokens_left -= 1;
-                // Half of the searches keep their beams apart, which takes the most blocks.
-                let (beams, is_apart) = (group.sequences.len(), group.request.id.is_multiple_of(2));
-                let continuation =
-                    |token| (if is_apart { token as usize % beams } else { self.random.usize(..beams) }, token);
-                let continuations: Vec<_> = (0..group.width as u32).map(continuation).collect();
-                scheduler.fork(index, &continuations);
-            }
+        (0..scheduler.running.len()).for_each(|index| self.sample_group(scheduler, index));
+    }
+
+    fn sample_group(&mut self, scheduler: &mut Scheduler<Request>, index: usize) {
+        let group = &mut scheduler.running[index];
+        if let Some(gap @ &mut PLACEHOLDER) = group.sequences[0].tokens.last_mut() {
+            *gap = self.random.u32(..2);
+            group.request.tokens_left -= 1;
+        } else if group.awaits_fork() {
+            group.request.tokens_left -= 1;
+            // Half of the searches keep their beams apart, which takes the most blocks.
+            let (beams, is_apart) = (group.sequences.len(), group.request.id.is_multiple_of(2));
+            let continuation =
+                |token| (if is_apart { token as usize % beams } else { self.random.usize(..beams) }, token);
+            let continuations: Vec<_> = (0..group.width as u32).map(continuation).collect();
+            scheduler.fork(index, &continuations);
         }
     }
 
@@ -172,6 +187,7 @@ fn with_groups(groups: &[KvCacheGroup]) -> (Scheduler<Request>, Model) {
         blocks: 100,
         kv_cache_groups: groups.to_vec(),
         state_slots: 0,
+        stages: 1,
     };
     (Scheduler::new(config), Model::new())
 }
@@ -360,6 +376,7 @@ prop_compose! {
             blocks: least as u32 + spare,
             kv_cache_groups: groups,
             state_slots: 0,
+            stages: 1,
         }
     }
 }
@@ -401,16 +418,9 @@ fn run_to_the_end(config: &SchedulerConfig, load: Load) -> Result<(), TestCaseEr
     let (mut queued, mut looks_ahead): (Option<SchedulerOutput>, _) =
         (None, fastrand::Rng::with_seed(cancelled as u64));
     for step in 0.. {
-        if let Some((id, mut request)) = arrivals.next() {
-            if has_encoder {
-                request.encoder_input = std::mem::replace(&mut request.prompt, vec![0]);
-                request.encoder_input.truncate(config.max_batch_tokens);
-            }
-            let (prompt, width) = (request.prompt.len(), request.width.min(config.max_batch_sequences));
-            let room = config.max_length(request.encoder_input.len(), prompt, width).saturating_sub(prompt);
-            let (width, tokens_left) = if room == 0 { (1, 1) } else { (width, request.tokens_left.min(room)) };
+        if let Some((id, request)) = arrivals.next() {
             let priority = if has_priorities { request.priority } else { 0 };
-            Request { id, width, tokens_left, priority, ..request }.join(&mut scheduler);
+            Request { priority, ..request.fitted(id, config, has_encoder) }.join(&mut scheduler);
         } else if scheduler.is_idle() {
             break;
         }

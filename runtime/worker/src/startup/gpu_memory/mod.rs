@@ -9,7 +9,7 @@ mod usage;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use shardwright_kernels::cuda::GpuInfo;
 use shardwright_planner::{Bytes, Plan};
 
@@ -19,7 +19,8 @@ use self::nvml::NvmlGpu;
 use self::profiler::{MemoryProfiler, MemorySnapshot};
 pub use self::usage::GpuUse;
 use self::usage::{HEADROOM, fit};
-use crate::command::{Command, RankError};
+use crate::command::{RankError, Setup};
+use crate::group::Group;
 use crate::replica::Replica;
 
 /// The arena's allocation is retried, because another process may take memory just after we measured it.
@@ -29,11 +30,12 @@ const ARENA_ATTEMPTS: usize = 3;
 pub struct GpuMemory {
     profilers: Vec<MemoryProfiler>,
     gpus: Vec<GpuUse>,
+    node_rank: u32,
 }
 
 /// Fails early if other processes leave too little memory for the plan. It creates no CUDA context.
-pub fn check_room(gpus: &[GpuInfo], mps_limits: &[Option<Bytes>], plan: &Plan) -> Result<()> {
-    before_context(gpus, &gpus.iter().map(NvmlGpu::open).collect::<Vec<_>>(), mps_limits, plan).map(drop)
+pub fn check_room(gpus: &[GpuInfo], mps_limits: &[Option<Bytes>], plan: &Plan, node_rank: u32) -> Result<()> {
+    before_context(gpus, &gpus.iter().map(NvmlGpu::open).collect::<Vec<_>>(), mps_limits, plan, node_rank).map(drop)
 }
 
 fn before_context(
@@ -41,25 +43,27 @@ fn before_context(
     nvml: &[NvmlGpu],
     mps_limits: &[Option<Bytes>],
     plan: &Plan,
+    node_rank: u32,
 ) -> Result<Vec<GpuUse>> {
     let describe = |((gpu, nvml), limit): ((_, &NvmlGpu), &Option<Bytes>)| {
         GpuUse::before_context(gpu, *limit, nvml.memory().map_or(Bytes(0), |memory| memory.used), plan)
     };
     let gpus: Vec<GpuUse> = gpus.iter().zip(nvml).zip(mps_limits).map(describe).collect();
-    fit(&gpus, plan).map(|_| gpus)
+    fit(&gpus, plan, node_rank).map(|_| gpus)
 }
 
 impl GpuMemory {
     /// Takes the baseline. Call it before the ranks create their contexts.
-    pub fn measure(gpus: &[GpuInfo], mps_limits: &[Option<Bytes>], plan: &Plan, timeout: Duration) -> Result<Self> {
+    pub fn measure(gpus: &[GpuInfo], mps_limits: &[Option<Bytes>], plan: &Plan, group: &Group) -> Result<Self> {
+        let (node_rank, timeout) = (group.node_rank, group.watchdog.stall_timeout);
         if gpus.is_empty() {
-            return Ok(Self { profilers: Vec::new(), gpus: Vec::new() });
+            return Ok(Self { profilers: Vec::new(), gpus: Vec::new(), node_rank });
         }
         let nvml: Vec<_> = gpus.iter().map(NvmlGpu::open).collect();
         let profilers = match open_profilers(gpus, &nvml, mps_limits, timeout) {
             Ok(profilers) => profilers,
             // If the GPU is too full for a context, report that instead of CUDA's error.
-            Err(error) => return before_context(gpus, &nvml, mps_limits, plan).and(Err(error)),
+            Err(error) => return before_context(gpus, &nvml, mps_limits, plan, node_rank).and(Err(error)),
         };
         let tighter = |(profiler, limit): (&MemoryProfiler, &Option<Bytes>)| {
             profiler.baseline().mps_limit.into_iter().chain(*limit).min()
@@ -68,34 +72,38 @@ impl GpuMemory {
         for (gpu, limit) in gpus.iter().zip(&limits) {
             limit.inspect(|limit| tracing::info!("this process is limited to {limit} of {}, as by MPS", gpu.uuid));
         }
-        let mut gpus = before_context(gpus, &nvml, &limits, plan)?;
+        let mut gpus = before_context(gpus, &nvml, &limits, plan, node_rank)?;
         gpus.iter_mut().zip(&profilers).for_each(|(gpu, profiler)| gpu.context = profiler.baseline().context);
-        Ok(Self { profilers, gpus })
+        Ok(Self { profilers, gpus, node_rank })
     }
 
-    /// Refits the plan to the measured context, libraries and graphs, and has the ranks allocate their arenas.
-    pub fn take_arenas(&mut self, replica: &Replica, plan: Plan, uses_graphs: bool) -> Result<Arc<Plan>> {
+    /// Refits the plan to the context, libraries and graphs that all members have measured, and has the ranks allocate
+    /// their arenas. Every member must call this.
+    pub fn take_arenas(&mut self, replica: &Replica, group: &Group, plan: Plan, uses_graphs: bool) -> Result<Plan> {
         if self.gpus.is_empty() {
-            let plan = Arc::new(plan);
-            return allocate_arenas(replica, &plan).map(|()| plan);
+            return self.allocate_own(replica, &plan).map(|()| plan);
         }
         self.measure_overhead(replica, &plan)?;
-        let mut attempt = || {
-            if uses_graphs {
-                self.measure_graphs(replica, &plan)?;
-            }
-            let fitted = Arc::new(self.refit(replica, &plan)?);
-            allocate_arenas(replica, &fitted).map(|()| fitted)
-        };
-        for _ in 1..ARENA_ATTEMPTS {
-            match attempt() {
-                Err(error) if error.downcast_ref().is_some_and(|rank: &RankError| rank.is_out_of_memory) => {
-                    tracing::warn!("measuring again, as memory that was free has gone: {error:#}");
+        for attempts_left in (0..ARENA_ATTEMPTS).rev() {
+            // All members make another attempt if any must.
+            let all_succeed = |outcome: Result<()>| match outcome {
+                Err(error) if attempts_left == 0 || !is_out_of_memory(&error) => Err(error),
+                outcome => {
+                    let outcome = outcome.inspect_err(|error| {
+                        tracing::warn!("measuring again, as memory that was free has gone: {error:#}")
+                    });
+                    Ok(!group.all_gather(outcome.is_ok())?.contains(&false))
                 }
-                outcome => return outcome,
+            };
+            if uses_graphs && !all_succeed(self.measure_graphs(replica, &plan))? {
+                continue;
+            }
+            let fitted = self.refit_together(replica, group, &plan)?;
+            if all_succeed(self.allocate_own(replica, &fitted))? {
+                return Ok(fitted);
             }
         }
-        attempt()
+        bail!("another member cannot take the planned memory")
     }
 
     /// Call it after loading the weights. Loading allocates nothing beyond the arena, so any other change in those
@@ -130,7 +138,7 @@ impl GpuMemory {
     }
 
     fn measure_overhead(&mut self, replica: &Replica, plan: &Plan) -> Result<()> {
-        replica.run(Command::FreeArena)?;
+        replica.run(Setup::FreeArena)?;
         profiler::find_own_pids(&mut self.profilers, replica)?;
         let allowance = plan.tightest_rank().reserve - plan.graph_memory() - USUAL_CONTEXT - HEADROOM;
         for (rank, now) in self.read(replica)?.iter().enumerate() {
@@ -150,10 +158,10 @@ impl GpuMemory {
             self.refit(replica, plan)
         })?;
         // A recurrent model's batch, and so its graphs, may have shrunk to fit.
-        allocate_arenas(replica, &Arc::new(fitted.with_least_cache()))?;
-        replica.run(Command::AssumeFp8)?;
+        self.allocate_own(replica, &fitted.with_least_cache())?;
+        replica.run(Setup::AssumeFp8)?;
         let before = self.read(replica)?;
-        replica.run(Command::CaptureGraphs).context("cannot capture the decode graphs")?;
+        replica.run(Setup::CaptureGraphs).context("cannot capture the decode graphs")?;
         for (rank, (before, after)) in before.iter().zip(self.read(replica)?).enumerate() {
             let own_bytes = after.own_bytes.zip(before.own_bytes).map(|(after, before)| after - before);
             let memory_drop = || {
@@ -166,16 +174,37 @@ impl GpuMemory {
 
     /// Frees the arenas, and fits the plan to the memory that is free now.
     fn refit(&mut self, replica: &Replica, plan: &Plan) -> Result<Plan> {
-        replica.run(Command::FreeArena)?;
+        replica.run(Setup::FreeArena)?;
         let snapshots = self.read(replica)?;
         self.gpus.iter_mut().zip(&snapshots).for_each(|(gpu, now)| gpu.record(gpu.held, now));
-        fit(&self.gpus, plan)
+        fit(&self.gpus, plan, self.node_rank)
+    }
+
+    /// The cache has the same blocks on all nodes, so the tightest decides. Each explains its own shortfall first.
+    fn refit_together(&mut self, replica: &Replica, group: &Group, plan: &Plan) -> Result<Plan> {
+        self.refit(replica, plan)?;
+        let all = group.all_gather(Vec::from_iter(self.gpus.iter().map(GpuUse::measured)))?.concat();
+        plan.refit(|rank| all.get(rank).copied().unwrap_or_default()).map_err(|(rank, need)| {
+            let node_rank = rank / self.gpus.len();
+            anyhow!(
+                "too little GPU memory on node rank {node_rank} for a layout that suits all nodes: it needs {}",
+                need.total()
+            )
+        })
+    }
+
+    fn allocate_own(&self, replica: &Replica, plan: &Plan) -> Result<()> {
+        allocate_arenas(replica, &Arc::new(plan.of_stage(self.node_rank as usize)))
     }
 
     fn read(&self, replica: &Replica) -> Result<Vec<MemorySnapshot>> {
-        let free = replica.call(Command::MeasureFreeMemory)?;
+        let free = replica.call(Setup::MeasureFreeMemory)?;
         Ok(self.profilers.iter().zip(free).map(|(profiler, free)| profiler.read(free)).collect())
     }
+}
+
+fn is_out_of_memory(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|rank: &RankError| rank.is_out_of_memory)
 }
 
 /// Opens each on its own thread, because creating a context is slow, and may hang on a broken GPU.
@@ -200,5 +229,5 @@ fn open_profilers(
 }
 
 pub fn allocate_arenas(replica: &Replica, plan: &Arc<Plan>) -> Result<()> {
-    replica.run(Command::AllocateArena(plan.clone())).context("cannot take the planned memory")
+    replica.run(Setup::AllocateArena(plan.clone())).context("cannot take the planned memory")
 }

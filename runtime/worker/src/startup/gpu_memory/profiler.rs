@@ -9,7 +9,7 @@ use shardwright_planner::Bytes;
 
 use super::baseline::{Baseline, USUAL_CONTEXT};
 use super::nvml::{NvmlGpu, Processes};
-use crate::command::Command;
+use crate::command::Setup;
 use crate::replica::Replica;
 
 const PROBES: usize = 3;
@@ -123,9 +123,9 @@ pub fn find_own_pids(profilers: &mut [MemoryProfiler], replica: &Replica) -> Res
             break;
         }
         let probe = PAGE * fastrand::u64(4..32);
-        replica.run(Command::AllocateProbe(probe))?;
+        replica.run(Setup::AllocateProbe(probe))?;
         let during = lists(profilers);
-        replica.run(Command::FreeArena)?;
+        replica.run(Setup::FreeArena)?;
         let after = lists(profilers);
         for (index, profiler) in profilers.iter_mut().enumerate() {
             profiler.identify_own_pid([&before[index], &during[index], &after[index]], probe);

@@ -1,7 +1,7 @@
 //! One GPU's memory usage, and the diagnosis when the plan does not fit it.
 
 use anyhow::{Result, anyhow};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use shardwright_kernels::cuda::GpuInfo;
 use shardwright_planner::{Bytes, Plan, RankMemory, Shortfall};
 
@@ -11,7 +11,7 @@ use super::profiler::MemorySnapshot;
 /// Left free within the budget, for the driver's rounding and for code that it loads later.
 pub const HEADROOM: Bytes = Bytes::mib(128);
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct GpuUse {
     uuid: String,
     name: String,
@@ -77,6 +77,11 @@ impl GpuUse {
         self.budget.min(self.held + self.free)
     }
 
+    /// Its budget and reserve, as [`Plan::refit`] takes them.
+    pub(super) fn measured(&self) -> (Bytes, Bytes) {
+        (self.room(), self.held + self.uncertainty + self.graphs + HEADROOM)
+    }
+
     fn cause(&self, need: RankMemory, planned_reserve: Bytes) -> (String, Option<Shortfall>) {
         let (total, others, gpu_bytes) = (self.total, self.others, self.total.0);
         let overhead = |extra: Bytes| {
@@ -116,10 +121,13 @@ impl GpuUse {
     }
 }
 
-/// Refits `plan` to the measured usage of each rank's GPU. The ranks must have freed their arenas.
-pub fn fit(gpus: &[GpuUse], plan: &Plan) -> Result<Plan> {
-    let reserve = |gpu: &GpuUse| gpu.held + gpu.uncertainty + gpu.graphs + HEADROOM;
-    plan.refit(|rank| (gpus[rank].room(), reserve(&gpus[rank]))).map_err(|(rank, need)| {
+/// Refits `plan` to the measured usage of this node's GPUs, as if other nodes had no limit. The ranks must have freed
+/// their arenas.
+pub fn fit(gpus: &[GpuUse], plan: &Plan, node_rank: u32) -> Result<Plan> {
+    let is_own = |rank: usize| rank / gpus.len() == node_rank as usize;
+    let measured = |rank| if is_own(rank) { gpus[rank % gpus.len()].measured() } else { (Bytes(u64::MAX), Bytes(0)) };
+    plan.refit(measured).map_err(|(rank, need)| {
+        let rank = rank % gpus.len();
         let gpu = &gpus[rank];
         let (cause, shortfall) = gpu.cause(need, plan.tightest_rank().reserve);
         let message = format!(

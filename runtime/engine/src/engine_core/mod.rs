@@ -2,7 +2,9 @@
 //!
 //! On GPUs, scheduling is asynchronous: the next decode step is launched before this one's tokens are read, so the
 //! GPUs never wait for the host. That step takes its tokens from the device. If a sequence turns out to have ended, its
-//! extra token is thrown away.
+//! extra token is thrown away. Over several nodes, `pipeline.rs` has the loop.
+
+mod pipeline;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -66,15 +68,7 @@ impl EngineCore {
     pub fn run(&mut self, replica: &Replica, inbox: &Receiver<Message>) -> Result<()> {
         let (is_async, mut launched, mut message) = (replica.is_async()?, None, None);
         let mut step_ended = Instant::now();
-        loop {
-            for message in message.take().into_iter().chain(inbox.try_iter()) {
-                match message {
-                    Message::Add(groups) => groups.into_iter().for_each(|group| self.scheduler.add(group)),
-                    Message::Pool(..) | Message::Wake => {}
-                    Message::Stop => return Ok(()),
-                }
-            }
-            self.update_requests();
+        while self.take_in(message.take(), inbox) {
             if let Some(step) = launched.take() {
                 launched = self.finish(step, replica, is_async)?;
                 step_ended = Instant::now();
@@ -85,12 +79,30 @@ impl EngineCore {
                 self.commit(&step.chunks);
                 launched = Some(step);
             } else {
-                let is_blocked = self.scheduler.running.iter().any(|group| group.is_blocked);
-                ensure!(is_blocked || self.scheduler.is_idle(), "the scheduler has requests, and no step for them");
-                self.update_metrics();
-                message = wait(replica, inbox)?;
+                message = self.idle(replica, inbox)?;
             }
         }
+        Ok(())
+    }
+
+    /// Takes in all that has happened since the last step. Returns false when told to stop.
+    fn take_in(&mut self, first: Option<Message>, inbox: &Receiver<Message>) -> bool {
+        for message in first.into_iter().chain(inbox.try_iter()) {
+            match message {
+                Message::Add(groups) => groups.into_iter().for_each(|group| self.scheduler.add(group)),
+                Message::Pool(..) | Message::Wake => {}
+                Message::Stop => return false,
+            }
+        }
+        self.update_requests();
+        true
+    }
+
+    fn idle(&self, replica: &Replica, inbox: &Receiver<Message>) -> Result<Option<Message>> {
+        let is_blocked = self.scheduler.running.iter().any(|group| group.is_blocked);
+        ensure!(is_blocked || self.scheduler.is_idle(), "the scheduler has requests, and no step for them");
+        self.update_metrics();
+        wait(replica, inbox)
     }
 
     /// Takes in the grammars' answers, and removes the requests that have ended.
@@ -163,11 +175,7 @@ impl EngineCore {
         is_async: bool,
     ) -> Result<Option<RunningStep<'a>>> {
         let (Step { mut batch, chunks, encoder_tokens, owners }, begun) = (step, Instant::now());
-        let mut row = |&RowOwner { group_id, sequence, position }| {
-            let group = self.scheduler.running_group(group_id)?;
-            Some(group.request.row_request(&group.sequences[sequence].tokens, position))
-        };
-        let rows: Vec<RowRequest> = owners.iter().map(|owner| row(owner).unwrap_or_default()).collect();
+        let rows = self.row_requests(&owners);
         let runs_ahead =
             is_async && rows.iter().all(RowRequest::needs_only_first_sample) && self.scheduler.can_schedule_ahead();
         let mut scheduled = runs_ahead.then(|| self.schedule(&owners)).flatten();
@@ -181,10 +189,27 @@ impl EngineCore {
 
         let (logits, first_samples) = batch.finish()?;
         self.last_step = begun.elapsed();
-        let lengths = || chunks.iter().map(|chunk| chunk.positions.len()).chain([encoder_tokens]);
-        self.prefill_budget.observe(lengths().sum(), lengths().filter(|length| *length > 1).sum(), self.last_step);
+        self.observe(&chunks, encoder_tokens, self.last_step);
         let outcomes = sampler::outcomes(logits, &first_samples, &rows)?;
         let next = next.or(scheduled.map(|next| next.launch(replica)).transpose()?);
+        self.hand_out(owners, outcomes);
+        Ok(next.inspect(|next| self.commit(&next.chunks)))
+    }
+
+    fn row_requests(&mut self, owners: &[RowOwner]) -> Vec<RowRequest> {
+        let mut row = |&RowOwner { group_id, sequence, position }| {
+            let group = self.scheduler.running_group(group_id)?;
+            Some(group.request.row_request(&group.sequences[sequence].tokens, position))
+        };
+        owners.iter().map(|owner| row(owner).unwrap_or_default()).collect()
+    }
+
+    fn observe(&mut self, chunks: &[Chunk], encoder_tokens: usize, took: Duration) {
+        let lengths = || chunks.iter().map(|chunk| chunk.positions.len()).chain([encoder_tokens]);
+        self.prefill_budget.observe(lengths().sum(), lengths().filter(|length| *length > 1).sum(), took);
+    }
+
+    fn hand_out(&mut self, owners: Vec<RowOwner>, outcomes: Vec<Outcome>) {
         for (owner, outcome) in owners.into_iter().zip(outcomes) {
             self.deliver(owner, outcome);
         }
@@ -195,7 +220,6 @@ impl EngineCore {
                 self.scheduler.fork(index, &continuations);
             }
         }
-        Ok(next.inspect(|next| self.commit(&next.chunks)))
     }
 
     fn deliver(&mut self, RowOwner { group_id, sequence, position }: RowOwner, outcome: Outcome) {

@@ -1,0 +1,44 @@
+//! What `/info` says of the model, its plan and its devices.
+
+use serde_json::{Value, json};
+use shardwright_planner::Task;
+use shardwright_worker::startup::{Collective, Host, ReadyReplica};
+
+use crate::cli::ServeArgs;
+
+pub fn info(arguments: &ServeArgs, commit: Option<String>, host: &Host, ready: &ReadyReplica) -> Value {
+    let ReadyReplica { plan, gpus, matmul, links, warmup, .. } = ready;
+    let shares_context = plan.task() == Task::Generate && !plan.model().is_encoder_decoder();
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "model": arguments.model,
+        "commit": commit,
+        "randomWeights": arguments.random_weights,
+        "device": host.device_name(),
+        "collective": host.collective().map(Collective::name),
+        "collectiveMode": host.collective().map(Collective::mode),
+        "plan": {
+            "task": plan.task(),
+            "nodes": plan.nodes(),
+            "shards": plan.shards(),
+            "dtype": plan.model().dtype.name(),
+            "weights": plan.model().weight_format(),
+            "kvCacheDtype": plan.model().kv_cache_dtype,
+            "kvCacheTokens": plan.kv_cache_tokens(),
+            "maxContextTokens": plan.max_context_tokens(),
+            "maxBatchTokens": plan.max_batch_tokens(),
+            "maxBatchSequences": plan.max_batch_sequences(),
+            "hostMemoryBytes": plan.host_memory(),
+            "ranks": plan.memory().collect::<Vec<_>>(),
+            "message": plan.describe(&host.hardware()),
+        },
+        "gpus": gpus,
+        "matmul": matmul,
+        "links": links,
+        "warmup": warmup,
+        // Clients of TGI read these.
+        "model_id": arguments.model,
+        "max_total_tokens": plan.max_context_tokens(),
+        "max_input_tokens": plan.max_context_tokens() - u64::from(shares_context),
+    })
+}

@@ -1,0 +1,163 @@
+//! The connection between the leader and one worker, from either end.
+//!
+//! Both ends send heartbeats from a thread of their own, so silence means that the other process is frozen or cut off.
+
+use std::collections::VecDeque;
+use std::io::{self, BufReader, Write};
+use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::frame;
+use super::lobby::member_name;
+use super::message::Message;
+use crate::command::Command;
+use crate::executor::{Executor, Replies};
+use crate::fault::Fault;
+use crate::watchdog::Watchdog;
+
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Called on the leader when a worker asks for a drain.
+pub type OnDrain = Arc<dyn Fn() + Send + Sync>;
+
+pub struct Peer {
+    pub node_rank: u32,
+    pub name: String,
+    stream: TcpStream,
+    /// Held while a frame is written.
+    writing: Mutex<()>,
+    /// The messages that the connection's own thread does not deal with.
+    inbox: Mutex<mpsc::Receiver<Message>>,
+    /// For each of a worker's ranks, who awaits its next replies, in order.
+    awaited: Mutex<Vec<VecDeque<Replies>>>,
+}
+
+impl Peer {
+    pub fn start(
+        node_rank: u32,
+        shards: usize,
+        stream: TcpStream,
+        watchdog: &Arc<Watchdog>,
+        on_drain: OnDrain,
+    ) -> Result<Arc<Self>> {
+        stream.set_read_timeout(Some(silence_limit(watchdog)))?;
+        // A write ends when the silence does: the connection is then shut down.
+        stream.set_write_timeout(None)?;
+        let (name, (sender, inbox)) = (member_name(node_rank, &stream), mpsc::channel());
+        let awaited = Mutex::new(vec![VecDeque::new(); shards]);
+        let peer =
+            Arc::new(Self { node_rank, name, stream, writing: Mutex::new(()), inbox: Mutex::new(inbox), awaited });
+
+        let (reader, own) = (peer.clone(), watchdog.clone());
+        std::thread::Builder::new().name(format!("group-read-{node_rank}")).spawn(move || {
+            if let Err(error) = reader.read_all(&own, &sender, &*on_drain) {
+                reader.give_up(&error, &own);
+            }
+        })?;
+        let (writer, own) = (peer.clone(), watchdog.clone());
+        std::thread::Builder::new().name(format!("group-beat-{node_rank}")).spawn(move || {
+            while writer.write(&Message::Heartbeat(own.progress.own_heartbeats())).is_ok() {
+                std::thread::sleep(HEARTBEAT_INTERVAL);
+            }
+        })?;
+        Ok(peer)
+    }
+
+    /// Fails only if the message is too large. A broken connection is left to the thread that reads it, which may yet
+    /// find there why the other end has gone.
+    pub fn send(&self, message: &Message) -> Result<()> {
+        match self.write(message) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn receive(&self, timeout: Duration) -> Option<Message> {
+        lock(&self.inbox).recv_timeout(timeout).ok()
+    }
+
+    /// This end's, and the other's.
+    pub fn addresses(&self) -> io::Result<(SocketAddr, SocketAddr)> {
+        Ok((self.stream.local_addr()?, self.stream.peer_addr()?))
+    }
+
+    fn write(&self, message: &Message) -> io::Result<()> {
+        let frame = frame::encode(message)?;
+        let _writing = lock(&self.writing);
+        (&self.stream).write_all(&frame)
+    }
+
+    fn read_all(&self, watchdog: &Watchdog, inbox: &mpsc::Sender<Message>, on_drain: &dyn Fn()) -> io::Result<()> {
+        let (mut stream, mut heartbeats) = (BufReader::new(&self.stream), 0);
+        loop {
+            match frame::read(&mut stream, frame::MAX_BYTES)? {
+                Message::Heartbeat(count) if count == heartbeats => {}
+                Message::Heartbeat(count) => {
+                    heartbeats = count;
+                    watchdog.progress.remote_heartbeat();
+                }
+                Message::Reply { rank, reply } => {
+                    let mut awaited = lock(&self.awaited);
+                    let first_rank = self.node_rank as usize * awaited.len();
+                    let replies = awaited.get_mut(rank).and_then(VecDeque::pop_front);
+                    let _ = replies
+                        .ok_or_else(|| io::Error::other("it has answered no command"))?
+                        .send((first_rank + rank, reply));
+                }
+                Message::Drain => {
+                    tracing::info!("{} has been told to stop, so the group drains", self.name);
+                    on_drain();
+                }
+                Message::Failed(fault) => {
+                    watchdog.report(fault);
+                    return Ok(());
+                }
+                message => {
+                    let is_last = matches!(message, Message::Stop);
+                    if inbox.send(message).is_err() || is_last {
+                        return Ok(());
+                    }
+                }
+            }
+        }
+    }
+
+    fn give_up(&self, error: &io::Error, watchdog: &Watchdog) {
+        let what = match error.kind() {
+            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
+                format!("is frozen or cut off: it has been silent for {} s", silence_limit(watchdog).as_secs_f64())
+            }
+            io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
+                "has gone: its connection closed".to_owned()
+            }
+            _ => format!("is lost: {error}"),
+        };
+        let fault = Fault { node_rank: Some(self.node_rank), message: format!("{} {what}", self.name) };
+        watchdog.report(fault.clone());
+        // If it wakes, it must not blame this end.
+        if let (Ok(_writing), Ok(())) = (self.writing.try_lock(), self.stream.set_nonblocking(true)) {
+            let _ = frame::write(&self.stream, &Message::Failed(fault));
+        }
+        let _ = self.stream.shutdown(Shutdown::Both);
+    }
+}
+
+/// The leader's end: the ranks of a worker.
+impl Executor for Peer {
+    fn broadcast(&self, command: Arc<Command>, replies: Replies) -> Result<()> {
+        lock(&self.awaited).iter_mut().for_each(|queue| queue.push_back(replies.clone()));
+        self.send(&Message::Command(command))
+    }
+}
+
+/// Half, so that the requests have failed well within the stall timeout.
+fn silence_limit(watchdog: &Watchdog) -> Duration {
+    watchdog.stall_timeout / 2
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
