@@ -9,6 +9,8 @@ spec:
   selector:
     matchLabels:
       shardwright.dev/model: llama
+      # For a model that spans nodes, since only leaders serve:
+      # apps.kubernetes.io/pod-index: "0"
   targetPorts:
     - number: 8000
   endpointPickerRef:

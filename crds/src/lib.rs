@@ -4,6 +4,7 @@
 
 mod chat;
 mod definition;
+mod group;
 mod plan;
 mod pod;
 mod source;
@@ -13,6 +14,7 @@ mod task;
 
 pub use chat::{ChatTemplate, ConfigMapKey};
 pub use definition::definition;
+pub use group::{DesiredGroups, GroupSettings};
 pub use plan::{GpuRequest, GpuShare, Measurement, Plan, RankMemory};
 pub use pod::{PodSettings, Resources};
 pub use source::{Cache, HuggingFace, ModelSource, Oci, S3, SecretKey, SecretName, Volume};

@@ -32,8 +32,12 @@ pub struct Plan {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub task: Option<Task>,
 
-    /// The tensor-parallel size; with device: cuda, the GPUs of one replica.
+    /// The tensor-parallel size; with device: cuda, the GPUs of one pod.
     pub shards: u32,
+
+    /// The pipeline-parallel size: the pods of one replica. Absent if it is one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<u32>,
 
     /// The kind of GPU. Absent with device: cpu.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -75,7 +79,7 @@ pub struct Plan {
     /// the whole context. 0 for an embedder or a reranker, which has none.
     pub kv_cache_tokens: u64,
 
-    /// The memory of each tensor-parallel rank.
+    /// The memory of each tensor-parallel rank, stage after stage.
     pub ranks: Vec<RankMemory>,
 
     /// The node memory that a pod needs.
@@ -83,6 +87,17 @@ pub struct Plan {
 
     /// The disk space that a pod needs for its download.
     pub download_bytes: u64,
+}
+
+impl Plan {
+    pub fn pods_per_replica(&self) -> u32 {
+        self.nodes.unwrap_or(1).max(1)
+    }
+
+    /// Whether each replica is a group of pods.
+    pub fn spans_nodes(&self) -> bool {
+        self.pods_per_replica() > 1
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

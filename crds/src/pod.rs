@@ -93,7 +93,7 @@ pub struct Resources {
     pub limits: BTreeMap<String, Quantity>,
 }
 
-fn resource_list(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+pub(crate) fn resource_list(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     schemars::json_schema!({
         "type": "object",
         "additionalProperties": {

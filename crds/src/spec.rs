@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::chat::{REASONING_PARSERS, TOOL_CALL_PARSERS};
-use crate::{ChatTemplate, InferenceModelStatus, ModelSource, PodSettings, SecretKey, Task};
+use crate::{ChatTemplate, GroupSettings, InferenceModelStatus, ModelSource, PodSettings, SecretKey, Task};
 
 /// Setting this annotation to a new value makes the operator plan the model again, as if it had just been created.
 pub const REPLAN_ANNOTATION: &str = "shardwright.dev/replan";
@@ -37,6 +37,7 @@ pub const REPLAN_ANNOTATION: &str = "shardwright.dev/replan";
     printcolumn(name = "GPU", type_ = "string", json_path = ".status.plan.gpuProduct"),
     printcolumn(name = "Context", type_ = "integer", json_path = ".status.plan.maxContextTokens"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(name = "Nodes", type_ = "integer", json_path = ".status.plan.nodes", priority = "1"),
     printcolumn(name = "Endpoint", type_ = "string", json_path = ".status.endpoint", priority = "1"),
     printcolumn(
         name = "Verdict",
@@ -67,8 +68,13 @@ pub const REPLAN_ANNOTATION: &str = "shardwright.dev/replan";
     },
     {
         "rule": "!has(self.shards) || !has(self.gpu) || !has(self.gpu.perNode) || self.shards <= self.gpu.perNode",
-        "message": "a replica runs on one node, so shards cannot exceed gpu.perNode",
+        "message": "a pod runs on one node, so shards cannot exceed gpu.perNode",
         "fieldPath": ".shards",
+    },
+    {
+        "rule": "!has(self.group) || (has(self.maxNodes) && self.maxNodes > 1)",
+        "message": "group has no meaning unless maxNodes is above 1",
+        "fieldPath": ".group",
     },
 ])))]
 #[serde(rename_all = "camelCase")]
@@ -84,15 +90,26 @@ pub struct InferenceModelSpec {
     #[serde(default)]
     pub device: Device,
 
-    /// Pods, each of which holds the whole model.
+    /// Copies of the model. Each is a pod, or a group of pods if it spans several nodes.
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub replicas: i32,
 
-    /// The tensor-parallel size: the GPUs that one replica is split over. Unset, the smallest that fits is chosen.
+    /// The tensor-parallel size: the GPUs that one replica uses on each of its nodes. Unset, the smallest that fits is
+    /// chosen.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 1024))]
     pub shards: Option<u32>,
+
+    /// The most nodes that one replica may span. If no node holds the model, it is split into pipeline stages over the
+    /// fewest nodes that do. Default: 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 64))]
+    pub max_nodes: Option<u32>,
+
+    /// What a replica asks for if it spans several nodes. A model that one node holds gets none of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<GroupSettings>,
 
     /// The cap on all that a pod holds on each GPU, CUDA's context and libraries included. Default: 0.9.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -227,7 +244,7 @@ pub struct Gpu {
 }])))]
 #[serde(rename_all = "camelCase")]
 pub struct Rollout {
-    /// Pods above `replicas` during a rollout: a number, or a percentage. If only `maxUnavailable` is set, 0, or 1
+    /// Replicas above `replicas` during a rollout: a number, or a percentage. If only `maxUnavailable` is set, 0, or 1
     /// where that is 0.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "count_or_percentage")]

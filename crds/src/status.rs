@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Measurement, Plan};
+use crate::{DesiredGroups, Measurement, Plan};
 
 /// The verdict, and the state of the pods.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -18,21 +18,25 @@ pub struct InferenceModelStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<String>,
 
-    /// Pods that exist.
+    /// Replicas that exist: pods, or groups of pods.
     #[serde(default)]
     pub replicas: i32,
 
-    /// Pods that have passed their warmup and get traffic.
+    /// Replicas that have passed their warmup and get traffic.
     #[serde(default)]
     pub ready_replicas: i32,
 
-    /// The label selector of the pods.
+    /// The label selector of one pod for each replica: of a group, its leader.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<String>,
 
     /// The plan that the pods run. If an edit is rejected, blocked or rolled back, this stays as it was.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plan: Option<Plan>,
+
+    /// What the operator keeps running, if that plan spans several nodes. Otherwise the Deployment has this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub desired_groups: Option<DesiredGroups>,
 
     /// Of the starting pod that has the most left to fetch. Absent if none is fetching weights.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -112,7 +116,7 @@ pub struct Revision {
     #[schemars(schema_with = "any_object")]
     pub plan: Plan,
 
-    /// The Deployment's pod template, as JSON.
+    /// The pod template of the Deployment or of the groups, as JSON.
     pub pod_template: String,
 }
 

@@ -1,6 +1,6 @@
 //! Environment variables of the runtime's container.
 
-use k8s_openapi::api::core::v1::{ConfigMapKeySelector, EnvVar, EnvVarSource, SecretKeySelector};
+use k8s_openapi::api::core::v1::{ConfigMapKeySelector, EnvVar, EnvVarSource, ObjectFieldSelector, SecretKeySelector};
 use shardwright_crds::{ConfigMapKey, SecretKey};
 
 pub fn plain(name: &str, value: &str) -> EnvVar {
@@ -23,5 +23,12 @@ pub fn from_secret(variable: &str, secret: &SecretKey) -> EnvVar {
     let SecretKey { name, key, optional } = secret.clone();
     let selector = SecretKeySelector { name, key, optional: Some(optional) };
     let source = EnvVarSource { secret_key_ref: Some(selector), ..Default::default() };
+    EnvVar { name: variable.to_owned(), value: None, value_from: Some(source) }
+}
+
+/// From a label of the pod itself.
+pub fn from_label(variable: &str, label: &str) -> EnvVar {
+    let selector = ObjectFieldSelector { field_path: format!("metadata.labels['{label}']"), api_version: None };
+    let source = EnvVarSource { field_ref: Some(selector), ..Default::default() };
     EnvVar { name: variable.to_owned(), value: None, value_from: Some(source) }
 }

@@ -2,15 +2,17 @@
 
 use std::sync::LazyLock;
 
-use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
 use k8s_openapi::api::core::v1::{Node as KubeNode, Pod};
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 use shardwright_crds::{InferenceModelSpec, InspectedSource, Plan};
 
-use crate::build::Builder;
+use crate::build::{Builder, GroupBuilder};
 use crate::fleet::{Allocation, Fleet, Node};
+use crate::groups::{GroupSet, SetState};
 use crate::planning::PlanInput;
+use crate::pods::ModelPod;
 use crate::reason::Cause;
 use crate::rollout::Strategy;
 use crate::settings::Settings;
@@ -139,4 +141,49 @@ pub fn deployment_by(
         spec.replicas,
         Strategy::NewFirst.rolling_update(None, None),
     )
+}
+
+/// The StatefulSet of a group of `plan`, which must span nodes.
+pub fn stateful_set(name: &str, spec: &InferenceModelSpec, plan: &Plan, domain: Option<&str>) -> StatefulSet {
+    let model = &serde_json::from_value(json!({"name": "llama", "namespace": "ml", "uid": "u1"})).unwrap();
+    let template = deployment(spec, plan).spec.unwrap().template;
+    GroupBuilder { model, name }.stateful_set((plan, &template), domain, None)
+}
+
+/// Nodes `n0`, `n1` and so on, with four A10Gs each. Llama-2-70B takes two of them.
+pub fn small_nodes(count: usize) -> Vec<Value> {
+    (0..count).map(|index| named(&format!("n{index}"), a10g(4))).collect()
+}
+
+/// A member of `group` with four GPUs, on `node` unless that is empty.
+pub fn member(group: &str, rank: u32, node: &str) -> Value {
+    let mut member = json!(pod(&format!("{group}-{rank}"), "llama", node, 4));
+    member["metadata"]["labels"]["shardwright.dev/group"] = group.into();
+    member["metadata"]["labels"]["apps.kubernetes.io/pod-index"] = rank.to_string().into();
+    member
+}
+
+pub fn ready(mut pod: Value) -> Value {
+    pod["status"]["conditions"] = json!([{"type": "Ready", "status": "True"}]);
+    pod
+}
+
+pub fn model_pods(manifests: &[Value]) -> Vec<ModelPod> {
+    manifests.iter().map(|pod| ModelPod::from(&serde_json::from_value::<Pod>(pod.clone()).unwrap())).collect()
+}
+
+/// A running group of two.
+pub fn group_set(name: &str) -> GroupSet {
+    GroupSet {
+        name: name.to_owned(),
+        uid: name.to_owned(),
+        owner: None,
+        created: None,
+        size: 2,
+        state: SetState::Running,
+        pool: None,
+        domain: None,
+        pod_labels: Default::default(),
+        template: Default::default(),
+    }
 }

@@ -22,7 +22,7 @@ const KEPT_REVISIONS: usize = 2;
 
 #[derive(Clone, Default)]
 pub struct History {
-    /// What the Deployment has, or is being returned to.
+    /// What the Deployment or the groups have, or are being returned to.
     pub running: Option<Revision>,
     /// The newest first.
     pub ready: Vec<Revision>,
@@ -30,13 +30,14 @@ pub struct History {
 }
 
 impl History {
-    /// `has_rolled_out` says that the Deployment's current pods have taken over the traffic.
+    /// `has_rolled_out` says that the current replicas have taken over the traffic.
     pub fn of(status: &InferenceModelStatus, deployment: Option<&Deployment>, has_rolled_out: bool) -> Self {
         let mut history =
             Self { running: None, ready: status.ready_revisions.clone(), rollback: status.rollback.clone() };
         let Some(plan) = &status.plan else { return history };
-        history.running = history.revision_for(plan, deployment);
-        if let Some(revision) = recorded(plan, deployment).filter(|_| has_rolled_out) {
+        let applied = of_groups(status).or_else(|| recorded(plan, deployment));
+        history.running = applied.clone().or_else(|| history.revision_for(plan, None));
+        if let Some(revision) = applied.filter(|_| has_rolled_out) {
             history.ready.retain(|earlier| earlier.plan.spec_digest != plan.spec_digest);
             history.ready.insert(0, revision);
             history.ready.truncate(KEPT_REVISIONS);
@@ -47,7 +48,9 @@ impl History {
     /// `plan` with the template that it had before, if it had one.
     pub fn revision_for(&self, plan: &Plan, deployment: Option<&Deployment>) -> Option<Revision> {
         recorded(plan, deployment).or_else(|| {
-            let earlier = self.ready.iter().find(|earlier| pods_digest(&earlier.plan) == pods_digest(plan))?;
+            let of_groups = self.running.iter().filter(|running| running.plan.spans_nodes());
+            let earlier =
+                of_groups.chain(&self.ready).find(|earlier| pods_digest(&earlier.plan) == pods_digest(plan))?;
             Some(Revision { plan: plan.clone(), pod_template: earlier.pod_template.clone() })
         })
     }
@@ -108,11 +111,19 @@ pub fn recorded(plan: &Plan, deployment: Option<&Deployment>) -> Option<Revision
     template_of(&revision).map(|_| revision)
 }
 
+/// Groups have no one object that could record their revision, so the status does.
+pub fn of_groups(status: &InferenceModelStatus) -> Option<Revision> {
+    let plan = status.plan.clone().filter(Plan::spans_nodes)?;
+    let revision = Revision { plan, pod_template: status.desired_groups.as_ref()?.pod_template.clone() };
+    template_of(&revision).map(|_| revision)
+}
+
 /// Covers every field in which the pods of two plans can differ.
 pub fn pods_digest(plan: &Plan) -> String {
     let (what, place) = ((&plan.runtime_image, &plan.commit), (&plan.gpu_request, &plan.node_selector_terms));
     let unshared = digest(&(&plan.spec_digest, plan.version, what, place, plan.shards, plan.max_context_tokens));
-    // Earlier releases recorded no share, and their digests must stay.
+    // Earlier releases recorded neither nodes nor a share, and their digests must stay.
+    let unshared = plan.nodes.map_or(unshared.clone(), |nodes| digest(&(unshared, nodes)));
     plan.gpu_share.as_ref().map_or(unshared.clone(), |share| digest(&(unshared, share, plan.memory_fraction)))
 }
 

@@ -34,6 +34,11 @@ impl<T: PartialEq> Index<T> {
         self.groups.get(group).into_iter().flat_map(BTreeMap::values)
     }
 
+    /// Every value with its group, in no order.
+    pub fn entries(&self) -> impl Iterator<Item = (&str, &T)> {
+        self.groups.iter().flat_map(|(group, values)| values.values().map(move |value| (group.as_str(), value)))
+    }
+
     fn remove(&mut self, key: &str) -> Option<(String, T)> {
         let group = self.group_of.remove(key)?;
         let members = self.groups.get_mut(&group)?;

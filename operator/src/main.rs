@@ -4,6 +4,8 @@
 //! [`controller`] calls [`reconcile`] for each model that a change affects. A reconcile will [`observe`] the resource,
 //! [`inspect`] its [`source`], do the [`planning`], choose a [`rollout`] strategy, [`build`] and apply the objects, and
 //! write the [`status`]. Planning, rollout, building and computing the status make no API calls.
+//!
+//! A replica is a pod of a Deployment or, if it spans several nodes, one of the model's [`groups`].
 
 mod backoff;
 mod build;
@@ -17,6 +19,7 @@ mod explain;
 #[cfg(test)]
 mod fixtures;
 mod fleet;
+mod groups;
 mod health;
 mod history;
 mod index;

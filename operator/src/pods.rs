@@ -9,7 +9,10 @@ use kube::{Resource, ResourceExt};
 use shardwright_planner::Shortfall;
 use shardwright_protocol::{ExitCause, ExitReport};
 
-use crate::names::{INSPECT_CONTAINER, MODEL_LABEL, PORT, RESTARTED_AT, RUNTIME_CONTAINER, TEMPLATE_DIGEST};
+use crate::names::{
+    GROUP_LABEL, INSPECT_CONTAINER, MODEL_LABEL, POD_INDEX_LABEL, PORT, RESTARTED_AT, RUNTIME_CONTAINER,
+    TEMPLATE_DIGEST, TEMPLATE_HASH_LABEL,
+};
 use crate::plan_v1::refused_plan_flag;
 use crate::reason::{Cause, Reason};
 
@@ -29,7 +32,35 @@ pub struct ModelPod {
     pub needs_flags: bool,
     /// Set while its container runs.
     pub process: Option<ContainerRun>,
-    template: [Option<String>; 2],
+    pub role: Role,
+    pub template: TemplateId,
+}
+
+/// What tells one pod template from another.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TemplateId([Option<String>; 2]);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Role {
+    /// A whole replica, with its label `pod-template-hash`.
+    Single {
+        template_hash: Option<String>,
+    },
+    Member(Member),
+    /// No pod, but a group that is counted as one, with the names of its pods.
+    Group {
+        members: Vec<String>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Member {
+    pub group: String,
+    pub rank: u32,
+    /// The rank of another member that its last exit report blames.
+    pub blames: Option<u32>,
+    /// The scheduler is preempting other pods to give it a node.
+    pub is_nominated: bool,
 }
 
 /// One run of a pod's container. The address alone would not identify it: addresses are reused, and survive a restart.
@@ -52,8 +83,19 @@ pub enum Stage {
 
 impl ModelPod {
     pub fn is_made_from(&self, template: &PodTemplateSpec) -> bool {
-        let annotations = template.metadata.as_ref().and_then(|metadata| metadata.annotations.as_ref());
-        annotations.is_some_and(|annotations| self.template == template_annotations(annotations))
+        TemplateId::of(template).is_some_and(|id| self.template == id)
+    }
+
+    pub fn member(&self) -> Option<&Member> {
+        if let Role::Member(member) = &self.role { Some(member) } else { None }
+    }
+
+    /// Whether it is the pod of this name, or a group that has it.
+    pub fn includes(&self, pod: &str) -> bool {
+        match &self.role {
+            Role::Group { members } => members.iter().any(|member| member == pod),
+            _ => self.name == pod,
+        }
     }
 
     /// Whether it counts as a replica.
@@ -63,6 +105,16 @@ impl ModelPod {
 
     pub fn is_ready(&self) -> bool {
         self.stage == Stage::Ready
+    }
+}
+
+impl TemplateId {
+    pub fn of(template: &PodTemplateSpec) -> Option<Self> {
+        template.metadata.as_ref()?.annotations.as_ref().map(Self::from_annotations)
+    }
+
+    fn from_annotations(annotations: &BTreeMap<String, String>) -> Self {
+        Self([TEMPLATE_DIGEST, RESTARTED_AT].map(|key| annotations.get(key).cloned()))
     }
 }
 
@@ -87,7 +139,11 @@ impl From<&Pod> for ModelPod {
                 .and_then(|message| ExitReport::read(message).shortfall),
             needs_flags: container(pod).and_then(last_exit).is_some_and(refused_plan_flag),
             process: process(pod),
-            template: template_annotations(pod.annotations()),
+            role: member(pod).map_or_else(
+                || Role::Single { template_hash: pod.labels().get(TEMPLATE_HASH_LABEL).cloned() },
+                Role::Member,
+            ),
+            template: TemplateId::from_annotations(pod.annotations()),
         }
     }
 }
@@ -113,8 +169,11 @@ fn process(pod: &Pod) -> Option<ContainerRun> {
     Some(ContainerRun { pod: pod.name_any(), address, restarts: container.restart_count })
 }
 
-fn template_annotations(annotations: &BTreeMap<String, String>) -> [Option<String>; 2] {
-    [TEMPLATE_DIGEST, RESTARTED_AT].map(|key| annotations.get(key).cloned())
+fn member(pod: &Pod) -> Option<Member> {
+    let (group, rank) = (pod.labels().get(GROUP_LABEL)?.clone(), pod.labels().get(POD_INDEX_LABEL)?.parse().ok()?);
+    let at_fault = termination_message(pod).and_then(|message| ExitReport::read(message).node_rank);
+    let is_nominated = pod.status.as_ref().is_some_and(|status| status.nominated_node_name.is_some());
+    Some(Member { group, rank, blames: at_fault.filter(|other| *other != rank), is_nominated })
 }
 
 /// The status of our container. Admission webhooks may have added others.
@@ -140,14 +199,14 @@ fn unschedulable(pod: &Pod) -> Option<String> {
 fn failure(pod: &Pod) -> Option<Cause> {
     let (reason, cause) = match &pod.status.as_ref()?.message {
         Some(message) if has_finished(pod) => (Reason::PodEvicted, format!("was stopped by its node: {message}")),
-        _ => container_failure(container(pod)?)?,
+        _ => container_failure(container(pod)?, member(pod).is_some())?,
     };
     Some(reason.because(format!("Pod {} {}", pod.name_any(), cause.trim_end())))
 }
 
 /// The result stays the same while the kubelet alternates between retrying and backing off, so the status does not
 /// flap.
-fn container_failure(container: &ContainerStatus) -> Option<(Reason, String)> {
+fn container_failure(container: &ContainerStatus, is_member: bool) -> Option<(Reason, String)> {
     let waiting = container.state.as_ref().and_then(|state| state.waiting.as_ref());
     match waiting.and_then(|waiting| waiting.reason.as_deref()) {
         Some("ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName") => {
@@ -156,7 +215,8 @@ fn container_failure(container: &ContainerStatus) -> Option<(Reason, String)> {
         Some("CreateContainerConfigError" | "CreateContainerError") => {
             Some((Reason::ContainerNotCreated, format!("cannot start: {}", waiting?.message.as_deref()?)))
         }
-        _ => last_exit(container).map(exit),
+        // When one member is stopped, its group drains, and the others exit cleanly to start again.
+        _ => last_exit(container).filter(|ended| !is_member || ended.exit_code != 0).map(exit),
     }
 }
 

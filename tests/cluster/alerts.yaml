@@ -69,6 +69,8 @@ tests:
       - {series: 'shardwright_ready{namespace="ml",model="busy",pod="loading"}', values: 0x60}
       - {series: 'shardwright_requests_waiting{namespace="ml",model="busy",pod="b"}', values: 9x60}
       - {series: 'shardwright_requests_waiting{namespace="ml",model="busy",pod="loading"}', values: 0x60}
+      - {series: 'shardwright_ready{namespace="ml",model="busy",pod="worker",node_rank="1"}', values: 1x60}
+      - {series: 'shardwright_requests_waiting{namespace="ml",model="busy",pod="worker",node_rank="1"}', values: 0x60}
       - {series: 'shardwright_http_responses_total{namespace="ml",model="busy",status="200"}', values: 0+70x60}
       - {series: 'shardwright_http_responses_total{namespace="ml",model="busy",status="429"}', values: 0+20x60}
       - {series: 'shardwright_http_responses_total{namespace="ml",model="busy",status="500"}', values: 0+10x60}

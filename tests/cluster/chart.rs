@@ -29,12 +29,13 @@ fn operator_may(testenv: &TestEnv, deed: &str) -> bool {
 }
 
 #[test]
-fn the_operator_may_get_a_secret_but_not_look_for_them_nor_delete_anything() {
+fn the_operator_may_get_a_secret_but_not_look_for_them_nor_delete_more_than_stateful_sets() {
     let testenv = TestEnv::new("rbac");
     let may = |deed: &str| operator_may(&testenv, &format!("{deed} -A"));
 
-    assert!(may("get secrets"));
-    for deed in ["list secrets", "watch secrets", "create pods", "patch nodes", "patch imodel", "delete deployments"] {
+    assert!(may("get secrets") && may("create secrets") && may("delete statefulsets"));
+    let secrets = ["list secrets", "watch secrets", "patch secrets", "update secrets", "delete secrets"];
+    for deed in secrets.into_iter().chain(["create pods", "patch nodes", "patch imodel", "delete deployments"]) {
         assert!(!may(deed), "the operator may {deed}");
     }
 }

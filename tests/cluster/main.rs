@@ -5,6 +5,7 @@ mod collectives;
 mod company_storage;
 mod examples;
 mod fleets;
+mod groups;
 mod leadership;
 mod measurements;
 mod monitoring;

@@ -14,13 +14,13 @@ fn template(model: &Model) -> Value {
     model.deployment()["spec"]["template"].take()
 }
 
-fn patch_status(testenv: &TestEnv, object: &str, status: Value) {
+pub fn patch_status(testenv: &TestEnv, object: &str, status: Value) {
     let patch = format!("patch {object} --subresource status --type merge --patch-file /dev/stdin");
     testenv.try_kubectl(&patch, &json!({"status": status})).unwrap();
 }
 
 /// The node has no kubelet, so this does its part: it ends the pods that are being deleted, and readies the others.
-fn becomes_complete(testenv: &TestEnv, model: &Model) {
+pub fn becomes_complete(testenv: &TestEnv, model: &Model) {
     model.becomes("Planned=True", "Fits");
     eventually("the rollout is complete", || {
         for pod in testenv.get("pods")["items"].as_array().unwrap() {

@@ -1,5 +1,5 @@
-# A Prometheus rules file. The pods' series need the labels `namespace`, `model` and `pod`, as the chart's PodMonitor
-# sets them.
+# A Prometheus rules file. The pods' series need the labels `namespace`, `model` and `pod`, and those of a group
+# `node_rank`, as the chart's PodMonitor sets them.
 groups:
   - name: shardwright-operator
     rules:
@@ -82,8 +82,9 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.model }} refuses {{ $value | humanizePercentage }} of its requests with 429. Add replicas."
 
+      # The workers of a group have no queue.
       - alert: ShardwrightRequestsQueued
-        expr: min by (namespace, model) (shardwright_requests_waiting and shardwright_ready == 1) > 0
+        expr: min by (namespace, model) (shardwright_requests_waiting{node_rank=~"0?"} and shardwright_ready == 1) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -37,6 +37,10 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.plan.nodes
+      name: Nodes
+      priority: 1
+      type: integer
     - jsonPath: .status.endpoint
       name: Endpoint
       priority: 1
@@ -634,6 +638,38 @@ spec:
                 required:
                 - type
                 type: object
+              group:
+                description: >-
+                  What a replica asks for if it spans several nodes. A model that one node holds
+                  gets none of it.
+                nullable: true
+                properties:
+                  resources:
+                    additionalProperties:
+                      pattern: ^([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                      x-kubernetes-int-or-string: true
+                    description: |-
+                      Network devices and huge pages for each member, as request and as limit: vpc.amazonaws.com/efa, rdma/ib or
+                      hugepages-2Mi, for example. Only nodes that have them are planned for.
+                    maxProperties: 16
+                    type: object
+                    x-kubernetes-validations:
+                    - message: >-
+                        only network devices and huge pages go here; the rest comes from the plan and
+                        from resources
+                      rule: >-
+                        self.all(name, name != 'nvidia.com/gpu' && (name.contains('/') ||
+                        name.startsWith('hugepages-')))
+                  topologyKey:
+                    description: >-
+                      A node label, such as topology.kubernetes.io/zone, whose value all nodes of one
+                      group must share.
+                    maxLength: 317
+                    nullable: true
+                    pattern: >-
+                      ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                    type: string
+                type: object
               imagePullSecrets:
                 description: As in a pod.
                 items:
@@ -659,6 +695,15 @@ spec:
                   and an embedder or a reranker on each input.
                 format: int32
                 maximum: 2147483647.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              maxNodes:
+                description: |-
+                  The most nodes that one replica may span. If no node holds the model, it is split into pipeline stages over the
+                  fewest nodes that do. Default: 1.
+                format: int32
+                maximum: 64.0
                 minimum: 1.0
                 nullable: true
                 type: integer
@@ -1005,7 +1050,9 @@ spec:
                 type: string
               replicas:
                 default: 1
-                description: Pods, each of which holds the whole model.
+                description: >-
+                  Copies of the model. Each is a pod, or a group of pods if it spans several
+                  nodes.
                 format: int32
                 minimum: 0.0
                 type: integer
@@ -1047,7 +1094,7 @@ spec:
                     type: integer
                   maxSurge:
                     description: |-
-                      Pods above `replicas` during a rollout: a number, or a percentage. If only `maxUnavailable` is set, 0, or 1
+                      Replicas above `replicas` during a rollout: a number, or a percentage. If only `maxUnavailable` is set, 0, or 1
                       where that is 0.
                     maximum: 2147483647.0
                     minimum: 0.0
@@ -1186,7 +1233,9 @@ spec:
                     self.all(key, key.size() <= 253 &&
                     key.matches('^([A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?([.][A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
               shards:
-                description: "The tensor-parallel size: the GPUs that one replica is split over. Unset, the smallest that fits is chosen."
+                description: |-
+                  The tensor-parallel size: the GPUs that one replica uses on each of its nodes. Unset, the smallest that fits is
+                  chosen.
                 format: int32
                 maximum: 1024.0
                 minimum: 1.0
@@ -1330,8 +1379,11 @@ spec:
               message: "an API key cannot be optional: without the Secret, the model would be open to all"
               rule: "!has(self.apiKeySecretRef) || !has(self.apiKeySecretRef.optional) || !self.apiKeySecretRef.optional"
             - fieldPath: .shards
-              message: a replica runs on one node, so shards cannot exceed gpu.perNode
+              message: a pod runs on one node, so shards cannot exceed gpu.perNode
               rule: "!has(self.shards) || !has(self.gpu) || !has(self.gpu.perNode) || self.shards <= self.gpu.perNode"
+            - fieldPath: .group
+              message: group has no meaning unless maxNodes is above 1
+              rule: "!has(self.group) || (has(self.maxNodes) && self.maxNodes > 1)"
           status:
             default:
               observedGeneration: -1
@@ -1375,6 +1427,23 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              desiredGroups:
+                description: >-
+                  What the operator keeps running, if that plan spans several nodes. Otherwise
+                  the Deployment has this.
+                nullable: true
+                properties:
+                  podTemplate:
+                    description: The pod template that the StatefulSets are made from, as JSON.
+                    type: string
+                  replicas:
+                    description: How many groups there should be.
+                    format: int32
+                    type: integer
+                required:
+                - podTemplate
+                - replicas
+                type: object
               download:
                 description: >-
                   Of the starting pod that has the most left to fetch. Absent if none is fetching
@@ -1599,8 +1668,14 @@ spec:
                           type: array
                       type: object
                     type: array
+                  nodes:
+                    description: "The pipeline-parallel size: the pods of one replica. Absent if it is one."
+                    format: int32
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
                   ranks:
-                    description: The memory of each tensor-parallel rank.
+                    description: The memory of each tensor-parallel rank, stage after stage.
                     items:
                       properties:
                         budgetBytes:
@@ -1643,7 +1718,7 @@ spec:
                     description: The image of the pods. An upgrade of the operator keeps it.
                     type: string
                   shards:
-                    description: "The tensor-parallel size; with device: cuda, the GPUs of one replica."
+                    description: "The tensor-parallel size; with device: cuda, the GPUs of one pod."
                     format: int32
                     minimum: 0.0
                     type: integer
@@ -1689,7 +1764,7 @@ spec:
                 type: object
               readyReplicas:
                 default: 0
-                description: Pods that have passed their warmup and get traffic.
+                description: Replicas that have passed their warmup and get traffic.
                 format: int32
                 type: integer
               readyRevisions:
@@ -1703,7 +1778,7 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     podTemplate:
-                      description: The Deployment's pod template, as JSON.
+                      description: The pod template of the Deployment or of the groups, as JSON.
                       type: string
                   required:
                   - plan
@@ -1712,7 +1787,7 @@ spec:
                 type: array
               replicas:
                 default: 0
-                description: Pods that exist.
+                description: "Replicas that exist: pods, or groups of pods."
                 format: int32
                 type: integer
               rollback:
@@ -1734,7 +1809,7 @@ spec:
                 - specDigest
                 type: object
               selector:
-                description: The label selector of the pods.
+                description: "The label selector of one pod for each replica: of a group, its leader."
                 nullable: true
                 type: string
               source:

@@ -36,4 +36,8 @@ spec:
         - action: replace
           sourceLabels: [__meta_kubernetes_pod_label_shardwright_dev_model]
           targetLabel: model
+        # Only the members of a group have it. The leader's is 0.
+        - action: replace
+          sourceLabels: [__meta_kubernetes_pod_label_apps_kubernetes_io_pod_index]
+          targetLabel: node_rank
 {{- end }}

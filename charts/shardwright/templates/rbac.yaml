@@ -5,7 +5,7 @@
 - apiGroups: [shardwright.dev]
   resources: [inferencemodels/status]
   verbs: [patch]
-# Nothing is deleted: the garbage collector follows the owner references.
+# Nothing but a StatefulSet is deleted: the garbage collector follows the owner references.
 - apiGroups: [apps]
   resources: [deployments]
   verbs: [get, list, watch, create, patch]
@@ -18,6 +18,20 @@
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaimtemplates]
   verbs: [get, list, watch, create, patch]
+# For replicas that span nodes. Each has a StatefulSet, a NetworkPolicy and a Secret with a generated key.
+- apiGroups: [apps]
+  resources: [statefulsets]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [get, list, watch, create, patch]
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [create]
+# Only an Event says why a StatefulSet cannot make a pod.
+- apiGroups: [""]
+  resources: [events]
+  verbs: [list]
 - apiGroups: [batch]
   resources: [jobs]
   verbs: [list, watch, create]

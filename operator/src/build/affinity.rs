@@ -87,11 +87,13 @@ impl Builder<'_> {
         by_namespace.into_iter().map(term)
     }
 
-    /// Pods that share a GPU slow each other down, and a user's own pod affinity is left alone.
+    /// Pods that share a GPU slow each other down, and a user's own pod affinity is left alone. A group needs
+    /// nodes that are empty, and packing would draw it away from the topology domain that has them.
     fn should_pack(&self) -> bool {
         let users = self.spec.pod.affinity.as_ref();
         let has_own = users.is_some_and(|users| users.pod_affinity.is_some() || users.pod_anti_affinity.is_some());
-        self.plan.gpu_request.is_some() && self.plan.gpu_share.is_none() && self.plan.shards < WHOLE_NODE && !has_own
+        let is_small = self.plan.shards < WHOLE_NODE && !self.plan.spans_nodes();
+        self.plan.gpu_request.is_some() && self.plan.gpu_share.is_none() && is_small && !has_own
     }
 
     /// The scheduler prefers the emptiest node, so small models would leave none free for a large one.

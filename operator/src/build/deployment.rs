@@ -42,7 +42,7 @@ impl Builder<'_> {
 
     pub fn pod_template(&self, revision: &Revision) -> PodTemplateSpec {
         let mut template = history::template_of(revision).unwrap_or_default();
-        if let Some(time) = self.restarted_at() {
+        if let Some(time) = self.restarted_at().filter(|_| !revision.plan.spans_nodes()) {
             let annotations = template.metadata.get_or_insert_default().annotations.get_or_insert_default();
             annotations.entry(RESTARTED_AT.to_owned()).or_insert_with(|| time.clone());
         }

@@ -5,6 +5,9 @@ use super::{Builder, owned_metadata};
 
 impl Builder<'_> {
     /// Allows one eviction at a time, also of an only or an unhealthy replica, so that no node drain blocks for ever.
+    ///
+    /// That suits groups as it is: evicting one member makes the others unready, and so free to go, while the members
+    /// of all other groups must wait.
     pub fn disruption_budget(&self) -> PodDisruptionBudget {
         let spec = PodDisruptionBudgetSpec {
             selector: Some(self.selector()),

@@ -7,7 +7,9 @@ mod container;
 mod deployment;
 mod device_claim;
 mod disruption_budget;
+mod group;
 mod inspection;
+mod member;
 mod mesh;
 mod pod;
 mod resources;
@@ -25,10 +27,13 @@ use kube::Resource;
 use shardwright_crds::{InferenceModel, InferenceModelSpec, Plan};
 
 use crate::claim::Claim;
+use crate::groups::Backends;
 use crate::names::MODEL_LABEL;
 use crate::settings::Settings;
 use crate::source::Source;
+pub use group::GroupBuilder;
 pub use inspection::Inspection;
+pub use member::topology_key;
 pub use service::endpoint;
 
 const PORT_NAME: &str = "http";
@@ -45,8 +50,10 @@ pub struct Builder<'a> {
     pub live: Option<&'a Deployment>,
 }
 
-pub fn selector(name: &str) -> String {
-    format!("{MODEL_LABEL}={name}")
+/// Selects one pod of each replica, which is what an autoscaler takes its average over.
+pub fn selector(name: &str, has_groups: bool) -> String {
+    let leaders = Backends::Leaders.label().filter(|_| has_groups);
+    format!("{MODEL_LABEL}={name}{}", leaders.map(|(key, value)| format!(",{key}={value}")).unwrap_or_default())
 }
 
 impl Builder<'_> {

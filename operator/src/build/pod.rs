@@ -11,7 +11,10 @@ use crate::names::TEMPLATE_DIGEST;
 
 impl Builder<'_> {
     pub(super) fn new_template(&self) -> PodTemplateSpec {
-        let spec = self.pod_spec();
+        let mut spec = self.pod_spec();
+        if self.plan.spans_nodes() {
+            self.make_member(&mut spec);
+        }
         let mut pod_labels = self.spec.pod.pod_labels.clone();
         pod_labels.extend(labels(self.model).into_iter().chain(self.claim_label()));
         let mut annotations = mesh::outlast_the_drain();

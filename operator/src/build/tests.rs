@@ -2,7 +2,9 @@ use serde_json::{Value, json};
 use shardwright_crds::Plan;
 use shardwright_planner::PLAN_VERSION;
 
-use crate::fixtures::{LLAMA_8B, a10g, deployment, deployment_by, plan, spec};
+use super::GroupBuilder;
+use crate::fixtures::*;
+use crate::groups::GroupSet;
 use crate::settings::Settings;
 
 fn template(fields: Value) -> Value {
@@ -210,4 +212,77 @@ fn another_operator_keeps_the_template_of_a_plan_but_not_a_hand_edit() {
     assert!(
         json!(deployment_by(&later, Some(&live), &edited_spec, &edited))["spec"].to_string().contains("http://later")
     );
+}
+
+fn group(mut fields: Value, domain: Option<&str>) -> Value {
+    fields["maxNodes"] = 2.into();
+    fields["gpu"] = json!({"type": "A10G", "perNode": 4});
+    let spec = spec(fields);
+    json!(stateful_set("g", &spec, &plan(LLAMA_70B, &spec, &[]).unwrap(), domain))
+}
+
+#[test]
+fn max_nodes_and_group_change_nothing_for_a_model_that_one_node_holds() {
+    let fields = json!({"maxNodes": 4, "group": {"topologyKey": "rack", "resources": {"rdma/ib": "1"}}});
+    assert_eq!(template(fields), template(json!({})));
+}
+
+#[test]
+fn a_member_learns_its_rank_its_leader_and_its_key() {
+    let set = group(json!({}), None)["spec"].take();
+    assert_eq!(json!([set["replicas"], set["podManagementPolicy"], set["serviceName"]]), json!([2, "Parallel", "g"]));
+    let container = &set["template"]["spec"]["containers"][0];
+    let line = serde_json::from_value::<Vec<String>>(container["args"].clone()).unwrap().join(" ");
+    let flags = "--nnodes 2 --node-rank $(SHARDWRIGHT_POD_INDEX) --master-port 29501 --master-addr g-0.g.ml.svc";
+    assert!(line.ends_with(flags), "{line}");
+    let [.., rank, key] = &container["env"].as_array().unwrap()[..] else { panic!("{container}") };
+    assert_eq!(rank["valueFrom"]["fieldRef"]["fieldPath"], "metadata.labels['apps.kubernetes.io/pod-index']");
+    assert_eq!(json!([key["name"], key["valueFrom"]["secretKeyRef"]["name"]]), json!(["SHARDWRIGHT_GROUP_KEY", "g"]));
+}
+
+#[test]
+fn a_group_asks_for_its_devices_and_keeps_to_one_domain() {
+    let resources = json!({"vpc.amazonaws.com/efa": "4", "hugepages-2Mi": "5Gi"});
+    let set = group(json!({"group": {"topologyKey": "rack", "resources": resources}}), Some("a"));
+    let pod = &set["spec"]["template"]["spec"];
+    for (list, (name, amount)) in ["requests", "limits"].into_iter().zip(resources.as_object().unwrap()) {
+        assert_eq!(&pod["containers"][0]["resources"][list][name], amount);
+    }
+    assert_eq!(
+        pod["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"],
+        json!([{"labelSelector": {"matchLabels": {"shardwright.dev/group": "g"}}, "topologyKey": "rack"}])
+    );
+    assert_eq!(
+        pod["affinity"]["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"][0]["preference"],
+        json!({"matchExpressions": [{"key": "rack", "operator": "In", "values": ["a"]}]})
+    );
+}
+
+#[test]
+fn kueue_finds_the_queue_on_the_stateful_set_and_the_group_on_its_pods() {
+    let set = group(json!({"podLabels": {"kueue.x-k8s.io/queue-name": "team"}}), None);
+    let pod = &set["spec"]["template"]["metadata"];
+    assert_eq!([&set["metadata"], pod].map(|marks| &marks["labels"]["kueue.x-k8s.io/queue-name"]), ["team"; 2]);
+    assert_eq!(pod["labels"]["kueue.x-k8s.io/pod-group-name"], "g");
+    assert_eq!(pod["annotations"]["kueue.x-k8s.io/pod-group-total-count"], "2");
+}
+
+#[test]
+fn a_groups_name_fits_its_labels_and_differs_by_model_revision_and_index() {
+    let name = |end: &str, template, index| {
+        let model = serde_json::from_value(json!({"name": "m".repeat(62) + end})).unwrap();
+        GroupBuilder::name(&model, template, index)
+    };
+    let names = [name("a", "1", 999_999), name("b", "1", 999_999), name("a", "2", 999_999), name("a", "1", 0)];
+    assert!(names.iter().all(|name| name.len() <= 52) && !names[1..].contains(&names[0]), "{names:?}");
+}
+
+#[test]
+fn only_members_pass_a_groups_policy_and_others_reach_http_if_no_other_policy_decides_that() {
+    let (model, set): (_, GroupSet) = (Default::default(), group_set("g"));
+    let rules = |opens_http| {
+        json!(GroupBuilder { model: &model, name: "g" }.network_policy(&set, opens_http))["spec"]["ingress"].take()
+    };
+    let members = json!({"from": [{"podSelector": {"matchLabels": {"shardwright.dev/group": "g"}}}]});
+    assert_eq!([rules(false), rules(true)], [json!([members]), json!([members, {"ports": [{"port": "http"}]}])]);
 }

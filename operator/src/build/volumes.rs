@@ -10,7 +10,7 @@ impl Builder<'_> {
     pub(super) fn volumes(&self) -> Vec<(Volume, VolumeMount)> {
         let mut volumes = vec![empty_dir("cache", SCRATCH_FOLDER, None), empty_dir("tmp", "/tmp", None)];
         // NCCL needs more than the 64 MB that a container gets by default.
-        if self.spec.device == Device::Cuda && self.plan.shards > 1 {
+        if self.spec.device == Device::Cuda && (self.plan.shards > 1 || self.plan.spans_nodes()) {
             volumes.push(empty_dir("shm", "/dev/shm", Some("Memory")));
         }
         volumes.extend(self.source.mount());

@@ -17,12 +17,13 @@ use crate::references;
 use crate::rollout::{Forecast, RolloutState, quota};
 
 /// The fields of a plan that its users would notice.
-const NOTABLE: [&str; 8] = [
+const NOTABLE: [&str; 9] = [
     "runtimeImage",
     "commit",
     "task",
     "gpuProduct",
     "shards",
+    "nodes",
     "maxContextTokens",
     "maxBatchSequences",
     "kvCacheTokens",
@@ -50,7 +51,8 @@ impl Question<'_> {
         let missing = checked.err().map(|unplanned| unplanned.cause).filter(|cause| !cause.reason.is_undecided());
         let mut lines = self.edited_fields(input.spec);
         let plan = {
-            let (fleet, pods) = (&self.watch.cache().fleet, Vec::from_iter(&observed.pods));
+            let replicas = observed.replicas();
+            let (fleet, pods) = (&self.watch.cache().fleet, Vec::from_iter(&replicas));
             let pods = if unedited.is_some() { &pods[..] } else { &[] };
             let kept = input.plan_for_spec().filter(|plan| input.can_keep(plan, fleet, pods));
             kept.cloned().or_else(|| input.plan(source, fleet).ok())
@@ -85,7 +87,7 @@ impl Question<'_> {
     }
 
     fn forecast(&self, input: &PlanInput<'_>, plan: &Plan, history: &History) -> &'static str {
-        let (PlanInput { spec, source, claim, .. }, pods) = (*input, &self.observed.pods);
+        let (PlanInput { spec, source, claim, .. }, pods) = (*input, &self.observed.replicas());
         if spec.replicas == 0 {
             return "No pod would run, since replicas is 0.";
         }
@@ -96,7 +98,8 @@ impl Question<'_> {
         let builder = Builder { model, spec, source, plan, claim, settings, live: None };
         let template = &builder.pod_template(&builder.revision(history));
         let fleet = &self.watch.cache().fleet;
-        let is_over_quota = quota::is_exhausted(fleet.quotas(self.observed.namespace()), template);
+        let is_over_quota =
+            quota::is_exhausted(fleet.quotas(self.observed.namespace()), template, plan.pods_per_replica());
         match (RolloutState { input, plan, template, pods, fleet, is_over_quota }).forecast(spec.rollout.as_ref()) {
             Forecast::NewFirst => {
                 "The pods would restart, each new one first. The model stays up, if a node has the CPU and memory for one more."

@@ -10,14 +10,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
 use futures::channel::mpsc;
-use kube::api::DynamicObject;
+use k8s_openapi::api::apps::v1::StatefulSet;
+use kube::api::{DynamicObject, ListParams};
 use kube::{Api, Client, ResourceExt};
 use shardwright_crds::{Device, InspectedSource};
 use shardwright_hub::Hub;
 use shardwright_planner::Task;
 
+use crate::build;
 use crate::claim::Claim;
 use crate::fleet::Fleet;
+use crate::groups::GroupSet;
 use crate::inspect::folder;
 use crate::observe::{ModelFacts, Observed, models};
 use crate::planning::{PlanInput, PoolRanking, PoolVerdict};
@@ -60,7 +63,10 @@ pub async fn run(arguments: &Arguments, client: Client, hub: &Hub, settings: &Se
         let namespace = arguments.namespace.as_deref().unwrap_or(client.default_namespace());
         let namespace = model.metadata.namespace.get_or_insert_with(|| namespace.to_owned()).clone();
         let live = models(&client, &namespace).get_opt(&model.name_any()).await?;
-        let observed = Observed::new(as_applied(model, live.as_ref()), &watch.cache());
+        let mut observed = Observed::new(as_applied(model, live.as_ref()), &watch.cache());
+        if observed.pods.iter().any(|pod| pod.member().is_some()) {
+            observed.group_sets = group_sets(&client, &observed).await.context(observed.key.clone())?;
+        }
         let current_image = observed.current_plan().map(|plan| plan.runtime_image.clone());
         let settings = &Settings {
             runtime_image: image.clone().or(current_image).unwrap_or_default(),
@@ -83,6 +89,14 @@ struct Question<'a> {
     client: &'a Client,
     watch: &'a Watch,
     settings: &'a Settings,
+}
+
+/// Read only for a model that has groups, so that no other needs the permission.
+async fn group_sets(client: &Client, observed: &Observed) -> Result<Vec<GroupSet>> {
+    let of_model =
+        ListParams::default().labels(&build::selector(observed.metadata.name.as_deref().unwrap_or_default(), false));
+    let sets = Api::<StatefulSet>::namespaced(client.clone(), observed.namespace()).list(&of_model).await;
+    Ok(sets.context("cannot list its StatefulSets")?.iter().filter_map(GroupSet::of).collect())
 }
 
 fn text(file: &Path) -> Result<String> {
@@ -150,7 +164,8 @@ fn report(input: &PlanInput, source: &InspectedSource, fleet: &Fleet) -> Result<
     let mut lines = vec![match &choice {
         Ok((chosen, layout)) => {
             let verb = if layout.task() == Task::Generate { "run".to_owned() } else { layout.task().to_string() };
-            format!("{} would {verb} on {} × {}.", input.key, layout.shards(), chosen.pool.node.gpu.product)
+            let nodes = if layout.nodes() > 1 { format!("{} nodes of ", layout.nodes()) } else { String::new() };
+            format!("{} would {verb} on {nodes}{} × {}.", input.key, layout.shards(), chosen.pool.node.gpu.product)
         }
         Err(cause) if ranking.verdicts.is_empty() => format!("{} would be rejected: {cause}", input.key),
         Err(cause) => format!("{} would be rejected: {}.", input.key, cause.reason.name()),
@@ -168,5 +183,6 @@ fn report(input: &PlanInput, source: &InspectedSource, fleet: &Fleet) -> Result<
 
 fn heading(verdict: &PoolVerdict) -> String {
     let (pool, nodes, state) = (&verdict.pool, verdict.pool.members.len(), verdict.state());
-    format!("{} (nodes: {nodes}, GPUs for one replica: up to {}): {state}", pool.node.gpu.product, pool.node.count)
+    let unit = if verdict.spans_nodes() { "on each" } else { "for one replica" };
+    format!("{} (nodes: {nodes}, GPUs {unit}: up to {}): {state}", pool.node.gpu.product, pool.node.count)
 }

@@ -12,6 +12,7 @@ mod placement;
 mod platform;
 pub mod quota;
 mod reservations;
+mod room;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -31,6 +32,7 @@ pub use placement::{Placement, is_empty_term, required_nodes, requirement, term,
 pub use platform::{Platform, Platforms};
 use quota::Quota;
 pub use reservations::{Reservation, Reservations};
+pub use room::Room;
 
 pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
 const CORDON: &str = "node.kubernetes.io/unschedulable";
@@ -182,6 +184,12 @@ impl Fleet {
         self.device_sets().filter(|(node, devices)| {
             devices.serves(plan, node) && devices.usable() >= plan.shards && placement.exclusion(node).is_none()
         })
+    }
+
+    /// The room for replicas of `plan` in the free GPUs, counting allocations for which `is_released` holds as free.
+    pub fn room(&self, plan: &Plan, placement: &Placement, is_released: impl Fn(&Allocation) -> bool) -> Room {
+        let pods = |(node, devices)| (node, self.free(devices, &is_released) / plan.shards.max(1));
+        Room::new(placement.spec, plan.pods_per_replica(), self.feasible_nodes(plan, placement).map(pods))
     }
 
     /// How many GPUs of `devices` are unallocated, counting allocations for which `is_released` holds as free.

@@ -8,7 +8,7 @@ use crate::claim::Claim;
 
 /// What one model's pods demand of a node, GPUs aside.
 pub struct Placement<'a> {
-    spec: &'a InferenceModelSpec,
+    pub(super) spec: &'a InferenceModelSpec,
     tolerations: Vec<Toleration>,
     claim: Option<&'a Claim>,
     /// The processors that the pods' image is not built for.

@@ -4,17 +4,20 @@
 mod stored_status;
 
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::core::v1::{PodTemplateSpec, Service};
 use kube::api::{ApiResource, DynamicObject, ObjectMeta};
 use kube::{Api, Client};
 use serde::Deserialize;
 use shardwright_crds::{
     InferenceModel, InferenceModelSpec, InferenceModelStatus, InspectedSource, Measurement, Plan, REPLAN_ANNOTATION,
+    Revision,
 };
 
 use crate::claim::{Access, Claim};
 use crate::digest::OPERATOR_DIGEST;
-use crate::owned::belongs_to;
+use crate::groups::{self, GroupSet};
+use crate::history::{self, pods_digest, template_of};
+use crate::owned::{belongs_to, replica_failure};
 use crate::planning::PlanInput;
 use crate::pods::ModelPod;
 use crate::settings::Settings;
@@ -36,6 +39,11 @@ pub struct Observed {
     pub has_service: bool,
     /// Sorted by name.
     pub pods: Vec<ModelPod>,
+    pub group_sets: Vec<GroupSet>,
+    /// The revision and the number of groups, if the model spans nodes. They then count, and not the Deployment's.
+    pub desired_groups: Option<(Revision, i32)>,
+    /// Why a StatefulSet cannot make a pod. Only its Events say, so this is looked up later.
+    pub group_refusal: Option<String>,
 }
 
 /// What has been found out about a model, and is kept in its status for later plans. A replan forgets it.
@@ -55,15 +63,56 @@ impl Observed {
         let key = key(&model);
         let DynamicObject { metadata, data, .. } = model;
         let (status, unreadable) = stored_status::read(&data["status"]);
-        Self {
+        let mut observed = Self {
+            desired_groups: history::of_groups(&status).zip(status.desired_groups.as_ref().map(|each| each.replicas)),
             spec: InferenceModelSpec::deserialize(&data["spec"]).map_err(|error| error.to_string()),
             status,
             unreadable,
             deployment: cache.owned(&key).filter(|deployment| belongs_to(deployment, &metadata)),
             has_service: cache.owned::<Service>(&key).is_some_and(|service| belongs_to(&service, &metadata)),
-            pods: cache.pods.group(&key).cloned().collect(),
+            pods: Vec::new(),
+            group_sets: Vec::new(),
+            group_refusal: None,
             metadata,
             key,
+        };
+        observed.read_pods(cache);
+        observed
+    }
+
+    pub fn read_pods(&mut self, cache: &Cache) {
+        self.pods = cache.pods.group(&self.key).cloned().collect();
+        let is_ours = |set: &&GroupSet| set.owner == self.metadata.uid;
+        self.group_sets = cache.group_sets.group(&self.key).filter(is_ours).cloned().collect();
+    }
+
+    /// The Deployment's pods, and each group as one pod.
+    pub fn replicas(&self) -> Vec<ModelPod> {
+        groups::replicas(&self.group_sets, &self.pods)
+    }
+
+    /// The template that the replicas should have, and how many there should be.
+    pub fn desired(&self) -> Option<(PodTemplateSpec, i32)> {
+        if let Some((revision, replicas)) = &self.desired_groups {
+            return Some((template_of(revision)?, *replicas));
+        }
+        let spec = self.deployment.as_ref()?.spec.as_ref()?;
+        Some((spec.template.clone(), spec.replicas.unwrap_or(1)))
+    }
+
+    /// Whether that template was built for `plan`.
+    pub fn has_applied(&self, plan: &Plan) -> bool {
+        match &self.desired_groups {
+            Some((revision, _)) => pods_digest(&revision.plan) == pods_digest(plan),
+            None => history::recorded(plan, self.deployment.as_ref()).is_some(),
+        }
+    }
+
+    /// Why a pod cannot be made, as under a quota or an admission policy.
+    pub fn refusal(&self) -> Option<&str> {
+        match &self.desired_groups {
+            Some(_) => self.group_refusal.as_deref(),
+            None => self.deployment.as_ref().and_then(replica_failure),
         }
     }
 

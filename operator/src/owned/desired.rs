@@ -46,6 +46,12 @@ impl<K: Owned> Desired<K> {
         self.api.create(&params, &self.object).await
     }
 
+    /// Has the API server validate and admit the object, without storing it.
+    pub async fn dry_run(&self) -> kube::Result<()> {
+        let params = PatchParams::apply(FIELD_MANAGER).force().dry_run();
+        self.api.patch(&self.name(), &params, &Patch::Apply(&self.object)).await.map(drop)
+    }
+
     /// `live` is from [`Self::get`], and must belong to the model.
     pub async fn apply(&self, live: Option<K>) -> kube::Result<K> {
         let (mut object, mut params) = (self.object.clone(), PatchParams::apply(FIELD_MANAGER));

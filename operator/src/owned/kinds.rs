@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 use std::fmt::Debug;
 
-use k8s_openapi::api::apps::v1::{Deployment, DeploymentStatus};
+use k8s_openapi::api::apps::v1::{Deployment, DeploymentStatus, StatefulSet};
 use k8s_openapi::api::batch::v1::{Job, JobStatus};
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::core::v1::{Secret, Service};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::{Metadata, NamespaceResourceScope};
 use kube::ResourceExt;
@@ -26,7 +27,7 @@ pub trait Owned:
     + Sync
     + 'static
 {
-    /// If so, the object's name holds a digest of its spec, and another spec is another object.
+    /// If so, the object is never changed, and another spec is another object with another name.
     const HAS_IMMUTABLE_SPEC: bool = false;
 
     /// Drops the parts of the status that the operator does not read.
@@ -68,6 +69,18 @@ impl Owned for Deployment {
     }
 }
 
+impl Owned for StatefulSet {
+    fn trim_status(&mut self) {
+        self.status = None;
+    }
+}
+
+impl Owned for NetworkPolicy {}
+
+impl Owned for Secret {
+    const HAS_IMMUTABLE_SPEC: bool = true;
+}
+
 impl Owned for Service {
     fn trim_status(&mut self) {
         self.status = None;
@@ -102,8 +115,8 @@ pub fn trimmed<K: Owned>(mut object: K) -> K {
     object
 }
 
-pub fn belongs_to(object: &impl Owned, model: &ObjectMeta) -> bool {
-    object.owner_references().iter().any(|owner| Some(&owner.uid) == model.uid.as_ref())
+pub fn belongs_to(object: &impl Owned, owner: &ObjectMeta) -> bool {
+    object.owner_references().iter().any(|reference| Some(&reference.uid) == owner.uid.as_ref())
 }
 
 /// Why the Deployment's pods cannot be created, as under a quota or an admission policy.

@@ -26,7 +26,7 @@ pub fn described<'a>(input: &PlanInput, wanted: &WantedGpu, fleet: &Fleet) -> Re
         false => (Sharing::Exclusive, most_gpus(name, wanted, fleet)),
     };
     let node = GpuNode { gpu, count };
-    Ok(Pool { node, sharing, request: whole_gpus(), members: Vec::new(), outgrown: Vec::new() })
+    Ok(Pool { node, sharing, request: whole_gpus(), members: Vec::new(), outgrown: Vec::new(), can_grow: true })
 }
 
 /// Nodes with the GPUs of `pool`, but more of them or, in a cloud, with more of what the pool's `are_too_small` in.
@@ -39,6 +39,7 @@ pub fn larger<'a>(pool: &Pool<'a>, are_too_small: bool, wanted: &WantedGpu, flee
         request: whole_gpus(),
         members: Vec::new(),
         outgrown: pool.members.clone(),
+        can_grow: true,
     })
 }
 

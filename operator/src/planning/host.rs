@@ -26,6 +26,7 @@ pub struct Footprint<'a> {
     pub download: Bytes,
     pub gpu_request: Option<&'a GpuRequest>,
     pub shards: u32,
+    pub pods_per_replica: u32,
 }
 
 impl<'a> From<&'a Plan> for Footprint<'a> {
@@ -35,6 +36,7 @@ impl<'a> From<&'a Plan> for Footprint<'a> {
             download: Bytes(plan.download_bytes),
             gpu_request: plan.gpu_request.as_ref(),
             shards: plan.shards,
+            pods_per_replica: plan.pods_per_replica(),
         }
     }
 }
@@ -57,6 +59,12 @@ impl Footprint<'_> {
         if let Some(gpus) = self.gpu_request.filter(|gpus| gpus.device_selector.is_none()) {
             for list in [&mut requests, &mut limits] {
                 list.insert(gpus.name.clone(), Quantity(self.shards.to_string()));
+            }
+        }
+        if let Some(group) = spec.group.as_ref().filter(|_| self.pods_per_replica > 1) {
+            // Kubernetes wants the two equal for devices and huge pages.
+            for list in [&mut requests, &mut limits] {
+                list.extend(group.resources.clone());
             }
         }
         Resources { requests, limits }
@@ -99,6 +107,12 @@ impl Demand {
     /// Whether the pod would fit on `node` if nothing else ran there.
     pub fn fits(&self, node: &Node) -> bool {
         self.lacking(node).next().is_none()
+    }
+
+    /// How many such pods would fit on `node` if nothing else ran there.
+    pub fn pods_on(&self, node: &Node) -> u32 {
+        let needed = self.0.iter().filter(|(_, need)| **need > 0.0);
+        needed.filter_map(|(name, need)| Some((node.allocatable.get(name)? / need) as u32)).fold(u32::MAX, u32::min)
     }
 
     /// If there are `nodes` and the pod fits on none, what the nearest one lacks.

@@ -5,12 +5,12 @@ use shardwright_crds::{Device, Plan};
 use super::host::Footprint;
 use super::quota::Allowance;
 use super::{DRA_REMARK, PlanInput, cpu, time_slicing};
-use crate::fleet::{DeviceSet, Fleet, Sharing};
+use crate::fleet::{Allocation, DeviceSet, Fleet, Room, Sharing};
 use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason};
 
 impl PlanInput<'_> {
-    /// Whether `plan` is still valid for the spec, the nodes and the measurements. `pods` are the pods of that plan.
+    /// Whether `plan` is still valid for the spec, the nodes and the measurements. `pods` are that plan's replicas.
     /// If it is, this renews the reservation for those of its pods that are yet to get a time-sliced GPU.
     pub fn can_keep(&self, plan: &Plan, fleet: &Fleet, pods: &[&ModelPod]) -> bool {
         if plan.spec_digest != self.spec_digest() || self.is_ruled_out(plan) {
@@ -48,9 +48,15 @@ impl PlanInput<'_> {
             let has_reserved = fleet.reservations().has(self.key);
             return !is_waiting && (has_reserved || time_slicing::still_fits(self, plan, &nodes, fleet));
         }
-        nodes.iter().any(|(node, devices)| {
-            !is_waiting || (demand.fits(node) && fleet.free(devices, |held| self.owns(held)) >= plan.shards)
-        })
+        let when_empty = fleet.room(plan, &placement, |_| true);
+        if when_empty.replicas() == 0 {
+            // An autoscaler adds a group's nodes one by one, and the plan that it adds them for stays.
+            return self.spec.gpu.is_some() && when_empty.most_pods() > 0;
+        }
+        let large_enough = nodes.iter().filter(|(node, _)| demand.fits(node));
+        let free = large_enough
+            .map(|(node, devices)| (*node, fleet.free(devices, |held| self.owns(held)) / plan.shards.max(1)));
+        !is_waiting || Room::new(self.spec, plan.pods_per_replica(), free).replicas() > 0
     }
 
     /// The first node of an autoscaler shows which labels the cluster has, and so changes how nodes would be selected.
@@ -69,10 +75,24 @@ impl PlanInput<'_> {
         self.current_plan.filter(awaits_a_node).cloned().unwrap_or(plan)
     }
 
-    /// Why a pod of `plan` is unschedulable, if the cause is a lack of GPUs.
-    pub fn shortage(&self, plan: &Plan, fleet: &Fleet) -> Option<Cause> {
+    /// Why one of these `replicas` of `plan` is unschedulable, if the cause is a lack of GPUs.
+    pub fn shortage(&self, plan: &Plan, fleet: &Fleet, replicas: &[ModelPod]) -> Option<Cause> {
         let gpus = format!("{} × {}", plan.shards, plan.gpu_product.as_ref()?);
         let placement = self.placement();
+        if plan.spans_nodes() {
+            let waiting = replicas.iter().find(|replica| replica.unschedulable.is_some())?;
+            let is_own = |held: &Allocation| self.owns(held) && waiting.includes(&held.pod);
+            let (reason, why) = match fleet.room(plan, &placement, |_| true) {
+                room if room.replicas() == 0 => (Reason::WaitingForNode, format!("there are {}", room.most_pods())),
+                _ if fleet.room(plan, &placement, is_own).replicas() > 0 => return None,
+                _ => (Reason::WaitingForGpus, "other pods hold them".to_owned()),
+            };
+            let (group, nodes) = (&waiting.name, plan.pods_per_replica());
+            return Some(
+                reason
+                    .because(format!("The model fits; group {group} waits for {nodes} nodes with {gpus}, but {why}.")),
+            );
+        }
         let is_claimed = plan.gpu_request.as_ref()?.device_selector.is_some();
         let needs_own_memory = plan.gpu_share.as_ref().is_some_and(|share| !share.apart_from.is_empty());
         let free = fleet.feasible_nodes(plan, &placement).map(|(_, devices)| fleet.free(devices, |_| false)).max();

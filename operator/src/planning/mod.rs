@@ -9,6 +9,7 @@ mod node_affinity;
 mod pools;
 mod quota;
 mod ranking;
+mod spanning;
 #[cfg(test)]
 mod tests;
 mod time_slicing;
@@ -89,7 +90,8 @@ impl<'a> PlanInput<'a> {
     fn place(&self, source: &InspectedSource, fleet: &Fleet) -> Result<Plan, Cause> {
         let (config, on_cpu) = self.check(source)?;
         if self.spec.device == Device::Cpu {
-            let (remark, plan) = (cpu::check(self, &on_cpu, fleet)?, self.record(source, &on_cpu));
+            let (layout, remark) = cpu::place(self, &config, on_cpu, fleet)?;
+            let plan = self.record(source, &layout);
             return Ok(Plan { summary: plan.summary + &remark, ..plan });
         }
         let ranking = PoolRanking::new(self, &config, fleet)?;
@@ -236,7 +238,8 @@ impl<'a> PlanInput<'a> {
             claim.check_room(checkpoint)?;
         }
         let download = if self.claim.is_some() { Bytes(0) } else { checkpoint };
-        let footprint = Footprint { host_memory, download, gpu_request: gpus, shards: layout.shards() };
+        let (shards, pods_per_replica) = (layout.shards(), layout.nodes());
+        let footprint = Footprint { host_memory, download, gpu_request: gpus, shards, pods_per_replica };
         footprint.check_limits(self.spec).map(|()| footprint)
     }
 
@@ -260,6 +263,7 @@ impl<'a> PlanInput<'a> {
             spec_digest: self.spec_digest(),
             task: task::from_planner(layout.task()).filter(|_| !self.predates_tasks()),
             shards: layout.shards(),
+            nodes: Some(layout.nodes()).filter(|nodes| *nodes > 1),
             gpu_product: None,
             gpu_request: None,
             gpu_share: None,

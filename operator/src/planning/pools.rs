@@ -21,6 +21,8 @@ pub struct Pool<'a> {
     pub members: Vec<Member<'a>>,
     /// For such a pool, the nodes that have its kind of GPU but are too small.
     pub outgrown: Vec<Member<'a>>,
+    /// An autoscaler is expected to add as many nodes as a group needs.
+    pub can_grow: bool,
 }
 
 /// Returns the pools, in an order that does not depend on node names, and why other GPU nodes were left out. Each
@@ -79,6 +81,7 @@ impl<'a> Pool<'a> {
             request: kind.request.clone(),
             members,
             outgrown: Vec::new(),
+            can_grow: false,
         })
     }
 }

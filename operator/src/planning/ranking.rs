@@ -34,11 +34,18 @@ impl<'a> PoolRanking<'a> {
                     None => to_come.push(pool),
                 }
             }
+            for (pool, verdict) in pools.iter().zip(&mut verdicts) {
+                if matches!(verdict.layout, Err(Misfit::TooFewNodes(_))) {
+                    *verdict = judge(Pool { can_grow: true, ..pool.clone() });
+                }
+            }
             verdicts.extend(to_come.into_iter().map(judge));
         }
         Ok(Self { verdicts, left_out })
     }
 
+    /// Only the pools that hold a replica on the fewest nodes count. Of those:
+    ///
     /// The current pool, while it has room. Otherwise the pool with room for the most replicas, and of those the one
     /// where a replica takes the least GPU memory. Time-sliced GPUs come later, because their memory is not isolated,
     /// and pools for which a quota admits no pod come last.
@@ -51,7 +58,8 @@ impl<'a> PoolRanking<'a> {
             let over_quota = (allowance.excess.is_some(), allowance.replicas == 0);
             let unplaced = input.spec.replicas.max(1).unsigned_abs().saturating_sub(*room);
             let memory = pool.node.gpu.memory * layout.shards().into();
-            (over_quota, !(stays && *room > 0), pool.sharing == Sharing::TimeSlicing, unplaced, !stays, memory)
+            let is_time_sliced = pool.sharing == Sharing::TimeSlicing;
+            (layout.nodes(), over_quota, !(stays && *room > 0), is_time_sliced, unplaced, !stays, memory)
         });
         best.ok_or_else(|| self.rejection(input))
     }

@@ -8,8 +8,8 @@ use shardwright_planner::{
 use super::pools::Pool;
 use super::quota::Allowance;
 use super::time_slicing::Neighbours;
-use super::{PlanInput, host, measurement};
-use crate::fleet::{Fleet, Sharing};
+use super::{PlanInput, host, measurement, spanning};
+use crate::fleet::{DeviceSet, Fleet, Room, Sharing};
 use crate::reason::{Cause, Reason};
 
 pub struct PoolVerdict<'a> {
@@ -20,6 +20,8 @@ pub struct PoolVerdict<'a> {
     pub room: u32,
     pub(super) allowance: Allowance,
     pub(super) share: Option<GpuShare>,
+    /// The pool has yet to grow to the size of a group.
+    awaits_nodes: bool,
     /// Sentences to end the verdict with.
     remarks: String,
 }
@@ -33,6 +35,8 @@ pub enum Misfit {
     Pod(Cause),
     /// The nodes have the GPUs, but too little of something else.
     Nodes(Cause),
+    /// A group would fit, on more nodes than the pool has.
+    TooFewNodes(String),
 }
 
 impl<'a> PoolVerdict<'a> {
@@ -44,8 +48,8 @@ impl<'a> PoolVerdict<'a> {
                 measurement::apply_to(measurement, &mut node.gpu, memory_fraction.unwrap_or(DEFAULT_MEMORY_FRACTION));
             }
             let request = Request { memory_fraction, ..input.request() };
-            let layout = planner::plan(config, &request, &Hardware::Gpus(node.clone())).map_err(Misfit::Gpus);
-            (node, layout)
+            let (node, layout) = spanning::size(input, (config, &request), &pool, node);
+            (node, layout.map_err(Misfit::Gpus))
         };
         let neighbours = (pool.sharing == Sharing::TimeSlicing).then(|| Neighbours::new(input, &pool.members, fleet));
         let (node, layout) = match &neighbours {
@@ -57,7 +61,16 @@ impl<'a> PoolVerdict<'a> {
             .then(|| GpuShare { mps_limit_bytes: Some(pool.node.gpu.memory.0.min(measured)), ..Default::default() });
 
         let (allowance, remarks) = (Allowance { replicas: 0, excess: None }, measurement::remark(measurement));
-        let mut verdict = Self { pool: Pool { node, ..pool }, measurement, layout, room: 0, allowance, share, remarks };
+        let mut verdict = Self {
+            pool: Pool { node, ..pool },
+            measurement,
+            layout,
+            room: 0,
+            allowance,
+            share,
+            awaits_nodes: false,
+            remarks,
+        };
         if let Err(misfit) = verdict.count_room(input, neighbours.as_ref(), fleet) {
             verdict.layout = Err(misfit);
         }
@@ -78,9 +91,22 @@ impl<'a> PoolVerdict<'a> {
             self.remarks += &format!(" {} It waits for a larger one.", shortage.message);
         }
         let large_enough = nodes.filter(|(node, _)| demand.fits(node));
-        let free = large_enough.map(|(_, devices)| fleet.free(devices, |allocation| input.owns(allocation)));
+        let pods = |free: &dyn Fn(&DeviceSet) -> u32| {
+            let nodes = large_enough.clone().map(|(node, devices)| (*node, free(devices) / layout.shards()));
+            Room::new(input.spec, layout.nodes(), nodes)
+        };
+        let when_empty = pods(&DeviceSet::usable);
+        if layout.nodes() > 1 && when_empty.replicas() == 0 {
+            let too_few = spanning::too_few(input.spec, layout.nodes(), &when_empty);
+            if !self.pool.can_grow {
+                let fits = layout.describe(&Hardware::Gpus(self.pool.node.clone()));
+                return Err(Misfit::TooFewNodes(format!("{too_few} With them: {fits}")));
+            }
+            self.awaits_nodes = true;
+        }
+        let free = pods(&|devices| fleet.free(devices, |allocation| input.owns(allocation)));
         self.allowance = Allowance::new(input, footprint, fleet);
-        self.room = free.map(|free| free / layout.shards()).fold(0, u32::saturating_add).min(self.allowance.replicas);
+        self.room = free.replicas().min(self.allowance.replicas);
         if let Some(neighbours) = neighbours {
             let fraction = layout.memory_fraction();
             self.room = self.room.min(neighbours.room(fraction));
@@ -90,13 +116,18 @@ impl<'a> PoolVerdict<'a> {
         Ok(())
     }
 
+    pub fn spans_nodes(&self) -> bool {
+        self.layout.as_ref().map_or_else(|misfit| matches!(misfit, Misfit::TooFewNodes(_)), |layout| layout.nodes() > 1)
+    }
+
     /// A few words for a heading.
     pub fn state(&self) -> String {
         match (&self.layout, self.room) {
             (Err(Misfit::Neighbours(_)), _) => "does not fit beside the models that are there".to_owned(),
+            (Err(Misfit::TooFewNodes(_)), _) => "has too few nodes".to_owned(),
             (Err(_), _) => "can never fit".to_owned(),
             _ if self.allowance.replicas == 0 => "fits, but a ResourceQuota has no room for it".to_owned(),
-            _ if self.pool.members.is_empty() => "fits, but would wait for a node".to_owned(),
+            _ if self.pool.members.is_empty() || self.awaits_nodes => "fits, but would wait for a node".to_owned(),
             (_, 0) => "fits, but would wait for free GPUs".to_owned(),
             (_, room) => format!("fits; replicas that the free GPUs hold: {room}"),
         }
@@ -114,10 +145,11 @@ impl<'a> PoolVerdict<'a> {
                         |each: &_| matches!(each, Alternative::Gpus { product: other, .. } if other == product);
                     rejection.alternatives.retain(|each| !is_more(each));
                 }
+                rejection.alternatives.retain(|each| !matches!(each, Alternative::Nodes { .. }));
                 format!("{rejection} These GPUs are shared or sliced, so a replica can use only one.")
             }
             Err(Misfit::Gpus(refusal)) => refusal.to_string(),
-            Err(Misfit::Neighbours(message)) => message.clone(),
+            Err(Misfit::Neighbours(message) | Misfit::TooFewNodes(message)) => message.clone(),
             Err(Misfit::Pod(cause) | Misfit::Nodes(cause)) => format!("The model fits {product}. {}", cause.message),
         };
         text + &self.remarks + self.allowance.excess.as_deref().unwrap_or_default()
@@ -128,8 +160,10 @@ impl<'a> PoolVerdict<'a> {
         match &self.layout {
             Err(Misfit::Pod(cause)) => cause.reason.because(self.describe()),
             Err(Misfit::Nodes(cause)) => host::with_remedy(cause.reason.because(self.describe()), input.spec),
+            Err(Misfit::TooFewNodes(_)) => Reason::InsufficientGpuMemory
+                .because(self.describe() + " Add nodes or, if an autoscaler can add them, set gpu.type."),
             Err(Misfit::Gpus(Refusal::DoesNotFit(_)) | Misfit::Neighbours(_)) => {
-                Reason::InsufficientGpuMemory.because(self.describe())
+                Reason::InsufficientGpuMemory.because(self.describe() + &input.claim_remark())
             }
             _ => Reason::NoEligibleNodes.because(self.describe()),
         }

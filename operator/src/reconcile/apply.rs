@@ -9,8 +9,8 @@ use kube::Api;
 use shardwright_crds::{Plan, Revision};
 
 use super::Reconciler;
-use crate::history::recorded;
-use crate::owned::{Desired, Owned, ResourceClaimTemplate, belongs_to, replica_failure};
+use crate::groups::Backends;
+use crate::owned::{Desired, Owned, ResourceClaimTemplate, belongs_to};
 use crate::pods::{ModelPod, Stage};
 use crate::reason::{Cause, Reason};
 use crate::rollout::{RolloutState, Strategy, is_quota_refusal, quota};
@@ -25,45 +25,47 @@ const MALFORMED_APPLY: &str = "failed to create typed patch object";
 /// The objects of one model.
 struct Objects {
     claim_template: Option<ResourceClaimTemplate>,
-    deployment: Deployment,
+    /// Absent if the replicas are groups.
+    deployment: Option<Deployment>,
     service: Service,
     budget: PodDisruptionBudget,
 }
 
 #[derive(Debug, thiserror::Error)]
-enum ApplyError {
-    /// One of the names belongs to an object that the model does not own.
+pub(super) enum ApplyError {
+    /// One of the names belongs to an object that the model does not own, or the operator lacks a permission.
     #[error(transparent)]
-    NameConflict(Cause),
+    Blocked(Cause),
     #[error(transparent)]
     Kube(#[from] kube::Error),
 }
 
 /// An object that the cache does not show as up to date, with what the API server has under its name.
-struct Stale<K> {
+pub(super) struct Stale<K> {
     desired: Desired<K>,
-    live: Option<K>,
+    pub live: Option<K>,
 }
 
 impl Reconciler<'_> {
     pub(super) async fn apply_plan(&mut self, plan: Plan) -> kube::Result<Outcome> {
         let revision = self.builder(&plan).revision(self.history);
         let strategy = self.strategy(&revision).await?;
-        let applied = self.apply_all(self.objects(&revision, &strategy)).await;
+        let applied = self.apply_all(&revision, &strategy).await;
         // The Deployment is written before the Service, so it may have the plan even after an error.
-        let is_running = recorded(&plan, self.observed.deployment.as_ref()).is_some();
+        let is_running = self.observed.has_applied(&plan);
         self.state.was_refused = applied.is_err() && !is_running;
         if is_running {
             self.history.running = Some(revision);
         }
         match applied {
             Ok(()) => {
-                let is_waiting = self.observed.pods.iter().any(|pod| pod.unschedulable.is_some());
+                let replicas = self.observed.replicas();
+                let is_waiting = replicas.iter().any(|replica| replica.unschedulable.is_some());
                 let fleet = &self.context.watch.cache().fleet;
-                let shortage = is_waiting.then(|| self.plan_input().shortage(&plan, fleet)).flatten();
+                let shortage = is_waiting.then(|| self.plan_input().shortage(&plan, fleet, &replicas)).flatten();
                 Ok(Outcome::Applied(plan, shortage))
             }
-            Err(ApplyError::NameConflict(conflict)) => Ok(Outcome::Blocked(plan, conflict)),
+            Err(ApplyError::Blocked(cause)) => Ok(Outcome::Blocked(plan, cause)),
             // Fields that are passed on are fully validated only here, by the API server.
             Err(ApplyError::Kube(kube::Error::Api(refusal)))
                 if refusal.is_invalid() || refusal.message.contains(MALFORMED_APPLY) =>
@@ -83,10 +85,10 @@ impl Reconciler<'_> {
         let template = self.builder(&revision.plan).pod_template(revision);
         let is_outdated = |pod: &ModelPod| pod.stage != Stage::Finished && !pod.is_made_from(&template);
         let is_rolling_back = self.history.was_ready(&revision.plan)
-            && (self.history.rollback.is_some() || self.observed.pods.iter().any(is_outdated));
+            && (self.history.rollback.is_some() || self.observed.replicas().iter().any(is_outdated));
         let strategy = if is_rolling_back { self.strategy(revision).await? } else { Strategy::Keep };
-        match self.apply_all(self.objects(revision, &strategy)).await {
-            Ok(()) | Err(ApplyError::NameConflict(_)) => Ok(()),
+        match self.apply_all(revision, &strategy).await {
+            Ok(()) | Err(ApplyError::Blocked(_)) => Ok(()),
             Err(ApplyError::Kube(error)) => Err(error),
         }
     }
@@ -94,27 +96,28 @@ impl Reconciler<'_> {
     fn objects(&self, revision: &Revision, strategy: &Strategy) -> Objects {
         let builder = self.builder(&revision.plan);
         let rolling_update = strategy.rolling_update(self.spec.rollout.as_ref(), builder.live);
+        let spans_nodes = revision.plan.spans_nodes();
         Objects {
             claim_template: builder.claim_template(),
-            deployment: builder.deployment(revision, self.spec.replicas, rolling_update),
-            service: builder.service(),
+            deployment: (!spans_nodes).then(|| builder.deployment(revision, self.spec.replicas, rolling_update)),
+            service: builder.service(&Backends::choose(spans_nodes, &self.observed.replicas())),
             budget: builder.disruption_budget(),
         }
     }
 
     async fn strategy(&mut self, revision: &Revision) -> kube::Result<Strategy> {
         let (plan, template) = (&revision.plan, &self.builder(&revision.plan).pod_template(revision));
-        let is_refused = self.observed.deployment.as_ref().and_then(replica_failure).is_some_and(is_quota_refusal);
+        let is_refused = self.observed.refusal().is_some_and(is_quota_refusal);
         let is_over_quota = is_refused && {
             // Not from the cache, which may be behind the refusal, and wakes nobody when a quota's use changes.
             let quotas = Api::<ResourceQuota>::namespaced(self.context.client.clone(), self.observed.namespace());
             let quotas = Vec::from_iter(quotas.list(&Default::default()).await?.into_iter().map(Into::into));
-            quota::is_exhausted(&quotas, template)
+            quota::is_exhausted(&quotas, template, plan.pods_per_replica())
         };
         // The pods are read again, under the same lock as the GPU allocations, so that the two agree.
         let cache = self.context.watch.cache();
-        self.observed.pods = cache.pods.group(&self.observed.key).cloned().collect();
-        let (input, pods, fleet) = (&self.plan_input(), &self.observed.pods, &cache.fleet);
+        self.observed.read_pods(&cache);
+        let (input, pods, fleet) = (&self.plan_input(), &self.observed.replicas(), &cache.fleet);
         let strategy = RolloutState { input, plan, template, pods, fleet, is_over_quota }.strategy();
         drop(cache);
 
@@ -128,9 +131,10 @@ impl Reconciler<'_> {
     }
 
     /// All names are checked before the first write, so a conflict leaves nothing half made.
-    async fn apply_all(&mut self, objects: Objects) -> Result<(), ApplyError> {
+    async fn apply_all(&mut self, revision: &Revision, strategy: &Strategy) -> Result<(), ApplyError> {
+        let objects = self.objects(revision, strategy);
         let claim_template = self.if_stale(objects.claim_template).await?;
-        let deployment = self.if_stale(Some(objects.deployment)).await?;
+        let deployment = self.if_stale(objects.deployment).await?;
         let service = self.if_stale(Some(objects.service)).await?;
         let budget = self.if_stale(Some(objects.budget)).await?;
 
@@ -138,12 +142,18 @@ impl Reconciler<'_> {
         if let Some(applied) = apply(deployment).await? {
             self.observed.deployment = Some(applied);
         }
+        if revision.plan.spans_nodes() {
+            self.desire_groups(revision).await?;
+        } else {
+            self.observed.desired_groups = None;
+        }
+        // Before any group starts, so that the Service never selects a worker.
         self.observed.has_service |= apply(service).await?.is_some();
         apply(budget).await?;
-        Ok(())
+        self.apply_groups(revision, strategy).await
     }
 
-    async fn if_stale<K: Owned>(&self, object: Option<K>) -> Result<Option<Stale<K>>, ApplyError> {
+    pub(super) async fn if_stale<K: Owned>(&self, object: Option<K>) -> Result<Option<Stale<K>>, ApplyError> {
         let Some(desired) = object.map(|object| Desired::new(object, &self.context.client)) else { return Ok(None) };
         let (name, is_ours) = (desired.name(), |live: &K| belongs_to(live, &self.observed.metadata));
         let cached = self.context.watch.cache().owned(&format!("{}/{name}", self.observed.namespace()));
@@ -151,17 +161,21 @@ impl Reconciler<'_> {
             return Ok(None);
         }
         match desired.get().await? {
-            Some(live) if !is_ours(&live) => Err(ApplyError::NameConflict(Reason::NameConflict.because(format!(
-                "A {} named {name} exists that this resource does not own. Delete it, or choose another name.",
-                K::KIND
-            )))),
+            Some(live) if !is_ours(&live) => Err(name_conflict::<K>(&name)),
             live => Ok(Some(Stale { desired, live })),
         }
     }
 }
 
+pub(super) fn name_conflict<K: Owned>(name: &str) -> ApplyError {
+    ApplyError::Blocked(Reason::NameConflict.because(format!(
+        "A {} named {name} exists that this resource does not own. Delete it, or choose another name.",
+        K::KIND
+    )))
+}
+
 /// Returns the object as it is afterwards. Nothing is written if only the cache was behind.
-async fn apply<K: Owned>(stale: Option<Stale<K>>) -> kube::Result<Option<K>> {
+pub(super) async fn apply<K: Owned>(stale: Option<Stale<K>>) -> kube::Result<Option<K>> {
     match stale {
         None => Ok(None),
         Some(Stale { desired, live: Some(live) }) if desired.matches(&live) => Ok(Some(live)),

@@ -1,7 +1,10 @@
 //! One reconcile of one InferenceModel.
 
 mod apply;
+mod group_objects;
+mod groups;
 mod plan;
+mod refusal;
 mod rollback;
 mod state;
 
@@ -63,13 +66,23 @@ pub async fn reconcile(
     let has_rolled_out = ReplicaCounts::of(&observed).has_rolled_out();
     let mut history = History::of(&observed.status, observed.deployment.as_ref(), has_rolled_out);
     track_pods(&observed, state, &context.watch);
+    let look_again = refusal::look_up(&mut observed, state, &context.client).await;
 
     let spec = observed.spec.clone();
     let (outcome, retry_after) = match with_source(&spec) {
         Ok((spec, source)) => {
             let (observed, facts, history) = (&mut observed, &mut facts, &mut history);
-            let mut reconciler =
-                Reconciler { context, observed, facts, history, state, spec, source, claim: None, retry_after: None };
+            let mut reconciler = Reconciler {
+                context,
+                observed,
+                facts,
+                history,
+                state,
+                spec,
+                source,
+                claim: None,
+                retry_after: look_again,
+            };
             (reconciler.run().await?, reconciler.retry_after)
         }
         Err(cause) => (Outcome::Unplanned(cause), None),
@@ -77,8 +90,9 @@ pub async fn reconcile(
     let mut status = status::assess(&observed, &outcome, facts, history, state.downloads.most_left());
     status.collective_mode = state.collective_modes.slowest(observed.status.collective_mode.as_deref());
     state.progress_reason = status::progress_reason(&status);
-    state.is_waiting = observed.pods.iter().any(|pod| pod.unschedulable.is_some());
-    state.is_without_nodes = !status.ready_revisions.is_empty() && all_wait_for_nodes(&observed.pods);
+    let replicas = observed.replicas();
+    state.is_waiting = replicas.iter().any(|replica| replica.unschedulable.is_some());
+    state.is_without_nodes = !status.ready_revisions.is_empty() && all_wait_for_nodes(&replicas);
     status::publish(&context.client, &observed, status).await?;
 
     // No watch reports that a conflicting object or a policy has gone, so this is polled.

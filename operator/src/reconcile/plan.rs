@@ -71,7 +71,9 @@ impl Reconciler<'_> {
         if pods.iter().any(|pod| pod.needs_flags) {
             self.facts.legacy_runtime_image = Some(plan.runtime_image.clone());
         }
-        self.plan_input().can_keep(plan, &self.context.watch.cache().fleet, &pods)
+        let replicas = self.observed.replicas();
+        let replicas = Vec::from_iter(replicas.iter().filter(|replica| replica.is_made_from(&template)));
+        self.plan_input().can_keep(plan, &self.context.watch.cache().fleet, &replicas)
     }
 
     /// If so, the source is checked first, so that no pod is replaced by one that an outage or a bad token would stop.

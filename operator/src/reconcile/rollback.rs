@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::jiff::Timestamp;
-use shardwright_crds::{InferenceModelSpec, Plan, PodSettings, Revision};
+use shardwright_crds::{GroupSettings, InferenceModelSpec, Plan, PodSettings, Revision};
 
 use super::Reconciler;
+use crate::build::topology_key;
 use crate::claim::{Access, Claim, ClaimRef};
-use crate::history::{pods_digest, recorded, template_of};
+use crate::history::{pods_digest, template_of};
 use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason, Unplanned};
 use crate::references;
@@ -28,7 +29,7 @@ impl Reconciler<'_> {
         let Some(running) = self.history.unproven().map(pods_digest) else { return verdict };
         let now = Instant::now();
         let (running, mut clock) =
-            earlier.filter(|(of, _)| *of == running).unwrap_or((running, Clock::start(&self.observed.pods, now)));
+            earlier.filter(|(of, _)| *of == running).unwrap_or((running, Clock::start(&self.observed.replicas(), now)));
         let checked = self.check_rollout(&mut clock, now);
         // A new plan may mend the failure, as when a pod has measured less GPU memory than was planned.
         let is_superseded = match &verdict {
@@ -51,7 +52,7 @@ impl Reconciler<'_> {
     async fn can_go_back(&self) -> bool {
         let Some(revision) = self.history.ready.first() else { return false };
         let template = self.builder(&revision.plan).pod_template(revision);
-        let still_serves = self.observed.pods.iter().any(|pod| pod.is_ready() && pod.is_made_from(&template));
+        let still_serves = self.observed.replicas().iter().any(|pod| pod.is_ready() && pod.is_made_from(&template));
         let (pod, client) = (template.spec.unwrap_or_default(), &self.context.client);
         still_serves || references::exist_for(&pod, client, self.observed.namespace()).await
     }
@@ -59,23 +60,25 @@ impl Reconciler<'_> {
     fn check_rollout(&self, clock: &mut Clock, now: Instant) -> ControlFlow<Cause, Duration> {
         let (observed, counts) = (&*self.observed, ReplicaCounts::of(self.observed));
         // The cache may still have the Deployment from before the edit, whose pods say nothing about it.
-        let deployment = observed.deployment.as_ref();
-        let deployment =
-            deployment.filter(|_| self.history.unproven().and_then(|plan| recorded(plan, deployment)).is_some());
-        let template = deployment.and_then(|deployment| Some(&deployment.spec.as_ref()?.template));
+        let desired =
+            observed.desired().filter(|_| self.history.unproven().is_some_and(|plan| observed.has_applied(plan)));
+        let (template, replicas) = (desired.as_ref().map(|(template, _)| template), observed.replicas());
+        let pods = Vec::from_iter(replicas.iter().filter(|pod| template.is_some_and(|each| pod.is_made_from(each))));
+        // A partly scheduled group starts its members anew after each release, which is no progress.
+        let can_move = observed.desired_groups.is_none() || pods.iter().any(|group| group.node.is_some());
 
         // GPUs can take hours to come. Waiting costs nothing if all replicas serve, or if going back would wait too.
         let reason = status::progress_reason(&observed.status);
         let awaits_gpus =
             [Reason::WaitingForGpus, Reason::WaitingForNode].iter().any(|each| reason.as_deref() == Some(each.name()));
         let all_serve = counts.current.ready + counts.outdated.ready >= counts.wanted;
-        let is_draining = observed.pods.iter().any(|pod| pod.deleted_by.is_some_and(|end| Timestamp::now() < end));
+        let is_draining = replicas.iter().any(|pod| pod.deleted_by.is_some_and(|end| Timestamp::now() < end));
 
         let seconds = self.spec.rollout.as_ref().and_then(|rollout| rollout.progress_deadline_seconds);
         let rollout = deadline::Rollout {
-            pods: observed.pods.iter().filter(|pod| template.is_some_and(|each| pod.is_made_from(each))).collect(),
+            pods,
             failure: template.and(counts.failure.as_ref().or(counts.quota_wait.as_ref())),
-            moved_at: self.state.downloads.moved_at(),
+            moved_at: self.state.downloads.moved_at().filter(|_| can_move),
             is_paused: counts.wanted == 0 || (awaits_gpus && (all_serve || !self.has_room_to_go_back())) || is_draining,
             deadline: Duration::from_secs(seconds.unwrap_or(deadline::DEFAULT_SECONDS).into()),
         };
@@ -85,9 +88,9 @@ impl Reconciler<'_> {
     fn has_room_to_go_back(&self) -> bool {
         let Some(Revision { plan, .. }) = self.history.ready.first() else { return false };
         let (input, fleet) = (self.plan_input(), &self.context.watch.cache().fleet);
-        let mut pool = fleet.device_sets().filter(|(node, devices)| devices.serves(plan, node));
-        plan.gpu_request.is_none()
-            || pool.any(|(_, devices)| fleet.free(devices, |held| input.owns(held)) >= plan.shards)
+        let pool = fleet.device_sets().filter(|(node, devices)| devices.serves(plan, node));
+        let pods = pool.map(|(_, devices)| fleet.free(devices, |held| input.owns(held)) / plan.shards.max(1));
+        plan.gpu_request.is_none() || pods.fold(0, u32::saturating_add) >= plan.pods_per_replica()
     }
 
     /// If the spec's own plan was not applied, applies the running revision: that finishes a rollback, follows
@@ -99,7 +102,9 @@ impl Reconciler<'_> {
             Outcome::Blocked(plan, _) if *plan != revision.plan => false,
             _ => return Ok(()),
         };
-        let pod = template_of(&revision).and_then(|template| template.spec).unwrap_or_default();
+        let template = template_of(&revision).unwrap_or_default();
+        let group = Some(GroupSettings { topology_key: topology_key(&template), ..Default::default() });
+        let pod = template.spec.unwrap_or_default();
         // Its pods may still have a claim that cannot be read now. It then counts as one that any node can mount.
         let claim = Claim::get(claim_of(&pod), 1, &self.context.client, self.observed.namespace()).await;
         let claim = claim.ok().flatten();
@@ -107,6 +112,7 @@ impl Reconciler<'_> {
         let spec = InferenceModelSpec {
             replicas: self.replicas_of(&revision, is_rejected).min(most),
             rollout: None,
+            group,
             pod: placement_of(&pod),
             ..self.spec.clone()
         };
@@ -130,7 +136,10 @@ impl Reconciler<'_> {
     fn replicas_of(&self, Revision { plan, .. }: &Revision, is_rejected: bool) -> i32 {
         // What the pods of a failed edit measured does not stop the revision that is restored.
         let is_restored = self.history.was_ready(plan) && plan.spec_digest != self.plan_input().spec_digest();
-        if is_restored || !self.plan_input().is_ruled_out(plan) || self.observed.pods.iter().any(ModelPod::is_ready) {
+        if is_restored
+            || !self.plan_input().is_ruled_out(plan)
+            || self.observed.replicas().iter().any(ModelPod::is_ready)
+        {
             return self.spec.replicas;
         }
         if is_rejected { 0 } else { ReplicaCounts::of(self.observed).wanted }

@@ -24,12 +24,23 @@ pub struct ModelState {
     pub(super) was_refused: bool,
     /// When the rollout's new pod was first seen to be unschedulable.
     pub(super) stuck_since: Option<Instant>,
+    /// Since when each group, by name, has been in a state that is timed.
+    pub(super) group_waits: HashMap<(String, Wait), Instant>,
+    /// Since when a StatefulSet has lacked a pod.
+    pub(super) lacks_pod_since: Option<Instant>,
     /// A pod is unschedulable, so the model is reconciled whenever GPUs are freed.
     pub(super) is_waiting: bool,
     /// The model has served, and now all its pods wait for a node.
     pub(super) is_without_nodes: bool,
     /// The reason of the Progressing condition.
     pub(super) progress_reason: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Wait {
+    PartlyScheduled,
+    /// Released, and all its pods have gone.
+    Released,
 }
 
 /// By `NAMESPACE/NAME`.

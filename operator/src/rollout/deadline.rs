@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use crate::pods::{ModelPod, Stage};
+use crate::pods::{ModelPod, Role, Stage};
 use crate::reason::{Cause, Reason};
 
 pub const DEFAULT_SECONDS: u32 = 600;
@@ -14,7 +14,7 @@ const MAX_EVICTIONS: usize = 2;
 
 /// What is seen of a rollout at one time.
 pub struct Rollout<'a> {
-    /// The pods of the edit.
+    /// The replicas of the edit.
     pub pods: Vec<&'a ModelPod>,
     pub failure: Option<&'a Cause>,
     /// When a starting pod last said that it got further.
@@ -81,10 +81,16 @@ fn patience(failure: &Cause) -> Option<Duration> {
 fn stalled(rollout: &Rollout) -> Cause {
     let state = match (rollout.pods.iter().find(|pod| pod.stage == Stage::Starting), rollout.failure) {
         (_, Some(failure)) => failure.message.clone(),
-        (Some(ModelPod { name, unschedulable: Some(why), .. }), _) => format!("Pod {name} found no node: {why}"),
-        (Some(ModelPod { name, node: None, .. }), _) => format!("No scheduler took pod {name}."),
-        (Some(ModelPod { name, process: None, .. }), _) => format!("Pod {name} did not start; its Events say why."),
-        (Some(ModelPod { name, .. }), _) => format!("Pod {name} ran, but got no further."),
+        (Some(replica), _) => {
+            let group = if matches!(replica.role, Role::Group { .. }) { "of group " } else { "" };
+            let (name, start) = (format!("{group}{}", replica.name), if group.is_empty() { "Pod" } else { "A pod" });
+            match replica {
+                ModelPod { unschedulable: Some(why), .. } => format!("{start} {name} found no node: {why}"),
+                ModelPod { node: None, .. } => format!("No scheduler took {} {name}.", start.to_lowercase()),
+                ModelPod { process: None, .. } => format!("{start} {name} did not start; its Events say why."),
+                _ => format!("{start} {name} ran, but got no further."),
+            }
+        }
         (None, None) => "No further pod was made.".to_owned(),
     };
     Reason::ProgressDeadlineExceeded.because(format!("No progress for {} s. {state}", rollout.deadline.as_secs()))

@@ -1,8 +1,9 @@
-//! Chooses a Deployment's maxSurge and maxUnavailable: start the new pod first if there is room, and stop the old one
-//! first if that is the only way to make room.
+//! Chooses a rollout's maxSurge and maxUnavailable: start the new pod first if there is room, and stop the old one
+//! first if that is the only way to make room. A group counts as one pod here.
 
 pub mod deadline;
 pub mod quota;
+mod step;
 #[cfg(test)]
 mod tests;
 
@@ -12,7 +13,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use shardwright_crds::{Plan, Rollout};
 
 use crate::claim::Access;
-use crate::fleet::{Allocation, Fleet, Node, Sharing};
+use crate::fleet::{Allocation, Fleet, Node, Room, Sharing};
 use crate::planning::PlanInput;
 use crate::pods::{ModelPod, Stage};
 use crate::quantity::amounts;
@@ -167,25 +168,31 @@ impl RolloutState<'_> {
     fn has_spare_gpus(&self) -> bool {
         let placed = || self.pods.iter().filter(|pod| pod.is_active() && pod.node.is_some());
         let is_released =
-            |allocation: &Allocation| self.input.owns(allocation) && placed().all(|pod| pod.name != allocation.pod);
-        let placement = self.input.placement();
-        self.fleet.feasible_nodes(self.plan, &placement).any(|(node, devices)| {
+            |allocation: &Allocation| self.input.owns(allocation) && !placed().any(|pod| pod.includes(&allocation.pod));
+        self.has_room(is_released, |node, sharing| {
             let can_mount = self.access() == Access::AnyNode || placed().any(|pod| is_on(pod, node));
             // A free time slice may be on the same GPU whose memory the old pod holds.
-            can_mount
-                && devices.kind.sharing != Sharing::TimeSlicing
-                && self.fleet.free(devices, is_released) >= self.plan.shards
+            can_mount && sharing != Sharing::TimeSlicing
         })
     }
 
     fn has_gpus_without(&self, old: &[&ModelPod]) -> bool {
-        let is_released =
-            |allocation: &Allocation| self.input.owns(allocation) && old.iter().any(|pod| pod.name == allocation.pod);
+        // A new group that is partly scheduled has some of its GPUs already.
+        let unplaced = || self.pods.iter().filter(|pod| pod.is_active() && pod.node.is_none());
+        let is_released = |allocation: &Allocation| {
+            self.input.owns(allocation)
+                && old.iter().copied().chain(unplaced()).any(|pod| pod.includes(&allocation.pod))
+        };
+        self.has_room(is_released, |node, _| self.is_large_enough(node))
+    }
+
+    /// Whether the nodes that are `usable` have the GPUs for one more replica.
+    fn has_room(&self, is_released: impl Fn(&Allocation) -> bool, usable: impl Fn(&Node, Sharing) -> bool) -> bool {
         let placement = self.input.placement();
-        let mut feasible_nodes = self.fleet.feasible_nodes(self.plan, &placement);
-        feasible_nodes.any(|(node, devices)| {
-            self.is_large_enough(node) && self.fleet.free(devices, is_released) >= self.plan.shards
-        })
+        let nodes = self.fleet.feasible_nodes(self.plan, &placement).filter(|(node, at)| usable(node, at.kind.sharing));
+        let pods =
+            nodes.map(|(node, devices)| (node, self.fleet.free(devices, &is_released) / self.plan.shards.max(1)));
+        Room::new(self.input.spec, self.plan.pods_per_replica(), pods).replicas() > 0
     }
 
     /// Whether a new pod could run where `old` does.

@@ -3,7 +3,9 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::claim::Claim;
-use crate::fixtures::{LLAMA_8B, a10g, deployment, fleet, labelled, named, plan, plan_input, pod, running, spec};
+use crate::fixtures::*;
+use crate::groups::{self, GroupSet};
+use crate::pods::TemplateId;
 
 /// Asks about the rollout after an edit to `fields`, on the node `a`, and on `b` if there are two.
 ///
@@ -137,9 +139,26 @@ fn a_quota_is_exhausted_only_if_the_new_pod_alone_would_fit_it() {
     let is_exhausted = |used: &str, hard: &str, scope: &str| {
         let spec = json!({"hard": {"requests.nvidia.com/gpu": hard}, "scopes": [scope]});
         let quota = json!({"metadata": {}, "spec": spec, "status": {"used": {"requests.nvidia.com/gpu": used}}});
-        quota::is_exhausted([&serde_json::from_value::<ResourceQuota>(quota).unwrap().into()], &template)
+        quota::is_exhausted([&serde_json::from_value::<ResourceQuota>(quota).unwrap().into()], &template, 1)
     };
     let cases = [("2", "4"), ("2", "3"), ("1", "1")];
     assert_eq!(cases.map(|(used, hard)| is_exhausted(used, hard, "NotTerminating")), [false, true, false]);
     assert!(!is_exhausted("2", "3", "Terminating"));
+}
+
+#[test]
+fn a_group_surges_only_if_all_its_members_fit_and_an_old_one_makes_room_for_the_rest() {
+    let spec = spec(json!({"maxNodes": 2}));
+    let plan = plan(LLAMA_70B, &spec, &small_nodes(2)).unwrap();
+    let template = &deployment(&spec, &plan).spec.unwrap().template;
+    let sets = [group_set("old"), GroupSet { template: TemplateId::of(template).unwrap(), ..group_set("new") }];
+    let strategy = |nodes, new: [&str; 2]| {
+        let old = [member("old", 0, "n0"), member("old", 1, "n1")].map(ready);
+        let members = [old, [member("new", 0, new[0]), member("new", 1, new[1])]].concat();
+        let fleet = &running(fleet(&small_nodes(nodes)), &serde_json::from_value::<Vec<Pod>>(json!(members)).unwrap());
+        let (input, pods) = (&plan_input(&spec), &groups::replicas(&sets, &model_pods(&members)));
+        RolloutState { input, plan: &plan, template, pods, fleet, is_over_quota: false }.strategy()
+    };
+    assert_eq!([strategy(2, ["", ""]), strategy(3, ["n2", ""])], [Strategy::OldFirst(1), Strategy::OldFirst(1)]);
+    assert_eq!([strategy(4, ["n2", ""]), strategy(4, ["n2", "n3"])], [Strategy::OldFirstIfStuck(1), Strategy::Keep]);
 }

@@ -7,7 +7,7 @@ mod tests;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
-use shardwright_crds::{Download, InferenceModelStatus, Plan};
+use shardwright_crds::{DesiredGroups, Download, InferenceModelStatus, Plan};
 use shardwright_planner::Bytes;
 
 use crate::build;
@@ -56,6 +56,14 @@ pub fn assess(
         progress.1.message += &describe(download);
     }
     let running = history.running.map(|revision| revision.plan).or_else(|| observed.status.plan.clone());
+    let plan = match outcome {
+        Outcome::Applied(plan, _) | Outcome::Queued(plan) => Some(plan.clone()),
+        Outcome::Blocked(plan, _) => running.or(Some(plan.clone())),
+        Outcome::Unplanned(_) => running,
+    };
+    // A rollback that has yet to be applied must not be stored with the template that failed.
+    let groups =
+        observed.desired_groups.clone().filter(|_| plan.as_ref().is_some_and(|plan| observed.has_applied(plan)));
     let is_at_rest = matches!(progress.1.reason, Reason::Complete | Reason::ScaledToZero);
     let for_kstatus = if progress.0 == Some(true) { RECONCILING } else { STALLED };
     let findings = [
@@ -71,12 +79,10 @@ pub fn assess(
         endpoint: observed.has_service.then(|| build::endpoint(&observed.metadata)),
         replicas: counts.current.existing + counts.outdated.existing,
         ready_replicas: counts.current.ready + counts.outdated.ready,
-        selector: observed.metadata.name.as_deref().map(build::selector),
-        plan: match outcome {
-            Outcome::Applied(plan, _) | Outcome::Queued(plan) => Some(plan.clone()),
-            Outcome::Blocked(plan, _) => running.or(Some(plan.clone())),
-            Outcome::Unplanned(_) => running,
-        },
+        selector: observed.metadata.name.as_deref().map(|name| build::selector(name, groups.is_some())),
+        plan,
+        desired_groups: groups
+            .map(|(revision, replicas)| DesiredGroups { replicas, pod_template: revision.pod_template }),
         download,
         ready_revisions: history.ready,
         rollback: history.rollback,

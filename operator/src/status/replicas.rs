@@ -1,7 +1,6 @@
-//! Counts a model's pods against its Deployment.
+//! Counts a model's replicas, which are pods or groups, against those that it should have.
 
 use crate::observe::Observed;
-use crate::owned::replica_failure;
 use crate::pods::{ModelPod, Stage};
 use crate::reason::{Cause, Reason};
 use crate::rollout::is_quota_refusal;
@@ -9,7 +8,7 @@ use crate::rollout::is_quota_refusal;
 #[derive(Default)]
 pub struct ReplicaCounts {
     pub wanted: i32,
-    /// Pods of the Deployment's template, and of earlier ones.
+    /// Replicas of the current template, and of earlier ones.
     pub current: Count,
     pub outdated: Count,
     /// The scheduler's message, if it finds no node for a pod.
@@ -29,13 +28,13 @@ pub struct Count {
 
 impl ReplicaCounts {
     pub fn of(observed: &Observed) -> Self {
-        let Some(deployment) = &observed.deployment else { return Self::default() };
-        let Some(spec) = &deployment.spec else { return Self::default() };
+        let Some((template, wanted)) = observed.desired() else { return Self::default() };
+        let replicas = observed.replicas();
         let (current, outdated): (Vec<&ModelPod>, Vec<_>) =
-            observed.pods.iter().partition(|pod| pod.is_made_from(&spec.template));
+            replicas.iter().partition(|pod| pod.is_made_from(&template));
 
         let mut counts = Self {
-            wanted: spec.replicas.unwrap_or(1),
+            wanted,
             current: Count::of(&current),
             outdated: Count::of(&outdated),
             unschedulable: current.iter().filter(|pod| pod.is_active()).find_map(|pod| pod.unschedulable.clone()),
@@ -43,9 +42,10 @@ impl ReplicaCounts {
         };
         // Failures count only while replicas are missing, because an evicted pod stays after it has been replaced.
         if counts.current.ready < counts.wanted {
-            // By a quota or a policy. If a new pod is starting, the refusal may be of an earlier template's.
+            // By a quota or a policy. If a new pod is starting, a Deployment's refusal may be of an earlier
+            // template's.
             let is_starting = counts.current.existing > counts.current.ready;
-            let refusal = replica_failure(deployment).filter(|_| !is_starting);
+            let refusal = observed.refusal().filter(|_| !is_starting || observed.desired_groups.is_some());
             let mut refused = refusal.map(|why| Reason::AdmissionDenied.because(why));
             let has_old_pods = outdated.iter().any(|pod| pod.stage != Stage::Finished);
             counts.quota_wait = refused.take_if(|refused| has_old_pods && is_quota_refusal(&refused.message));

@@ -22,6 +22,9 @@ fn running(replicas: i32, pods: &[Value]) -> (Observed, Outcome) {
         deployment: Some(deployment),
         has_service: true,
         pods,
+        group_sets: Vec::new(),
+        desired_groups: None,
+        group_refusal: None,
     };
     (observed, Outcome::Applied(plan, None))
 }

@@ -10,9 +10,10 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use std::time::{Duration, Instant};
 
 use futures::channel::mpsc::UnboundedSender;
-use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota, Service};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::api::{ApiResource, DynamicObject, ListParams};
 use kube::{Api, Client};
@@ -21,6 +22,7 @@ use kube_runtime::watcher::Config;
 use crate::digest::to_json;
 use crate::fleet::OperatorPod;
 use crate::fleet::{Allocation, Fleet, dra};
+use crate::groups::{GroupSet, IngressPolicy};
 use crate::index::Index;
 use crate::names::MODEL_LABEL;
 use crate::owned::{DRA_API_VERSION, Owned, ResourceClaimTemplate, trimmed};
@@ -35,6 +37,11 @@ pub struct Cache {
     pub fleet: Fleet,
     /// Grouped by the model's key.
     pub pods: Index<ModelPod>,
+    pub group_sets: Index<GroupSet>,
+    /// Those that are not the operator's, by namespace.
+    pub ingress_policies: Index<IngressPolicy>,
+    /// False if the operator may not watch what groups are made of.
+    pub sees_groups: bool,
     /// From kind and key to the key of the object's model, and the object. JSON text takes far less memory than the
     /// struct.
     owned: HashMap<(&'static str, String), (String, String)>,
@@ -97,7 +104,8 @@ impl Watch {
         self.watch_kind::<Deployment>().await?;
         self.watch_kind::<Service>().await?;
         self.watch_kind::<PodDisruptionBudget>().await?;
-        self.watch_kind::<Job>().await
+        self.watch_kind::<Job>().await?;
+        self.watch_groups().await
     }
 
     pub fn cache(&self) -> RwLockReadGuard<'_, Cache> {
@@ -108,15 +116,60 @@ impl Watch {
         _ = self.events.unbounded_send(ClusterEvent::Model(model));
     }
 
-    async fn watch_kind<K: Owned>(&self) -> anyhow::Result<()> {
-        let (watch, client) = (self.clone(), self.client.clone());
-        let api: Api<K> = match &self.namespace {
-            Some(namespace) => Api::namespaced(client, namespace),
-            None => Api::all(client),
-        };
-        reflect(api, Config::default().labels(MODEL_LABEL), move |key, object| {
-            let now = object.and_then(|object| Some((model_of(&object)?, to_json(&trimmed(object)))));
+    async fn watch_groups(&self) -> anyhow::Result<()> {
+        // Roles that were written for an earlier release still do for models on one node.
+        let one = ListParams::default().limit(1);
+        let (sets, policies) = (self.owned_api::<StatefulSet>(), self.owned_api::<NetworkPolicy>());
+        for listed in [sets.list_metadata(&one).await.map(drop), policies.list_metadata(&one).await.map(drop)] {
+            if let Err(kube::Error::Api(refusal)) = listed
+                && refusal.code == 403
+            {
+                tracing::warn!("no model can span nodes: {}", refusal.message);
+                return Ok(());
+            }
+        }
+        self.watch_kind_and(|cache, key, set: Option<&StatefulSet>| {
+            cache.group_sets.set(key, set.and_then(|set| model_of(set).zip(GroupSet::of(set))));
+        })
+        .await?;
+        self.watch_kind::<NetworkPolicy>().await?;
+
+        let watch = self.clone();
+        reflect(policies, Config::default().labels(&format!("!{MODEL_LABEL}")), move |key, policy| {
+            let namespace = key.split('/').next().unwrap_or_default();
+            let policy = policy.and_then(IngressPolicy::of).map(|policy| (namespace.to_owned(), policy));
             watch.update(|cache| {
+                let has_changed = !cache.ingress_policies.set(key, policy).is_empty();
+                let models = cache.group_sets.entries().map(|(model, _)| model);
+                let affected = models.filter(|model| has_changed && model.split('/').next() == Some(namespace));
+                affected.map(|model| ClusterEvent::Model(model.to_owned())).collect()
+            });
+            true
+        })
+        .await?;
+        self.cache.write().unwrap_or_else(PoisonError::into_inner).sees_groups = true;
+        Ok(())
+    }
+
+    fn owned_api<K: Owned>(&self) -> Api<K> {
+        match &self.namespace {
+            Some(namespace) => Api::namespaced(self.client.clone(), namespace),
+            None => Api::all(self.client.clone()),
+        }
+    }
+
+    async fn watch_kind<K: Owned>(&self) -> anyhow::Result<()> {
+        self.watch_kind_and::<K>(|_, _, _| ()).await
+    }
+
+    /// `record` also gets each change, with the object's key.
+    async fn watch_kind_and<K: Owned>(&self, record: fn(&mut Cache, &str, Option<&K>)) -> anyhow::Result<()> {
+        let watch = self.clone();
+        reflect(self.owned_api::<K>(), Config::default().labels(MODEL_LABEL), move |key, object| {
+            let object = object.map(trimmed);
+            let now = object.as_ref().and_then(|object| Some((model_of(object)?, to_json(object))));
+            watch.update(|cache| {
+                record(cache, key, object.as_ref());
                 let earlier = match &now {
                     Some(now) => cache.owned.insert((K::KIND, key.to_owned()), now.clone()),
                     None => cache.owned.remove(&(K::KIND, key.to_owned())),

@@ -139,7 +139,7 @@ impl Drop for TestEnv {
                 kubectl(&format!("-n {OPERATOR_NAMESPACE} logs deployment/shardwright-operator --tail 30"))
             );
         }
-        kubectl("delete inferencemodels,deployments,replicasets,jobs,resourceslices --all");
+        kubectl("delete inferencemodels,deployments,replicasets,statefulsets,jobs,resourceslices --all");
         // Pods that run must have let go of their GPUs before the next test. No kubelet will end the others.
         kubectl("delete pods --field-selector spec.nodeName=node-0 --grace-period 1");
         kubectl("delete pods --all --force");

@@ -4,6 +4,7 @@ mod descriptions;
 mod history;
 mod resources;
 mod sharing;
+mod spanning;
 mod tasks;
 mod versions;
 

@@ -1,0 +1,36 @@
+//! Finds out why a group's StatefulSet makes no pod. Unlike a Deployment, it has no condition for that, only Events.
+
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::core::v1::Event;
+use kube::api::ListParams;
+use kube::{Api, Client};
+
+use super::ModelState;
+use crate::groups::Group;
+use crate::observe::Observed;
+use crate::pods::TemplateId;
+
+/// Every group lacks pods for a moment, when an Event of an earlier refusal would mislead. Events are not watched.
+const POLL: Duration = Duration::from_secs(3);
+
+/// Sets `observed.group_refusal`, and returns when to look again.
+pub(super) async fn look_up(observed: &mut Observed, state: &mut ModelState, client: &Client) -> Option<Duration> {
+    let since = state.lacks_pod_since.take();
+    observed.desired_groups.as_ref()?;
+    let template = TemplateId::of(&observed.desired()?.0)?;
+    let mut current = observed.group_sets.iter().filter(|set| set.template == template);
+    let set = current.find(|set| Group::of(set, &observed.pods).lacks_a_pod())?;
+    if state.lacks_pod_since.insert(since.unwrap_or_else(Instant::now)).elapsed() < POLL {
+        return Some(POLL);
+    }
+    let refusals = ListParams::default().fields(&format!("involvedObject.uid={},reason=FailedCreate", set.uid));
+    match Api::<Event>::namespaced(client.clone(), observed.namespace()).list(&refusals).await {
+        Ok(events) => {
+            let newest = events.into_iter().max_by_key(|event| event.last_timestamp.clone());
+            observed.group_refusal = newest.and_then(|event| event.message);
+        }
+        Err(error) => tracing::warn!("{}: cannot tell why StatefulSet {} lacks a pod: {error}", observed.key, set.name),
+    }
+    Some(POLL)
+}
