@@ -6,7 +6,7 @@ CARGO_TEST := cargo test --locked --workspace
 SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*(ba)?sh$$' .ci bench images scripts tests tools)
 
 .PHONY: demo test test-quick test-simulator test-network test-cluster test-full test-gpu
-.PHONY: format lint generate bench bench-decoders bench-families bench-encoders bench-limits bench-operator bench-start
+.PHONY: format lint generate bench bench-decoders bench-families bench-encoders bench-limits bench-operator bench-pipeline bench-start
 .PHONY: gpu-bundle gpusim programs release root
 .NOTPARALLEL:
 
@@ -44,10 +44,10 @@ test-full: root programs gpusim test
 	scripts/install-tools images
 	images/check
 
-# Needs a real GPU, and cuBLAS on the library path.
+# Needs a real GPU, and cuBLAS on the library path. The tests of pipeline stages need a second GPU and NCCL.
 test-gpu:
 	scripts/install-tools build nvrtc
-	LD_LIBRARY_PATH=$(TOOLS)/nvrtc/lib:$$LD_LIBRARY_PATH cargo test --locked -p shardwright-kernels --lib --test '*'
+	LD_LIBRARY_PATH=$(TOOLS)/nvrtc/lib:$$LD_LIBRARY_PATH cargo test --locked -p shardwright-kernels --lib --test '*' $(TEST_FLAGS)
 
 lint:
 	scripts/install-tools build lint
@@ -68,7 +68,7 @@ format:
 generate:
 	SHARDWRIGHT_GENERATE=1 cargo test --locked --workspace --test definition --test plan_version
 
-bench: bench-decoders bench-families bench-encoders
+bench: bench-decoders bench-families bench-encoders bench-pipeline
 
 # Our speed on the CPU beside llama.cpp's, which the first run compiles.
 bench-decoders: release
@@ -83,6 +83,10 @@ bench-families: release
 # The same beside CTranslate2, sentence-transformers and ONNX Runtime, which the first run installs.
 bench-encoders: release
 	bench/compare-encoders $(TARGET)/release --output $(TARGET)/bench $(BENCH_FLAGS)
+
+# Two pipeline stages beside one process, and what a delay on their link costs.
+bench-pipeline: release
+	bench/pipeline $(TARGET)/release $(BENCH_FLAGS)
 
 # What costly requests take from the server and its other clients, and a soak under a memory cap.
 bench-limits: root release

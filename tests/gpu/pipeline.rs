@@ -20,7 +20,7 @@ fn assert_answers(group: &Group, transport: &str) {
 }
 
 fn counted(group: &Group, member: usize, counter: &str) -> Vec<u64> {
-    group.members[member].gpu_report().iter().map(|gpu| gpu[counter].as_u64().unwrap()).collect()
+    group.members[member].fresh_gpu_report().iter().map(|gpu| gpu[counter].as_u64().unwrap()).collect()
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn a_member_without_nccl_has_all_use_tcp_unless_nccl_was_asked_for() {
 #[test]
 fn a_link_that_garbles_or_fails_keeps_the_group_from_being_ready() {
     let folder = TinyModel::default().in_folder();
-    for (fault, cause) in [("wrong-send:0", "where it should be"), ("fail-send:0", "cannot send to node rank 1")] {
+    for (fault, cause) in [("wrong-send:0", "where it should be"), ("fail-send:0", "its link to node rank 1")] {
         let mut group = nodes(folder.path(), 2, SMALL)
             .start_with(|rank, launch| launch.on("1xA10G").env("GPUSIM_FAULT", [fault, ""][rank]));
         group.failures().iter().for_each(|each| assert_mentions(each, &["links check", cause, "--collective copy"]));
@@ -83,7 +83,7 @@ fn a_worker_s_broken_gpu_fails_the_group_and_is_named() {
 fn a_send_that_hangs_fails_the_request() {
     let folder = TinyModel::default().in_folder();
     let nodes = nodes(folder.path(), 2, &format!("{SMALL} --stall-timeout 20"));
-    let launches = nodes.ready_on("1xA10G").gpu_report()[0]["kernels"]["ncclSend"]["launches"].as_u64().unwrap();
+    let launches = nodes.ready_on("1xA10G").fresh_gpu_report()[0]["kernels"]["ncclSend"]["launches"].as_u64().unwrap();
     let fault = format!("hang-send:0:{}", launches + 2);
     let mut group =
         nodes.start_with(|rank, launch| launch.on("1xA10G").env("GPUSIM_FAULT", [&*fault, ""][rank])).ready();

@@ -3,5 +3,6 @@
 mod clients;
 mod encoder_decoders;
 mod install;
+mod pipeline;
 mod pooling;
 mod smollm2;

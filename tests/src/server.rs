@@ -286,6 +286,16 @@ impl Server {
         serde_json::from_str(&self.file("gpus.json")).unwrap()
     }
 
+    /// The same, with all that has happened until now: the second report from now is sure to have been begun after now.
+    pub fn fresh_gpu_report(&self) -> Vec<Value> {
+        let written = || std::fs::metadata(self.scratch.path().join("gpus.json")).and_then(|file| file.modified()).ok();
+        for _ in 0..2 {
+            let last = written();
+            eventually("a new report", || (written() != last).then_some(()));
+        }
+        self.gpu_report()
+    }
+
     pub fn log(&self) -> String {
         self.file("log")
     }

@@ -36,10 +36,13 @@ impl ModelRunner {
         for neighbour in order.into_iter().filter(|neighbour| links.has(*neighbour)) {
             // The ranks start together, so that none is in a transfer while another loads NCCL's code for its own.
             self.backend.cuda().map(|cuda| cuda.between_barriers(|_| Ok(()))).transpose()?;
-            match neighbour {
-                Neighbour::Next => round_trip = Some(time_sends(links, &mut self.backend, own, &known(links.stage))?),
-                Neighbour::Previous => check_receives(links, &mut self.backend, own, &known(links.stage - 1))?,
-            }
+            let checked = match neighbour {
+                Neighbour::Next => {
+                    time_sends(links, &mut self.backend, own, &known(links.stage)).map(|time| round_trip = Some(time))
+                }
+                Neighbour::Previous => check_receives(links, &mut self.backend, own, &known(links.stage - 1)),
+            };
+            checked.with_context(|| format!("its link to node rank {} is broken", links.stage_of(neighbour)))?;
             self.progress.heartbeat();
         }
         Ok(round_trip)
@@ -70,9 +73,7 @@ fn check_receives(links: &Links, backend: &mut Backend, values: Tensor, known: &
         finish(backend, receipt)?;
     }
     match backend.device().read_floats(values)?.into_iter().zip(known).find(|(got, expected)| got != *expected) {
-        Some((got, expected)) => {
-            bail!("a value from node rank {} is {got} where it should be {expected}", links.stage - 1)
-        }
+        Some((got, expected)) => bail!("a value is {got} where it should be {expected}"),
         None => Ok(()),
     }
 }

@@ -54,7 +54,7 @@ impl Links {
         if neighbour == Neighbour::Next { self.stage + 1 < self.stages } else { self.stage > 0 }
     }
 
-    fn stage_of(&self, neighbour: Neighbour) -> usize {
+    pub fn stage_of(&self, neighbour: Neighbour) -> usize {
         if neighbour == Neighbour::Next { self.stage + 1 } else { self.stage.saturating_sub(1) }
     }
 

@@ -1,10 +1,8 @@
 //! A server whose GPUs are counted request by request.
 
-use std::path::PathBuf;
-
 use serde_json::{Value, json};
 use shardwright_tests::checkpoint::TinyModel;
-use shardwright_tests::server::{Server, eventually, serve};
+use shardwright_tests::server::{Server, serve};
 use tempfile::TempDir;
 
 use super::Step;
@@ -12,25 +10,17 @@ use crate::with;
 
 pub struct Counted {
     pub server: Server,
-    report: PathBuf,
     _folder: TempDir,
 }
 
 impl Counted {
     pub fn start(model: TinyModel, gpus: &str, flags: &str) -> Self {
         let folder = model.with("max_position_embeddings", 2560).in_folder();
-        let (launch, report) = (serve(folder.path(), &format!("--device cuda {flags}")), folder.path().join("report"));
-        Self { server: launch.on(gpus).env("GPUSIM_REPORT", &report).ready(), report, _folder: folder }
+        Self { server: serve(folder.path(), &format!("--device cuda {flags}")).on(gpus).ready(), _folder: folder }
     }
 
-    /// The second report from now is sure to have been begun after now.
     pub fn counts(&self) -> Vec<Value> {
-        let written = || std::fs::metadata(&self.report).and_then(|file| file.modified()).ok();
-        for _ in 0..2 {
-            let last = written();
-            eventually("a new report", || (written() != last).then_some(()));
-        }
-        serde_json::from_slice(&std::fs::read(&self.report).unwrap()).unwrap()
+        self.server.fresh_gpu_report()
     }
 
     pub fn request(&self, prompts: &[Vec<u32>], more: Value) -> Step {

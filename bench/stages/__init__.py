@@ -1,0 +1,1 @@
+"""What pipeline stages gain and cost, on one machine."""
