@@ -5,11 +5,10 @@ use std::fs;
 
 use serde_json::{Value, json};
 use shardwright_cluster::{Model, TestEnv, assert_mentions, built, eventually, is_write, manifest};
-use shardwright_tests::checkpoint::TinyModel;
 
 use crate::rest::catch_up;
 use crate::rollbacks::{becomes_complete, patch_status};
-use crate::{continuation, with};
+use crate::{continuation, serving_scene, with};
 
 const REPO: &str = "groups/70b";
 
@@ -67,35 +66,36 @@ fn explain(testenv: &TestEnv, fields: Value) -> String {
     String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
 }
 
-#[test]
-fn a_group_becomes_ready_answers_loses_a_worker_and_returns_by_itself() {
-    let (testenv, repo) = (TestEnv::new("group"), "group/tiny");
-    testenv.cluster.pack_runtime();
-    let folder = testenv.cluster.scratch_folder();
-    TinyModel::default().with("max_position_embeddings", 1024).write(&folder);
-    testenv.cluster.hub.publish(repo, folder).unwrap();
+/// A group of two that runs on the CPU and is Ready, and the answer that it shares with the model in one pod.
+fn running_group<'a>(testenv: &'a TestEnv, repo: &str) -> (Model<'a>, Value) {
     let whole = testenv.apply("whole", repo, json!({"device": "cpu"}));
     whole.becomes("Planned=True", "Fits");
     // One byte too few for the whole model. The one node that runs pods then takes both members.
-    let limit = whole.plan()["hostMemoryBytes"].as_u64().unwrap() - 1;
-    let model = testenv.apply(
-        "split",
-        repo,
-        json!({"device": "cpu", "maxNodes": 2, "resources": {"limits": {"memory": limit}}}),
-    );
+    let limits = json!({"memory": whole.plan()["hostMemoryBytes"].as_u64().unwrap() - 1});
+    let model = testenv.apply("split", repo, json!({"device": "cpu", "maxNodes": 2, "resources": {"limits": limits}}));
     model.becomes("Ready=True", "Serving");
     whole.becomes("Ready=True", "Serving");
     let expected = continuation(&whole, repo);
     assert_eq!(continuation(&model, repo), expected);
+    (model, expected)
+}
 
+fn kill(testenv: &TestEnv, pod: &str) {
+    let container = text(&testenv.get(&format!("pod/{pod}"))["status"]["containerStatuses"][0]["containerID"]);
+    testenv.cluster.run(&format!("ctr -n k8s.io tasks kill -s KILL {}", container.trim_start_matches("containerd://")));
+}
+
+#[test]
+fn a_group_becomes_ready_answers_loses_a_worker_and_returns_by_itself() {
+    let (testenv, repo) = serving_scene("group", 0);
+    let (model, expected) = running_group(&testenv, &repo);
     let (status, group) = (model.status(), groups(&model).pop_first().unwrap());
     assert_eq!(json!([status["plan"]["nodes"], status["replicas"], status["readyReplicas"]]), json!([2, 1, 1]));
     assert_eq!(backends(&testenv, "split"), [format!("{group}-0")]);
     let key = || testenv.get(&format!("secret/{group}"))["data"]["key"].take();
     let first_key = key();
 
-    let container = text(&testenv.get(&format!("pod/{group}-1"))["status"]["containerStatuses"][0]["containerID"]);
-    testenv.cluster.run(&format!("ctr -n k8s.io tasks kill -s KILL {}", container.trim_start_matches("containerd://")));
+    kill(&testenv, &format!("{group}-1"));
     let fault = format!("Member 1 (pod {group}-1), on node node-0, is at fault.");
     assert_mentions(&model.event("RuntimeFailed"), &fault);
     eventually("both members have started again", || {
@@ -103,11 +103,37 @@ fn a_group_becomes_ready_answers_loses_a_worker_and_returns_by_itself() {
     });
     model.becomes("Degraded=False", "NoFailures");
     model.becomes("Ready=True", "Serving");
-    assert_eq!((continuation(&model, repo), key()), (expected, first_key));
+    assert_eq!((continuation(&model, &repo), key()), (expected, first_key));
 
     testenv.kubectl("delete imodel --all");
     let left = || testenv.kubectl("get statefulsets,services,secrets,networkpolicies -o name");
     eventually("nothing is left", || left().is_empty().then_some(()));
+}
+
+#[test]
+#[ignore = "slow: `make test-full` runs it"]
+fn a_group_rolls_with_no_failed_request_and_drains_for_an_eviction() {
+    let (testenv, repo) = serving_scene("drains", 0);
+    let (model, expected) = running_group(&testenv, &repo);
+    let (first, url) = (groups(&model).pop_first().unwrap(), model.url("/v1/completions"));
+    let request = json!({"model": repo, "prompt": "go", "max_tokens": 4});
+    model.edit(json!({"podLabels": {"edited": "once"}}));
+    eventually("the first group is gone", || {
+        testenv.cluster.curl(&url, Some(&request)).unwrap();
+        (!testenv.kubectl("get statefulsets -o name").contains(&first)).then_some(())
+    });
+
+    let second = groups(&model).pop_first().unwrap();
+    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": format!("{second}-1")}});
+    let evict = format!("create --raw /api/v1/namespaces/drains/pods/{second}-1/eviction -f -");
+    eventually("the budget allows an eviction", || testenv.try_kubectl(&evict, &eviction).ok());
+    eventually("the leader has drained, and started again", || {
+        let leader = testenv.get(&format!("pod/{second}-0"))["status"]["containerStatuses"][0].take();
+        (leader["lastState"]["terminated"]["exitCode"] == 0 && leader["ready"] == true).then_some(())
+    });
+    model.becomes("Ready=True", "Serving");
+    assert_eq!(continuation(&model, &repo), expected);
+    assert_eq!(testenv.kubectl("get events -o name --field-selector reason=RuntimeFailed"), "");
 }
 
 #[test]
@@ -297,6 +323,17 @@ fn what_keeps_a_group_from_its_pods_is_named() {
     assert_mentions(&model.becomes("Degraded=True", "AdmissionDenied"), "violates PodSecurity");
     model.edit(json!({"securityContext": null}));
     becomes_complete(&testenv, &model);
+
+    // A new key would not be the one that the leader has, so the whole group is replaced.
+    let group = groups(&model).pop_first().unwrap();
+    testenv.kubectl(&format!("delete secret/{group}"));
+    let waiting = json!({"waiting": {"reason": "CreateContainerConfigError", "message": "secret not found"}});
+    let container =
+        json!({"name": "runtime", "image": "", "imageID": "", "ready": false, "restartCount": 1, "state": waiting});
+    let unready = json!([{"type": "Ready", "status": "False"}]);
+    patch_status(&testenv, &format!("pod/{group}-1"), json!({"containerStatuses": [container], "conditions": unready}));
+    eventually("another group is made", || groups(&model).pop_first().filter(|other| *other != group));
+    assert!(!testenv.kubectl("get secrets -o name").contains(&group));
 
     testenv.cluster.publish_known_config("meta-llama/Llama-3.1-405B-Instruct", "llama-3.1-405b");
     testenv.cluster.hub.gate("meta-llama/Llama-3.1-405B-Instruct", "hf_made_up");
