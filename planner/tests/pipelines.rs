@@ -94,6 +94,17 @@ fn the_stages_of_every_published_model_hold_each_tensor_once_and_share_the_cache
     }
 }
 
+#[test]
+fn a_stage_keeps_long_contexts_only_for_its_own_full_layers() {
+    // Of its 62 layers, 10 are full, so each of these stages has at most one.
+    let (model, request) = (model("gemma-3-27b"), Request { max_context_tokens: Some(131_072), ..Request::default() });
+    let cache = |nodes| {
+        let found = plan_over_nodes(&model, &request, &node(1, "H200"), nodes..=nodes).unwrap().with_least_cache();
+        found.memory().map(|rank| rank.kv_cache).max().unwrap()
+    };
+    assert!(cache(12) * 9 < cache(1), "{} and {}", cache(12), cache(1));
+}
+
 /// The least that the largest of `stages` can hold, by trying every cut.
 fn best(layers: &[u64], stages: usize, first: u64, last: u64) -> u64 {
     if stages == 1 {

@@ -20,6 +20,8 @@ const DEFAULT_PORT: u16 = 8000;
 const OTHER_SERVERS: &str =
     "The common flags and variables of vLLM and TGI work too, such as --tensor-parallel-size and --model-id.";
 
+const OF_A_MEMBER: [&str; 3] = ["node_rank", "master_addr", "master_port"];
+
 /// The flags that `--plan` stands for.
 const REPLACED_BY_PLAN: [&str; 12] = [
     "max_nodes",
@@ -54,6 +56,8 @@ pub enum Command {
 
 #[derive(Args)]
 #[command(args_override_self = true, after_help = OTHER_SERVERS)]
+// A command line of vLLM's may have these. They change no plan.
+#[command(mut_args = |flag| if OF_A_MEMBER.contains(&flag.get_id().as_str()) { flag.hide(true) } else { flag })]
 pub struct PlanArgs {
     /// A hub id, a folder, or an s3:// or oci:// URI; only its configuration is read
     pub model: String,

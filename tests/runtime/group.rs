@@ -87,6 +87,16 @@ fn strangers_at_the_group_s_port_learn_nothing_and_harm_nothing() {
 }
 
 #[test]
+fn a_crowd_of_silent_strangers_does_not_keep_a_worker_out() {
+    let folder = TinyModel::default().in_folder();
+    let nodes = nodes(folder.path(), 2, "");
+    let leader = nodes.member(0, "").start();
+    await_log(&leader, "workers join at");
+    let _crowd = Vec::from_iter((0..40).map(|_| TcpStream::connect(("127.0.0.1", nodes.master_port)).unwrap()));
+    Group { members: vec![leader, nodes.member(1, "").start()] }.ready().complete(short_request());
+}
+
+#[test]
 fn flags_that_cannot_make_a_group_are_refused() {
     let folder = TinyModel::default().in_folder();
     let cases = [

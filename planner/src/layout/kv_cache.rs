@@ -114,7 +114,15 @@ impl KvCacheSpec {
         all.sort_by_key(|alike| alike.group != KvCacheGroup::Full);
 
         let has_one_page_size = all.iter().all(|alike| alike.page == all[0].page);
-        let block = if has_one_page_size { block_of_equal_pages(&all) } else { block_of_unequal_pages(&all, blocks) };
+        let is_rarest = |full: &&Alike| {
+            full.group == KvCacheGroup::Full && all.iter().all(|other| full.layers.len() <= other.layers.len())
+        };
+        let block = match all.first().filter(is_rarest) {
+            // Full layers take most of the cache. In several groups, each stage would be padded to a layer in each.
+            Some(full) if has_one_page_size && stage.count > 1 => full.layers.len() * full.page,
+            _ if has_one_page_size => block_of_equal_pages(&all),
+            _ => block_of_unequal_pages(&all, blocks),
+        };
         let (mut groups, mut places) = (Vec::new(), vec![None; layers.count()]);
         let own_layers = stage.decoder_layers();
         for alike in &all {

@@ -46,7 +46,7 @@ impl Replica {
         let (mut stages, mut names) = (self.stages.clone(), self.names.clone());
         for (name, executor) in later {
             stages.push(executor);
-            names.extend((0..self.shards()).map(|rank| format!("rank {rank} on {name}")));
+            names.extend((0..self.shards()).map(|rank| remote_rank_name(rank, name)));
         }
         Self { stages, names, watchdog: self.watchdog.clone() }
     }
@@ -110,6 +110,10 @@ impl Replica {
     pub(crate) fn fault_of(&self, rank: usize, message: String) -> Fault {
         Fault { node_rank: Some((rank / self.shards()) as u32).filter(|stage| *stage > 0), message }
     }
+}
+
+pub(crate) fn remote_rank_name(rank: usize, member: &str) -> String {
+    format!("rank {rank} on {member}")
 }
 
 /// A command that some ranks have been sent.

@@ -14,8 +14,10 @@ use ring::rand::{SecureRandom, SystemRandom};
 const MAGIC: &[u8; 12] = b"shardwright\n";
 const NONCE_BYTES: usize = 32;
 const PROOF_BYTES: usize = 32;
-/// For all of a handshake, however slowly its bytes come.
-pub const TIMEOUT: Duration = Duration::from_secs(5);
+/// For all of a handshake, however slowly its bytes come. It is short, since a stranger holds a thread for that long.
+pub const SERVER_TIMEOUT: Duration = Duration::from_secs(2);
+/// A member may have to wait behind strangers.
+pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The secret that the members of a group share.
 #[derive(Clone)]
@@ -41,7 +43,7 @@ pub enum HandshakeError {
 }
 
 pub fn as_client(stream: &TcpStream, key: &GroupKey) -> Result<(), HandshakeError> {
-    let mut handshake = Handshake::start(stream)?;
+    let mut handshake = Handshake::start(stream, CLIENT_TIMEOUT)?;
     let (ours, theirs) = handshake.exchange_nonces()?;
     handshake.write(hmac::sign(&key.0, &transcript("client", ours, theirs)).as_ref())?;
     let proof = handshake.read::<PROOF_BYTES>()?;
@@ -49,7 +51,7 @@ pub fn as_client(stream: &TcpStream, key: &GroupKey) -> Result<(), HandshakeErro
 }
 
 pub fn as_server(stream: &TcpStream, key: &GroupKey) -> Result<(), HandshakeError> {
-    let mut handshake = Handshake::start(stream)?;
+    let mut handshake = Handshake::start(stream, SERVER_TIMEOUT)?;
     let (ours, theirs) = handshake.exchange_nonces()?;
     let proof = handshake.read::<PROOF_BYTES>()?;
     if hmac::verify(&key.0, &transcript("client", theirs, ours), &proof).is_err() {
@@ -72,8 +74,8 @@ struct Handshake<'a> {
 }
 
 impl<'a> Handshake<'a> {
-    fn start(stream: &'a TcpStream) -> io::Result<Self> {
-        stream.set_nodelay(true).map(|()| Self { stream, deadline: Instant::now() + TIMEOUT })
+    fn start(stream: &'a TcpStream, timeout: Duration) -> io::Result<Self> {
+        stream.set_nodelay(true).map(|()| Self { stream, deadline: Instant::now() + timeout })
     }
 
     /// Returns ours, and theirs.

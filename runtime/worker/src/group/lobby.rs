@@ -6,8 +6,10 @@ use std::collections::BTreeMap;
 use std::net::TcpStream;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use socket2::SockRef;
+
 use super::frame;
-use super::handshake;
+use super::handshake::CLIENT_TIMEOUT;
 use super::identity::Identity;
 use super::message::Admission;
 
@@ -25,7 +27,8 @@ impl Lobby {
 
     pub fn admit(&self, node_rank: u32, identity: &Identity, stream: TcpStream) {
         let (name, mut waiting) = (member_name(node_rank, &stream), self.without_those_who_left());
-        let _ = stream.set_write_timeout(Some(handshake::TIMEOUT));
+        // A node that dies closes no connection. Its heartbeats then go unacknowledged, which frees its node rank.
+        let _ = SockRef::from(&stream).set_tcp_user_timeout(Some(CLIENT_TIMEOUT));
         let refusal = match (self.identity.difference(identity), &mut *waiting) {
             (Some(difference), _) => difference,
             _ if !(1..self.nodes).contains(&node_rank) => format!("the workers are 1 to {}", self.nodes - 1),

@@ -135,7 +135,7 @@ impl Group {
         }
         // A neighbour that dies also breaks the links to it. Only the leader's connection to it says who is at fault.
         std::thread::sleep(WATCH_INTERVAL);
-        let is_known = |fault: &anyhow::Error| error.chain().any(|cause| cause.to_string() == fault.to_string());
+        let is_known = |fault: &anyhow::Error| format!("{error:#}").contains(&fault.to_string());
         let error = self.watchdog.health().err().filter(|fault| !is_known(fault)).unwrap_or(error);
         // What this member has measured of its GPUs must not pass for another's.
         let message = Shortfall::split(&format!("{error:#}")).0.to_owned();

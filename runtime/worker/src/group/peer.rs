@@ -9,14 +9,16 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
 
 use anyhow::Result;
+use socket2::SockRef;
 
 use super::frame;
 use super::lobby::member_name;
 use super::message::Message;
-use crate::command::Command;
+use crate::command::{Command, RankError, Reply};
 use crate::executor::{Executor, Replies};
 use crate::fault::Fault;
-use crate::watchdog::Watchdog;
+use crate::replica::remote_rank_name;
+use crate::watchdog::{WATCH_INTERVAL, Watchdog};
 
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -44,8 +46,8 @@ impl Peer {
         on_drain: OnDrain,
     ) -> Result<Arc<Self>> {
         stream.set_read_timeout(Some(silence_limit(watchdog)))?;
-        // A write ends when the silence does: the connection is then shut down.
-        stream.set_write_timeout(None)?;
+        // A write needs no timeout: after a silence, the connection is shut down.
+        SockRef::from(&stream).set_tcp_user_timeout(None)?;
         let (name, (sender, inbox)) = (member_name(node_rank, &stream), mpsc::channel());
         let awaited = Mutex::new(vec![VecDeque::new(); shards]);
         let peer =
@@ -99,14 +101,7 @@ impl Peer {
                     heartbeats = count;
                     watchdog.progress.remote_heartbeat();
                 }
-                Message::Reply { rank, reply } => {
-                    let mut awaited = lock(&self.awaited);
-                    let first_rank = self.node_rank as usize * awaited.len();
-                    let replies = awaited.get_mut(rank).and_then(VecDeque::pop_front);
-                    let _ = replies
-                        .ok_or_else(|| io::Error::other("it has answered no command"))?
-                        .send((first_rank + rank, reply));
-                }
+                Message::Reply { rank, reply } => self.pass_on(rank, reply, watchdog)?,
                 Message::Drain => {
                     tracing::info!("{} has been told to stop, so the group drains", self.name);
                     on_drain();
@@ -123,6 +118,22 @@ impl Peer {
                 }
             }
         }
+    }
+
+    fn pass_on(&self, rank: usize, reply: Result<Reply, RankError>, watchdog: &Watchdog) -> io::Result<()> {
+        let failure = reply.as_ref().err().map(|error| format!("{}: {error}", remote_rank_name(rank, &self.name)));
+        let mut awaited = lock(&self.awaited);
+        let replies = awaited.get_mut(rank).and_then(VecDeque::pop_front);
+        let replies = replies.ok_or_else(|| io::Error::other("it has answered no command"))?;
+        let _ = replies.send((self.node_rank as usize * awaited.len() + rank, reply));
+        drop(awaited);
+        // The leader may be waiting for an earlier stage, which cannot send to this one any more. The delay lets the
+        // death of a neighbour, which fails this rank too, be reported first.
+        if let Some(message) = failure {
+            std::thread::sleep(WATCH_INTERVAL / 2);
+            watchdog.report(Fault { node_rank: Some(self.node_rank), message });
+        }
+        Ok(())
     }
 
     fn give_up(&self, error: &io::Error, watchdog: &Watchdog) {
@@ -160,4 +171,26 @@ fn silence_limit(watchdog: &Watchdog) -> Duration {
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn a_rank_s_error_fails_the_group_even_if_nobody_reads_its_reply() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let worker = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let watchdog = Arc::new(Watchdog::new(Duration::from_secs(600)));
+        let peer = Peer::start(2, 1, listener.accept().unwrap().0, &watchdog, Arc::new(|| ())).unwrap();
+        peer.broadcast(Arc::new(Command::ReadSamples), mpsc::channel().0).unwrap();
+        let reply = Err(RankError { message: "it broke".to_owned(), is_out_of_memory: false });
+        frame::write(&worker, &Message::Reply { rank: 0, reply }).unwrap();
+        drop(worker);
+        let fault: Fault =
+            std::iter::repeat_with(|| watchdog.health().err()).flatten().next().unwrap().downcast().unwrap();
+        assert_eq!((fault.node_rank, &*fault.message), (Some(2), "rank 0 on node rank 2 (127.0.0.1): it broke"));
+    }
 }

@@ -8,9 +8,9 @@ use anyhow::{Context, Result, anyhow};
 use shardwright_planner::Plan;
 use shardwright_protocol::listen;
 
-use super::connection::{accept, connect};
+use super::connection::{Acceptor, connect};
 use super::frame;
-use super::handshake::{self, GroupKey, HandshakeError};
+use super::handshake::{CLIENT_TIMEOUT, GroupKey, HandshakeError};
 use super::identity::Identity;
 use super::lobby::Lobby;
 use super::message::{Admission, Greeting};
@@ -41,9 +41,6 @@ impl MasterAddress {
     }
 }
 
-/// The connections that the next stage has made for activations, each with its rank.
-pub type AcceptedLinks = mpsc::Receiver<(usize, TcpStream)>;
-
 /// One member's way into its group.
 pub struct Rendezvous {
     pub(super) key: GroupKey,
@@ -51,8 +48,15 @@ pub struct Rendezvous {
 }
 
 pub(super) enum Side {
-    Leader { lobby: Arc<Lobby>, links: AcceptedLinks },
-    Worker { master: MasterAddress, greeting: Greeting },
+    Leader {
+        lobby: Arc<Lobby>,
+        /// The connections that the next stage has made for activations.
+        links: mpsc::Receiver<(Greeting, TcpStream)>,
+    },
+    Worker {
+        master: MasterAddress,
+        greeting: Greeting,
+    },
 }
 
 impl Rendezvous {
@@ -68,9 +72,9 @@ impl Rendezvous {
 
         let (lobby, (accepted, links)) = (Arc::new(Lobby::new(identity, nodes)), mpsc::channel());
         let (door, beating) = (lobby.clone(), lobby.clone());
-        accept(listener, key.clone(), move |greeting, stream| match greeting {
+        Acceptor::new(listener, key.clone()).spawn(move |greeting, stream| match greeting {
             Greeting::Join { node_rank, identity } => door.admit(node_rank, &identity, stream),
-            Greeting::Link { rank } => drop(accepted.send((rank, stream))),
+            link @ Greeting::Link { .. } => drop(accepted.send((link, stream))),
         })?;
         std::thread::Builder::new().name("group-lobby".into()).spawn(move || {
             while beating.send_heartbeats() {
@@ -122,7 +126,7 @@ fn join(master: &MasterAddress, key: &GroupKey, greeting: &Greeting) -> std::io:
         Err(HandshakeError::Io(error)) => return Err(error),
         Err(error) => return Ok(Err(anyhow!("cannot join the leader at {}:{}: {error}", master.host, master.port))),
     };
-    stream.set_read_timeout(Some(handshake::TIMEOUT))?;
+    stream.set_read_timeout(Some(CLIENT_TIMEOUT))?;
     loop {
         match frame::read(&stream, frame::MAX_BYTES) {
             Ok(Admission::Waiting) => {}

@@ -1,15 +1,15 @@
 //! Makes the TCP connections that carry activations: one from each rank to the same rank of the stage before.
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::mpsc;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 
 use super::Group;
-use super::connection::{accept, connect};
+use super::connection::{Acceptor, connect};
+use super::handshake::HandshakeError;
 use super::message::Greeting;
-use super::rendezvous::{AcceptedLinks, Rendezvous, Side};
+use super::rendezvous::{Rendezvous, Side};
 use crate::links::Sockets;
 use crate::watchdog::WATCH_INTERVAL;
 
@@ -17,55 +17,49 @@ impl Group {
     /// For each of this member's ranks. Every member must call this.
     pub(crate) fn connect_sockets(&self, rendezvous: Rendezvous, shards: usize) -> Result<Vec<Sockets>> {
         let (Rendezvous { key, side }, stage) = (rendezvous, self.node_rank as usize);
-        let (own, leader) = self.peers()[0].addresses()?;
-        let (address, accepted) = match side {
-            // The leader's port takes these connections too.
-            Side::Leader { links, .. } => (leader, links),
-            Side::Worker { .. } => {
-                let (listener, (sender, links)) = (TcpListener::bind((own.ip(), 0))?, mpsc::channel());
-                let address = listener.local_addr()?;
-                accept(listener, key.clone(), move |greeting, stream| {
-                    if let Greeting::Link { rank } = greeting {
-                        let _ = sender.send((rank, stream));
-                    }
-                })?;
-                (address, links)
-            }
-        };
-        let addresses: Vec<SocketAddr> = self.all_gather(address)?;
+        let (own, peer) = self.peers()[0].addresses()?;
+        // A worker listens only until it is linked. The leader's port takes these connections too.
+        let listener = TcpListener::bind((own.ip(), 0))?;
+        listener.set_nonblocking(true)?;
+        let addresses: Vec<SocketAddr> = self.all_gather(listener.local_addr()?)?;
+        let acceptor = Acceptor::new(listener, key.clone());
+
         let mut sockets = Vec::from_iter((0..shards).map(|_| Sockets::default()));
         for (rank, own) in sockets.iter_mut().enumerate().filter(|_| stage > 0) {
-            let address = if stage == 1 { leader } else { addresses[stage - 1] };
-            let stream = connect(address, &key, &Greeting::Link { rank });
-            own.previous = Some(without_timeout(
-                stream.with_context(|| format!("cannot reach node rank {} at {address}", stage - 1))?,
-            )?);
+            let address = if stage == 1 { peer } else { addresses[stage - 1] };
+            let stream = self.keep_trying(|| {
+                connect(address, &key, &Greeting::Link { rank }).inspect_err(|_| std::thread::sleep(WATCH_INTERVAL))
+            });
+            own.previous = Some(stream.with_context(|| format!("cannot reach node rank {} at {address}", stage - 1))?);
         }
-        if stage + 1 < addresses.len() {
-            self.await_next_stage(&accepted, &mut sockets)?;
+        while stage + 1 < addresses.len() && sockets.iter().any(|own| own.next.is_none()) {
+            let accepted = self.keep_trying(|| {
+                let accepted = match &side {
+                    Side::Leader { links, .. } => links.recv_timeout(WATCH_INTERVAL).ok(),
+                    Side::Worker { .. } => acceptor.accept(),
+                };
+                accepted.ok_or(HandshakeError::Io(std::io::ErrorKind::TimedOut.into()))
+            });
+            match accepted.with_context(|| format!("node rank {} has not connected", stage + 1))? {
+                (Greeting::Link { rank }, stream) if rank < shards => sockets[rank].next = Some(stream),
+                _ => bail!("a member has connected that is not of the next stage"),
+            }
         }
+        // A rank may wait long for the stage before. The leader's watchdog tells that from a hang.
+        let mut all = sockets.iter().flat_map(|own| own.previous.iter().chain(&own.next));
+        all.try_for_each(|stream: &TcpStream| stream.set_read_timeout(None))?;
         Ok(sockets)
     }
 
-    fn await_next_stage(&self, accepted: &AcceptedLinks, sockets: &mut [Sockets]) -> Result<()> {
+    /// Until the stall timeout.
+    fn keep_trying<T>(&self, attempt: impl Fn() -> Result<T, HandshakeError>) -> Result<T> {
         let start = Instant::now();
-        while sockets.iter().any(|own| own.next.is_none()) {
+        loop {
             self.watchdog.health()?;
-            ensure!(
-                start.elapsed() < self.watchdog.stall_timeout,
-                "node rank {} has not connected",
-                self.node_rank + 1
-            );
-            if let Ok((rank, stream)) = accepted.recv_timeout(WATCH_INTERVAL) {
-                sockets.get_mut(rank).context("the next stage has more ranks")?.next = Some(without_timeout(stream)?);
+            match attempt() {
+                Err(HandshakeError::Io(_)) if start.elapsed() < self.watchdog.stall_timeout => {}
+                outcome => return Ok(outcome?),
             }
         }
-        Ok(())
     }
-}
-
-/// A rank may wait long for the stage before. The leader's watchdog tells that from a hang.
-fn without_timeout(stream: TcpStream) -> Result<TcpStream> {
-    stream.set_read_timeout(None)?;
-    Ok(stream)
 }
