@@ -88,7 +88,7 @@ def main() -> None:
         }
         for server in servers.values():
             server.load(WARM_UP)
-        standings = {}
+        standings: dict[str, Standing] = {}
         for name in arguments.loads:
             racers = {each: server for each, server in servers.items() if each != DELAYED or name == "decode"}
             standings |= speed.run({name: LOADS[name]}, racers, arguments.rounds)

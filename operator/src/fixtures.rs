@@ -147,7 +147,7 @@ pub fn deployment_by(
 pub fn stateful_set(name: &str, spec: &InferenceModelSpec, plan: &Plan, domain: Option<&str>) -> StatefulSet {
     let model = &serde_json::from_value(json!({"name": "llama", "namespace": "ml", "uid": "u1"})).unwrap();
     let template = deployment(spec, plan).spec.unwrap().template;
-    GroupBuilder { model, name }.stateful_set((plan, &template), domain, None)
+    GroupBuilder { model, name }.stateful_set((plan, &template), domain)
 }
 
 /// Nodes `n0`, `n1` and so on, with four A10Gs each. Llama-2-70B takes two of them.

@@ -70,7 +70,9 @@ fn a_model_that_one_node_holds_stays_on_it() {
 
 #[test]
 fn node_counts_that_cannot_be_are_refused() {
-    for (nodes, cause) in [(1..=0, "maxNodes must be from 1"), (1..=MAX_NODES + 1, "maxNodes"), (33..=33, "1 to 32")] {
+    for (least, most, cause) in [(1, 0, "maxNodes must be from 1"), (1, MAX_NODES + 1, "maxNodes"), (33, 33, "1 to 32")]
+    {
+        let nodes = least..=most;
         let refusal = plan_over_nodes(&model("llama-3.1-8b"), &Request::default(), &Hardware::Cpu, nodes).unwrap_err();
         assert!(matches!(&refusal, Refusal::InvalidRequest(why) if why.contains(cause)), "{refusal}");
     }

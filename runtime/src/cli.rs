@@ -42,7 +42,7 @@ const REPLACED_BY_PLAN: [&str; 12] = [
 #[command(name = "shardwright", version, about)]
 pub enum Command {
     /// Say whether a model fits a node's GPUs, and how. Exits 0 if it fits, 3 if not, 2 on bad input
-    Plan(PlanArgs),
+    Plan(Box<PlanArgs>),
     /// Serve a model over the OpenAI API
     Serve(Box<ServeArgs>),
     /// Measure the speed of any OpenAI-compatible server

@@ -286,7 +286,8 @@ fn a_group_keeps_to_a_rack_widens_no_policy_and_is_replaced_when_a_node_dies() {
     let rules = || testenv.get(&format!("networkpolicy/{group}"))["spec"]["ingress"].as_array().unwrap().len();
     assert_eq!(rules(), 2);
     testenv.create(json!({
-        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "closed"},
+        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
+        "metadata": {"name": "closed", "labels": {"shardwright.dev/model": "llama"}},
         "spec": {"podSelector": {}},
     }));
     eventually("the group's policy no longer opens the HTTP port", || (rules() == 1).then_some(()));
@@ -341,4 +342,25 @@ fn what_keeps_a_group_from_its_pods_is_named() {
     testenv.kubectl("apply -f examples/multi-node.yaml");
     let example = testenv.model("llama-405b");
     assert_mentions(&example.becomes("Progressing=True", "WaitingForNode"), "2 nodes with 8 × ");
+}
+
+#[test]
+#[ignore = "slow: `make test-full` runs it"]
+fn a_quota_for_half_a_group_stays_the_reason_and_a_refused_service_stops_no_scaling() {
+    let testenv = scene("rationed", 4);
+    testenv.kubectl("create quota gpus --hard requests.nvidia.com/gpu=4");
+    let model = testenv.apply("llama", REPO, json!({"maxNodes": 2}));
+    assert_mentions(&model.becomes("Degraded=True", "AdmissionDenied"), "exceeded quota");
+    eventually("the group lets go", || model.pods().is_empty().then_some(()));
+    end_deleted_pods(&testenv);
+    let is_denied = |condition: &Value| condition["type"] == "Degraded" && condition["reason"] == "AdmissionDenied";
+    model.becomes("Progressing=False", "AdmissionDenied");
+    assert!(model.status()["conditions"].as_array().unwrap().iter().any(is_denied), "{}", model.status());
+    testenv.kubectl("delete quota gpus");
+    becomes_complete(&testenv, &model);
+
+    // The annotations of one object may have 256 KiB together.
+    model.edit(json!({"serviceAnnotations": {"note": "a".repeat(300_000)}, "replicas": 2}));
+    eventually("a second group", || (groups(&model).len() == 2).then_some(()));
+    assert!(testenv.get("service/llama")["metadata"]["annotations"]["note"].is_null());
 }

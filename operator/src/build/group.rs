@@ -12,14 +12,12 @@ use shardwright_crds::Plan;
 
 use super::{PORT_NAME, member, name_of, owned_metadata};
 use crate::digest::digest;
-use crate::groups::{DOMAIN, GroupSet, KUEUE_GROUP_LABEL, POOL, SIZE};
+use crate::groups::{DOMAIN, GroupSet, POOL, SIZE};
 use crate::names::{GROUP_LABEL, MASTER_PORT};
 
-const KUEUE_QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
-const KUEUE_PRIORITY_LABEL: &str = "kueue.x-k8s.io/priority-class";
-const KUEUE_COUNT: &str = "kueue.x-k8s.io/pod-group-total-count";
-/// Tells Kueue that the pods are replaced for ever, and that the group never finishes.
-const KUEUE_SERVING: &str = "kueue.x-k8s.io/pod-group-serving";
+/// By these on a StatefulSet, Kueue admits its pods together. It names their pod group itself, and cannot if they
+/// already have a name for one.
+const KUEUE_LABELS: [&str; 2] = ["kueue.x-k8s.io/queue-name", "kueue.x-k8s.io/priority-class"];
 
 pub struct GroupBuilder<'a> {
     pub model: &'a ObjectMeta,
@@ -33,28 +31,18 @@ impl GroupBuilder<'_> {
         format!("{:.36}-{:.8}-{index}", name_of(model), digest(&(name_of(model), pod_template)))
     }
 
-    /// With all its members. `live` is the StatefulSet that runs under this name.
-    pub fn stateful_set(
-        &self,
-        (plan, template): (&Plan, &PodTemplateSpec),
-        domain: Option<&str>,
-        live: Option<&GroupSet>,
-    ) -> StatefulSet {
+    /// With all its members.
+    pub fn stateful_set(&self, (plan, template): (&Plan, &PodTemplateSpec), domain: Option<&str>) -> StatefulSet {
         let (mut template, size) = (template.clone(), plan.pods_per_replica());
         let count = size.to_string();
         let namespace = self.model.namespace.as_deref().unwrap_or_default();
         member::join(template.spec.get_or_insert_default(), self.name, namespace, domain);
 
-        let marks = template.metadata.get_or_insert_default();
-        let (labels, annotations) = (marks.labels.get_or_insert_default(), marks.annotations.get_or_insert_default());
-        // Kueue's integration for StatefulSets puts a name of its own here.
-        let kueue_name = live.and_then(|live| live.pod_labels.get(KUEUE_GROUP_LABEL)).map_or(self.name, String::as_str);
-        labels.extend(pairs([(GROUP_LABEL, self.name), (KUEUE_GROUP_LABEL, kueue_name)]));
-        annotations.extend(pairs([(KUEUE_COUNT, count.as_str()), (KUEUE_SERVING, "true")]));
+        let labels = template.metadata.get_or_insert_default().labels.get_or_insert_default();
+        labels.extend(pairs([(GROUP_LABEL, self.name)]));
 
         let mut metadata = self.metadata();
-        // That integration looks for these on the StatefulSet, and the one for plain pods on the pods.
-        let queue = [KUEUE_QUEUE_LABEL, KUEUE_PRIORITY_LABEL].map(|key| Some((key, labels.get(key)?.as_str())));
+        let queue = KUEUE_LABELS.map(|key| Some((key, labels.get(key)?.as_str())));
         metadata.labels.get_or_insert_default().extend(pairs(queue.into_iter().flatten()));
         let notes = [(SIZE, Some(count.as_str())), (POOL, plan.gpu_product.as_deref()), (DOMAIN, domain)];
         metadata.annotations = Some(pairs(notes.into_iter().filter_map(|(key, value)| Some((key, value?)))).collect());

@@ -259,12 +259,11 @@ fn a_group_asks_for_its_devices_and_keeps_to_one_domain() {
 }
 
 #[test]
-fn kueue_finds_the_queue_on_the_stateful_set_and_the_group_on_its_pods() {
+fn kueue_finds_the_queue_on_the_stateful_set_and_may_name_the_pod_group_itself() {
     let set = group(json!({"podLabels": {"kueue.x-k8s.io/queue-name": "team"}}), None);
     let pod = &set["spec"]["template"]["metadata"];
     assert_eq!([&set["metadata"], pod].map(|marks| &marks["labels"]["kueue.x-k8s.io/queue-name"]), ["team"; 2]);
-    assert_eq!(pod["labels"]["kueue.x-k8s.io/pod-group-name"], "g");
-    assert_eq!(pod["annotations"]["kueue.x-k8s.io/pod-group-total-count"], "2");
+    assert!(!pod.to_string().contains("pod-group"), "{pod}");
 }
 
 #[test]

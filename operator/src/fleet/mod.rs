@@ -20,7 +20,7 @@ use std::time::Instant;
 
 use k8s_openapi::api::core::v1 as core;
 use kube::ResourceExt;
-use shardwright_crds::Plan;
+use shardwright_crds::{InferenceModelSpec, Plan};
 
 use crate::index::Index;
 use crate::quantity::{Amounts, amounts};
@@ -188,8 +188,19 @@ impl Fleet {
 
     /// The room for replicas of `plan` in the free GPUs, counting allocations for which `is_released` holds as free.
     pub fn room(&self, plan: &Plan, placement: &Placement, is_released: impl Fn(&Allocation) -> bool) -> Room {
+        self.room_on(placement.spec, plan, self.feasible_nodes(plan, placement), is_released)
+    }
+
+    /// The same on these nodes.
+    pub fn room_on<'a>(
+        &self,
+        spec: &InferenceModelSpec,
+        plan: &Plan,
+        nodes: impl Iterator<Item = (&'a Node, &'a DeviceSet)>,
+        is_released: impl Fn(&Allocation) -> bool,
+    ) -> Room {
         let pods = |(node, devices)| (node, self.free(devices, &is_released) / plan.shards.max(1));
-        Room::new(placement.spec, plan.pods_per_replica(), self.feasible_nodes(plan, placement).map(pods))
+        Room::new(spec, plan.pods_per_replica(), nodes.map(pods))
     }
 
     /// How many GPUs of `devices` are unallocated, counting allocations for which `is_released` holds as free.

@@ -23,7 +23,7 @@ pub struct Outlook {
     pub is_behind: bool,
     /// The cluster may have an autoscaler.
     pub may_get_nodes: bool,
-    /// Whether the free GPUs hold all of it. `None` on the CPU, where that is not known.
+    /// Whether the free GPUs and the quotas hold all of it. `None` on the CPU, where that is not known.
     pub fits: Option<bool>,
 }
 
@@ -48,11 +48,12 @@ impl Outlook {
     }
 }
 
-/// Whether an older group, of any model, waits for the same kind of node. Both indexes are by model.
+/// Whether an older group, of any model, has some nodes of the same kind and waits for more. One that has none is in
+/// nobody's way, and may never be scheduled. Both indexes are by model.
 pub fn is_behind(set: &GroupSet, sets: &Index<GroupSet>, pods: &Index<ModelPod>) -> bool {
     sets.entries().any(|(model, other)| {
         // Creation times are in whole seconds.
         let is_older = (other.created, &other.uid) < (set.created, &set.uid);
-        is_older && other.pool == set.pool && Group::of(other, pods.group(model)).is_waiting()
+        is_older && other.pool == set.pool && Group::of(other, pods.group(model)).is_partly_scheduled()
     })
 }

@@ -16,7 +16,6 @@ pub const POOL: &str = "shardwright.dev/gpu-product";
 pub const DOMAIN: &str = "shardwright.dev/topology-domain";
 /// For why it has given up its nodes.
 pub const RELEASED: &str = "shardwright.dev/released";
-pub const KUEUE_GROUP_LABEL: &str = "kueue.x-k8s.io/pod-group-name";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct GroupSet {

@@ -120,19 +120,21 @@ fn only_a_policy_that_limits_ingress_to_the_leader_covers_a_group() {
 #[test]
 fn a_group_is_behind_only_an_older_one_that_waits_for_the_same_gpus() {
     let young = GroupSet { created: Timestamp::from_second(2).ok(), ..group_set("young") };
-    let is_behind = |second, pool: Option<&str>, node| {
+    let is_behind = |second, pool: Option<&str>, [first, node]: [&str; 2]| {
         let other =
             GroupSet { created: Timestamp::from_second(second).ok(), pool: pool.map(str::to_owned), ..group_set("g") };
         let (mut sets, mut pods) = (Index::default(), Index::default());
         sets.set("g", Some(("other/model".to_owned(), other)));
         sets.set("young", Some(("ml/llama".to_owned(), young.clone())));
-        for pod in model_pods(&[member("g", 0, "n0"), member("g", 1, node)]) {
+        for pod in model_pods(&[member("g", 0, first), member("g", 1, node)]) {
             pods.set(&pod.name.clone(), Some(("other/model".to_owned(), pod)));
         }
         release::is_behind(&young, &sets, &pods)
     };
-    assert!(is_behind(1, None, "") && is_behind(2, None, ""));
-    assert!(!is_behind(3, None, "") && !is_behind(1, Some("H100"), "") && !is_behind(1, None, "n1"));
+    let half = ["n0", ""];
+    assert!(is_behind(1, None, half) && is_behind(2, None, half));
+    assert!(!is_behind(3, None, half) && !is_behind(1, Some("H100"), half));
+    assert!(!is_behind(1, None, ["n0", "n1"]) && !is_behind(1, None, ["", ""]));
 }
 
 #[test]
@@ -187,7 +189,7 @@ proptest! {
                     free += group.held;
                     (group.held, group.is_released, group.since) = (0, true, now);
                 }
-                is_behind |= !group.is_released;
+                is_behind |= group.held > 0;
             }
             groups.iter().any(|each| each.held == each.size)
         });

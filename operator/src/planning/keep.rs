@@ -5,7 +5,7 @@ use shardwright_crds::{Device, Plan};
 use super::host::Footprint;
 use super::quota::Allowance;
 use super::{DRA_REMARK, PlanInput, cpu, time_slicing};
-use crate::fleet::{Allocation, DeviceSet, Fleet, Room, Sharing};
+use crate::fleet::{Allocation, DeviceSet, Fleet, Sharing};
 use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason};
 
@@ -53,10 +53,8 @@ impl PlanInput<'_> {
             // An autoscaler adds a group's nodes one by one, and the plan that it adds them for stays.
             return self.spec.gpu.is_some() && when_empty.most_pods() > 0;
         }
-        let large_enough = nodes.iter().filter(|(node, _)| demand.fits(node));
-        let free = large_enough
-            .map(|(node, devices)| (*node, fleet.free(devices, |held| self.owns(held)) / plan.shards.max(1)));
-        !is_waiting || Room::new(self.spec, plan.pods_per_replica(), free).replicas() > 0
+        let large_enough = nodes.into_iter().filter(|(node, _)| demand.fits(node));
+        !is_waiting || fleet.room_on(self.spec, plan, large_enough, |held| self.owns(held)).replicas() > 0
     }
 
     /// The first node of an autoscaler shows which labels the cluster has, and so changes how nodes would be selected.

@@ -130,9 +130,23 @@ impl Reconciler<'_> {
         Ok(if wait.is_some() { strategy } else { Strategy::OldFirst(missing) })
     }
 
-    /// All names are checked before the first write, so a conflict leaves nothing half made.
     async fn apply_all(&mut self, revision: &Revision, strategy: &Strategy) -> Result<(), ApplyError> {
         let objects = self.objects(revision, strategy);
+        let selector_of = |service: &Service| service.spec.as_ref().and_then(|spec| spec.selector.clone());
+        let selector = selector_of(&objects.service);
+        let applied = self.apply_objects(objects, revision).await;
+        if applied.is_err() && !self.observed.has_applied(&revision.plan) {
+            return applied;
+        }
+        // A refused Service must not leave groups untended. But none may start or stop while it selects other pods.
+        let live = self.context.watch.cache().owned::<Service>(&self.observed.key);
+        let has_traffic = applied.is_ok() || live.is_some_and(|live| selector_of(&live) == selector);
+        let tended = self.apply_groups(revision, has_traffic.then_some(strategy)).await;
+        applied.and(tended)
+    }
+
+    /// All names are checked before the first write, so a conflict leaves nothing half made.
+    async fn apply_objects(&mut self, objects: Objects, revision: &Revision) -> Result<(), ApplyError> {
         let claim_template = self.if_stale(objects.claim_template).await?;
         let deployment = self.if_stale(objects.deployment).await?;
         let service = self.if_stale(Some(objects.service)).await?;
@@ -150,7 +164,7 @@ impl Reconciler<'_> {
         // Before any group starts, so that the Service never selects a worker.
         self.observed.has_service |= apply(service).await?.is_some();
         apply(budget).await?;
-        self.apply_groups(revision, strategy).await
+        Ok(())
     }
 
     pub(super) async fn if_stale<K: Owned>(&self, object: Option<K>) -> Result<Option<Stale<K>>, ApplyError> {

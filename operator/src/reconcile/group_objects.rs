@@ -36,7 +36,7 @@ impl Reconciler<'_> {
         if !self.observed.has_applied(&revision.plan) {
             let name = GroupBuilder::name(&self.observed.metadata, "dry run", 0);
             let template = self.builder(&revision.plan).pod_template(revision);
-            let set = self.group(&name).stateful_set((&revision.plan, &template), None, None);
+            let set = self.group(&name).stateful_set((&revision.plan, &template), None);
             Desired::new(set, &self.context.client).dry_run().await?;
             self.observed.group_refusal = None;
         }
@@ -51,7 +51,7 @@ impl Reconciler<'_> {
         blueprint: Blueprint<'_>,
         domain: Option<&str>,
     ) -> Result<(), ApplyError> {
-        let mut object = self.group(name).stateful_set(blueprint, domain, None);
+        let mut object = self.group(name).stateful_set(blueprint, domain);
         let running = Desired::new(object.clone(), &self.context.client);
         let live = match running.get().await? {
             Some(live) if !belongs_to(&live, &self.observed.metadata) => {
@@ -79,7 +79,7 @@ impl Reconciler<'_> {
         set: &GroupSet,
         blueprint: Option<Blueprint<'_>>,
     ) -> Result<(), ApplyError> {
-        let object = blueprint.map(|each| self.group(&set.name).stateful_set(each, set.domain.as_deref(), Some(set)));
+        let object = blueprint.map(|each| self.group(&set.name).stateful_set(each, set.domain.as_deref()));
         let stale = self.if_stale(object).await?;
         // If it has just been stopped or deleted, the cache is behind.
         let still_runs = |live: &StatefulSet| live.spec.as_ref().is_some_and(|spec| spec.replicas != Some(0));

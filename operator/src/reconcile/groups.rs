@@ -17,20 +17,27 @@ use crate::groups::release::{self, Outlook};
 use crate::groups::{Group, GroupSet, SetState};
 use crate::pods::{ModelPod, Role, TemplateId};
 use crate::reason::Reason;
-use crate::rollout::Strategy;
+use crate::rollout::{Strategy, quota};
 
 /// Each start takes several requests, and causes another reconcile, which goes on.
 const STARTS_AT_ONCE: usize = 8;
 
 impl Reconciler<'_> {
     /// If `revision` is for one node, its Deployment has been applied, and only the earlier groups are left to stop.
-    pub(super) async fn apply_groups(&mut self, revision: &Revision, strategy: &Strategy) -> Result<(), ApplyError> {
+    /// Without a `strategy`, the groups that there are are only looked after.
+    pub(super) async fn apply_groups(
+        &mut self,
+        revision: &Revision,
+        strategy: Option<&Strategy>,
+    ) -> Result<(), ApplyError> {
         let (sets, pods) = (self.observed.group_sets.clone(), self.observed.pods.clone());
         if sets.is_empty() && !revision.plan.spans_nodes() {
             return Ok(());
         }
         let (template, replicas) = (self.builder(&revision.plan).pod_template(revision), self.observed.replicas());
-        let step = strategy.step(self.spec.rollout.as_ref(), &replicas, &template, self.spec.replicas);
+        let step = strategy
+            .map(|each| each.step(self.spec.rollout.as_ref(), &replicas, &template, self.spec.replicas))
+            .unwrap_or_default();
         let is_group = |replica: &&ModelPod| matches!(replica.role, Role::Group { .. });
         let (stopping, singles): (Vec<&ModelPod>, Vec<_>) = step.stop.into_iter().partition(is_group);
         let mut starts = Vec::new();
@@ -81,7 +88,7 @@ impl Reconciler<'_> {
         if self.cannot_recover(group).await? {
             return self.scale_to_zero(set, None).await;
         }
-        let is_due = since.is_some_and(|since| self.is_due(set, since, room));
+        let is_due = since.is_some_and(|since| self.is_due(set, since, template, room));
         match set.state {
             SetState::Running if is_due => {
                 let cause = group.unschedulable().or(self.observed.group_refusal.clone());
@@ -99,13 +106,14 @@ impl Reconciler<'_> {
     }
 
     /// Whether it is time to release a partly scheduled group, or to start a released one.
-    fn is_due(&mut self, set: &GroupSet, since: Instant, room: &Room) -> bool {
+    fn is_due(&mut self, set: &GroupSet, since: Instant, template: &PodTemplateSpec, room: &Room) -> bool {
         let outlook = {
             let cache = self.context.watch.cache();
+            let has_quota = quota::admits(cache.fleet.quotas(self.observed.namespace()), template, set.size);
             Outlook {
                 is_behind: release::is_behind(set, &cache.group_sets, &cache.pods),
                 may_get_nodes: self.spec.gpu.is_some() || !cache.fleet.platforms().is_empty(),
-                fits: set.pool.as_ref().map(|_| room.replicas() > 0),
+                fits: set.pool.as_ref().map(|_| has_quota && room.replicas() > 0),
             }
         };
         let limit = if set.state == SetState::Running { outlook.patience() } else { outlook.pause() };

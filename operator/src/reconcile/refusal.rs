@@ -7,7 +7,7 @@ use kube::api::ListParams;
 use kube::{Api, Client};
 
 use super::ModelState;
-use crate::groups::Group;
+use crate::groups::{Group, GroupSet, SetState};
 use crate::observe::Observed;
 use crate::pods::TemplateId;
 
@@ -16,11 +16,17 @@ const POLL: Duration = Duration::from_secs(3);
 
 /// Sets `observed.group_refusal`, and returns when to look again.
 pub(super) async fn look_up(observed: &mut Observed, state: &mut ModelState, client: &Client) -> Option<Duration> {
-    let since = state.lacks_pod_since.take();
+    let (since, earlier) = (state.lacks_pod_since.take(), state.group_refusal.take());
     observed.desired_groups.as_ref()?;
     let template = TemplateId::of(&observed.desired()?.0)?;
-    let mut current = observed.group_sets.iter().filter(|set| set.template == template);
-    let set = current.find(|set| Group::of(set, &observed.pods).lacks_a_pod())?;
+    let current = || observed.group_sets.iter().filter(|set| set.template == template);
+    let lacks_a_pod = |set: &&GroupSet| Group::of(set, &observed.pods).lacks_a_pod();
+    // A group that was refused a pod is released and started in turn. Its reason stays the same throughout.
+    let mut without_pods = current().filter(|set| lacks_a_pod(set) || matches!(set.state, SetState::Released(_)));
+    state.group_refusal = earlier.filter(|(uid, _)| without_pods.any(|set| set.uid == *uid));
+    observed.group_refusal = state.group_refusal.clone().map(|(_, message)| message);
+
+    let set = current().find(lacks_a_pod)?;
     if state.lacks_pod_since.insert(since.unwrap_or_else(Instant::now)).elapsed() < POLL {
         return Some(POLL);
     }
@@ -29,6 +35,7 @@ pub(super) async fn look_up(observed: &mut Observed, state: &mut ModelState, cli
         Ok(events) => {
             let newest = events.into_iter().max_by_key(|event| event.last_timestamp.clone());
             observed.group_refusal = newest.and_then(|event| event.message);
+            state.group_refusal = observed.group_refusal.clone().map(|message| (set.uid.clone(), message));
         }
         Err(error) => tracing::warn!("{}: cannot tell why StatefulSet {} lacks a pod: {error}", observed.key, set.name),
     }

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::api::core::v1::{PodSpec, PodTemplateSpec};
 use k8s_openapi::jiff::Timestamp;
 use shardwright_crds::{GroupSettings, InferenceModelSpec, Plan, PodSettings, Revision};
 
@@ -86,11 +86,12 @@ impl Reconciler<'_> {
     }
 
     fn has_room_to_go_back(&self) -> bool {
-        let Some(Revision { plan, .. }) = self.history.ready.first() else { return false };
+        let Some(revision @ Revision { plan, .. }) = self.history.ready.first() else { return false };
         let (input, fleet) = (self.plan_input(), &self.context.watch.cache().fleet);
         let pool = fleet.device_sets().filter(|(node, devices)| devices.serves(plan, node));
-        let pods = pool.map(|(_, devices)| fleet.free(devices, |held| input.owns(held)) / plan.shards.max(1));
-        plan.gpu_request.is_none() || pods.fold(0, u32::saturating_add) >= plan.pods_per_replica()
+        let spec =
+            InferenceModelSpec { group: group_of(&template_of(revision).unwrap_or_default()), ..self.spec.clone() };
+        plan.gpu_request.is_none() || fleet.room_on(&spec, plan, pool, |held| input.owns(held)).replicas() > 0
     }
 
     /// If the spec's own plan was not applied, applies the running revision: that finishes a rollback, follows
@@ -103,7 +104,7 @@ impl Reconciler<'_> {
             _ => return Ok(()),
         };
         let template = template_of(&revision).unwrap_or_default();
-        let group = Some(GroupSettings { topology_key: topology_key(&template), ..Default::default() });
+        let group = group_of(&template);
         let pod = template.spec.unwrap_or_default();
         // Its pods may still have a claim that cannot be read now. It then counts as one that any node can mount.
         let claim = Claim::get(claim_of(&pod), 1, &self.context.client, self.observed.namespace()).await;
@@ -154,6 +155,11 @@ fn placement_of(pod: &PodSpec) -> PodSettings {
         affinity: pod.affinity.clone(),
         ..Default::default()
     }
+}
+
+/// What an earlier revision's groups ask of their nodes' labels.
+fn group_of(template: &PodTemplateSpec) -> Option<GroupSettings> {
+    Some(GroupSettings { topology_key: topology_key(template), ..Default::default() })
 }
 
 fn claim_of(pod: &PodSpec) -> Option<ClaimRef<'_>> {

@@ -28,6 +28,8 @@ pub struct ModelState {
     pub(super) group_waits: HashMap<(String, Wait), Instant>,
     /// Since when a StatefulSet has lacked a pod.
     pub(super) lacks_pod_since: Option<Instant>,
+    /// The uid of a StatefulSet that was refused a pod, and why.
+    pub(super) group_refusal: Option<(String, String)>,
     /// A pod is unschedulable, so the model is reconciled whenever GPUs are freed.
     pub(super) is_waiting: bool,
     /// The model has served, and now all its pods wait for a node.

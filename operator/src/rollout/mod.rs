@@ -13,7 +13,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use shardwright_crds::{Plan, Rollout};
 
 use crate::claim::Access;
-use crate::fleet::{Allocation, Fleet, Node, Room, Sharing};
+use crate::fleet::{Allocation, Fleet, Node, Sharing};
 use crate::planning::PlanInput;
 use crate::pods::{ModelPod, Stage};
 use crate::quantity::amounts;
@@ -190,9 +190,7 @@ impl RolloutState<'_> {
     fn has_room(&self, is_released: impl Fn(&Allocation) -> bool, usable: impl Fn(&Node, Sharing) -> bool) -> bool {
         let placement = self.input.placement();
         let nodes = self.fleet.feasible_nodes(self.plan, &placement).filter(|(node, at)| usable(node, at.kind.sharing));
-        let pods =
-            nodes.map(|(node, devices)| (node, self.fleet.free(devices, &is_released) / self.plan.shards.max(1)));
-        Room::new(self.input.spec, self.plan.pods_per_replica(), pods).replicas() > 0
+        self.fleet.room_on(self.input.spec, self.plan, nodes, is_released).replicas() > 0
     }
 
     /// Whether a new pod could run where `old` does.

@@ -9,7 +9,7 @@ use shardwright_crds::Rollout;
 use super::Strategy;
 use crate::pods::ModelPod;
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Step<'a> {
     /// How many replicas to add.
     pub start: usize,

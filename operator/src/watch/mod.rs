@@ -24,7 +24,7 @@ use crate::fleet::OperatorPod;
 use crate::fleet::{Allocation, Fleet, dra};
 use crate::groups::{GroupSet, IngressPolicy};
 use crate::index::Index;
-use crate::names::MODEL_LABEL;
+use crate::names::{GROUP_LABEL, MODEL_LABEL};
 use crate::owned::{DRA_API_VERSION, Owned, ResourceClaimTemplate, trimmed};
 use crate::pods::{ModelPod, model_of};
 pub use reflect::key;
@@ -135,7 +135,8 @@ impl Watch {
         self.watch_kind::<NetworkPolicy>().await?;
 
         let watch = self.clone();
-        reflect(policies, Config::default().labels(&format!("!{MODEL_LABEL}")), move |key, policy| {
+        // A user's own policy may well have the model's label, but not a group's.
+        reflect(policies, Config::default().labels(&format!("!{GROUP_LABEL}")), move |key, policy| {
             let namespace = key.split('/').next().unwrap_or_default();
             let policy = policy.and_then(IngressPolicy::of).map(|policy| (namespace.to_owned(), policy));
             watch.update(|cache| {
