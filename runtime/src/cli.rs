@@ -109,7 +109,7 @@ pub struct ServeArgs {
     /// `0.0.0.0` is every IPv4 address, and `::` every address of both families
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
-    /// A worker answers only the probes and /metrics there [default: 8000; on a worker, none]
+    /// A worker listens only if this is given, and then for the probes and /metrics [default: 8000]
     #[arg(long)]
     pub port: Option<u16>,
     /// A name that requests may give as `model`; there can be several [default: MODEL]
@@ -323,4 +323,18 @@ pub enum LogFormat {
     Auto,
     Text,
     Json,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_worker_has_no_default_port() {
+        for (flags, port) in [("", Some(8000)), ("--node-rank 1", None), ("--node-rank 1 --port 80", Some(80))] {
+            let line = format!("shardwright serve model {flags}");
+            let Command::Serve(serve) = Command::parse_from(line.split_whitespace()) else { panic!("{line}") };
+            assert_eq!(serve.http_port(), port, "{line}");
+        }
+    }
 }
