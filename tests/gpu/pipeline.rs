@@ -80,15 +80,19 @@ fn a_worker_s_broken_gpu_fails_the_group_and_is_named() {
 
 #[test]
 #[ignore = "slow: `make test-full` runs it"]
-fn a_send_that_hangs_fails_the_request() {
+fn a_send_that_hangs_or_fails_ends_the_request_with_its_cause() {
     let folder = TinyModel::default().in_folder();
     let nodes = nodes(folder.path(), 2, &format!("{SMALL} --stall-timeout 20"));
     let launches = nodes.ready_on("1xA10G").fresh_gpu_report()[0]["kernels"]["ncclSend"]["launches"].as_u64().unwrap();
-    let fault = format!("hang-send:0:{}", launches + 2);
-    let mut group =
-        nodes.start_with(|rank, launch| launch.on("1xA10G").env("GPUSIM_FAULT", [&*fault, ""][rank])).ready();
-    assert_eq!(group.post(TEXT, serde_json::json!({"prompt": "go", "max_tokens": 8, "ignore_eos": true})).0, 503);
-    assert_mentions(&group.failures()[0], &["hung"]);
+    // The prompt has two chunks, and the second must not pass for the first.
+    let request = serde_json::json!({"prompt": Vec::from_iter(100..120), "max_tokens": 8, "ignore_eos": true});
+    for (fault, cause) in [("hang-send", "hung"), ("fail-send", "LAUNCH_FAILED")] {
+        let fault = format!("{fault}:0:{}", launches + 1);
+        let mut group =
+            nodes.start_with(|rank, launch| launch.on("1xA10G").env("GPUSIM_FAULT", [&*fault, ""][rank])).ready();
+        assert_eq!(group.post(TEXT, request.clone()).0, 503);
+        assert_mentions(&group.failures()[1], &["node rank 0 failed", cause]);
+    }
 }
 
 #[test]

@@ -35,6 +35,12 @@ impl Cuda {
             .map_err(explain)
     }
 
+    /// Waits for the queued sends, and so for all work before them.
+    pub fn await_sends(&self) -> Result<()> {
+        self.context.enter()?;
+        self.context.synchronize()
+    }
+
     /// Queues a receive into `values` of what `stage` [sends](Self::send) next.
     pub fn receive(&mut self, values: Tensor, stage: usize) -> Result<()> {
         let (communicator, peer) = self.pipeline_peer(stage)?;

@@ -81,7 +81,10 @@ impl ModelRunner {
                 self.progress.heartbeat();
             }
         }
-        sent.into_iter().try_for_each(|rows| self.send(rows))
+        sent.into_iter().try_for_each(|rows| self.send(rows))?;
+        // Only the last stage reads anything back. Without this, a fault of an earlier one's GPU would pass for a hang there.
+        let sender = self.backend.cuda().filter(|_| links_by_nccl && !layout.stage.is_last());
+        Ok(sender.map_or(Ok(()), |cuda| cuda.await_sends())?)
     }
 
     /// `rows` has one for each rank. This rank's comes from the stage before, and the others from their ranks.

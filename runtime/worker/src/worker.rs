@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use shardwright_kernels::cuda::Cuda;
 use shardwright_kernels::{Bytes, Communicator};
 
@@ -19,20 +19,31 @@ pub struct Worker {
     communicator: Option<Box<dyn Communicator>>,
     progress: Arc<Progress>,
     runner: Option<ModelRunner>,
+    /// A stage that has failed may have sent nothing. The next stage would take later activations for those, and fail
+    /// with an error that hides this one.
+    failure: Option<String>,
 }
 
 impl Worker {
     /// Its rank is the communicator's.
     pub fn new(communicator: Box<dyn Communicator>, progress: Arc<Progress>) -> Self {
-        Self { communicator: Some(communicator), progress, runner: None }
+        Self { communicator: Some(communicator), progress, runner: None, failure: None }
     }
 
     /// A panic becomes an error at once. Otherwise the other ranks would report it as a hang, or as their own fault.
     pub fn execute(&mut self, command: &Command) -> Result<Reply, RankError> {
+        if let Some(failure) = &self.failure {
+            return Err(anyhow!("{failure}").into());
+        }
         let outcome = catch_unwind(AssertUnwindSafe(|| self.dispatch(command))).unwrap_or_else(|panic| {
             let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
             bail!("it crashed: {}", text.unwrap_or("no cause is known"))
         });
+        if matches!(command, Command::ExecuteModel(_) | Command::Pool(_))
+            && self.runner.as_ref().is_some_and(|runner| runner.links.is_some())
+        {
+            self.failure = outcome.as_ref().err().map(|error| format!("{error:#}"));
+        }
         Ok(outcome?)
     }
 

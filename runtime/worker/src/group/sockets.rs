@@ -19,10 +19,11 @@ impl Group {
         let (Rendezvous { key, side }, stage) = (rendezvous, self.node_rank as usize);
         let (own, peer) = self.peers()[0].addresses()?;
         // A worker listens only until it is linked. The leader's port takes these connections too.
-        let listener = TcpListener::bind((own.ip(), 0))?;
-        listener.set_nonblocking(true)?;
-        let addresses: Vec<SocketAddr> = self.all_gather(listener.local_addr()?)?;
-        let acceptor = Acceptor::new(listener, key.clone());
+        let listener = (stage > 0).then(|| TcpListener::bind((own.ip(), 0))).transpose()?;
+        listener.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
+        let addresses: Vec<SocketAddr> =
+            self.all_gather(listener.as_ref().map_or(Ok(own), TcpListener::local_addr)?)?;
+        let acceptor = listener.map(|listener| Acceptor::new(listener, key.clone()));
 
         let mut sockets = Vec::from_iter((0..shards).map(|_| Sockets::default()));
         for (rank, own) in sockets.iter_mut().enumerate().filter(|_| stage > 0) {
@@ -36,7 +37,7 @@ impl Group {
             let accepted = self.keep_trying(|| {
                 let accepted = match &side {
                     Side::Leader { links, .. } => links.recv_timeout(WATCH_INTERVAL).ok(),
-                    Side::Worker { .. } => acceptor.accept(),
+                    Side::Worker { .. } => acceptor.as_ref().and_then(Acceptor::accept),
                 };
                 accepted.ok_or(HandshakeError::Io(std::io::ErrorKind::TimedOut.into()))
             });
