@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use shardwright_cluster::{Model, TestEnv, assert_mentions, built, eventually, is_write, manifest};
@@ -363,4 +364,11 @@ fn a_quota_for_half_a_group_stays_the_reason_and_a_refused_service_stops_no_scal
     model.edit(json!({"serviceAnnotations": {"note": "a".repeat(300_000)}, "replicas": 2}));
     eventually("a second group", || (groups(&model).len() == 2).then_some(()));
     assert!(testenv.get("service/llama")["metadata"]["annotations"]["note"].is_null());
+
+    // That Service cannot be made to select a Deployment's pods, so the groups stay.
+    model.edit(json!({"maxNodes": 1, "quantization": "int4", "maxModelLen": 2048}));
+    eventually("the Deployment", || testenv.try_kubectl("get deployment/llama", &Value::Null).ok());
+    std::thread::sleep(Duration::from_secs(5));
+    let sets = testenv.get("statefulsets");
+    assert_eq!(Vec::from_iter(sets["items"].as_array().unwrap().iter().map(|set| &set["spec"]["replicas"])), [2, 2]);
 }

@@ -99,7 +99,7 @@ impl Question<'_> {
         let template = &builder.pod_template(&builder.revision(history));
         let fleet = &self.watch.cache().fleet;
         let is_over_quota =
-            quota::is_exhausted(fleet.quotas(self.observed.namespace()), template, plan.pods_per_replica());
+            quota::is_exhausted(fleet.quotas(self.observed.namespace()), template, plan.pods_per_replica(), None);
         match (RolloutState { input, plan, template, pods, fleet, is_over_quota }).forecast(spec.rollout.as_ref()) {
             Forecast::NewFirst => {
                 "The pods would restart, each new one first. The model stays up, if a node has the CPU and memory for one more."

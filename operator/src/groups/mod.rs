@@ -53,7 +53,11 @@ impl<'a> Group<'a> {
 
     /// Whether the StatefulSet has yet to make one of its pods.
     pub fn lacks_a_pod(&self) -> bool {
-        self.set.state == SetState::Running && self.members.len() < self.set.size as usize
+        self.set.state == SetState::Running && self.missing_pods() > 0
+    }
+
+    pub fn missing_pods(&self) -> u32 {
+        self.set.size.saturating_sub(self.members.len() as u32)
     }
 
     /// Whether it should run, but a member has no node.

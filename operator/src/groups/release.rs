@@ -21,9 +21,9 @@ const LONG: Duration = Duration::from_secs(300);
 pub struct Outlook {
     /// See [`is_behind`].
     pub is_behind: bool,
-    /// The cluster may have an autoscaler.
+    /// The cluster may have an autoscaler, and the quotas would let the group use its nodes.
     pub may_get_nodes: bool,
-    /// Whether the free GPUs and the quotas hold all of it. `None` on the CPU, where that is not known.
+    /// Whether the free GPUs and the quotas hold all of it. `None` on the CPU, where the room is not known.
     pub fits: Option<bool>,
 }
 

@@ -9,7 +9,8 @@ use kube::Api;
 use shardwright_crds::{Plan, Revision};
 
 use super::Reconciler;
-use crate::groups::Backends;
+use crate::groups::{Backends, Group};
+use crate::names::POD_INDEX_LABEL;
 use crate::owned::{Desired, Owned, ResourceClaimTemplate, belongs_to};
 use crate::pods::{ModelPod, Stage};
 use crate::reason::{Cause, Reason};
@@ -112,7 +113,9 @@ impl Reconciler<'_> {
             // Not from the cache, which may be behind the refusal, and wakes nobody when a quota's use changes.
             let quotas = Api::<ResourceQuota>::namespaced(self.context.client.clone(), self.observed.namespace());
             let quotas = Vec::from_iter(quotas.list(&Default::default()).await?.into_iter().map(Into::into));
-            quota::is_exhausted(&quotas, template, plan.pods_per_replica())
+            let groups = self.observed.group_sets.iter().map(|set| Group::of(set, &self.observed.pods));
+            let missing = groups.filter(Group::lacks_a_pod).map(|group| group.missing_pods()).min();
+            quota::is_exhausted(&quotas, template, plan.pods_per_replica(), missing)
         };
         // The pods are read again, under the same lock as the GPU allocations, so that the two agree.
         let cache = self.context.watch.cache();
@@ -130,23 +133,9 @@ impl Reconciler<'_> {
         Ok(if wait.is_some() { strategy } else { Strategy::OldFirst(missing) })
     }
 
+    /// All names are checked before the first write, so a conflict leaves nothing half made.
     async fn apply_all(&mut self, revision: &Revision, strategy: &Strategy) -> Result<(), ApplyError> {
         let objects = self.objects(revision, strategy);
-        let selector_of = |service: &Service| service.spec.as_ref().and_then(|spec| spec.selector.clone());
-        let selector = selector_of(&objects.service);
-        let applied = self.apply_objects(objects, revision).await;
-        if applied.is_err() && !self.observed.has_applied(&revision.plan) {
-            return applied;
-        }
-        // A refused Service must not leave groups untended. But none may start or stop while it selects other pods.
-        let live = self.context.watch.cache().owned::<Service>(&self.observed.key);
-        let has_traffic = applied.is_ok() || live.is_some_and(|live| selector_of(&live) == selector);
-        let tended = self.apply_groups(revision, has_traffic.then_some(strategy)).await;
-        applied.and(tended)
-    }
-
-    /// All names are checked before the first write, so a conflict leaves nothing half made.
-    async fn apply_objects(&mut self, objects: Objects, revision: &Revision) -> Result<(), ApplyError> {
         let claim_template = self.if_stale(objects.claim_template).await?;
         let deployment = self.if_stale(objects.deployment).await?;
         let service = self.if_stale(Some(objects.service)).await?;
@@ -162,9 +151,20 @@ impl Reconciler<'_> {
             self.observed.desired_groups = None;
         }
         // Before any group starts, so that the Service never selects a worker.
-        self.observed.has_service |= apply(service).await?.is_some();
-        apply(budget).await?;
-        Ok(())
+        let service = apply(service).await.map(|applied| self.observed.has_service |= applied.is_some());
+        let budget = apply(budget).await.map(drop);
+        // A refused Service must not leave groups untended. But none may start or stop if its selector has to change.
+        let has_traffic = service.is_ok() || (revision.plan.spans_nodes() && self.service_selects_leaders());
+        let tended = self.apply_groups(revision, has_traffic.then_some(strategy)).await;
+        service.and(budget)?;
+        tended
+    }
+
+    fn service_selects_leaders(&self) -> bool {
+        let live = self.context.watch.cache().owned::<Service>(&self.observed.key);
+        live.is_some_and(|live| {
+            live.spec.iter().flat_map(|spec| &spec.selector).any(|labels| labels.contains_key(POD_INDEX_LABEL))
+        })
     }
 
     pub(super) async fn if_stale<K: Owned>(&self, object: Option<K>) -> Result<Option<Stale<K>>, ApplyError> {

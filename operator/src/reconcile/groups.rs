@@ -14,7 +14,7 @@ use super::state::Wait;
 use crate::build::GroupBuilder;
 use crate::fleet::Room;
 use crate::groups::release::{self, Outlook};
-use crate::groups::{Group, GroupSet, SetState};
+use crate::groups::{Group, SetState};
 use crate::pods::{ModelPod, Role, TemplateId};
 use crate::reason::Reason;
 use crate::rollout::{Strategy, quota};
@@ -88,7 +88,7 @@ impl Reconciler<'_> {
         if self.cannot_recover(group).await? {
             return self.scale_to_zero(set, None).await;
         }
-        let is_due = since.is_some_and(|since| self.is_due(set, since, template, room));
+        let is_due = since.is_some_and(|since| self.is_due(group, since, template, room));
         match set.state {
             SetState::Running if is_due => {
                 let cause = group.unschedulable().or(self.observed.group_refusal.clone());
@@ -106,14 +106,16 @@ impl Reconciler<'_> {
     }
 
     /// Whether it is time to release a partly scheduled group, or to start a released one.
-    fn is_due(&mut self, set: &GroupSet, since: Instant, template: &PodTemplateSpec, room: &Room) -> bool {
+    fn is_due(&mut self, group: &Group, since: Instant, template: &PodTemplateSpec, room: &Room) -> bool {
+        let set = group.set;
         let outlook = {
             let cache = self.context.watch.cache();
-            let has_quota = quota::admits(cache.fleet.quotas(self.observed.namespace()), template, set.size);
+            let has_quota =
+                quota::admits(cache.fleet.quotas(self.observed.namespace()), template, group.missing_pods());
             Outlook {
                 is_behind: release::is_behind(set, &cache.group_sets, &cache.pods),
-                may_get_nodes: self.spec.gpu.is_some() || !cache.fleet.platforms().is_empty(),
-                fits: set.pool.as_ref().map(|_| has_quota && room.replicas() > 0),
+                may_get_nodes: has_quota && (self.spec.gpu.is_some() || !cache.fleet.platforms().is_empty()),
+                fits: if has_quota { set.pool.as_ref().map(|_| room.replicas() > 0) } else { Some(false) },
             }
         };
         let limit = if set.state == SetState::Running { outlook.patience() } else { outlook.pause() };

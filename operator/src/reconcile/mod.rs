@@ -66,7 +66,7 @@ pub async fn reconcile(
     let has_rolled_out = ReplicaCounts::of(&observed).has_rolled_out();
     let mut history = History::of(&observed.status, observed.deployment.as_ref(), has_rolled_out);
     track_pods(&observed, state, &context.watch);
-    let look_again = refusal::look_up(&mut observed, state, &context.client).await;
+    let look_again = refusal::look_up(&mut observed, state, context).await;
 
     let spec = observed.spec.clone();
     let (outcome, retry_after) = match with_source(&spec) {

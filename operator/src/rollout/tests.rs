@@ -136,14 +136,19 @@ fn the_spec_overrides_the_strategy_and_never_leaves_both_at_zero() {
 fn a_quota_is_exhausted_only_if_the_new_pod_alone_would_fit_it() {
     let spec = spec(json!({"shards": 2}));
     let template = deployment(&spec, &plan(LLAMA_8B, &spec, &[a10g(4)]).unwrap()).spec.unwrap().template;
-    let is_exhausted = |used: &str, hard: &str, scope: &str| {
+    let quota = |used: &str, hard: &str, scope: &str| {
         let spec = json!({"hard": {"requests.nvidia.com/gpu": hard}, "scopes": [scope]});
         let quota = json!({"metadata": {}, "spec": spec, "status": {"used": {"requests.nvidia.com/gpu": used}}});
-        quota::is_exhausted([&serde_json::from_value::<ResourceQuota>(quota).unwrap().into()], &template, 1)
+        serde_json::from_value::<ResourceQuota>(quota).unwrap().into()
     };
+    let is_exhausted = |used, hard, scope| quota::is_exhausted([&quota(used, hard, scope)], &template, 1, None);
     let cases = [("2", "4"), ("2", "3"), ("1", "1")];
     assert_eq!(cases.map(|(used, hard)| is_exhausted(used, hard, "NotTerminating")), [false, true, false]);
     assert!(!is_exhausted("2", "3", "Terminating"));
+
+    // Room for three groups of two pods, and five pods exist.
+    let of_group = |missing| quota::is_exhausted([&quota("10", "12", "NotTerminating")], &template, 2, missing);
+    assert_eq!([None, Some(1)].map(of_group), [true, false]);
 }
 
 #[test]
