@@ -6,7 +6,7 @@ CARGO_TEST := cargo test --locked --workspace
 SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*(ba)?sh$$' .ci bench images scripts tests tools)
 
 .PHONY: demo test test-quick test-simulator test-network test-cluster test-full test-gpu
-.PHONY: format lint generate bench bench-decoders bench-families bench-encoders bench-limits bench-operator bench-pipeline bench-start
+.PHONY: format lint generate bench bench-decoders bench-families bench-encoders bench-gateway bench-limits bench-lora bench-operator bench-pipeline bench-start
 .PHONY: gpu-bundle gpusim programs release root
 .NOTPARALLEL:
 
@@ -68,7 +68,7 @@ format:
 generate:
 	SHARDWRIGHT_GENERATE=1 cargo test --locked --workspace --test definition --test plan_version
 
-bench: bench-decoders bench-families bench-encoders bench-pipeline
+bench: bench-decoders bench-families bench-encoders bench-pipeline bench-lora
 
 # Our speed on the CPU beside llama.cpp's, which the first run compiles.
 bench-decoders: release
@@ -88,6 +88,10 @@ bench-encoders: release
 bench-pipeline: release
 	bench/pipeline $(TARGET)/release $(BENCH_FLAGS)
 
+# 16 streams over 8 LoRA adapters beside the base model, and the work that they add on a simulated GPU.
+bench-lora: release gpusim
+	bench/lora $(TARGET)/release --simulator $(TARGET)/gpusim $(BENCH_FLAGS)
+
 # What costly requests take from the server and its other clients, and a soak under a memory cap.
 bench-limits: root release
 	bench/limits $(TARGET)/release
@@ -101,6 +105,11 @@ bench-start: release
 bench-operator: root release
 	scripts/install-tools cluster
 	$(TARGET)/release/operator-bench $(TARGET)/release/shardwright-operator
+
+# What the gateway adds, its prefix hit rate beside round robin, and the time that a model takes to wake.
+bench-gateway: root release
+	scripts/install-tools cluster
+	$(TARGET)/release/gateway-bench $(TARGET)/release $(BENCH_FLAGS)
 
 # The hardware check, packed for a GPU host.
 gpu-bundle: release

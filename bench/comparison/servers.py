@@ -62,12 +62,15 @@ class Server:
     url: str
     log: Path
     client: Path
+    models: Sequence[str] = ()
+    """The names that a load's requests take in turn. Without any, they are for the first that the server lists."""
 
     def load(self, load: Load) -> dict[str, Any]:
         flags = (
             f"--concurrency {load.streams} --requests {load.streams} --prompt-tokens {load.prompt_tokens}"
             f" --output-tokens {load.output_tokens} --vocabulary {VOCABULARY} --output json"
         )
+        flags += "".join(f" --model {name}" for name in self.models)
         run = subprocess.run([self.client, "bench", self.url, *flags.split()], capture_output=True, text=True)
         if run.returncode != 0:
             raise Failure(f"{run.stderr.strip()}\nThe server's log is {self.log}")

@@ -21,9 +21,9 @@ pub struct Arguments {
     /// The length of each reply
     #[arg(long, value_name = "N", default_value_t = 32, value_parser = value_parser!(u32).range(1..=1 << 24))]
     pub(crate) output_tokens: u32,
-    /// The name to ask for [default: the first that the server lists]
+    /// The name to ask for. With several, such as those of adapters, the requests take them in turn [default: the first that the server lists]
     #[arg(long, value_name = "NAME")]
-    pub(crate) model: Option<String>,
+    pub(crate) model: Vec<String>,
     /// Sent as a bearer token
     #[arg(long, value_name = "KEY", env = "SHARDWRIGHT_BENCH_API_KEY", hide_env_values = true)]
     pub(crate) api_key: Option<String>,

@@ -79,9 +79,10 @@ impl Client {
     }
 }
 
-pub fn streamed_request(workload: &Workload, prompt: Vec<u32>) -> Value {
+/// `turn` chooses among the models.
+pub fn streamed_request(workload: &Workload, turn: usize, prompt: Vec<u32>) -> Value {
     json!({
-        "model": workload.model,
+        "model": workload.models[turn % workload.models.len()],
         "prompt": prompt,
         "max_tokens": workload.output_tokens,
         "temperature": 0,

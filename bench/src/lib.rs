@@ -25,11 +25,13 @@ use crate::workload::Workload;
 pub async fn run(arguments: Arguments) -> Result<String> {
     ensure!(arguments.shared_tokens <= arguments.prompt_tokens, "--shared-tokens exceeds --prompt-tokens");
     let client = Client::new(&arguments)?;
-    let model = match arguments.model.clone() {
-        Some(model) => model,
-        None => client.first_model().await.context("cannot ask the server for its model, which --model can name")?,
+    let models = match arguments.model.is_empty() {
+        false => arguments.model.clone(),
+        true => {
+            vec![client.first_model().await.context("cannot ask the server for its model, which --model can name")?]
+        }
     };
-    let workload = Workload::new(&arguments, model);
+    let workload = Workload::new(&arguments, models);
     let prompts = Prompts::new(&workload, arguments.vocabulary.get());
     match arguments.soak {
         Some(seconds) => print(&soak::run(&client, &workload, &prompts, seconds.get()).await?, arguments.output),
@@ -40,7 +42,7 @@ pub async fn run(arguments: Arguments) -> Result<String> {
 async fn measure(client: &Client, workload: Workload, prompts: &Prompts) -> Result<Report> {
     let (mut random, asked) = (fastrand::Rng::with_seed(workload.seed), &workload);
     let requests = (1..=workload.requests).map(|number| {
-        let body = client::streamed_request(asked, prompts.next(&mut random));
+        let body = client::streamed_request(asked, number - 1, prompts.next(&mut random));
         async move { client.complete(asked, &body).await.with_context(|| format!("request {number} failed")) }
     });
     let start = Instant::now();

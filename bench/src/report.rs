@@ -60,7 +60,7 @@ impl Percentiles {
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Workload { model, concurrency, requests, prompt_tokens, shared_tokens, output_tokens, seed } =
+        let Workload { model, concurrency, requests, prompt_tokens, shared_tokens, output_tokens, seed, .. } =
             &self.workload;
         let shared = if *shared_tokens > 0 { format!("{shared_tokens} of them shared, ") } else { String::new() };
         write!(out, "{model}: {requests} × ({prompt_tokens} tokens in, {shared}{output_tokens} out), ")?;
@@ -96,6 +96,7 @@ mod tests {
     #[test]
     fn rates_cover_the_whole_run_and_gaps_stay_within_a_request() {
         let workload = Workload {
+            models: Vec::new(),
             model: "m".into(),
             concurrency: 2,
             requests: 2,

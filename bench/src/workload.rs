@@ -9,7 +9,10 @@ use crate::arguments::Arguments;
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Workload {
+    /// All of `models`, for the report.
     pub model: String,
+    #[serde(skip)]
+    pub models: Vec<String>,
     pub concurrency: usize,
     pub requests: usize,
     pub prompt_tokens: u32,
@@ -19,11 +22,12 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn new(arguments: &Arguments, model: String) -> Self {
+    pub fn new(arguments: &Arguments, models: Vec<String>) -> Self {
         let concurrency = arguments.concurrency.get();
         let requests = arguments.requests.map_or(concurrency.saturating_mul(4), NonZeroUsize::get);
         Self {
-            model,
+            model: models.join(", "),
+            models,
             concurrency: concurrency.min(requests),
             requests,
             prompt_tokens: arguments.prompt_tokens,

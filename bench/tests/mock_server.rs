@@ -98,6 +98,13 @@ async fn sends_the_load_that_the_flags_describe() {
 }
 
 #[tokio::test]
+async fn requests_take_several_models_in_turn() {
+    let mock = Mock::streaming(&[token("a"), usage(32, 1)]).await;
+    assert_eq!(figures(&mock.url, "--output-tokens 1 --requests 3 --model a --model b").await["model"], "a, b");
+    assert_eq!(Vec::from_iter(mock.take_requests().iter().map(|request| request["model"].clone())), ["a", "b", "a"]);
+}
+
+#[tokio::test]
 async fn prompts_repeat_only_with_the_seed() {
     let mock = Mock::streaming(&[token("a"), usage(32, 1)]).await;
     let seed = figures(&mock.url, "--output-tokens 1").await["seed"].take();

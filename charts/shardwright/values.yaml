@@ -19,6 +19,26 @@ runtime:
   # What the pods of new and edited models run. Models that are running keep their image.
   image: localhost/shardwright-runtime:0.1.0
 
+# One URL for all models that have `spec.gateway`. It runs the operator's image.
+gateway:
+  enabled: false
+  replicas: 2
+  service:
+    type: ClusterIP
+    annotations: {}
+  # Of each replica: maxConnections (10000), bodyMemoryMib (256), maxWaiting (1024) and waitSeconds (600).
+  limits: {}
+  resources:
+    requests:
+      cpu: 50m
+      memory: 128Mi
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  podAnnotations: {}
+  podSecurityContext: {}
+
 # As in a pod, for both images. Each namespace with models needs Secrets of these names too.
 imagePullSecrets: []
 
@@ -47,7 +67,7 @@ rbac:
 admissionPolicy:
   enabled: false
   # Fields of the spec. Empty: runtimeImage, serviceAccountName, env, podSecurityContext, securityContext,
-  # runtimeClassName, podLabels, podAnnotations and serviceAnnotations.
+  # runtimeClassName, podLabels, podAnnotations, serviceAnnotations and gateway.
   fields: []
 
 # The alerts of files/alerts.yaml, for the Prometheus Operator. Turn it on in one release of a cluster.
@@ -56,15 +76,15 @@ prometheusRule:
   # Those by which your Prometheus selects PrometheusRules.
   labels: {}
 
-# Has the Prometheus Operator scrape the operator and all model pods.
+# Has the Prometheus Operator scrape the operator, the gateway and all model pods.
 podMonitor:
   enabled: false
   interval: 15s
   # Those by which your Prometheus selects PodMonitors.
   labels: {}
 
-# Closes the operator, and the model pods of some namespaces, to all but the peers named here.
-# The operator may always reach the model pods.
+# Closes the operator, the gateway, and the model pods of some namespaces, to all but the peers named here.
+# The operator and the gateway may always reach the model pods, and the gateway the operator.
 networkPolicy:
   enabled: false
   # Default: watchNamespace, if that is set.
@@ -72,5 +92,8 @@ networkPolicy:
   # NetworkPolicyPeers that may call the models.
   clients:
     - podSelector: {}
-  # Those that may scrape the operator and the models.
+  # Those that may call the gateway, and so every model that it offers.
+  gatewayClients:
+    - namespaceSelector: {}
+  # Those that may scrape the operator, the gateway and the models.
   scrapers: []

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::NodeSelectorTerm;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Task;
+use crate::{Lora, Task};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -78,6 +78,10 @@ pub struct Plan {
     /// Tokens that the KV cache of one replica holds. With sliding windows, it holds fewer in shorter sequences than
     /// the whole context. 0 for an embedder or a reranker, which has none.
     pub kv_cache_tokens: u64,
+
+    /// The room for adapters, with every claim that the pods mount for them. Absent if there is none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lora: Option<Lora>,
 
     /// The memory of each tensor-parallel rank, stage after stage.
     pub ranks: Vec<RankMemory>,

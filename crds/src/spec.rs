@@ -9,7 +9,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::chat::{REASONING_PARSERS, TOOL_CALL_PARSERS};
-use crate::{ChatTemplate, GroupSettings, InferenceModelStatus, ModelSource, PodSettings, SecretKey, Task};
+use crate::source::SERVED_NAME_PATTERN;
+use crate::{
+    Adapter, ChatTemplate, Gateway, GroupSettings, InferenceModelStatus, Lora, ModelSource, PodSettings, Scaling,
+    SecretKey, Task,
+};
 
 /// Setting this annotation to a new value makes the operator plan the model again, as if it had just been created.
 pub const REPLAN_ANNOTATION: &str = "shardwright.dev/replan";
@@ -48,7 +52,12 @@ pub const REPLAN_ANNOTATION: &str = "shardwright.dev/replan";
     validation = Rule::new("self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')").message(
         "the name becomes a Service name: use at most 63 lower-case letters, digits and '-', starting with a letter \
          (llama-3-1, not llama-3.1); servedModelNames may hold other names"
-    )
+    ),
+    validation = Rule::new(
+        "!has(self.spec.adapters) || self.spec.adapters.all(adapter, !(adapter.name in (\
+         has(self.spec.servedModelNames) && size(self.spec.servedModelNames) > 0 ? self.spec.servedModelNames : \
+         [self.metadata.name, has(self.spec.model.huggingFace) ? self.spec.model.huggingFace.repo : ''])))"
+    ).message("an adapter cannot have one of its base model's names").field_path(".spec.adapters")
 )]
 #[schemars(extend("x-kubernetes-validations" = json!([
     {
@@ -76,6 +85,11 @@ pub const REPLAN_ANNOTATION: &str = "shardwright.dev/replan";
         "message": "group has no meaning unless maxNodes is above 1",
         "fieldPath": ".group",
     },
+    {
+        "rule": "!has(self.scaling) || self.scaling.minReplicas > 0 || has(self.gateway)",
+        "message": "only the gateway can wake a sleeping model, so minReplicas: 0 needs gateway: {}",
+        "fieldPath": ".scaling.minReplicas",
+    },
 ])))]
 #[serde(rename_all = "camelCase")]
 pub struct InferenceModelSpec {
@@ -90,10 +104,19 @@ pub struct InferenceModelSpec {
     #[serde(default)]
     pub device: Device,
 
-    /// Copies of the model. Each is a pod, or a group of pods if it spans several nodes.
+    /// Copies of the model. Each is a pod, or a group of pods if it spans several nodes. With `scaling`, it has no
+    /// effect.
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub replicas: i32,
+
+    /// Has the replicas follow the running and queued requests. An edit replaces no pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scaling: Option<Scaling>,
+
+    /// Set to `{}`, it offers the model and its adapters through the gateway. An edit replaces no pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<Gateway>,
 
     /// The tensor-parallel size: the GPUs that one replica uses on each of its nodes. Unset, the smallest that fits is
     /// chosen.
@@ -142,8 +165,19 @@ pub struct InferenceModelSpec {
 
     /// The names that requests may give as `model`. Default: the resource's name and the repository's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 64), inner(pattern(r"^[A-Za-z0-9][A-Za-z0-9._:/@+-]*$"), length(max = 256)))]
+    #[schemars(length(max = 64), inner(pattern(SERVED_NAME_PATTERN), length(max = 256)))]
     pub served_model_names: Vec<String>,
+
+    /// LoRA adapters as PEFT saves them, each served under a name of its own. An edit replaces no pod, unless the pods
+    /// have no room for adapters yet, or lack a claim: see `lora`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub adapters: Vec<Adapter>,
+
+    /// The room that the plan keeps for adapters. Any adapter implies it. Set it, even to `{}`, so that the first
+    /// adapter replaces no pod either.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lora: Option<Lora>,
 
     /// A chat template to use in place of the model's own.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -188,6 +222,13 @@ pub struct InferenceModelSpec {
 
     #[serde(flatten)]
     pub pod: PodSettings,
+}
+
+impl InferenceModelSpec {
+    /// `replicas`, or the bound of `scaling`.
+    pub fn most_replicas(&self) -> i32 {
+        self.scaling.map_or(self.replicas, |scaling| scaling.max_replicas)
+    }
 }
 
 fn one() -> i32 {

@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{DesiredGroups, Measurement, Plan};
+use crate::{AdapterStatus, DesiredGroups, Measurement, Plan};
 
 /// The verdict, and the state of the pods.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -25,6 +25,18 @@ pub struct InferenceModelStatus {
     /// Replicas that have passed their warmup and get traffic.
     #[serde(default)]
     pub ready_replicas: i32,
+
+    /// With `scaling`, the replicas that the load calls for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub desired_replicas: Option<i32>,
+
+    /// The names that the gateway sends to this model.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gateway_names: Vec<String>,
+
+    /// Each adapter of the spec.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub adapters: Vec<AdapterStatus>,
 
     /// The label selector of one pod for each replica: of a group, its leader.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -71,7 +83,8 @@ pub struct InferenceModelStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_replan: Option<String>,
 
-    /// Planned, Ready, Progressing and Degraded; and, while they hold, Reconciling and Stalled.
+    /// Planned, Ready, Progressing and Degraded; and, while they hold, Reconciling and Stalled. With their fields of
+    /// the spec, also Routed, ScalingActive and AdaptersReady.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

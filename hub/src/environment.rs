@@ -1,17 +1,22 @@
 //! The environment variables of `huggingface_hub`, with its defaults.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::Error;
 
-pub fn endpoint() -> String {
-    text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned())
+/// Variables that take the place of the process's own. An empty one counts as unset.
+pub type Overrides = BTreeMap<String, String>;
+
+pub fn endpoint(overrides: &Overrides) -> String {
+    overridden(overrides, "HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned())
 }
 
-pub fn token() -> Result<Option<String>, Error> {
-    if let Some(token) = text("HF_TOKEN") {
+pub fn token(overrides: &Overrides) -> Result<Option<String>, Error> {
+    // Whoever unsets the token does not want the file's to be sent either.
+    if let Some(token) = overrides.get("HF_TOKEN").cloned().or_else(|| text("HF_TOKEN")) {
         return Ok(Some(token));
     }
     let file = path("HF_TOKEN_PATH").unwrap_or_else(|| home().join("token"));
@@ -23,8 +28,9 @@ pub fn token() -> Result<Option<String>, Error> {
     }
 }
 
-pub fn is_offline() -> bool {
-    let value = text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")).unwrap_or_default();
+pub fn is_offline(overrides: &Overrides) -> bool {
+    let value = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].iter().find_map(|name| overridden(overrides, name));
+    let value = value.unwrap_or_default();
     ["1", "on", "yes", "true"].iter().any(|on| value.eq_ignore_ascii_case(on))
 }
 
@@ -48,6 +54,10 @@ fn home() -> PathBuf {
 
 fn user_home() -> PathBuf {
     env::home_dir().unwrap_or_else(env::temp_dir)
+}
+
+fn overridden(overrides: &Overrides, name: &str) -> Option<String> {
+    overrides.get(name).cloned().or_else(|| text(name)).filter(|value| !value.trim().is_empty())
 }
 
 fn text(name: &str) -> Option<String> {

@@ -23,7 +23,7 @@ pub enum Error {
 
     #[error(
         "{repo} holds only an adapter (adapter_config.json, but no config.json); \
-         merge it into its base model, and use the merged model"
+         serve its base model, and give this in --lora-modules or spec.adapters"
     )]
     AdapterOnly { repo: String },
 

@@ -1,5 +1,6 @@
 //! The client, and how it pins a revision to a commit.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::config::{PinnedConfig, read_body, read_pinned};
@@ -25,10 +26,17 @@ impl Hub {
     /// Reads `HF_ENDPOINT`, `HF_HUB_DOWNLOAD_TIMEOUT`, `HF_HUB_OFFLINE`, and `HF_TOKEN` or else the token file under
     /// `HF_HOME`.
     pub fn from_env() -> Result<Self, Error> {
+        Self::from_env_with(&BTreeMap::new())
+    }
+
+    /// The same, with `variables` in place of the process's endpoint, token and `HF_HUB_OFFLINE`.
+    #[doc(hidden)]
+    pub fn from_env_with(variables: &BTreeMap<String, String>) -> Result<Self, Error> {
         let default = RetryPolicy::default();
         let retry_policy = RetryPolicy { stall: environment::stall_timeout().unwrap_or(default.stall), ..default };
-        let mut hub = Self::new(&environment::endpoint(), environment::token()?)?.with_retry_policy(retry_policy);
-        hub.transport.is_offline = environment::is_offline();
+        let mut hub = Self::new(&environment::endpoint(variables), environment::token(variables)?)?
+            .with_retry_policy(retry_policy);
+        hub.transport.is_offline = environment::is_offline(variables);
         Ok(hub)
     }
 
@@ -48,6 +56,12 @@ impl Hub {
         let mut hub = self.clone();
         hub.transport.retry_policy = retry_policy;
         hub
+    }
+
+    /// The same hub, which does not wait out an outage.
+    #[doc(hidden)]
+    pub fn with_quick_retries(&self) -> Self {
+        self.with_retry_policy(self.transport.retry_policy.quick())
     }
 
     /// Reads config.json into memory, and checks its hash. It touches no disk, and does not wait out an outage.
@@ -82,7 +96,17 @@ impl Hub {
     /// Pins `revision` of a model, which must have a config.json. A cached commit needs no network;
     /// a cached branch or tag serves when the hub cannot be reached.
     pub async fn snapshot(&self, cache: &Cache, repo: &str, revision: &str) -> Result<Snapshot, Error> {
-        let config = FileRef::new(repo, revision, CONFIG)?;
+        self.snapshot_with(cache, FileRef::new(repo, revision, CONFIG)?).await
+    }
+
+    /// The same for a LoRA adapter, which must have an adapter_config.json.
+    #[doc(hidden)]
+    pub async fn adapter_snapshot(&self, cache: &Cache, repo: &str, revision: &str) -> Result<Snapshot, Error> {
+        self.snapshot_with(cache, FileRef::new(repo, revision, ADAPTER_CONFIG)?).await
+    }
+
+    async fn snapshot_with(&self, cache: &Cache, config: FileRef<'_>) -> Result<Snapshot, Error> {
+        let FileRef { repo, revision, file } = config;
         let store = cache.repo(repo);
         let cached = store.commit_of(revision).filter(|commit| store.holds(FileRef { revision: commit, ..config }));
         let retry_policy = self.transport.retry_policy;
@@ -90,8 +114,7 @@ impl Hub {
         let commit = match cached {
             Some(commit) if commit == revision || self.is_offline() => commit,
             None if self.is_offline() => {
-                let cause =
-                    format!("{OFFLINE}, and {} has no {CONFIG} of {repo} at {revision}", cache.root().display());
+                let cause = format!("{OFFLINE}, and {} has no {file} of {repo} at {revision}", cache.root().display());
                 return Err(Error::Unreachable { host: self.transport.host(), cause, retry_after: None });
             }
             Some(commit) => match retry_policy.quick().retry(|| self.resolve(config)).await {

@@ -77,7 +77,9 @@ impl Claim {
             false => Access::OneNode,
         };
         if access == Access::OnePod && replicas > 1 {
-            let message = format!("The claim {name} is ReadWriteOncePod, so replicas cannot exceed 1.");
+            let message = format!(
+                "The claim {name} is ReadWriteOncePod, so replicas cannot exceed 1, nor can scaling.maxReplicas."
+            );
             return Err(Reason::InvalidSpec.because(message).retry_after(RETRY));
         }
         let volume = match claim.volume_name.as_deref().filter(|volume| !volume.is_empty()) {

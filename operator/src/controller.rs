@@ -17,7 +17,9 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinError;
 
 use crate::health::Health;
+use crate::observe::all_models;
 use crate::reconcile::{Context, ModelStates, reconcile};
+use crate::routing::{Routing, Waker};
 use crate::settings::Settings;
 use crate::watch::{ClusterEvent, Watch, key};
 
@@ -30,10 +32,18 @@ const CONCURRENT_CREATIONS: usize = 2;
 const DEBOUNCE: Duration = Duration::from_millis(50);
 const RETRY_AFTER_PANIC: Duration = Duration::from_secs(60);
 
-pub async fn run(client: Client, hub: Hub, settings: Settings, health: Arc<Health>) -> anyhow::Result<()> {
+pub async fn run(
+    client: Client,
+    hub: Hub,
+    settings: Settings,
+    health: Arc<Health>,
+    waker: Arc<Waker>,
+) -> anyhow::Result<()> {
     let (sender, events) = mpsc::unbounded();
     let watch = Watch::start(client.clone(), settings.watch_namespace.clone(), sender).await?;
     watch.watch_owned().await?;
+    let routing =
+        Routing::restore(all_models(&client, settings.watch_namespace.as_deref()), waker, watch.clone()).await?;
     tracing::info!("watching InferenceModels; new ones run {}", settings.runtime_image);
 
     let models = match &settings.watch_namespace {
@@ -47,18 +57,26 @@ pub async fn run(client: Client, hub: Hub, settings: Settings, health: Arc<Healt
     let edits = edits.reflect(writer).touched_objects().map(|model| model.map(|model| ObjectRef::from_obj(&model)));
     let queue = stream::select(edits, affected_models(events, store.clone(), health.states.clone()).map(Ok));
 
-    let context =
-        Arc::new(Context { client, hub, watch, settings, creation_permits: Semaphore::new(CONCURRENT_CREATIONS) });
+    let context = Arc::new(Context {
+        client,
+        hub,
+        watch,
+        settings,
+        routing,
+        creation_permits: Semaphore::new(CONCURRENT_CREATIONS),
+    });
     // Each reconcile is a task, so that a panic affects only its own model.
     let spawn = |model, context| tokio::spawn(reconcile_model(model, context, health.clone())).boxed();
     let config = controller::Config::default().concurrency(CONCURRENT_RECONCILES).debounce(DEBOUNCE);
     let after_panic = |_, _: &JoinError, _| Action::requeue(RETRY_AFTER_PANIC);
-    let mut results = controller::applier(spawn, after_panic, context, store, queue, config).boxed_local();
+    let mut results = controller::applier(spawn, after_panic, context.clone(), store, queue, config).boxed_local();
     while let Some(result) = results.next().await {
         match result {
             Ok(_) => {}
             Err(controller::Error::ObjectNotFound(gone)) => {
-                health.states.forget(&format!("{}/{}", gone.namespace.unwrap_or_default(), gone.name));
+                let key = format!("{}/{}", gone.namespace.unwrap_or_default(), gone.name);
+                health.states.forget(&key);
+                context.routing.withdraw(&key);
             }
             Err(error) => tracing::warn!("{error}"),
         }

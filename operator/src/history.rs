@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::PodTemplateSpec;
+use k8s_openapi::api::core::v1::{Container, PodTemplateSpec};
 use kube::ResourceExt;
 use shardwright_crds::{InferenceModelStatus, Plan, Revision, Rollback, Rollout};
 
@@ -97,6 +97,11 @@ fn attempt_digest(spec_digest: &str, rollout: Option<&Rollout>) -> String {
 
 pub fn template_of(revision: &Revision) -> Option<PodTemplateSpec> {
     serde_json::from_str(&revision.pod_template).ok()
+}
+
+/// The runtime's.
+pub fn container_of(revision: &Revision) -> Option<Container> {
+    template_of(revision)?.spec?.containers.into_iter().next()
 }
 
 pub fn annotations(revision: &Revision) -> BTreeMap<String, String> {

@@ -68,7 +68,7 @@ pub struct Member {
 pub struct ContainerRun {
     pub pod: String,
     pub address: SocketAddr,
-    restarts: i32,
+    pub restarts: i32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -105,6 +105,11 @@ impl ModelPod {
 
     pub fn is_ready(&self) -> bool {
         self.stage == Stage::Ready
+    }
+
+    /// Whether it is being deleted, and still within its grace period.
+    pub fn is_draining(&self) -> bool {
+        self.deleted_by.is_some_and(|end| Timestamp::now() < end)
     }
 }
 

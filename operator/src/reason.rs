@@ -31,10 +31,13 @@ reasons! {
     ReferenceNotFound, RolledBack, ProgressDeadlineExceeded,
     // The pods' progress.
     Starting, RollingOut, ScalingDown, WaitingForGpus, WaitingForNode, Unschedulable, Serving, Complete, ScaledToZero,
-    PodEvicted,
+    PodEvicted, Sleeping,
     // Failures that waiting will not fix.
     NoFailures, RuntimeFailed, GpuMemoryInUse, OutOfHostMemory, ImageUnavailable, ContainerNotCreated,
     AdmissionDenied, NameConflict,
+    // The gateway, scaling and adapters.
+    Routed, NameTaken, NoGateway, FollowsLoad, LoadUnknown,
+    AdaptersServed, AdapterPending, AdapterUnavailable, AdapterRefused,
 }
 
 /// The `reason` and `message` of a condition.

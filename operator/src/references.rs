@@ -37,7 +37,7 @@ struct Reference<'a> {
     field: &'static str,
 }
 
-/// `running` is the pod that the spec would replace. Claims are checked where they are read.
+/// `running` is the pod that the spec would replace. The model's own claim is checked where it is read.
 pub async fn check(
     spec: &InferenceModelSpec,
     running: Option<&PodSpec>,
@@ -57,7 +57,8 @@ pub async fn exist_for(pod: &PodSpec, client: &Client, namespace: &str) -> bool 
         all.add_variables("env", container.env.as_deref().unwrap_or_default());
     }
     for volume in pod.volumes.iter().flatten() {
-        let secret = volume.secret.as_ref().and_then(|secret| secret.secret_name.as_ref());
+        let secret = volume.secret.as_ref().filter(|secret| secret.optional != Some(true));
+        let secret = secret.and_then(|secret| secret.secret_name.as_ref());
         secret.iter().for_each(|name| all.add("volumes", Kind::Secret, name, None));
         let claim = volume.persistent_volume_claim.as_ref().map(|claim| &claim.claim_name);
         claim.iter().for_each(|name| all.add("volumes", Kind::PersistentVolumeClaim, name, None));
@@ -105,6 +106,9 @@ fn references<'a>(
     }
     if let Some(map) = spec.chat_template.as_ref().and_then(|template| template.config_map_key_ref.as_ref()) {
         all.add("chatTemplate", Kind::ConfigMap, &map.name, Some(&map.key));
+    }
+    for claim in spec.lora.iter().flat_map(|lora| &lora.claim_names) {
+        all.add("lora.claimNames", Kind::PersistentVolumeClaim, claim, None);
     }
     all.add_variables("env", &spec.pod.env);
     all.add_variables(MODEL, credentials);

@@ -35,6 +35,10 @@ pub struct Settings {
     #[arg(long, value_name = "NAMESPACE")]
     pub watch_namespace: Option<String>,
 
+    /// A gateway runs beside the operator. Without one, no model sleeps
+    #[arg(long)]
+    pub gateway: bool,
+
     /// The operator's own proxy and CA settings, which are passed on to the pods.
     #[arg(skip = hub_variables())]
     pub hub_variables: Vec<(&'static str, String)>,

@@ -79,8 +79,10 @@ fn kind(field: &Value) -> String {
 
 fn rules(page: &mut String, path: &str, schema: &Value) {
     for rule in schema["x-kubernetes-validations"].as_array().into_iter().flatten() {
-        writeln!(page, "- `{path}{}`: {}.", rule["fieldPath"].as_str().unwrap_or_default(), text(&rule["message"]))
-            .unwrap();
+        let field = rule["fieldPath"].as_str().unwrap_or_default();
+        // A rule of the whole resource may be about its spec.
+        let field = if field.starts_with(".spec") { field[1..].to_owned() } else { format!("{path}{field}") };
+        writeln!(page, "- `{field}`: {}.", text(&rule["message"])).unwrap();
     }
     for (name, field) in fields(schema) {
         rules(page, &if name == "spec" { name.clone() } else { format!("{path}.{name}") }, field);

@@ -19,6 +19,7 @@ mod kv_cache;
 mod latent;
 mod logit_range;
 mod logits;
+mod lora;
 mod matmul;
 mod mixers;
 mod norm;
@@ -51,6 +52,7 @@ pub use kv_cache::{
 pub use latent::{BatchedMatMul, LatentRopeAndCache};
 pub use logit_range::{LogitRange, RangeSummary, SummarizeLogits};
 pub use logits::{ApplyPenalties, ApplyTokenBitmask, Candidate, LogitEdit, MASKED_LOGIT, TopLogits};
+pub use lora::{AddLora, LORA_TILE, LoraHeader, LoraShape, LoraTile, LoraWeights, MAX_LORA_SLICES};
 pub use matmul::MatMul;
 pub use mixers::Mixers;
 pub use norm::{FusedAddLayerNorm, FusedAddRmsNorm, RmsNorm};

@@ -8,6 +8,7 @@ use crate::kv_cache::{CopyBlocks, QkSquares, RopeAndCache};
 use crate::latent::{BatchedMatMul, LatentRopeAndCache};
 use crate::logit_range::SummarizeLogits;
 use crate::logits::{ApplyPenalties, ApplyTokenBitmask, TopLogits};
+use crate::lora::AddLora;
 use crate::matmul::MatMul;
 use crate::norm::{FusedAddLayerNorm, FusedAddRmsNorm};
 use crate::pool::Pool;
@@ -29,6 +30,7 @@ pub enum Op {
     FusedAddRmsNorm(FusedAddRmsNorm),
     FusedAddLayerNorm(FusedAddLayerNorm),
     MatMul(MatMul),
+    AddLora(AddLora),
     RopeAndCache(RopeAndCache),
     PagedAttention(PagedAttention),
     QkSquares(QkSquares),
@@ -63,6 +65,7 @@ impl Validate for Op {
             Self::FusedAddRmsNorm(op) => op.tensors(),
             Self::FusedAddLayerNorm(op) => op.tensors(),
             Self::MatMul(op) => op.tensors(),
+            Self::AddLora(op) => op.tensors(),
             Self::RopeAndCache(op) => op.tensors(),
             Self::PagedAttention(op) => op.tensors(),
             Self::QkSquares(op) => op.tensors(),
@@ -97,6 +100,7 @@ impl Validate for Op {
             Self::FusedAddRmsNorm(op) => op.shapes_agree(formats),
             Self::FusedAddLayerNorm(op) => op.shapes_agree(formats),
             Self::MatMul(op) => op.shapes_agree(formats),
+            Self::AddLora(op) => op.shapes_agree(formats),
             Self::RopeAndCache(op) => op.shapes_agree(formats),
             Self::PagedAttention(op) => op.shapes_agree(formats),
             Self::QkSquares(op) => op.shapes_agree(formats),

@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::request::{Limits, MAX_NODES};
 use crate::search::last_that;
 use crate::splits::{choose, splits};
-use crate::{Gpu, GpuNode, KvCacheDtype, ModelConfig, Plan, Quantization};
+use crate::{Gpu, GpuNode, KvCacheDtype, LoraConfig, ModelConfig, Plan, Quantization};
 
 /// The most GPUs that nodes commonly have.
 const LARGEST_NODE: u32 = 8;
@@ -37,6 +37,10 @@ pub enum Alternative {
     /// A smaller batch, for a model that keeps a recurrent state for each sequence of it.
     MaxBatchSequences {
         max_batch_sequences: u64,
+    },
+    /// Fewer slots for LoRA adapters.
+    MaxLoras {
+        max_loras: u32,
     },
     /// Less precise weights on the same node, with their split and the KV cache that they leave room for.
     Quantization {
@@ -84,6 +88,7 @@ impl fmt::Display for Alternative {
                 write!(f, "minConcurrentSequences {min_concurrent_sequences}")
             }
             Self::MaxBatchSequences { max_batch_sequences } => write!(f, "batch.maxSequences {max_batch_sequences}"),
+            Self::MaxLoras { max_loras } => write!(f, "maxLoras {max_loras}"),
             Self::Quantization { quantization, shards, kv_cache_tokens } => {
                 let shards = counted((*shards).into(), "shard");
                 write!(f, "quantization {quantization} ({shards}, KV cache of {kv_cache_tokens} tokens)")
@@ -123,6 +128,11 @@ pub(crate) fn for_rejection(model: &ModelConfig, limits: Limits, node: &GpuNode)
         last_that(1..=limits.batch_sequences, |count| fits(with(count)))
     });
     let batch = batch.map(|max_batch_sequences| Alternative::MaxBatchSequences { max_batch_sequences });
+    let loras = model.lora.and_then(|lora| {
+        let with = |count| ModelConfig { lora: Some(LoraConfig { max_loras: count as u32, ..lora }), ..model.clone() };
+        last_that(1..=lora.max_loras.into(), |count| choose(&with(count), limits, node).is_some())
+    });
+    let loras = loras.map(|count| Alternative::MaxLoras { max_loras: count as u32 });
 
     let one_node = any_shards.with_nodes(1..=1);
     let more_gpus = on_other_gpus(model, one_node, &node.gpu, &node.gpu.product)
@@ -131,7 +141,7 @@ pub(crate) fn for_rejection(model: &ModelConfig, limits: Limits, node: &GpuNode)
         let gpu = Gpu::known(name).filter(|gpu| gpu.memory.share(0.9) > node.gpu.memory)?;
         on_other_gpus(model, one_node, &gpu, label)
     });
-    let as_precise = [shards, fraction, context, sequences, batch, more_gpus, larger_gpus].into_iter().flatten();
+    let as_precise = [shards, fraction, context, sequences, batch, loras, more_gpus, larger_gpus].into_iter().flatten();
     let more_nodes = limits.with_nodes(limits.most_nodes + 1..=MAX_NODES.min(model.max_stages() as u32));
     let more_nodes =
         choose(model, more_nodes, node).map(|plan| Alternative::Nodes { nodes: plan.nodes(), shards: plan.shards() });

@@ -8,6 +8,7 @@ use shardwright_ops::{Dtype, KvCacheDtype, Packing, RecurrentHeads};
 use crate::family::MAX_POSITIONS;
 use crate::fields::{ConfigError, Fields, Parsed};
 use crate::json::parse_config;
+use crate::lora::LoraConfig;
 use crate::models::family_of;
 use crate::nearest;
 use crate::pooler::{PoolerConfig, Pooling};
@@ -58,6 +59,8 @@ pub struct ModelConfig {
     pub kv_cache_dtype: KvCacheDtype,
     /// The checkpoint's own. Set it to serve the model for another; planning refuses one that it cannot do.
     pub task: Task,
+    /// Set it to keep room for LoRA adapters.
+    pub lora: Option<LoraConfig>,
     /// It is sized for a runtime that knows only plan version 1.
     pub(crate) is_of_version_1: bool,
     pub(crate) pooler: PoolerConfig,
@@ -174,6 +177,7 @@ impl ModelConfig {
             quantization: None,
             kv_cache_dtype: KvCacheDtype::Auto,
             task: own_task(&spec, pooler),
+            lora: None,
             is_of_version_1: false,
             pooler,
             quantized,
@@ -252,6 +256,12 @@ impl ModelConfig {
         kv_cache_dtype: KvCacheDtype,
     ) -> Result<Self, String> {
         self.check_task()?;
+        if let Some(lora) = self.lora {
+            if self.is_of_version_1 {
+                return Err("a runtime that knows only plan version 1 takes no LoRA adapters".to_owned());
+            }
+            lora.check()?;
+        }
         match (quantization, self.packing_problem()) {
             (Some(asked), _) if self.is_prequantized() => Err(format!(
                 "quantization {asked} is for 16-bit checkpoints, and this one is already quantised; leave it unset"

@@ -68,6 +68,11 @@ impl Plan {
             };
             sentences.push(format!("Each sequence keeps {each} of recurrent state, {batch}."));
         }
+        if let Some(lora) = self.lora() {
+            let (slots, most) = (counted(lora.max_loras.into(), "LoRA adapter"), lora.max_lora_rank);
+            let each = self.memory().map(|rank| rank.lora).fold(Bytes(0), Bytes::max);
+            sentences.push(format!("A batch can have {slots} of rank {most} or less, in {each} per shard."));
+        }
         if self.placement() == ExpertPlacement::Whole {
             sentences.push("Each rank holds whole experts (expert parallelism).".to_owned());
         }
@@ -101,13 +106,19 @@ impl Plan {
 }
 
 pub fn breakdown(rank: &RankMemory) -> String {
-    let [weights, kv_cache, states, workspace, reserve] =
-        [rank.weights, rank.kv_cache - rank.recurrent_state, rank.recurrent_state, rank.workspace, rank.reserve]
-            .map(Bytes::as_gib);
+    let [weights, kv_cache, states, workspace, reserve] = [
+        rank.weights - rank.lora,
+        rank.kv_cache - rank.recurrent_state,
+        rank.recurrent_state,
+        rank.workspace,
+        rank.reserve,
+    ]
+    .map(Bytes::as_gib);
     // An embedder may have only some tens of MiB.
     let digits = if weights < 0.1 { 2 } else { 1 };
     let states = if states > 0.0 { format!(", recurrent state {states:.1}") } else { String::new() };
+    let lora = if rank.lora.0 > 0 { format!(", LoRA slots {:.2}", rank.lora.as_gib()) } else { String::new() };
     format!(
-        "(weights {weights:.digits$}, KV cache {kv_cache:.1}{states}, workspace {workspace:.1}, reserve {reserve:.1})"
+        "(weights {weights:.digits$}{lora}, KV cache {kv_cache:.1}{states}, workspace {workspace:.1}, reserve {reserve:.1})"
     )
 }

@@ -16,6 +16,8 @@ const LAUNCHES_OF_A_LAYER: u64 = 12;
 const LAUNCHES_OF_ROUTING: u64 = 4;
 /// No other addition to a layer takes more.
 const LAUNCHES_OF_AN_ADDITION: u64 = 6;
+/// Shrink and expand.
+const LAUNCHES_OF_LORA: u64 = 2;
 
 pub fn sizes(model: &ModelConfig, on_gpu: bool, sequences: u64) -> Vec<u64> {
     let has_graphs = on_gpu && model.task == Task::Generate;
@@ -40,8 +42,14 @@ pub fn memory(model: &ModelConfig, limits: &Limits, stages: &[Stage]) -> Bytes {
         plain(moe.is_some()) * (1 + u64::from(layer.cross.is_some()))
             + LAUNCHES_OF_AN_ADDITION * additions.map(u64::from).iter().sum::<u64>()
     };
-    let of_stage =
-        |stage: &Stage| model.spec.layers().within(stage.decoder_layers()).map(|(_, layer)| of_layer(layer)).sum();
-    let launches = stages.iter().map(of_stage).fold(0, u64::max) + plain(model.experts.is_some());
+    // Each size has a second graph for steps with adapters, so that the others lose no time.
+    let with_lora = |launches: u64, products: &dyn Fn() -> usize| {
+        launches + model.lora.map_or(0, |_| launches + LAUNCHES_OF_LORA * products() as u64)
+    };
+    let of_stage = |stage: &Stage| {
+        let layers = model.spec.layers().within(stage.decoder_layers());
+        layers.map(|(_, layer)| with_lora(of_layer(layer), &|| layer.linear_layers().len())).sum()
+    };
+    let launches = stages.iter().map(of_stage).fold(0, u64::max) + with_lora(plain(model.experts.is_some()), &|| 2);
     LAUNCH * launches * sizes(model, limits.on_gpu, limits.most_batch_sequences).len() as u64
 }

@@ -17,6 +17,7 @@ mod graphs;
 #[doc(hidden)]
 pub mod json;
 pub mod layout;
+mod lora;
 #[doc(hidden)]
 pub mod modelopt;
 mod models;
@@ -48,6 +49,9 @@ pub use advice::Alternative;
 pub use config::{Activation, ModelConfig, Sliding};
 pub use fields::ConfigError;
 pub use gpu::{Gpu, GpuNode, Hardware};
+pub use lora::{
+    DEFAULT_MAX_KNOWN_LORAS, DEFAULT_MAX_LORA_RANK, DEFAULT_MAX_LORAS, LoraConfig, MAX_LORA_RANK, MAX_LORAS,
+};
 pub use plan::{Plan, RankMemory};
 pub use quantization::Quantization;
 pub use request::{DEFAULT_MEMORY_FRACTION, MAX_NODES, Request};

@@ -10,6 +10,7 @@ use shardwright_ops::{Bytes, KvCacheDtype};
 
 use crate::config::ModelConfig;
 use crate::layout::{ExpertPlacement, RankLayout, Retention};
+use crate::lora::LoraConfig;
 use crate::plan::{GpuBudget, Plan, Split};
 use crate::quantization::Quantization;
 use crate::request::Limits;
@@ -19,6 +20,7 @@ use crate::task::Task;
 struct Choices {
     config: String,
     task: Task,
+    lora: Option<LoraConfig>,
     quantization: Option<Quantization>,
     kv_cache_dtype: KvCacheDtype,
     limits: Limits,
@@ -38,6 +40,7 @@ pub fn serialize<S: Serializer>(plan: &Arc<Plan>, serializer: S) -> Result<S::Ok
     let choices = Choices {
         config: model.json.0.to_string(),
         task: model.task,
+        lora: model.lora,
         quantization: model.quantization,
         kv_cache_dtype: model.kv_cache_dtype,
         limits: plan.limits,
@@ -57,6 +60,7 @@ pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Pla
     let Choices {
         config,
         task,
+        lora,
         quantization,
         kv_cache_dtype,
         limits,
@@ -70,7 +74,8 @@ pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Pla
         arena_bytes,
     } = Choices::deserialize(deserializer)?;
     let model = ModelConfig::parse(&config).map_err(Error::custom)?;
-    let model = Arc::new(ModelConfig { task, ..model }.held_as(quantization, kv_cache_dtype).map_err(Error::custom)?);
+    let model =
+        Arc::new(ModelConfig { task, lora, ..model }.held_as(quantization, kv_cache_dtype).map_err(Error::custom)?);
     if !(1..=model.max_stages()).contains(&(nodes as usize)) || !(1..=model.max_shards()).contains(&shards) {
         return Err(Error::custom("the model cannot be split as the plan says"));
     }

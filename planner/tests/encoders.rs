@@ -162,6 +162,18 @@ fn what_cannot_be_served_is_named() {
     }
 }
 
+#[test]
+fn a_decoder_s_products_allow_int16_only_with_an_encoder_and_quantised_weights() {
+    let int8 = Some(Quantization::Int8);
+    for (class, quantization, expected) in [(CLASSES[0], int8, true), (CLASSES[0], None, false), (QWEN3, int8, false)] {
+        let request = Request { quantization, ..Request::default() };
+        let plan = plan(&model_with(class, json!({})).unwrap(), &request, &Hardware::Cpu).unwrap();
+        let step = plan.ranks()[0].lower_to_inspect(BatchShape::prefill(4, 4)).unwrap();
+        let first = step.iter().find_map(|instruction| instruction.matmul()).unwrap();
+        assert_eq!(first.allows_int16, expected, "{class:?} with {quantization:?}");
+    }
+}
+
 prop_compose! {
     fn configs()(class in select(&CLASSES[..]), heads in 1..17u64, layers in 1..13u64, positions in 3..20_000u64) -> Value {
         config(class, heads, layers, positions)

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
-use shardwright_planner::{KvCacheDtype, PLAN_VERSION, Quantization, Request, Task};
+use shardwright_planner::{KvCacheDtype, LoraConfig, PLAN_VERSION, Quantization, Request, Task};
 
 /// The sizes that the operator chose. None is left to the runtime, so all replicas of a model agree.
 ///
@@ -31,6 +31,11 @@ pub struct PlanDocument {
     pub quantization: Option<Quantization>,
     #[serde(default, deserialize_with = "by_name", skip_serializing_if = "Option::is_none")]
     pub kv_cache_dtype: Option<KvCacheDtype>,
+    /// These two come together. Without them, the server takes no LoRA adapters.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_loras: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_lora_rank: Option<u32>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -47,7 +52,12 @@ pub fn check_plan_version(version: u32) -> Result<(), PlanError> {
 }
 
 impl PlanDocument {
-    /// The request for which the planner gives the operator's layout again, once the model has [`Self::task`].
+    pub fn lora(&self) -> Option<LoraConfig> {
+        Some(LoraConfig::new(self.max_loras?, self.max_lora_rank?))
+    }
+
+    /// The request for which the planner gives the operator's layout again, once the model has [`Self::task`] and
+    /// [`Self::lora`].
     pub fn request(&self) -> Request {
         Request {
             shards: Some(self.shards),
@@ -74,7 +84,11 @@ impl FromStr for PlanDocument {
         // The version comes first: a later one may have new fields, and the error should name the real cause.
         let Versioned { version } = serde_json::from_str(json).map_err(PlanError::Malformed)?;
         check_plan_version(version)?;
-        serde_json::from_str(json).map_err(PlanError::Malformed)
+        let document: Self = serde_json::from_str(json).map_err(PlanError::Malformed)?;
+        if document.max_loras.is_some() != document.max_lora_rank.is_some() {
+            return Err(PlanError::Malformed(Error::custom("`maxLoras` and `maxLoraRank` must come together")));
+        }
+        Ok(document)
     }
 }
 
@@ -125,6 +139,14 @@ mod tests {
     }
 
     #[test]
+    fn room_for_adapters_is_written_only_if_there_is_any() {
+        let json = JSON.replace('}', r#","maxLoras":3,"maxLoraRank":24}"#);
+        let document: PlanDocument = json.parse().unwrap();
+        assert_eq!((document.lora(), document.to_string()), (Some(LoraConfig::new(3, 24)), json));
+        assert_eq!(JSON.parse::<PlanDocument>().unwrap().lora(), None);
+    }
+
+    #[test]
     fn what_is_wrong_is_named() {
         for (from, to, cause) in [
             (r#""version":2"#, r#""version":999,"nodes":2"#, "plan version 999 is unknown"),
@@ -133,6 +155,7 @@ mod tests {
             (r#""shards":4"#, r#""shards":4,"nodes":2"#, "unknown field `nodes`"),
             (r#""shards":4,"#, "", "missing field `shards`"),
             (r#""shards":4"#, r#""shards":4,"task":"classify""#, "`classify`"),
+            (r#""shards":4"#, r#""shards":4,"maxLoras":2"#, "must come together"),
             ("int4", "int3", "unknown format `int3`"),
             ("}", "", "EOF"),
         ] {

@@ -8,11 +8,12 @@ use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, ValueEnum};
 use shardwright_api::ApiConfig;
 use shardwright_loader::HubOptions;
-use shardwright_planner::{KvCacheDtype, ModelConfig, Quantization, Request, Task};
+use shardwright_planner::{KvCacheDtype, LoraConfig, ModelConfig, Quantization, Request, Task};
 use shardwright_protocol::PlanDocument;
 use shardwright_text::{ReasoningFormat, ToolFormat};
 use shardwright_worker::startup::{CollectiveChoice, DeviceChoice, HostConfig, MatmulChoice};
 
+use crate::lora_args::LoraArgs;
 use crate::nodes::NodeArgs;
 use crate::values::{self, JsonObject, Origins};
 
@@ -23,7 +24,10 @@ const OTHER_SERVERS: &str =
 const OF_A_MEMBER: [&str; 3] = ["node_rank", "master_addr", "master_port"];
 
 /// The flags that `--plan` stands for.
-const REPLACED_BY_PLAN: [&str; 12] = [
+const REPLACED_BY_PLAN: [&str; 15] = [
+    "enable_lora",
+    "max_loras",
+    "max_lora_rank",
     "max_nodes",
     "task",
     "pooling",
@@ -77,6 +81,8 @@ pub struct PlanArgs {
     #[command(flatten)]
     pub sizing: Sizing,
     #[command(flatten)]
+    pub lora: LoraArgs,
+    #[command(flatten)]
     pub nodes: NodeArgs,
 }
 
@@ -115,7 +121,7 @@ pub struct ServeArgs {
     /// A name that requests may give as `model`; there can be several [default: MODEL]
     #[arg(long, value_name = "NAME")]
     pub served_model_name: Vec<String>,
-    /// Demanded as a bearer token on all routes but the probes and /metrics; of several, any will do
+    /// Demanded as a bearer token on all routes but the probes, /metrics and /adapters; of several, any will do
     #[arg(long, value_name = "KEY", env = "SHARDWRIGHT_API_KEY", hide_env_values = true)]
     pub api_key: Vec<String>,
     /// A file with one key on each line, in place of --api-key. A change takes effect within a second
@@ -166,6 +172,8 @@ pub struct ServeArgs {
     pub loading: ModelArgs,
     #[command(flatten)]
     pub sizing: Sizing,
+    #[command(flatten)]
+    pub lora: LoraArgs,
     #[command(flatten)]
     pub nodes: NodeArgs,
 }
@@ -225,6 +233,7 @@ impl ModelArgs {
             revision: self.revision.clone(),
             cache_folder: self.download_dir.clone(),
             token: self.hf_token.clone(),
+            ..HubOptions::default()
         }
     }
 }
@@ -262,6 +271,9 @@ pub struct Sizing {
     /// The format of the KV cache: the model's 16 bits, or 8
     #[arg(long, value_name = "auto|fp8", default_value_t)]
     pub kv_cache_dtype: KvCacheDtype,
+    /// The plan document's.
+    #[arg(skip)]
+    pub lora: Option<LoraConfig>,
 }
 
 impl Sizing {
@@ -279,6 +291,7 @@ impl Sizing {
             max_batch_sequences: request.max_batch_sequences,
             quantization: request.quantization,
             kv_cache_dtype: request.kv_cache_dtype,
+            lora: document.lora(),
         }
     }
 

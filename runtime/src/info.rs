@@ -9,7 +9,7 @@ use crate::cli::ServeArgs;
 pub fn info(arguments: &ServeArgs, commit: Option<String>, host: &Host, ready: &ReadyReplica) -> Value {
     let ReadyReplica { plan, gpus, matmul, links, warmup, .. } = ready;
     let shares_context = plan.task() == Task::Generate && !plan.model().is_encoder_decoder();
-    json!({
+    let mut info = json!({
         "version": env!("CARGO_PKG_VERSION"),
         "model": arguments.model,
         "commit": commit,
@@ -40,5 +40,9 @@ pub fn info(arguments: &ServeArgs, commit: Option<String>, host: &Host, ready: &
         "model_id": arguments.model,
         "max_total_tokens": plan.max_context_tokens(),
         "max_input_tokens": plan.max_context_tokens() - u64::from(shares_context),
-    })
+    });
+    if let Some(lora) = plan.lora() {
+        (info["plan"]["maxLoras"], info["plan"]["maxLoraRank"]) = (lora.max_loras.into(), lora.max_lora_rank.into());
+    }
+    info
 }

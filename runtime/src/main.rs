@@ -3,11 +3,13 @@
 //! This binary reads the flags, and wires up the libraries beside it. A request passes through them in this order, and
 //! each imports only later ones: `api`, `text`, `engine`, `worker`, `loader`.
 
+mod adapters;
 mod cli;
 mod commands;
 mod compat;
 mod info;
 mod logging;
+mod lora_args;
 mod nodes;
 mod overrides;
 mod pooler_config;

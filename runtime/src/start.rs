@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use shardwright_api::{PoolingConfig, PoolingFiles, Service};
+use shardwright_api::{Adapters, PoolingConfig, PoolingFiles, Service};
 use shardwright_engine::{Engine, Failure, Metrics};
 use shardwright_hub::sentence_transformers::transformer_config;
 use shardwright_loader::{COMPRESSED_LAYERS, ModelFiles, WeightDownloads, WeightSource};
@@ -15,7 +15,7 @@ use shardwright_worker::{Phase, Replica, Status};
 
 use crate::cli::ServeArgs;
 use crate::info::info;
-use crate::{nodes, overrides, pooler_config};
+use crate::{adapters, nodes, overrides, pooler_config};
 
 pub enum Started {
     /// A process that is alone leads too.
@@ -29,6 +29,7 @@ pub async fn start(
     group: Arc<Group>,
     status: Arc<Status>,
     metrics: Arc<Metrics>,
+    served_adapters: Arc<Adapters>,
 ) -> Result<Started> {
     let (allowed_nodes, node_rank) = (arguments.nodes.allowed()?, group.node_rank);
     let text_config = TextConfig {
@@ -47,6 +48,8 @@ pub async fn start(
     let config = pooler_config::config_to_serve(&files, &arguments.sizing).await?;
     let mut model = overrides::model_config(&config, &arguments.loading)?;
     model.task = arguments.sizing.task_of(&model);
+    let asked = adapters::room(&arguments.lora, &arguments.loading, true).await?;
+    model.lora = if arguments.plan.is_some() { arguments.sizing.lora } else { asked };
     let (host, plan) = {
         let (host_config, request) = (arguments.host_config(), arguments.sizing.request());
         off_the_runtime(move || Host::find_and_plan(&host_config, &model, &request, allowed_nodes, node_rank)).await?
@@ -57,12 +60,13 @@ pub async fn start(
         if arguments.random_weights { Default::default() } else { files.weight_names(&own_plan).await? };
 
     status.enter(Phase::Downloading);
-    // A worker sees only token ids.
-    let mut for_requests = None;
+    // A worker sees only token ids, and gets its part of each adapter from the leader.
+    let (mut for_requests, mut adapters_tried) = (None, None);
     if group.is_leader() {
         let text = TextProcessor::load(&files, plan.model().vocab as usize, &text_config).await?;
         let defaults = overrides::request_defaults(&files, &plan, &text, &arguments).await?;
         for_requests = Some((pooling(&files, &config, &plan, &text).await?, defaults, text));
+        adapters_tried = Some(adapters::start(&arguments, &plan, served_adapters).await?);
     }
     let overall = status.clone();
     let (downloads, downloading) =
@@ -89,7 +93,11 @@ pub async fn start(
         Ok(Started::Leader(Box::new(Service { engine, text: Arc::new(text), plan, info, defaults, pooling }), failure))
     });
     // A failed download fails the ranks' reads too, so its error, which is the cause, goes first.
-    tokio::try_join!(biased; downloading, starting).map(|((), started)| started)
+    let ((), started) = tokio::try_join!(biased; downloading, starting)?;
+    if let Some(tried) = adapters_tried {
+        tried.await;
+    }
+    Ok(started)
 }
 
 fn rendezvous(arguments: &ServeArgs, files: &ModelFiles, config: &str, plan: &Plan) -> Result<Rendezvous> {

@@ -26,6 +26,12 @@ impl Access {
         Self { variables: std::env::vars_os().filter_map(text).collect(), is_for_tenant: false }
     }
 
+    /// With these in place of its own of the same names.
+    pub fn with(mut self, variables: impl IntoIterator<Item = (String, String)>) -> Self {
+        self.variables.extend(variables);
+        self
+    }
+
     /// For reading on another's behalf, from a server that is not trusted. Only `variables` count: none of this
     /// process's credentials is used, no metadata address is reached, and little is read.
     pub fn for_tenant(variables: impl IntoIterator<Item = (String, String)>) -> Self {

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use shardwright_download::{Lock, Observer};
+use shardwright_download::{Lock, Observer, RetryPolicy};
 use tokio::sync::{Mutex, RwLock};
 
 use crate::access::Access;
@@ -19,6 +19,7 @@ use crate::weights::{other_format, printable};
 use crate::{s3, verify};
 
 const CONFIG: &str = "config.json";
+const ADAPTER_CONFIG: &str = "adapter_config.json";
 const MAX_TEXT_BYTES: u64 = 32 << 20;
 
 #[derive(Default)]
@@ -49,12 +50,26 @@ pub fn is_uri(model: &str) -> bool {
 impl Snapshot {
     /// The model must have a config.json.
     pub async fn open(uri: &str, access: &Access, options: &Options<'_>) -> Result<Self> {
+        let policy = if options.cache.is_some() { Default::default() } else { store::quick() };
+        let snapshot = Self::list(uri, access, options, policy).await?;
+        if snapshot.has(CONFIG) { Ok(snapshot) } else { Err(snapshot.lack_of_config()) }
+    }
+
+    /// The same for a LoRA adapter, which must have an adapter_config.json. If it `fails_fast`, listing the files does
+    /// not wait out an outage.
+    pub async fn open_adapter(uri: &str, access: &Access, options: &Options<'_>, fails_fast: bool) -> Result<Self> {
+        let policy = if fails_fast { store::quick() } else { Default::default() };
+        let snapshot = Self::list(uri, access, options, policy).await?;
+        let lack = || ErrorKind::NotFound.because(format!("{uri} has no {ADAPTER_CONFIG}"));
+        if snapshot.has(ADAPTER_CONFIG) { Ok(snapshot) } else { Err(lack()) }
+    }
+
+    async fn list(uri: &str, access: &Access, options: &Options<'_>, policy: RetryPolicy) -> Result<Self> {
         let guard = if access.is_for_tenant { Some(Guard::start().await?) } else { None };
-        let listed = list(uri, access, options, guard.as_ref().map(|guard| guard.url.as_str())).await;
+        let listed = list(uri, access, options, policy, guard.as_ref().map(|guard| guard.url.as_str())).await;
         let (store, files, commit) = listed.map_err(|error| failure(uri, guard.as_ref(), error))?;
         let cache = options.cache.map(|root| Cache::new(root, uri, &commit));
-        let snapshot = Self { uri: uri.to_owned(), commit, files, store, cache, guard, in_flight: Default::default() };
-        if snapshot.has(CONFIG) { Ok(snapshot) } else { Err(snapshot.lack_of_config()) }
+        Ok(Self { uri: uri.to_owned(), commit, files, store, cache, guard, in_flight: Default::default() })
     }
 
     pub fn commit(&self) -> &str {
@@ -167,6 +182,7 @@ async fn list(
     uri: &str,
     access: &Access,
     options: &Options<'_>,
+    policy: RetryPolicy,
     proxy: Option<&str>,
 ) -> Result<(Arc<dyn Store>, Files, String)> {
     if options.commit.is_some_and(|commit| !is_sha256(commit)) {
@@ -174,7 +190,6 @@ async fn list(
     }
     let cache_of = |commit: &str| options.cache.map(|root| Cache::new(root, uri, commit));
     let cached = options.commit.and_then(|commit| Some((cache_of(commit)?.listing()?, commit.to_owned())));
-    let policy = if options.cache.is_some() { Default::default() } else { store::quick() };
     let (scheme, address) = uri.split_once("://").unwrap_or_default();
 
     if scheme.eq_ignore_ascii_case("s3") {

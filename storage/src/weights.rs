@@ -12,7 +12,10 @@ const WEIGHTS: [(&str, &str); 2] =
 
 /// What a model may have instead, by the end of a file's name.
 const OTHER_FORMATS: [(&[&str], &str); 8] = [
-    (&["adapter_model.safetensors", "adapter_model.bin"], "an adapter, which must be merged into its base model"),
+    (
+        &["adapter_model.safetensors", "adapter_model.bin"],
+        "an adapter, which belongs in --lora-modules or spec.adapters",
+    ),
     (&[".gguf"], "GGUF"),
     (&[".onnx"], "ONNX"),
     (&[".pth", ".pt"], "a PyTorch checkpoint that is not in transformers' layout"),

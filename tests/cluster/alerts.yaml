@@ -9,6 +9,9 @@ tests:
       - {series: 'shardwright_operator_reconciles_total{result="error"}', values: 0 1x59}
       - {series: 'shardwright_operator_models{reason="Complete"}', values: 3x60}
       - {series: 'shardwright_operator_models{reason="ScaledToZero"}', values: 1x60}
+      - {series: 'shardwright_operator_models{reason="Sleeping"}', values: 1x60}
+      - {series: 'shardwright_gateway_responses_total{inference_model="ml/llama",status="200"}', values: 0+99x60}
+      - {series: 'shardwright_gateway_responses_total{inference_model="ml/llama",status="503"}', values: 0+1x60}
       - {series: 'shardwright_operator_models{reason="Starting"}', values: 1x60}
       - {series: 'shardwright_operator_models{reason="RollingOut"}', values: 1x60}
       - {series: 'shardwright_operator_models{reason="PodEvicted"}', values: 1x60}
@@ -93,3 +96,15 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: ml, model: busy, severity: critical}
             exp_annotations: {summary: ml/busy fails 10% of its requests.}
+
+  - name: a model that does not wake
+    interval: 1m
+    input_series:
+      - {series: 'shardwright_gateway_responses_total{inference_model="ml/llama",status="503"}', values: 0+2x60}
+    alert_rule_test:
+      - {alertname: ShardwrightGatewayErrors, eval_time: 4m, exp_alerts: []}
+      - alertname: ShardwrightGatewayErrors
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {inference_model: ml/llama, severity: critical}
+            exp_annotations: {summary: The gateway gets no answer for 100% of the requests for ml/llama.}

@@ -33,8 +33,8 @@ fn the_operator_may_get_a_secret_but_not_look_for_them_nor_delete_more_than_stat
     let testenv = TestEnv::new("rbac");
     let may = |deed: &str| operator_may(&testenv, &format!("{deed} -A"));
 
-    assert!(may("get secrets") && may("create secrets") && may("delete statefulsets"));
-    let secrets = ["list secrets", "watch secrets", "patch secrets", "update secrets", "delete secrets"];
+    assert!(may("get secrets") && may("create secrets") && may("patch secrets") && may("delete statefulsets"));
+    let secrets = ["list secrets", "watch secrets", "update secrets", "delete secrets"];
     for deed in secrets.into_iter().chain(["create pods", "patch nodes", "patch imodel", "delete deployments"]) {
         assert!(!may(deed), "the operator may {deed}");
     }
@@ -136,6 +136,7 @@ fn a_wrong_value_is_refused_by_name() {
     for (value, name) in [
         ("hub.endpoint=mirror", "endpoint"),
         ("runtime.imag=a", "imag"),
+        ("gateway.limits.maxWaiting=0", "maxWaiting"),
         ("hub.caBundle=ca.pem", "caBundle"),
         ("admissionPolicy.enabled=true,admissionPolicy.fields={envs}", "envs"),
     ] {

@@ -36,7 +36,7 @@ fn the_autoscalers_and_the_route_reach_the_model_that_they_name() {
     testenv.cluster.publish_known_config("meta-llama/Llama-2-70b-chat-hf", "llama-2-70b");
     testenv.add_a10g_node("gpu", 8);
     testenv.kubectl("apply -f examples/inferencemodel.yaml -f examples/hpa.yaml");
-    testenv.kubectl("apply -f examples/production.yaml --dry-run=server");
+    testenv.kubectl("apply -f examples/production.yaml -f examples/gateway.yaml --dry-run=server");
     let model = testenv.model("llama");
     model.scheduled_on("gpu");
 

@@ -22,6 +22,8 @@ fn a_model_waits_for_gpus_that_others_hold_and_takes_the_first_that_come_free() 
 
     testenv.kubectl("delete pod large --force");
     let pod = model.scheduled_on("large");
+    // The pod of the first plan would take the smaller GPU, and no kubelet would end it there.
+    eventually("the first pod is gone", || (model.pods().len() == 1).then_some(()));
     testenv.kubectl("delete pod small --force");
     // The witness has the smaller GPU only once the operator has seen it come free.
     testenv.apply("witness", "fleets/8b", json!({})).scheduled_on("small");

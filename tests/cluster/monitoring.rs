@@ -131,7 +131,9 @@ fn every_query_finds_data_and_alerts_fire_and_resolve() {
         rule["query"].as_str().unwrap().split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_')
     });
     let mut queries = dashboard_queries(testenv.namespace, "tiny");
-    queries.extend(words.filter(|word| word.starts_with("shardwright_")).map(str::to_owned));
+    // No gateway runs here. Its own test looks for its metric.
+    let metrics = words.filter(|word| word.starts_with("shardwright_") && !word.starts_with("shardwright_gateway_"));
+    queries.extend(metrics.map(str::to_owned));
     for query in queries {
         // A rate needs a request between two scrapes.
         eventually(&format!("there is data for {query}"), || {

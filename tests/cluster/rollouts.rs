@@ -12,7 +12,7 @@ use ureq::Agent;
 use crate::{continuation, serving_scene, simulated};
 
 /// Ends the load even if the test fails.
-struct Stop<'a>(&'a AtomicBool);
+pub struct Stop<'a>(pub &'a AtomicBool);
 
 impl Drop for Stop<'_> {
     fn drop(&mut self) {

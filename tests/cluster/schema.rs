@@ -7,6 +7,7 @@ use shardwright_cluster::{TestEnv, assert_mentions, eventually};
 fn an_invalid_resource_is_refused_with_the_cause() {
     let testenv = TestEnv::new("schema");
     let refusal = |name, repo, fields| testenv.try_apply(name, repo, fields).err().expect("it was accepted");
+    let adapter = |name, hub| json!({"name": name, "model": {"huggingFace": crate::with(hub, json!({"repo": "a/b"}))}});
 
     assert_mentions(&refusal("llama-3.1", "a/b", json!({})), "the name becomes a Service name");
     assert_mentions(&refusal("70b", "a/b", json!({})), "the name becomes a Service name");
@@ -33,6 +34,18 @@ fn an_invalid_resource_is_refused_with_the_cause() {
         (json!({"rollout": {"maxSurge": -1}}), "spec.rollout.maxSurge"),
         (json!({"rollout": {"maxUnavailable": "half"}}), "spec.rollout.maxUnavailable"),
         (json!({"apiKeySecretRef": {"name": "api", "optional": true}}), "an API key cannot be optional"),
+        (json!({"scaling": {"minReplicas": 3, "maxReplicas": 2}}), "minReplicas cannot exceed maxReplicas"),
+        (json!({"scaling": {"minReplicas": 0}}), "minReplicas: 0 needs gateway"),
+        (json!({"scaling": {"idleSeconds": 0}}), "spec.scaling.idleSeconds"),
+        (json!({"gateway": {"enabled": false}}), "spec.gateway.enabled"),
+        (json!({"adapters": [adapter("a", json!({})), adapter("a", json!({}))]}), "Duplicate value"),
+        (json!({"adapters": [adapter("a b", json!({}))]}), "spec.adapters[0].name"),
+        (json!({"adapters": [adapter("a", json!({"cache": {"claimName": "c"}}))]}), "no cache of its own"),
+        (json!({"adapters": [{"name": "a", "model": {}}]}), "exactly one of"),
+        (json!({"adapters": [adapter("m", json!({}))]}), "one of its base model's names"),
+        (json!({"adapters": [adapter("a/b", json!({}))]}), "one of its base model's names"),
+        (json!({"adapters": [adapter("x", json!({}))], "servedModelNames": ["x"]}), "one of its base model's names"),
+        (json!({"lora": {"maxLoraRank": 513}}), "spec.lora.maxLoraRank"),
         (json!({"toolCallParser": "hermez"}), "spec.toolCallParser"),
         (json!({"reasoningParser": "$(HF_TOKEN)"}), "spec.reasoningParser"),
         (json!({"chatTemplate": {}}), "exactly one of inline and configMapKeyRef"),

@@ -49,7 +49,7 @@ fn the_policy_keeps_the_fields_that_run_code_for_those_who_may_create_pods() {
     let guarded = json!({
         "runtimeImage": "localhost/mine", "serviceAccountName": "default", "env": [{"name": "A", "value": "1"}],
         "podSecurityContext": {"runAsUser": 1}, "securityContext": {"runAsUser": 1}, "runtimeClassName": "mine",
-        "podLabels": {"a": "1"}, "podAnnotations": {"a": "1"}, "serviceAnnotations": {"a": "1"},
+        "podLabels": {"a": "1"}, "podAnnotations": {"a": "1"}, "serviceAnnotations": {"a": "1"}, "gateway": {},
     });
     let create = |user: &str, flags: &str, fields: Value| {
         testenv.try_kubectl(&format!("create -f - --as {user} {flags}"), &model_with("tiny", fields))

@@ -6,6 +6,7 @@ mod efficiency;
 mod encoder_decoders;
 mod families;
 mod faults;
+mod lora;
 mod memory;
 mod output;
 mod overload;

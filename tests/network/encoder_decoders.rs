@@ -9,7 +9,7 @@ const FLAN_T5: &str = "google/flan-t5-small";
 const BART: &str = "facebook/bart-large-cnn";
 
 const F16: Bounds = Bounds { worst_error: 0.03, mean_error: 0.004, near_tie: Some(0.02) };
-const INT8: Bounds = Bounds { worst_error: 0.7, mean_error: 0.08, near_tie: Some(0.2) };
+const INT8: Bounds = Bounds { worst_error: 0.7, mean_error: 0.05, near_tie: Some(0.2) };
 
 fn name(repo: &str) -> &str {
     repo.split_once('/').unwrap().1

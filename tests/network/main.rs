@@ -3,6 +3,7 @@
 mod clients;
 mod encoder_decoders;
 mod install;
+mod lora;
 mod pipeline;
 mod pooling;
 mod smollm2;

@@ -95,3 +95,16 @@ fn vllm_s_small_routes_and_options_are_there() {
     assert_eq!((reply["id"].as_str(), reply["usage"]["prompt_tokens"].as_u64()), (Some("cmpl-mine"), Some(30)));
     assert_eq!(choice["logprobs"]["tokens"][1], format!("token_id:{}", choice["token_ids"][1]));
 }
+
+#[test]
+fn the_gateway_knows_every_route_that_takes_a_post() {
+    let folder = TinyModel::default().in_folder();
+    let paths = serve(folder.path(), "").ready().get("/openapi.json").1["paths"].take();
+    let posts =
+        paths.as_object().unwrap().iter().filter(|(path, methods)| methods["post"].is_object() && *path != "/ping");
+    let (mut posts, mut known) =
+        (Vec::from_iter(posts.map(|(path, _)| path)), shardwright_gateway::MODEL_ROUTES.map(|(path, _)| path));
+    posts.sort();
+    known.sort();
+    assert_eq!(posts, known);
+}

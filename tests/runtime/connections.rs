@@ -111,6 +111,8 @@ fn connections_that_wait_make_room_when_memory_is_spent() {
         sockets.push(server.connect(""));
         sockets[0].write_all(b"s").err()
     });
+    // This client's own idle connection may be closed too, just as it is used again.
+    eventually("a probe to pass", || server.is_ready().then_some(()));
     server.assert_within_plan();
     eventually("an answer", || (server.post(TEXT, request(1)).0 == 200).then_some(()));
 }

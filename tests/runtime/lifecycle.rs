@@ -46,6 +46,25 @@ fn a_disconnect_cancels_a_request_in_the_queue_in_its_prompt_or_in_its_reply() {
 }
 
 #[test]
+fn the_readiness_probe_counts_open_requests_and_the_time_since_the_last() {
+    let (server, _folder) = start("--max-batch-sequences 1");
+    let load = || server.get("/readyz").1["load"].take();
+    let mut body = request(199_000);
+    body["stream"] = true.into();
+    let open = [server.open(TEXT, None, &body), server.open(TEXT, None, request(199_000))];
+    server.await_metric("requests_waiting", 1.0);
+    eventually("both to count", || (load() == json!({"requests": 2, "idleSeconds": 0})).then_some(()));
+
+    drop(open);
+    eventually("a GET not to count", || {
+        server.get("/v1/models");
+        (load()["requests"] == 0 && load()["idleSeconds"].as_u64() >= Some(2)).then_some(())
+    });
+    server.complete(request(1));
+    eventually("the idle time to start anew", || (load() == json!({"requests": 0, "idleSeconds": 0})).then_some(()));
+}
+
+#[test]
 fn sigterm_turns_unready_finishes_what_was_accepted_and_exits() {
     let (mut server, _folder) = start("--max-batch-sequences 1 --drain-timeout 600");
     let (blocker, queued) = (endless(&server), server.stream(TEXT, request(50)));

@@ -17,6 +17,7 @@ mod hub;
 mod large_cache;
 mod lifecycle;
 mod limits;
+mod lora;
 mod memory;
 mod overload;
 mod pipeline;

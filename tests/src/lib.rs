@@ -12,7 +12,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-pub use shardwright_tiny_models::{checkpoint, encoder_decoders, families, pooling, quantized, shrunk, twins};
+pub use shardwright_tiny_models::{
+    adapters, checkpoint, encoder_decoders, families, pooling, quantized, shrunk, twins,
+};
 
 pub const TEXT: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
@@ -63,17 +65,20 @@ pub fn fetch_model(repo: &str) -> PathBuf {
 
 /// A Python that has the official clients, installed on first use.
 pub fn python_with_clients() -> &'static Path {
-    static PYTHON: LazyLock<PathBuf> = LazyLock::new(|| {
-        let install = |argument| {
-            let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/install-tools");
-            let output = Command::new(script).arg(argument).output().unwrap();
-            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-            String::from_utf8(output.stdout).unwrap()
-        };
-        install("clients");
-        Path::new(install("path").trim()).join("clients/bin/python")
-    });
+    static PYTHON: LazyLock<PathBuf> = LazyLock::new(|| python_with("clients"));
     &PYTHON
+}
+
+/// A Python that has one of the groups of `install-tools`.
+pub fn python_with(group: &str) -> PathBuf {
+    let install = |argument| {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/install-tools");
+        let output = Command::new(script).arg(argument).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    };
+    install(group);
+    Path::new(install("path").trim()).join(group).join("bin/python")
 }
 
 /// A program of this workspace, from the same profile as the running test.

@@ -1,5 +1,6 @@
 //! `shardwright plan` and `serve` with models in a real S3 store and a real registry, both on loopback.
 
+mod lora;
 mod oci;
 mod s3;
 

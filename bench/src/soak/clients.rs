@@ -39,7 +39,7 @@ pub async fn run(client: &Client, workload: &Workload, prompts: &Prompts, end: I
     let counts = RefCell::new(Counts::default());
     let one_client = async |mut random: Rng| {
         while Instant::now() < end {
-            let body = streamed_request(workload, prompts.next(&mut random));
+            let body = streamed_request(workload, random.usize(..workload.models.len()), prompts.next(&mut random));
             if random.u8(..50) == 0 {
                 let (body, patience) = (costly(body, &mut random), Duration::from_millis(random.u64(..3000)));
                 let patience = if random.u8(..4) == 0 { patience } else { Duration::MAX };

@@ -21,7 +21,7 @@ groups:
       - alert: ShardwrightModelFailing
         expr: >-
           sum by (reason) (shardwright_operator_models{
-            reason!~"Complete|ScaledToZero|RolledBack",
+            reason!~"Complete|ScaledToZero|Sleeping|RolledBack",
             reason!~"Inspecting|Starting|RollingOut|ScalingDown|PodEvicted|WaitingForGpus|WaitingForNode|Unschedulable"
           }) > 0
         for: 5m
@@ -50,6 +50,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Models that have served, and now have no pod on a node: {{ $value }}. See kubectl get imodel -A."
+
+  - name: shardwright-gateway
+    rules:
+      # These requests never reach a pod, so no model's own metrics show them.
+      - alert: ShardwrightGatewayErrors
+        expr: >-
+          sum by (inference_model) (rate(shardwright_gateway_responses_total{status=~"502|503"}[5m]))
+          / sum by (inference_model) (rate(shardwright_gateway_responses_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The gateway gets no answer for {{ $value | humanizePercentage }} of the requests for {{ $labels.inference_model }}."
 
   - name: shardwright-models
     rules:

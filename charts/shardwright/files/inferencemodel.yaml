@@ -59,6 +59,215 @@ spec:
           spec:
             description: The model, and how to size and place it.
             properties:
+              adapters:
+                description: |-
+                  LoRA adapters as PEFT saves them, each served under a name of its own. An edit replaces no pod, unless the pods
+                  have no room for adapters yet, or lack a claim: see `lora`.
+                items:
+                  properties:
+                    model:
+                      description: >-
+                        Where adapter_config.json and the weights come from. It has the fields of
+                        `spec.model`.
+                      properties:
+                        huggingFace:
+                          description: >-
+                            A repository on the Hugging Face hub, or on the mirror that the operator was
+                            given.
+                          nullable: true
+                          properties:
+                            cache:
+                              description: "Keeps the download for all replicas and restarts. Default: each pod downloads to its node's disk."
+                              nullable: true
+                              properties:
+                                claimName:
+                                  description: A PersistentVolumeClaim in the resource's namespace. Models may share one.
+                                  maxLength: 253
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: >-
+                                      expected the name of a PersistentVolumeClaim, in lower-case letters, digits,
+                                      '-' and '.'
+                                    rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
+                              required:
+                              - claimName
+                              type: object
+                            repo:
+                              description: OWNER/NAME.
+                              maxLength: 193
+                              type: string
+                              x-kubernetes-validations:
+                              - message: expected OWNER/NAME, such as Qwen/Qwen3-8B, with no spaces and not as a URL
+                                rule: self.matches('^([A-Za-z0-9_][A-Za-z0-9_.-]*/)?[A-Za-z0-9_][A-Za-z0-9_.-]*$')
+                            revision:
+                              default: main
+                              description: >-
+                                A branch, tag or commit. It is resolved once, and again when `repo` or
+                                `revision` is edited, or on a replan.
+                              maxLength: 255
+                              minLength: 1
+                              type: string
+                            tokenSecretRef:
+                              description: The token for a gated or private repository.
+                              nullable: true
+                              properties:
+                                key:
+                                  default: token
+                                  description: The key within it.
+                                  maxLength: 253
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: expected a key of the Secret, in letters, digits, '-', '_' and '.'
+                                    rule: self.matches('^[A-Za-z0-9._-]+$')
+                                name:
+                                  description: A Secret in the resource's namespace.
+                                  maxLength: 253
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: expected the name of a Secret, in lower-case letters, digits, '-' and '.'
+                                    rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
+                                optional:
+                                  description: >-
+                                    Go on without a token if the Secret or the key does not exist. Not for an API
+                                    key.
+                                  type: boolean
+                              required:
+                              - name
+                              type: object
+                          required:
+                          - repo
+                          type: object
+                        oci:
+                          description: An artifact as ORAS or ModelPack pushes it, or a KServe modelcar image.
+                          nullable: true
+                          properties:
+                            plainHttp:
+                              description: Reach the registry without TLS.
+                              type: boolean
+                            pullSecretRef:
+                              description: "A Secret of the type kubernetes.io/dockerconfigjson. Default: no login."
+                              nullable: true
+                              properties:
+                                name:
+                                  description: A Secret in the resource's namespace.
+                                  maxLength: 253
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: expected the name of a Secret, in lower-case letters, digits, '-' and '.'
+                                    rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
+                              required:
+                              - name
+                              type: object
+                            reference:
+                              description: >-
+                                REGISTRY/REPOSITORY:TAG, or with @sha256:DIGEST. A tag is resolved once, and
+                                again on an edit of it or a replan.
+                              maxLength: 512
+                              type: string
+                              x-kubernetes-validations:
+                              - message: >-
+                                  expected REGISTRY/REPOSITORY:TAG or REGISTRY/REPOSITORY@sha256:DIGEST, with no
+                                  oci:// or https://, and the repository in lower case
+                                rule: >-
+                                  self.matches('^([A-Za-z0-9.-]+(:[0-9]+)?/)?[a-z0-9._-]+(/[a-z0-9._-]+)*(:[A-Za-z0-9._-]+)?(@sha256:[a-f0-9]{64})?$')
+                          required:
+                          - reference
+                          type: object
+                        s3:
+                          description: A folder in Amazon S3, or in any store that speaks its API.
+                          nullable: true
+                          properties:
+                            credentialsSecretRef:
+                              description: |-
+                                A Secret with the keys AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, if need be, AWS_SESSION_TOKEN. Default: the
+                                workload identity of `serviceAccountName`.
+                              nullable: true
+                              properties:
+                                name:
+                                  description: A Secret in the resource's namespace.
+                                  maxLength: 253
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: expected the name of a Secret, in lower-case letters, digits, '-' and '.'
+                                    rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
+                              required:
+                              - name
+                              type: object
+                            endpoint:
+                              description: "The store's URL, without the bucket. Default: Amazon's, for the region."
+                              maxLength: 512
+                              nullable: true
+                              type: string
+                              x-kubernetes-validations:
+                              - message: expected a URL such as https://minio.example.com:9000, with no password or query
+                                rule: self.matches('^https?://[^@$?#/[:space:]]+(/[^@$?#[:space:]]*)?$')
+                            region:
+                              description: "The bucket's region. Default: the pod's AWS_REGION, or us-east-1."
+                              maxLength: 63
+                              nullable: true
+                              type: string
+                              x-kubernetes-validations:
+                              - message: expected the name of a region, such as eu-west-1
+                                rule: self.matches('^[A-Za-z0-9_-]+$')
+                            uri:
+                              description: >-
+                                s3://BUCKET/FOLDER. Its objects are pinned by their ETags, until `uri` or
+                                `endpoint` is edited, or a replan.
+                              maxLength: 1024
+                              type: string
+                              x-kubernetes-validations:
+                              - message: expected s3://BUCKET/FOLDER, with no '$'; the store's address goes in endpoint
+                                rule: self.matches('^s3://[A-Za-z0-9][A-Za-z0-9._-]*(/[^$]*)?$')
+                          required:
+                          - uri
+                          type: object
+                        volume:
+                          description: >-
+                            A folder on a PersistentVolumeClaim, with config.json, the tokenizer and the
+                            weights.
+                          nullable: true
+                          properties:
+                            claimName:
+                              description: A PersistentVolumeClaim in the resource's namespace. It is mounted read-only.
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: >-
+                                  expected the name of a PersistentVolumeClaim, in lower-case letters, digits,
+                                  '-' and '.'
+                                rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
+                            path:
+                              description: "The model's folder within the volume. Default: its root."
+                              maxLength: 1024
+                              type: string
+                              x-kubernetes-validations:
+                              - message: the path must stay within the volume, and cannot hold '..' or '$'
+                                rule: "!self.contains('$') && !self.matches('(^|/)[.][.](/|$)')"
+                          required:
+                          - claimName
+                          type: object
+                      type: object
+                      x-kubernetes-validations:
+                      - message: give exactly one of huggingFace, volume, s3 and oci
+                        rule: "[has(self.huggingFace), has(self.volume), has(self.s3), has(self.oci)].exists_one(given, given)"
+                    name:
+                      description: What requests give as `model`.
+                      maxLength: 256
+                      pattern: ^[A-Za-z0-9][A-Za-z0-9._:/@+-]*$
+                      type: string
+                  required:
+                  - model
+                  - name
+                  type: object
+                  x-kubernetes-validations:
+                  - fieldPath: .model.huggingFace.cache
+                    message: an adapter has no cache of its own; it uses its base model's
+                    rule: "!has(self.model.huggingFace) || !has(self.model.huggingFace.cache)"
+                maxItems: 256
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               affinity:
                 description: As in a pod. Only nodes that match the required node affinity are planned for.
                 nullable: true
@@ -608,6 +817,12 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              gateway:
+                description: >-
+                  Set to `{}`, it offers the model and its adapters through the gateway. An edit
+                  replaces no pod.
+                nullable: true
+                type: object
               gpu:
                 description: Use only this kind of node, even if none exists yet.
                 nullable: true
@@ -688,6 +903,37 @@ spec:
                 - null
                 nullable: true
                 type: string
+              lora:
+                description: |-
+                  The room that the plan keeps for adapters. Any adapter implies it. Set it, even to `{}`, so that the first
+                  adapter replaces no pod either.
+                nullable: true
+                properties:
+                  claimNames:
+                    description: |-
+                      PersistentVolumeClaims that the pods mount for adapters. A running pod cannot mount another, so name here those
+                      that later adapters will be on.
+                    items:
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                      type: string
+                    maxItems: 256
+                    type: array
+                  maxLoraRank:
+                    description: "The highest rank of an adapter. Default: 64."
+                    format: int32
+                    maximum: 512.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  maxLoras:
+                    description: "The slots: how many adapters one batch can have. Any more take turns. Default: 4."
+                    format: int32
+                    maximum: 256.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                type: object
               maxContextTokens:
                 description: |-
                   The longest sequence, prompt and answer together. Unset, the longest that fits is served, and that must be
@@ -1050,9 +1296,9 @@ spec:
                 type: string
               replicas:
                 default: 1
-                description: >-
-                  Copies of the model. Each is a pod, or a group of pods if it spans several
-                  nodes.
+                description: |-
+                  Copies of the model. Each is a pod, or a group of pods if it spans several nodes. With `scaling`, it has no
+                  effect.
                 format: int32
                 minimum: 0.0
                 type: integer
@@ -1131,6 +1377,50 @@ spec:
                 nullable: true
                 pattern: ^\S+$
                 type: string
+              scaling:
+                description: >-
+                  Has the replicas follow the running and queued requests. An edit replaces no
+                  pod.
+                nullable: true
+                properties:
+                  idleSeconds:
+                    default: 300
+                    description: After this long with no request, the model has `minReplicas`.
+                    format: int32
+                    maximum: 2147483647.0
+                    minimum: 1.0
+                    type: integer
+                  maxReplicas:
+                    default: 1
+                    description: The most replicas, however many requests there are.
+                    format: int32
+                    minimum: 1.0
+                    type: integer
+                  minReplicas:
+                    default: 1
+                    description: With 0, an idle model sleeps, and a request to the gateway wakes it.
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                  scaleDownSeconds:
+                    default: 120
+                    description: A replica is removed only when the load has not needed it for this long.
+                    format: int32
+                    maximum: 2147483647.0
+                    minimum: 1.0
+                    type: integer
+                  targetRequests:
+                    description: "Running and queued requests for each replica. Default: half of `batch.maxSequences`, and at most 32."
+                    format: int32
+                    maximum: 2147483647.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .minReplicas
+                  message: minReplicas cannot exceed maxReplicas
+                  rule: self.minReplicas <= self.maxReplicas
               schedulerName:
                 description: As in a pod.
                 nullable: true
@@ -1384,12 +1674,49 @@ spec:
             - fieldPath: .group
               message: group has no meaning unless maxNodes is above 1
               rule: "!has(self.group) || (has(self.maxNodes) && self.maxNodes > 1)"
+            - fieldPath: .scaling.minReplicas
+              message: "only the gateway can wake a sleeping model, so minReplicas: 0 needs gateway: {}"
+              rule: "!has(self.scaling) || self.scaling.minReplicas > 0 || has(self.gateway)"
           status:
             default:
               observedGeneration: -1
             description: The verdict, and the state of the pods.
             nullable: true
             properties:
+              adapters:
+                description: Each adapter of the spec.
+                items:
+                  properties:
+                    commit:
+                      description: The commit that every pod loads. Absent for a volume.
+                      nullable: true
+                      type: string
+                    message:
+                      description: Why it is unavailable or refused.
+                      nullable: true
+                      type: string
+                    name:
+                      description: As in the spec.
+                      type: string
+                    revisionDigest:
+                      description: A digest of what the commit was resolved from.
+                      type: string
+                    state:
+                      description: |-
+                        Ready: every ready pod serves it. Pending: no pod has read it yet. Unavailable: its files cannot be fetched, and
+                        that is tried again. Refused: it does not suit the model.
+                      enum:
+                      - Ready
+                      - Pending
+                      - Unavailable
+                      - Refused
+                      type: string
+                  required:
+                  - name
+                  - revisionDigest
+                  - state
+                  type: object
+                type: array
               collectiveMode:
                 description: |-
                   How the ready pods do their tensor-parallel all-reduce. From the fastest: nccl, nccl-no-nvls, nccl-no-p2p or
@@ -1397,9 +1724,9 @@ spec:
                 nullable: true
                 type: string
               conditions:
-                description: >-
-                  Planned, Ready, Progressing and Degraded; and, while they hold, Reconciling and
-                  Stalled.
+                description: |-
+                  Planned, Ready, Progressing and Degraded; and, while they hold, Reconciling and Stalled. With their fields of
+                  the spec, also Routed, ScalingActive and AdaptersReady.
                 items:
                   properties:
                     lastTransitionTime:
@@ -1444,6 +1771,11 @@ spec:
                 - podTemplate
                 - replicas
                 type: object
+              desiredReplicas:
+                description: With `scaling`, the replicas that the load calls for.
+                format: int32
+                nullable: true
+                type: integer
               download:
                 description: >-
                   Of the starting pod that has the most left to fetch. Absent if none is fetching
@@ -1474,6 +1806,11 @@ spec:
                 description: The base URL of the Service.
                 nullable: true
                 type: string
+              gatewayNames:
+                description: The names that the gateway sends to this model.
+                items:
+                  type: string
+                type: array
               legacyRuntimeImage:
                 description: >-
                   An image whose pods refused a plan document. Later plans for it are of version
@@ -1583,6 +1920,37 @@ spec:
                     format: int64
                     minimum: 0.0
                     type: integer
+                  lora:
+                    description: >-
+                      The room for adapters, with every claim that the pods mount for them. Absent if
+                      there is none.
+                    nullable: true
+                    properties:
+                      claimNames:
+                        description: |-
+                          PersistentVolumeClaims that the pods mount for adapters. A running pod cannot mount another, so name here those
+                          that later adapters will be on.
+                        items:
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          type: string
+                        maxItems: 256
+                        type: array
+                      maxLoraRank:
+                        description: "The highest rank of an adapter. Default: 64."
+                        format: int32
+                        maximum: 512.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                      maxLoras:
+                        description: "The slots: how many adapters one batch can have. Any more take turns. Default: 4."
+                        format: int32
+                        maximum: 256.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                    type: object
                   maxBatchSequences:
                     description: Sequences in one step.
                     format: int64
@@ -1848,6 +2216,9 @@ spec:
         x-kubernetes-validations:
         - message: "the name becomes a Service name: use at most 63 lower-case letters, digits and '-', starting with a letter (llama-3-1, not llama-3.1); servedModelNames may hold other names"
           rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
+        - fieldPath: .spec.adapters
+          message: an adapter cannot have one of its base model's names
+          rule: "!has(self.spec.adapters) || self.spec.adapters.all(adapter, !(adapter.name in (has(self.spec.servedModelNames) && size(self.spec.servedModelNames) > 0 ? self.spec.servedModelNames : [self.metadata.name, has(self.spec.model.huggingFace) ? self.spec.model.huggingFace.repo : ''])))"
     served: true
     storage: true
     subresources:

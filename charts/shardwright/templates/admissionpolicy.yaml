@@ -3,7 +3,7 @@
 {{- /* Labels and annotations make other controllers add containers, secrets and identities, or publish the Service. */}}
 {{- $fields := .Values.admissionPolicy.fields | default (list
   "runtimeImage" "serviceAccountName" "env" "podSecurityContext" "securityContext" "runtimeClassName"
-  "podLabels" "podAnnotations" "serviceAnnotations") }}
+  "podLabels" "podAnnotations" "serviceAnnotations" "gateway") }}
 {{- $schema := (first (.Files.Get "files/inferencemodel.yaml" | fromYaml).spec.versions).schema.openAPIV3Schema }}
 {{- range $fields }}
 {{- if not (hasKey $schema.properties.spec.properties .) }}
@@ -28,12 +28,13 @@ spec:
       expression: dyn(object.spec)
     - name: before
       expression: "oldObject == null ? dyn({}) : dyn(oldObject.spec)"
-    # An empty list or map, as templates often leave them, is the same as none.
+    # An empty list or map, as templates often leave them, is the same as none. But `gateway: {}` turns the gateway on.
     - name: changed
       expression: >-
         {{ toJson $fields }}.filter(field,
           variables.after[?field] != variables.before[?field] &&
-          [variables.after, variables.before].exists(spec, field in spec && !(spec[field] in [dyn([]), dyn({})])))
+          [variables.after, variables.before].exists(spec, field in spec &&
+            (field in ['gateway', 'lora'] || !(spec[field] in [dyn([]), dyn({})]))))
   validations:
     - expression: >-
         size(variables.changed) == 0 ||

@@ -1,13 +1,3 @@
-{{- $security := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
-{{- /* OpenShift gives each pod ids from its namespace's range, and refuses any others. */}}
-{{- if not (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}
-{{- $security = merge $security (dict "runAsUser" 65532 "runAsGroup" 65532) }}
-{{- end }}
-{{- $placement := pick .Values.operator "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
-{{- $architectures := .Values.imageArchitectures | default list }}
-{{- if eq (len $architectures) 1 }}
-{{- $_ := set $placement "nodeSelector" (merge (dict) ($placement.nodeSelector | default dict) (dict "kubernetes.io/arch" (first $architectures))) }}
-{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "shardwright.metadata" . | nindent 2 }}
@@ -23,16 +13,7 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ include "shardwright.name" . }}
-      enableServiceLinks: false
-      {{- with .Values.imagePullSecrets }}
-      imagePullSecrets: {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- range $field, $value := $placement }}
-      {{- with $value }}
-      {{ $field }}: {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- end }}
-      securityContext: {{- mergeOverwrite $security (.Values.operator.podSecurityContext | default dict) | toYaml | nindent 8 }}
+      {{- include "shardwright.pod" (dict "root" . "values" .Values.operator) | nindent 6 }}
       containers:
         - name: operator
           image: {{ .Values.operator.image | quote }}
@@ -45,8 +26,11 @@ spec:
             {{- range .Values.imagePullSecrets }}
             - --image-pull-secret={{ .name }}
             {{- end }}
-            {{- with $architectures }}
+            {{- with .Values.imageArchitectures }}
             - --image-architectures={{ join "," . }}
+            {{- end }}
+            {{- if (.Values.gateway).enabled }}
+            - --gateway
             {{- end }}
           env:
             - name: POD_NAME
@@ -74,9 +58,4 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 5
           resources: {{- toYaml .Values.operator.resources | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-          terminationMessagePolicy: FallbackToLogsOnError
+          {{- include "shardwright.container" . | nindent 10 }}

@@ -28,6 +28,10 @@
 - apiGroups: [""]
   resources: [secrets]
   verbs: [create]
+# For adapters: their list is in a Secret, and an annotation makes a kubelet pass it on at once.
+- apiGroups: [""]
+  resources: [secrets, pods]
+  verbs: [patch]
 # Only an Event says why a StatefulSet cannot make a pod.
 - apiGroups: [""]
   resources: [events]

@@ -42,10 +42,14 @@ impl Fixture<'_> {
     /// Random values within `±scale`. Every format holds them exactly, so both devices get the same.
     pub fn scaled(&mut self, rows: usize, columns: usize, element: Element, scale: f32) -> Result<Tensor> {
         let tensor = self.place(rows, columns, element)?;
+        self.fill(tensor, scale).map(|()| tensor)
+    }
+
+    /// The same for a tensor that has its place.
+    pub fn fill(&mut self, tensor: Tensor, scale: f32) -> Result<()> {
         let value = || f32::from(self.random.i8(..)) / 128.0 * scale;
-        self.device
-            .write(tensor.offset, &element.encode(&repeat_with(value).take(tensor.count()).collect::<Vec<_>>()))?;
-        Ok(tensor)
+        let values = Vec::from_iter(repeat_with(value).take(tensor.count()));
+        self.device.write(tensor.offset, &tensor.element.encode(&values))
     }
 
     pub fn tensor(&mut self, rows: usize, columns: usize, element: Element) -> Result<Tensor> {

@@ -11,8 +11,8 @@ pub(super) struct DisjointSlices<'a, T> {
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: threads only reach the elements through `slice`, whose callers keep their slices apart.
-unsafe impl<T: Send> Sync for DisjointSlices<'_, T> {}
+// SAFETY: threads only reach the elements through `slice` and `read`, whose callers keep what is written apart.
+unsafe impl<T: Send + Sync> Sync for DisjointSlices<'_, T> {}
 
 impl<'a, T> DisjointSlices<'a, T> {
     pub fn new(buffer: &'a mut [T]) -> Self {
@@ -25,6 +25,15 @@ impl<'a, T> DisjointSlices<'a, T> {
         for row in 0..rows {
             isa.prefetch(self.start.wrapping_add(start + row * width).cast());
         }
+    }
+
+    /// # Safety
+    /// No mutable slice that is in use may overlap this one.
+    #[inline(always)]
+    pub unsafe fn read(&self, start: usize, len: usize) -> &[T] {
+        assert!(start <= self.len && len <= self.len - start);
+        // SAFETY: the range lies in the borrowed buffer, and the caller guarantees that nobody writes it.
+        unsafe { std::slice::from_raw_parts(self.start.add(start), len) }
     }
 
     /// # Safety

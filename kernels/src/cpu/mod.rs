@@ -10,6 +10,7 @@ mod kernels;
 mod kv_cache;
 mod latent;
 mod logits;
+mod lora;
 mod math;
 mod matmul;
 mod norm;
@@ -194,6 +195,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
             Op::FusedAddRmsNorm(op) => self.fused_add_rms_norm(op),
             Op::FusedAddLayerNorm(op) => self.fused_add_layer_norm(op),
             Op::MatMul(op) => self.matmul(op),
+            Op::AddLora(op) => self.add_lora(op),
             Op::RopeAndCache(op) if op.cache.blocks.element == Element::Fp8 => self.rope_and_cache::<Fp8>(op),
             Op::RopeAndCache(op) => self.rope_and_cache::<F>(op),
             Op::PagedAttention(op) if op.cache.blocks.element == Element::Fp8 => self.paged_attention::<Fp8>(op),

@@ -53,7 +53,12 @@ impl Pool {
     }
 
     /// Calls `run` with the number and the values of each row of `matrix`. The last may be shorter.
-    pub fn for_each_row<T: Send>(&mut self, matrix: &mut [T], width: usize, run: &(impl Fn(usize, &mut [T]) + Sync)) {
+    pub fn for_each_row<T: Send + Sync>(
+        &mut self,
+        matrix: &mut [T],
+        width: usize,
+        run: &(impl Fn(usize, &mut [T]) + Sync),
+    ) {
         let (count, matrix) = (matrix.len(), DisjointSlices::new(matrix));
         self.run_in_chunks(count.div_ceil(width), VALUES_PER_TASK.div_ceil(width), &|row| {
             // SAFETY: each row is taken once.

@@ -25,8 +25,8 @@ const FILES: &[(&str, &str)] = embedded![
     "overlap.cuh", "packed.cuh", "product.cuh", "rms.cuh", "rope.cuh", "routing.cuh", "scan.cuh", "scan_chunk.cuh",
     "state_slots.cuh", "tensor_core.cuh", "vector.cuh", "weights.cuh",
     "activate.cu", "attend.cu", "batched_matmul.cu", "causal_conv.cu", "copy_blocks.cu", "embed.cu", "experts.cu",
-    "flash.cu", "gated_norm.cu", "latent_rotate.cu", "layer_norm.cu", "logits.cu", "matmul.cu", "norm.cu", "pool.cu",
-    "rotate.cu", "route.cu", "sample.cu", "scan_chunks.cu", "scan_decode.cu", "scan_prepare.cu", "sum.cu"
+    "flash.cu", "gated_norm.cu", "latent_rotate.cu", "layer_norm.cu", "logits.cu", "lora.cu", "matmul.cu", "norm.cu",
+    "pool.cu", "rotate.cu", "route.cu", "sample.cu", "scan_chunks.cu", "scan_decode.cu", "scan_prepare.cu", "sum.cu"
 ];
 
 /// The compiled kernels.

@@ -34,6 +34,7 @@ impl Cuda {
             match op {
                 Op::Pack(_) => Ok(()),
                 Op::MatMul(op) => self.multiply(op),
+                Op::AddLora(op) => self.add_lora(op),
                 Op::PagedAttention(op) => self.paged_attention(op),
                 Op::SelectExperts(op) => self.select_experts(op),
                 Op::ExpertMatMul(op) => self.multiply_by_experts(op),

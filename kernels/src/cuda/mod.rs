@@ -18,6 +18,7 @@ mod kernel_names;
 mod latent;
 mod launch;
 mod library;
+mod lora;
 mod matmul;
 mod matmul_choices;
 mod module;

@@ -3,32 +3,47 @@
 //! A runtime that is too old for the file ignores its name, and would be open to all without the variable.
 
 use k8s_openapi::api::core::v1::{EnvVar, KeyToPath, SecretVolumeSource, Volume, VolumeMount};
-use shardwright_crds::SecretKey;
+use shardwright_crds::{InferenceModelSpec, SecretKey};
+use shardwright_protocol::KEY_VARIABLES;
 
 use super::Builder;
 use crate::env;
+use crate::names::{API_KEY_FILE, API_KEY_FILE_VARIABLE};
 use crate::plan_v1::FLAGS_VERSION;
 
-const KEY_VARIABLE: &str = "SHARDWRIGHT_API_KEY";
-const FILE_VARIABLE: &str = "SHARDWRIGHT_API_KEY_FILE";
+const KEY_VARIABLE: &str = KEY_VARIABLES[0];
 const VOLUME: &str = "api-key";
-const FOLDER: &str = "/secrets/api-key";
-const FILE: &str = "key";
+
+/// The variables from which a pod of `spec` would take its key, and others. Of two with one name, the later counts.
+pub fn key_variables(spec: &InferenceModelSpec) -> Vec<EnvVar> {
+    variables(spec, !is_replaced(spec)).chain(spec.pod.env.iter().cloned()).collect()
+}
+
+fn variables(spec: &InferenceModelSpec, is_mounted: bool) -> impl Iterator<Item = EnvVar> {
+    spec.api_key_secret_ref.iter().flat_map(move |secret| {
+        let file = is_mounted.then(|| env::plain(API_KEY_FILE_VARIABLE, API_KEY_FILE));
+        [env::from_secret(KEY_VARIABLE, secret)].into_iter().chain(file)
+    })
+}
+
+fn is_replaced(spec: &InferenceModelSpec) -> bool {
+    spec.pod.env.iter().any(|variable| variable.name == KEY_VARIABLE)
+}
 
 impl Builder<'_> {
     pub(super) fn api_key_variables(&self) -> impl Iterator<Item = EnvVar> {
-        let key = self.spec.api_key_secret_ref.as_ref().map(|secret| env::from_secret(KEY_VARIABLE, secret));
-        key.into_iter().chain(self.mounted_key().map(|_| env::plain(FILE_VARIABLE, &format!("{FOLDER}/{FILE}"))))
+        variables(self.spec, self.mounted_key().is_some())
     }
 
     /// A whole folder is mounted, because the kubelet never updates a `subPath`.
     pub(super) fn api_key_volume(&self) -> Option<(Volume, VolumeMount)> {
         let SecretKey { name, key, .. } = self.mounted_key()?.clone();
-        let items = Some(vec![KeyToPath { key, path: FILE.to_owned(), mode: None }]);
+        let (folder, file) = API_KEY_FILE.rsplit_once('/')?;
+        let items = Some(vec![KeyToPath { key, path: file.to_owned(), mode: None }]);
         let secret = SecretVolumeSource { secret_name: Some(name), items, ..Default::default() };
         let mount = VolumeMount {
             name: VOLUME.to_owned(),
-            mount_path: FOLDER.to_owned(),
+            mount_path: folder.to_owned(),
             read_only: Some(true),
             ..Default::default()
         };
@@ -37,7 +52,6 @@ impl Builder<'_> {
 
     /// The file would win over a key in the spec's `env`, and no runtime that needs plan version 1 reads it.
     fn mounted_key(&self) -> Option<&SecretKey> {
-        let is_replaced = self.spec.pod.env.iter().any(|variable| variable.name == KEY_VARIABLE);
-        self.spec.api_key_secret_ref.as_ref().filter(|_| !is_replaced && self.plan.version != FLAGS_VERSION)
+        self.spec.api_key_secret_ref.as_ref().filter(|_| !is_replaced(self.spec) && self.plan.version != FLAGS_VERSION)
     }
 }

@@ -4,13 +4,15 @@ use k8s_openapi::api::core::v1::{
     Container, ContainerPort, EnvVar, HTTPGetAction, Lifecycle, LifecycleHandler, Probe, SleepAction, VolumeMount,
 };
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use shardwright_crds::Device;
+use kube::api::ObjectMeta;
+use shardwright_crds::{Device, InferenceModelSpec};
 use shardwright_protocol::PlanDocument;
 
 use super::security::restricted_container;
-use super::{Builder, PORT_NAME, TERMINATION_LOG, chat};
+use super::{Builder, PORT_NAME, TERMINATION_LOG, chat, name_of};
 use crate::names::{PORT, RUNTIME_CONTAINER, SCRATCH_FOLDER};
 use crate::plan_v1::{FLAGS_VERSION, sizing_flags};
+use crate::source::Source;
 use crate::{env, precision, task};
 
 /// A stopping pod gets SIGTERM only after this long, when every proxy has dropped it. A client that is then told to
@@ -20,6 +22,24 @@ const DEREGISTER_SECONDS: i64 = 5;
 const DRAIN_SECONDS: u32 = 300;
 /// For the last responses to reach their clients.
 const FLUSH_SECONDS: i64 = 3;
+const NAME_FLAG: &str = "served-model-name";
+
+/// The names of the base model.
+pub fn served_names(model: &ObjectMeta, spec: &InferenceModelSpec, source: &dyn Source) -> Vec<String> {
+    let mut names = spec.served_model_names.clone();
+    if names.is_empty() {
+        names = [name_of(model)].into_iter().chain(source.served_name()).map(str::to_owned).collect();
+    }
+    names.dedup();
+    names
+}
+
+/// The same, from a container that was built earlier.
+pub fn served_names_of(container: &Container) -> Vec<String> {
+    let arguments = container.args.as_deref().unwrap_or_default();
+    let pairs = arguments.windows(2).filter(|pair| pair[0].strip_prefix("--") == Some(NAME_FLAG));
+    pairs.map(|pair| pair[1].clone()).collect()
+}
 
 impl Builder<'_> {
     pub(super) fn container(&self, mounts: Vec<VolumeMount>) -> Container {
@@ -62,7 +82,8 @@ impl Builder<'_> {
             flags.extend([device, ("plan", document.to_string()), ("host", "::".to_owned())]);
         }
         flags.push(("port", PORT.to_string()));
-        flags.extend(self.served_names().into_iter().map(|name| ("served-model-name", name)));
+        flags.extend(served_names(self.model, self.spec, self.source).into_iter().map(|name| (NAME_FLAG, name)));
+        flags.extend(self.adapter_flag());
         flags.push(("drain-timeout", self.drain_seconds().to_string()));
         flags.push(("termination-log", TERMINATION_LOG.to_owned()));
         arguments.extend(flags.into_iter().flat_map(|(name, value)| [format!("--{name}"), value]));
@@ -83,21 +104,16 @@ impl Builder<'_> {
             max_batch_sequences: plan.max_batch_sequences,
             quantization: precision::quantization(self.spec),
             kv_cache_dtype: precision::kv_cache_dtype(self.spec),
+            max_loras: plan.lora.as_ref().and_then(|lora| lora.max_loras),
+            max_lora_rank: plan.lora.as_ref().and_then(|lora| lora.max_lora_rank),
         }
-    }
-
-    fn served_names(&self) -> Vec<String> {
-        let mut names = self.spec.served_model_names.clone();
-        if names.is_empty() {
-            names = [self.name()].into_iter().chain(self.source.served_name()).map(str::to_owned).collect();
-        }
-        names.dedup();
-        names
     }
 
     fn environment(&self) -> Vec<EnvVar> {
         let mut variables = vec![env::plain("HOME", SCRATCH_FOLDER), env::plain("XDG_CACHE_HOME", SCRATCH_FOLDER)];
         variables.extend(self.source.env(self.settings));
+        let is_new = |added: &EnvVar| variables.iter().all(|each| each.name != added.name);
+        variables.extend(Vec::from_iter(self.adapter_variables().into_iter().filter(is_new)));
         variables.extend(self.api_key_variables());
         variables.extend(chat::variable(self.spec));
         variables.extend(self.mps_limit());

@@ -1,5 +1,6 @@
 //! Turns a spec and its plan into the objects that serve it.
 
+mod adapters;
 mod affinity;
 mod api_key;
 mod chat;
@@ -28,15 +29,17 @@ use shardwright_crds::{InferenceModel, InferenceModelSpec, Plan};
 
 use crate::claim::Claim;
 use crate::groups::Backends;
-use crate::names::MODEL_LABEL;
+use crate::names::{MODEL_LABEL, PORT_NAME};
 use crate::settings::Settings;
 use crate::source::Source;
+pub use adapters::{adapter_list, adapter_location};
+pub use api_key::key_variables;
+pub use container::{served_names, served_names_of};
 pub use group::GroupBuilder;
 pub use inspection::Inspection;
 pub use member::topology_key;
 pub use service::endpoint;
 
-const PORT_NAME: &str = "http";
 const TERMINATION_LOG: &str = "/dev/termination-log";
 
 pub struct Builder<'a> {

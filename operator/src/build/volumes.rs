@@ -15,6 +15,7 @@ impl Builder<'_> {
         }
         volumes.extend(self.source.mount());
         volumes.extend(self.api_key_volume());
+        volumes.extend(self.adapter_volumes());
         volumes
     }
 }

@@ -17,7 +17,7 @@ use crate::references;
 use crate::rollout::{Forecast, RolloutState, quota};
 
 /// The fields of a plan that its users would notice.
-const NOTABLE: [&str; 9] = [
+const NOTABLE: [&str; 10] = [
     "runtimeImage",
     "commit",
     "task",
@@ -27,6 +27,7 @@ const NOTABLE: [&str; 9] = [
     "maxContextTokens",
     "maxBatchSequences",
     "kvCacheTokens",
+    "lora",
 ];
 const MAX_VALUE_CHARS: usize = 100;
 
@@ -49,7 +50,7 @@ impl Question<'_> {
             Some(_) => Ok(()),
         };
         let missing = checked.err().map(|unplanned| unplanned.cause).filter(|cause| !cause.reason.is_undecided());
-        let mut lines = self.edited_fields(input.spec);
+        let mut lines = self.edited_fields();
         let plan = {
             let replicas = observed.replicas();
             let (fleet, pods) = (&self.watch.cache().fleet, Vec::from_iter(&replicas));
@@ -75,8 +76,8 @@ impl Question<'_> {
         if lines.is_empty() { String::new() } else { format!("\nIf applied:\n  {}\n", lines.join("\n  ")) }
     }
 
-    fn edited_fields(&self, spec: &InferenceModelSpec) -> Vec<String> {
-        let (Some(live), mut lines) = (self.live, Vec::new()) else { return Vec::new() };
+    fn edited_fields(&self) -> Vec<String> {
+        let (Some(live), Ok(spec), mut lines) = (self.live, &self.observed.spec, Vec::new()) else { return Vec::new() };
         // Through the type, so that both sides have the same defaults.
         let before =
             InferenceModelSpec::deserialize(&live.data["spec"]).map_or(live.data["spec"].clone(), |spec| json!(spec));

@@ -13,10 +13,11 @@ use futures::channel::mpsc;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use kube::api::{DynamicObject, ListParams};
 use kube::{Api, Client, ResourceExt};
-use shardwright_crds::{Device, InspectedSource};
+use shardwright_crds::{Device, InferenceModelSpec, InspectedSource};
 use shardwright_hub::Hub;
 use shardwright_planner::Task;
 
+use crate::adapters;
 use crate::build;
 use crate::claim::Claim;
 use crate::fleet::Fleet;
@@ -122,8 +123,13 @@ impl Question<'_> {
     async fn answer(&self, arguments: &Arguments, hub: &Hub) -> Result<(String, bool)> {
         let (observed, client) = (self.observed, self.client);
         let spec = observed.spec.as_ref().map_err(|error| anyhow!("the spec cannot be read: {error}"))?;
+        let replicas = spec
+            .scaling
+            .map_or(spec.replicas, |each| observed.status.desired_replicas.unwrap_or(1).max(each.min_replicas).max(1));
+        let spec =
+            &InferenceModelSpec { replicas, lora: adapters::room(spec, observed, client).await?, ..spec.clone() };
         let source = source::of(&spec.model)?;
-        let claim = Claim::get(source.claim(), spec.replicas, client, observed.namespace()).await;
+        let claim = Claim::get(source.claim(), spec.most_replicas(), client, observed.namespace()).await;
         let claim = claim.map_err(|unplanned| unplanned.cause)?;
         let facts = ModelFacts::of(observed);
         let input = facts.plan_input(observed, spec, source, claim.as_ref(), self.settings);

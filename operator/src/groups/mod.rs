@@ -19,7 +19,7 @@ use crate::fleet::Fleet;
 use crate::pods::{ModelPod, Role, Stage};
 pub use backends::Backends;
 pub use isolation::IngressPolicy;
-pub use set::{DOMAIN, GroupSet, POOL, RELEASED, SIZE, SetState};
+pub use set::{DOMAIN, GroupSet, POOL, RELEASED, SIZE, SetState, is_scaled_up};
 
 /// How long after its grace period a pod may still be seen, before its kubelet is given up.
 const DELETION_SLACK: Duration = Duration::from_secs(30);

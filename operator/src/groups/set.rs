@@ -49,7 +49,7 @@ impl GroupSet {
         let (spec, annotation) = (set.spec.as_ref()?, |name| set.annotations().get(name).cloned());
         let state = match annotation(RELEASED) {
             _ if set.metadata.deletion_timestamp.is_some() => SetState::Deleted,
-            _ if spec.replicas != Some(0) => SetState::Running,
+            _ if is_scaled_up(set) => SetState::Running,
             Some(why) => SetState::Released(why),
             None => SetState::Stopped,
         };
@@ -66,4 +66,8 @@ impl GroupSet {
             template: TemplateId::of(&spec.template).unwrap_or_default(),
         })
     }
+}
+
+pub fn is_scaled_up(set: &StatefulSet) -> bool {
+    set.spec.as_ref().is_some_and(|spec| spec.replicas != Some(0))
 }

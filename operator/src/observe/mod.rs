@@ -19,7 +19,7 @@ use crate::groups::{self, GroupSet};
 use crate::history::{self, pods_digest, template_of};
 use crate::owned::{belongs_to, replica_failure};
 use crate::planning::PlanInput;
-use crate::pods::ModelPod;
+use crate::pods::{ContainerRun, ModelPod};
 use crate::settings::Settings;
 use crate::source::Source;
 use crate::watch::{Cache, key};
@@ -58,6 +58,12 @@ pub fn models(client: &Client, namespace: &str) -> Api<DynamicObject> {
     Api::namespaced_with(client.clone(), namespace, &ApiResource::erase::<InferenceModel>(&()))
 }
 
+/// Of one namespace, or of all.
+pub fn all_models(client: &Client, namespace: Option<&str>) -> Api<DynamicObject> {
+    let everywhere = || Api::all_with(client.clone(), &ApiResource::erase::<InferenceModel>(&()));
+    namespace.map_or_else(everywhere, |namespace| models(client, namespace))
+}
+
 impl Observed {
     pub fn new(model: DynamicObject, cache: &Cache) -> Self {
         let key = key(&model);
@@ -89,6 +95,12 @@ impl Observed {
     /// The Deployment's pods, and each group as one pod.
     pub fn replicas(&self) -> Vec<ModelPod> {
         groups::replicas(&self.group_sets, &self.pods)
+    }
+
+    /// The ready pods that take requests, which a group's workers do not.
+    pub fn serving(&self) -> impl Iterator<Item = &ContainerRun> {
+        let serves = |pod: &&ModelPod| pod.is_ready() && pod.member().is_none_or(|member| member.rank == 0);
+        self.pods.iter().filter(serves).filter_map(|pod| pod.process.as_ref())
     }
 
     /// The template that the replicas should have, and how many there should be.

@@ -18,7 +18,7 @@ mod verdict;
 use shardwright_crds::{
     Device, GpuRequest, InferenceModelSpec, InspectedSource, Measurement, Plan, RankMemory, Revision, Rollout, Task,
 };
-use shardwright_planner::{self as planner, Bytes, Hardware, ModelConfig, PLAN_VERSION, Request};
+use shardwright_planner::{self as planner, Bytes, Hardware, LoraConfig, ModelConfig, PLAN_VERSION, Request};
 
 use crate::claim::Claim;
 use crate::digest::digest;
@@ -56,6 +56,21 @@ pub struct PlanInput<'a> {
     pub architectures: &'a [String],
     /// An image whose pods have refused a plan document.
     pub legacy_image: Option<&'a str>,
+}
+
+/// A digest of the spec, without the fields that can change with no new pods. `lora` stands for the adapters.
+pub fn spec_digest(spec: &InferenceModelSpec, replan: Option<&str>) -> String {
+    let drain_seconds = spec.rollout.as_ref().and_then(|rollout| rollout.drain_seconds);
+    let for_pods = InferenceModelSpec {
+        replicas: 0,
+        scaling: None,
+        gateway: None,
+        adapters: Vec::new(),
+        rollout: drain_seconds.map(|_| Rollout { drain_seconds, ..Default::default() }),
+        service_annotations: Default::default(),
+        ..spec.clone()
+    };
+    digest(&(for_pods, replan))
 }
 
 impl<'a> PlanInput<'a> {
@@ -123,6 +138,8 @@ impl<'a> PlanInput<'a> {
         let parse = if takes_flags { plan_v1::parse_config } else { ModelConfig::parse };
         let mut config = parse(&source.config).map_err(|error| Reason::UnsupportedModel.because(error))?;
         config.task = self.task().map_or(config.task, task::to_planner);
+        config.lora =
+            self.spec.lora.as_ref().and_then(|lora| Some(LoraConfig::new(lora.max_loras?, lora.max_lora_rank?)));
         let on_cpu = planner::plan(&config, &self.request(), &Hardware::Cpu);
         let on_cpu = on_cpu.map_err(|refusal| Reason::InvalidSpec.because(refusal))?;
         if let Some(kind) = plan_v1::unknown_model(&config).filter(|_| takes_flags) {
@@ -159,12 +176,8 @@ impl<'a> PlanInput<'a> {
         }
     }
 
-    /// A digest of the spec, without the fields that can change with no new pods.
     pub fn spec_digest(&self) -> String {
-        let drain_seconds = self.spec.rollout.as_ref().and_then(|rollout| rollout.drain_seconds);
-        let rollout = drain_seconds.map(|_| Rollout { drain_seconds, ..Default::default() });
-        let service_annotations = Default::default();
-        digest(&(InferenceModelSpec { replicas: 0, rollout, service_annotations, ..self.spec.clone() }, self.replan))
+        spec_digest(self.spec, self.replan)
     }
 
     pub fn placement(&self) -> Placement<'a> {
@@ -275,6 +288,7 @@ impl<'a> PlanInput<'a> {
             max_batch_tokens: layout.max_batch_tokens(),
             max_batch_sequences: layout.max_batch_sequences(),
             kv_cache_tokens: layout.kv_cache_tokens(),
+            lora: self.spec.lora.clone(),
             ranks: ranks.collect(),
             host_memory_bytes: bytes(layout.host_memory()),
             download_bytes: if self.claim.is_some() { 0 } else { bytes(layout.model().checkpoint_bytes()) },

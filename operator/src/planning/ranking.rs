@@ -56,7 +56,7 @@ impl<'a> PoolRanking<'a> {
             let stays =
                 current_plan.is_some_and(|plan| pool.members.iter().any(|(node, devices)| devices.serves(plan, node)));
             let over_quota = (allowance.excess.is_some(), allowance.replicas == 0);
-            let unplaced = input.spec.replicas.max(1).unsigned_abs().saturating_sub(*room);
+            let unplaced = input.spec.most_replicas().max(1).unsigned_abs().saturating_sub(*room);
             let memory = pool.node.gpu.memory * layout.shards().into();
             let is_time_sliced = pool.sharing == Sharing::TimeSlicing;
             (layout.nodes(), over_quota, !(stays && *room > 0), is_time_sliced, unplaced, !stays, memory)

@@ -117,7 +117,7 @@ impl Neighbours {
             }
         }
         // Scaling makes no new plan, so a second replica is allowed for even if there is only one now.
-        let replicas = input.spec.replicas.max(2).unsigned_abs();
+        let replicas = input.spec.most_replicas().max(2).unsigned_abs();
         let could_overfill = |node: &Occupancy| {
             let too_many = node.room(fraction) < replicas.min(node.free_slices());
             too_many && (node.gpus == 1 || replicas > node.gpus)
@@ -182,7 +182,7 @@ pub(super) fn still_fits(input: &PlanInput, plan: &Plan, nodes: &[Member], fleet
     let Some(fraction) = plan.memory_fraction else { return false };
     let neighbours = Neighbours::new(input, nodes, fleet);
     let is_avoided = |model: &String| {
-        let is_only_replica = model == input.key && input.spec.replicas == 1;
+        let is_only_replica = model == input.key && input.spec.most_replicas() == 1;
         is_only_replica || plan.gpu_share.as_ref().is_some_and(|share| share.apart_from.contains(model))
     };
     neighbours.allow(fraction) && neighbours.apart_from(input, fraction).iter().all(is_avoided)

@@ -13,7 +13,7 @@ use shardwright_crds::{Plan, Revision};
 use super::Reconciler;
 use super::apply::{ApplyError, apply, name_conflict};
 use crate::build::GroupBuilder;
-use crate::groups::{GroupSet, RELEASED};
+use crate::groups::{GroupSet, RELEASED, is_scaled_up};
 use crate::names::FIELD_MANAGER;
 use crate::owned::{Desired, Owned, belongs_to};
 use crate::reason::Reason;
@@ -65,8 +65,7 @@ impl Reconciler<'_> {
         };
         let set = GroupSet::of(&live).ok_or_else(|| name_conflict::<StatefulSet>(name))?;
         // The cache was behind, and the group has been started already.
-        let is_running = live.spec.as_ref().is_some_and(|spec| spec.replicas != Some(0));
-        if is_running || !(self.apply_network(&set).await? && self.create_key(&set).await?) {
+        if is_scaled_up(&live) || !(self.apply_network(&set).await? && self.create_key(&set).await?) {
             return Ok(());
         }
         running.apply(Some(live)).await?;
@@ -82,8 +81,7 @@ impl Reconciler<'_> {
         let object = blueprint.map(|each| self.group(&set.name).stateful_set(each, set.domain.as_deref()));
         let stale = self.if_stale(object).await?;
         // If it has just been stopped or deleted, the cache is behind.
-        let still_runs = |live: &StatefulSet| live.spec.as_ref().is_some_and(|spec| spec.replicas != Some(0));
-        apply(stale.filter(|stale| stale.live.as_ref().is_some_and(still_runs))).await?;
+        apply(stale.filter(|stale| stale.live.as_ref().is_some_and(is_scaled_up))).await?;
         self.apply_network(set).await.map(drop)
     }
 

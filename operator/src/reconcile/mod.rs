@@ -1,10 +1,13 @@
 //! One reconcile of one InferenceModel.
 
 mod apply;
+mod features;
+mod gateway;
 mod group_objects;
 mod groups;
 mod plan;
 mod refusal;
+mod replicas;
 mod rollback;
 mod state;
 
@@ -15,16 +18,19 @@ use shardwright_crds::{InferenceModelSpec, Plan};
 use shardwright_hub::Hub;
 use tokio::sync::Semaphore;
 
+use crate::adapters;
 use crate::build::Builder;
 use crate::claim::Claim;
 use crate::history::History;
 use crate::observe::{ModelFacts, Observed, models};
-use crate::planning::PlanInput;
+use crate::planning::{PlanInput, spec_digest};
 use crate::pods::{ModelPod, Stage};
 use crate::reason::{Cause, Reason};
+use crate::references;
+use crate::routing::Routing;
 use crate::settings::Settings;
 use crate::source::{self, Source};
-use crate::status::{self, Outcome, ReplicaCounts};
+use crate::status::{self, Features, Outcome, ReplicaCounts};
 use crate::watch::Watch;
 pub use state::{ModelState, ModelStates};
 
@@ -35,6 +41,7 @@ pub struct Context {
     pub hub: Hub,
     pub watch: Watch,
     pub settings: Settings,
+    pub routing: Routing,
     /// Limits how many new models have their objects created at once.
     pub creation_permits: Semaphore,
 }
@@ -46,6 +53,8 @@ struct Reconciler<'a> {
     history: &'a mut History,
     state: &'a mut ModelState,
     spec: &'a InferenceModelSpec,
+    /// `spec.replicas`, unless that is 1 only to try an edit of a sleeping model, which may yet be rejected.
+    desired_replicas: i32,
     source: &'a dyn Source,
     claim: Option<Claim>,
     retry_after: Option<Duration>,
@@ -59,8 +68,13 @@ pub async fn reconcile(
     context: &Context,
 ) -> kube::Result<Option<Duration>> {
     let model = models(&context.client, namespace).get_opt(name).await?;
-    let Some(model) = model.filter(|model| model.metadata.deletion_timestamp.is_none()) else { return Ok(None) };
-    state.reset_if_replaced(model.metadata.uid.as_deref());
+    let Some(model) = model.filter(|model| model.metadata.deletion_timestamp.is_none()) else {
+        context.routing.withdraw(&format!("{namespace}/{name}"));
+        return Ok(None);
+    };
+    if state.reset_if_replaced(model.metadata.uid.as_deref()) {
+        context.routing.withdraw(&format!("{namespace}/{name}"));
+    }
     let mut observed = Observed::new(model, &context.watch.cache());
     let mut facts = ModelFacts::of(&observed);
     let has_rolled_out = ReplicaCounts::of(&observed).has_rolled_out();
@@ -69,8 +83,13 @@ pub async fn reconcile(
     let look_again = refusal::look_up(&mut observed, state, context).await;
 
     let spec = observed.spec.clone();
-    let (outcome, retry_after) = match with_source(&spec) {
+    let (outcome, features, retry_after) = match with_source(&spec) {
         Ok((spec, source)) => {
+            // From here on, the spec has the replicas and the room for adapters that the operator has worked out.
+            let desired_replicas = replicas::desired(spec, (&observed, &history), state, context);
+            let lora = adapters::room(spec, &observed, &context.client).await?;
+            let spec = &mut InferenceModelSpec { replicas: desired_replicas, lora, ..spec.clone() };
+            replicas::raise_to_try_edit(spec, &observed);
             let (observed, facts, history) = (&mut observed, &mut facts, &mut history);
             let mut reconciler = Reconciler {
                 context,
@@ -79,15 +98,20 @@ pub async fn reconcile(
                 history,
                 state,
                 spec,
+                desired_replicas,
                 source,
                 claim: None,
                 retry_after: look_again,
             };
-            (reconciler.run().await?, reconciler.retry_after)
+            let outcome = reconciler.run().await?;
+            reconciler.wake_for_accepted_edit(&outcome);
+            let features = reconciler.features(&outcome);
+            (outcome, features, reconciler.retry_after)
         }
-        Err(cause) => (Outcome::Unplanned(cause), None),
+        Err(cause) => (Outcome::Unplanned(cause), Features::stored(&observed.status), None),
     };
     let mut status = status::assess(&observed, &outcome, facts, history, state.downloads.most_left());
+    features.add_to(&mut status, &observed);
     status.collective_mode = state.collective_modes.slowest(observed.status.collective_mode.as_deref());
     state.progress_reason = status::progress_reason(&status);
     let replicas = observed.replicas();
@@ -106,8 +130,7 @@ pub async fn reconcile(
 /// Starts and stops the background tasks that ask the pods what their status does not say.
 fn track_pods(observed: &Observed, state: &mut ModelState, watch: &Watch) {
     let at = |stage| observed.pods.iter().filter(move |pod| pod.stage == stage).filter_map(|pod| pod.process.as_ref());
-    let (watch, key) = (watch.clone(), observed.key.clone());
-    let wake = move || watch.wake(key.clone());
+    let wake = watch.waker(&observed.key);
     let is_sharded = observed.status.plan.as_ref().is_some_and(|plan| plan.shards > 1);
     state.collective_modes.track(at(Stage::Ready).filter(|_| is_sharded).collect(), &observed.key, wake.clone());
     state.downloads.track(at(Stage::Starting).collect(), wake);
@@ -124,13 +147,24 @@ fn with_source(spec: &Result<InferenceModelSpec, String>) -> Result<(&InferenceM
     Ok((spec, source::of(&spec.model)?))
 }
 
+/// The current plan, if the spec has not been edited since it was made.
+fn unedited_plan<'a>(spec: &InferenceModelSpec, observed: &'a Observed) -> Option<&'a Plan> {
+    observed.status.plan.as_ref().filter(|plan| plan.spec_digest == spec_digest(spec, observed.replan()))
+}
+
 impl Reconciler<'_> {
     async fn run(&mut self) -> kube::Result<Outcome> {
         let verdict = match self.rolled_back() {
             Some(cause) => Err(cause.into()),
             None => self.choose_plan().await,
         };
-        let outcome = match self.roll_back_if_failed(verdict).await {
+        let verdict = self.roll_back_if_failed(verdict).await;
+        // Before any pod is made, so that it starts with its adapters.
+        if let Err(error) = self.sync_adapters(verdict.as_ref().ok()).await {
+            tracing::warn!("{}: {error}", self.observed.key);
+            self.requeue(Some(references::RETRY));
+        }
+        let outcome = match verdict {
             // The API server allocates Service IPs one at a time, so creating objects is slow in a burst of new models.
             // A model that gets no permit writes only its plan. That status write queues it again, behind the others.
             Ok(plan) if self.observed.status.plan.is_none() && self.observed.deployment.is_none() => {
@@ -172,8 +206,7 @@ impl Reconciler<'_> {
         }
     }
 
-    /// The current plan, if the spec has not been edited since it was made.
     fn unedited_plan(&self) -> Option<&Plan> {
-        self.observed.status.plan.as_ref().filter(|plan| plan.spec_digest == self.plan_input().spec_digest())
+        unedited_plan(self.spec, self.observed)
     }
 }

@@ -20,7 +20,7 @@ impl Reconciler<'_> {
     pub(super) async fn choose_plan(&mut self) -> Result<Plan, Unplanned> {
         let earlier_fetch = self.state.fetch.take().map(|fetch| *fetch);
         let (client, namespace) = (&self.context.client, self.observed.namespace());
-        self.claim = Claim::get(self.source.claim(), self.spec.replicas, client, namespace).await?;
+        self.claim = Claim::get(self.source.claim(), self.spec.most_replicas(), client, namespace).await?;
         if self.unedited_plan().is_none() {
             let running = self.history.running.as_ref().and_then(template_of).and_then(|template| template.spec);
             references::check(self.spec, running.as_ref(), client, namespace).await?;
@@ -90,8 +90,7 @@ impl Reconciler<'_> {
         let input = self.plan_input();
         let wanted = digest(&(&self.spec.model, input.pinned_commit(), input.reads_pooler()));
         let mut remote = RemoteFetch::resume(earlier, wanted);
-        let (watch, key) = (self.context.watch.clone(), self.observed.key.clone());
-        let result = remote.poll(&self.source.location(), fetch, move || watch.wake(key)).await;
+        let result = remote.poll(&self.source.location(), fetch, self.context.watch.waker(&self.observed.key)).await;
         self.state.fetch = result.is_err().then(|| Box::new(remote));
         result
     }

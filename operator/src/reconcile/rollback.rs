@@ -4,13 +4,13 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::{PodSpec, PodTemplateSpec};
-use k8s_openapi::jiff::Timestamp;
 use shardwright_crds::{GroupSettings, InferenceModelSpec, Plan, PodSettings, Revision};
 
 use super::Reconciler;
 use crate::build::topology_key;
 use crate::claim::{Access, Claim, ClaimRef};
 use crate::history::{pods_digest, template_of};
+use crate::names::ADAPTERS_VOLUME;
 use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason, Unplanned};
 use crate::references;
@@ -72,7 +72,7 @@ impl Reconciler<'_> {
         let awaits_gpus =
             [Reason::WaitingForGpus, Reason::WaitingForNode].iter().any(|each| reason.as_deref() == Some(each.name()));
         let all_serve = counts.current.ready + counts.outdated.ready >= counts.wanted;
-        let is_draining = replicas.iter().any(|pod| pod.deleted_by.is_some_and(|end| Timestamp::now() < end));
+        let is_draining = replicas.iter().any(ModelPod::is_draining);
 
         let seconds = self.spec.rollout.as_ref().and_then(|rollout| rollout.progress_deadline_seconds);
         let rollout = deadline::Rollout {
@@ -124,6 +124,7 @@ impl Reconciler<'_> {
             history: self.history,
             state: self.state,
             spec: &spec,
+            desired_replicas: spec.replicas,
             source: self.source,
             claim,
             retry_after: self.retry_after,
@@ -141,7 +142,7 @@ impl Reconciler<'_> {
             || !self.plan_input().is_ruled_out(plan)
             || self.observed.replicas().iter().any(ModelPod::is_ready)
         {
-            return self.spec.replicas;
+            return self.desired_replicas;
         }
         if is_rejected { 0 } else { ReplicaCounts::of(self.observed).wanted }
     }
@@ -163,6 +164,7 @@ fn group_of(template: &PodTemplateSpec) -> Option<GroupSettings> {
 }
 
 fn claim_of(pod: &PodSpec) -> Option<ClaimRef<'_>> {
-    let claim = pod.volumes.iter().flatten().find_map(|volume| volume.persistent_volume_claim.as_ref())?;
+    let mut of_model = pod.volumes.iter().flatten().filter(|volume| !volume.name.starts_with(ADAPTERS_VOLUME));
+    let claim = of_model.find_map(|volume| volume.persistent_volume_claim.as_ref())?;
     Some(ClaimRef { name: &claim.claim_name, read_only: claim.read_only == Some(true) })
 }

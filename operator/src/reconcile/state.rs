@@ -5,11 +5,13 @@ use std::mem;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
+use crate::adapters::Adapters;
 use crate::backoff::Backoff;
 use crate::collective::CollectiveModes;
 use crate::downloads::Downloads;
 use crate::inspect::remote::RemoteFetch;
 use crate::rollout::deadline::Clock;
+use crate::scaling::{Demand, Scaler};
 
 #[derive(Default)]
 pub struct ModelState {
@@ -18,6 +20,11 @@ pub struct ModelState {
     pub(super) fetch: Option<Box<RemoteFetch>>,
     pub(super) collective_modes: CollectiveModes,
     pub(super) downloads: Downloads,
+    pub(super) scaler: Option<Scaler>,
+    pub(super) demand: Demand,
+    pub(super) adapters: Option<Box<Adapters>>,
+    /// Since when a model on the gateway has been unable to start any pod, for a cause that may pass.
+    pub(super) short_since: Option<Instant>,
     /// For an edit that could still be rolled back, with the digest of its pods.
     pub(super) clock: Option<(String, Clock)>,
     /// The API server did not take the last plan, so the Deployment still has an earlier one.
@@ -51,10 +58,10 @@ pub struct ModelStates(Mutex<HashMap<String, ModelState>>);
 
 impl ModelState {
     /// A new resource with an old name starts empty, so that it never sees what the old one's token fetched.
-    pub(super) fn reset_if_replaced(&mut self, uid: Option<&str>) {
-        if self.uid.as_deref() != uid {
-            *self = Self { uid: uid.map(str::to_owned), ..Self::default() };
-        }
+    /// Returns whether there was an old one.
+    pub(super) fn reset_if_replaced(&mut self, uid: Option<&str>) -> bool {
+        self.uid.as_deref() != uid
+            && mem::replace(self, Self { uid: uid.map(str::to_owned), ..Self::default() }).uid.is_some()
     }
 }
 

@@ -82,13 +82,13 @@ fn stalled(rollout: &Rollout) -> Cause {
     let state = match (rollout.pods.iter().find(|pod| pod.stage == Stage::Starting), rollout.failure) {
         (_, Some(failure)) => failure.message.clone(),
         (Some(replica), _) => {
-            let group = if matches!(replica.role, Role::Group { .. }) { "of group " } else { "" };
-            let (name, start) = (format!("{group}{}", replica.name), if group.is_empty() { "Pod" } else { "A pod" });
+            let what = if matches!(replica.role, Role::Group { .. }) { "A pod of group" } else { "Pod" };
+            let name = &replica.name;
             match replica {
-                ModelPod { unschedulable: Some(why), .. } => format!("{start} {name} found no node: {why}"),
-                ModelPod { node: None, .. } => format!("No scheduler took {} {name}.", start.to_lowercase()),
-                ModelPod { process: None, .. } => format!("{start} {name} did not start; its Events say why."),
-                _ => format!("{start} {name} ran, but got no further."),
+                ModelPod { unschedulable: Some(why), .. } => format!("{what} {name} found no node: {why}"),
+                ModelPod { node: None, .. } => format!("No scheduler took {} {name}.", what.to_lowercase()),
+                ModelPod { process: None, .. } => format!("{what} {name} did not start; its Events say why."),
+                _ => format!("{what} {name} ran, but got no further."),
             }
         }
         (None, None) => "No further pod was made.".to_owned(),

@@ -11,6 +11,7 @@ use shardwright_storage::{check_weights, other_format};
 use super::config::sizing_fields;
 use super::secret::read_secret;
 use super::traits::{Clients, ConfigAccess, FetchedConfig, Source};
+use super::variables::Variable;
 use crate::claim::ClaimRef;
 use crate::digest::digest;
 use crate::env;
@@ -21,6 +22,14 @@ use crate::settings::Settings;
 /// Where the cache claim is mounted.
 const CACHE_FOLDER: &str = "/hub";
 
+/// What a pod needs for any repository.
+pub fn hub_env(settings: &Settings) -> Vec<EnvVar> {
+    let home = format!("{SCRATCH_FOLDER}/huggingface");
+    let mut variables = vec![env::plain("HF_HOME", &home), env::plain("HF_ENDPOINT", &settings.hub_endpoint)];
+    variables.extend(settings.hub_variables.iter().map(|(name, value)| env::plain(name, value)));
+    variables
+}
+
 impl Source for HuggingFace {
     fn location(&self) -> String {
         self.repo.clone()
@@ -30,12 +39,14 @@ impl Source for HuggingFace {
         Some(&self.repo)
     }
 
+    fn variables(&self) -> Vec<Variable> {
+        Vec::from_iter(self.token_secret_ref.clone().map(|token| Variable::Secret("HF_TOKEN", token)))
+    }
+
     fn env(&self, settings: &Settings) -> Vec<EnvVar> {
-        let home = format!("{SCRATCH_FOLDER}/huggingface");
-        let mut variables = vec![env::plain("HF_HOME", &home), env::plain("HF_ENDPOINT", &settings.hub_endpoint)];
-        variables.extend(settings.hub_variables.iter().map(|(name, value)| env::plain(name, value)));
+        let mut variables = hub_env(settings);
         variables.extend(self.cache.as_ref().map(|_| env::plain("HF_HUB_CACHE", CACHE_FOLDER)));
-        variables.extend(self.token_secret_ref.as_ref().map(|token| env::from_secret("HF_TOKEN", token)));
+        variables.extend(self.variables().into_iter().map(Variable::for_pod));
         variables
     }
 

@@ -8,14 +8,19 @@ mod permits;
 mod secret;
 mod storage;
 mod traits;
+mod variables;
 mod volume;
 
 use shardwright_crds::ModelSource;
 
 use crate::reason::{Cause, Reason};
 pub use config::{needs_job, sizing_fields};
+pub use hub::hub_env;
+pub use secret::read_secret;
 pub use storage::read_config;
 pub use traits::{Clients, ConfigAccess, FetchConfig, FetchedConfig, Source};
+pub use variables::{Variable, read_variables};
+pub use volume::folder_in;
 
 pub fn of(model: &ModelSource) -> Result<&dyn Source, Cause> {
     match model {

@@ -14,8 +14,8 @@ use tokio::time::timeout;
 
 use super::config::sizing_fields;
 use super::permits;
-use super::secret::read_secret;
 use super::traits::{Clients, ConfigAccess, FetchedConfig, Source};
+use super::variables::{Variable, read_variables};
 use crate::digest::digest;
 use crate::env;
 use crate::reason::{Cause, Reason};
@@ -37,19 +37,23 @@ const ACCESS_VARIABLES: [&str; 9] = [
 /// A slow server holds up other models for no longer than this.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A variable's name, and its value or where that is.
-enum Variable {
-    Text(&'static str, String),
-    Secret(&'static str, SecretKey),
-}
-
 impl Source for S3 {
     fn location(&self) -> String {
         self.uri.clone()
     }
 
+    fn variables(&self) -> Vec<Variable> {
+        let settings = [("AWS_ENDPOINT_URL_S3", &self.endpoint), ("AWS_REGION", &self.region)];
+        let settings = settings.into_iter().filter_map(|(name, value)| Some(Variable::Text(name, value.clone()?)));
+        let keys = self.credentials_secret_ref.iter().flat_map(|secret| {
+            [("AWS_ACCESS_KEY_ID", false), ("AWS_SECRET_ACCESS_KEY", false), ("AWS_SESSION_TOKEN", true)]
+                .map(|(name, optional)| Variable::Secret(name, key_of(secret, name, optional)))
+        });
+        settings.chain(keys).collect()
+    }
+
     fn env(&self, settings: &Settings) -> Vec<EnvVar> {
-        pod_env(s3_variables(self), settings)
+        pod_env(self.variables(), settings)
     }
 
     fn revision_digest(&self, replan: Option<&str>) -> String {
@@ -64,7 +68,7 @@ impl Source for S3 {
         if self.credentials_secret_ref.is_none() {
             return ConfigAccess::Job;
         }
-        let variables = (s3_variables(self), "credentialsSecretRef");
+        let variables = (self.variables(), "credentialsSecretRef");
         config_access(self.location(), variables, pinned_commit, reads_pooler, clients)
     }
 }
@@ -74,8 +78,14 @@ impl Source for Oci {
         format!("oci://{}", self.reference)
     }
 
+    fn variables(&self) -> Vec<Variable> {
+        let plain_http = self.plain_http.then(|| Variable::Text("SHARDWRIGHT_OCI_PLAIN_HTTP", "true".to_owned()));
+        let login = |secret| Variable::Secret("DOCKER_AUTH_CONFIG", key_of(secret, ".dockerconfigjson", false));
+        plain_http.into_iter().chain(self.pull_secret_ref.as_ref().map(login)).collect()
+    }
+
     fn env(&self, settings: &Settings) -> Vec<EnvVar> {
-        pod_env(oci_variables(self), settings)
+        pod_env(self.variables(), settings)
     }
 
     fn revision_digest(&self, replan: Option<&str>) -> String {
@@ -91,24 +101,8 @@ impl Source for Oci {
     }
 
     fn config_access(&self, pinned_commit: Option<&str>, reads_pooler: bool, clients: Clients) -> ConfigAccess {
-        config_access(self.location(), (oci_variables(self), "pullSecretRef"), pinned_commit, reads_pooler, clients)
+        config_access(self.location(), (self.variables(), "pullSecretRef"), pinned_commit, reads_pooler, clients)
     }
-}
-
-fn s3_variables(s3: &S3) -> Vec<Variable> {
-    let settings = [("AWS_ENDPOINT_URL_S3", &s3.endpoint), ("AWS_REGION", &s3.region)];
-    let settings = settings.into_iter().filter_map(|(name, value)| Some(Variable::Text(name, value.clone()?)));
-    let keys = s3.credentials_secret_ref.iter().flat_map(|secret| {
-        [("AWS_ACCESS_KEY_ID", false), ("AWS_SECRET_ACCESS_KEY", false), ("AWS_SESSION_TOKEN", true)]
-            .map(|(name, optional)| Variable::Secret(name, key_of(secret, name, optional)))
-    });
-    settings.chain(keys).collect()
-}
-
-fn oci_variables(oci: &Oci) -> Vec<Variable> {
-    let plain_http = oci.plain_http.then(|| Variable::Text("SHARDWRIGHT_OCI_PLAIN_HTTP", "true".to_owned()));
-    let login = |secret| Variable::Secret("DOCKER_AUTH_CONFIG", key_of(secret, ".dockerconfigjson", false));
-    plain_http.into_iter().chain(oci.pull_secret_ref.as_ref().map(login)).collect()
 }
 
 fn key_of(secret: &SecretName, key: &str, optional: bool) -> SecretKey {
@@ -116,10 +110,7 @@ fn key_of(secret: &SecretName, key: &str, optional: bool) -> SecretKey {
 }
 
 fn pod_env(variables: Vec<Variable>, settings: &Settings) -> Vec<EnvVar> {
-    let own = variables.into_iter().map(|variable| match variable {
-        Variable::Text(name, value) => env::verbatim(name, &value),
-        Variable::Secret(name, key) => env::from_secret(name, &key),
-    });
+    let own = variables.into_iter().map(Variable::for_pod);
     settings.hub_variables.iter().map(|(name, value)| env::plain(name, value)).chain(own).collect()
 }
 
@@ -149,12 +140,7 @@ fn config_access(
 
 async fn tenant_access(variables: Vec<Variable>, field: &str, secrets: &Api<Secret>) -> Result<Access, Cause> {
     let mut values = Vec::from_iter(std::env::var(CA_VARIABLE).ok().map(|pem| (CA_VARIABLE, pem)));
-    for variable in variables {
-        values.extend(match variable {
-            Variable::Text(name, value) => Some((name, value)),
-            Variable::Secret(name, key) => read_secret(secrets, &key, field).await?.map(|value| (name, value)),
-        });
-    }
+    values.extend(read_variables(variables, field, secrets).await?);
     Ok(Access::for_tenant(values.into_iter().map(|(name, value)| (name.to_owned(), value))))
 }
 

@@ -6,6 +6,7 @@ use kube::Api;
 use shardwright_crds::Plan;
 use shardwright_hub::Hub;
 
+use super::variables::Variable;
 use crate::claim::ClaimRef;
 use crate::reason::Cause;
 use crate::settings::Settings;
@@ -19,7 +20,12 @@ pub trait Source: Sync {
         None
     }
 
-    /// Variables for the runtime's container, such as an endpoint and credentials.
+    /// What it takes to reach this very source, such as an endpoint and credentials.
+    fn variables(&self) -> Vec<Variable> {
+        Vec::new()
+    }
+
+    /// Those, and the operator's settings, for the runtime's container.
     fn env(&self, _settings: &Settings) -> Vec<EnvVar> {
         Vec::new()
     }

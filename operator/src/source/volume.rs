@@ -9,9 +9,14 @@ use crate::digest::digest;
 
 const MOUNT_PATH: &str = "/volume";
 
+/// The folder of `volume`, with its claim mounted at `mount_path`.
+pub fn folder_in(mount_path: &str, volume: &crds::Volume) -> String {
+    format!("{mount_path}/{}", volume.path.trim_matches('/')).trim_end_matches('/').to_owned()
+}
+
 impl Source for crds::Volume {
     fn location(&self) -> String {
-        format!("{MOUNT_PATH}/{}", self.path.trim_matches('/')).trim_end_matches('/').to_owned()
+        folder_in(MOUNT_PATH, self)
     }
 
     /// The whole volume is mounted, because a model's files may be links that lead out of its folder.

@@ -1,7 +1,9 @@
 //! Computes the status from what a reconcile observed and did.
 
+mod features;
 mod publish;
 mod replicas;
+mod sleep;
 #[cfg(test)]
 mod tests;
 
@@ -14,8 +16,10 @@ use crate::build;
 use crate::history::History;
 use crate::observe::{ModelFacts, Observed};
 use crate::reason::{Cause, Reason};
+pub use features::Features;
 pub use publish::publish;
 pub use replicas::ReplicaCounts;
+use sleep::Sleep;
 
 const PLANNED: &str = "Planned";
 const READY: &str = "Ready";
@@ -55,6 +59,21 @@ pub fn assess(
     if let Some(download) = download.filter(|_| progress.0 == Some(true)) {
         progress.1.message += &describe(download);
     }
+    let (mut readiness, mut degradation) = (ready(outcome, &counts), degraded(outcome, &counts));
+    let is_asleep = counts.wanted == 0 && observed.spec.as_ref().is_ok_and(|spec| spec.scaling.is_some());
+    if is_asleep && !matches!(outcome, Outcome::Blocked(..) | Outcome::Queued(_)) {
+        let sleep = Sleep::of(observed, &history);
+        if progress.1.reason == Reason::ScaledToZero {
+            progress.1 = sleep.cause();
+        }
+        match sleep {
+            Sleep::Proven => readiness = Some((Some(true), sleep.cause())),
+            Sleep::Unproven => {}
+            Sleep::Failed(cause) => {
+                (readiness, degradation) = (Some((Some(false), cause.clone())), (Some(true), cause))
+            }
+        }
+    }
     let running = history.running.map(|revision| revision.plan).or_else(|| observed.status.plan.clone());
     let plan = match outcome {
         Outcome::Applied(plan, _) | Outcome::Queued(plan) => Some(plan.clone()),
@@ -64,13 +83,13 @@ pub fn assess(
     // A rollback that has yet to be applied must not be stored with the template that failed.
     let groups =
         observed.desired_groups.clone().filter(|_| plan.as_ref().is_some_and(|plan| observed.has_applied(plan)));
-    let is_at_rest = matches!(progress.1.reason, Reason::Complete | Reason::ScaledToZero);
+    let is_at_rest = matches!(progress.1.reason, Reason::Complete | Reason::ScaledToZero | Reason::Sleeping);
     let for_kstatus = if progress.0 == Some(true) { RECONCILING } else { STALLED };
     let findings = [
         (PLANNED, Some(planned(outcome))),
-        (READY, ready(outcome, &counts)),
+        (READY, readiness),
         (PROGRESSING, Some(progress.clone())),
-        (DEGRADED, Some(degraded(outcome, &counts))),
+        (DEGRADED, Some(degradation)),
         (for_kstatus, (!is_at_rest).then_some((Some(true), progress.1))),
     ];
     let conditions = findings.into_iter().filter_map(|(kind, finding)| Some(condition(kind, finding?, observed)));
@@ -92,6 +111,7 @@ pub fn assess(
         legacy_runtime_image: facts.legacy_runtime_image,
         observed_replan: observed.replan().map(str::to_owned),
         conditions: conditions.collect(),
+        ..Default::default()
     }
 }
 
@@ -107,7 +127,11 @@ pub fn last_verdict(observed: &Observed) -> Option<Cause> {
         status.observed_generation == observed.metadata.generation
             && status.observed_replan.as_deref() == observed.replan()
     })?;
-    Some(serde_json::from_value::<Reason>(planned.reason.as_str().into()).ok()?.because(&planned.message))
+    cause_of(planned)
+}
+
+fn cause_of(condition: &Condition) -> Option<Cause> {
+    Some(serde_json::from_value::<Reason>(condition.reason.as_str().into()).ok()?.because(&condition.message))
 }
 
 fn planned(outcome: &Outcome) -> ConditionState {
@@ -162,7 +186,7 @@ fn failure<'a>(outcome: &'a Outcome, counts: &'a ReplicaCounts) -> Option<&'a Ca
     }
 }
 
-fn in_progress(outcome: &Outcome, counts: &ReplicaCounts) -> Cause {
+pub fn in_progress(outcome: &Outcome, counts: &ReplicaCounts) -> Cause {
     let summary = counts.summary();
     match (&counts.unschedulable, outcome) {
         (_, Outcome::Queued(_)) => {

@@ -8,6 +8,7 @@ use kube_runtime::events::{Event, EventType, Recorder};
 use serde_json::json;
 use shardwright_crds::{InferenceModel, InferenceModelStatus};
 
+use super::features::{ADAPTERS_READY, ROUTED, SCALING_ACTIVE};
 use super::{DEGRADED, PLANNED, READY, find, shorten};
 use crate::names::FIELD_MANAGER;
 use crate::observe::{Observed, models};
@@ -75,6 +76,11 @@ fn event_for(before: Option<&Condition>, now: &Condition) -> Option<Event> {
         (READY, "True") if flipped => (EventType::Normal, "Serve"),
         // Planned has reported a rollback already.
         (DEGRADED, "True") if reworded && now.reason != Reason::RolledBack.name() => (EventType::Warning, "Serve"),
+        (SCALING_ACTIVE | ROUTED | ADAPTERS_READY, "False")
+            if reworded && now.reason != Reason::AdapterPending.name() =>
+        {
+            (EventType::Warning, "Serve")
+        }
         _ => return None,
     };
     let note = Some(now.message.clone());

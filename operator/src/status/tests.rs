@@ -186,3 +186,39 @@ fn a_refusal_is_no_failure_while_a_new_pod_starts_or_an_old_one_holds_the_quota(
     assert_eq!([refused("policy", &[], true), refused("exceeded quota", &[], false)], ["Failed"; 2]);
     assert_eq!([refused("policy", &[json!({})], false), refused("exceeded quota", &[], true)], ["InProgress"; 2]);
 }
+
+#[test]
+fn a_sleeping_model_is_ready_if_it_has_served_and_keeps_a_failure_if_it_had_one() {
+    let (mut observed, outcome) = running(0, &[]);
+    observed.spec = Ok(spec(json!({"scaling": {"minReplicas": 0}})));
+    let Outcome::Applied(plan, _) = &outcome else { unreachable!() };
+    let status = InferenceModelStatus { plan: Some(plan.clone()), ..Default::default() };
+    let told = |observed: &Observed, has_served| {
+        let history = History::of(&status, observed.deployment.as_ref(), has_served);
+        let conditions = super::assess(observed, &outcome, ModelFacts::default(), history, None).conditions;
+        Vec::from_iter(conditions[1..].iter().map(|each| format!("{}={} {}", each.type_, each.status, each.reason)))
+            .join(", ")
+    };
+    assert_eq!(told(&observed, true), "Ready=True Sleeping, Progressing=False Sleeping, Degraded=False NoFailures");
+    assert_eq!(told(&observed, false), "Progressing=False Sleeping, Degraded=False NoFailures");
+
+    let crashed = running(1, &[container(json!({}), json!({"terminated": {"exitCode": 1}}))]);
+    observed.status = assess(&crashed.0, &crashed.1);
+    for _ in 0..2 {
+        let failed = "Ready=False RuntimeFailed, Progressing=False RuntimeFailed, Degraded=True RuntimeFailed";
+        assert_eq!(told(&observed, true), format!("{failed}, Stalled=True RuntimeFailed"));
+        observed.status = InferenceModelStatus { desired_replicas: Some(0), ..assess(&observed, &outcome) };
+    }
+
+    // One replica failed, but another served.
+    let crashed_once = container(json!({}), json!({"terminated": {"exitCode": 1}}));
+    let partly = running(2, &[serving(), crashed_once]);
+    observed.status = assess(&partly.0, &partly.1);
+    assert_eq!(find(&observed.status, DEGRADED).unwrap().status, "True");
+    assert!(told(&observed, true).starts_with("Ready=True Sleeping"));
+
+    // What blocked a model that slept already is forgotten once it has gone.
+    let blocked = assess(&observed, &Outcome::Blocked(plan.clone(), Reason::AdmissionDenied.because("no")));
+    observed.status = InferenceModelStatus { desired_replicas: Some(0), ..blocked };
+    assert!(told(&observed, true).starts_with("Ready=True Sleeping"));
+}

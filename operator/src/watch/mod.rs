@@ -27,8 +27,7 @@ use crate::index::Index;
 use crate::names::{GROUP_LABEL, MODEL_LABEL};
 use crate::owned::{DRA_API_VERSION, Owned, ResourceClaimTemplate, trimmed};
 use crate::pods::{ModelPod, model_of};
-pub use reflect::key;
-use reflect::reflect;
+pub use reflect::{key, reflect};
 
 const RESERVATION_TICK: Duration = Duration::from_secs(1);
 
@@ -114,6 +113,12 @@ impl Watch {
 
     pub fn wake(&self, model: String) {
         _ = self.events.unbounded_send(ClusterEvent::Model(model));
+    }
+
+    /// For a background task to have this model reconciled.
+    pub fn waker(&self, model: &str) -> impl Fn() + Clone + Send + Sync + use<> {
+        let (watch, model) = (self.clone(), model.to_owned());
+        move || watch.wake(model.clone())
     }
 
     async fn watch_groups(&self) -> anyhow::Result<()> {

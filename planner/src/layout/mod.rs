@@ -5,6 +5,7 @@
 mod constants;
 mod forward;
 mod kv_cache;
+mod lora;
 mod partition;
 mod rank;
 mod shard;
@@ -22,6 +23,7 @@ pub use crate::spec::StackedExperts;
 pub use forward::{Action, Instruction, Pass, Role};
 pub(crate) use kv_cache::Retention;
 pub use kv_cache::{KvCacheGroup, KvCacheSpec};
+pub use lora::{LoraSlice, LoraSlots};
 pub(crate) use partition::partition;
 pub(crate) use rank::StepLimits;
 pub use rank::{BatchShape, Inputs, IntermediateTensors, RankLayout};

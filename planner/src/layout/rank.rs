@@ -1,14 +1,15 @@
-//! One rank's arena: weights, then workspace, then recurrent states, then the KV cache.
+//! One rank's arena: weights, then LoRA slots, then workspace, then recurrent states, then the KV cache.
 
 use std::sync::Arc;
 
 use shardwright_ops::Element::{F32, Half, U32};
 use shardwright_ops::{
-    BLOCK_TOKENS, Bytes, Element, GatheredSamples, Heads, Mixers, Precision, Result, Sample, SampleRequest,
+    BLOCK_TOKENS, Bytes, Element, GatheredSamples, Heads, LoraTile, Mixers, Precision, Result, Sample, SampleRequest,
     SampleResult, Tensor,
 };
 
 use super::kv_cache::{KvCacheGroup, KvCacheSpec};
+use super::lora::{LoraSlice, LoraSlots};
 use super::shard::{Shard, width};
 use super::stage::Stage;
 use super::weights::Weights;
@@ -27,6 +28,7 @@ pub struct RankLayout {
     pub stage: Stage,
     pub shard: Shard,
     pub weights: Weights,
+    pub lora: LoraSlots,
     pub workspace: Workspace,
     pub(crate) model: Arc<ModelConfig>,
     pub(crate) limits: StepLimits,
@@ -60,20 +62,22 @@ pub struct BatchShape {
     pub logits: usize,
     /// The step takes whole inputs through the encoder.
     pub is_encoder: bool,
+    /// Some of its sequences have an adapter.
+    pub has_lora: bool,
 }
 
 impl BatchShape {
     /// One token in and one out, for each sequence.
     pub fn decode(sequences: usize) -> Self {
-        Self { tokens: sequences, sequences, decodes: sequences, logits: sequences, is_encoder: false }
+        Self { sequences, decodes: sequences, ..Self::prefill(sequences, sequences) }
     }
 
     pub fn prefill(tokens: usize, logits: usize) -> Self {
-        Self { tokens, sequences: logits.max(1), decodes: 0, logits, is_encoder: false }
+        Self { tokens, sequences: logits.max(1), decodes: 0, logits, is_encoder: false, has_lora: false }
     }
 
     pub fn is_decode(self) -> bool {
-        self == Self::decode(self.tokens)
+        self == Self { has_lora: self.has_lora, ..Self::decode(self.tokens) }
     }
 }
 
@@ -121,6 +125,16 @@ impl RankLayout {
     pub fn precision(&self) -> Precision {
         let model = &self.model;
         Precision { dtype: model.dtype, packed_weights: model.encodings(), kv_cache: model.kv_cache_dtype }
+    }
+
+    /// The slots for adapters, if any.
+    pub fn max_loras(&self) -> usize {
+        self.model.lora.map_or(0, |lora| lora.max_loras as usize)
+    }
+
+    /// Each module that an adapter may change, once or in several parts. None if the plan has no room for adapters.
+    pub fn lora_slices(&self) -> impl Iterator<Item = LoraSlice> {
+        self.lora.slices(&self.weights)
     }
 
     /// The size of the whole vocabulary.
@@ -219,6 +233,13 @@ impl RankLayout {
         views.check().map(|()| inputs)
     }
 
+    /// The lists of [`LoraTile`]s for a step's tokens, and for its logits.
+    pub fn lora_tiles(&self, shape: BatchShape) -> Result<[Tensor; 2]> {
+        let views = self.workspace.views();
+        let tiles = self.lora_tiles_in(&views, shape);
+        views.check().map(|()| tiles)
+    }
+
     /// The op that samples the first `rows` of the logits, and where all ranks' results are gathered.
     pub fn sampler(&self, rows: usize) -> Result<(Sample, GatheredSamples)> {
         let views = self.workspace.views();
@@ -291,6 +312,14 @@ impl RankLayout {
             logits_indices: list(if encodes { 2 * shape.logits } else { shape.logits }),
             block_tables: list(table_entries as usize),
         }
+    }
+
+    pub(super) fn lora_tiles_in(&self, views: &Views, shape: BatchShape) -> [Tensor; 2] {
+        let [of_tokens, of_logits] = [shape.tokens, shape.logits].map(|rows| LoraTile::most(rows, self.max_loras()));
+        // Two tiles are a multiple of 16 bytes, so the second list is aligned too.
+        let second = of_tokens.next_multiple_of(2);
+        let both = views.tensor(Buffer::LoraTiles, second + of_logits, size_of::<LoraTile>() / 4, U32);
+        [both.part(0..of_tokens), both.part(second..both.rows)]
     }
 
     pub(super) fn sampler_in(&self, views: &Views, rows: usize) -> (Sample, GatheredSamples) {

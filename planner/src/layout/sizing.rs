@@ -6,6 +6,7 @@ use shardwright_ops::Bytes;
 
 use super::forward::lower_largest_step;
 use super::kv_cache::{KvCacheSpec, Place};
+use super::lora::LoraSlots;
 use super::rank::{RankLayout, StepLimits};
 use super::shard::Shard;
 use super::stage::Stage;
@@ -29,9 +30,11 @@ impl RankLayout {
         };
         let if_recurrent =
             |(index, layer): (usize, &LayerSpec)| matches!(layer.mixer, Mixer::Recurrent(_)).then_some(index);
+        let weights = Weights::new(model, &shard, &stage);
         let layout = Self {
             kv_row: model.spec.layers().iter().zip(&kv_spec.places).filter_map(row_end).fold(0, usize::max),
-            weights: Weights::new(model, &shard, &stage),
+            lora: LoraSlots::new(&weights),
+            weights,
             recurrent_layers: model.spec.layers().within(stage.decoder_layers()).filter_map(if_recurrent).collect(),
             stage,
             shard,
@@ -43,7 +46,7 @@ impl RankLayout {
             state_slots: 0,
             kv_blocks: 0,
         };
-        let mut cursor = Cursor(layout.weights.bytes());
+        let mut cursor = Cursor(layout.weights.bytes() + layout.lora.bytes());
         let workspace = lower_largest_step(&layout).allocate(&mut cursor);
         Self { workspace, workspace_end: cursor.0, ..layout }
     }

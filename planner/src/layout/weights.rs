@@ -15,7 +15,7 @@ use crate::spec::{LayerSpec, Norm, ScoreHead, StackedExperts, TensorNames};
 use crate::task::Task;
 
 /// The part of a model that a parameter belongs to.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Scope {
     Embedding,
     Head,
@@ -55,8 +55,7 @@ impl Weights {
             (Vec::from_iter(parameters.map(|each| (each.key(), axes.place(&mut cursor, each)))), cursor.0)
         };
         let place_outside = |own: Scope| {
-            let held =
-                outside_layers(model).filter(|(scope, purpose, _)| *scope == own && stage.holds(model, *purpose));
+            let held = held_outside_layers(model, stage).filter(|(scope, ..)| *scope == own);
             place_all(None, &model.quantized.head, &mut held.map(|(_, _, parameter)| parameter))
         };
         let (embedding, mut bytes) = place_outside(Scope::Embedding);
@@ -88,7 +87,7 @@ impl Weights {
 
     /// Of each parameter that it holds outside the layers.
     pub(super) fn bytes_by_purpose(&self) -> impl Iterator<Item = (Purpose, Bytes)> {
-        let held = outside_layers(&self.model).filter(|(_, purpose, _)| self.stage.holds(&self.model, *purpose));
+        let held = held_outside_layers(&self.model, &self.stage);
         held.map(|(scope, purpose, parameter)| (purpose, Bytes(self.matrix(scope, parameter).region().bytes)))
     }
 
@@ -107,6 +106,12 @@ impl Weights {
             let axes = Axes { model: &self.model, shard: &self.shard, layer, formats: self.formats(scope) };
             axes.slices(&self.prefix(scope), parameter, self.matrix(scope, parameter))
         })
+    }
+
+    /// The rectangles of any parameter, whether or not it is loaded. Their offsets start at zero.
+    pub(super) fn slices_of(&self, scope: Scope, layer: Option<&LayerSpec>, parameter: &Parameter) -> Vec<TensorSlice> {
+        let axes = Axes { model: &self.model, shard: &self.shard, layer, formats: self.formats(scope) };
+        axes.slices(&self.prefix(scope), parameter, axes.place(&mut Cursor(Bytes(0)), parameter))
     }
 
     /// Every format that the checkpoint's matrices have. One that is loaded at 16 bits may be stored in any of them.
@@ -157,9 +162,8 @@ impl Weights {
     /// In the order in which they lie.
     fn parameters(&self) -> impl Iterator<Item = (Scope, Option<&LayerSpec>, &Parameter)> {
         let outside = move |own: Scope| {
-            let is_held =
-                move |(scope, purpose, _): &(_, _, _)| *scope == own && self.stage.holds(&self.model, *purpose);
-            outside_layers(&self.model).filter(is_held).map(|(scope, _, parameter)| (scope, None, parameter))
+            let held = held_outside_layers(&self.model, &self.stage).filter(move |(scope, ..)| *scope == own);
+            held.map(|(scope, _, parameter)| (scope, None, parameter))
         };
         let stacks = self.model.spec.stacks.iter().enumerate().flat_map(move |(stack, spec)| {
             let layers = spec.layers.within(self.stage.layers_of(stack)).flat_map(move |(index, layer)| {
@@ -182,6 +186,13 @@ pub(super) fn outside_layers(model: &ModelConfig) -> impl Iterator<Item = (Scope
     });
     let head = head_parameters(model).map(|each| (Scope::Head, Purpose::Head, each));
     [(Scope::Embedding, Purpose::Embedding, &model.spec.embedding)].into_iter().chain(head).chain(stacks)
+}
+
+fn held_outside_layers<'a>(
+    model: &'a ModelConfig,
+    stage: &Stage,
+) -> impl Iterator<Item = (Scope, Purpose, &'a Parameter)> {
+    outside_layers(model).filter(move |(_, purpose, _)| stage.holds(model, *purpose))
 }
 
 /// Those of the head that the task needs.

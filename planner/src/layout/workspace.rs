@@ -62,6 +62,10 @@ pub enum Buffer {
     TopkWeights,
     /// The choices of experts, sorted; u32.
     Routing,
+    /// The step's rows by their adapters: those of its tokens, and then those of its logits; u32.
+    LoraTiles,
+    /// The result of LoRA's shrink; f32.
+    Shrunk,
     SampleRequests,
     SampleResults,
     /// Where an all-reduce through host memory receives the other ranks' data.

@@ -14,6 +14,7 @@ use crate::graphs;
 use crate::layout::{
     ExpertPlacement, KvCacheGroup, KvCacheSpec, RankLayout, Retention, Shard, Stage, StepLimits, partition,
 };
+use crate::lora::LoraConfig;
 use crate::request::{Limits, step_tokens};
 use crate::search::last_that;
 use crate::task::Task;
@@ -37,6 +38,9 @@ const MAX_BLOCKS: u64 = u32::MAX as u64;
 pub struct RankMemory {
     #[serde(rename = "weightBytes")]
     pub weights: Bytes,
+    /// The part of `weights` that is the slots of LoRA adapters.
+    #[serde(rename = "loraBytes", skip_serializing_if = "is_nothing")]
+    pub lora: Bytes,
     #[serde(rename = "kvCacheBytes")]
     pub kv_cache: Bytes,
     /// The part of `kv_cache` that holds the states of recurrent layers.
@@ -313,6 +317,11 @@ impl Plan {
         self.model.task
     }
 
+    /// None if it has no room for adapters.
+    pub fn lora(&self) -> Option<LoraConfig> {
+        self.model.lora
+    }
+
     /// The tensor-parallel size: the ranks on each node.
     pub fn shards(&self) -> u32 {
         self.ranks[0].shard.world_size as u32
@@ -384,10 +393,11 @@ impl Plan {
         self.ranks.iter().enumerate().map(|(index, rank)| {
             let on_cpu = GpuBudget { budget: rank.arena_bytes(), reserve: Bytes(0) };
             let GpuBudget { budget, reserve } = self.budgets.get(index).copied().unwrap_or(on_cpu);
-            let weights = rank.weights.bytes();
+            let (lora, weights) = (rank.lora.bytes(), rank.weights.bytes() + rank.lora.bytes());
             let recurrent_state = rank.slot_bytes() * rank.state_slots;
             let kv_cache = rank.block_bytes() * rank.stored_blocks() + recurrent_state;
-            RankMemory { weights, kv_cache, recurrent_state, workspace: rank.workspace_end - weights, reserve, budget }
+            let workspace = rank.workspace_end - weights;
+            RankMemory { weights, lora, kv_cache, recurrent_state, workspace, reserve, budget }
         })
     }
 

@@ -40,6 +40,23 @@ impl LayerSpec {
         let cross = self.cross.iter().flat_map(CrossAttention::parameters);
         mixer.chain(cross).chain(ffn).chain(per_layer).chain(&self.output_scale)
     }
+
+    /// Those that go through a plain matrix product. Routed experts and latent attention's `kv_b_proj` do not.
+    pub fn linear_layers(&self) -> Vec<&Parameter> {
+        let mut all = match &self.mixer {
+            Mixer::Attention(own) => vec![&own.qkv_proj, &own.o_proj],
+            Mixer::Latent(own) => {
+                own.q_a.iter().map(|(q_a, _)| q_a).chain([&own.q_proj, &own.kv_a_proj, &own.o_proj]).collect()
+            }
+            Mixer::Recurrent(own) => own.ba_proj.iter().chain([&own.in_proj, &own.out_proj]).collect(),
+            Mixer::None => Vec::new(),
+        };
+        all.extend(self.cross.iter().flat_map(|own| [&own.q_proj, &own.kv_proj, &own.o_proj]));
+        all.extend(self.ffn.moe().iter().flat_map(|moe| moe.latent.iter().flatten().chain([&moe.router.weight])));
+        all.extend(self.ffn.dense().iter().flat_map(|mlp| [&mlp.gate_up_proj, &mlp.down_proj]));
+        all.extend(self.per_layer_input.iter().flat_map(|own| [&own.gate, &own.projection]));
+        all
+    }
 }
 
 /// `x + norm(projection(activation(gate(x)) × the layer's own input))`. Every rank has all of it.

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use axum::body::Body;
 use axum::extract::{MatchedPath, Request, State};
-use axum::http::{HeaderMap, HeaderName, StatusCode, header};
+use axum::http::{HeaderMap, HeaderName, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use http_body_util::BodyExt;
 
 use crate::error::ApiError;
 use crate::server::Server;
@@ -34,7 +36,9 @@ pub async fn authorize_and_log(State(server): State<Arc<Server>>, mut request: R
     let route = route.as_ref().map_or("unknown", MatchedPath::as_str);
     request.extensions_mut().insert(id.clone());
     let mut response = if server.api_keys.admit(request.headers()) {
-        next.run(request).await
+        let open = (method == Method::POST).then(|| server.open_requests.begin());
+        // The body's closure owns the count, so that a stream counts until its end.
+        next.run(request).await.map(|body| Body::new(body.map_err(move |error| (error, &open).0)))
     } else {
         let refusal =
             ApiError::new(StatusCode::UNAUTHORIZED, "send this server's API key as a bearer token, or as x-api-key");

@@ -3,11 +3,11 @@
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
-use schemars::JsonSchema;
 use serde::Serialize;
 use shardwright_engine::{MemoryError, RequestError};
+pub use shardwright_protocol::{AnthropicError, OpenAiError, TgiError};
+use shardwright_protocol::{ErrorBody, shortened};
 
-const MAX_MESSAGE_CHARACTERS: usize = 1000;
 const UNSUPPORTED_TASK: &str = "unsupported_task";
 
 /// An error response. It has OpenAI's format by default.
@@ -18,39 +18,6 @@ pub struct ApiError {
     message: String,
     param: Option<String>,
     code: Option<&'static str>,
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct OpenAiError<'a> {
-    error: OpenAiErrorDetails<'a>,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct OpenAiErrorDetails<'a> {
-    message: &'a str,
-    r#type: &'static str,
-    param: Option<&'a str>,
-    code: Option<&'static str>,
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct AnthropicError<'a> {
-    r#type: &'static str,
-    error: AnthropicErrorDetails<'a>,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct AnthropicErrorDetails<'a> {
-    r#type: &'static str,
-    message: &'a str,
-}
-
-/// A bad parameter gets 422.
-#[derive(Serialize, JsonSchema)]
-pub struct TgiError<'a> {
-    error: &'a str,
-    /// TGI's clients choose which exception to raise by it.
-    error_type: &'static str,
 }
 
 impl ApiError {
@@ -98,14 +65,12 @@ impl ApiError {
         Self { code: Some(code), ..self }
     }
 
+    fn body(&self) -> ErrorBody<'_> {
+        ErrorBody { status: self.status, message: &self.message, param: self.param.as_deref(), code: self.code }
+    }
+
     pub fn for_openai(&self) -> OpenAiError<'_> {
-        let r#type = match self.status {
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            status if status.is_server_error() => "server_error",
-            _ => "invalid_request_error",
-        };
-        let (message, param) = (&self.message, self.param.as_deref());
-        OpenAiError { error: OpenAiErrorDetails { message, r#type, param, code: self.code } }
+        self.body().for_openai()
     }
 
     /// The `error.code` of a response that has failed.
@@ -118,25 +83,11 @@ impl ApiError {
     }
 
     pub fn for_anthropic(&self) -> AnthropicError<'_> {
-        let r#type = match self.status {
-            StatusCode::UNAUTHORIZED => "authentication_error",
-            StatusCode::NOT_FOUND => "not_found_error",
-            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
-            status if status.is_server_error() => "api_error",
-            _ => "invalid_request_error",
-        };
-        AnthropicError { r#type: "error", error: AnthropicErrorDetails { r#type, message: &self.message } }
+        self.body().for_anthropic()
     }
 
     pub fn for_tgi(&self) -> TgiError<'_> {
-        let error_type = match self.status {
-            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => "overloaded",
-            status if status.is_server_error() => "generation",
-            _ => "validation",
-        };
-        TgiError { error: &self.message, error_type }
+        self.body().for_tgi()
     }
 
     pub fn into_anthropic_response(self) -> Response {
@@ -190,12 +141,4 @@ fn respond(status: StatusCode, body: impl Serialize) -> Response {
         response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
     }
     response
-}
-
-/// Truncates a message, because it may quote a value that is megabytes long.
-fn shortened(message: String) -> String {
-    match message.char_indices().nth(MAX_MESSAGE_CHARACTERS) {
-        Some((end, _)) => format!("{}…", &message[..end]),
-        None => message,
-    }
 }

@@ -3,6 +3,7 @@
 //! routes of embedders and rerankers, which generate nothing.
 
 mod access;
+mod adapters;
 mod admission;
 mod anthropic;
 mod api_key;
@@ -26,6 +27,7 @@ mod grammar;
 mod ids;
 mod json_writer;
 mod limits;
+mod load;
 mod openai;
 mod openapi;
 mod pooling;
@@ -44,6 +46,7 @@ mod tgi;
 mod token_ids;
 mod tokenize;
 
+pub use self::adapters::{Adapters, ListedAdapter};
 pub use self::connections::serve;
 pub use self::defaults::RequestDefaults;
 pub use self::pooling_config::{PoolingConfig, PoolingFiles};

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-/// Room for a prompt of a million tokens.
-pub const BODY_BYTES: usize = 8 << 20;
+pub const BODY_BYTES: usize = shardwright_protocol::MAX_BODY_BYTES;
 pub const NESTING: usize = 64;
 /// The largest `n` or `best_of`.
 pub const CHOICES: usize = 128;

@@ -59,6 +59,7 @@ pub fn document() -> Value {
         let ready = api.add(method, path, "Whether the server takes requests").json::<Object>().without_key();
         ready.operation["responses"]["503"] = json!({"description": "Not ready, with the phase and its progress."});
     }
+    api.get("/adapters", "How far the server is with each LoRA adapter").json::<Vec<Object>>().without_key();
     api.get("/livez", "Whether the process answers").json::<Object>().without_key();
     api.get("/metrics", "Metrics for Prometheus").content::<String>("text/plain").without_key();
     api.finish()

@@ -16,7 +16,10 @@ use crate::server::{Server, Service};
 pub async fn ready(State(server): State<Arc<Server>>) -> impl IntoResponse {
     let report = server.status.report();
     let mut body = json!(report);
-    // The operator reads the mode from this route, because `/info` needs the API key.
+    // The operator reads these from this route, because `/info` needs the API key.
+    if report.phase == Phase::Ready {
+        body["load"] = json!(server.open_requests.load());
+    }
     if let Some(mode) = server.service.get().and_then(|service| service.info["collectiveMode"].as_str()) {
         body["collectiveMode"] = mode.into();
     }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use axum::Router;
+use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::Response;
 use axum::routing::{get, post};
+use axum::{Json, Router};
 
 use crate::error::ApiError;
 use crate::server::Server;
@@ -42,6 +43,7 @@ pub fn routes(server: Arc<Server>) -> Router {
         .route("/readyz", get(probes::ready))
         .route("/health", get(probes::ready))
         .route("/ping", get(probes::ready).post(probes::ready))
+        .route("/adapters", get(async |State(server): State<Arc<Server>>| Json(server.adapters.reports())))
         .route("/livez", get(probes::live))
         .route("/metrics", get(probes::metrics))
         .with_state(server);

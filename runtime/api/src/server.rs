@@ -9,22 +9,24 @@ use axum::http::StatusCode;
 use clap::ValueEnum;
 use serde_json::{Value, json};
 use shardwright_engine::{Engine, MemoryBudget, Metrics, allocator};
+use shardwright_loader::LoraAdapter;
 use shardwright_planner::{Bytes, Plan, Task};
+use shardwright_protocol::PLACEHOLDER_NAMES;
 use shardwright_text::TextProcessor;
 use shardwright_worker::{Phase, Status};
 use tower_http::cors::CorsLayer;
 
+use crate::adapters::Adapters;
 use crate::api_key::ApiKeys;
 use crate::cors;
 use crate::defaults::RequestDefaults;
 use crate::drain::Drain;
 use crate::error::ApiError;
 use crate::grammar::Trials;
+use crate::load::OpenRequests;
 use crate::pooling_config::PoolingConfig;
 use crate::pools::Pools;
 
-/// Model names that mean the default model. TGI ignores the name, so its clients send these.
-const PLACEHOLDER_NAMES: [&str; 3] = ["", "tgi", "dummy"];
 /// The memory for requests until the model is loaded, and if its tokenizer leaves less.
 const LEAST_BUDGET: usize = 128 << 20;
 /// Memory is often freed just after its reservation, and trimming must not take much of a core.
@@ -42,7 +44,15 @@ pub struct ApiConfig {
     pub client_timeout: Duration,
 }
 
+impl ApiConfig {
+    /// Those that mean the base model, and so cannot be an adapter's.
+    pub fn reserved_names(self) -> Vec<String> {
+        self.model_names.into_iter().chain(PLACEHOLDER_NAMES.map(String::from)).collect()
+    }
+}
+
 pub struct Server {
+    pub adapters: Arc<Adapters>,
     pub status: Arc<Status>,
     pub metrics: Arc<Metrics>,
     /// Set when the warmup has passed.
@@ -53,6 +63,7 @@ pub struct Server {
     pub(crate) model_names: Vec<String>,
     pub(crate) api_keys: ApiKeys,
     pub(crate) drain: Drain,
+    pub(crate) open_requests: OpenRequests,
     pub(crate) cors: Option<CorsLayer>,
     pub(crate) memory: Arc<MemoryBudget>,
     pub(crate) pools: Arc<Pools>,
@@ -111,6 +122,7 @@ fn name_of(format: impl ValueEnum) -> Option<String> {
 impl Server {
     pub fn new(config: ApiConfig) -> Result<Self> {
         Ok(Self {
+            adapters: Arc::default(),
             status: Arc::default(),
             metrics: Arc::new(Metrics::new()?),
             service: OnceLock::new(),
@@ -118,6 +130,7 @@ impl Server {
             model_names: config.model_names,
             api_keys: ApiKeys::new(&config.api_keys, config.api_key_file)?,
             drain: Drain::default(),
+            open_requests: OpenRequests::default(),
             cors: cors::layer(&config.allowed_origins)?,
             memory: MemoryBudget::new(LEAST_BUDGET),
             pools: Arc::new(Pools::new()?),
@@ -168,13 +181,21 @@ impl Server {
         self.service.get().filter(|_| is_serving).ok_or_else(unready)
     }
 
-    pub(crate) fn served_name(&self, asked: Option<&str>) -> Result<&str, ApiError> {
+    /// The name for the reply, and the adapter if it is one's.
+    pub(crate) fn served_model<'a>(
+        &'a self,
+        asked: Option<&'a str>,
+    ) -> Result<(&'a str, Option<Arc<LoraAdapter>>), ApiError> {
         let asked = asked.unwrap_or_default();
         let by_default = self.model_names.first().filter(|_| PLACEHOLDER_NAMES.contains(&asked));
-        self.model_names.iter().find(|name| *name == asked).or(by_default).map(String::as_str).ok_or_else(|| {
-            let problem =
-                format!("the model `{asked}` is not served here; use one of: {}", self.model_names.join(", "));
+        if let Some(name) = self.model_names.iter().find(|name| *name == asked).or(by_default) {
+            return Ok((name, None));
+        }
+        let adapter = self.adapters.find(asked).ok_or_else(|| {
+            let names = [self.model_names.clone(), self.adapters.names()].concat().join(", ");
+            let problem = format!("the model `{asked}` is not served here; use one of: {names}");
             ApiError::new(StatusCode::NOT_FOUND, problem).with_code("model_not_found")
-        })
+        })?;
+        Ok((asked, Some(adapter?)))
     }
 }

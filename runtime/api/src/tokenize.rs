@@ -60,6 +60,8 @@ struct TokenizeFields {
 #[serde(deny_unknown_fields)]
 pub struct TokenizeInputs {
     inputs: String,
+    /// Not one of TGI's. The gateway routes by it.
+    model: Option<String>,
     /// Clients send the same as to `/generate`. Only `truncate` would change the result, and it is refused.
     parameters: Option<Map<String, Value>>,
 }
@@ -117,7 +119,10 @@ pub async fn tokenize(State(server): State<Arc<Server>>, request: Request) -> Re
                 let encoding = encode_chat(chat, fields.add_special_tokens.unwrap_or(false), service, memory)?;
                 as_vllm(encoding, fields, server, service)
             }
-            TokenizeRequest::Tgi(request) => as_tgi(request, service, memory),
+            TokenizeRequest::Tgi(request) => {
+                server.served_model(request.model.as_deref())?;
+                as_tgi(request, service, memory)
+            }
         };
         Ok(response::json(&answer?, &server.pools.long_replies, admitted))
     })
@@ -127,7 +132,7 @@ pub async fn tokenize(State(server): State<Arc<Server>>, request: Request) -> Re
 pub async fn detokenize(State(server): State<Arc<Server>>, request: Request) -> Result<Response, ApiError> {
     admission::receive(&server, request, |server, service, mut body, admitted| {
         let (DetokenizeRequest { model, tokens }, vocabulary) = (body.read()?, &service.text.vocabulary);
-        server.served_name(model.as_deref())?;
+        server.served_model(model.as_deref())?;
         check_vocabulary("tokens", tokens.iter().copied(), vocabulary.size)?;
         let bytes: usize = tokens.iter().map(|token| vocabulary.bytes(*token).len()).sum();
         let decoding = admitted.memory.scratch(bytes * DECODING_PER_BYTE)?;
@@ -170,7 +175,7 @@ fn as_vllm(
     server: &Server,
     service: &Service,
 ) -> Result<Tokenized, ApiError> {
-    server.served_name(fields.model.as_deref())?;
+    server.served_model(fields.model.as_deref())?;
     let (count, encoding, vocabulary) = (encoding.spans.len(), Arc::new(encoding), service.text.vocabulary.clone());
     let tokens = (0..count).map(move |at| encoding.spans[at].token);
     let token_strs = tokens.clone().map(move |token| vocabulary.token_str(token));

@@ -17,8 +17,10 @@ pub struct EncoderInput {
     pub tokens: Arc<[u32]>,
     /// Empty while the request waits.
     pub blocks: Vec<u32>,
-    /// Of the salt and all the tokens.
+    /// Of the salt, any adapter and all the tokens.
     pub hash: BlockHash,
+    /// That of its request's adapter, once it has been admitted.
+    pub lora_slot: Option<u32>,
     was_cached: bool,
 }
 
@@ -28,6 +30,7 @@ impl EncoderInput {
             hash: salt.then(&[tokens.len() as u32]).then(&tokens),
             tokens: tokens.into(),
             blocks: Vec::new(),
+            lora_slot: None,
             was_cached: false,
         }
     }

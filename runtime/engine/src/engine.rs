@@ -11,6 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use crate::bad_words::BadWords;
 use crate::engine_core::EngineCore;
 use crate::inbox::Message;
+use crate::loaded_loras::LoadedLoras;
 use crate::metrics::Metrics;
 use crate::output::Event;
 use crate::pooling::{PoolingRequest, PoolingResult};
@@ -42,10 +43,13 @@ impl Engine {
     pub fn start(replica: Replica, plan: &Plan, max_queued: u32, metrics: Arc<Metrics>) -> Result<(Self, Failure)> {
         let config = SchedulerConfig::of(plan);
         let (pooling, own_config, own_metrics) = (plan.ranks()[0].pooling(), config.clone(), metrics.clone());
+        let loras = LoadedLoras::new(plan, metrics.clone());
         let run = move |messages| match pooling {
-            Some(pooling) => pooling_core::run(&replica, &messages, &own_config, pooling, &own_metrics),
-            None if replica.stages() > 1 => EngineCore::new(own_config, own_metrics).run_pipeline(&replica, &messages),
-            None => EngineCore::new(own_config, own_metrics).run(&replica, &messages),
+            Some(pooling) => pooling_core::run(&replica, &messages, &own_config, pooling, loras, &own_metrics),
+            None if replica.stages() > 1 => {
+                EngineCore::new(own_config, loras, own_metrics).run_pipeline(&replica, &messages)
+            }
+            None => EngineCore::new(own_config, loras, own_metrics).run(&replica, &messages),
         };
         let ((inbox, messages), (report, failure)) = (mpsc::channel(), oneshot::channel());
         // The output streams close as the thread ends.
@@ -80,8 +84,8 @@ impl Engine {
             let (senders, own): (Vec<_>, Vec<_>) = (0..outputs_each).map(|_| unbounded_channel()).unzip();
             receivers.extend(own);
             let (prompt, params, max_tokens) = (request.prompt.clone(), request.params.clone(), request.max_tokens);
-            let prompt =
-                Prompt { tokens: prompt, encoder_input: request.encoder_input.clone(), salt: &params.cache_salt };
+            let (encoder_input, lora) = (request.encoder_input.clone(), params.lora.as_ref().map(|lora| lora.id()));
+            let prompt = Prompt { tokens: prompt, encoder_input, salt: &params.cache_salt, lora };
             // Requests that share their parameters share one index.
             indexed.take_if(|(other, _)| !Arc::ptr_eq(other, &params));
             let (_, bad_words) =

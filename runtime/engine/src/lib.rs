@@ -15,6 +15,8 @@ mod encoder_input;
 mod engine;
 mod engine_core;
 mod inbox;
+mod loaded_loras;
+mod lora_slots;
 mod memory;
 mod metrics;
 mod output;

@@ -26,6 +26,7 @@ pub struct Metrics {
     pub time_to_first_token: Histogram,
     pub time_between_tokens: Histogram,
     pub request_duration: Histogram,
+    pub lora_load_time: Histogram,
     /// By route and status.
     pub responses: IntCounterVec,
     /// These two are by the GPU's UUID and its rank.
@@ -65,6 +66,7 @@ impl Metrics {
             time_to_first_token: histogram("time_to_first_token_seconds", "From a request to its first token.")?,
             time_between_tokens: histogram("time_between_tokens_seconds", "From one token to the next.")?,
             request_duration: histogram("request_duration_seconds", "From a request to the end of its reply.")?,
+            lora_load_time: histogram("lora_load_seconds", "Copying an adapter to a slot, while no step runs.")?,
             responses: add(&registry, IntCounterVec::new(responses, &["route", "status"]))?,
             gpu_memory_used: by_gpu("gpu_memory_used_bytes", "Memory in use on the GPU, by any process.")?,
             gpu_memory_total: by_gpu("gpu_memory_total_bytes", "The GPU's memory.")?,

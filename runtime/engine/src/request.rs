@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
+use shardwright_loader::LoraAdapter;
+
 use crate::beam_search::BeamSearchParams;
 use crate::bitmask::TokenBitmask;
 use crate::memory::Reservation;
@@ -68,6 +70,7 @@ pub struct SamplingParams {
     /// The same as `alternatives`, for the prompt.
     pub prompt_alternatives: usize,
     pub cache_salt: String,
+    pub lora: Option<Arc<LoraAdapter>>,
     /// Lower runs first, and is preempted last.
     pub priority: i64,
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use shardwright_kernels::SampleRequest;
+use shardwright_loader::LoraAdapter;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::bad_words::BadWords;
@@ -69,6 +70,10 @@ impl RequestState {
             queued: Some(Instant::now()),
             clock: received,
         }
+    }
+
+    pub fn lora(&self) -> Option<Arc<LoraAdapter>> {
+        self.params.lora.clone()
     }
 
     pub fn is_finished(&self) -> bool {

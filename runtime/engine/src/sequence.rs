@@ -7,6 +7,7 @@ use shardwright_kernels::BLOCK;
 use crate::block_manager::{BlockManager, BlockTable};
 use crate::block_pool::BlockHash;
 use crate::encoder_input::EncoderInput;
+use crate::lora_slots::{LoraId, LoraSlots};
 use crate::state_manager::{RecurrentState, StateManager};
 
 /// Stands for a token that is still being sampled.
@@ -20,7 +21,7 @@ pub struct Sequence {
     /// One for each KV cache group, once it has started.
     pub tables: Vec<BlockTable>,
     pub state: RecurrentState,
-    /// The hash of the salt and of any encoder input, and then the hash of each full block.
+    /// The hash of the salt, any adapter and any encoder input, and then the hash of each full block.
     chain: Vec<BlockHash>,
 }
 
@@ -83,12 +84,16 @@ pub struct Prompt<'a> {
     /// Empty if the model has no encoder.
     pub encoder_input: Vec<u32>,
     pub salt: &'a str,
+    pub lora: Option<LoraId>,
 }
 
 /// One sequence, or the beams of one search. It is admitted and preempted as a whole.
 pub struct SequenceGroup<T> {
     pub sequences: Vec<Sequence>,
     pub encoder_input: Option<EncoderInput>,
+    pub lora: Option<LoraId>,
+    /// Its adapter's, while it runs.
+    pub lora_slot: Option<u32>,
     /// The most sequences that it will have.
     pub width: usize,
     /// The first position whose logits the request wants and has not had.
@@ -111,7 +116,7 @@ pub struct SequenceGroup<T> {
 
 impl<T> SequenceGroup<T> {
     pub fn new(
-        Prompt { tokens: prompt, encoder_input, salt }: Prompt,
+        Prompt { tokens: prompt, encoder_input, salt, lora }: Prompt,
         max_tokens: usize,
         width: usize,
         prompt_logprobs: bool,
@@ -121,10 +126,14 @@ impl<T> SequenceGroup<T> {
         let next_logits = if prompt_logprobs { 0 } else { prompt.len() - 1 };
         let max_length = prompt.len() + max_tokens;
         let salt = BlockHash::root(salt);
+        // All else that follows a root is one word long or a whole block, so no tokens can pass for an adapter.
+        let salt = lora.map_or(salt, |id| salt.then(&[id as u32, (id >> 32) as u32]));
         let encoder_input = (!encoder_input.is_empty()).then(|| EncoderInput::new(encoder_input, salt));
         Self {
             sequences: vec![Sequence::new(prompt, encoder_input.as_ref().map_or(salt, |input| input.hash))],
             encoder_input,
+            lora,
+            lora_slot: None,
             width,
             next_logits,
             max_length,
@@ -168,7 +177,8 @@ impl<T> SequenceGroup<T> {
         &sequence.block_hashes()[..self.first_logits(sequence) / BLOCK]
     }
 
-    pub fn free(&mut self, blocks: &mut BlockManager, states: Option<&mut StateManager>) {
+    pub fn free(&mut self, blocks: &mut BlockManager, states: Option<&mut StateManager>, loras: &mut LoraSlots) {
+        self.lora_slot.take().into_iter().for_each(|slot| loras.release(slot));
         self.sequences.iter_mut().for_each(|sequence| sequence.free(blocks));
         if let Some(states) = states {
             self.sequences.iter_mut().for_each(|sequence| states.free(&mut sequence.state));

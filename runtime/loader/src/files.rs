@@ -12,7 +12,7 @@ use shardwright_hub::sentence_transformers::with_pooler_config;
 use shardwright_planner::{Plan, modelopt};
 use shardwright_storage::is_uri;
 
-use crate::source::{self, HubOptions, Source};
+use crate::source::{self, ADAPTER_CONFIG, HubOptions, Source};
 use crate::{names, storage, text_file};
 
 /// What the progress of an OCI model's compressed layers is reported as, in place of a file's name.
@@ -68,8 +68,7 @@ impl ModelFiles {
         let path = Path::new(model);
         let folder = (path.ends_with(CONFIG) && path.is_file()).then(|| format!("{}.", model.trim_end_matches(CONFIG)));
         let model = folder.as_deref().unwrap_or(model);
-        let hub = source::as_folder(model, options)?.is_none().then(|| options.hub()).transpose()?;
-        let Some(hub) = &hub.filter(|hub| !hub.is_offline()) else {
+        let Some(hub) = &source::hub_to_ask(model, options)? else {
             let files = Self::open(model, options, Box::new(|_, _, _| ())).await?;
             return if may_pool { files.config_with_pooler().await } else { files.config().await };
         };
@@ -208,9 +207,9 @@ impl ModelFiles {
     /// The error for a missing file. It recognises two common mistakes: an adapter, and weights in Meta's layout.
     async fn explain_missing(&self, wanted: &str) -> anyhow::Error {
         let lack = self.lack_of(wanted);
-        if self.source.has("adapter_config.json").await.unwrap_or(false) {
+        if self.source.has(ADAPTER_CONFIG).await.unwrap_or(false) {
             return anyhow::anyhow!(
-                "{lack}: it holds only an adapter. Merge that into its base model, and serve the result"
+                "{lack}: it holds only an adapter. Serve its base model, and give this in --lora-modules"
             );
         }
         if self.source.has(META_WEIGHTS).await.unwrap_or(false) {

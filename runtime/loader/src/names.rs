@@ -46,6 +46,14 @@ pub fn files_of_stage(index: BTreeMap<String, String>, weights: &Weights) -> BTr
     index.iter().filter(|(name, _)| is_own(name)).map(|(_, file)| file).chain(embedding).cloned().collect()
 }
 
+/// Our name for an adapter's module if it is a head's, and if it is not. An adapter of a bare model lacks the base's prefix.
+pub fn of_module(theirs: &str, weights: &Weights) -> [String; 2] {
+    let (whole_base, name) = (weights.base_prefix(), respelled(theirs));
+    let base = our_name(&whole_base);
+    let prefix = whole_base.strip_suffix(&base).unwrap_or_default();
+    [format!("{prefix}{name}"), format!("{whole_base}{}", name.strip_prefix(&base).unwrap_or(&name))]
+}
+
 fn our_names<'a>(theirs: impl Iterator<Item = &'a String>, weights: &Weights) -> Vec<String> {
     let whole_base = weights.base_prefix();
     let base = our_name(&whole_base);

@@ -1,5 +1,6 @@
 //! Where a model's files come from: a folder or the hub. Each implements [`Source`], and [`open`] picks one.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
@@ -8,13 +9,19 @@ use futures::future::BoxFuture;
 use shardwright_download::Observer;
 use shardwright_hub::{Cache, Hub, Snapshot};
 
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+
 /// How to read a model from the hub. What is unset comes from the environment.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct HubOptions {
     /// Unset, `main`.
     pub revision: Option<String>,
     pub cache_folder: Option<PathBuf>,
     pub token: Option<String>,
+    /// These take the place of the process's own, for the hub, S3 and OCI. An empty one counts as unset.
+    pub variables: BTreeMap<String, String>,
+    /// An adapter's source is not waited for through an outage, since the caller will try again.
+    pub fails_fast: bool,
 }
 
 impl HubOptions {
@@ -23,8 +30,14 @@ impl HubOptions {
     }
 
     pub(crate) fn hub(&self) -> Result<Hub> {
-        let hub = Hub::from_env()?;
-        Ok(if self.token.is_some() { hub.with_token(self.token.clone()) } else { hub })
+        let hub = Hub::from_env_with(&self.variables)?;
+        let hub = if self.fails_fast { hub.with_quick_retries() } else { hub };
+        let has_own_token = self.token.is_some() && !self.variables.contains_key("HF_TOKEN");
+        Ok(if has_own_token { hub.with_token(self.token.clone()) } else { hub })
+    }
+
+    fn cache(&self) -> Cache {
+        self.cache_folder.as_ref().map_or_else(Cache::from_env, Cache::at)
     }
 }
 
@@ -56,10 +69,14 @@ pub trait Source: Send + Sync {
 pub async fn open(model: &str, options: &HubOptions) -> Result<Box<dyn Source>> {
     Ok(match as_folder(model, options)? {
         Some(folder) => Box::new(Folder(folder)),
-        None => {
-            let cache = options.cache_folder.as_ref().map_or_else(Cache::from_env, Cache::at);
-            Box::new(options.hub()?.snapshot(&cache, model, options.revision()).await?)
-        }
+        None => Box::new(options.hub()?.snapshot(&options.cache(), model, options.revision()).await?),
+    })
+}
+
+pub async fn open_adapter(model: &str, options: &HubOptions) -> Result<Box<dyn Source>> {
+    Ok(match as_folder(model, options)? {
+        Some(folder) => Box::new(Folder(folder)),
+        None => Box::new(options.hub()?.adapter_snapshot(&options.cache(), model, options.revision()).await?),
     })
 }
 
@@ -116,14 +133,20 @@ impl Source for Snapshot {
     }
 }
 
-pub fn as_folder(model: &str, options: &HubOptions) -> Result<Option<PathBuf>> {
+/// None if `model` is a folder, or if the hub is offline.
+pub fn hub_to_ask(model: &str, options: &HubOptions) -> Result<Option<Hub>> {
+    let hub = as_folder(model, options)?.is_none().then(|| options.hub()).transpose()?;
+    Ok(hub.filter(|hub| !hub.is_offline()))
+}
+
+fn as_folder(model: &str, options: &HubOptions) -> Result<Option<PathBuf>> {
     let path = Path::new(model);
     if path.is_dir() {
         ensure!(options.revision.is_none(), "--revision is for a hub id, and {model} is a folder");
         return Ok(Some(path.to_owned()));
     }
     if path.exists() {
-        bail!("{model} is a file; give the folder that holds config.json and the weights");
+        bail!("{model} is a file; give the folder that holds the config and the weights");
     }
     ensure!(!model.starts_with(['/', '.', '~']), "there is no folder {model}");
     Ok(None)

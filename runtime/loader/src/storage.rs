@@ -12,16 +12,35 @@ use crate::source::{HubOptions, Source};
 
 /// `observer` is told of compressed layers, which are unpacked at once.
 pub async fn open(uri: &str, options: &HubOptions, observer: &dyn Observer) -> Result<Box<dyn Source>> {
-    let cache = options.cache_folder.clone().or_else(default_cache);
-    let cache = cache.context("there is no folder for downloads: give --download-dir, or set HOME")?;
+    let (cache, access) = (cache(options)?, access(options));
     let options = Options { commit: options.revision.as_deref(), cache: Some(&cache), observer: Some(observer) };
-    Ok(Box::new(Snapshot::open(uri, &Access::from_env(), &options).await?))
+    Ok(Box::new(Snapshot::open(uri, &access, &options).await?))
+}
+
+pub async fn open_adapter(uri: &str, options: &HubOptions) -> Result<Box<dyn Source>> {
+    let cache = cache(options)?;
+    let own = Options { commit: options.revision.as_deref(), cache: Some(&cache), observer: None };
+    Ok(Box::new(Snapshot::open_adapter(uri, &access(options), &own, options.fails_fast).await?))
 }
 
 /// For reading its settings. It writes nothing.
 pub async fn without_cache(uri: &str, options: &HubOptions) -> Result<Snapshot> {
-    let options = Options { commit: options.revision.as_deref(), ..Default::default() };
-    Ok(Snapshot::open(uri, &Access::from_env(), &options).await?)
+    let own = Options { commit: options.revision.as_deref(), ..Default::default() };
+    Ok(Snapshot::open(uri, &access(options), &own).await?)
+}
+
+pub async fn adapter_without_cache(uri: &str, options: &HubOptions) -> Result<Snapshot> {
+    let own = Options { commit: options.revision.as_deref(), ..Default::default() };
+    Ok(Snapshot::open_adapter(uri, &access(options), &own, true).await?)
+}
+
+fn access(options: &HubOptions) -> Access {
+    Access::from_env().with(options.variables.clone())
+}
+
+fn cache(options: &HubOptions) -> Result<PathBuf> {
+    let cache = options.cache_folder.clone().or_else(default_cache);
+    cache.context("there is no folder for downloads: give --download-dir, or set HOME")
 }
 
 /// Not the hub's cache, whose tools expect only repositories there.

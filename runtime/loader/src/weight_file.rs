@@ -23,6 +23,7 @@ pub struct WeightFile {
     /// For messages.
     path: PathBuf,
     contents: Contents,
+    max_header_bytes: u64,
 }
 
 enum Contents {
@@ -42,7 +43,17 @@ impl WeightFile {
     }
 
     fn new(path: &Path, size: u64, contents: Contents) -> Self {
-        Self { name: path.file_name().unwrap_or_default().display().to_string(), size, path: path.into(), contents }
+        Self {
+            name: path.file_name().unwrap_or_default().display().to_string(),
+            size,
+            path: path.into(),
+            contents,
+            max_header_bytes: MAX_HEADER_BYTES,
+        }
+    }
+
+    pub fn with_header_limit(self, max_header_bytes: u64) -> Self {
+        Self { max_header_bytes, ..self }
     }
 
     /// Whether the file is in torch's format, and not safetensors.
@@ -53,7 +64,7 @@ impl WeightFile {
     pub fn tensors(&self) -> Result<Vec<TensorInfo>> {
         let tensors = match &self.contents {
             Contents::Whole(file) if Self::is_torch(&self.path) => torch::tensors(file, self.size),
-            contents => safetensors(contents, self.size),
+            contents => safetensors(contents, self.size, self.max_header_bytes),
         };
         tensors.with_context(|| format!("cannot use {}", self.path.display()))
     }
@@ -72,7 +83,7 @@ impl Contents {
     }
 }
 
-fn safetensors(file: &Contents, size: u64) -> Result<Vec<TensorInfo>> {
+fn safetensors(file: &Contents, size: u64, max_header_bytes: u64) -> Result<Vec<TensorInfo>> {
     let mut prefix = [0; 8];
     ensure_holds(size, 8)?;
     file.read_exact_at(&mut prefix, 0)?;
@@ -80,6 +91,10 @@ fn safetensors(file: &Contents, size: u64) -> Result<Vec<TensorInfo>> {
     ensure!(
         header_bytes <= MAX_HEADER_BYTES,
         "it is not a safetensors file: its first 8 bytes give a header of {header_bytes} bytes"
+    );
+    ensure!(
+        header_bytes <= max_header_bytes,
+        "its header has {header_bytes} bytes, and the limit is {max_header_bytes}"
     );
 
     let data_start = 8 + header_bytes;

@@ -4,12 +4,13 @@ use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use shardwright_loader::ModelFiles;
 use shardwright_planner::{
-    Alternative, Bytes, Gpu, GpuNode, Hardware, ModelConfig, Plan, RankMemory, Refusal, Task, plan_over_nodes,
+    Alternative, Bytes, Gpu, GpuNode, Hardware, LoraConfig, ModelConfig, Plan, RankMemory, Refusal, Task,
+    plan_over_nodes,
 };
 
 use super::print;
 use crate::cli::{Output, PlanArgs};
-use crate::overrides;
+use crate::{adapters, overrides};
 
 const BAR_CELLS: u64 = 48;
 const LEGEND: &str = "█ weights  ▓ KV cache  ▒ workspace  ░ reserve  │ budget";
@@ -26,6 +27,9 @@ struct Report {
     max_context_tokens: Option<u64>,
     /// On the node that needs the most.
     host_memory_bytes: Option<Bytes>,
+    /// `maxLoras` and `maxLoraRank`, if there is room for adapters.
+    #[serde(flatten)]
+    lora: Option<LoraConfig>,
     /// Node after node. For a rejection, the least that the nearest split needs.
     ranks: Vec<RankMemory>,
     reason: Option<&'static str>,
@@ -45,6 +49,7 @@ pub async fn run(arguments: &PlanArgs) -> Result<bool> {
     let config = ModelFiles::config_only(&arguments.model, &arguments.loading.hub_options(), may_pool).await?;
     let mut model = overrides::model_config(&config, &arguments.loading)?;
     model.task = arguments.sizing.task_of(&model);
+    model.lora = adapters::room(&arguments.lora, &arguments.loading, false).await?;
     let nodes = arguments.nodes.allowed()?;
     let mut report = match plan_over_nodes(&model, &arguments.sizing.request(), &hardware, nodes) {
         Ok(plan) => admitted(&plan, &hardware),
@@ -61,7 +66,7 @@ pub async fn run(arguments: &PlanArgs) -> Result<bool> {
         }
         Err(Refusal::InvalidRequest(problem)) => bail!(problem),
     };
-    report.task = model.task;
+    (report.task, report.lora) = (model.task, model.lora);
     print(&match arguments.output {
         Output::Json => serde_json::to_string_pretty(&report)?,
         Output::Text => for_people(&arguments.model, &model, &report),
@@ -90,6 +95,7 @@ fn admitted(plan: &Plan, hardware: &Hardware) -> Report {
         kv_cache_tokens: Some(plan.kv_cache_tokens()),
         max_context_tokens: Some(plan.max_context_tokens()),
         host_memory_bytes: Some(plan.host_memory()),
+        lora: plan.lora(),
         ranks: plan.memory().collect(),
         ranks_per_node: plan.shards() as usize,
         reason: None,

@@ -94,7 +94,7 @@ fn restart(fallback: Fallback, port: Option<u16>) -> io::Error {
 async fn serve(arguments: Arc<ServeArgs>, server: &Server, group: &Arc<Group>, stop: &mut StopSignals) -> Result<()> {
     let drain_timeout = Duration::from_secs(arguments.drain_timeout.into());
     let started = tokio::select! {
-        started = start(arguments, group.clone(), server.status.clone(), server.metrics.clone()) => started?,
+        started = start(arguments, group.clone(), server.status.clone(), server.metrics.clone(), server.adapters.clone()) => started?,
         () = stop.next() => return Ok(()),
     };
     // From here on, the loader's memory belongs to requests.

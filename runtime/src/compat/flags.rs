@@ -74,7 +74,6 @@ const NO_TORCH: Action = Accept("it tunes PyTorch or its kernels, which are not 
 const TEXT_ONLY: Action = Accept("only text is served");
 const ONE_PROCESS: Action = Accept("each node runs one process");
 const REPLICAS: Action = Refuse("start more servers, or raise `replicas` in an InferenceModel");
-const NO_LORA: Action = Refuse("merge the adapter into its base model, and serve the result");
 const NO_TLS: Action = Refuse("the server speaks plain HTTP; end TLS at a proxy");
 const EDIT_A_COPY: Action = Refuse("the model's own files are used; to change one, serve a copy from a folder");
 const CACHE_SIZE: Action = Refuse("the KV cache takes what --memory-fraction leaves");
@@ -217,9 +216,20 @@ const RULES: &[Rule] = &[
         "--speculate --speculative-config -sc --speculative-model --num-speculative-tokens",
         Refuse("there is no speculative decoding"),
     ),
-    switch("--enable-lora", NO_LORA),
-    option("--lora-modules --lora-adapters --max-loras --max-lora-rank --max-cpu-loras", NO_LORA),
     option("--watermark-gamma --watermark-delta", Refuse("output is never watermarked")),
+    // LoRA.
+    switch("--no-enable-lora", Unset("--enable-lora")),
+    option("--max-cpu-loras", Accept("an adapter that has no slot waits in a temporary file")),
+    when("--lora-dtype", "auto", ALWAYS),
+    option("--lora-dtype", Refuse("adapters are held in the model's format, which --dtype chooses")),
+    switch("--fully-sharded-loras", Accept("each shard has its part of one of a layer's two matrices")),
+    switch("--specialize-active-lora", Accept("one CUDA graph serves any number of adapters")),
+    option("--lora-extra-vocab-size", Accept("an adapter that adds tokens is refused")),
+    option("--lora-target-modules", Refuse("every linear layer has room for adapters")),
+    option("--long-lora-scaling-factors", Refuse("an adapter has its base's RoPE")),
+    switch("--enable-lora-bias", Refuse("an adapter with trained biases is refused")),
+    option("--default-mm-loras", Refuse("only text is served")),
+    switch("--enable-tower-connector-lora", TEXT_ONLY),
     // HTTP.
     option("--hostname", Alias("--host")),
     option("-p", Alias("--port")),

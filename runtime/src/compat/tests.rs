@@ -132,7 +132,7 @@ fn what_changes_nothing_gets_a_line_in_the_log() {
     for flag in [
         "--enable-prefix-caching",
         "--trust-remote-code",
-        "--no-enable-lora",
+        "--max-cpu-loras 8",
         "--block-size 16",
         "-dp 1",
         "-O3",
@@ -149,7 +149,9 @@ fn a_refusal_names_what_the_user_wrote() {
         ("serve m --block-size 32", ["--block-size (32)", "16 tokens"]),
         ("serve m --no-enable-prefix-caching", ["--no-enable-prefix-caching", "always on"]),
         ("serve m --enable-prefix-caching=false", ["--enable-prefix-caching (false)", "always on"]),
-        ("serve m --lora-modules a=b c=d", ["--lora-modules", "merge the adapter"]),
+        ("serve m --lora-modules a", ["--lora-modules", "NAME=MODEL"]),
+        ("serve m --lora-dtype float16", ["--lora-dtype (float16)", "--dtype"]),
+        ("serve m --plan {} --max-loras 2", ["cannot be used with", "--max-loras"]),
         ("serve m --dtype float32", ["--dtype (float32)", "16 bits"]),
         ("QUANTIZE=bitsandbytes serve m", ["QUANTIZE (bitsandbytes)", "int8"]),
         ("NUM_SHARD=two serve m", ["'two'", "NUM_SHARD stands for --shards"]),
@@ -245,6 +247,20 @@ fn every_rule_and_variable_leads_to_a_flag_of_ours() {
 fn the_help_lists_only_our_flags_whatever_else_is_given() {
     let help = refusal("SPECULATE=2 serve --enable-lora --help");
     assert!(help.contains("--chat-template <FILE>") && !help.contains("--max-num-seqs"), "{help}");
+}
+
+#[test]
+fn adapters_are_read_as_vllm_and_tgi_spell_them() {
+    let read = |line: &str| {
+        let ServeArgs { model, lora, .. } = serve(line);
+        assert_eq!(model, "m");
+        Value::from_iter(lora.modules().map(|entry| json!([entry.name, entry.model, entry.revision])))
+    };
+    let vllm = r#"serve --lora-modules a=x/y b=/z=1 m --lora-modules {"name":"c","path":"p","base_model_name":"m"}"#;
+    assert_eq!(read(vllm), json!([["a", "x/y", null], ["b", "/z=1", null], ["c", "p", null]]));
+    let tgi = json!([["x/y", "x/y", "v2"], ["b", "/z", null], ["c", "oci://r/c@sha256:1", null]]);
+    assert_eq!(read("LORA_ADAPTERS=x/y@v2,b=/z,c=oci://r/c@sha256:1 serve m"), tgi);
+    assert_eq!(serve("serve m --enable-lora --no-enable-lora").lora.config(None), None);
 }
 
 #[test]

@@ -28,6 +28,7 @@ impl<'a> Translation<'a> {
     pub fn arity(&self, flag: &str) -> Arity {
         let ours = self.argument(flag).map(|argument| argument.get_action().takes_values());
         match ours.or(rules(flag).next().map(|rule| rule.takes_value)) {
+            _ if flag == "--lora-modules" => Arity::Pairs,
             _ if LISTS.contains(&flag) => Arity::List,
             Some(true) => Arity::One,
             Some(false) | None => Arity::Switch,

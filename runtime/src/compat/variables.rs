@@ -9,8 +9,7 @@ use super::words::Setting;
 pub type Environment = HashMap<OsString, OsString>;
 
 pub const MODEL_ID: &str = "MODEL_ID";
-/// The first that is set counts.
-pub const KEYS: [&str; 3] = ["SHARDWRIGHT_API_KEY", "VLLM_API_KEY", "API_KEY"];
+pub const KEYS: [&str; 3] = shardwright_protocol::KEY_VARIABLES;
 
 /// Each of TGI's flags is also a variable, with its name in capitals.
 const TGI: &str = "MODEL_ID NUM_SHARD SHARDED QUANTIZE SPECULATE KV_CACHE_DTYPE TRUST_REMOTE_CODE CUDA_GRAPHS \

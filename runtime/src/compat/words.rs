@@ -11,6 +11,8 @@ pub enum Arity {
     One,
     /// All words up to the next flag.
     List,
+    /// The same, but a later word must be `NAME=VALUE` or JSON, so that the model can follow.
+    Pairs,
 }
 
 /// A flag with its values, from the command line, a variable or a file.
@@ -58,12 +60,16 @@ pub fn split(words: &[OsString], arity: impl Fn(&str) -> Arity) -> (Vec<Setting>
             settings.push(Setting::new(&String::from_utf8_lossy(name), vec![value.to_owned()]));
         } else {
             let name = word.to_string_lossy();
-            let most = match arity(&flag_of(&name)) {
+            let arity = arity(&flag_of(&name));
+            let most = match arity {
                 Arity::Switch => 0,
                 Arity::One => 1,
-                Arity::List => usize::MAX,
+                Arity::List | Arity::Pairs => usize::MAX,
             };
-            let values = std::iter::from_fn(|| words.next_if(|word| !is_flag(word))).take(most);
+            let is_pair = |word: &OsStr| word.as_bytes().contains(&b'=') || word.as_bytes().starts_with(b"{");
+            let is_value =
+                |index, word: &OsStr| !is_flag(word) && (index == 0 || arity != Arity::Pairs || is_pair(word));
+            let values = (0..most).map_while(|index| words.next_if(|word| is_value(index, word)));
             settings.push(Setting::new(&name, values.collect()));
         }
     }

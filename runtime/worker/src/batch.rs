@@ -1,7 +1,7 @@
 //! The input of one forward pass.
 
 use serde::{Deserialize, Serialize};
-use shardwright_kernels::{BLOCK, Device, Error, NO_SLOT, Queries, Result, SampleRequest, SplitKv};
+use shardwright_kernels::{BLOCK, Device, Error, LoraTile, NO_SLOT, Queries, Result, SampleRequest, SplitKv};
 use shardwright_planner::Plan;
 use shardwright_planner::layout::{BatchShape, Buffer, Pooling, RankLayout};
 
@@ -14,6 +14,8 @@ pub struct Batch {
     sequence_starts: Vec<u32>,
     /// Each sequence's recurrent state.
     state_slots: Vec<u32>,
+    /// Each token's adapter, up to the last that has one.
+    lora_slots: Vec<Option<u32>>,
     /// For each KV cache group and token: where in `block_tables` its sequence's block 0 is, or would be if it had not
     /// been freed.
     pub table_starts: Vec<Vec<u32>>,
@@ -74,6 +76,14 @@ impl Batch {
         }
     }
 
+    /// Gives the sequence that was added last the adapter in this slot.
+    pub fn use_lora(&mut self, slot: Option<u32>) {
+        if let (Some(start), Some(_)) = (self.sequence_starts.last(), slot) {
+            self.lora_slots.resize(*start as usize, None);
+            self.lora_slots.resize(self.token_ids.len(), slot);
+        }
+    }
+
     /// Lets the tokens of the last [`push`](Self::push) attend to an encoder input of this length.
     pub fn attend_to(&mut self, blocks: &[u32], length: usize) {
         // Beams share one table, by which a device can tell that they read the same keys.
@@ -88,8 +98,10 @@ impl Batch {
     }
 
     /// Has the encoder take an input, and leave the keys and values for cross-attention in `blocks`.
-    pub fn encode(&mut self, token_ids: &[u32], blocks: &[u32]) {
-        self.encoder.get_or_insert_default().push_input(token_ids, token_ids.len(), blocks);
+    pub fn encode(&mut self, token_ids: &[u32], blocks: &[u32], lora_slot: Option<u32>) {
+        let encoder = self.encoder.get_or_insert_default();
+        encoder.push_input(token_ids, token_ids.len(), blocks);
+        encoder.use_lora(lora_slot);
     }
 
     /// Adds a whole input of a model that does not generate. Its tokens from `second_segment` on have type 1.
@@ -116,7 +128,7 @@ impl Batch {
         let ends = self.sequence_starts.iter().copied().chain([tokens as u32]).skip(1);
         let decodes = ends.zip(1..).take_while(|(end, count)| end == count).count();
         let (logits, is_encoder) = (self.samples.len() + self.pooled.len(), !self.token_types.is_empty());
-        BatchShape { tokens, sequences, decodes, logits, is_encoder }
+        BatchShape { tokens, sequences, decodes, logits, is_encoder, has_lora: !self.lora_slots.is_empty() }
     }
 
     /// Counts from 1, as fairseq does. In an encoder's input, a padding token gets 0 and is not counted.
@@ -179,6 +191,9 @@ impl Batch {
         inputs.block_tables.slice(0..self.block_tables.len())?;
         words.extend(&self.block_tables);
         device.write(inputs.token_ids.offset, bytemuck::cast_slice(&words))?;
+        if shape.has_lora {
+            self.upload_lora_tiles(device, layout, shape, shortest)?;
+        }
         if !is_encoder && layout.stage.is_last() {
             let samples: Vec<SampleRequest> = padded(&self.samples, 0, logits).collect();
             device.write(layout.sampler(logits)?.0.requests.offset, bytemuck::cast_slice(&samples))?;
@@ -190,6 +205,29 @@ impl Batch {
         // `Partial` is free from a norm until the row-parallel product after it.
         let [lists, spare] = [Buffer::SplitKv, Buffer::Partial].map(|buffer| layout.workspace.region(buffer));
         queries.split(device, &layout.attention_kinds(shape), lists, spare)
+    }
+
+    /// The copies that pad the batch write to the cache of token `copied`, so they must have its adapter.
+    fn upload_lora_tiles(
+        &self,
+        device: &mut dyn Device,
+        layout: &RankLayout,
+        shape: BatchShape,
+        copied: usize,
+    ) -> Result<()> {
+        let slot_of = |token| *self.lora_slots.get(if token < self.token_ids.len() { token } else { copied })?;
+        let with_output = self.logits_indices.iter().chain(self.pooled.iter().map(|[start, _]| start));
+        let [of_tokens, of_logits] = layout.lora_tiles(shape)?;
+        for (list, tiles) in [
+            (of_tokens, LoraTile::list((0..shape.tokens).map(slot_of), of_tokens.rows)),
+            (of_logits, LoraTile::list(with_output.map(|token| slot_of(*token as usize)), of_logits.rows)),
+        ] {
+            if tiles.len() != list.rows || tiles.iter().any(|tile| tile.slot as usize >= layout.max_loras()) {
+                return Err(Error::InvalidOp("the batch has other LoRA slots than the plan".to_owned()));
+            }
+            device.write(list.offset, bytemuck::cast_slice(&tiles))?;
+        }
+        Ok(())
     }
 }
 

@@ -14,6 +14,7 @@ use shardwright_planner::layout::BatchShape;
 use crate::backend::DeviceConfig;
 use crate::batch::Batch;
 use crate::links::Sockets;
+use crate::lora::LoraLoad;
 use crate::tuning::MatmulTiming;
 
 /// What a process tells its own ranks as it starts. Those that concern only GPUs do nothing on the CPU.
@@ -77,6 +78,8 @@ pub enum Command {
 
     /// Answers with a [`Reply::Flag`]: whether a batch may be launched before the last one's samples are read.
     IsAsync,
+    /// It takes effect after the batches before it, even if they are only queued.
+    LoadLora(LoraLoad),
     /// Launches the forward pass, and the first sample of each row of logits.
     ExecuteModel(Batch),
     /// Runs a model that does not generate. The last stage's first rank answers with each input's output, as [`Reply::Floats`].

@@ -14,6 +14,13 @@ use crate::links::Neighbour;
 use crate::model_runner::ModelRunner;
 use crate::sampler::Sampler;
 
+/// A graph's key is its batch size, plus this if it has the ops of adapters.
+const LORA_GRAPHS: usize = 1 << 30;
+
+fn first_graph_key(shape: BatchShape) -> usize {
+    if shape.has_lora { LORA_GRAPHS } else { 0 }
+}
+
 /// The forward pass of a batch of this shape, as `device` must run it.
 pub fn lower(
     device: &dyn Device,
@@ -62,19 +69,22 @@ impl ModelRunner {
             return Ok(());
         }
         let graph = self.backend.cuda().filter(|_| shape.is_decode());
-        let graph = graph.and_then(|cuda| cuda.captured_at_least(shape.tokens));
+        let first_key = first_graph_key(shape);
+        let graph = graph.and_then(|cuda| cuda.captured_at_least(first_key + shape.tokens));
+        let graph = graph.map(|key| key - first_key).filter(|size| *size < LORA_GRAPHS);
         let links_by_nccl = self.links.as_ref().is_some_and(|links| links.sockets.is_none());
         if graph.is_none() && self.backend.cuda().is_some_and(|cuda| cuda.uses_nccl() || links_by_nccl) {
             self.load_libraries(shape)?;
         }
         self.copy_blocks_and_states(batch)?;
-        let (plan, shape) = (self.plan.clone(), graph.map_or(shape, BatchShape::decode));
+        let padded = |size| BatchShape { has_lora: shape.has_lora, ..BatchShape::decode(size) };
+        let (plan, shape) = (self.plan.clone(), graph.map_or(shape, padded));
         let layout = &plan.ranks()[self.rank];
         let split_kv = batch.upload(self.backend.device(), layout, shape)?;
         let IntermediateTensors { received, sent } = layout.intermediate_tensors(shape)?;
         received.into_iter().try_for_each(|rows| self.receive(rows))?;
         if let Some((cuda, size)) = self.backend.cuda().zip(graph) {
-            cuda.replay(size)?;
+            cuda.replay(first_key + size)?;
         } else {
             for instruction in &lower(self.backend.device(), layout, shape, &split_kv, is_async)? {
                 run(self.backend.device(), instruction)?;
@@ -129,7 +139,7 @@ impl ModelRunner {
         Ok(sampler.results(requests, |bytes| device.read(sampler.op.results.offset, bytes))?)
     }
 
-    /// One for each of the plan's decode batch sizes.
+    /// One for each of the plan's decode batch sizes, and a second if the plan has room for adapters.
     pub fn capture_graphs(&mut self) -> Result<()> {
         let (is_async, plan, mut batch) = (self.is_async()?, self.plan.clone(), Batch::default());
         let layout = &plan.ranks()[self.rank];
@@ -139,13 +149,16 @@ impl ModelRunner {
             batch.attend_to(&[0], 1);
         }
         let shapes = plan.graph_sizes().into_iter().map(|size| BatchShape::decode(size as usize));
-        for shape in shapes.filter(|shape| layout.takes_part_in(*shape)) {
+        let with_lora = |shape| plan.lora().map(|_| BatchShape { has_lora: true, ..shape });
+        for shape in
+            shapes.flat_map(|shape| once(shape).chain(with_lora(shape))).filter(|shape| layout.takes_part_in(*shape))
+        {
             self.load_libraries(shape)?;
             let Some(cuda) = self.backend.cuda() else { break };
             let split_kv = batch.upload(cuda, layout, shape)?;
             let pass = lower(cuda, layout, shape, &split_kv, is_async)?;
             let record = |device: &mut dyn Device| pass.iter().try_for_each(|instruction| run(device, instruction));
-            cuda.between_barriers(|cuda| cuda.capture(shape.tokens, record))?;
+            cuda.between_barriers(|cuda| cuda.capture(first_graph_key(shape) + shape.tokens, record))?;
             self.progress.heartbeat();
         }
         Ok(())

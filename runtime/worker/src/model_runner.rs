@@ -1,5 +1,6 @@
 //! The model runner: one rank's device with the model on it. This file fills its arena; `forward.rs` runs batches.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use anyhow::Result;
 use shardwright_kernels::{Device, Element, Encoding, Op, SampleRequest};
 use shardwright_loader::{Checkpoint, WeightSource, fp8_scales};
 use shardwright_planner::Plan;
-use shardwright_planner::layout::{Buffer, Matrix, RankLayout, TensorSlice};
+use shardwright_planner::layout::{Buffer, LoraSlice, Matrix, RankLayout, TensorSlice};
 
 use crate::backend::Backend;
 use crate::links::Links;
@@ -24,11 +25,13 @@ pub struct ModelRunner {
     pub progress: Arc<Progress>,
     /// How each batch that has been launched is sampled, until its samples are read. Oldest first.
     pub unread: VecDeque<Vec<SampleRequest>>,
+    /// Those of `plan`, once an adapter has been loaded.
+    pub lora_slices: OnceCell<Vec<LoraSlice>>,
 }
 
 impl ModelRunner {
     pub fn new(rank: usize, backend: Backend, plan: Arc<Plan>, progress: Arc<Progress>) -> Self {
-        Self { rank, backend, plan, links: None, progress, unread: VecDeque::new() }
+        Self { rank, backend, plan, links: None, progress, unread: VecDeque::new(), lora_slices: OnceCell::new() }
     }
 
     pub fn layout_and_device(&mut self) -> (&RankLayout, &mut dyn Device) {
@@ -41,7 +44,7 @@ impl ModelRunner {
         if let Some(cuda) = self.backend.cuda() {
             cuda.set_cublas_workspace(layout.workspace.region(Buffer::Cublas))?;
         }
-        self.plan = plan;
+        (self.plan, self.lora_slices) = (plan, OnceCell::new());
         self.offer_fp8(None)
     }
 

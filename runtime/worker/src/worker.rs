@@ -62,6 +62,7 @@ impl Worker {
             Command::HashResidual { tokens } => runner.hash_residual(*tokens)?.into(),
 
             Command::IsAsync => runner.is_async()?.into(),
+            Command::LoadLora(load) => runner.load_lora(load)?.into(),
             Command::ExecuteModel(batch) => runner.execute_model(batch)?.into(),
             Command::Pool(batch) => runner.pool(batch)?.into(),
             Command::ReadSamples => runner.read_samples()?.into(),

@@ -64,11 +64,14 @@ impl Tree {
         }
     }
 
-    /// The files under `root`, or under the one folder in it that has a config.json nearest to the top.
+    /// The files under `root`, or under the one folder in it that has a config.json nearest to the top. If none has, an
+    /// adapter_config.json counts.
     pub fn into_model(self, root: Option<&str>) -> Result<Files> {
         let root = root.map(|root| format!("{root}/")).unwrap_or_default();
         let within = || self.0.keys().filter(|path| path.starts_with(&root));
-        let mut folders = Vec::from_iter(within().map(|path| split(path)).filter(|(_, name)| *name == "config.json"));
+        let having = |file| Vec::from_iter(within().map(|path| split(path)).filter(|(_, name)| *name == file));
+        let mut folders =
+            Some(having("config.json")).filter(|all| !all.is_empty()).unwrap_or_else(|| having("adapter_config.json"));
         let depth = |(folder, _): &(&str, &str)| folder.matches('/').count();
         folders.sort_by_key(depth);
         let folder = match &folders[..] {

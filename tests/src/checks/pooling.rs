@@ -37,7 +37,12 @@ pub fn rankings(model: &str) -> Vec<Ranked> {
 
 /// Embeds all inputs in one request, and checks its count of tokens.
 pub fn embed(server: &Server, cases: &[Embedded]) -> Vec<Vec<f32>> {
-    let reply = server.reply(EMBEDDINGS, json!({"input": Vec::from_iter(cases.iter().map(|case| &case.input))}));
+    embed_with(server, "", cases)
+}
+
+fn embed_with(server: &Server, model: &str, cases: &[Embedded]) -> Vec<Vec<f32>> {
+    let inputs = Vec::from_iter(cases.iter().map(|case| &case.input));
+    let reply = server.reply(EMBEDDINGS, json!({"model": model, "input": inputs}));
     assert_eq!(reply["usage"]["prompt_tokens"], cases.iter().map(|case| case.tokens).sum::<usize>());
     (0..cases.len()).map(|index| serde_json::from_value(reply["data"][index]["embedding"].clone()).unwrap()).collect()
 }
@@ -50,13 +55,26 @@ pub fn distance(embedding: &[f32], expected: &[f32]) -> f32 {
 }
 
 pub fn worst_distance(server: &Server, cases: &[Embedded]) -> f32 {
-    worst(embed(server, cases).iter().zip(cases).map(|(embedding, case)| distance(embedding, &case.embedding)))
+    worst_distance_of(server, "", cases)
+}
+
+pub fn worst_distance_of(server: &Server, model: &str, cases: &[Embedded]) -> f32 {
+    worst(
+        embed_with(server, model, cases)
+            .iter()
+            .zip(cases)
+            .map(|(embedding, case)| distance(embedding, &case.embedding)),
+    )
 }
 
 /// The largest error in a logit. `activation` is what sentence-transformers applies to this model's logits.
 pub fn worst_logit_error(server: &Server, cases: &[Ranked], activation: Activation) -> f32 {
+    worst_logit_error_of(server, "", cases, activation)
+}
+
+pub fn worst_logit_error_of(server: &Server, model: &str, cases: &[Ranked], activation: Activation) -> f32 {
     let errors = concurrently(cases, |case| {
-        let reply = server.reply(RERANK, json!({"query": case.query, "documents": case.documents}));
+        let reply = server.reply(RERANK, json!({"model": model, "query": case.query, "documents": case.documents}));
         assert_eq!(reply["usage"]["total_tokens"], case.tokens);
         let mut results: Vec<Scored> = serde_json::from_value(reply["results"].clone()).unwrap();
         assert!(results.is_sorted_by(|better, worse| better.relevance_score >= worse.relevance_score), "{reply}");

@@ -27,15 +27,24 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn shared() -> &'static Self {
-        static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
-            let cluster = Cluster::start();
-            cluster.pack(OPERATOR_IMAGE, &built("shardwright-operator"), &[]);
-            cluster.create_restricted_namespace(OPERATOR_NAMESPACE);
-            // An operator of another commit needs that commit's chart.
-            cluster.install_chart(std::env::var("SHARDWRIGHT_CHART").as_deref().unwrap_or(CHART), "");
-            cluster
-        });
+        static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| Cluster::with_operator(&built("shardwright-operator")));
         &CLUSTER
+    }
+
+    /// For a benchmark: the chart, with both images made of the programs in `folder`.
+    pub fn with_programs(folder: &Path) -> Self {
+        let cluster = Self::with_operator(&folder.join("shardwright-operator"));
+        cluster.pack(RUNTIME_IMAGE, &folder.join("shardwright"), &[]);
+        cluster
+    }
+
+    fn with_operator(program: &Path) -> Self {
+        let cluster = Self::start();
+        cluster.pack(OPERATOR_IMAGE, program, &[]);
+        cluster.create_restricted_namespace(OPERATOR_NAMESPACE);
+        // An operator of another commit needs that commit's chart.
+        cluster.install_chart(std::env::var("SHARDWRIGHT_CHART").as_deref().unwrap_or(CHART), "");
+        cluster
     }
 
     /// With a hub, but no operator. It takes the place of any that this process started before.

@@ -1,10 +1,12 @@
 //! Support for the end-to-end tests: one cluster with the chart installed, and a [`TestEnv`] for each test.
 
 mod cluster;
+mod gateway;
 mod mirror;
 mod model;
 pub mod nodes;
 mod testenv;
+mod watch;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -12,9 +14,11 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 pub use cluster::{CHART, Cluster, OPERATOR_NAMESPACE, RUNTIME_IMAGE, in_network};
+pub use gateway::{Answer, Client, agent};
 pub use mirror::PrivateMirror;
 pub use model::Model;
 pub use testenv::TestEnv;
+pub use watch::Watch;
 
 /// Only a failing test waits this long.
 const TIMEOUT: Duration = Duration::from_secs(180);

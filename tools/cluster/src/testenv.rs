@@ -7,7 +7,7 @@ use std::thread;
 
 use serde_json::{Value, json};
 
-use crate::{CHART, Cluster, Model, OPERATOR_NAMESPACE, manifest};
+use crate::{CHART, Client, Cluster, Model, OPERATOR_NAMESPACE, manifest};
 
 /// A namespace of its own, and a cluster with no GPUs. Only one exists at a time, because nodes belong to no namespace.
 pub struct TestEnv {
@@ -19,9 +19,12 @@ pub struct TestEnv {
 
 impl TestEnv {
     pub fn new(namespace: &'static str) -> Self {
+        Self::on(Cluster::shared(), namespace)
+    }
+
+    pub fn on(cluster: &'static Cluster, namespace: &'static str) -> Self {
         static TURN: Mutex<()> = Mutex::new(());
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        let cluster = Cluster::shared();
         cluster.create_restricted_namespace(namespace);
         Self { cluster, namespace, has_upgraded: AtomicBool::new(false), _turn: turn }
     }
@@ -30,6 +33,13 @@ impl TestEnv {
     pub fn upgrade(&self, flags: &str) {
         self.has_upgraded.store(true, Relaxed);
         self.cluster.install_chart(CHART, flags);
+    }
+
+    /// Upgrades the release to have a gateway, and these other flags.
+    pub fn enable_gateway(&self, flags: &str) -> Client {
+        self.upgrade(&format!("--set gateway.enabled=true {flags}"));
+        self.kubectl(&format!("-n {OPERATOR_NAMESPACE} rollout status deployment/shardwright-gateway --timeout 3m"));
+        self.cluster.gateway()
     }
 
     #[track_caller]

@@ -167,13 +167,13 @@ impl TinyModel {
             let file =
                 if self.files == 1 { "model.safetensors".to_owned() } else { format!("model-{index}.safetensors") };
             let own = self.tensors.iter().skip(index).step_by(self.files);
-            let encode = |Tensor { shape, values }: &Tensor| RawTensor {
+            let as_raw = |Tensor { shape, values }: &Tensor| RawTensor {
                 dtype: self.dtype,
                 shape: shape.clone(),
-                bytes: self.encode(values),
+                bytes: encode(self.dtype, values),
             };
             let raw = self.raw.iter().filter(|_| index == 0).map(|(name, raw)| (name, raw.clone()));
-            let encoded: Vec<_> = own.map(|(name, tensor)| (name, encode(tensor))).chain(raw).collect();
+            let encoded: Vec<_> = own.map(|(name, tensor)| (name, as_raw(tensor))).chain(raw).collect();
             let views = encoded
                 .iter()
                 .map(|(name, raw)| (name, TensorView::new(raw.dtype, raw.shape.clone(), &raw.bytes).unwrap()));
@@ -184,12 +184,12 @@ impl TinyModel {
             write("model.safetensors.index.json", json!({"weight_map": weight_map}).to_string().as_bytes());
         }
     }
+}
 
-    fn encode(&self, values: &[f32]) -> Vec<u8> {
-        match self.dtype {
-            Dtype::BF16 => values.iter().flat_map(|value| bf16::from_f32(*value).to_le_bytes()).collect(),
-            Dtype::F16 => values.iter().flat_map(|value| f16::from_f32(*value).to_le_bytes()).collect(),
-            _ => values.iter().flat_map(|value| value.to_le_bytes()).collect(),
-        }
+pub(crate) fn encode(dtype: Dtype, values: &[f32]) -> Vec<u8> {
+    match dtype {
+        Dtype::BF16 => values.iter().flat_map(|value| bf16::from_f32(*value).to_le_bytes()).collect(),
+        Dtype::F16 => values.iter().flat_map(|value| f16::from_f32(*value).to_le_bytes()).collect(),
+        _ => values.iter().flat_map(|value| value.to_le_bytes()).collect(),
     }
 }

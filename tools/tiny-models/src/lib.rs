@@ -1,5 +1,6 @@
 //! Tiny checkpoints with seeded random weights, of every family and quantised format.
 
+pub mod adapters;
 pub mod checkpoint;
 pub mod encoder_decoders;
 pub mod families;

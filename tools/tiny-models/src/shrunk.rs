@@ -32,9 +32,9 @@ struct Manifest {
 }
 
 #[derive(Deserialize)]
-struct Recipe {
+pub(crate) struct Recipe {
     dtype: Dtype,
-    shape: Vec<usize>,
+    pub shape: Vec<usize>,
     middle: f32,
     spread: f32,
 }
@@ -78,7 +78,7 @@ fn manifest_text(name: &str) -> &'static str {
 
 impl Recipe {
     /// SplitMix64, seeded by the name's SHA-256, picks one of 65 even steps for each value.
-    fn values(&self, name: &str) -> Vec<f32> {
+    pub fn values(&self, name: &str) -> Vec<f32> {
         let seed = u64::from_le_bytes(Sha256::digest(name)[..8].try_into().unwrap());
         let value = |index: u64| {
             let bits = seed.wrapping_add(index.wrapping_mul(0x9E37_79B9_7F4A_7C15));
@@ -92,7 +92,7 @@ impl Recipe {
 }
 
 /// Expands braces, as a shell does.
-fn expanded(pattern: &str) -> Vec<String> {
+pub(crate) fn expanded(pattern: &str) -> Vec<String> {
     let Some((head, rest)) = pattern.split_once('{') else { return vec![pattern.to_owned()] };
     let (choices, tail) = rest.split_once('}').unwrap();
     choices.split(',').flat_map(|choice| expanded(&format!("{head}{choice}{tail}"))).collect()

@@ -2,6 +2,7 @@
 
 mod activation;
 mod experts;
+mod lora;
 mod matmul;
 mod norm;
 mod reduce;
@@ -26,6 +27,7 @@ pub const CASES: &[(&str, Case, f32)] = &[
     ("small matrix product", matmul::small_matmul, EXACT),
     ("large matrix product", matmul::large_matmul, EXACT),
     ("encoder's matrix product", matmul::encoder_matmul, INT16),
+    ("LoRA", lora::add_lora, ROUNDED),
     ("activation", activation::activate, ROUNDED),
     ("bias", activation::add_bias, 0.0),
     ("soft cap", activation::soft_cap, EXACT),

@@ -37,7 +37,7 @@ impl Lowering<'_> {
         let bias = self.optional(mlp.biases.as_ref().map(|[up, _]| up));
         let activate = Activate { bias, ..self.activation(mlp, gate_up) };
         self.run(Role::ActFn, Op::Activate(activate));
-        self.matmul(second, activate.output, self.weights(&mlp.down_proj), output);
+        self.linear(second, activate.output, &mlp.down_proj, output);
     }
 
     fn moe(&mut self, moe: &Moe, hidden: Tensor) {
@@ -54,9 +54,8 @@ impl Lowering<'_> {
                 .run(Role::MoeSum, Op::MoeSum(MoeSum { rows, routing, shared, shared_gate, output: self.partial }));
         };
 
-        let weights = self.weights(into_latent);
-        let latent = self.activations(Buffer::MixerInput, hidden.rows, weights.rows);
-        self.matmul(Role::OtherProj, hidden, weights, latent);
+        let latent = self.activations(Buffer::MixerInput, hidden.rows, self.weights(into_latent).rows);
+        self.linear(Role::OtherProj, hidden, into_latent, latent);
         let rows = self.experts(moe, routing, latent);
         self.run(Role::MoeSum, Op::MoeSum(MoeSum { rows, routing, shared: None, shared_gate: None, output: latent }));
         let routed = self.column_parallel(Role::OtherProj, latent, out_of_latent);

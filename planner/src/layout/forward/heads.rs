@@ -20,8 +20,11 @@ impl Lowering<'_> {
         let (scope, weight) =
             if model.tied_embeddings { (Scope::Embedding, &model.spec.embedding) } else { (Scope::Head, &head.weight) };
         self.scope = scope;
-        let logits = self.column_parallel(Role::LmHead, hidden, weight);
+        let weights = self.weights(weight);
+        let logits = self.views.tensor(Buffer::Projected, hidden.rows, weights.rows, F32);
+        self.matmul(Role::LmHead, hidden, weights, logits);
         self.scope = Scope::Head;
+        self.add_lora(hidden, &head.weight, logits);
         self.add_bias(Role::LmHead, logits, head.bias.as_ref());
         if let Some(cap) = head.soft_cap {
             self.run(Role::LmHead, Op::SoftCap(SoftCap { values: logits, cap }));

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use shardwright_ops::Element::F32;
 use shardwright_ops::{
-    AddBias, Bytes, Dtype, Element, Embedding, FusedAddLayerNorm, FusedAddRmsNorm, MatMul, Op, Tensor,
+    AddBias, AddLora, Bytes, Dtype, Element, Embedding, FusedAddLayerNorm, FusedAddRmsNorm, MatMul, Op, Tensor,
 };
 
 use super::instruction::{Action, Instruction, Pass, Role};
@@ -18,6 +18,8 @@ use crate::spec::{LayerNorm, LayerSpec, Layers, Norm, RmsNorm, SublayerNorm};
 const CUBLAS_WORKSPACE: Bytes = Bytes::mib(32);
 /// A larger matrix is dequantised a part at a time, each still large enough to fill a GPU.
 const MOST_DEQUANTIZED: Bytes = Bytes::mib(128);
+/// On a GPU, LoRA's shrink has room for so many rows at least, which lets a small step split its depth.
+const LEAST_SHRUNK_ROWS: usize = 512;
 
 #[derive(Clone, Copy)]
 pub(super) enum LayerChoice {
@@ -212,15 +214,14 @@ impl<'a> Lowering<'a> {
 
     /// The same, with its f32 output in `buffer`.
     pub fn product(&mut self, role: Role, input: Tensor, parameter: &Parameter, buffer: Buffer) -> Tensor {
-        let weights = self.weights(parameter);
-        let output = self.views.tensor(buffer, input.rows, weights.rows, F32);
-        self.matmul(role, input, weights, output);
+        let output = self.views.tensor(buffer, input.rows, self.weights(parameter).rows, F32);
+        self.linear(role, input, parameter, output);
         output
     }
 
     /// The row-parallel product: `[tokens, this rank's inputs]` to `partial`, which still needs its all-reduce.
     pub fn row_parallel(&mut self, role: Role, input: Tensor, parameter: &Parameter) {
-        self.matmul(role, input, self.weights(parameter), self.partial);
+        self.linear(role, input, parameter, self.partial);
     }
 
     /// Ends a sublayer that has this norm, and this bias in its row-parallel product.
@@ -257,6 +258,23 @@ impl<'a> Lowering<'a> {
         }
     }
 
+    /// A linear layer without its bias, and with what the step's adapters add to it.
+    pub fn linear(&mut self, role: Role, input: Tensor, parameter: &Parameter, output: Tensor) {
+        self.matmul(role, input, self.weights(parameter), output);
+        self.add_lora(input, parameter, output);
+    }
+
+    pub fn add_lora(&mut self, input: Tensor, parameter: &Parameter, output: Tensor) {
+        if !self.pass.shape.has_lora {
+            return;
+        }
+        let weights = self.layout.lora.weights(self.scope, parameter);
+        let tiles = self.layout.lora_tiles_in(self.views, self.pass.shape)[usize::from(self.scope == Scope::Head)];
+        let rows = input.rows.max(if self.layout.limits.on_gpu { LEAST_SHRUNK_ROWS } else { 0 });
+        let shrunk = self.views.tensor(Buffer::Shrunk, rows, weights.shape.slices() * weights.shape.max_rank, F32);
+        self.run(Role::Lora, Op::AddLora(AddLora { input, weights, tiles, shrunk, output }));
+    }
+
     pub fn matmul(&mut self, role: Role, input: Tensor, weights: Tensor, output: Tensor) {
         let mut dequantized = None;
         if self.layout.limits.on_gpu {
@@ -265,7 +283,9 @@ impl<'a> Lowering<'a> {
             dequantized =
                 weights.dequantize_buffer(self.views.scratch(Buffer::Dequantized, at_16_bits.min(MOST_DEQUANTIZED)));
         }
-        let allows_int16 = self.layout.encodes(self.pass.shape);
+        // Rounding the input of Flan-T5's decoder to 8 bits would triple its error.
+        let needs_int16 = self.layout.model.is_encoder_decoder() && weights.packing.is_some();
+        let allows_int16 = needs_int16 || self.layout.encodes(self.pass.shape);
         self.run(role, Op::MatMul(MatMul { input, weights, dequantized, allows_int16, output }));
     }
 

@@ -100,6 +100,7 @@ impl RankLayout {
 /// Notes what the largest steps need of each buffer. Layers of one kind need the same, and f32 sums need the most.
 pub(super) fn lower_largest_step(layout: &RankLayout) -> Views<'_> {
     let largest = BatchShape::prefill(layout.limits.tokens as usize, layout.limits.sequences as usize);
+    let largest = BatchShape { has_lora: layout.model.lora.is_some(), ..largest };
     let of_encoder = layout.has_cross_attention().then_some(BatchShape { logits: 0, is_encoder: true, ..largest });
     let views = layout.workspace.views();
     for shape in of_encoder.into_iter().chain([largest]) {

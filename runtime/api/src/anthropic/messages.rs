@@ -3,13 +3,11 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
+use shardwright_protocol::without_billing_header;
 
 use crate::body::StringOr;
 use crate::chat::{FunctionCall, Message, Role, ToolCall};
 use crate::error::ApiError;
-
-/// Claude Code starts its system prompt with such a line. It differs in each request, and would defeat the prefix cache.
-const BILLING_HEADER: &str = "x-anthropic-billing-header";
 
 #[derive(Deserialize, JsonSchema)]
 pub struct InputMessage {
@@ -60,7 +58,8 @@ pub fn messages(system: Option<Texts>, given: Vec<InputMessage>) -> Result<Vec<M
     if given.is_empty() {
         return Err(ApiError::invalid("messages", "must not be empty"));
     }
-    let system = Vec::from_iter(texts(system).map(without_billing_header).filter(|text| !text.is_empty()));
+    let parts = Vec::from_iter(texts(system));
+    let system = Vec::from_iter(parts.iter().map(|text| without_billing_header(text)).filter(|text| !text.is_empty()));
     let mut all = Vec::from_iter((!system.is_empty()).then(|| Message::new(Role::System, system.join("\n"))));
     for (at, InputMessage { role, content }) in given.into_iter().enumerate() {
         for (index, block) in content.into_list(|text| InputBlock::Text { text }).into_iter().enumerate() {
@@ -107,8 +106,4 @@ impl InputBlock {
 fn texts(given: Option<Texts>) -> impl Iterator<Item = String> {
     let blocks = given.into_iter().flat_map(|given| given.into_list(|text| TextBlock::Text { text }));
     blocks.map(|(TextBlock::Text { text } | TextBlock::ToolReference { tool_name: text })| text)
-}
-
-fn without_billing_header(text: String) -> String {
-    if text.starts_with(BILLING_HEADER) { text.split_once('\n').map_or("", |(_, rest)| rest).into() } else { text }
 }

@@ -27,7 +27,7 @@ pub async fn count_tokens(State(server): State<Arc<Server>>, request: Request) -
     let counted = admission::receive(&server, request, |server, service, mut body, admitted| {
         service.check_task(Task::Generate)?;
         let (chat, model) = body.read::<CountTokensRequest>()?.parse(&body.parser)?;
-        server.served_name(model.as_deref())?;
+        server.served_model(model.as_deref())?;
         let conversation = chat.into_conversation(&ModelInfo::of(service), &body.parser)?;
         let input_tokens = tokenize::count_chat(conversation, service, &admitted.memory)?;
         Ok(response::json(&TokenCount { input_tokens }, &server.pools.long_replies, ()))
@@ -38,8 +38,10 @@ pub async fn count_tokens(State(server): State<Arc<Server>>, request: Request) -
 async fn answer(server: Arc<Server>, request: Request) -> Result<Response, ApiError> {
     let prepared = admission::receive(&server, request, |server, service, mut body, admitted| {
         service.check_task(Task::Generate)?;
-        let (request, options) = body.read::<MessagesRequest>()?.parse(&ModelInfo::of(service), &body.parser)?;
-        let reply = Reply::new(&admitted.id, server.served_name(options.model.as_deref())?, options.max_tokens);
+        let (mut request, options) = body.read::<MessagesRequest>()?.parse(&ModelInfo::of(service), &body.parser)?;
+        let (name, lora) = server.served_model(options.model.as_deref())?;
+        request.params.lora = lora;
+        let reply = Reply::new(&admitted.id, name, options.max_tokens);
         Ok((request.tokenize(service, admitted)?, reply, options.stream))
     });
     let (request, mut reply, is_streamed) = prepared.await?;

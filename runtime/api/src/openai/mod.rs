@@ -43,8 +43,9 @@ async fn complete<B: DeserializeOwned + 'static, C: Content + Send>(
 ) -> Result<Response, ApiError> {
     let prepared = admission::receive(&server, request, move |server, service, mut body, admitted| {
         service.check_task(Task::Generate)?;
-        let Parsed { request, options, model, id } = parse(body.read()?, &ModelInfo::of(service), &body.parser)?;
-        let (id, name) = (id.unwrap_or_else(|| admitted.id.clone()), server.served_name(model.as_deref())?);
+        let Parsed { mut request, options, model, id } = parse(body.read()?, &ModelInfo::of(service), &body.parser)?;
+        let (id, (name, lora)) = (id.unwrap_or_else(|| admitted.id.clone()), server.served_model(model.as_deref())?);
+        request.params.lora = lora;
         Ok((request.tokenize(service, admitted)?, Reply::new(options, id, name, service.text.vocabulary.clone())))
     });
     let (request, mut reply) = prepared.await?;

@@ -24,17 +24,21 @@ pub struct Model {
     owned_by: &'static str,
     /// Null until the model is loaded.
     max_model_len: Option<u64>,
+    /// For a LoRA adapter, its base model.
+    parent: Option<String>,
 }
 
 pub async fn models(State(server): State<Arc<Server>>) -> Json<ModelList> {
-    Json(ModelList { object: "list", data: server.model_names.iter().map(|name| describe(&server, name)).collect() })
+    let names = server.model_names.iter().cloned().chain(server.adapters.names());
+    Json(ModelList { object: "list", data: names.map(|name| describe(&server, &name)).collect() })
 }
 
 pub async fn model(State(server): State<Arc<Server>>, Path(name): Path<String>) -> Result<Json<Model>, ApiError> {
-    Ok(Json(describe(&server, server.served_name(Some(&name))?)))
+    Ok(Json(describe(&server, server.served_model(Some(&name))?.0)))
 }
 
 fn describe(server: &Server, name: &str) -> Model {
     let max_model_len = server.service.get().map(|service| service.plan.max_context_tokens());
-    Model { id: name.into(), object: "model", created: server.started, owned_by: "shardwright", max_model_len }
+    let parent = server.model_names.first().filter(|_| server.model_names.iter().all(|own| own != name)).cloned();
+    Model { id: name.into(), object: "model", created: server.started, owned_by: "shardwright", max_model_len, parent }
 }

@@ -64,7 +64,7 @@ impl Batch {
         server: &Server,
         admitted: AdmittedRequest,
     ) -> Result<Self, ApiError> {
-        let model = server.served_name(fields.model.as_deref())?.into();
+        let (model, lora) = server.served_model(fields.model.as_deref())?;
         let max_tokens = match fields.truncate_prompt_tokens {
             None | Some(-1) => config.max_tokens,
             Some(kept @ 1..) => config.max_tokens.min(kept as usize),
@@ -76,9 +76,9 @@ impl Batch {
         Ok(Self {
             id: fields.request_id.unwrap_or_else(|| admitted.id.clone()),
             admitted,
-            model,
+            model: model.into(),
             max_tokens,
-            request: PoolingRequest { inputs: Vec::new(), priority: fields.priority.unwrap_or(0) },
+            request: PoolingRequest { inputs: Vec::new(), priority: fields.priority.unwrap_or(0), lora },
             tokens: 0,
             vocabulary: server.loaded_service()?.text.vocabulary.size,
             output_bytes: output_size * size_of::<f32>(),
@@ -104,7 +104,8 @@ impl Batch {
     /// The model's output for each input. Dropping the future cancels the request.
     pub async fn run(&mut self, server: &Server) -> Result<Vec<Vec<f32>>, ApiError> {
         self.admitted.memory.start(0)?;
-        let request = PoolingRequest { inputs: std::mem::take(&mut self.request.inputs), ..self.request };
+        let (inputs, lora) = (std::mem::take(&mut self.request.inputs), self.request.lora.take());
+        let request = PoolingRequest { inputs, lora, ..self.request };
         let mut record = Record { batch: self, server, inputs: request.inputs.len(), outcome: "cancelled" };
         let outputs = match server.loaded_service()?.engine.pool(request).await {
             Ok(Ok(outputs)) => Ok(outputs),

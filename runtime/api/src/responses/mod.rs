@@ -25,8 +25,9 @@ pub async fn create(State(server): State<Arc<Server>>, request: Request) -> Resu
     let prepared = admission::receive(&server, request, |server, service, mut body, admitted| {
         service.check_task(Task::Generate)?;
         let settings = Settings::of(&body, &admitted.memory)?;
-        let (request, options) = body.read::<ResponsesRequest>()?.parse(&ModelInfo::of(service), &body.parser)?;
-        let (name, sampling) = (server.served_name(options.model.as_deref())?, request.params.sampling);
+        let (mut request, options) = body.read::<ResponsesRequest>()?.parse(&ModelInfo::of(service), &body.parser)?;
+        let ((name, lora), sampling) = (server.served_model(options.model.as_deref())?, request.params.sampling);
+        request.params.lora = lora;
         admitted.memory.grow(options.tools.memory())?;
         let reply = Reply::new(&admitted.id, name, settings, sampling, options.tools);
         Ok((request.tokenize(service, admitted)?, reply, options.stream))

@@ -33,10 +33,11 @@ pub async fn either(State(server): State<Arc<Server>>, request: Request) -> Resp
 }
 
 async fn generate(server: Arc<Server>, request: Request, stream: Option<bool>) -> Result<Response, ApiError> {
-    let prepared = admission::receive(&server, request, move |_, service, mut body, admitted| {
+    let prepared = admission::receive(&server, request, move |server, service, mut body, admitted| {
         service.check_task(Task::Generate)?;
-        let (request, options) =
+        let (mut request, options) =
             body.read::<GenerateRequest>()?.parse(stream, &ModelInfo::of(service), &body.parser)?;
+        (_, request.params.lora) = server.served_model(options.model.as_deref())?;
         // The reply keeps the prefix, and writes from a copy of it.
         admitted.memory.grow(2 * options.text_prefix.len())?;
         Ok((request.tokenize(service, admitted)?, Reply::new(options, service.text.vocabulary.clone())))

@@ -23,6 +23,8 @@ number!(Temperature, 0.0..=100.0);
 #[serde(deny_unknown_fields)]
 pub struct GenerateRequest {
     inputs: String,
+    /// Not one of TGI's. The gateway routes by it, and `adapter_id` outranks it.
+    model: Option<String>,
     parameters: Option<GenerateParameters>,
     /// Only `POST /` reads it.
     stream: Option<bool>,
@@ -56,12 +58,15 @@ struct TgiFields {
     details: Option<bool>,
     decoder_input_details: Option<bool>,
     top_n_tokens: Option<Count<0, { limits::TOP_LOGPROBS }>>,
+    /// The name of a LoRA adapter.
+    adapter_id: Option<String>,
     /// Must be false.
     watermark: Option<bool>,
 }
 
-/// The options that affect only how the reply is formatted.
+/// The model that is asked for, and the options that affect only how the reply is formatted.
 pub struct ReplyOptions {
+    pub model: Option<String>,
     pub stream: bool,
     pub details: bool,
     pub prefill: bool,
@@ -87,6 +92,7 @@ impl GenerateRequest {
         let (sampling, samples) = given.sampling(GenerationConfig(beams, fields, lengths), model)?;
         let (prefill, choices) = (sampling.params.prompt_logprobs, given.best_of.map_or(1, |count| count.0));
         let options = ReplyOptions {
+            model: given.adapter_id.take().or(self.model),
             stream: stream.or(self.stream).unwrap_or(false),
             details: given.details == Some(true) || prefill,
             prefill,

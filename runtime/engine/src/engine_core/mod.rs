@@ -16,6 +16,7 @@ use shardwright_kernels::FUTURE_TOKEN;
 use shardwright_worker::{Batch, Replica, RunningBatch};
 
 use crate::inbox::{Message, wait};
+use crate::loaded_loras::{Load, LoadedLoras};
 use crate::metrics::Metrics;
 use crate::prefill_budget::PrefillBudget;
 use crate::request_state::RequestState;
@@ -28,6 +29,7 @@ const GRAMMAR_WAIT_SHARE: f32 = 0.2;
 
 pub struct EngineCore {
     scheduler: Scheduler<RequestState>,
+    loras: LoadedLoras,
     prefill_budget: PrefillBudget,
     metrics: Arc<Metrics>,
     last_step: Duration,
@@ -36,6 +38,8 @@ pub struct EngineCore {
 /// `B` is a [`Batch`] once the step is scheduled, and a [`RunningBatch`] once the ranks have been given it.
 struct Step<B> {
     batch: B,
+    /// The adapters that must be in their slots before it is launched.
+    loads: Vec<Load>,
     chunks: Vec<Chunk>,
     encoder_tokens: usize,
     /// One for each row of its logits.
@@ -45,9 +49,10 @@ struct Step<B> {
 type RunningStep<'a> = Step<RunningBatch<'a>>;
 
 impl Step<Batch> {
-    fn launch(self, replica: &Replica) -> Result<RunningStep<'_>> {
-        let Self { batch, chunks, encoder_tokens, owners } = self;
-        Ok(Step { batch: RunningBatch::launch(replica, batch)?, chunks, encoder_tokens, owners })
+    fn launch<'a>(self, replica: &'a Replica, loras: &mut LoadedLoras) -> Result<RunningStep<'a>> {
+        let Self { batch, loads, chunks, encoder_tokens, owners } = self;
+        loras.load(replica, loads)?;
+        Ok(Step { batch: RunningBatch::launch(replica, batch)?, loads: Vec::new(), chunks, encoder_tokens, owners })
     }
 }
 
@@ -59,9 +64,9 @@ struct RowOwner {
 }
 
 impl EngineCore {
-    pub fn new(config: SchedulerConfig, metrics: Arc<Metrics>) -> Self {
+    pub fn new(config: SchedulerConfig, loras: LoadedLoras, metrics: Arc<Metrics>) -> Self {
         let prefill_budget = PrefillBudget::new(config.max_batch_tokens);
-        Self { scheduler: Scheduler::new(config), prefill_budget, metrics, last_step: Duration::ZERO }
+        Self { scheduler: Scheduler::new(config), loras, prefill_budget, metrics, last_step: Duration::ZERO }
     }
 
     /// Returns when told to stop or when a rank fails.
@@ -75,7 +80,7 @@ impl EngineCore {
             } else if let Some(left) = self.grammar_wait(step_ended) {
                 message = inbox.recv_timeout(left).ok();
             } else if let Some(step) = self.schedule(&[]) {
-                let step = step.launch(replica)?;
+                let step = step.launch(replica, &mut self.loras)?;
                 self.commit(&step.chunks);
                 launched = Some(step);
             } else {
@@ -132,7 +137,7 @@ impl EngineCore {
         let unread_rows: HashMap<u64, u32> = unread.iter().map(|owner| owner.group_id).zip(0..).collect();
         let (mut batch, mut owners) = (Batch::default(), Vec::new());
         (batch.blocks_to_copy, batch.states_to_copy) = (blocks_to_copy, states_to_copy);
-        encoder_inputs.iter().for_each(|input| batch.encode(&input.tokens, &input.blocks));
+        encoder_inputs.iter().for_each(|input| batch.encode(&input.tokens, &input.blocks, input.lora_slot));
         for chunk in &chunks {
             let group = &self.scheduler.running[chunk.group];
             let sequence = &group.sequences[chunk.sequence];
@@ -144,6 +149,7 @@ impl EngineCore {
                 sequence.tables.iter().map(|table| (table.first, &table.blocks[..])),
                 chunk.logits_positions().map(|position| group.request.first_sample(&sequence.tokens, position)),
             );
+            batch.use_lora(group.lora_slot);
             if let Some(slot) = sequence.state.slot {
                 batch.keep_state_in(slot);
             }
@@ -154,7 +160,10 @@ impl EngineCore {
             owners.extend(chunk.logits_positions().map(owner));
         }
         let encoder_tokens = encoder_inputs.iter().map(|input| input.tokens.len()).sum();
-        Some(Step { batch, chunks, encoder_tokens, owners })
+        // A group that was preempted just after its admission may still have its input in this step.
+        let Scheduler { lora_slots, running, waiting, .. } = &self.scheduler;
+        let adapter = |id| running.iter().chain(waiting).find(|group| group.lora == Some(id))?.request.lora();
+        Some(Step { batch, loads: self.loras.missing(lora_slots, adapter), chunks, encoder_tokens, owners })
     }
 
     /// This must wait until the step's tokens are known, since the prefix cache hashes them.
@@ -174,24 +183,27 @@ impl EngineCore {
         replica: &'a Replica,
         is_async: bool,
     ) -> Result<Option<RunningStep<'a>>> {
-        let (Step { mut batch, chunks, encoder_tokens, owners }, begun) = (step, Instant::now());
+        let (Step { mut batch, chunks, encoder_tokens, owners, .. }, begun) = (step, Instant::now());
         let rows = self.row_requests(&owners);
         let runs_ahead =
             is_async && rows.iter().all(RowRequest::needs_only_first_sample) && self.scheduler.can_schedule_ahead();
         let mut scheduled = runs_ahead.then(|| self.schedule(&owners)).flatten();
         let mut next = None;
         // A prefill has no graph. Its launches can fill the driver's queue, which would hold these tokens back.
-        if let Some(decode) = scheduled.take_if(|next| next.batch.shape().is_decode() && next.encoder_tokens == 0) {
+        let is_decode = |next: &mut Step<Batch>| {
+            next.batch.shape().is_decode() && next.encoder_tokens == 0 && next.loads.is_empty()
+        };
+        if let Some(decode) = scheduled.take_if(is_decode) {
             // A rank that fails to launch a step may leave the others waiting, so its error must be seen first.
             batch.await_launch()?;
-            next.insert(decode.launch(replica)?).batch.await_launch()?;
+            next.insert(decode.launch(replica, &mut self.loras)?).batch.await_launch()?;
         }
 
         let (logits, first_samples) = batch.finish()?;
         self.last_step = begun.elapsed();
         self.observe(&chunks, encoder_tokens, self.last_step);
         let outcomes = sampler::outcomes(logits, &first_samples, &rows)?;
-        let next = next.or(scheduled.map(|next| next.launch(replica)).transpose()?);
+        let next = next.or(scheduled.map(|next| next.launch(replica, &mut self.loras)).transpose()?);
         self.hand_out(owners, outcomes);
         Ok(next.inspect(|next| self.commit(&next.chunks)))
     }

@@ -29,6 +29,10 @@ impl EngineCore {
             if let Some(left) = self.grammar_wait(step_ended).filter(|_| has_room) {
                 message = inbox.recv_timeout(left).ok();
             } else if let Some(step) = has_room.then(|| self.schedule(&[])).flatten() {
+                // The last stage may not have had the steps that still use a slot's old adapter.
+                while let Some(oldest) = in_flight.pop_front_if(|_| !step.loads.is_empty()) {
+                    self.land(oldest, replica)?;
+                }
                 in_flight.push_back(self.launch(step, replica)?);
             } else if let Some(oldest) = in_flight.pop_front() {
                 self.land(oldest, replica)?;
@@ -48,7 +52,7 @@ impl EngineCore {
     }
 
     fn launch<'a>(&mut self, step: Step<Batch>, replica: &'a Replica) -> Result<InFlight<'a>> {
-        let step = step.launch(replica)?;
+        let step = step.launch(replica, &mut self.loras)?;
         self.commit(&step.chunks);
         step.chunks.iter().for_each(|chunk| self.scheduler.running[chunk.group].rows_in_flight += chunk.logits);
         Ok(InFlight { rows: self.row_requests(&step.owners), step, launched: Instant::now() })
@@ -56,7 +60,7 @@ impl EngineCore {
 
     /// Waits for a step, and hands out its tokens.
     fn land(&mut self, InFlight { step, rows, launched }: InFlight, replica: &Replica) -> Result<()> {
-        let Step { batch, chunks, encoder_tokens, owners } = step;
+        let Step { batch, chunks, encoder_tokens, owners, .. } = step;
         let (logits, first_samples) = batch.finish()?;
         // A decode waits for the whole pipeline, and a stage for its share of that.
         self.observe(&chunks, encoder_tokens, launched.elapsed());

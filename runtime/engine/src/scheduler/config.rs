@@ -15,6 +15,8 @@ pub struct SchedulerConfig {
     pub kv_cache_groups: Vec<KvCacheGroup>,
     /// More than `max_batch_sequences` if the model has recurrent layers, and otherwise none.
     pub state_slots: u32,
+    /// The slots for adapters.
+    pub max_loras: usize,
     /// The pipeline-parallel size, and so the steps that run at once.
     pub stages: usize,
 }
@@ -28,6 +30,7 @@ impl SchedulerConfig {
             blocks: plan.kv_blocks() as u32,
             kv_cache_groups: plan.ranks()[0].kv_cache_groups().to_vec(),
             state_slots: plan.state_slots() as u32,
+            max_loras: plan.ranks()[0].max_loras(),
             stages: plan.nodes() as usize,
         }
     }

@@ -9,10 +9,13 @@
 //!
 //! With an encoder, a group's whole input is encoded in the step that admits it, before the decoder runs.
 //!
+//! A group with an adapter holds that adapter's slot while it runs, and `lora.rs` says who waits for one.
+//!
 //! In a pipeline, the decodes are divided evenly between the steps that run at once. A group with logits in flight is
 //! passed over, and is not preempted.
 
 mod config;
+mod lora;
 mod prefix_cache;
 #[cfg(test)]
 mod tests;
@@ -25,6 +28,7 @@ use shardwright_kernels::BLOCK;
 pub use self::config::SchedulerConfig;
 use crate::block_manager::BlockManager;
 use crate::encoder_input::EncoderInput;
+use crate::lora_slots::LoraSlots;
 use crate::sequence::{PLACEHOLDER, Sequence, SequenceGroup};
 use crate::state_manager::StateManager;
 
@@ -89,6 +93,7 @@ pub struct Scheduler<T> {
     blocks: BlockManager,
     /// If the model has recurrent layers.
     states: Option<StateManager>,
+    pub lora_slots: LoraSlots,
     /// The most urgent first.
     pub waiting: VecDeque<SequenceGroup<T>>,
     /// In the order of their admission.
@@ -103,6 +108,7 @@ impl<T> Scheduler<T> {
         let blocks = BlockManager::new(config.blocks, &config.kv_cache_groups);
         let states = (config.state_slots > 0).then(|| StateManager::new(config.state_slots));
         Self {
+            lora_slots: LoraSlots::new(config.max_loras),
             config,
             blocks,
             states,
@@ -125,7 +131,7 @@ impl<T> Scheduler<T> {
         let before = self.running.len() + self.waiting.len();
         self.waiting.retain(|group| !is_finished(&group.request));
         for mut group in self.running.extract_if(.., |group| is_finished(&group.request)) {
-            group.free(&mut self.blocks, self.states.as_mut());
+            group.free(&mut self.blocks, self.states.as_mut(), &mut self.lora_slots);
         }
         self.running.len() + self.waiting.len() < before
     }
@@ -281,7 +287,8 @@ impl<T> Scheduler<T> {
 
     /// A group starts only when all its tokens have room, so that prefill is rarely thrown away.
     fn admit(&mut self, budget: &Budget, output: &mut SchedulerOutput) -> bool {
-        let Some(group) = self.waiting.front() else { return false };
+        let Some(next) = self.next_to_admit() else { return false };
+        let group = &self.waiting[next];
         let to_encode = group.encoder_input.as_ref().filter(|input| !input.is_cached(&self.blocks.pool));
         let to_encode = to_encode.map(|input| input.tokens.len());
         // A blocked group takes no row of the step, and must not keep others out of it.
@@ -294,9 +301,13 @@ impl<T> Scheduler<T> {
             return false;
         }
         self.admissions += 1;
-        let admitted = self.waiting.pop_front().map(|mut group| {
+        let admitted = self.waiting.remove(next).map(|mut group| {
             group.id = self.admissions;
-            group.encoder_input.iter_mut().for_each(|input| input.allocate(&mut self.blocks.pool));
+            group.lora_slot = group.lora.and_then(|adapter| self.lora_slots.acquire(adapter));
+            if let Some(input) = &mut group.encoder_input {
+                input.lora_slot = group.lora_slot;
+                input.allocate(&mut self.blocks.pool);
+            }
             output.encoder_inputs.extend(to_encode.and_then(|_| group.encoder_input.clone()));
             group
         });
@@ -336,7 +347,7 @@ impl<T> Scheduler<T> {
     /// what the prefix cache has lost meanwhile. If that is part of a sliding window, it starts over.
     fn preempt(&mut self, index: usize, blocks_to_copy: &mut Vec<[u32; 2]>) {
         let mut group = self.running.remove(index);
-        group.free(&mut self.blocks, self.states.as_mut());
+        group.free(&mut self.blocks, self.states.as_mut(), &mut self.lora_slots);
         blocks_to_copy.retain(|[_, to]| self.blocks.pool.holders(*to) > 0);
         self.enqueue(group);
         self.preemptions += 1;

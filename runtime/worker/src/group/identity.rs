@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use shardwright_planner::{PLAN_VERSION, Plan, Request};
 
 /// Goes up whenever a message or a command changes.
-const PROTOCOL_VERSION: u32 = 1;
+const PROTOCOL_VERSION: u32 = 2;
 
 /// Names with their values, as text, so that any two versions can compare theirs.
 #[derive(Clone, Serialize, Deserialize)]
@@ -48,6 +48,8 @@ impl Identity {
             ("plan (--min-concurrent-sequences)", or_unset(min_concurrent_sequences)),
             ("plan (--max-batch-tokens)", or_unset(request.max_batch_tokens)),
             ("plan (--max-batch-sequences)", or_unset(request.max_batch_sequences)),
+            ("plan (--max-loras)", or_unset(plan.lora().map(|lora| lora.max_loras))),
+            ("plan (--max-lora-rank)", or_unset(plan.lora().map(|lora| lora.max_lora_rank))),
             // A graph pads its batch, and so the activations that pass between stages.
             ("plan (--enforce-eager)", enforce_eager.to_string()),
             ("plan (--random-weights)", random_weights.to_string()),

@@ -49,7 +49,7 @@ pub fn check_collectives(replica: &Replica, plan: &Plan) -> Result<()> {
 /// cuBLAS and NCCL load code and take memory for each new shape, which must happen before measuring.
 pub fn rehearse_every_shape(replica: &Replica, plan: &Plan) -> Result<()> {
     let sizes: BTreeSet<u64> = doubling_sizes(plan).chain(plan.graph_sizes()).collect();
-    sizes.into_iter().map(|tokens| widest_batch(plan, tokens)).try_for_each(|batch| {
+    sizes.into_iter().map(|tokens| widest_batch(plan, tokens, None)).try_for_each(|batch| {
         batch.passes().try_for_each(|pass| replica.run(Setup::LoadLibraries(pass.shape())))?;
         run(replica, batch).map(drop)
     })
@@ -74,10 +74,13 @@ pub fn run_the_largest_batches(replica: &Replica, plan: &Plan) -> Result<Vec<Out
         let tokens = batch.token_ids.len();
         Ok(Outputs { are_finite: run(replica, batch)?, hidden: replica.call(Command::HashResidual { tokens })? })
     };
-    let each_graph = plan.graph_sizes().into_iter().map(|size| widest_batch(plan, size));
-    [widest_batch(plan, longest(plan, plan.max_batch_tokens())), deepest_batch(plan)]
+    let each_graph = |slots| plan.graph_sizes().into_iter().map(move |size| widest_batch(plan, size, slots));
+    // The slots are still empty. The check of the kernels has covered what they would add.
+    let slots = plan.lora().map(|lora| lora.max_loras);
+    [widest_batch(plan, longest(plan, plan.max_batch_tokens()), slots), deepest_batch(plan)]
         .into_iter()
-        .chain(each_graph)
+        .chain(each_graph(None))
+        .chain(slots.into_iter().flat_map(|slots| each_graph(Some(slots))))
         .map(run)
         .collect()
 }
@@ -106,8 +109,8 @@ fn random_tokens(plan: &Plan, length: u64, seed: u64) -> Vec<u32> {
 }
 
 /// Up to `tokens` tokens over as many sequences as a batch can have, in the last blocks of the cache and the last
-/// state slots. An encoder gets the same tokens as its decoder.
-fn widest_batch(plan: &Plan, tokens: u64) -> Batch {
+/// state slots. An encoder gets the same tokens as its decoder. The sequences take the `lora_slots` in turn.
+fn widest_batch(plan: &Plan, tokens: u64, lora_slots: Option<u32>) -> Batch {
     let layout = &plan.ranks()[0];
     let groups = layout.kv_cache_groups().len();
     let tables = groups + usize::from(layout.has_cross_attention());
@@ -117,8 +120,10 @@ fn widest_batch(plan: &Plan, tokens: u64) -> Batch {
     let (mut batch, mut blocks) = (Batch::default(), (0..plan.kv_blocks() as u32).rev());
     for index in 0..sequences {
         let prompt = random_tokens(plan, longest.min((tokens + index) / sequences), tokens + index);
+        let lora_slot = lora_slots.map(|slots| index as u32 % slots);
         if let Some(pooling) = layout.pooling() {
             batch.push_pooled(&prompt, prompt.len(), pooling);
+            batch.use_lora(lora_slot);
             continue;
         }
         let each = prompt.len().div_ceil(BLOCK);
@@ -126,8 +131,9 @@ fn widest_batch(plan: &Plan, tokens: u64) -> Batch {
         let (own, cross) = own.split_at(groups * each);
         batch.push(&prompt, 0, own.chunks(each).map(|table| (0, table)), once(greedy()));
         batch.keep_state_in(slot_from_end(plan, index));
+        batch.use_lora(lora_slot);
         if layout.has_cross_attention() {
-            batch.encode(&prompt, cross);
+            batch.encode(&prompt, cross, lora_slot);
             batch.attend_to(cross, prompt.len());
         }
     }
@@ -154,7 +160,7 @@ fn deepest_batch(plan: &Plan) -> Batch {
     if layout.has_cross_attention() {
         let input = input();
         let blocks = Vec::from_iter(0..input.len().div_ceil(BLOCK) as u32);
-        batch.encode(&input, &blocks);
+        batch.encode(&input, &blocks, None);
         batch.attend_to(&blocks, input.len());
     }
     batch

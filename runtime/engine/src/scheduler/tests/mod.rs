@@ -1,3 +1,4 @@
+mod lora;
 mod pipeline;
 mod recurrent;
 
@@ -17,6 +18,7 @@ struct Request {
     id: usize,
     prompt: Vec<u32>,
     encoder_input: Vec<u32>,
+    lora: Option<u64>,
     width: usize,
     prompt_logprobs: bool,
     priority: i64,
@@ -31,6 +33,7 @@ impl Request {
             id: 0,
             prompt,
             encoder_input: Vec::new(),
+            lora: None,
             width: 1,
             prompt_logprobs: false,
             priority: 0,
@@ -48,17 +51,17 @@ impl Request {
         let (prompt, width) = (self.prompt.len(), self.width.min(config.max_batch_sequences));
         let room = config.max_length(self.encoder_input.len(), prompt, width).saturating_sub(prompt);
         let (width, tokens_left) = if room == 0 { (1, 1) } else { (width, self.tokens_left.min(room)) };
-        Self { id, width, tokens_left, ..self }
+        Self { id, width, tokens_left, lora: self.lora.filter(|_| config.max_loras > 0), ..self }
     }
 
     fn join(self, scheduler: &mut Scheduler<Self>) {
-        let Self { width, tokens_left, prompt_logprobs, priority, .. } = self;
-        let prompt = Prompt { tokens: self.prompt.clone(), encoder_input: self.encoder_input.clone(), salt: "" };
+        let Self { width, tokens_left, prompt_logprobs, priority, lora, .. } = self;
+        let prompt = Prompt { tokens: self.prompt.clone(), encoder_input: self.encoder_input.clone(), salt: "", lora };
         scheduler.add(SequenceGroup::new(prompt, tokens_left, width, prompt_logprobs, priority, self));
     }
 }
 
-/// Plays the model's part: a slot of the cache holds its KV cache group, and a digest of the tokens that led up to it.
+/// Plays the model's part: a slot of the cache holds its KV cache group, and a digest of the adapter and the tokens that led up to it.
 /// A recurrent state is a digest of the tokens that it has seen.
 struct Model {
     states: HashMap<u32, u64>,
@@ -66,16 +69,16 @@ struct Model {
     random: fastrand::Rng,
 }
 
-fn digests<'a>(tokens: impl Iterator<Item = &'a u32>) -> impl Iterator<Item = u64> {
-    tokens.scan(0u64, |digest, token| {
+fn digests<'a>(lora: Option<u64>, tokens: impl Iterator<Item = &'a u32>) -> impl Iterator<Item = u64> {
+    tokens.scan(lora.map_or(0, |id| !id), |digest, token| {
         *digest = digest.wrapping_mul(1_000_003).wrapping_add(u64::from(*token) + 1);
         Some(*digest)
     })
 }
 
 /// The blocks of an encoder's input, each of which depends on all its tokens.
-fn encoded(input: &[u32]) -> impl Iterator<Item = [(usize, u64); BLOCK]> {
-    let digest = digests(input.iter()).last().unwrap_or(0);
+fn encoded(lora: Option<u64>, input: &[u32]) -> impl Iterator<Item = [(usize, u64); BLOCK]> {
+    let digest = digests(lora, input.iter()).last().unwrap_or(0);
     (0..input.len().div_ceil(BLOCK)).map(move |index| [(usize::MAX - index, digest); BLOCK])
 }
 
@@ -92,8 +95,11 @@ impl Model {
         if scheduler.states.is_some() {
             self.advance_states(scheduler, chunks, states_to_copy);
         }
+        let adapters = Vec::from_iter(scheduler.lora_slots.adapters());
+        let in_slot = |slot: Option<u32>| adapters[slot? as usize];
+        assert!(scheduler.running.iter().all(|group| in_slot(group.lora_slot) == group.request.lora));
         for input in encoder_inputs {
-            self.slots.extend(input.blocks.iter().copied().zip(encoded(&input.tokens)));
+            self.slots.extend(input.blocks.iter().copied().zip(encoded(in_slot(input.lora_slot), &input.tokens)));
         }
         let targets: HashSet<u32> = blocks_to_copy.iter().map(|[_, to]| *to).collect();
         assert!(
@@ -109,9 +115,10 @@ impl Model {
             let sequence = &scheduler.running[chunk.group].sequences[chunk.sequence];
             let SequenceGroup { encoder_input, request, .. } = &scheduler.running[chunk.group];
             let cross = encoder_input.iter().flat_map(|input| &input.blocks).map(|block| self.slots[block]);
-            assert!(cross.eq(encoded(&request.encoder_input)), "{chunk:?} attends to a wrong input");
+            assert!(cross.eq(encoded(request.lora, &request.encoder_input)), "{chunk:?} attends to a wrong input");
             let digests = Vec::from_iter(
-                digests(request.encoder_input.iter().chain(&sequence.tokens)).skip(request.encoder_input.len()),
+                digests(request.lora, request.encoder_input.iter().chain(&sequence.tokens))
+                    .skip(request.encoder_input.len()),
             );
             for (index, (table, group)) in sequence.tables.iter().zip(&scheduler.config.kv_cache_groups).enumerate() {
                 let window = if let KvCacheGroup::SlidingWindow { window } = group { window.get() } else { u32::MAX };
@@ -139,7 +146,8 @@ impl Model {
         }
         for chunk in chunks {
             let sequence = &scheduler.running[chunk.group].sequences[chunk.sequence];
-            let after = |end: usize| digests(sequence.tokens[..end].iter()).last();
+            let after =
+                |end: usize| digests(scheduler.running[chunk.group].request.lora, sequence.tokens[..end].iter()).last();
             let old = self.states.insert(sequence.state.slot.unwrap(), after(chunk.positions.end).unwrap());
             let start = chunk.positions.start;
             assert!(start == 0 || old == after(start), "{chunk:?} starts from a wrong state");
@@ -187,6 +195,7 @@ fn with_groups(groups: &[KvCacheGroup]) -> (Scheduler<Request>, Model) {
         blocks: 100,
         kv_cache_groups: groups.to_vec(),
         state_slots: 0,
+        max_loras: 0,
         stages: 1,
     };
     (Scheduler::new(config), Model::new())
@@ -349,21 +358,22 @@ const CONTEXT: usize = 256;
 /// Prompts are runs of two tokens, so that many have a prefix in common.
 fn requests() -> impl Strategy<Value = Request> {
     let (width, zeros) = (prop_oneof![Just(1), 1..5usize], prop_oneof![0..50usize, 0..200usize]);
-    (zeros, 1..20usize, width, prop::bool::weighted(0.2), 1..60usize, -1..2i64).prop_map(
-        |(zeros, ones, width, prompt_logprobs, tokens_left, priority)| Request {
+    (zeros, 1..20usize, width, prop::bool::weighted(0.2), 1..60usize, -1..2i64, prop::option::weighted(0.8, 0..4u64))
+        .prop_map(|(zeros, ones, width, prompt_logprobs, tokens_left, priority, lora)| Request {
+            lora,
             priority,
             width,
             prompt_logprobs,
             tokens_left,
             ..Request::plain([vec![0; zeros], vec![1; ones]].concat())
-        },
-    )
+        })
 }
 
 prop_compose! {
     /// With little more cache than the planner demands for one sequence.
     fn configs()(
         tokens in 1..50usize, sequences in 1..10usize, spare in 0..12u32, window in 1..70u32, shape in 0..4usize,
+        max_loras in prop_oneof![Just(0), 0..3usize],
     ) -> SchedulerConfig {
         let (near, far) = (sliding(window), sliding(2 * window));
         let groups = [&[Full][..], &[near], &[Full, near, near], &[Full, near, far]][shape].to_vec();
@@ -376,6 +386,7 @@ prop_compose! {
             blocks: least as u32 + spare,
             kv_cache_groups: groups,
             state_slots: 0,
+            max_loras,
             stages: 1,
         }
     }
@@ -436,7 +447,10 @@ fn run_to_the_end(config: &SchedulerConfig, load: Load) -> Result<(), TestCaseEr
                 scheduler.waiting.iter().map(urgency).partition(|group| before.contains(group));
             for group in scheduler.running.iter().map(urgency) {
                 prop_assert!(preempted.iter().all(|other| group < *other));
-                prop_assert!(before.contains(&group) || passed_over.iter().all(|other| group < *other));
+                // One that waits for a slot is passed over.
+                prop_assert!(
+                    before.contains(&group) || config.max_loras > 0 || passed_over.iter().all(|other| group < *other)
+                );
             }
             let first = output.chunks.first().map(|chunk| chunk.group);
             prop_assert!(first == Some(0) || scheduler.running[0].is_blocked);
@@ -447,7 +461,7 @@ fn run_to_the_end(config: &SchedulerConfig, load: Load) -> Result<(), TestCaseEr
         prop_assert!(scheduler.running.is_sorted_by(|a, b| a.id < b.id));
         prop_assert!(scheduler.waiting.iter().is_sorted_by_key(urgency));
         let groups = scheduler.running.iter().chain(&scheduler.waiting);
-        prop_assert!(has_priorities || groups.is_sorted_by_key(urgency));
+        prop_assert!(has_priorities || config.max_loras > 0 || groups.is_sorted_by_key(urgency));
         let tables = scheduler.running.iter().flat_map(|group| &group.sequences).flat_map(|sequence| &sequence.tables);
         let cross = scheduler.running.iter().flat_map(|group| &group.encoder_input).flat_map(|input| &input.blocks);
         let held: HashSet<u32> = tables.flat_map(|table| &table.blocks).chain(cross).copied().collect();

@@ -1,7 +1,6 @@
 //! Measures the operator on the local cluster, with nodes that have no kubelet. docs/operator.md has the method.
 
 mod run;
-mod watch;
 
 use std::path::PathBuf;
 

@@ -8,9 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use shardwright_cluster::nodes::{discovery_labels, gpu_node};
-use shardwright_cluster::{CHART, Cluster, OPERATOR_NAMESPACE, is_write, manifest};
-
-use crate::watch::Watch;
+use shardwright_cluster::{CHART, Cluster, OPERATOR_NAMESPACE, Watch, is_write, manifest};
 
 const NAMESPACE: &str = "bench";
 const MODELS: &str = "/apis/shardwright.dev/v1alpha1/namespaces/bench/inferencemodels";

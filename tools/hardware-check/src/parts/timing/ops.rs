@@ -69,6 +69,7 @@ fn name(role: Role) -> Option<&'static str> {
         Role::SharedExpert => "shared gate, up",
         Role::SharedDownProj => "shared down",
         Role::OtherProj | Role::PerLayerProj => "other projections",
+        Role::Lora => "LoRA",
         Role::OProj => "output",
         Role::PreFfnNorm => MLP_NORM,
         Role::Router => "router",

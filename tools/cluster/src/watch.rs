@@ -8,7 +8,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use shardwright_cluster::Cluster;
+
+use crate::Cluster;
 
 const LONGEST_SILENCE: Duration = Duration::from_secs(300);
 

@@ -1,0 +1,1 @@
+"""What LoRA adapters cost in speed."""

@@ -1,0 +1,6 @@
+//! LoRA adapters.
+
+mod api;
+mod list_file;
+mod output;
+mod refusals;
