@@ -59,9 +59,11 @@ fn a_model_sleeps_when_idle_and_only_its_own_key_wakes_it() {
 
     // Requests that the gateway never sees keep it awake too.
     let (pods, service) = (model.pod_names(), Client::new(&testenv.get("service/tiny")["spec"]["clusterIP"]));
-    eventually("the Service forwards", || {
+    eventually("the Service forwards to the new pod", || {
         gateway.with_key("right").post(TEXT, &request("tiny")).assert(200, "");
-        model.request("/readyz", None).ok()
+        // Until kube-proxy knows of the new pod, it sends requests to the one that is stopping.
+        let is_alone = testenv.kubectl("get pods -o name").lines().count() == 1;
+        model.request("/readyz", None).ok().filter(|_| is_alone)
     });
     for _ in 0..12 {
         service.with_key("right").post(TEXT, &request("tiny")).assert(200, "");
