@@ -21,7 +21,7 @@ pub struct LoadedLoras {
 
 impl LoadedLoras {
     pub fn new(plan: &Plan, metrics: Arc<Metrics>) -> Self {
-        let slots = vec![None; plan.lora().map_or(0, |lora| lora.max_loras as usize)];
+        let slots = vec![None; plan.ranks()[0].max_loras()];
         Self { loader: LoraLoader::new(plan), slots, metrics }
     }
 

@@ -10,6 +10,13 @@ use shardwright_tests::server::serve;
 
 use crate::{CHAT, MESSAGES, RESPONSES, TEXT, assert_mentions, with};
 
+fn plan_command(folders: &Folders, flags: &str) -> Command {
+    let mut command = Command::new(binary("shardwright"));
+    command.arg("plan").arg(folders.base()).args(["--gpu-type", "A10G", "--gpus-per-node", "1"]);
+    command.args(flags.split_whitespace());
+    command
+}
+
 #[test]
 fn every_route_takes_an_adapter_s_name() {
     let server = Folders::new(&["all", "v"]).serve("").ready();
@@ -52,15 +59,7 @@ fn an_adapter_on_the_hub_is_planned_and_then_served_from_the_cache_while_the_hub
     let (folders, mut hub) = (Folders::new(&["v"]), StandIn::start().unwrap());
     let (commit, endpoint, cache) =
         (hub.publish("team/v", folders.path("v")).unwrap(), hub.endpoint(), folders.path("cache"));
-    let mut plan = Command::new(binary("shardwright"));
-    plan.arg("plan").arg(folders.base()).args([
-        "--gpu-type",
-        "A10G",
-        "--gpus-per-node",
-        "1",
-        "--lora-modules",
-        "v=team/v",
-    ]);
+    let mut plan = plan_command(&folders, "--lora-modules v=team/v");
     let text = plan.env_clear().env("HF_ENDPOINT", &endpoint).env("HF_HOME", &cache).output().unwrap().stdout;
     assert!(String::from_utf8(text).unwrap().contains("1 LoRA adapter of rank 8") && !cache.exists());
 
@@ -75,16 +74,8 @@ fn an_adapter_on_the_hub_is_planned_and_then_served_from_the_cache_while_the_hub
 fn the_plan_has_room_for_the_adapters_that_it_is_told_of() {
     let folders = Folders::new(&["k", "patterns"]);
     let plan = |flags: &str| {
-        let mut command = Command::new(binary("shardwright"));
-        command.arg("plan").arg(folders.base()).args([
-            "--gpu-type",
-            "A10G",
-            "--gpus-per-node",
-            "1",
-            "--output",
-            "json",
-        ]);
-        serde_json::from_slice::<Value>(&command.args(flags.split_whitespace()).output().unwrap().stdout).unwrap()
+        let output = plan_command(&folders, &format!("--output json {flags}")).output().unwrap();
+        serde_json::from_slice::<Value>(&output.stdout).unwrap()
     };
     let modules = folders.flags().replace("--served-model-name=base", "");
     for (flags, room) in [
