@@ -76,7 +76,10 @@ fn kubectl_scale_and_hand_edits_end_in_what_the_spec_says() {
         eventually(&format!("`{edit}` is undone"), || (specs() == as_built).then_some(()));
     }
     testenv.kubectl("delete service/llama deployment/llama");
-    testenv.kubectl("wait service/llama deployment/llama --for create --timeout 3m");
+    // One at a time: `kubectl wait` fails at once if more than one of its objects is missing.
+    for kind in ["service", "deployment"] {
+        testenv.kubectl(&format!("wait {kind}/llama --for create --timeout 3m"));
+    }
 
     model.edit(json!({"podLabels": null}));
     model.becomes("Planned=True", "Fits");
@@ -193,6 +196,7 @@ fn replicas_spread_over_nodes_under_a_disruption_budget() {
             .try_kubectl(&format!("patch pod {pod} --subresource status --patch-file /dev/stdin"), &running)
             .unwrap();
     }
+    testenv.kubectl("wait pdb/llama --for create --timeout 3m");
     testenv.kubectl("wait pdb/llama --for jsonpath={.status.disruptionsAllowed}=1 --timeout 3m");
     let evict = |pod: &String| {
         let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});

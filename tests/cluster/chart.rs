@@ -19,7 +19,9 @@ pub fn define(testenv: &TestEnv, group: &str, kind: &str) -> String {
             "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
         },
     }));
-    testenv.kubectl(&format!("wait crd/{name} --for condition=Established"));
+    // `kubectl wait` fails at once while the conditions are still null.
+    let established = format!("kubectl wait crd/{name} --for condition=Established");
+    eventually("the definition is established", || testenv.cluster.try_run(&established, "").ok());
     name
 }
 

@@ -67,7 +67,8 @@ impl Follower {
         Self { base, options, taken_names, listed, attempts, fetches }
     }
 
-    /// Never returns. It calls `publish` after each change, and drops `tried` once no adapter is at its first attempt.
+    /// Never returns. It calls `publish` after each poll and each attempt, and drops `tried` once no adapter is at its
+    /// first attempt.
     pub async fn follow(mut self, file: PathBuf, publish: impl Fn(Vec<ListedAdapter>), tried: oneshot::Sender<()>) {
         let (mut polls, mut tried, mut last_failure) = (interval(POLL_INTERVAL), Some(tried), None);
         polls.set_missed_tick_behavior(MissedTickBehavior::Delay);

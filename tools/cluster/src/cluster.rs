@@ -204,7 +204,8 @@ fn script_command(arguments: &[&str]) -> Command {
 fn script(arguments: &[&str], input: &str) -> Result<String, String> {
     let mut child =
         script_command(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    // A command that reads no input may have ended already. Its exit status tells how.
+    _ = child.stdin.take().unwrap().write_all(input.as_bytes());
     let output = child.wait_with_output().unwrap();
     let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     if output.status.success() { Ok(stdout) } else { Err(stderr + &stdout) }
