@@ -25,8 +25,9 @@ pub trait Device {
     /// The format in which matrix products take their input: f32 on the CPU, and 16 bits on a GPU.
     fn activation_dtype(&self) -> Element;
 
-    /// The most tokens in one tile of prefill attention. None if the device does not use split-KV for these heads.
-    fn attention_tile(&self, _heads: Heads) -> Option<usize> {
+    /// The most tokens in one tile of attention: in decoding, and in prefill. None if the device does not use split-KV
+    /// for these heads.
+    fn attention_tile(&self, _heads: Heads) -> Option<[usize; 2]> {
         None
     }
 

@@ -8,6 +8,7 @@
 mod activation;
 mod attention;
 mod bytes;
+mod copy_columns;
 mod device;
 mod dtype;
 mod element;
@@ -37,6 +38,7 @@ mod validate;
 pub use activation::{Activate, Activation, AddBias, ClampedSwiglu, SoftCap};
 pub use attention::{AttentionMask, Heads, PagedAttention, PositionBias, SplitKv, WorkLists};
 pub use bytes::{Bytes, Region};
+pub use copy_columns::CopyColumns;
 pub use device::Device;
 pub use dtype::{Dtype, KvCacheDtype};
 pub use element::Element;
@@ -61,8 +63,8 @@ pub use packing::{Blocks, Code, Encoding, Encodings, PANEL, Packing};
 pub use pool::Pool;
 pub use precision::Precision;
 pub use recurrent::{
-    CausalConv, GatedRmsNorm, MAX_CONV_WIDTH, MAX_STATE_DIM, NO_SLOT, Recurrence, RecurrentHeads, RecurrentScan,
-    SCAN_CHUNK, STATE_RUN, StateSlots,
+    CONTINUES, CausalConv, GatedRmsNorm, MAX_CONV_WIDTH, MAX_STATE_DIM, NO_SLOT, Recurrence, RecurrentHeads,
+    RecurrentScan, SCAN_CHUNK, STATE_RUN, StateSlots,
 };
 pub use sampling::{
     FUTURE_TOKEN, GatheredSamples, SAMPLE_PARTS, SAMPLE_RECORD_BYTES, Sample, SampleRequest, SampleResult, TopP,

@@ -2,6 +2,7 @@
 
 use crate::activation::{Activate, AddBias, SoftCap};
 use crate::attention::PagedAttention;
+use crate::copy_columns::CopyColumns;
 use crate::embedding::Embedding;
 use crate::experts::{ExpertMatMul, MoeSum, SelectExperts};
 use crate::kv_cache::{CopyBlocks, QkSquares, RopeAndCache};
@@ -41,6 +42,7 @@ pub enum Op {
     GatedRmsNorm(GatedRmsNorm),
     SoftCap(SoftCap),
     CopyBlocks(CopyBlocks),
+    CopyColumns(CopyColumns),
     Activate(Activate),
     AddBias(AddBias),
     Pool(Pool),
@@ -76,6 +78,7 @@ impl Validate for Op {
             Self::GatedRmsNorm(op) => op.tensors(),
             Self::SoftCap(op) => op.tensors(),
             Self::CopyBlocks(op) => op.tensors(),
+            Self::CopyColumns(op) => op.tensors(),
             Self::Activate(op) => op.tensors(),
             Self::AddBias(op) => op.tensors(),
             Self::Pool(op) => op.tensors(),
@@ -111,6 +114,7 @@ impl Validate for Op {
             Self::GatedRmsNorm(op) => op.shapes_agree(formats),
             Self::SoftCap(op) => op.shapes_agree(formats),
             Self::CopyBlocks(op) => op.shapes_agree(formats),
+            Self::CopyColumns(op) => op.shapes_agree(formats),
             Self::Activate(op) => op.shapes_agree(formats),
             Self::AddBias(op) => op.shapes_agree(formats),
             Self::Pool(op) => op.shapes_agree(formats),

@@ -11,6 +11,9 @@ use crate::validate::{Formats, Validate};
 
 /// The slot of a sequence that only pads a batch. It starts from zeros, and its state is not kept.
 pub const NO_SLOT: u32 = u32::MAX;
+/// Added to the slot of a draft token. It goes on from the state that the token before it leaves, and so each token of
+/// a speculative step can have a slot of its own, to roll back to.
+pub const CONTINUES: u32 = 1 << 31;
 /// A state's two dimensions are multiples of this, as tensor cores need.
 pub const STATE_RUN: usize = 16;
 pub const MAX_STATE_DIM: usize = 256;
@@ -83,7 +86,8 @@ pub struct StateSlots {
     pub positions: Tensor,
     /// `[1, sequences + 1]`, u32: each sequence's first token, and then the number of tokens.
     pub sequence_starts: Tensor,
-    /// `[1, sequences]`, u32: each sequence's row of the states, or [`NO_SLOT`]. No two have the same row.
+    /// `[1, sequences]`, u32: each sequence's row of the states, or [`NO_SLOT`]. Among the decodes, a row may come with
+    /// [`CONTINUES`]. Only sequences that continue each other may have the same row.
     pub slots: Tensor,
     /// How many sequences at the start have one token each. The others may have any number.
     pub decodes: usize,

@@ -1,9 +1,9 @@
 //! Plans a step's attention for a GPU, on the host: flash-decoding's split-KV.
 //!
-//! A tile is one decoding token, or some adjacent tokens of one prompt. Its keys are split into work items of about
-//! equal size, and a GPU block takes one item for one KV head. So the time depends on the step's total number of keys,
-//! and not on its longest sequence. The kernels read the lists from memory, so a CUDA graph can be replayed with new
-//! ones.
+//! A tile is some adjacent tokens of one sequence: of a prompt, or a decoding token with any drafts after it. Its keys
+//! are split into work items of about equal size, and a GPU block takes one item for one KV head. So the time depends
+//! on the step's total number of keys, and not on its longest sequence. The kernels read the lists from memory, so a
+//! CUDA graph can be replayed with new ones.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -46,7 +46,7 @@ pub struct Queries<'a> {
     pub table_starts: &'a [u32],
     /// As [`PagedAttention::key_counts`](crate::PagedAttention::key_counts). It may be empty if all masks are causal.
     pub key_counts: &'a [u32],
-    /// How many tokens at the start of the step are decoding, one for each sequence. This affects speed only.
+    /// How many tokens at the start of the step are decoding, or are drafts. This affects speed only.
     pub decoding: usize,
 }
 
@@ -72,9 +72,22 @@ struct Merge {
     splits: u32,
 }
 
+impl Merge {
+    /// For a launch that merges only the first token of each, so that its grid does not depend on the tiles.
+    fn by_token(&self) -> impl Iterator<Item = Self> {
+        (0..self.tokens).map(|at| Self {
+            first_token: self.first_token + at,
+            first_slot: self.first_slot + at,
+            ..*self
+        })
+    }
+}
+
 /// The tiles of one kernel.
 struct Tiles {
     tokens: Vec<Range<usize>>,
+    /// The tiles that the lists have room for. A graph's lists must hold a tile for each token.
+    most: usize,
     min_keys: usize,
     /// How many work items splitting may add.
     extra: usize,
@@ -103,10 +116,11 @@ impl Queries<'_> {
         let mut bytes = Vec::new();
         let mut place = |tiles: &Tiles, mask, slots: usize, is_padded: bool| {
             let (mut items, mut merges) = tiles.split(self, mask, slots);
-            let merged_tokens = merges.iter().map(|merge| merge.tokens as usize).fold(1, usize::max);
+            let mut merged_tokens = merges.iter().map(|merge| merge.tokens as usize).fold(1, usize::max);
             if is_padded {
+                (merges, merged_tokens) = (merges.iter().flat_map(Merge::by_token).collect(), 1);
                 items.resize(tiles.max_items(), WorkItem::zeroed());
-                merges.resize(tiles.max_merges(), Merge::zeroed());
+                merges.resize(tiles.most, Merge::zeroed());
             }
             let (items, merges) = (append(&mut bytes, room, &items)?, append(&mut bytes, room, &merges)?);
             Ok::<_, Error>(WorkLists { items, merges, merged_tokens })
@@ -122,34 +136,38 @@ impl Queries<'_> {
         device.write(room.offset, &bytes).map(|()| splits)
     }
 
-    fn tiles(self, heads: Heads, tile_tokens: usize) -> (Tiles, Tiles) {
-        let mut prefill = Vec::new();
-        for sequence in KvCache::sequences(&self.positions[self.decoding..], &self.table_starts[self.decoding..]) {
-            let (start, end) = (self.decoding + sequence.start, self.decoding + sequence.end);
-            prefill.extend((start..end).step_by(tile_tokens).map(|first| first..end.min(first + tile_tokens)));
-        }
-        let with = |tokens: Vec<Range<usize>>, SplitTarget { blocks, min_keys }| Tiles {
-            extra: blocks.div_ceil(heads.kv_heads).min(MAX_SPLITS * tokens.len()),
+    fn tiles(self, heads: Heads, [decode_tile, prefill_tile]: [usize; 2]) -> (Tiles, Tiles) {
+        let with = |tokens, most: usize, SplitTarget { blocks, min_keys }| Tiles {
+            extra: blocks.div_ceil(heads.kv_heads).min(MAX_SPLITS * most),
             min_keys,
+            most,
             tokens,
         };
-        let decode =
+        let target =
             if heads.head_dim <= ONE_WARP_HEAD_DIM && heads.group <= ONE_WARP_GROUP { DECODE } else { PREFILL };
-        (with((0..self.decoding).map(|token| token..token + 1).collect(), decode), with(prefill, PREFILL))
+        let prefill = self.cut(self.decoding..self.positions.len(), prefill_tile);
+        let prefill_tiles = prefill.len();
+        (with(self.cut(0..self.decoding, decode_tile), self.decoding, target), with(prefill, prefill_tiles, PREFILL))
+    }
+
+    /// Cuts `tokens` where a sequence ends, and after every `tile` tokens of one.
+    fn cut(self, tokens: Range<usize>, tile: usize) -> Vec<Range<usize>> {
+        let mut tiles = Vec::new();
+        for sequence in KvCache::sequences(&self.positions[tokens.clone()], &self.table_starts[tokens.clone()]) {
+            let (start, end) = (tokens.start + sequence.start, tokens.start + sequence.end);
+            tiles.extend((start..end).step_by(tile).map(|first| first..end.min(first + tile)));
+        }
+        tiles
     }
 }
 
 impl Tiles {
     fn max_items(&self) -> usize {
-        self.tokens.len() + self.extra
-    }
-
-    fn max_merges(&self) -> usize {
-        self.tokens.len().min(self.extra)
+        self.most + self.extra
     }
 
     fn list_bytes(&self) -> usize {
-        (self.max_items() * size_of::<WorkItem>() + self.max_merges() * size_of::<Merge>()).next_multiple_of(SECTOR)
+        (self.max_items() * size_of::<WorkItem>() + self.most * size_of::<Merge>()).next_multiple_of(SECTOR)
     }
 
     /// Splits the tiles so that their partial results fit `slots`. The longest items come first, so that none of them
@@ -212,7 +230,7 @@ mod tests {
         let heads = Heads::new(8, 4, 128);
         let queries =
             Queries { positions: &positions, table_starts: &starts.collect::<Vec<_>>(), key_counts: &[], decoding };
-        <[Tiles; 2]>::from(queries.tiles(heads, 32)).map(|tiles| {
+        <[Tiles; 2]>::from(queries.tiles(heads, [4, 32])).map(|tiles| {
             let (items, merges) = tiles.split(queries, AttentionMask::causal(NonZeroU32::new(window)), slots);
             (tiles, items, merges)
         })
@@ -234,7 +252,7 @@ mod tests {
             let mut ends = Vec::from_iter(contexts.iter().flat_map(|(cached, tokens)| cached + 1..=cached + tokens));
             let mut met = vec![0; ends.len()];
             for (tiles, items, merges) in split(&contexts, window, slots) {
-                assert!(items.len() <= tiles.max_items() && merges.len() <= tiles.max_merges());
+                assert!(items.len() <= tiles.max_items() && merges.len() <= tiles.most);
                 let mut owners = vec![None; slots];
                 for item in &items {
                     assert!(item.first_key % 16 == 0 && item.first_key < item.end_key, "{item:?}");
@@ -256,6 +274,17 @@ mod tests {
             ends.iter_mut().filter(|_| window > 0).for_each(|end| *end = window.min(*end));
             assert_eq!(met, ends);
         }
+    }
+
+    #[test]
+    fn drafts_share_a_tile_and_leave_the_size_of_a_graph_s_lists_as_it_is() {
+        let decode = |positions: &[u32], table_starts: &[u32]| {
+            let queries = Queries { positions, table_starts, key_counts: &[], decoding: positions.len() };
+            queries.tiles(Heads::new(8, 4, 128), [4, 32]).0
+        };
+        let (drafts, plain) = (decode(&[900, 901, 902, 903, 904, 7], &[0, 0, 0, 0, 0, 57]), decode(&[7; 6], &[0; 6]));
+        assert_eq!(drafts.tokens, [0..4, 4..5, 5..6]);
+        assert_eq!((drafts.max_items(), drafts.list_bytes()), (plain.max_items(), plain.list_bytes()));
     }
 
     #[test]

@@ -6,8 +6,8 @@ use super::cases::{Case, EXACT, ROUNDED};
 use super::fixture::Fixture;
 use crate::Element::F32;
 use crate::{
-    CausalConv, CopyBlocks, Error, GatedRmsNorm, NO_SLOT, Op, Recurrence, RecurrentHeads, RecurrentScan, Result,
-    StateSlots,
+    CONTINUES, CausalConv, CopyBlocks, Error, GatedRmsNorm, NO_SLOT, Op, Recurrence, RecurrentHeads, RecurrentScan,
+    Result, StateSlots,
 };
 
 pub const CASES: &[(&str, Case, f32)] = &[
@@ -31,6 +31,16 @@ fn mixed_steps(fixture: &mut Fixture) -> Vec<Step> {
         vec![(2, 0..1), (0, 0..64), (3, 0..2)],
         vec![(0, 64..65), (NO_SLOT, 7..8), (2, 1..end), (NO_SLOT, 3..5), (3, 2..3)],
         vec![(3, 3..4), (2, end..end + 1)],
+    ]
+}
+
+/// Two draft tokens with a slot each. The second is rejected, and two more tokens then share the first one's slot.
+fn speculative_steps() -> Vec<Step> {
+    vec![
+        vec![(3, 0..1), (1, 0..1)],
+        vec![(1, 1..2), (CONTINUES, 2..3), (CONTINUES + 2, 3..4), (NO_SLOT, 1..2), (3, 1..2)],
+        vec![(0, 3..4), (CONTINUES, 4..5)],
+        vec![(0, 5..6), (1, 2..3), (2, 4..5)],
     ]
 }
 
@@ -61,7 +71,7 @@ fn causal_conv(fixture: &mut Fixture) -> Result<Vec<f32>> {
     let (weights, bias) = (fixture.vector(channels * width)?, fixture.vector(channels)?);
     let (states, bias) = (fixture.tensor(SLOTS, (width - 1) * channels, F32)?, fixture.random.bool().then_some(bias));
     let mut results = Vec::new();
-    for (index, step) in mixed_steps(fixture).iter().enumerate() {
+    for (index, step) in [mixed_steps(fixture), speculative_steps()].concat().iter().enumerate() {
         let batch = fixture.state_slots(step)?;
         let input = fixture.scaled(batch.positions.columns, channels + index, F32, 4.0)?;
         let output = fixture.place(input.rows, channels, F32)?;
@@ -72,7 +82,7 @@ fn causal_conv(fixture: &mut Fixture) -> Result<Vec<f32>> {
 }
 
 fn decoding_scan(fixture: &mut Fixture) -> Result<Vec<f32>> {
-    scan(fixture, &[vec![(3, 0..1), (1, 0..1)], vec![(1, 1..2), (NO_SLOT, 1..2), (3, 1..2)]])
+    scan(fixture, &speculative_steps())
 }
 
 fn chunked_scan(fixture: &mut Fixture) -> Result<Vec<f32>> {

@@ -2,6 +2,7 @@
 
 mod activation;
 mod attention;
+mod copy_columns;
 mod disjoint;
 mod experts;
 mod format;
@@ -209,6 +210,7 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
             Op::SoftCap(op) => self.soft_cap(op),
             Op::Activate(op) => self.activate(op),
             Op::AddBias(op) => self.add_bias(op),
+            Op::CopyColumns(op) => self.copy_columns(op),
             Op::Pool(op) => self.pool(op),
             Op::SelectExperts(op) => self.select_experts(op),
             Op::ExpertMatMul(op) => self.expert_matmul(op),

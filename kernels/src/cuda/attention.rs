@@ -64,7 +64,7 @@ impl Cuda {
             }
             Ok(())
         };
-        run(if tile_heads <= flash.decode.rows() { flash.decode } else { flash.prefill }, split.decode)?;
+        run(flash.for_decoding(shape.group), split.decode)?;
         run(flash.prefill, split.prefill)
     }
 

@@ -143,8 +143,14 @@ impl Flash {
         (1..=group.min(self.prefill.rows())).rev().find(|heads| group.is_multiple_of(*heads)).unwrap_or(1)
     }
 
-    pub fn tile_tokens(self, group: usize) -> usize {
-        self.prefill.rows() / self.tile_heads(group)
+    /// The kernel that decodes: its own, unless a group has too many heads for that.
+    pub fn for_decoding(self, group: usize) -> FlashTile {
+        if self.tile_heads(group) <= self.decode.rows() { self.decode } else { self.prefill }
+    }
+
+    /// In decoding, and in prefill.
+    pub fn tile_tokens(self, group: usize) -> [usize; 2] {
+        [self.for_decoding(group), self.prefill].map(|tile| tile.rows() / self.tile_heads(group))
     }
 }
 

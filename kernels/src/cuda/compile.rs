@@ -24,9 +24,10 @@ const FILES: &[(&str, &str)] = embedded![
     "attention.cuh", "common.cuh", "draws.cuh", "flash_stage.cuh", "flash_tile.cuh", "fp8.cuh", "kv_cache.cuh",
     "overlap.cuh", "packed.cuh", "product.cuh", "rms.cuh", "rope.cuh", "routing.cuh", "scan.cuh", "scan_chunk.cuh",
     "state_slots.cuh", "tensor_core.cuh", "vector.cuh", "weights.cuh",
-    "activate.cu", "attend.cu", "batched_matmul.cu", "causal_conv.cu", "copy_blocks.cu", "embed.cu", "experts.cu",
-    "flash.cu", "gated_norm.cu", "latent_rotate.cu", "layer_norm.cu", "logits.cu", "lora.cu", "matmul.cu", "norm.cu",
-    "pool.cu", "rotate.cu", "route.cu", "sample.cu", "scan_chunks.cu", "scan_decode.cu", "scan_prepare.cu", "sum.cu"
+    "activate.cu", "attend.cu", "batched_matmul.cu", "causal_conv.cu", "copy_blocks.cu", "copy_columns.cu", "embed.cu",
+    "experts.cu", "flash.cu", "gated_norm.cu", "latent_rotate.cu", "layer_norm.cu", "logits.cu", "lora.cu",
+    "matmul.cu", "norm.cu", "pool.cu", "rotate.cu", "route.cu", "sample.cu", "scan_chunks.cu", "scan_decode.cu",
+    "scan_prepare.cu", "sum.cu"
 ];
 
 /// The compiled kernels.

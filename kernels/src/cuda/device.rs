@@ -130,7 +130,7 @@ impl Device for Cuda {
         Element::Half(self.dtype())
     }
 
-    fn attention_tile(&self, heads: Heads) -> Option<usize> {
+    fn attention_tile(&self, heads: Heads) -> Option<[usize; 2]> {
         self.module.attention.flash(heads).map(|flash| flash.tile_tokens(heads.group))
     }
 

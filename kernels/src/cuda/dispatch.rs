@@ -7,8 +7,8 @@ use super::module::Grid;
 use super::state::Cuda;
 use super::variant::WARP;
 use crate::{
-    ApplyPenalties, ApplyTokenBitmask, Embedding, GatheredSamples, Op, Pool, Result, Sample, Sum, SummarizeLogits,
-    Tensor, TopLogits, TopP,
+    ApplyPenalties, ApplyTokenBitmask, CopyColumns, Embedding, GatheredSamples, Op, Pool, Result, Sample, Sum,
+    SummarizeLogits, Tensor, TopLogits, TopP,
 };
 
 /// `draws.cuh` has the same layout.
@@ -54,6 +54,10 @@ impl Cuda {
                 Op::CopyBlocks(op) => self.copy_blocks(op),
                 Op::Activate(op) => self.activate(op),
                 Op::AddBias(op) => self.add_bias(op),
+                Op::CopyColumns(CopyColumns { input, rows, first_column, output }) =>
+                    launch!(self, c"copy_columns", covering(output.rows, input.columns);
+                        floats(input), width(input), rows.map_or(0, at), floats(output), width(output),
+                        first_column as u32),
                 Op::Pool(Pool { hidden, ranges, takes_max, output }) =>
                     launch!(self, c"pool", covering(output.rows, output.columns);
                         at(hidden), width(hidden), at(ranges), u32::from(takes_max), floats(output)),

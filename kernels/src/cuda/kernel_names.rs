@@ -6,9 +6,9 @@ use crate::{Encoding, Encodings, Tensor};
 
 #[rustfmt::skip]
 const KERNELS: &[&CStr] = &[
-    c"activate", c"add_bias", c"attend", c"choose_experts", c"combine_experts", c"copy_blocks", c"edit_logits",
-    c"embed", c"flash_decode", c"flash_merge", c"flash_prefill", c"layer_norm", c"lora_expand", c"lora_shrink",
-    c"mask_logits", c"nucleus", c"pool", c"rms_norm", c"rotate", c"sample", c"sort_choices", c"sum",
+    c"activate", c"add_bias", c"attend", c"choose_experts", c"combine_experts", c"copy_blocks", c"copy_columns",
+    c"edit_logits", c"embed", c"flash_decode", c"flash_merge", c"flash_prefill", c"layer_norm", c"lora_expand",
+    c"lora_shrink", c"mask_logits", c"nucleus", c"pool", c"rms_norm", c"rotate", c"sample", c"sort_choices", c"sum",
     c"summarize_logits", c"top_logits",
 ];
 

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use crate::{MAX_CONV_WIDTH, Mixers, NO_SLOT, Recurrence, RecurrentHeads, SCAN_CHUNK, STATE_RUN};
+use crate::{CONTINUES, MAX_CONV_WIDTH, Mixers, NO_SLOT, Recurrence, RecurrentHeads, SCAN_CHUNK, STATE_RUN};
 
 /// The warps of a block of `scan_chunks`. Each takes [`STATE_RUN`] columns of a head's state.
 pub(super) fn scan_warps(heads: RecurrentHeads) -> usize {
@@ -28,6 +28,7 @@ pub(super) fn defines(mixers: Mixers) -> Vec<(String, usize)> {
             ("SCAN_SHARED_BYTES", scan_shared_bytes(heads)),
             ("MAX_CONV_WIDTH", MAX_CONV_WIDTH),
             ("NO_SLOT", NO_SLOT as usize),
+            ("CONTINUES", CONTINUES as usize),
         ]
     };
     mixers.recurrent.into_iter().flat_map(of_heads).map(|(name, value)| (name.to_owned(), value)).collect()

@@ -128,7 +128,11 @@ pub fn decode(fixture: &mut Fixture) -> Result<Vec<f32>> {
     let ([short, long], start) = (lengths.map(|length| length as u32), lengths[0].div_ceil(BLOCK) as u32);
     cache.positions = fixture.indices(&[long - 10, short - 1, long - 3, long - 2, long - 1])?;
     cache.table_starts = fixture.indices(&[start, 0, start, start, start])?;
-    attend(fixture, cache, 2)
+    let mut results = attend(fixture, cache, 2)?;
+    // The last three are now a decoding token and two drafts.
+    let op = PagedAttention { window: NonZeroU32::new(300), ..attention_of(fixture, cache)? };
+    results.extend(run(fixture, op, 5, true)?);
+    Ok(results)
 }
 
 /// A cache of keys that are normalised values too, which a later layer leaves as it is; and one of keys that are

@@ -1,6 +1,7 @@
 //! A case for each op: it builds inputs, runs the op, and returns every number that should agree.
 
 mod activation;
+mod copy_columns;
 mod experts;
 mod lora;
 mod matmul;
@@ -31,6 +32,7 @@ pub const CASES: &[(&str, Case, f32)] = &[
     ("activation", activation::activate, ROUNDED),
     ("bias", activation::add_bias, 0.0),
     ("soft cap", activation::soft_cap, EXACT),
+    ("column copy", copy_columns::copy_columns, ROUNDED),
     ("pooling", reduce::pool, EXACT),
     ("routing", experts::route_and_combine, EXACT),
     ("grouped routing", experts::grouped_routing, EXACT),

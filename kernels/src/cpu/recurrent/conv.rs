@@ -10,6 +10,7 @@
 //! The compiler vectorises the loops over the channels.
 
 use std::array::from_fn;
+use std::iter::repeat_n;
 
 use super::sequences::sequences;
 use crate::cpu::disjoint::DisjointSlices;
@@ -71,7 +72,10 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
                     }
                 }
                 let mut window: [&[f32]; MAX_CONV_WIDTH] = from_fn(|tap| &history[tap.saturating_sub(1)][..count]);
-                for token in sequence.tokens.clone() {
+                // The last of its own tokens leaves a state, and so does each draft token.
+                let keeps = repeat_n(None, sequence.tokens.len() - 1).chain([sequence.slot]);
+                let keeps = keeps.chain(sequence.drafts.iter().copied().map(Some));
+                for (token, slot) in (sequence.tokens.start..).zip(keeps) {
                     let present = &input[token * op.input.columns + first..][..count];
                     window = from_fn(|tap| window.get(tap + 1).copied().unwrap_or(present));
                     // SAFETY: only this task has these channels.
@@ -80,10 +84,10 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
                         #[inline(always)]
                         || convolve::<I>(&taps, &bias[first..], window, output),
                     );
-                }
-                if let Some(slot) = sequence.slot {
-                    for (row, latest) in window[MAX_CONV_WIDTH + 1 - width..].iter().enumerate() {
-                        kept(slot, row).copy_from_slice(latest);
+                    if let Some(slot) = slot {
+                        for (row, latest) in window[MAX_CONV_WIDTH + 1 - width..].iter().enumerate() {
+                            kept(slot, row).copy_from_slice(latest);
+                        }
                     }
                 }
             }

@@ -192,7 +192,8 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
             let head = Head { op: &op, index, qkv, rates, decay_rate: a_log[index].exp(), dt_bias: dt_bias[index] };
             scratch::with(&scratch::WEIGHTS, state_size + tile_size, |buffer: &mut [f32]| {
                 let (spare, buffer) = buffer.split_at_mut(state_size);
-                // SAFETY: no other sequence has this slot, and no other task this head of it.
+                // SAFETY: no other sequence has this slot, and no other task this head of it. Two that are in use at
+                // once differ.
                 let kept = |slot| unsafe { states.slice((slot * value_heads + index) * state_size, state_size) };
                 let state = sequence.slot.map_or(spare, kept);
                 if sequence.is_new {
@@ -202,8 +203,8 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
                 let (keys, values) = buffer.split_at_mut(TOKENS_PER_TILE * key_dim);
                 let zeros = [0.0; TOKENS_PER_TILE];
                 let mut tile = Tile { tokens: 0, queries, keys, values, decays: zeros, rates: zeros };
-                for first in sequence.tokens.clone().step_by(TOKENS_PER_TILE) {
-                    tile.tokens = TOKENS_PER_TILE.min(sequence.tokens.end - first);
+                let mut scan = |first: usize, end: usize, state: &mut [f32]| {
+                    tile.tokens = TOKENS_PER_TILE.min(end - first);
                     isa.enable(
                         #[inline(always)]
                         || {
@@ -216,6 +217,15 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
                         unsafe { output.slice((token * value_heads + index) * value_dim, value_dim) }
                             .copy_from_slice(values);
                     }
+                };
+                for first in sequence.tokens.clone().step_by(TOKENS_PER_TILE) {
+                    scan(first, sequence.tokens.end, state);
+                }
+                for (token, [before, own]) in sequence.draft_tokens() {
+                    if before != own {
+                        kept(own).copy_from_slice(kept(before));
+                    }
+                    scan(token, token + 1, kept(own));
                 }
             });
         });

@@ -6,7 +6,7 @@
 // A state is f32 [width - 1][channels]: the latest inputs, oldest first.
 // Tiling: a block takes a decoding token or a chunk of a prompt, and a thread one channel of it. Only the block of a
 // sequence's first chunk reads the state, so that block also writes the new one. A narrower convolution is padded to
-// the widest with zero weights.
+// the widest with zero weights. The block of a decoding token also takes the draft tokens after it.
 #include "state_slots.cuh"
 #include "vector.cuh"
 #ifdef STATE_KEY_DIM
@@ -38,12 +38,25 @@ struct CausalConv {
 
   __device__ u32 in_state(u32 tap, u32 channel) const { return (tap + width - TAPS) * channels + channel; }
 
+  __device__ float* state_of(u32 sequence) const { return batch.state(sequence, states, (width - 1) * channels); }
+
+  // Writes a token's output, and moves the window on by its input.
+  __device__ void convolve(u32 token, u32 channel, float input, Vec<float, TAPS> taps, float bias,
+                           float (&window)[TAPS - 1]) const {
+    float sum = bias + taps.at[TAPS - 1] * input;
+    for (u32 tap = 0; tap < TAPS - 1; tap++) {
+      sum += taps.at[tap] * window[tap];
+      window[tap] = tap + 2 < TAPS ? window[tap + 1] : input;
+    }
+    output[(u64)token * channels + channel] = sum * sigmoid(sum);
+  }
+
   // Takes the inputs before `all` from its state, and leaves the latest ones there.
   __device__ void exchange_state(TokenRun all, u32 channel, float (&window)[TAPS - 1]) const {
-    float* state = batch.state(all.sequence, states, (width - 1) * channels);
-    bool continues = state && batch.positions[all.first] > 0;
+    float* state = state_of(all.sequence);
+    bool has_past = state && batch.positions[all.first] > 0;
     for (u32 tap = 0; tap < TAPS - 1; tap++)
-      window[tap] = continues && has_tap(tap) ? state[in_state(tap, channel)] : 0.0f;
+      window[tap] = has_past && has_tap(tap) ? state[in_state(tap, channel)] : 0.0f;
     for (u32 tap = 0; tap < TAPS - 1; tap++) {
       if (!state || !has_tap(tap)) continue;
       u32 place = tap + all.count;
@@ -60,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(256) causal_conv(CausalConv op) {
   u32 channel = blockIdx.y * blockDim.x + threadIdx.x;
   bool decodes = blockIdx.x < op.batch.decodes;
   TokenRun run = decodes ? TokenRun{blockIdx.x, blockIdx.x, 1} : op.batch.chunk(blockIdx.x - op.batch.decodes);
-  if (channel >= op.channels || run.count == 0) return;
+  if (channel >= op.channels || run.count == 0 || op.batch.continues(run.sequence)) return;
 
   Vec<float, TAPS> taps = op.taps_of(channel);
   float bias = op.bias ? widen(op.bias[channel]) : 0.0f, window[TAPS - 1];
@@ -76,14 +89,16 @@ extern "C" __global__ void __launch_bounds__(256) causal_conv(CausalConv op) {
     for (u32 i = 0; i < LOADS; i++) inputs[i] = first + i < end ? op.input_at(first + i, channel) : 0.0f;
 #pragma unroll
     for (u32 i = 0; i < LOADS; i++) {
-      if (first + i >= end) return;
-      float sum = bias + taps.at[TAPS - 1] * inputs[i];
-      for (u32 tap = 0; tap < TAPS - 1; tap++) {
-        sum += taps.at[tap] * window[tap];
-        window[tap] = tap + 2 < TAPS ? window[tap + 1] : inputs[i];
-      }
-      op.output[(u64)(first + i) * op.channels + channel] = sum * sigmoid(sum);
+      if (first + i >= end) break;
+      op.convolve(first + i, channel, inputs[i], taps, bias, window);
     }
+  }
+
+#pragma unroll 1
+  for (u32 token = run.sequence + 1; op.batch.continues(token); token++) {
+    op.convolve(token, channel, op.input_at(token, channel), taps, bias, window);
+    for (u32 tap = 0; tap < TAPS - 1; tap++)
+      if (op.has_tap(tap)) op.state_of(token)[op.in_state(tap, channel)] = window[tap];
   }
 }
 

@@ -14,8 +14,8 @@
 //   flash_prefill   up to 128   4 x 1            128                    32               2
 //                   up to 256   4 x 1            64                     32               2
 //                   above       4 x 2            64                     16               3, or 2 if those do not fit
-//   flash_decode    up to 256   1 x 1            16, all of one token   16               3
-//                   above       1 x 4            16, all of one token   16               3, or 2 if those do not fit
+//   flash_decode    up to 256   1 x 1            16                     16               3
+//                   above       1 x 4            16                     16               3, or 2 if those do not fit
 //
 // With a group of more than 16, decoding takes `flash_prefill` too.
 //

@@ -38,10 +38,15 @@ struct StateSlots {
     return {low, all.first + before, min(all.count - before, SCAN_CHUNK)};
   }
 
+  // Whether it is a draft token, which goes on from the state of the token before it. That token's block computes it.
+  __device__ bool continues(u32 sequence) const {
+    return sequence < decodes && slots[sequence] != NO_SLOT && slots[sequence] >= CONTINUES;
+  }
+
   // Null for a sequence that only pads the batch.
   __device__ float* state(u32 sequence, float* states, u64 state_size) const {
     u32 slot = slots[sequence];
-    return slot == NO_SLOT ? nullptr : states + slot * state_size;
+    return slot == NO_SLOT ? nullptr : states + slot % CONTINUES * state_size;
   }
 };
 
