@@ -9,11 +9,14 @@
 //! transposes every 16 of its rows into a panel, `[depth][16]`, so that one load gives the weights of 16 outputs for
 //! one input. The last `width % 16` rows stay as they are.
 //!
-//! Tiling: a task takes a range of panels. It multiplies up to 6 rows of the input by up to 4 panels at a time, over
-//! the whole depth, with the sums in registers (`tile.rs`). A task of the embedding takes some tokens.
+//! Tiling: a task takes a range of panels, up to 4 at a time, and cuts their depth into blocks. Tiles of up to 6 rows
+//! pass over a block, with the sums in registers (`tile.rs`), and each prefetches a part of the next block. So memory
+//! is read at an even pace while the arithmetic runs. Every sum adds its terms in order, so a row's result does not
+//! depend on the other rows. A task of the embedding takes some tokens.
 
 use std::array::from_fn;
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use super::disjoint::DisjointSlices;
 use super::format::Half;
@@ -21,12 +24,14 @@ use super::kernels::{Kernels, views};
 use super::pool::Pool;
 use super::simd::{Isa, LANES, widened};
 use super::tile::{Panels, Tile, passes, with_rows};
-use super::{int16, packed};
+use super::{int16, packed, scratch};
 use crate::packed::unpack_row;
 use crate::{Embedding, MatMul, Tensor};
 
-/// How many weights ahead `few_rows` prefetches.
-const PREFETCH_DISTANCE: usize = 512;
+/// The weights are read once for this many rows, whose input stays in the CPU's caches meanwhile.
+const CHUNK_ROWS: usize = 256;
+/// The steps of a block, summed over its panels. That is 32 KiB, which is also how far ahead weights are prefetched.
+const BLOCK_STEPS: usize = 1024;
 
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
     pub fn pack(self, weights: Tensor) {
@@ -97,18 +102,17 @@ pub(super) fn multiply<I: Isa, F: Half>(
         let weights = (packing, bytemuck::cast_slice(weights), width);
         return packed::multiply(isa, pool, weights, allows_int16, input, output);
     }
-    let (output, format) = (DisjointSlices::new(output), PhantomData::<F>);
-    let product = Product { isa, input, weights, output, depth, width, format };
-    // With few rows, several panels are taken at once, so that there are enough independent sums to hide the FMA's
-    // latency.
-    match input.len() / depth {
-        1 => product.few_rows::<1, 4>(pool),
-        2 => product.few_rows::<2, 2>(pool),
-        3 => product.few_rows::<3, 2>(pool),
-        rows if I::HAS_MANY_REGISTERS => product.many_rows::<3>(pool, rows),
-        rows => product.many_rows::<1>(pool, rows),
+    for (input, output) in input.chunks(CHUNK_ROWS * depth).zip(output.chunks_mut(CHUNK_ROWS * width)) {
+        let (output, format) = (DisjointSlices::new(output), PhantomData::<F>);
+        let product = Product { isa, input, weights, output, depth, width, format };
+        // Few rows need several panels, to have enough independent sums to hide the FMA's latency.
+        match input.len() / depth {
+            _ if I::HAS_MANY_REGISTERS => product.run::<4>(pool),
+            1 | 2 => product.run::<2>(pool),
+            _ => product.run::<1>(pool),
+        }
+        product.leftover_columns();
     }
-    product.leftover_columns();
 }
 
 struct Product<'a, I, F> {
@@ -122,48 +126,67 @@ struct Product<'a, I, F> {
 }
 
 impl<I: Isa, F: Half> Product<'_, I, F> {
-    /// For decoding, which is bound by memory bandwidth: one pass over the weights.
-    fn few_rows<const ROWS: usize, const PANELS: usize>(&self, pool: &mut Pool) {
-        let (panels, ahead) = (self.width / LANES, (PREFETCH_DISTANCE, LANES));
+    fn run<const PANELS: usize>(&self, pool: &mut Pool) {
+        let (panels, rows) = (self.width / LANES, self.input.len() / self.depth);
+        let passes = passes(rows);
         pool.run_in_ranges(panels.div_ceil(PANELS), &|groups| {
-            for first in groups.map(|group| group * PANELS) {
-                if first + PANELS <= panels {
-                    self.tile::<ROWS, PANELS>(0, first, ahead);
-                } else {
-                    (first..panels).for_each(|panel| self.tile::<ROWS, 1>(0, panel, ahead));
+            scratch::with(&scratch::SUMS, rows * PANELS, |sums| {
+                for first in groups.map(|group| group * PANELS) {
+                    if first + PANELS <= panels {
+                        self.group::<PANELS>(first, &passes, sums);
+                    } else {
+                        (first..panels).for_each(|panel| self.group::<1>(panel, &passes, sums));
+                    }
                 }
-            }
+            });
         });
     }
 
-    /// For prefill: every tile of rows passes over the same panels while those are in the CPU's cache. Each pass also
-    /// prefetches a part of the next panels.
-    fn many_rows<const PANELS: usize>(&self, pool: &mut Pool, rows: usize) {
-        let (panels, passes) = (self.width / LANES, passes(rows));
-        let prefetch_step = LANES.div_ceil(passes.len());
-        pool.run_in_ranges(panels.div_ceil(PANELS), &|groups| {
-            for (panel, pass) in groups.flat_map(|group| (0..passes.len()).map(move |pass| (group * PANELS, pass))) {
-                let (first, end) = passes[pass];
-                let ahead = ((LANES * PANELS + LANES * pass / passes.len()) * self.depth, prefetch_step);
-                if panel + PANELS <= panels {
-                    with_rows!(end - first, self.tile::<PANELS>(first, panel, ahead));
-                } else {
-                    (panel..panels).for_each(|panel| with_rows!(end - first, self.tile::<1>(first, panel, ahead)));
-                }
+    /// Multiplies every row by the `PANELS` panels from `panel`, a block of the depth at a time.
+    fn group<const PANELS: usize>(&self, panel: usize, passes: &[(usize, usize)], sums: &mut [I::Lanes]) {
+        let (depth, sums) = (self.depth, sums.as_chunks_mut::<PANELS>().0);
+        let block = depth.div_ceil(depth.div_ceil(BLOCK_STEPS / PANELS)).next_multiple_of(2);
+        let (part, prefetch_step) = (LANES * block / passes.len(), LANES.div_ceil(passes.len()));
+        for steps in (0..depth).step_by(block).map(|start| start..depth.min(start + block)) {
+            // After a panel's last block comes the first of the same panel of the next group.
+            let next_block = LANES * (steps.len() + if steps.end == depth { (PANELS - 1) * depth } else { 0 });
+            for (pass, &(row, end)) in passes.iter().enumerate() {
+                let ahead = (next_block + pass * part, prefetch_step);
+                with_rows!(end - row, self.tile::<PANELS>(row, panel, steps.clone(), ahead, &mut sums[row..]));
             }
-        });
+        }
     }
 
-    fn tile<const ROWS: usize, const PANELS: usize>(&self, row: usize, panel: usize, ahead: (usize, usize)) {
+    /// `sums` holds the rows' sums between blocks.
+    fn tile<const ROWS: usize, const PANELS: usize>(
+        &self,
+        row: usize,
+        panel: usize,
+        steps: Range<usize>,
+        ahead: (usize, usize),
+        sums: &mut [[I::Lanes; PANELS]],
+    ) {
         let Self { isa, input, weights, depth, width, .. } = *self;
-        let rows = from_fn(|index| &input[(row + index) * depth..]);
-        let panels =
-            Panels { starts: from_fn(|index| &weights[(panel + index) * LANES * depth..]), stride: LANES, ahead };
+        let rows = from_fn(|index| &input[(row + index) * depth + steps.start..]);
+        let starts = from_fn(|index| &weights[((panel + index) * depth + steps.start) * LANES..]);
+        let sums = sums.first_chunk_mut().expect("there are sums for every row");
         isa.enable(
             #[inline(always)]
             || {
                 let mut tile = Tile::<I, ROWS, PANELS>::new(isa);
-                tile.accumulate::<F>(rows, panels, depth);
+                if steps.start > 0 {
+                    tile.sums = *sums;
+                }
+                if steps.end == depth {
+                    for column in (panel..panel + PANELS).map(|panel| panel * LANES) {
+                        self.output.prefetch(isa, row * width + column, ROWS, width);
+                    }
+                }
+                tile.accumulate::<F>(rows, Panels { starts, stride: LANES, ahead }, steps.len());
+                if steps.end < depth {
+                    *sums = tile.sums;
+                    return;
+                }
                 for index in 0..ROWS {
                     // SAFETY: these are the columns of this task's own panels.
                     let output = unsafe { self.output.slice((row + index) * width + panel * LANES, PANELS * LANES) };

@@ -6,6 +6,7 @@ mod copy_columns;
 mod disjoint;
 mod experts;
 mod format;
+mod instructions;
 mod int16;
 mod kernels;
 mod kv_cache;
@@ -22,6 +23,7 @@ mod recurrent;
 mod reduce;
 mod routing;
 mod scratch;
+mod shares;
 mod simd;
 mod tile;
 #[cfg(target_arch = "x86_64")]
@@ -34,6 +36,7 @@ use half::{bf16, f16};
 use memmap2::{MmapMut, MmapOptions};
 
 use self::format::{Fp8, Half};
+use self::instructions::Instructions;
 use self::kernels::Kernels;
 use self::pool::Pool;
 use self::portable::Portable;
@@ -51,35 +54,10 @@ pub struct Cpu {
     communicator: Rc<dyn Communicator>,
 }
 
-#[derive(Clone, Copy)]
-enum Instructions {
-    Portable,
-    #[cfg(target_arch = "x86_64")]
-    Avx2(x86::Avx2),
-    #[cfg(target_arch = "x86_64")]
-    Avx512(x86::Avx512),
-}
-
-impl Instructions {
-    /// The instruction sets that this processor has, best last.
-    fn available() -> Vec<Self> {
-        #[cfg(target_arch = "x86_64")]
-        let vectors = [x86::Avx2::detect().map(Self::Avx2), x86::Avx512::detect().map(Self::Avx512)];
-        #[cfg(not(target_arch = "x86_64"))]
-        let vectors = [None];
-        [Self::Portable].into_iter().chain(vectors.into_iter().flatten()).collect()
-    }
-}
-
 impl Cpu {
-    /// A rank that uses the best instructions of this processor.
+    /// A rank that uses the best instructions of this processor that `SHARDWRIGHT_MAX_CPU_ISA` allows.
     pub fn new(precision: impl Into<Precision>, threads: usize, communicator: Box<dyn Communicator>) -> Result<Self> {
-        Self::with(
-            precision.into(),
-            Instructions::available().pop().unwrap_or(Instructions::Portable),
-            threads,
-            communicator,
-        )
+        Self::with(precision.into(), Instructions::best_allowed()?, threads, communicator)
     }
 
     /// One thread and no vector instructions: what every other device is checked against.
@@ -109,13 +87,7 @@ impl Cpu {
     }
 
     pub fn instructions(&self) -> &'static str {
-        match self.instructions {
-            Instructions::Portable => "portable",
-            #[cfg(target_arch = "x86_64")]
-            Instructions::Avx2(_) => "AVX2",
-            #[cfg(target_arch = "x86_64")]
-            Instructions::Avx512(_) => "AVX-512",
-        }
+        self.instructions.name()
     }
 
     fn run_with(&mut self, isa: impl Isa, op: Op) {

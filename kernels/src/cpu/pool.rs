@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::disjoint::DisjointSlices;
+use super::shares::Shares;
 use crate::communicator::Communicator;
 use crate::task_queue::TaskQueue;
 use crate::{Error, Result};
@@ -36,15 +37,16 @@ impl Pool {
         Self { tasks: Arc::default(), threads: 1 }
     }
 
-    /// Guided scheduling: covers `0..items` in ranges that shrink. The long ones read memory sequentially, and the
-    /// short ones let all threads finish together.
+    /// Covers `0..items` in ranges. Those that one thread takes are mostly consecutive: see [`Shares`].
     pub fn run_in_ranges(&mut self, items: usize, run: &(dyn Fn(Range<usize>) + Sync)) {
-        if self.threads == 1 && items > 0 {
-            return run(0..items);
+        match self.threads.min(items) {
+            0 => {}
+            1 => run(0..items),
+            threads => {
+                let shares = Shares::new(items.try_into().expect("an op has fewer than 2³² tiles"), threads);
+                self.run(threads, &|own| shares.work(own, run));
+            }
         }
-        let next = |start: &usize| (*start < items).then(|| start + (items - start).div_ceil(2 * self.threads));
-        let bounds: Vec<usize> = std::iter::successors(Some(0), next).collect();
-        self.run(bounds.len() - 1, &|task| run(bounds[task]..bounds[task + 1]));
     }
 
     /// As [`run`](Self::run), with `chunk` items to a task.

@@ -14,6 +14,8 @@ thread_local! {
     /// A product's converted input, and the weights that one of its tasks has converted.
     pub(super) static INPUT: Cell<Vec<CacheLine>> = Cell::default();
     pub(super) static WEIGHTS: Cell<Vec<CacheLine>> = Cell::default();
+    /// The sums that a task keeps from one block of the depth to the next.
+    pub(super) static SUMS: Cell<Vec<CacheLine>> = Cell::default();
     /// The gathered input and the output of a task of the experts' product.
     pub(super) static EXPERT_ROWS: Cell<Vec<CacheLine>> = Cell::default();
 }

@@ -1,5 +1,7 @@
 //! Vectors of 16 lanes. The kernels are written once over [`Isa`], which `x86.rs` and `portable.rs` implement.
 
+use bytemuck::Pod;
+
 use super::format::Format;
 
 pub(super) const LANES: usize = 16;
@@ -7,7 +9,7 @@ pub(super) const LANES: usize = 16;
 /// An instruction set. Holding a value proves that this processor has it.
 pub(super) trait Isa: QuantOps + Send + Sync {
     /// The lanes may be in any order, so long as `store` undoes what `load` did.
-    type Lanes: Copy;
+    type Lanes: Pod;
 
     /// Runs `work` with the instruction set enabled. Only code that is inlined into it benefits.
     fn enable<T>(self, work: impl FnOnce() -> T) -> T;

@@ -33,7 +33,7 @@ pub(super) struct Panels<'a, T, const PANELS: usize> {
 
 pub(super) struct Tile<I: Isa, const ROWS: usize, const PANELS: usize> {
     isa: I,
-    sums: [[I::Lanes; PANELS]; ROWS],
+    pub sums: [[I::Lanes; PANELS]; ROWS],
 }
 
 impl<I: Isa, const ROWS: usize, const PANELS: usize> Tile<I, ROWS, PANELS> {
@@ -48,20 +48,43 @@ impl<I: Isa, const ROWS: usize, const PANELS: usize> Tile<I, ROWS, PANELS> {
         let Some(last) = steps.checked_sub(1) else { return };
         assert!(rows.iter().all(|row| row.len() >= steps));
         assert!(panels.starts.iter().all(|panel| panel.len() >= last * panels.stride + LANES));
-        let mut sums = self.sums;
-        for step in 0..steps {
-            for (index, panel) in panels.starts.iter().enumerate() {
-                self.isa
-                    .prefetch(panel.as_ptr().wrapping_add(panels.ahead.0).wrapping_add(step * panels.ahead.1).cast());
-                // SAFETY: the panel holds the lanes of the last step, as asserted above.
-                let lanes = self.isa.load::<F>(unsafe { &*panel.as_ptr().add(step * panels.stride).cast() });
-                for (row, sums) in rows.iter().zip(&mut sums) {
-                    // SAFETY: each row has `steps` elements, as asserted above.
-                    sums[index] = self.isa.add_scaled(sums[index], unsafe { *row.get_unchecked(step) }, lanes);
-                }
+        let (isa, mut sums) = (self.isa, self.sums);
+        // Two steps of 16-bit values are a cache line.
+        for step in (0..steps / 2).map(|pair| 2 * pair) {
+            for panel in panels.starts {
+                isa.prefetch(panel.as_ptr().wrapping_add(panels.ahead.0).wrapping_add(step * panels.ahead.1).cast());
+            }
+            // SAFETY: both are below `steps`, which the rows and the panels have, as asserted above.
+            unsafe {
+                Self::add_step::<F>(isa, &mut sums, rows, panels, step);
+                Self::add_step::<F>(isa, &mut sums, rows, panels, step + 1);
             }
         }
+        if !steps.is_multiple_of(2) {
+            // SAFETY: as above.
+            unsafe { Self::add_step::<F>(isa, &mut sums, rows, panels, last) };
+        }
         self.sums = sums;
+    }
+
+    /// # Safety
+    /// Each row and each panel must have this step.
+    #[inline(always)]
+    unsafe fn add_step<F: Format>(
+        isa: I,
+        sums: &mut [[I::Lanes; PANELS]; ROWS],
+        rows: [&[f32]; ROWS],
+        panels: Panels<F::Bits, PANELS>,
+        step: usize,
+    ) {
+        for (index, panel) in panels.starts.iter().enumerate() {
+            // SAFETY: the caller guarantees that the panel has this step.
+            let lanes = isa.load::<F>(unsafe { &*panel.as_ptr().add(step * panels.stride).cast() });
+            for (row, sums) in rows.iter().zip(&mut *sums) {
+                // SAFETY: the caller guarantees that the row has it too.
+                sums[index] = isa.add_scaled(sums[index], unsafe { *row.get_unchecked(step) }, lanes);
+            }
+        }
     }
 
     #[inline(always)]
