@@ -17,6 +17,7 @@ use crate::quantization_config::Quantized;
 use crate::rope::Rope;
 use crate::scheme::Scheme;
 use crate::spec::{Dimensions, Experts, LayerSpec, Mixer, ModelSpec, Norm, Stack, SublayerNorm};
+use crate::speculation::SpeculativeConfig;
 use crate::task::Task;
 
 /// A model that the runtime can run. Only [`ModelConfig::parse`] makes one.
@@ -61,6 +62,9 @@ pub struct ModelConfig {
     pub task: Task,
     /// Set it to keep room for LoRA adapters.
     pub lora: Option<LoraConfig>,
+    pub(crate) speculation: Option<SpeculativeConfig>,
+    /// The model or the head that drafts for this one.
+    pub(crate) draft: Option<Arc<ModelConfig>>,
     /// It is sized for a runtime that knows only plan version 1.
     pub(crate) is_of_version_1: bool,
     pub(crate) pooler: PoolerConfig,
@@ -99,6 +103,11 @@ impl PartialEq for Json {
 impl ModelConfig {
     /// Reads `config.json` as transformers 4 or 5 writes it. Absent fields take transformers' defaults.
     pub fn parse(json: &str) -> Result<Self, ConfigError> {
+        Self::parse_as(json, |_, spec| Ok(spec))
+    }
+
+    /// `edit` makes a draft head of what the family has read.
+    pub(crate) fn parse_as(json: &str, edit: impl FnOnce(&Fields, ModelSpec) -> Parsed<ModelSpec>) -> Parsed<Self> {
         let object = parse_config(json)?;
         let file = Fields::new(&object);
         let family = family_of(&file)?;
@@ -109,7 +118,7 @@ impl ModelConfig {
                 None => file.clone().or(&defaults),
             };
         nearest::refuse_missing_features(&text_model)?;
-        let mut spec = (family.read)(&text_model)?;
+        let mut spec = edit(&text_model, (family.read)(&text_model)?)?;
         let quantized = Quantized::read(&file, &text_model, &mut spec)?;
         let tied_embeddings = match [file.flag("tie_word_embeddings")?, text_model.flag("tie_word_embeddings")?] {
             // Transformers saves Qwen2.5-VL-3B so, and ties it.
@@ -170,7 +179,8 @@ impl ModelConfig {
             },
             experts: spec.layers().kinds.iter().find_map(|layer| layer.ffn.experts()),
             tied_embeddings: tied_embeddings == Some(true)
-                && spec.lm_head.as_ref().is_some_and(|head| !head.is_tied_if_absent),
+                && spec.lm_head.as_ref().is_some_and(|head| !head.is_tied_if_absent)
+                && spec.last_stack().draft_head.is_none(),
             dtype,
             stored_as_f32,
             scheme: quantized.scheme(),
@@ -178,6 +188,8 @@ impl ModelConfig {
             kv_cache_dtype: KvCacheDtype::Auto,
             task: own_task(&spec, pooler),
             lora: None,
+            speculation: None,
+            draft: None,
             is_of_version_1: false,
             pooler,
             quantized,
@@ -262,6 +274,21 @@ impl ModelConfig {
             }
             lora.check()?;
         }
+        match self.speculation {
+            Some(_) if self.is_of_version_1 => {
+                return Err("a runtime that knows only plan version 1 cannot speculate".to_owned());
+            }
+            Some(_) if self.task != Task::Generate => {
+                return Err(format!("speculation is for a model that generates, not for task {}", self.task));
+            }
+            _ => {}
+        }
+        // A draft's precision does not change the output, so one that cannot be quantised is left as it is.
+        let held_draft = |draft: &Arc<Self>| {
+            let draft = Self { dtype: self.dtype, ..(**draft).clone() };
+            let held = draft.held_as(quantization, kv_cache_dtype).or_else(|_| draft.held_as(None, kv_cache_dtype));
+            held.map(Arc::new).map_err(|problem| format!("for the draft model, {problem}"))
+        };
         match (quantization, self.packing_problem()) {
             (Some(asked), _) if self.is_prequantized() => Err(format!(
                 "quantization {asked} is for 16-bit checkpoints, and this one is already quantised; leave it unset"
@@ -273,7 +300,10 @@ impl ModelConfig {
             _ if kv_cache_dtype == KvCacheDtype::Fp8 && !self.head_dim.is_multiple_of(16) => {
                 Err(format!("kvCacheDtype fp8 needs a head size that is a multiple of 16, not {}", self.head_dim))
             }
-            _ => Ok(Self { quantization, kv_cache_dtype, ..self.clone() }),
+            _ => {
+                let draft = self.draft.as_ref().map(held_draft).transpose()?;
+                Ok(Self { quantization, kv_cache_dtype, draft, ..self.clone() })
+            }
         }
     }
 
@@ -281,7 +311,8 @@ impl ModelConfig {
     pub(crate) fn with_one_layer_of_each_kind(&self) -> Self {
         let cut = |stack: &Stack| Stack { layers: stack.layers.one_of_each_kind(), ..stack.clone() };
         let spec = ModelSpec { stacks: self.spec.stacks.iter().map(cut).collect(), ..(*self.spec).clone() };
-        Self { layers: spec.layers().count() as u64, spec: Arc::new(spec), ..self.clone() }
+        let draft = self.draft.as_ref().map(|draft| Arc::new(draft.with_one_layer_of_each_kind()));
+        Self { layers: spec.layers().count() as u64, spec: Arc::new(spec), draft, ..self.clone() }
     }
 
     fn packing_problem(&self) -> Option<String> {

@@ -6,6 +6,7 @@ use crate::advice::{self, Alternative, counted};
 use crate::gpu::{GpuNode, Hardware};
 use crate::layout::{ExpertPlacement, Shard};
 use crate::plan::{Plan, RankMemory};
+use crate::speculation::SpeculativeConfig;
 use crate::task::Task;
 
 /// Room for fewer full-length sequences than this is worth a warning.
@@ -73,6 +74,15 @@ impl Plan {
             let each = self.memory().map(|rank| rank.lora).fold(Bytes(0), Bytes::max);
             sentences.push(format!("A batch can have {slots} of rank {most} or less, in {each} per shard."));
         }
+        match self.speculation() {
+            Some(SpeculativeConfig { method, num_speculative_tokens: most }) => {
+                sentences.push(format!("It speculates by {method}, up to {} ahead.", counted(most.into(), "token")));
+            }
+            None if self.limits.wants_speculation => {
+                sentences.push("It does not speculate, since pipeline stages cannot.".to_owned());
+            }
+            None => {}
+        }
         if self.placement() == ExpertPlacement::Whole {
             sentences.push("Each rank holds whole experts (expert parallelism).".to_owned());
         }
@@ -107,8 +117,8 @@ impl Plan {
 
 pub fn breakdown(rank: &RankMemory) -> String {
     let [weights, kv_cache, states, workspace, reserve] = [
-        rank.weights - rank.lora,
-        rank.kv_cache - rank.recurrent_state,
+        rank.weights - rank.lora - rank.draft_weights,
+        rank.kv_cache - rank.recurrent_state - rank.draft_kv_cache,
         rank.recurrent_state,
         rank.workspace,
         rank.reserve,
@@ -118,7 +128,11 @@ pub fn breakdown(rank: &RankMemory) -> String {
     let digits = if weights < 0.1 { 2 } else { 1 };
     let states = if states > 0.0 { format!(", recurrent state {states:.1}") } else { String::new() };
     let lora = if rank.lora.0 > 0 { format!(", LoRA slots {:.2}", rank.lora.as_gib()) } else { String::new() };
+    let draft = match [rank.draft_weights, rank.draft_kv_cache].map(Bytes::as_gib) {
+        [0.0, _] => String::new(),
+        [weights, kv_cache] => format!(", draft weights {weights:.2}, draft KV cache {kv_cache:.2}"),
+    };
     format!(
-        "(weights {weights:.digits$}{lora}, KV cache {kv_cache:.1}{states}, workspace {workspace:.1}, reserve {reserve:.1})"
+        "(weights {weights:.digits$}{lora}, KV cache {kv_cache:.1}{states}{draft}, workspace {workspace:.1}, reserve {reserve:.1})"
     )
 }

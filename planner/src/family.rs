@@ -10,7 +10,9 @@ use shardwright_ops::{
 
 use crate::fields::{Fields, Parsed};
 use crate::parameter::{Axis, Parameter};
-use crate::spec::{Dimensions, Experts, LayerNorm, Mlp, ModelSpec, TensorNames};
+use crate::spec::{
+    Dimensions, DraftHead, Experts, HeadKind, LayerNorm, LayerSpec, Mlp, ModelSpec, Norm, RmsNorm, Stack, TensorNames,
+};
 
 // Far above any real model, and low enough that no tensor's size can overflow.
 pub const MAX_HIDDEN: u64 = 1 << 17;
@@ -172,10 +174,31 @@ pub fn text_model_of(text: ModelSpec, other_parameters: u64) -> ModelSpec {
     ModelSpec { names: TensorNames { unused: OTHERS, unused_parameters: other_parameters, ..text.names }, ..text }
 }
 
-/// Notes the layers for multi-token prediction that `field` counts, which are not loaded.
-pub fn with_mtp_layers(config: &Fields, field: &str, model: ModelSpec) -> Parsed<ModelSpec> {
+/// Notes the layers for multi-token prediction that `field` counts. `first` is the one that speculation uses.
+pub fn with_mtp_layers(config: &Fields, field: &str, mut model: ModelSpec, first: Option<Stack>) -> Parsed<ModelSpec> {
     let mtp_layers = config.whole(field, 0..=MAX_LAYERS)?.unwrap_or(0);
+    model.stacks[0].mtp = first.filter(|_| mtp_layers > 0).map(Box::new);
     Ok(ModelSpec { names: TensorNames { unused: &["mtp."], mtp_layers, ..model.names }, ..model })
+}
+
+/// A head for multi-token prediction. `module` starts the names of its product `fc`, and of its norms: of the embedding, of
+/// the hidden state, and of its output. Each layer comes with the start of its own names.
+pub fn mtp_stack(
+    dimensions: Dimensions,
+    module: String,
+    fc: &'static str,
+    [embedding_norm, hidden_norm, final_norm]: [RmsNorm; 3],
+    layers: Vec<(String, LayerSpec)>,
+) -> Stack {
+    let (layer_modules, layers): (Vec<_>, Vec<_>) = layers.into_iter().unzip();
+    let fc = Parameter::matrix(fc, &[Axis::Hidden], Axis::Whole(2 * dimensions.hidden));
+    Stack {
+        is_causal: true,
+        layers: layers.into_iter().collect(),
+        final_norm: Some(Norm::Rms(final_norm)),
+        draft_head: Some(DraftHead { module, layer_modules, embedding_norm, hidden_norm, fc, kind: HeadKind::Mtp }),
+        ..Stack::default()
+    }
 }
 
 /// Whether the checkpoint is a cross-encoder: a classifier with one label. Other classifiers are refused.

@@ -18,16 +18,29 @@ const LAUNCHES_OF_ROUTING: u64 = 4;
 const LAUNCHES_OF_AN_ADDITION: u64 = 6;
 /// Shrink and expand.
 const LAUNCHES_OF_LORA: u64 = 2;
+/// What a draft head's input and output take, or what the model takes to give it hidden states.
+const LAUNCHES_OF_A_DRAFT_HEAD: u64 = 8;
 
-pub fn sizes(model: &ModelConfig, on_gpu: bool, sequences: u64) -> Vec<u64> {
+/// A draft token is one more row of a decode step, so the same graphs verify drafts.
+pub fn sizes(model: &ModelConfig, on_gpu: bool, rows: u64) -> Vec<u64> {
     let has_graphs = on_gpu && model.task == Task::Generate;
-    let mut sizes: Vec<u64> = GRAPH_SIZES.iter().filter(|_| has_graphs).map(|size| sequences.min(*size)).collect();
+    let mut sizes: Vec<u64> = GRAPH_SIZES.iter().filter(|_| has_graphs).map(|size| rows.min(*size)).collect();
     sizes.dedup();
     sizes
 }
 
-/// For the stage that needs the most. The embedding, the head and sampling count as one more layer.
+/// For the stage that needs the most.
 pub fn memory(model: &ModelConfig, limits: &Limits, stages: &[Stage]) -> Bytes {
+    let of_draft = model.draft.as_deref().map_or(0, |draft| {
+        // The model's share is in its graphs with adapters too.
+        launches(draft, &[Stage::whole(draft)]) + draft.draft_head().map_or(0, |_| 3 * LAUNCHES_OF_A_DRAFT_HEAD)
+    });
+    let rows = model.step_rows(limits.most_batch_sequences, limits.most_batch_tokens);
+    LAUNCH * (launches(model, stages) + of_draft) * sizes(model, limits.on_gpu, rows).len() as u64
+}
+
+/// In the graphs of one size. The embedding, the head and sampling count as one more layer.
+fn launches(model: &ModelConfig, stages: &[Stage]) -> u64 {
     let plain = |has_experts: bool| LAUNCHES_OF_A_LAYER + if has_experts { LAUNCHES_OF_ROUTING } else { 0 };
     let of_layer = |layer: &LayerSpec| {
         let moe = layer.ffn.moe();
@@ -50,6 +63,5 @@ pub fn memory(model: &ModelConfig, limits: &Limits, stages: &[Stage]) -> Bytes {
         let layers = model.spec.layers().within(stage.decoder_layers());
         layers.map(|(_, layer)| with_lora(of_layer(layer), &|| layer.linear_layers().len())).sum()
     };
-    let launches = stages.iter().map(of_stage).fold(0, u64::max) + with_lora(plain(model.experts.is_some()), &|| 2);
-    LAUNCH * launches * sizes(model, limits.on_gpu, limits.most_batch_sequences).len() as u64
+    stages.iter().map(of_stage).fold(0, u64::max) + with_lora(plain(model.experts.is_some()), &|| 2)
 }

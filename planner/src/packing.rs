@@ -105,5 +105,5 @@ impl ModelConfig {
 }
 
 fn is_vocabulary(parameter: &Parameter) -> bool {
-    parameter.0[0].rows == [Axis::Vocab]
+    matches!(parameter.0[0].rows[..], [Axis::Vocab | Axis::DraftVocab])
 }

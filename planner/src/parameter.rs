@@ -14,6 +14,8 @@ pub enum Axis {
     /// The width of an MLP, or of one expert.
     Mlp,
     Vocab,
+    /// The tokens that an EAGLE-3 head scores.
+    DraftVocab,
 
     /// None of the rest is split.
     Hidden,

@@ -31,13 +31,13 @@ impl Quantized {
         let rules = Rules::parse(&fields)?;
         let invalid = |problem| owner.invalid(FIELD, problem);
 
-        for stack in &mut spec.stacks {
-            let layers = stack.layers.iter().enumerate().map(|(index, layer)| {
-                let prefix = format!("{}{}{}.{index}.", spec.names.base, stack.prefix, stack.layers_name);
+        for stack in 0..spec.stacks.len() {
+            let layers = spec.stacks[stack].layers.iter().enumerate().map(|(index, layer)| {
+                let prefix = spec.layer_module(stack, index);
                 let matrices = layer.parameters().filter(|parameter| !parameter.stays_at_16_bits());
                 Ok((layer.clone(), rules.formats(&prefix, matrices, rules.default).map_err(invalid)?))
             });
-            stack.layers = layers.collect::<Parsed<_>>()?;
+            spec.stacks[stack].layers = layers.collect::<Parsed<_>>()?;
         }
         // Quantisers skip the head, and their configs often do not say so. So it stays packed only if it is named.
         let head = rules.formats("", spec.lm_head.iter().map(|head| &head.weight), None).map_err(invalid)?;

@@ -64,6 +64,8 @@ pub(crate) struct Limits {
     pub most_batch_sequences: u64,
     /// What was asked for, or else the default.
     pub wanted_batch_sequences: u64,
+    /// It was asked for, whether or not the plan can do it.
+    pub wants_speculation: bool,
 }
 
 impl Limits {
@@ -82,7 +84,10 @@ impl Limits {
             "shards",
             request.shards.map(u64::from),
             model.max_shards().into(),
-            " (all that this model splits into)",
+            match &model.draft {
+                Some(draft) if draft.max_shards() == model.max_shards() => " (all that the draft model splits into)",
+                _ => " (all that this model splits into)",
+            },
         )?;
         let (least_nodes, most_nodes) = nodes.into_inner();
         within("maxNodes", Some(most_nodes.into()), MAX_NODES.into(), "")?;
@@ -142,6 +147,7 @@ impl Limits {
             least_batch_sequences: batch_sequences,
             most_batch_sequences,
             wanted_batch_sequences: most_batch_sequences,
+            wants_speculation: model.speculation.is_some(),
         })
     }
 

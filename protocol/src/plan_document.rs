@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
-use shardwright_planner::{KvCacheDtype, LoraConfig, PLAN_VERSION, Quantization, Request, Task};
+use shardwright_planner::{KvCacheDtype, LoraConfig, PLAN_VERSION, Quantization, Request, SpeculativeConfig, Task};
 
 /// The sizes that the operator chose. None is left to the runtime, so all replicas of a model agree.
 ///
@@ -36,7 +36,14 @@ pub struct PlanDocument {
     pub max_loras: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_lora_rank: Option<u32>,
+    /// A draft model is named by `--draft-model` and `--draft-revision`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub speculation: Option<SpeculativeConfig>,
 }
+
+/// A variable that starts with this is for fetching the draft model: `SHARDWRIGHT_DRAFT_HF_TOKEN` then takes the place of
+/// `HF_TOKEN`, and so on. An empty one counts as unset.
+pub const DRAFT_VARIABLE_PREFIX: &str = "SHARDWRIGHT_DRAFT_";
 
 #[derive(Debug, thiserror::Error)]
 pub enum PlanError {
@@ -56,8 +63,8 @@ impl PlanDocument {
         Some(LoraConfig::new(self.max_loras?, self.max_lora_rank?))
     }
 
-    /// The request for which the planner gives the operator's layout again, once the model has [`Self::task`] and
-    /// [`Self::lora`].
+    /// The request for which the planner gives the operator's layout again, once the model has [`Self::task`],
+    /// [`Self::lora`] and [`Self::speculation`].
     pub fn request(&self) -> Request {
         Request {
             shards: Some(self.shards),
@@ -144,6 +151,14 @@ mod tests {
         let document: PlanDocument = json.parse().unwrap();
         assert_eq!((document.lora(), document.to_string()), (Some(LoraConfig::new(3, 24)), json));
         assert_eq!(JSON.parse::<PlanDocument>().unwrap().lora(), None);
+    }
+
+    #[test]
+    fn speculation_is_written_only_if_it_is_asked_for() {
+        let json = JSON.replace('}', r#","speculation":{"method":"eagle3","numSpeculativeTokens":3}}"#);
+        let document: PlanDocument = json.parse().unwrap();
+        let expected = SpeculativeConfig::new(shardwright_planner::SpeculativeMethod::Eagle3, 3);
+        assert_eq!((document.speculation, document.to_string()), (Some(expected), json));
     }
 
     #[test]

@@ -8,13 +8,14 @@ use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, ValueEnum};
 use shardwright_api::ApiConfig;
 use shardwright_loader::HubOptions;
-use shardwright_planner::{KvCacheDtype, LoraConfig, ModelConfig, Quantization, Request, Task};
+use shardwright_planner::{KvCacheDtype, LoraConfig, ModelConfig, Quantization, Request, SpeculativeConfig, Task};
 use shardwright_protocol::PlanDocument;
 use shardwright_text::{ReasoningFormat, ToolFormat};
 use shardwright_worker::startup::{CollectiveChoice, DeviceChoice, HostConfig, MatmulChoice};
 
 use crate::lora_args::LoraArgs;
 use crate::nodes::NodeArgs;
+use crate::speculation_args::SpeculationArgs;
 use crate::values::{self, JsonObject, Origins};
 
 const DEFAULT_PORT: u16 = 8000;
@@ -24,7 +25,11 @@ const OTHER_SERVERS: &str =
 const OF_A_MEMBER: [&str; 3] = ["node_rank", "master_addr", "master_port"];
 
 /// The flags that `--plan` stands for.
-const REPLACED_BY_PLAN: [&str; 15] = [
+const REPLACED_BY_PLAN: [&str; 19] = [
+    "speculation",
+    "num_speculative_tokens",
+    "speculative_config",
+    "speculate",
     "enable_lora",
     "max_loras",
     "max_lora_rank",
@@ -84,6 +89,8 @@ pub struct PlanArgs {
     pub lora: LoraArgs,
     #[command(flatten)]
     pub nodes: NodeArgs,
+    #[command(flatten)]
+    pub speculation: SpeculationArgs,
 }
 
 #[derive(Args)]
@@ -176,6 +183,11 @@ pub struct ServeArgs {
     pub lora: LoraArgs,
     #[command(flatten)]
     pub nodes: NodeArgs,
+    #[command(flatten)]
+    pub speculation: SpeculationArgs,
+    /// Draft all the tokens that are allowed in every step, whether or not that pays: for tests and measurements
+    #[arg(long)]
+    pub always_speculate: bool,
 }
 
 impl ServeArgs {
@@ -271,9 +283,11 @@ pub struct Sizing {
     /// The format of the KV cache: the model's 16 bits, or 8
     #[arg(long, value_name = "auto|fp8", default_value_t)]
     pub kv_cache_dtype: KvCacheDtype,
-    /// The plan document's.
+    /// These two are the plan document's.
     #[arg(skip)]
     pub lora: Option<LoraConfig>,
+    #[arg(skip)]
+    pub speculation: Option<SpeculativeConfig>,
 }
 
 impl Sizing {
@@ -292,6 +306,7 @@ impl Sizing {
             quantization: request.quantization,
             kv_cache_dtype: request.kv_cache_dtype,
             lora: document.lora(),
+            speculation: document.speculation,
         }
     }
 

@@ -1,10 +1,12 @@
 //! What `/info` says of the model, its plan and its devices.
 
 use serde_json::{Value, json};
-use shardwright_planner::Task;
-use shardwright_worker::startup::{Collective, Host, ReadyReplica};
+use shardwright_planner::{Plan, SpeculativeConfig, Task};
+use shardwright_worker::startup::{Collective, Host, ReadyReplica, StepTimes};
 
 use crate::cli::ServeArgs;
+
+pub const NOT_OVER_NODES: &str = "the plan has pipeline stages, which cannot speculate";
 
 pub fn info(arguments: &ServeArgs, commit: Option<String>, host: &Host, ready: &ReadyReplica) -> Value {
     let ReadyReplica { plan, gpus, matmul, links, warmup, .. } = ready;
@@ -45,4 +47,26 @@ pub fn info(arguments: &ServeArgs, commit: Option<String>, host: &Host, ready: &
         (info["plan"]["maxLoras"], info["plan"]["maxLoraRank"]) = (lora.max_loras.into(), lora.max_lora_rank.into());
     }
     info
+}
+
+/// `draft_model` is its name and its commit.
+pub fn speculation_info(
+    asked: SpeculativeConfig,
+    plan: &Plan,
+    draft_model: Option<(String, Option<String>)>,
+    step_times: Option<&StepTimes>,
+) -> Value {
+    if plan.speculation().is_none() {
+        return json!({"method": asked.method, "active": false, "reason": NOT_OVER_NODES});
+    }
+    let (draft_model, draft_commit) = draft_model.unzip();
+    json!({
+        "method": asked.method,
+        "active": true,
+        "numSpeculativeTokens": asked.num_speculative_tokens,
+        "draftModel": draft_model,
+        "draftCommit": draft_commit,
+        "notFor": ["beam search"],
+        "stepTimes": step_times,
+    })
 }

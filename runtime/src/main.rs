@@ -7,12 +7,14 @@ mod adapters;
 mod cli;
 mod commands;
 mod compat;
+mod draft;
 mod info;
 mod logging;
 mod lora_args;
 mod nodes;
 mod overrides;
 mod pooler_config;
+mod speculation_args;
 mod start;
 mod values;
 

@@ -11,7 +11,7 @@ use shardwright_planner::{Dtype, ModelConfig, Plan, Task};
 use shardwright_text::TextProcessor;
 
 use crate::cli::{DtypeChoice, ModelArgs, ServeArgs};
-use crate::values::JsonObject;
+use crate::values::{JsonObject, merged};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
 
@@ -94,8 +94,4 @@ pub async fn request_defaults(
 
 fn read_object(path: &Path) -> Result<JsonObject> {
     serde_json::from_str(&read_text_file(path)?).with_context(|| format!("{} is not a JSON object", path.display()))
-}
-
-fn merged(objects: &[JsonObject]) -> JsonObject {
-    objects.iter().flatten().map(|(name, value)| (name.clone(), value.clone())).collect()
 }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
+use futures::future::OptionFuture;
 use shardwright_api::{Adapters, PoolingConfig, PoolingFiles, Service};
 use shardwright_engine::{Engine, Failure, Metrics};
 use shardwright_hub::sentence_transformers::transformer_config;
@@ -10,11 +11,12 @@ use shardwright_loader::{COMPRESSED_LAYERS, ModelFiles, WeightDownloads, WeightS
 use shardwright_planner::{Plan, Task};
 use shardwright_text::{TextConfig, TextProcessor};
 use shardwright_worker::group::{Group, Identity, Rendezvous};
-use shardwright_worker::startup::{GpuMemorySample, Host, ReadyReplica, start_replica};
+use shardwright_worker::startup::{Checkpoints, GpuMemorySample, Host, ReadyReplica, StepTimes, start_replica};
 use shardwright_worker::{Phase, Replica, Status};
 
 use crate::cli::ServeArgs;
-use crate::info::info;
+use crate::draft::{self, DraftModel};
+use crate::info::{NOT_OVER_NODES, info, speculation_info};
 use crate::{adapters, nodes, overrides, pooler_config};
 
 pub enum Started {
@@ -50,10 +52,18 @@ pub async fn start(
     model.task = arguments.sizing.task_of(&model);
     let asked = adapters::room(&arguments.lora, &arguments.loading, true).await?;
     model.lora = if arguments.plan.is_some() { arguments.sizing.lora } else { asked };
+    let speculation = arguments.speculation.resolve(arguments.sizing.speculation)?;
+    ensure!(speculation.is_some() || !arguments.always_speculate, "--always-speculate needs --speculation");
+    let (model, draft_model) = draft::serve_with(model, speculation, &arguments.loading).await?;
+    let asked_to_speculate = model.speculation();
     let (host, plan) = {
         let (host_config, request) = (arguments.host_config(), arguments.sizing.request());
         off_the_runtime(move || Host::find_and_plan(&host_config, &model, &request, allowed_nodes, node_rank)).await?
     };
+    let mut draft_model = draft_model.filter(|_| plan.speculation().is_some());
+    if plan.speculation() != asked_to_speculate {
+        tracing::warn!("there is no speculation: {NOT_OVER_NODES}");
+    }
     let rendezvous = (plan.nodes() > 1).then(|| rendezvous(&arguments, &files, &config, &plan)).transpose()?;
     let own_plan = plan.of_stage(node_rank as usize);
     let weight_names =
@@ -64,6 +74,9 @@ pub async fn start(
     let (mut for_requests, mut adapters_tried) = (None, None);
     if group.is_leader() {
         let text = TextProcessor::load(&files, plan.model().vocab as usize, &text_config).await?;
+        if let Some(draft_model) = &mut draft_model {
+            draft_model.check(&plan, &text, !arguments.random_weights).await?;
+        }
         let defaults = overrides::request_defaults(&files, &plan, &text, &arguments).await?;
         for_requests = Some((pooling(&files, &config, &plan, &text).await?, defaults, text));
         adapters_tried = Some(adapters::start(&arguments, &plan, served_adapters).await?);
@@ -71,29 +84,42 @@ pub async fn start(
     let overall = status.clone();
     let (downloads, downloading) =
         WeightDownloads::start(&files, &weight_names, move |done, total| overall.advance_weights(done, total));
+    let (draft_downloads, downloading_draft) = draft_model.as_ref().map(DraftModel::download).unzip();
 
+    let draft_identity = draft_model.as_ref().map(DraftModel::identity);
     let commit = files.commit().map(str::to_owned);
     let starting = off_the_runtime(move || {
         let weights = if arguments.random_weights {
             tracing::warn!("the weights are random, so the output is nonsense");
-            WeightSource::Random
+            Checkpoints { model: WeightSource::Random, draft_model: draft_downloads.map(|_| WeightSource::Random) }
         } else {
-            WeightSource::Downloading(downloads)
+            let draft_files = draft_downloads.map(|downloads| downloads.finish()).transpose()?;
+            Checkpoints {
+                model: WeightSource::Downloading(downloads),
+                draft_model: draft_files.map(WeightSource::Files),
+            }
         };
         let gauges = metrics.clone();
         let ready =
             start_replica(&host, plan, weights, &group, rendezvous, &status, move |sample| record(&gauges, sample))?;
         tracing::info!("{}", ready.plan.describe(&host.hardware()));
-        let (info, ReadyReplica { replica, plan, .. }) = (info(&arguments, commit, &host, &ready), ready);
+        let (mut info, ReadyReplica { replica, plan, .. }) = (info(&arguments, commit, &host, &ready), ready);
+        let is_adaptive = plan.speculation().is_some() && !arguments.always_speculate;
+        let step_times =
+            is_adaptive.then(|| StepTimes::measure(&replica, &plan)).transpose().context("cannot time the steps")?;
+        if let Some(asked) = asked_to_speculate {
+            info["speculation"] = speculation_info(asked, &plan, draft_identity, step_times.as_ref());
+        }
         if let Some(collective) = host.collective() {
             metrics.collective.with_label_values(&[collective.mode()]).set(1);
         }
         let Some((pooling, defaults, text)) = for_requests else { return Ok(Started::Worker(replica)) };
-        let (engine, failure) = Engine::start(replica, &plan, arguments.max_queued_requests, metrics)?;
+        let (engine, failure) = Engine::start(replica, &plan, step_times, arguments.max_queued_requests, metrics)?;
         Ok(Started::Leader(Box::new(Service { engine, text: Arc::new(text), plan, info, defaults, pooling }), failure))
     });
     // A failed download fails the ranks' reads too, so its error, which is the cause, goes first.
-    let ((), started) = tokio::try_join!(biased; downloading, starting)?;
+    let downloading_draft = async { OptionFuture::from(downloading_draft).await.transpose() };
+    let ((), _, started) = tokio::try_join!(biased; downloading, downloading_draft, starting)?;
     if let Some(tried) = adapters_tried {
         tried.await;
     }

@@ -31,3 +31,8 @@ pub fn origins(text: &str) -> Result<Origins, String> {
     }
     Ok(Origins(text.split(',').map(|origin| origin.trim().to_owned()).collect()))
 }
+
+/// A later field replaces an earlier one.
+pub fn merged(objects: &[JsonObject]) -> JsonObject {
+    objects.iter().flatten().map(|(name, value)| (name.clone(), value.clone())).collect()
+}

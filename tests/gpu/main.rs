@@ -16,5 +16,6 @@ mod quantized;
 mod released;
 mod shrunk;
 mod sliding;
+mod speculation;
 
 use shardwright_tests::{TEXT, TOLERANCE, assert_mentions, with};

@@ -29,6 +29,7 @@ mod quantized;
 mod sampling;
 mod shrunk;
 mod sliding;
+mod speculation;
 mod structured;
 mod vllm_parameters;
 

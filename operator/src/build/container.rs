@@ -94,6 +94,7 @@ impl Builder<'_> {
     fn plan_document(&self) -> PlanDocument {
         let plan = self.plan;
         PlanDocument {
+            speculation: None,
             version: plan.version,
             task: plan.task.map(task::to_planner).unwrap_or_default(),
             shards: plan.shards,

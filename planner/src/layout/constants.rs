@@ -15,7 +15,7 @@ impl RankLayout {
         let mut constants = Vec::new();
         // A stage has no room for a table that it does not read.
         let reads = |buffer| self.workspace.region(buffer).bytes > 0;
-        for (kind, layer) in spec.layers().kinds.iter().enumerate().filter(|_| reads(Buffer::Frequencies)) {
+        for (kind, layer) in spec.layers().kinds.iter().enumerate().filter(|_| reads(self.frequencies())) {
             let of_rope = |rope| (self.frequencies_in(&views, kind, rope), Rope::frequencies(rope, context).to_vec());
             constants.extend(layer.mixer.rope().map(of_rope));
         }
@@ -34,13 +34,18 @@ impl RankLayout {
             }
             constants.push((self.sinusoids_in(&views), table));
         }
+        constants.extend(self.draft().into_iter().flat_map(Self::constants));
         constants
+    }
+
+    fn frequencies(&self) -> Buffer {
+        if self.is_draft() { Buffer::DraftFrequencies } else { Buffer::Frequencies }
     }
 
     pub(super) fn frequencies_in(&self, views: &Views, kind: usize, rope: &Rope) -> Tensor {
         let kinds = &self.model.spec.layers().kinds;
         let widest = kinds.iter().map(|layer| self.model.shape_of(&layer.mixer).head_dim).fold(0, u64::max);
-        let all = views.tensor(Buffer::Frequencies, kinds.len(), widest as usize / 2, F32);
+        let all = views.tensor(self.frequencies(), kinds.len(), widest as usize / 2, F32);
         Tensor { columns: rope.frequencies(self.limits.context).len(), ..all.part(kind..kind + 1) }
     }
 

@@ -13,6 +13,7 @@ use shardwright_ops::{BLOCK, BLOCK_TOKENS};
 use super::shard::{ExpertPlacement, Shard};
 use super::stage::Stage;
 use crate::config::ModelConfig;
+use crate::spec::LayerSpec;
 use crate::task::Task;
 
 /// To make groups equal, padding may add at most one layer for every 16 of a kind.
@@ -89,10 +90,15 @@ struct Alike {
 impl KvCacheSpec {
     /// There are no groups unless the model generates.
     pub(crate) fn new(model: &ModelConfig, shards: u32, stage: &Stage, retention: Retention, context: u64) -> Self {
+        // A draft keeps its keys by the block table of a full group.
+        let keeps_all =
+            |layer: &LayerSpec| layer.mixer.attention_scale().is_some() && layer.mixer.sliding_window().is_none();
         let blocks = match retention {
-            Retention::Windows => context.div_ceil(BLOCK_TOKENS) as usize,
+            Retention::Windows if model.draft.is_none() || model.spec.layer_kinds().any(keeps_all) => {
+                context.div_ceil(BLOCK_TOKENS) as usize
+            }
             // No window frees anything of a sequence of one block.
-            Retention::Everything => 1,
+            Retention::Windows | Retention::Everything => 1,
         };
         let group_of = |window: Option<NonZeroU32>| {
             let sliding = window.map(|window| KvCacheGroup::SlidingWindow { window });
@@ -143,6 +149,19 @@ impl KvCacheSpec {
         let has_cross = model.is_encoder_decoder();
         let tensors = places.iter().flatten().map(|place| place.tensor + 1).fold(has_cross.into(), u64::max);
         Self { groups, tensors, places, has_cross }
+    }
+
+    /// One group that keeps every token, so that it can follow the block table of its target's first group.
+    pub(super) fn of_draft(draft: &ModelConfig) -> Self {
+        let mut tensors = 0;
+        let place = |layer: &LayerSpec| {
+            let has_keys = layer.mixer.attention_scale().is_some() && !layer.mixer.shares_kv();
+            tensors += u64::from(has_keys);
+            has_keys.then(|| Place { group: 0, tensor: tensors - 1, pages_before: 0 })
+        };
+        let mut places = Vec::from_iter(draft.spec.layers().iter().map(place));
+        draft.kv_sources().for_each(|(layer, source)| places[layer] = places[source]);
+        Self { groups: vec![KvCacheGroup::Full], tensors, places, has_cross: false }
     }
 
     pub fn tables_per_sequence(&self) -> usize {

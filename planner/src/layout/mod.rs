@@ -3,6 +3,7 @@
 //! These types pass data between Shardwright's own crates. They may change in any release.
 
 mod constants;
+mod draft;
 mod forward;
 mod kv_cache;
 mod lora;
@@ -20,6 +21,7 @@ pub use crate::format::Format;
 pub use crate::module_names::our_name;
 pub use crate::pooler::Pooling;
 pub use crate::spec::StackedExperts;
+pub use draft::Origin;
 pub use forward::{Action, Instruction, Pass, Role};
 pub(crate) use kv_cache::Retention;
 pub use kv_cache::{KvCacheGroup, KvCacheSpec};

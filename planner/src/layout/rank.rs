@@ -1,4 +1,6 @@
 //! One rank's arena: weights, then LoRA slots, then workspace, then recurrent states, then the KV cache.
+//!
+//! A draft's weights come before the workspace, and its states and its KV cache at the end.
 
 use std::sync::Arc;
 
@@ -33,13 +35,16 @@ pub struct RankLayout {
     pub(crate) model: Arc<ModelConfig>,
     pub(crate) limits: StepLimits,
     pub(crate) kv_spec: Arc<KvCacheSpec>,
-    pub(crate) workspace_end: Bytes,
+    pub(crate) states_start: Bytes,
     /// The elements in a row of each of the KV cache's tensors.
     pub(crate) kv_row: usize,
     /// The numbers of the stage's layers that keep a state, in order.
     pub(crate) recurrent_layers: Vec<usize>,
     pub state_slots: u64,
     pub(crate) kv_blocks: u64,
+    pub(super) draft: Option<Box<RankLayout>>,
+    /// Only a draft has these: the embedding and the LM head of the model that it drafts for.
+    pub(super) target_vocabulary: Option<[Tensor; 2]>,
 }
 
 /// The largest step, and where it runs.
@@ -47,6 +52,7 @@ pub struct RankLayout {
 pub(crate) struct StepLimits {
     pub on_gpu: bool,
     pub tokens: u64,
+    /// A draft token counts as one.
     pub sequences: u64,
     pub context: u64,
 }
@@ -56,7 +62,7 @@ pub(crate) struct StepLimits {
 pub struct BatchShape {
     pub tokens: usize,
     pub sequences: usize,
-    /// The tokens at the start that are each the only one of their sequence.
+    /// The tokens at the start that are each the only one of their sequence. A draft token counts as a sequence.
     pub decodes: usize,
     /// The tokens that get a row of logits, or the sequences that are pooled.
     pub logits: usize,
@@ -97,6 +103,8 @@ pub struct Inputs {
     pub token_types: Tensor,
     /// `[tokens]`, if there is a [padding token](RankLayout::padding_token): the rows of the table of positions.
     pub position_ids: Tensor,
+    /// `[tokens]`, for a draft head: the token's row of [`Buffer::HiddenStates`].
+    pub hidden_rows: Tensor,
     /// `[sequences + 1]` and `[sequences]`, if the model has recurrent layers, as in `StateSlots`.
     pub sequence_starts: Tensor,
     pub state_slots: Tensor,
@@ -118,13 +126,16 @@ pub struct IntermediateTensors {
 
 impl RankLayout {
     pub fn arena_bytes(&self) -> Bytes {
+        self.draft.as_deref().unwrap_or(self).caches_end()
+    }
+
+    pub(super) fn caches_end(&self) -> Bytes {
         self.kv_start() + self.block_bytes() * self.stored_blocks()
     }
 
-    /// The formats that its device must handle.
-    pub fn precision(&self) -> Precision {
-        let model = &self.model;
-        Precision { dtype: model.dtype, packed_weights: model.encodings(), kv_cache: model.kv_cache_dtype }
+    /// Of its recurrent states and its KV cache.
+    pub(crate) fn cache_bytes(&self) -> Bytes {
+        self.slot_bytes() * self.state_slots + self.block_bytes() * self.stored_blocks()
     }
 
     /// The slots for adapters, if any.
@@ -163,7 +174,7 @@ impl RankLayout {
     pub fn state_tensors(&self) -> [Tensor; 2] {
         let ([conv, scan], rows) = (self.state_floats(), self.recurrent_layers.len() as u64 * self.state_slots);
         [(0, conv), (conv, scan)].map(|(floats_before, columns)| Tensor {
-            offset: (self.workspace_end + Bytes(4) * floats_before * rows).0,
+            offset: (self.states_start + Bytes(4) * floats_before * rows).0,
             rows: rows as usize,
             columns: columns as usize,
             element: F32,
@@ -188,7 +199,7 @@ impl RankLayout {
     }
 
     pub(crate) fn kv_start(&self) -> Bytes {
-        self.workspace_end + self.slot_bytes() * self.state_slots
+        self.states_start + self.slot_bytes() * self.state_slots
     }
 
     /// Those of the pool, and the spare one.
@@ -262,7 +273,7 @@ impl RankLayout {
             offset: (self.kv_start() + self.row_bytes() * self.stored_blocks() * place).0,
             rows: self.stored_blocks() as usize,
             columns: self.kv_row,
-            element: self.precision().kv_cache_element(),
+            element: Precision { kv_cache: self.model.kv_cache_dtype, ..self.model.dtype.into() }.kv_cache_element(),
             packing: None,
         }
     }
@@ -307,6 +318,7 @@ impl RankLayout {
             key_counts: list(if self.model.has_encoder() { shape.tokens } else { 0 }),
             token_types: list(if encodes { shape.tokens } else { 0 }),
             position_ids: list(if self.padding_token().is_some() { shape.tokens } else { 0 }),
+            hidden_rows: list(if self.model.draft_head().is_some() { shape.tokens } else { 0 }),
             sequence_starts: list(if self.is_recurrent() { shape.sequences + 1 } else { 0 }),
             state_slots: list(if self.is_recurrent() { shape.sequences } else { 0 }),
             logits_indices: list(if encodes { 2 * shape.logits } else { shape.logits }),
@@ -323,7 +335,8 @@ impl RankLayout {
     }
 
     pub(super) fn sampler_in(&self, views: &Views, rows: usize) -> (Sample, GatheredSamples) {
-        let Shard { rank, world_size, ref vocab, .. } = self.shard;
+        let Shard { rank, world_size, .. } = self.shard;
+        let vocab = &self.shard.part_of(self.model.scored_vocab());
         let parts = (Sample::parts(self.model.vocab as usize) / world_size).max(1);
         let [request_words, result_words] =
             [size_of::<SampleRequest>(), size_of::<SampleResult>()].map(|bytes| bytes / 4);

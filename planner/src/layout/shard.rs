@@ -134,7 +134,7 @@ impl Shard {
 
 impl ModelConfig {
     /// The largest tensor-parallel size. Every rank needs a head of each layer, a part of each dense MLP, an expert or a
-    /// part of each, and a vocabulary row.
+    /// part of each, and a vocabulary row. The same goes for a draft model.
     pub fn max_shards(&self) -> u32 {
         let model = self.with_edits();
         let mlp_parts = |mlp: &Mlp| mlp.width / model.least_mlp_part(mlp);
@@ -151,7 +151,8 @@ impl ModelConfig {
                 .map(|moe| mlp_parts(&moe.mlp).max(if model.is_of_version_1 { 0 } else { moe.experts.count }));
             [heads].into_iter().chain(experts).chain(layer.ffn.dense().map(mlp_parts))
         });
-        parts.fold(model.vocab, u64::min) as u32
+        let of_draft = model.draft.as_ref().map(|draft| draft.max_shards().into());
+        parts.chain(of_draft).fold(model.scored_vocab(), u64::min) as u32
     }
 
     fn usual_shape(&self) -> HeadShape {

@@ -157,6 +157,7 @@ impl Axes<'_> {
             }
             Axis::Mlp => self.mlp_of(tensor).map_or(whole(0), |mlp| (mlp.width, shard.mlp(model, mlp))),
             Axis::Vocab => (model.vocab, shard.vocab.clone()),
+            Axis::DraftVocab => (model.scored_vocab(), shard.part_of(model.scored_vocab())),
             Axis::Hidden => whole(model.hidden),
             Axis::Head => whole(shape.head_dim),
             Axis::Expert => whole(layer.and_then(|layer| layer.ffn.experts()).map_or(1, |experts| experts.count)),

@@ -25,6 +25,11 @@ impl Weights {
         Some(self.prefix(Scope::Head) + head.weight.name())
     }
 
+    /// Of an EAGLE-3 head that scores only some tokens: the tensor that says which, and their number.
+    pub fn draft_vocabulary(&self) -> Option<(&'static str, u64)> {
+        Some(("d2t", self.model.scored_vocab())).filter(|(_, scored)| *scored < self.model.vocab)
+    }
+
     /// The tensor that is all zeros if a checkpoint lacks it.
     pub fn optional_name(&self) -> Option<String> {
         Some(self.prefix(Scope::Head) + self.model.spec.lm_head.as_ref()?.bias.as_ref()?.name())

@@ -11,7 +11,7 @@ use super::workspace::Cursor;
 use crate::config::ModelConfig;
 use crate::format::{Format, Formats};
 use crate::parameter::{Parameter, Part};
-use crate::spec::{LayerSpec, Norm, ScoreHead, StackedExperts, TensorNames};
+use crate::spec::{DraftHead, LayerSpec, Norm, ScoreHead, StackedExperts, TensorNames};
 use crate::task::Task;
 
 /// The part of a model that a parameter belongs to.
@@ -26,13 +26,13 @@ pub(super) enum Scope {
 /// Some parameters by their keys, with offsets from the start of the first.
 type Placed = Vec<((&'static str, Part), Matrix)>;
 
-/// One rank's weights. They start the arena: the embedding, the head, and then each stack.
+/// One rank's weights: the embedding, the head, and then each stack.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Weights {
     pub(super) model: Arc<ModelConfig>,
     shard: Shard,
     pub(super) stage: Stage,
-    embedding: Placed,
+    embedding: (Bytes, Placed),
     head: (Bytes, Placed),
     stacks: Vec<StackWeights>,
     bytes: Bytes,
@@ -49,7 +49,12 @@ struct StackWeights {
 }
 
 impl Weights {
+    /// At the start of the arena.
     pub(crate) fn new(model: &Arc<ModelConfig>, shard: &Shard, stage: &Stage) -> Self {
+        Self::at(Bytes(0), model, shard, stage)
+    }
+
+    pub(super) fn at(first: Bytes, model: &Arc<ModelConfig>, shard: &Shard, stage: &Stage) -> Self {
         let place_all = |layer, formats, parameters: &mut dyn Iterator<Item = &Parameter>| {
             let (axes, mut cursor) = (Axes { model, shard, layer, formats }, Cursor(Bytes(0)));
             (Vec::from_iter(parameters.map(|each| (each.key(), axes.place(&mut cursor, each)))), cursor.0)
@@ -59,8 +64,9 @@ impl Weights {
             place_all(None, &model.quantized.head, &mut held.map(|(_, _, parameter)| parameter))
         };
         let (embedding, mut bytes) = place_outside(Scope::Embedding);
+        let embedding = (first, embedding);
         let mut take = |size: Bytes| {
-            let start = bytes;
+            let start = first + bytes;
             bytes = bytes + size;
             start
         };
@@ -89,6 +95,10 @@ impl Weights {
     pub(super) fn bytes_by_purpose(&self) -> impl Iterator<Item = (Purpose, Bytes)> {
         let held = held_outside_layers(&self.model, &self.stage);
         held.map(|(scope, purpose, parameter)| (purpose, Bytes(self.matrix(scope, parameter).region().bytes)))
+    }
+
+    pub fn model(&self) -> &ModelConfig {
+        &self.model
     }
 
     pub fn bytes(&self) -> Bytes {
@@ -126,7 +136,7 @@ impl Weights {
     /// `parameter` must be one of `scope`.
     pub(super) fn matrix(&self, scope: Scope, parameter: &Parameter) -> Matrix {
         let (start, placed) = match scope {
-            Scope::Embedding => (Bytes(0), &self.embedding),
+            Scope::Embedding => (self.embedding.0, &self.embedding.1),
             Scope::Head => (self.head.0, &self.head.1),
             Scope::Stack(stack) => (self.stacks[stack].outer.0, &self.stacks[stack].outer.1),
             Scope::Layer { stack, index } => {
@@ -148,14 +158,12 @@ impl Weights {
     }
 
     pub(super) fn prefix(&self, scope: Scope) -> String {
-        let (TensorNames { prefix, base, .. }, stacks) = (self.model.spec.names, &self.model.spec.stacks);
+        let (TensorNames { prefix, base, .. }, spec) = (self.model.spec.names, &self.model.spec);
         match scope {
             Scope::Embedding => format!("{prefix}{base}"),
             Scope::Head => prefix.to_owned(),
-            Scope::Stack(stack) => format!("{prefix}{base}{}", stacks[stack].prefix),
-            Scope::Layer { stack, index } => {
-                format!("{}{}.{index}.", self.prefix(Scope::Stack(stack)), stacks[stack].layers_name)
-            }
+            Scope::Stack(stack) => format!("{prefix}{}", spec.stack_module(stack)),
+            Scope::Layer { stack, index } => format!("{prefix}{}", spec.layer_module(stack, index)),
         }
     }
 
@@ -185,7 +193,8 @@ pub(super) fn outside_layers(model: &ModelConfig) -> impl Iterator<Item = (Scope
         input.chain(bias).chain(norm).map(move |(purpose, each)| (Scope::Stack(number), purpose, each))
     });
     let head = head_parameters(model).map(|each| (Scope::Head, Purpose::Head, each));
-    [(Scope::Embedding, Purpose::Embedding, &model.spec.embedding)].into_iter().chain(head).chain(stacks)
+    let embedding = (Scope::Embedding, Purpose::Embedding, &model.spec.embedding);
+    model.draft_head().is_none_or(DraftHead::has_embedding).then_some(embedding).into_iter().chain(head).chain(stacks)
 }
 
 fn held_outside_layers<'a>(
@@ -197,7 +206,8 @@ fn held_outside_layers<'a>(
 
 /// Those of the head that the task needs.
 fn head_parameters(model: &ModelConfig) -> impl Iterator<Item = &Parameter> {
-    let lm_head = model.spec.lm_head.iter().filter(|_| model.task == Task::Generate);
+    let has_lm_head = model.task == Task::Generate && model.draft_head().is_none_or(DraftHead::has_lm_head);
+    let lm_head = model.spec.lm_head.iter().filter(move |_| has_lm_head);
     let lm_head =
         lm_head.flat_map(|head| (!model.tied_embeddings).then_some(&head.weight).into_iter().chain(&head.bias));
     lm_head.chain(model.spec.score_head.iter().filter(|_| model.task == Task::Rerank).flat_map(ScoreHead::parameters))
@@ -209,7 +219,7 @@ impl ModelConfig {
         self.unsplit().matrices().map(|matrix| matrix.tensor.count() as u64).sum()
     }
 
-    /// The size of the weight files, which is what a download needs on disk.
+    /// The size of the weight files, which is what a download needs on disk. A draft model's are counted too.
     pub fn checkpoint_bytes(&self) -> Bytes {
         let float = Bytes(if self.stored_as_f32 { 4 } else { Dtype::BYTES });
         let stored = |Matrix { tensor, .. }| match tensor.packing.filter(|_| self.is_prequantized()) {
@@ -225,7 +235,11 @@ impl ModelConfig {
         let of_mtp = weights.parameters().filter(|(scope, ..)| [Scope::Embedding, Scope::Head, last].contains(scope));
         let mtp_layer: Bytes = of_mtp.map(|(scope, _, parameter)| stored(weights.matrix(scope, parameter))).sum();
         let TensorNames { unused_parameters, mtp_layers, .. } = self.spec.names;
-        float * unused_parameters + mtp_layer * mtp_layers + weights.matrices().map(stored).sum()
+        let draft = self.draft.as_ref().filter(|_| self.speculation.is_some_and(|it| it.method.has_draft_model()));
+        // An EAGLE-3 head may come with a copy of the embedding.
+        let copies = draft.and_then(|draft| draft.draft_head()).map_or(0, |_| self.vocab * self.hidden);
+        let of_draft = draft.map_or(Bytes(0), |draft| draft.checkpoint_bytes() + Bytes(4) * copies);
+        float * unused_parameters + mtp_layer * mtp_layers + weights.matrices().map(stored).sum() + of_draft
     }
 
     pub(crate) fn unsplit(&self) -> Weights {

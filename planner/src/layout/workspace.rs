@@ -1,4 +1,6 @@
 //! The buffers that a step's ops read and write, each as large as the largest tensor that the pass puts in it.
+//!
+//! A model and its draft take turns, and so share them.
 
 use std::cell::Cell;
 
@@ -23,6 +25,7 @@ impl Cursor {
 pub enum Buffer {
     /// RoPE's radians per position, with a row for each kind of layer; f32.
     Frequencies,
+    DraftFrequencies,
     /// Sinusoidal embeddings of the positions; 16-bit.
     Sinusoids,
     /// The bucket of each distance, with a row for each stack; u32.
@@ -54,6 +57,11 @@ pub enum Buffer {
     SharedOutput,
     /// Each layer's own input; f32.
     PerLayerInputs,
+    /// What a draft head goes on from: a row for each token of the model's last step, or for each of the head's own
+    /// last logits; f32. It outlasts the pass.
+    HiddenStates,
+    /// A draft head's two inputs side by side, or the three of the model's that EAGLE-3 reads; activations.
+    Concatenated,
     /// The keys and values of one layer, for a model that has no KV cache; 16-bit.
     EncoderKv,
     /// Split-KV attention's work lists, and its partial results unless `Partial` has more room.

@@ -48,7 +48,12 @@ pub fn model(config: &Fields, dimensions: Dimensions, mixer: &Mixer) -> Parsed<M
     };
     let layers = dense_layers(config, dimensions.layers)?.into_iter().map(layer).collect::<Parsed<_>>()?;
     let model = llama::model(config, dimensions, layers)?;
-    family::with_mtp_layers(config, config.either("num_mtp_layers", "num_nextn_predict_layers"), model)
+
+    let norm = |name| llama::norm(config, &[(name, Hidden)]);
+    let norms = [norm("enorm.weight")?, norm("hnorm.weight")?, norm("shared_head.norm.weight")?];
+    let module = format!("model.layers.{}.", dimensions.layers);
+    let mtp = family::mtp_stack(dimensions, module.clone(), "eh_proj.weight", norms, vec![(module, layer(false)?)]);
+    family::with_mtp_layers(config, config.either("num_mtp_layers", "num_nextn_predict_layers"), model, Some(mtp))
 }
 
 /// Whether each layer has an MLP in place of experts.

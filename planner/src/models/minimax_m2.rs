@@ -38,5 +38,6 @@ fn read(config: &Fields) -> Parsed<ModelSpec> {
     let names = ["block_sparse_moe.gate.weight", "block_sparse_moe.e_score_correction_bias"];
     let moe = Moe { router: deepseek_v3::router(config, names, experts)?, ..mixtral::moe(config, experts)? };
     let layers = Layers::repeat(llama::layer(config, attention, Ffn::Moe(moe))?, dimensions.layers);
-    family::with_mtp_layers(config, "num_mtp_modules", llama::model(config, dimensions, layers)?)
+    // The published checkpoints count such layers, and do not have them.
+    family::with_mtp_layers(config, "num_mtp_modules", llama::model(config, dimensions, layers)?, None)
 }

@@ -1,5 +1,7 @@
 //! The model families: a file each, named by its `model_type`. docs/models.md says how to add one.
 
+pub mod eagle3;
+
 use serde_json::Value;
 
 use crate::family::Family;

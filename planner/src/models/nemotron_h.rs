@@ -25,7 +25,7 @@ pub const FAMILY: Family = Family {
     read,
 };
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Block {
     Mamba,
     Attention,
@@ -33,13 +33,17 @@ enum Block {
     Moe,
 }
 
+/// Those for multi-token prediction, in every published model.
+const MTP_BLOCKS: [Block; 2] = [Block::Attention, Block::Moe];
+
 fn read(config: &Fields) -> Parsed<ModelSpec> {
     for field in ["attention_bias", "use_bias", "mamba_proj_bias"] {
         config.refuse_unless(field, json!(false))?;
     }
     config.refuse_unless("sliding_window", Value::Null)?;
     config.refuse_unless("mlp_hidden_act", json!("relu2"))?;
-    let blocks = blocks(config)?;
+    let field = config.either("layers_block_type", config.either("layer_types", "hybrid_override_pattern"));
+    let blocks = blocks(config, field)?;
     // The list of blocks decides. Transformers 5 does not write the number of layers.
     let mut defaults = (FAMILY.defaults)();
     defaults["num_hidden_layers"] = blocks.len().into();
@@ -62,10 +66,22 @@ fn read(config: &Fields) -> Parsed<ModelSpec> {
     let mut model = llama::model(config, dimensions, blocks.into_iter().map(layer).collect::<Parsed<_>>()?)?;
     model.embedding = Parameter::vocab_parallel("embeddings.weight");
     model.stacks[0].final_norm = Some(Norm::Rms(norm(config, "norm_f.weight", Hidden)?));
-    family::with_mtp_layers(config, "num_nextn_predict_layers", model)
+
+    let norm = |name| norm(config, name, Hidden);
+    let norms = [norm("0.enorm.weight")?, norm("0.hnorm.weight")?, norm("1.final_layernorm.weight")?];
+    let layers = MTP_BLOCKS.into_iter().enumerate().map(|(at, block)| Ok((format!("mtp.layers.{at}."), layer(block)?)));
+    let layers = layers.collect::<Parsed<_>>().ok().filter(|_| has_usual_mtp_blocks(config));
+    let mtp =
+        layers.map(|layers| family::mtp_stack(dimensions, "mtp.layers.".to_owned(), "0.eh_proj.weight", norms, layers));
+    family::with_mtp_layers(config, "num_nextn_predict_layers", model, mtp)
 }
 
-fn blocks(config: &Fields) -> Parsed<Vec<Block>> {
+fn has_usual_mtp_blocks(config: &Fields) -> bool {
+    let field = config.either("mtp_layers_block_type", "mtp_hybrid_override_pattern");
+    config.get(field).is_none() || blocks(config, field).is_ok_and(|blocks| blocks == MTP_BLOCKS)
+}
+
+fn blocks(config: &Fields, field: &str) -> Parsed<Vec<Block>> {
     let named = |name: &str| match name {
         "M" | "mamba" | "linear_attention" => Some(Block::Mamba),
         "*" | "attention" | "full_attention" => Some(Block::Attention),
@@ -73,7 +89,6 @@ fn blocks(config: &Fields) -> Parsed<Vec<Block>> {
         "E" | "moe" => Some(Block::Moe),
         _ => None,
     };
-    let field = config.either("layers_block_type", config.either("layer_types", "hybrid_override_pattern"));
     let blocks: Option<Vec<Block>> = match config.get(field).ok_or_else(|| config.missing(field))? {
         Value::String(pattern) => pattern.matches(|_| true).map(named).collect(),
         list => list.as_array().and_then(|names| names.iter().map(|name| named(name.as_str()?)).collect()),

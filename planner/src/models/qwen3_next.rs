@@ -58,10 +58,15 @@ pub fn model(config: &Fields, projections: fn([u64; 3]) -> [Parameter; 2], ffns:
     let period = config.count("full_attention_interval", u32::MAX.into())?.unwrap_or(4);
     let are_linear =
         family::layers_of_type(config, "linear_attention", dimensions.layers, |layer| (layer + 1) % period > 0)?;
+    let mtp_layer = ("mtp.layers.0.".to_owned(), layer((false, ffns[0].clone()))?);
     let mut model =
         llama::model(config, dimensions, are_linear.into_iter().zip(ffns).map(layer).collect::<Parsed<_>>()?)?;
     model.stacks[0].final_norm = Some(norm("norm.weight")?);
-    family::with_mtp_layers(config, "mtp_num_hidden_layers", model)
+
+    let norm = |name| gemma2::norm(config, &[(name, Hidden)]);
+    let norms = [norm("pre_fc_norm_embedding.weight")?, norm("pre_fc_norm_hidden.weight")?, norm("norm.weight")?];
+    let mtp = family::mtp_stack(dimensions, "mtp.".to_owned(), "fc.weight", norms, vec![mtp_layer]);
+    family::with_mtp_layers(config, "mtp_num_hidden_layers", model, Some(mtp))
 }
 
 /// In `q_proj`, each head's query is followed by the gate of its output.

@@ -17,6 +17,7 @@ use crate::layout::{
 use crate::lora::LoraConfig;
 use crate::request::{Limits, step_tokens};
 use crate::search::last_that;
+use crate::speculation::SpeculativeConfig;
 use crate::task::Task;
 
 /// For the CUDA context, kernels and cuBLAS.
@@ -41,11 +42,17 @@ pub struct RankMemory {
     /// The part of `weights` that is the slots of LoRA adapters.
     #[serde(rename = "loraBytes", skip_serializing_if = "is_nothing")]
     pub lora: Bytes,
+    /// The part of `weights` that is the draft model's, or the draft head's.
+    #[serde(rename = "draftWeightBytes", skip_serializing_if = "is_nothing")]
+    pub draft_weights: Bytes,
     #[serde(rename = "kvCacheBytes")]
     pub kv_cache: Bytes,
     /// The part of `kv_cache` that holds the states of recurrent layers.
     #[serde(rename = "recurrentStateBytes", skip_serializing_if = "is_nothing")]
     pub recurrent_state: Bytes,
+    /// The part of `kv_cache` that is the draft's, with any states of its own.
+    #[serde(rename = "draftKvCacheBytes", skip_serializing_if = "is_nothing")]
+    pub draft_kv_cache: Bytes,
     #[serde(rename = "workspaceBytes")]
     pub workspace: Bytes,
     /// Left outside the arena, for the CUDA context, libraries and graphs.
@@ -98,7 +105,7 @@ pub struct Plan {
 
 impl Plan {
     pub(crate) fn on_cpu(model: &ModelConfig, limits: Limits, nodes: u32, shards: u32) -> Self {
-        let model = Arc::new(model.clone());
+        let model = Arc::new(model.over_nodes(nodes));
         let split = Split::new(&model, nodes, shards);
         let plans = ExpertPlacement::candidates(&model, shards)
             .iter()
@@ -132,7 +139,7 @@ impl Plan {
 
     /// The least that the request needs on these GPUs, whether or not it [fits](Self::fits).
     pub(crate) fn on_gpus(model: &ModelConfig, limits: Limits, nodes: u32, shards: u32, gpu: &Gpu) -> Self {
-        let model = Arc::new(model.clone());
+        let model = Arc::new(model.over_nodes(nodes));
         let split = Split::new(&model, nodes, shards);
         let libraries = if nodes * shards == 1 { RESERVE_ALONE } else { RESERVE_SHARDED };
         let reserve = graphs::memory(&model, &limits, &split.stages) + libraries;
@@ -174,8 +181,9 @@ impl Plan {
         retention: Retention,
         placement: ExpertPlacement,
     ) -> Self {
-        let Limits { on_gpu, batch_tokens, batch_sequences: sequences, context, .. } = limits;
+        let Limits { on_gpu, batch_tokens, batch_sequences, context, .. } = limits;
         let tokens = step_tokens(model, batch_tokens, context);
+        let sequences = model.step_rows(batch_sequences, tokens);
         let (step, shards) = (StepLimits { on_gpu, tokens, sequences, context }, split.shards);
         let ranks = split.stages.iter().flat_map(|stage| {
             let kv_spec = Arc::new(KvCacheSpec::new(model, shards, stage, retention, context));
@@ -187,10 +195,11 @@ impl Plan {
         plan.with_blocks(blocks).with_snapshots(1)
     }
 
-    /// With room for the state of each sequence of a batch, and for so many in the prefix cache.
+    /// With room for the state of each sequence of a batch and of one's draft tokens, and for so many in the prefix cache.
     pub(crate) fn with_snapshots(mut self, snapshots: u64) -> Self {
-        let slots = self.model.recurrent_heads().map_or(0, |_| self.limits.batch_sequences + snapshots);
-        self.ranks.iter_mut().for_each(|rank| rank.state_slots = slots);
+        let running = self.limits.batch_sequences + self.model.speculative_tokens();
+        let slots = self.model.recurrent_heads().map_or(0, |_| running + snapshots);
+        self.ranks.iter_mut().for_each(|rank| rank.resize_caches(slots, rank.kv_blocks));
         self
     }
 
@@ -237,7 +246,7 @@ impl Plan {
     }
 
     pub(crate) fn with_blocks(mut self, blocks: u64) -> Self {
-        self.ranks.iter_mut().for_each(|rank| rank.kv_blocks = blocks);
+        self.ranks.iter_mut().for_each(|rank| rank.resize_caches(rank.state_slots, blocks));
         self
     }
 
@@ -246,9 +255,8 @@ impl Plan {
     }
 
     pub(crate) fn fits(&self) -> bool {
-        let Limits { batch_sequences, batch_tokens, .. } = self.limits;
-        let table_entries =
-            self.kv_spec().table_entries(self.limits.blocks_per_sequence(), batch_sequences, batch_tokens);
+        let (rows, tokens) = (self.max_batch_rows(), self.limits.batch_tokens);
+        let table_entries = self.kv_spec().table_entries(self.limits.blocks_per_sequence(), rows, tokens);
         self.kv_blocks().max(table_entries) <= MAX_BLOCKS
             && self.memory().all(|rank| rank.total() <= rank.budget && rank.total() < Bytes(u64::MAX))
     }
@@ -295,7 +303,7 @@ impl Plan {
         let model = Arc::new(self.model.with_one_layer_of_each_kind());
         let (split, budgets) = (Split::new(&model, 1, self.shards()), self.of_stage(0).budgets);
         let plan = Self::new(&model, self.limits, &split, budgets, Retention::Everything, self.placement());
-        let each = self.max_batch_tokens().div_ceil(BLOCK_TOKENS) + self.limits.batch_sequences;
+        let each = self.max_batch_tokens().div_ceil(BLOCK_TOKENS) + self.max_batch_rows();
         let blocks = (each * plan.kv_spec().tables_per_sequence() as u64).min(self.blocks_per_group());
         plan.with_blocks(blocks)
     }
@@ -353,9 +361,20 @@ impl Plan {
         self.limits.batch_sequences
     }
 
+    /// The rows of logits that a step can have: one for each sequence, and the rest for draft tokens.
+    #[doc(hidden)]
+    pub fn max_batch_rows(&self) -> u64 {
+        self.ranks[0].limits.sequences
+    }
+
+    /// None if it was not asked for, or if the plan has several nodes.
+    pub fn speculation(&self) -> Option<SpeculativeConfig> {
+        self.model.speculation()
+    }
+
     /// The batch sizes that get a CUDA graph, in ascending order. The CPU has none.
     pub fn graph_sizes(&self) -> Vec<u64> {
-        graphs::sizes(&self.model, self.limits.on_gpu, self.limits.batch_sequences)
+        graphs::sizes(&self.model, self.limits.on_gpu, self.max_batch_rows())
     }
 
     /// The part of each rank's reserve that is for its graphs.
@@ -393,11 +412,23 @@ impl Plan {
         self.ranks.iter().enumerate().map(|(index, rank)| {
             let on_cpu = GpuBudget { budget: rank.arena_bytes(), reserve: Bytes(0) };
             let GpuBudget { budget, reserve } = self.budgets.get(index).copied().unwrap_or(on_cpu);
-            let (lora, weights) = (rank.lora.bytes(), rank.weights.bytes() + rank.lora.bytes());
-            let recurrent_state = rank.slot_bytes() * rank.state_slots;
-            let kv_cache = rank.block_bytes() * rank.stored_blocks() + recurrent_state;
-            let workspace = rank.workspace_end - weights;
-            RankMemory { weights, lora, kv_cache, recurrent_state, workspace, reserve, budget }
+            let (draft_weights, draft_kv_cache) =
+                rank.draft().map(|draft| (draft.weights.bytes(), draft.cache_bytes())).unwrap_or_default();
+            let (lora, weights) = (rank.lora.bytes(), rank.weights.bytes() + rank.lora.bytes() + draft_weights);
+            let (recurrent_state, kv_cache) =
+                (rank.slot_bytes() * rank.state_slots, rank.cache_bytes() + draft_kv_cache);
+            let workspace = rank.states_start - weights;
+            RankMemory {
+                weights,
+                lora,
+                draft_weights,
+                kv_cache,
+                recurrent_state,
+                draft_kv_cache,
+                workspace,
+                reserve,
+                budget,
+            }
         })
     }
 

@@ -1,5 +1,7 @@
 //! How a plan that fits spends the memory that it leaves over.
 
+use shardwright_ops::Bytes;
+
 use super::{FEW_SNAPSHOTS, GpuBudget, MAX_BLOCKS, Plan, RankMemory};
 use crate::layout::RankLayout;
 use crate::request::Limits;
@@ -75,8 +77,11 @@ impl Plan {
     /// The cache that the tightest rank has room for.
     fn most_blocks(&self) -> u64 {
         let capacity = |(rank, gpu): (&RankLayout, &GpuBudget)| {
-            let stored = (gpu.budget - gpu.reserve - rank.kv_start()).0.checked_div(rank.block_bytes().0)?;
-            Some(stored.saturating_sub(rank.stored_blocks() - rank.kv_blocks))
+            let beside_pool = |own: &RankLayout| {
+                own.slot_bytes() * own.state_slots + own.block_bytes() * (own.stored_blocks() - own.kv_blocks)
+            };
+            let room = gpu.budget - gpu.reserve - rank.states_start - rank.with_draft().map(beside_pool).sum();
+            room.0.checked_div(rank.with_draft().map(RankLayout::block_bytes).sum::<Bytes>().0)
         };
         // A stage whose layers keep no keys sets no limit.
         self.ranks.iter().zip(&self.budgets).filter_map(capacity).min().map_or(0, |blocks| blocks.min(MAX_BLOCKS))

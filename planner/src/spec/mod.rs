@@ -2,12 +2,14 @@
 //!
 //! Each file in `models/` reads its `config.json` into a [`ModelSpec`]. `layout/forward/` lowers that to ops.
 
+mod draft_head;
 mod ffn;
 mod layer;
 mod mixer;
 mod model;
 mod norm;
 
+pub use self::draft_head::{DraftHead, Eagle3, HeadKind};
 pub use self::ffn::{BranchNorms, Experts, Ffn, Mlp, Moe, Router};
 pub use self::layer::{LayerSpec, Layers, PerLayerInput};
 pub use self::mixer::{Attention, CrossAttention, HeadShape, Latent, Mixer, Recurrent};

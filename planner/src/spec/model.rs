@@ -2,6 +2,7 @@
 
 use shardwright_ops::Activation;
 
+use super::draft_head::DraftHead;
 use super::layer::{LayerSpec, Layers};
 use super::norm::{LayerNorm, Norm, RmsNorm};
 use crate::parameter::Parameter;
@@ -36,6 +37,29 @@ impl ModelSpec {
     /// The distinct layers of every stack.
     pub fn layer_kinds(&self) -> impl Iterator<Item = &LayerSpec> {
         self.stacks.iter().flat_map(|stack| &stack.layers.kinds)
+    }
+
+    /// What starts the names of a stack's own tensors, after [`TensorNames::prefix`].
+    pub fn stack_module(&self, stack: usize) -> String {
+        match &self.stacks[stack] {
+            Stack { draft_head: Some(head), .. } => head.module.clone(),
+            Stack { prefix, .. } => format!("{}{prefix}", self.names.base),
+        }
+    }
+
+    /// The same for one of its layers.
+    pub fn layer_module(&self, stack: usize, index: usize) -> String {
+        match &self.stacks[stack] {
+            Stack { draft_head: Some(head), .. } => head.layer_modules[index].clone(),
+            Stack { layers_name, .. } => format!("{}{layers_name}.{index}.", self.stack_module(stack)),
+        }
+    }
+
+    /// Its layers for multi-token prediction, as a model of their own.
+    pub fn mtp_head(&self) -> Option<Self> {
+        let stack = self.last_stack().mtp.as_deref()?.clone();
+        let dimensions = Dimensions { layers: stack.layers.count() as u64, ..self.dimensions };
+        Some(Self { dimensions, stacks: vec![stack], ..self.clone() })
     }
 }
 
@@ -78,8 +102,8 @@ pub struct TensorNames {
     /// Parts of the names of tensors that are not loaded, and at most how many parameters those hold.
     pub unused: &'static [&'static str],
     pub unused_parameters: u64,
-    /// The layers for multi-token prediction, which are not loaded. They are numbered after the last layer, or are
-    /// among the `unused`.
+    /// The layers for multi-token prediction, of which only speculation loads the first. They are numbered after the
+    /// last layer, or are among the `unused`.
     pub mtp_layers: u64,
     pub stacked_experts: StackedExperts,
 }
@@ -114,6 +138,10 @@ pub struct Stack {
     /// Multiplies each sublayer's output, in Granite.
     pub residual_multiplier: Option<f32>,
     pub final_norm: Option<Norm>,
+    /// What the checkpoint has for multi-token prediction.
+    pub mtp: Option<Box<Stack>>,
+    /// Set if this stack is such a head, or EAGLE-3's.
+    pub draft_head: Option<DraftHead>,
 }
 
 impl Stack {
@@ -132,7 +160,8 @@ impl Stack {
         let embedding_norm = self.embedding_norm.iter().flat_map(LayerNorm::parameters);
         let per_layer =
             self.per_layer_embedding.iter().flat_map(|each| [&each.table, &each.projection, &each.norm.weight]);
-        tables.into_iter().flatten().chain(embedding_norm).chain(per_layer)
+        let of_head = self.draft_head.iter().flat_map(DraftHead::parameters);
+        tables.into_iter().flatten().chain(embedding_norm).chain(per_layer).chain(of_head)
     }
 }
 

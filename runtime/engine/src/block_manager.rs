@@ -141,6 +141,28 @@ impl BlockManager {
         }
     }
 
+    /// Frees the blocks that only rejected draft tokens had, past the first `tokens`.
+    pub fn truncate(&mut self, tables: &mut [BlockTable], tokens: usize) {
+        for table in tables {
+            table.blocks.drain(tokens.div_ceil(BLOCK) - table.first..).for_each(|block| self.pool.release(block));
+        }
+    }
+
+    /// How many tokens at the start a draft model has its keys for. It goes by the first table, which is a full group's.
+    pub fn drafted(&self, tables: &[BlockTable]) -> usize {
+        let blocks = &tables[0].blocks;
+        let whole = blocks.iter().take_while(|block| self.pool.drafted(**block) == BLOCK).count();
+        whole * BLOCK + blocks.get(whole).map_or(0, |block| self.pool.drafted(*block))
+    }
+
+    /// Notes that a draft model has its keys for `positions`, and for those before them.
+    pub fn set_drafted(&mut self, tables: &[BlockTable], positions: Range<usize>) {
+        let table = &tables[0];
+        for index in positions.start / BLOCK..positions.end.div_ceil(BLOCK) {
+            self.pool.set_drafted(table.blocks[index - table.first], BLOCK.min(positions.end - index * BLOCK));
+        }
+    }
+
     /// The ends go first, so that a prefix stays cached longer than its continuations.
     pub fn free(&mut self, tables: &mut Vec<BlockTable>) {
         while tables.iter().any(|table| !table.blocks.is_empty()) {

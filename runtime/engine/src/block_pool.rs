@@ -44,6 +44,8 @@ struct State {
     holders: u32,
     key: Option<CacheKey>,
     order: EvictionOrder,
+    /// How many of its tokens a draft model has its keys for. That follows only the sequences that speculate.
+    drafted: u8,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,6 +70,15 @@ impl BlockPool {
 
     pub fn holders(&self, block: u32) -> u32 {
         self.states[block as usize].holders
+    }
+
+    pub fn drafted(&self, block: u32) -> usize {
+        self.states[block as usize].drafted.into()
+    }
+
+    pub fn set_drafted(&mut self, block: u32, tokens: usize) {
+        let drafted = &mut self.states[block as usize].drafted;
+        *drafted = (tokens as u8).max(*drafted);
     }
 
     pub fn cached(&self, group: usize, hash: BlockHash) -> Option<u32> {

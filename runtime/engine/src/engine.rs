@@ -5,6 +5,7 @@ use std::sync::{Arc, mpsc};
 use anyhow::Result;
 use shardwright_planner::Plan;
 use shardwright_worker::Replica;
+use shardwright_worker::startup::StepTimes;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
@@ -20,6 +21,7 @@ use crate::request::{Request, SamplingParams};
 use crate::request_state::RequestState;
 use crate::scheduler::SchedulerConfig;
 use crate::sequence::{Prompt, SequenceGroup};
+use crate::speculation::Speculator;
 use crate::structured_output::Wake;
 
 pub struct Engine {
@@ -40,16 +42,23 @@ pub type Failure = oneshot::Receiver<anyhow::Error>;
 pub type Permits = OwnedSemaphorePermit;
 
 impl Engine {
-    pub fn start(replica: Replica, plan: &Plan, max_queued: u32, metrics: Arc<Metrics>) -> Result<(Self, Failure)> {
+    /// Speculation goes by `step_times`. Without them, it drafts all that it can in every step.
+    pub fn start(
+        replica: Replica,
+        plan: &Plan,
+        step_times: Option<StepTimes>,
+        max_queued: u32,
+        metrics: Arc<Metrics>,
+    ) -> Result<(Self, Failure)> {
         let config = SchedulerConfig::of(plan);
         let (pooling, own_config, own_metrics) = (plan.ranks()[0].pooling(), config.clone(), metrics.clone());
-        let loras = LoadedLoras::new(plan, metrics.clone());
+        let (loras, speculator) = (LoadedLoras::new(plan, metrics.clone()), Speculator::new(plan, step_times));
         let run = move |messages| match pooling {
             Some(pooling) => pooling_core::run(&replica, &messages, &own_config, pooling, loras, &own_metrics),
             None if replica.stages() > 1 => {
-                EngineCore::new(own_config, loras, own_metrics).run_pipeline(&replica, &messages)
+                EngineCore::new(own_config, loras, None, own_metrics).run_pipeline(&replica, &messages)
             }
-            None => EngineCore::new(own_config, loras, own_metrics).run(&replica, &messages),
+            None => EngineCore::new(own_config, loras, speculator, own_metrics).run(&replica, &messages),
         };
         let ((inbox, messages), (report, failure)) = (mpsc::channel(), oneshot::channel());
         // The output streams close as the thread ends.

@@ -2,7 +2,7 @@
 //!
 //! [`Engine`] is the handle that the API holds. `engine_core/` is the loop behind it, `scheduler/` fills each step,
 //! and `block_manager.rs` gives the sequences their blocks of the KV cache, as `state_manager.rs` gives them slots of
-//! recurrent state. `memory.rs` shares out the host's memory.
+//! recurrent state. `speculation/` drafts tokens for a step to verify. `memory.rs` shares out the host's memory.
 //! A model that embeds or reranks has a simpler loop, in `pooling_core.rs`.
 
 pub mod allocator;
@@ -16,6 +16,7 @@ mod engine;
 mod engine_core;
 mod inbox;
 mod loaded_loras;
+mod logits_processors;
 mod lora_slots;
 mod memory;
 mod metrics;
@@ -32,6 +33,7 @@ mod sampler;
 mod sampling;
 mod scheduler;
 mod sequence;
+mod speculation;
 mod state_manager;
 mod structured_output;
 mod typical;
@@ -49,4 +51,4 @@ pub use reasoning::{Reasoning, ThoughtMarkers};
 pub use request::{Request, SamplingParams};
 pub use sampling::Sampling;
 pub use scheduler::SchedulerConfig;
-pub use structured_output::{Grammar, GrammarAnswer, GrammarJob, GrammarOutcome};
+pub use structured_output::{Grammar, GrammarAnswer, GrammarJob, GrammarJobKind, GrammarOutcome};

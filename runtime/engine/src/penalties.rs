@@ -77,6 +77,7 @@ impl LogitEdits {
 }
 
 /// The edits that a sequence's tokens so far call for, updated a token at a time.
+#[derive(Clone)]
 pub struct PenaltyState {
     pub edits: LogitEdits,
     generated: HashSet<u32>,

@@ -1,38 +1,28 @@
-//! One request while it runs: what it asks of the logits, and its output streams.
+//! One request while it runs: its grammar, its search, and its output streams.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use shardwright_kernels::SampleRequest;
 use shardwright_loader::LoraAdapter;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::bad_words::BadWords;
 use crate::beam_search::BeamSearch;
-use crate::bitmask::{AllowedTokens, bitmask_of};
+use crate::bitmask::TokenBitmask;
+use crate::logits_processors::LogitsProcessors;
 use crate::memory::Reservation;
 use crate::metrics::Metrics;
 use crate::output::{Continuation, Event, FinishReason, RequestError, Token};
-use crate::penalties::PenaltyState;
-use crate::reasoning::{Next, Reasoning};
 use crate::request::{Request, SamplingParams};
-use crate::sampler::{RowRequest, Wanted};
+use crate::sampler::RowRequest;
 use crate::structured_output::{GrammarState, Wake};
 
 pub struct RequestState {
     params: Arc<SamplingParams>,
-    prompt_tokens: usize,
-    encoder_input: Vec<u32>,
-    max_tokens: usize,
-    seed: u64,
-    penalties: PenaltyState,
-    bad_words: Arc<BadWords>,
-    vocab: usize,
+    pub processors: LogitsProcessors,
     grammar: Option<GrammarState>,
-    reasoning: Option<Reasoning>,
     memory: Reservation,
     search: Option<BeamSearch>,
-    generated: usize,
     /// One, or one for each sequence that a search returns. There are none once it has finished.
     streams: Vec<UnboundedSender<Event>>,
     metrics: Arc<Metrics>,
@@ -50,21 +40,14 @@ impl RequestState {
         metrics: Arc<Metrics>,
         wake: Wake,
     ) -> Self {
-        let Request { prompt, encoder_input, params, max_tokens, seed, grammar, reasoning, memory, received } = request;
+        let processors = LogitsProcessors::new(&request, bad_words, vocab);
+        let Request { params, max_tokens, grammar, memory, received, .. } = request;
         Self {
             params: params.clone(),
-            prompt_tokens: prompt.len(),
-            encoder_input,
-            max_tokens,
-            seed,
-            penalties: PenaltyState::new(&prompt, &params.penalties),
-            bad_words,
-            vocab,
+            processors,
             grammar: grammar.map(|grammar| GrammarState::new(grammar, wake)),
-            reasoning,
             memory,
             search: params.beams.map(|beams| BeamSearch::new(beams, max_tokens)),
-            generated: 0,
             streams,
             metrics,
             queued: Some(Instant::now()),
@@ -92,78 +75,53 @@ impl RequestState {
     pub fn start(&mut self, cached_tokens: usize) {
         if let Some(queued) = self.queued.take() {
             self.metrics.queue_time.observe(queued.elapsed().as_secs_f64());
-            self.metrics.prompt_tokens.inc_by(self.prompt_tokens.max(self.encoder_input.len()) as u64);
+            let LogitsProcessors { prompt_tokens, encoder_input, .. } = &self.processors;
+            self.metrics.prompt_tokens.inc_by(encoder_input.len().max(*prompt_tokens) as u64);
             self.metrics.prefix_hit_tokens.inc_by(cached_tokens as u64);
             self.send(&Event::Started { cached_tokens });
         }
     }
 
-    /// How the forward pass itself samples the logits at `position`.
-    pub fn first_sample(&self, tokens: &[u32], position: usize) -> SampleRequest {
-        let mut request = self.params.sampling.request(self.seed, position + 1);
-        if position + 1 < self.prompt_tokens {
-            request.target = tokens[position + 1];
-        } else if let Some(token) = self.forced(position + 2 - self.prompt_tokens) {
-            request.target = token;
-        }
-        // If the row is sure to be sampled again, top-p waits until then.
-        let is_masked = self.params.allowed_tokens.is_some() || (self.grammar.is_some() && self.reasoning.is_none());
-        let is_resampled = self.params.sampling.has_floor() || is_masked || !self.penalties.edits.is_empty();
-        if is_resampled || position + 1 < self.prompt_tokens {
-            request.top_p = 1.0;
-        }
-        request
+    /// What it wants of the logits at `position`. This is worked out while the ranks are busy.
+    pub fn row_request(&self, tokens: &[u32], position: usize) -> RowRequest {
+        self.processors.row_request(tokens, position, self.grammar.as_ref().and_then(GrammarState::bitmask))
     }
 
-    /// What else it wants of those logits. This is worked out while the ranks are busy.
-    pub fn row_request(&mut self, tokens: &[u32], position: usize) -> RowRequest {
-        let SamplingParams { sampling, alternatives, beams, end_tokens, min_tokens, no_repeat_ngram_size, .. } =
-            &*self.params;
-        let alternatives = *alternatives;
-        if position + 1 < self.prompt_tokens {
-            return RowRequest {
-                wanted: Wanted::PromptLogprob(tokens[position + 1]),
-                alternatives: self.params.prompt_alternatives,
-                ..RowRequest::default()
-            };
-        }
-        if let Some(token) = self.forced(position + 2 - self.prompt_tokens) {
-            let wanted = Wanted::Forced { token, is_for_beam: beams.is_some() };
-            return RowRequest { wanted, alternatives, ..RowRequest::default() };
-        }
-        let renormalizes = self.params.renormalizes_logits;
-        let wanted = beams.map_or(Wanted::Sample(*sampling), |beams| Wanted::Best {
-            count: beams.width + end_tokens.len(),
-            renormalizes,
-        });
-        let mut allowed = AllowedTokens::all(self.vocab);
-        match self.reasoning.as_ref().map_or(Next::Answer, |reasoning| reasoning.next(self.grammar.is_some())) {
-            Next::Answer => {
-                self.grammar.as_mut().and_then(GrammarState::take_bitmask).iter().for_each(|own| allowed.intersect(own))
-            }
-            Next::AnswerOrOpener(openers) => {
-                self.grammar.iter().for_each(|grammar| allowed.intersect(grammar.first_bitmask()));
-                openers.iter().for_each(|token| allowed.set(*token, true));
-            }
-            Next::Thought { banned } => end_tokens.iter().chain(banned).for_each(|token| allowed.set(*token, false)),
-            Next::Forced(tokens) => {
-                let token_bitmask = Some(bitmask_of(tokens, self.vocab));
-                return RowRequest { wanted, alternatives, token_bitmask, ..RowRequest::default() };
-            }
-        }
-        self.params.allowed_tokens.iter().for_each(|own| allowed.intersect(own));
-        // As in transformers, a bad word may begin with the decoder's start token.
-        let start = if self.encoder_input.is_empty() { self.prompt_tokens } else { 0 };
-        self.bad_words.banned(&tokens[start..=position]).into_iter().for_each(|token| allowed.set(token, false));
+    /// The most draft tokens that a step could verify for it, if its next token is number `generated` of its output.
+    pub fn most_drafts(&self, generated: usize) -> usize {
+        let left = self.processors.max_tokens.saturating_sub(generated);
+        if self.search.is_some() { 0 } else { left.min(self.grammar.as_ref().map_or(left, GrammarState::reach)) }
+    }
 
-        let mut edits = self.penalties.edits.clone();
-        let tokens = &tokens[..=position];
-        edits.ban_repeats(tokens, tokens, *no_repeat_ngram_size);
-        edits.ban_repeats(&self.encoder_input, tokens, self.params.encoder_no_repeat_ngram_size);
-        if self.generated < *min_tokens {
-            end_tokens.iter().for_each(|token| edits.ban(*token));
+    pub fn has_slow_grammar(&self) -> bool {
+        self.grammar.as_ref().is_some_and(GrammarState::is_slow)
+    }
+
+    /// Has any grammar work out its bitmasks along `drafts`, while the ranks are busy.
+    pub fn look_ahead(&mut self, drafts: &[u32]) {
+        if let Some(grammar) = &mut self.grammar {
+            let mut ahead = self.processors.clone();
+            grammar.look_ahead(drafts.iter().copied().filter(|token| ahead.push(*token)).collect());
         }
-        RowRequest { wanted, alternatives, edits, token_bitmask: allowed.into_bitmask() }
+    }
+
+    pub fn looks_ahead(&self) -> bool {
+        self.grammar.as_ref().is_some_and(GrammarState::looks_ahead)
+    }
+
+    /// What it would want of the logits after each of `drafts`, which follow `tokens`. The list ends early where a
+    /// grammar refuses a token or is complete, or has not answered by `deadline`.
+    pub fn draft_row_requests(&mut self, tokens: &[u32], drafts: &[u32], deadline: Instant) -> Vec<RowRequest> {
+        let mut bitmasks = self.grammar.as_mut().map(|grammar| grammar.bitmasks_ahead(deadline).into_iter());
+        let mut bitmask = self.grammar.as_ref().and_then(GrammarState::bitmask).map(TokenBitmask::from);
+        let (mut ahead, all) = (self.processors.clone(), [tokens, drafts].concat());
+        let row = |position: usize| {
+            if let (true, Some(bitmasks)) = (ahead.push(all[position]), &mut bitmasks) {
+                bitmask = Some(bitmasks.next()?);
+            }
+            Some(ahead.row_request(&all, position, bitmask.as_deref()))
+        };
+        (tokens.len()..all.len()).map_while(row).collect()
     }
 
     pub fn send_prompt_logprob(&mut self, token: Token) {
@@ -172,23 +130,26 @@ impl RequestState {
         }
     }
 
-    pub fn accept(&mut self, token: Token) {
-        if self.max_tokens == 0 {
+    /// `is_draft` says that it was drafted, and that the step has logits to go on from it.
+    pub fn accept(&mut self, token: Token, is_draft: bool) {
+        if self.processors.max_tokens == 0 {
             return self.end(&Event::Generated(None, Some(FinishReason::Length)));
         }
         if !self.reserve(self.params.memory_per_output_token()) {
             return;
         }
         self.count_token();
-        self.penalties.push(token.id, &self.params.penalties);
-        let first_bitmask = self.grammar.as_ref().map(GrammarState::first_bitmask);
-        let is_answer = self.reasoning.as_mut().is_none_or(|reasoning| reasoning.push(token.id, first_bitmask));
-        let is_forced = self.forced(self.generated).is_some();
+        let (is_for_grammar, is_last) = (self.processors.push(token.id), self.is_at_length());
         match &mut self.grammar {
-            _ if is_forced && self.generated == self.max_tokens => self.send_token(token, None),
+            _ if is_last && self.processors.forced(self.processors.generated).is_some() => self.send_token(token, None),
             _ if self.params.end_tokens.contains(&token.id) => self.send_token(token, Some(FinishReason::EndToken)),
+            // The grammar has looked past it already.
+            Some(grammar) if is_for_grammar && is_draft => {
+                grammar.defer(token.id);
+                self.send_token(token, None);
+            }
             // The token is sent once the grammar has said whether it completes the output.
-            Some(grammar) if is_answer && !is_forced => grammar.submit(token, self.generated < self.max_tokens),
+            Some(grammar) if is_for_grammar => grammar.submit(token, !is_last),
             _ => self.send_token(token, None),
         }
     }
@@ -213,11 +174,12 @@ impl RequestState {
     /// Once every beam has its continuations, returns each new beam's parent and token: none when it is over.
     pub fn choose_beams(&mut self) -> Vec<(usize, u32)> {
         self.count_token();
+        self.processors.generated += 1;
         if !self.reserve(self.params.memory_per_output_token()) {
             return Vec::new();
         }
         // A forced last token only marks where the length has cut the output.
-        let is_cut = self.generated == self.max_tokens && self.params.forced_last_token.is_some();
+        let is_cut = self.is_at_length() && self.params.forced_last_token.is_some();
         let Some(search) = &mut self.search else { return Vec::new() };
         let forks = search.advance(|token| !is_cut && self.params.end_tokens.contains(&token));
         if forks.is_empty() {
@@ -240,10 +202,8 @@ impl RequestState {
         self.end(&Event::Failed(error));
     }
 
-    /// The output's token with this number, counted from one, if there is no choice of it.
-    fn forced(&self, number: usize) -> Option<u32> {
-        let SamplingParams { forced_first_token, forced_last_token, .. } = *self.params;
-        forced_last_token.filter(|_| number == self.max_tokens).or(forced_first_token.filter(|_| number == 1))
+    fn is_at_length(&self) -> bool {
+        self.processors.generated == self.processors.max_tokens
     }
 
     /// Fails the request if there is no memory.
@@ -252,7 +212,7 @@ impl RequestState {
     }
 
     fn send_token(&mut self, token: Token, finish: Option<FinishReason>) {
-        let finish = finish.or((self.generated == self.max_tokens).then_some(FinishReason::Length));
+        let finish = finish.or(self.is_at_length().then_some(FinishReason::Length));
         // A client that has gone is noticed before the next step.
         let _ = self.streams.first().map(|stream| stream.send(Event::Generated(Some(token), finish)));
         if finish.is_some() {
@@ -263,10 +223,9 @@ impl RequestState {
     fn count_token(&mut self) {
         let Metrics { time_to_first_token, time_between_tokens, generated_tokens, .. } = &*self.metrics;
         let before = std::mem::replace(&mut self.clock, Instant::now());
-        let histogram = if self.generated == 0 { time_to_first_token } else { time_between_tokens };
+        let histogram = if self.processors.generated == 0 { time_to_first_token } else { time_between_tokens };
         histogram.observe((self.clock - before).as_secs_f64());
         generated_tokens.inc();
-        self.generated += 1;
     }
 
     fn send(&self, event: &Event) {
@@ -284,7 +243,7 @@ mod tests {
     use tokio::sync::mpsc::unbounded_channel;
 
     use super::*;
-    use crate::{Grammar, MemoryBudget, ThoughtMarkers};
+    use crate::{Grammar, MemoryBudget, Reasoning, ThoughtMarkers};
 
     #[test]
     fn a_grammar_sees_nothing_of_a_thought() {
@@ -309,9 +268,9 @@ mod tests {
         for (allowed, id) in [(0b00101, 0), (0b10111, 2), (0b00010, 1), (0b00100, 2)] {
             assert!(submitted.is_empty());
             assert_eq!(state.row_request(&tokens, tokens.len() - 1).token_bitmask.unwrap()[0] & 0b11111, allowed);
-            state.accept(Token { id, log_probability: 0.0, rank: None, alternatives: Box::default() });
+            state.accept(Token { id, log_probability: 0.0, rank: None, alternatives: Box::default() }, false);
             tokens.push(id);
         }
-        assert_eq!(submitted.try_recv().unwrap().token, 2);
+        assert_eq!(submitted.try_recv().unwrap().tokens, [2]);
     }
 }

@@ -1,5 +1,6 @@
 //! What the scheduler keeps of a request: its tokens, and their place in the KV cache.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use shardwright_kernels::BLOCK;
@@ -18,6 +19,9 @@ pub struct Sequence {
     pub tokens: Vec<u32>,
     /// How many of them have been through the model.
     pub computed: usize,
+    /// The draft tokens that the running step verifies, and that have yet to be accepted. They are not among `tokens`,
+    /// so nothing of them is hashed or cached.
+    pub drafts: VecDeque<u32>,
     /// One for each KV cache group, once it has started.
     pub tables: Vec<BlockTable>,
     pub state: RecurrentState,
@@ -27,8 +31,8 @@ pub struct Sequence {
 
 impl Sequence {
     fn new(tokens: Vec<u32>, root: BlockHash) -> Self {
-        let (tables, state) = Default::default();
-        let mut sequence = Self { tokens, computed: 0, tables, state, chain: vec![root] };
+        let (drafts, tables, state) = Default::default();
+        let mut sequence = Self { tokens, computed: 0, drafts, tables, state, chain: vec![root] };
         sequence.hash_blocks(sequence.tokens.len() / BLOCK);
         sequence
     }
@@ -39,6 +43,11 @@ impl Sequence {
 
     pub fn uncomputed(&self) -> Range<usize> {
         self.computed..self.tokens.len()
+    }
+
+    /// Those that are not still being sampled.
+    pub fn known_tokens(&self) -> &[u32] {
+        self.tokens.strip_suffix(&[PLACEHOLDER]).unwrap_or(&self.tokens)
     }
 
     /// Whether it is past its prompt, or has only one token of that left.
@@ -56,7 +65,8 @@ impl Sequence {
     /// A continuation on the same blocks.
     pub fn fork(&self, token: u32, state: RecurrentState, blocks: &mut BlockManager) -> Self {
         let tokens = [&self.tokens[..], &[token]].concat();
-        Self { tokens, computed: self.computed, tables: blocks.share(&self.tables), state, chain: self.chain.clone() }
+        let (tables, chain) = (blocks.share(&self.tables), self.chain.clone());
+        Self { tokens, computed: self.computed, drafts: VecDeque::new(), tables, state, chain }
     }
 
     /// Takes a snapshot of its recurrent state, if it wants one where it stands.

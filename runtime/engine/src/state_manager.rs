@@ -2,9 +2,10 @@
 //! snapshots of states in the other slots, for the prefix cache.
 //!
 //! A state cannot be rolled back, so a cache hit needs a snapshot from exactly its last block border. As in vLLM's
-//! "align" mode, chunks end at the borders where one is wanted, and the state is copied before the next step.
+//! "align" mode, chunks end at the borders where one is wanted, and the state is copied before the next step. Each
+//! draft token leaves its state in a slot of its own, so that a sequence can go on from the last that is accepted.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
 use shardwright_kernels::BLOCK;
@@ -19,6 +20,8 @@ const TOKENS_PER_ALIGNMENT: usize = 8;
 pub struct RecurrentState {
     /// Its own, once it has started.
     pub slot: Option<u32>,
+    /// One for each of its draft tokens.
+    pub draft_slots: VecDeque<u32>,
     /// The positions at which it leaves lasting snapshots: the end of a shared prefix, and its prompt's last border.
     stops: [usize; 2],
     /// The snapshots at those that it has reached.
@@ -148,9 +151,28 @@ impl StateManager {
         parents.iter().map(child).collect()
     }
 
+    /// Takes up to `count` slots for draft tokens, and returns how many there were.
+    pub fn reserve_drafts(&mut self, state: &mut RecurrentState, count: usize) -> usize {
+        let lasting = &state.lasting;
+        let slots = std::iter::from_fn(|| self.take(|(hash, is_pinned)| !is_pinned && !lasting.contains(hash)));
+        state.draft_slots.extend(slots.take(count));
+        state.draft_slots.len()
+    }
+
+    /// The state becomes that after its first draft token.
+    pub fn accept_draft(&mut self, state: &mut RecurrentState) {
+        self.empty.extend(std::mem::replace(&mut state.slot, state.draft_slots.pop_front()));
+    }
+
+    /// Frees the slots of all its draft tokens but the first `count`.
+    pub fn truncate_drafts(&mut self, state: &mut RecurrentState, count: usize) {
+        self.empty.extend(state.draft_slots.drain(count.min(state.draft_slots.len())..));
+    }
+
     /// Its snapshots stay, and count as just used.
     pub fn free(&mut self, state: &mut RecurrentState) {
         let mut state = std::mem::take(state);
+        self.truncate_drafts(&mut state, 0);
         self.empty.extend(state.slot);
         state.latest.and_then(|hash| self.keep(hash));
         self.keep_lasting(&state);

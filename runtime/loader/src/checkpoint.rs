@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ops::Range;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use shardwright_kernels::{Element, Encoding, Packer, Packing};
-use shardwright_planner::layout::{Format, TensorSlice};
-use shardwright_planner::{Dtype, Plan};
+use shardwright_planner::Dtype;
+use shardwright_planner::layout::{Format, TensorSlice, Weights};
 
 use crate::blocks::BlockScaled;
 use crate::names;
@@ -25,6 +25,8 @@ type Rectangle = (Range<u64>, Range<u64>);
 pub struct Checkpoint {
     tensors: BTreeMap<String, StoredWeights>,
     dtype: Dtype,
+    /// The token of each logit, for an EAGLE-3 head that scores only some.
+    pub draft_vocabulary: Option<Vec<u32>>,
 }
 
 enum StoredWeights {
@@ -34,24 +36,28 @@ enum StoredWeights {
 }
 
 impl Checkpoint {
-    /// Fails unless the files hold exactly the tensors that the plan loads, in the right shapes.
-    pub(crate) fn open(files: Vec<WeightFile>, plan: &Plan) -> Result<Self> {
-        let (model, weights, mut stored) = (plan.model(), &plan.ranks()[0].weights, RemainingTensors::list(files)?);
+    /// Fails unless the files hold exactly the tensors that `all` load, in the right shapes. Those are of every rank,
+    /// and the first says how the tensors are named.
+    pub(crate) fn open(files: Vec<WeightFile>, all: &[&Weights]) -> Result<Self> {
+        let weights = *all.first().context("the plan loads nothing from this checkpoint")?;
+        let (model, mut stored) = (weights.model(), RemainingTensors::list(files)?);
         names::use_ours(&mut stored, weights, model)?;
         let absent = weights.optional_name().filter(|name| !stored.0.contains_key(name));
         let (mut tensors, formats) = (BTreeMap::new(), weights.checkpoint_formats());
         // A rank may have only some of the experts.
-        let slices = plan.ranks().iter().flat_map(|rank| rank.weights.slices());
+        let slices = all.iter().flat_map(|weights| weights.slices());
         for slice in slices.filter(|slice| Some(&slice.name) != absent.as_ref()) {
             if let Entry::Vacant(entry) = tensors.entry(slice.name.clone()) {
                 entry.insert(StoredWeights::take(&mut stored, &slice, &formats)?);
             }
         }
+        let read_ids = |(name, count)| token_ids(stored.take(name)?.with_shape(&[count])?, model.vocab);
+        let draft_vocabulary = weights.draft_vocabulary().map(read_ids).transpose()?;
         for (name, tensor) in stored.0 {
             let is_unused = weights.leaves_out(&name) || Quantized::is_unused(&tensor, !formats.is_empty())?;
             ensure!(is_unused, "{MISMATCH}: the model has no place for tensor {}", tensor.name);
         }
-        Ok(Self { tensors, dtype: model.dtype })
+        Ok(Self { tensors, dtype: model.dtype, draft_vocabulary })
     }
 
     /// Reads `slice` in the plan's format, and calls `store` with each chunk's arena offset and bytes. An optional
@@ -168,6 +174,16 @@ impl Checkpoint {
             }
         }
     }
+}
+
+/// `offsets` has, for each token of a draft's vocabulary, its id in the model's less its own.
+fn token_ids(offsets: StoredTensor, vocab: u64) -> Result<Vec<u32>> {
+    let offsets = offsets.with_type(safetensors::Dtype::I64)?;
+    let id = |(own, offset): (i64, &[u8; 8])| {
+        let id = own.checked_add(i64::from_le_bytes(*offset)).filter(|id| (0..vocab as i64).contains(id));
+        id.map(|id| id as u32).with_context(|| format!("{} has a token outside the vocabulary", offsets.location()))
+    };
+    (0..).zip(offsets.read_all()?.as_chunks().0).map(id).collect()
 }
 
 /// `bytes` has rows of `width` elements, each of `size` bytes.

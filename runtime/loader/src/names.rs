@@ -10,7 +10,9 @@ use crate::stacked_experts;
 use crate::stored_tensor::{RemainingTensors, StoredTensor};
 
 /// Further starts of names, each with ours.
-const OTHER_SPELLINGS: [(&str, &str); 2] = [
+const OTHER_SPELLINGS: [(&str, &str); 3] = [
+    // EAGLE-3's own name for its layer.
+    ("midlayer.", "layers.0."),
     // Transformers 5.27 gives Kimi-K2.5's text layers the name of its vision layers.
     ("model.blocks.", "model.layers."),
     // Early Nemotron-H checkpoints.

@@ -19,7 +19,8 @@ const FILE: &str = "model.safetensors";
 fn loaded(model: &TinyModel, edit: impl Fn(&mut TensorSlice)) -> Result<Vec<Vec<u8>>> {
     let (folder, request) = (model.in_folder(), Request { shards: Some(3), ..Request::default() });
     let plan = plan(&ModelConfig::parse(&model.config.to_string())?, &request, &Hardware::Cpu)?;
-    let checkpoint = Checkpoint::open(vec![WeightFile::open(&folder.path().join(FILE))?], &plan)?;
+    let all = Vec::from_iter(plan.ranks().iter().map(|rank| &rank.weights));
+    let checkpoint = Checkpoint::open(vec![WeightFile::open(&folder.path().join(FILE))?], &all)?;
     let read = |mut slice| {
         let mut bytes = Vec::new();
         edit(&mut slice);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use shardwright_kernels::{Element, Encoding, Packer, Packing, ScaleAndZero, fp8};
-use shardwright_planner::layout::{TensorSlice, Weights};
+use shardwright_planner::layout::{Origin, TensorSlice, Weights};
 use shardwright_planner::{Dtype, Plan};
 
 use crate::checkpoint::Checkpoint;
@@ -27,14 +27,20 @@ pub enum WeightSource {
 }
 
 impl WeightSource {
+    /// As the checkpoint of the plan's model.
     pub fn open(&self, plan: &Plan) -> Result<WeightReader> {
-        plan.ranks().iter().try_for_each(|rank| check_panels(&rank.weights))?;
+        self.open_as(plan, Origin::Model)
+    }
+
+    pub fn open_as(&self, plan: &Plan, origin: Origin) -> Result<WeightReader> {
+        let weights = Vec::from_iter(plan.ranks().iter().flat_map(|rank| rank.weights_from(origin)));
+        weights.iter().try_for_each(|weights| check_panels(weights))?;
         let files = match self {
             Self::Files(paths) => paths.iter().map(|path| WeightFile::open(path)).collect::<Result<_>>()?,
             Self::Downloading(downloads) => downloads.open()?,
             Self::Random => return Ok(WeightReader::random(plan.model().dtype)),
         };
-        Checkpoint::open(files, plan).map(WeightReader::Files)
+        Checkpoint::open(files, &weights).map(WeightReader::Files)
     }
 }
 
@@ -74,10 +80,11 @@ impl WeightReader {
     }
 
     /// The slices of `weights`, split and sorted so that reading them follows the files, and any download.
-    pub fn slices(&self, weights: &Weights) -> Vec<TensorSlice> {
+    pub fn slices(&self, weights: &[&Weights]) -> Vec<TensorSlice> {
+        let slices = weights.iter().flat_map(|weights| weights.slices());
         match self {
-            Self::Files(checkpoint) => checkpoint.in_file_order(weights.slices()),
-            Self::Random { .. } => weights.slices().collect(),
+            Self::Files(checkpoint) => checkpoint.in_file_order(slices),
+            Self::Random { .. } => slices.collect(),
         }
     }
 

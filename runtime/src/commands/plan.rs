@@ -4,13 +4,13 @@ use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use shardwright_loader::ModelFiles;
 use shardwright_planner::{
-    Alternative, Bytes, Gpu, GpuNode, Hardware, LoraConfig, ModelConfig, Plan, RankMemory, Refusal, Task,
-    plan_over_nodes,
+    Alternative, Bytes, Gpu, GpuNode, Hardware, LoraConfig, ModelConfig, Plan, RankMemory, Refusal, SpeculativeConfig,
+    Task, plan_over_nodes,
 };
 
 use super::print;
 use crate::cli::{Output, PlanArgs};
-use crate::{adapters, overrides};
+use crate::{adapters, draft, overrides};
 
 const BAR_CELLS: u64 = 48;
 const LEGEND: &str = "█ weights  ▓ KV cache  ▒ workspace  ░ reserve  │ budget";
@@ -30,6 +30,9 @@ struct Report {
     /// `maxLoras` and `maxLoraRank`, if there is room for adapters.
     #[serde(flatten)]
     lora: Option<LoraConfig>,
+    /// Absent if it was not asked for, or if the plan has several nodes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    speculation: Option<SpeculativeConfig>,
     /// Node after node. For a rejection, the least that the nearest split needs.
     ranks: Vec<RankMemory>,
     reason: Option<&'static str>,
@@ -50,6 +53,7 @@ pub async fn run(arguments: &PlanArgs) -> Result<bool> {
     let mut model = overrides::model_config(&config, &arguments.loading)?;
     model.task = arguments.sizing.task_of(&model);
     model.lora = adapters::room(&arguments.lora, &arguments.loading, false).await?;
+    let model = draft::plan_with(model, arguments.speculation.resolve(None)?, &arguments.loading).await?;
     let nodes = arguments.nodes.allowed()?;
     let mut report = match plan_over_nodes(&model, &arguments.sizing.request(), &hardware, nodes) {
         Ok(plan) => admitted(&plan, &hardware),
@@ -96,6 +100,7 @@ fn admitted(plan: &Plan, hardware: &Hardware) -> Report {
         max_context_tokens: Some(plan.max_context_tokens()),
         host_memory_bytes: Some(plan.host_memory()),
         lora: plan.lora(),
+        speculation: plan.speculation(),
         ranks: plan.memory().collect(),
         ranks_per_node: plan.shards() as usize,
         reason: None,

@@ -211,11 +211,10 @@ const RULES: &[Rule] = &[
         "--tool-parser-plugin --reasoning-parser-plugin --logits-processors --middleware --worker-cls",
         Refuse("no Python code is run"),
     ),
-    when("--speculate", "0", ALWAYS),
-    option(
-        "--speculate --speculative-config -sc --speculative-model --num-speculative-tokens",
-        Refuse("there is no speculative decoding"),
-    ),
+    option("-sc", Alias("--speculative-config")),
+    when("--speculative-model", "[ngram] ngram", Set("--speculation", Some("ngram"))),
+    option("--speculative-model", Alias("--draft-model")),
+    option("--ngram-prompt-lookup-max --ngram-prompt-lookup-min", Accept("the longest match counts")),
     option("--watermark-gamma --watermark-delta", Refuse("output is never watermarked")),
     // LoRA.
     switch("--no-enable-lora", Unset("--enable-lora")),

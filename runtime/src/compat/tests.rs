@@ -191,6 +191,35 @@ fn variables_that_are_meant_for_others_are_not_read() {
 }
 
 #[test]
+fn speculation_is_asked_for_in_our_words_and_in_theirs() {
+    let asked = |line: &str| match serve(line).speculation.resolve(None) {
+        Ok(asked) => asked
+            .map(|it| format!("{} {:?} {:?}", it.method, it.num_speculative_tokens, it.draft_model))
+            .unwrap_or_default(),
+        Err(error) => error.to_string(),
+    };
+    for (line, expected) in [
+        ("serve m --speculation NGRAM", "ngram None None"),
+        ("serve m --draft-model d --num-speculative-tokens 3", r#"draft Some(3) Some("d")"#),
+        ("SPECULATE=2 serve --model-id m", "ngram Some(2) None"),
+        ("serve m --speculate 0", ""),
+        (r#"serve m -sc {"method":"ngram","num_speculative_tokens":5,"prompt_lookup_max":4}"#, "ngram Some(5) None"),
+        ("serve m --speculative-config.method eagle3 --speculative-config.model d", r#"eagle3 None Some("d")"#),
+        (r#"serve m --speculative-config {"method":"qwen3_next_mtp"}"#, "mtp None None"),
+        (r#"serve m --speculative-config {"method":"draft_model","model":"d"}"#, r#"draft None Some("d")"#),
+        ("serve m --speculative-model [ngram] --ngram-prompt-lookup-max 4", "ngram None None"),
+    ] {
+        assert_eq!(asked(line), expected, "{line}");
+    }
+    for (config, cause) in
+        [(r#"{"method":"medusa"}"#, "not medusa"), (r#"{"tree":1}"#, "unknown field `tree`"), ("{}", "needs a")]
+    {
+        let error = asked(&format!("serve m --speculative-config {config}"));
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
 fn an_operators_pod_reads_only_the_keys() {
     for plan in ["--plan {}", "--plan-version 1"] {
         let arguments = serve(&format!("NUM_SHARD=2 SPECULATE=3 VLLM_API_KEY=k serve m {plan}"));

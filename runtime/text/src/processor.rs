@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde_json::Value;
 use shardwright_engine::{Reservation, allocator};
 use shardwright_loader::ModelFiles;
@@ -84,6 +84,22 @@ impl TextProcessor {
             compiler,
             end_tokens,
             memory: usage.kept.unsigned_abs() + index_usage.kept.unsigned_abs(),
+        })
+    }
+
+    /// Refuses a draft model whose tokenizer gives some id another text. One that comes without a tokenizer passes.
+    pub async fn check_same_vocabulary(&self, draft: &ModelFiles) -> Result<()> {
+        if !draft.has("tokenizer.json").await? && !draft.has("tokenizer_config.json").await? {
+            return Ok(());
+        }
+        let (ours, mut settings) = (&self.vocabulary, Settings::load(draft).await?);
+        let files = TokenizerFiles::read(draft, &mut settings).await?;
+        let theirs = tokenizer::load(&files, &settings, ours.size)?.vocabulary;
+        // The models of one family give their reserved tokens different names.
+        let mut plain = (0..ours.size as u32).filter(|token| !ours.is_added(*token) && !theirs.is_added(*token));
+        plain.find(|token| ours.bytes(*token) != theirs.bytes(*token)).map_or(Ok(()), |token| {
+            let [ours, theirs] = [&**ours, &theirs].map(|vocabulary| vocabulary.token_str(token));
+            bail!("it has another vocabulary: its token {token} is {theirs:?}, and the model's is {ours:?}")
         })
     }
 

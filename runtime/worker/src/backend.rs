@@ -28,7 +28,7 @@ impl Backend {
             DeviceConfig::Cuda { uuid, uses_graphs, overlaps_launches } => {
                 let gpu =
                     cuda::gpus()?.into_iter().find(|gpu| gpu.uuid == *uuid).context("CUDA does not see its GPU")?;
-                let mut cuda = Cuda::new(&gpu, layout.precision(), layout.mixers(), communicator)?;
+                let mut cuda = Cuda::new(&gpu, layout.precision(), layout.mixers_with_draft(), communicator)?;
                 if !uses_graphs {
                     cuda.disable_graphs();
                 }

@@ -1,7 +1,9 @@
 //! The input of one forward pass.
 
 use serde::{Deserialize, Serialize};
-use shardwright_kernels::{BLOCK, Device, Error, LoraTile, NO_SLOT, Queries, Result, SampleRequest, SplitKv};
+use shardwright_kernels::{
+    BLOCK, CONTINUES, Device, Error, KvCache, LoraTile, NO_SLOT, Queries, Result, SampleRequest, SplitKv,
+};
 use shardwright_planner::Plan;
 use shardwright_planner::layout::{BatchShape, Buffer, Pooling, RankLayout};
 
@@ -10,6 +12,11 @@ use shardwright_planner::layout::{BatchShape, Buffer, Pooling, RankLayout};
 pub struct Batch {
     pub token_ids: Vec<u32>,
     pub positions: Vec<u32>,
+    /// It is for the draft, and not for the model.
+    pub is_draft: bool,
+    /// For each token, if the draft is a head: the row of the last batch that it goes on from. That is a token of the
+    /// model's batch, or a row of logits of the head's own.
+    pub hidden_rows: Vec<u32>,
     /// Each sequence's first token.
     sequence_starts: Vec<u32>,
     /// Each sequence's recurrent state.
@@ -40,6 +47,10 @@ pub struct Batch {
 }
 
 impl Batch {
+    pub fn of_draft() -> Self {
+        Self { is_draft: true, ..Self::default() }
+    }
+
     /// Adds tokens of one sequence. The last of them get logits, one for each of `samples`.
     ///
     /// `tables` has, for each KV cache group, how many blocks at the start are left out, and then the blocks up to the
@@ -74,6 +85,43 @@ impl Batch {
         if let Some(last) = self.state_slots.last_mut() {
             *last = slot;
         }
+    }
+
+    /// Makes each further token of the last [`push`](Self::push) a decode of its own, so that a graph can take them all.
+    /// In a recurrent model, each leaves its state in the next of `state_slots`. Call it after all else about them.
+    pub fn decode_each_token(&mut self, state_slots: impl IntoIterator<Item = u32>) {
+        let first = self.sequence_starts.last().map_or(0, |start| start + 1);
+        self.sequence_starts.extend(first..self.token_ids.len() as u32);
+        self.state_slots.extend(state_slots.into_iter().map(|slot| CONTINUES + slot));
+        self.state_slots.resize(self.sequence_starts.len(), NO_SLOT);
+    }
+
+    /// The same tokens for the draft, which has no adapters, and has the blocks of the first KV cache group.
+    pub fn for_draft(&self) -> Self {
+        let (mut starts, mut block_tables) = (Vec::new(), Vec::new());
+        for tokens in KvCache::sequences(&self.positions, &self.table_starts[0]) {
+            let table = &self.block_tables[self.table_starts[0][tokens.start] as usize..];
+            starts.resize(tokens.end, block_tables.len() as u32);
+            block_tables.extend(&table[..=self.positions[tokens.end - 1] as usize / BLOCK]);
+        }
+        Self {
+            token_ids: self.token_ids.clone(),
+            positions: self.positions.clone(),
+            hidden_rows: (0..self.token_ids.len() as u32).collect(),
+            sequence_starts: self.sequence_starts.clone(),
+            state_slots: vec![NO_SLOT; self.sequence_starts.len()],
+            table_starts: vec![starts],
+            block_tables,
+            logits_indices: self.logits_indices.clone(),
+            samples: self.samples.clone(),
+            ..Self::of_draft()
+        }
+    }
+
+    /// That of the model, or of its draft.
+    pub fn layout<'a>(&self, model: &'a RankLayout) -> Result<&'a RankLayout> {
+        let layout = if self.is_draft { model.draft() } else { Some(model) };
+        layout.ok_or_else(|| Error::InvalidOp("the plan has no draft".to_owned()))
     }
 
     /// Gives the sequence that was added last the adapter in this slot.
@@ -177,6 +225,9 @@ impl Batch {
         for list in by_token.chain([&self.cross_table_starts, &self.key_counts, &self.token_types, &position_ids]) {
             words.extend(padded(list, shortest, tokens));
         }
+        if layout.is_draft_head() {
+            words.extend(padded(&self.hidden_rows, shortest, tokens));
+        }
         if layout.is_recurrent() {
             words.extend(self.sequence_starts.iter().chain(&[tokens as u32]).chain(&self.state_slots));
         }
@@ -257,6 +308,21 @@ mod tests {
             assert_eq!(batch.block_tables[*start as usize + left_out..][..blocks.len()], *blocks);
         }
         assert_eq!(batch.block_tables.len(), 5 + 2 + 1 + 1);
+    }
+
+    #[test]
+    fn draft_tokens_are_decodes_that_continue_a_state_and_a_draft_gets_only_the_first_table() {
+        let mut batch = Batch::default();
+        for (tokens, position, tables) in [(&[7, 8, 9][..], 15, [&[3, 4][..], &[5, 6]]), (&[1], 2, [&[10], &[11]])] {
+            let samples = vec![SampleRequest::new(0, 0.0, 0.0); tokens.len()];
+            batch.push(tokens, position, tables.into_iter().map(|table| (0, table)), samples.into_iter());
+            batch.keep_state_in(position as u32);
+            batch.decode_each_token(20..19 + tokens.len() as u32);
+        }
+        assert_eq!(batch.shape(), BatchShape::decode(4));
+        assert_eq!(batch.state_slots, [15, CONTINUES + 20, CONTINUES + 21, 2]);
+        let draft = batch.for_draft();
+        assert_eq!((draft.table_starts, draft.block_tables), (vec![vec![0, 0, 0, 2]], vec![3, 4, 10]));
     }
 
     #[test]

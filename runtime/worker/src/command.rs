@@ -9,7 +9,7 @@ use shardwright_kernels::cuda::{NcclId, SmallProducts};
 use shardwright_kernels::{Bytes, Candidate, LogitEdit, LogitRange, RangeSummary, SampleRequest, SampleResult};
 use shardwright_loader::WeightSource;
 use shardwright_planner::Plan;
-use shardwright_planner::layout::BatchShape;
+use shardwright_planner::layout::{BatchShape, Origin};
 
 use crate::backend::DeviceConfig;
 use crate::batch::Batch;
@@ -44,7 +44,7 @@ pub enum Setup {
     AllocateProbe(Bytes),
     /// Answers with [`Reply::Bytes`].
     MeasureFreeMemory,
-    LoadWeights(WeightSource),
+    LoadWeights(WeightSource, Origin),
 
     /// Compares every op with its plain CPU version, and leaves the GPU with this choice of matmul.
     CheckKernels(SmallProducts),
@@ -56,7 +56,7 @@ pub enum Setup {
     CheckLinks {
         tokens: usize,
     },
-    /// Has cuBLAS and NCCL load what a batch of this shape needs.
+    /// Has cuBLAS and NCCL load what a batch of this shape needs, in the model and in any draft.
     LoadLibraries(BatchShape),
     /// Multiplies in FP8 wherever it might, so that graphs are measured at their largest.
     AssumeFp8,
@@ -82,6 +82,8 @@ pub enum Command {
     LoadLora(LoraLoad),
     /// Launches the forward pass, and the first sample of each row of logits.
     ExecuteModel(Batch),
+    /// Runs the draft, and answers with its [`Reply::Samples`]. A batch without any is only launched.
+    Draft(Batch),
     /// Runs a model that does not generate. The last stage's first rank answers with each input's output, as [`Reply::Floats`].
     Pool(Batch),
     /// Answers with the [`Reply::Samples`] of the oldest batch that has not had them read.

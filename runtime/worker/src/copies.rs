@@ -5,17 +5,19 @@ use std::collections::HashMap;
 use anyhow::Result;
 use shardwright_kernels::Element::U32;
 use shardwright_kernels::{CopyBlocks, Device, Op, Region, Tensor};
-use shardwright_planner::layout::Buffer;
+use shardwright_planner::layout::{Buffer, RankLayout};
 
 use crate::batch::Batch;
 use crate::model_runner::ModelRunner;
 
 impl ModelRunner {
     pub fn copy_blocks_and_states(&mut self, batch: &Batch) -> Result<()> {
-        let (layout, device) = self.layout_and_device();
+        let (model, device) = self.layout_and_device();
+        let layout = batch.layout(model)?;
         let scratch = layout.workspace.region(Buffer::Partial);
         if !batch.blocks_to_copy.is_empty() {
-            copy_rows(device, &Vec::from_iter(layout.kv_cache_tensors()), &batch.blocks_to_copy, scratch)?;
+            let tensors = Vec::from_iter(layout.with_draft().flat_map(RankLayout::kv_cache_tensors));
+            copy_rows(device, &tensors, &batch.blocks_to_copy, scratch)?;
         }
         for round in in_rounds(&batch.states_to_copy) {
             let states = layout.state_tensors();

@@ -14,11 +14,16 @@ use crate::links::Neighbour;
 use crate::model_runner::ModelRunner;
 use crate::sampler::Sampler;
 
-/// A graph's key is its batch size, plus this if it has the ops of adapters.
-const LORA_GRAPHS: usize = 1 << 30;
+/// A graph's key is its batch size, plus this if it has the ops of adapters, or twice this if it is the draft's.
+const KEYS_OF_A_KIND: usize = 1 << 30;
 
-fn first_graph_key(shape: BatchShape) -> usize {
-    if shape.has_lora { LORA_GRAPHS } else { 0 }
+fn first_graph_key(layout: &RankLayout, shape: BatchShape) -> usize {
+    KEYS_OF_A_KIND * if layout.is_draft() { 2 } else { shape.has_lora.into() }
+}
+
+/// The host waits for each of the draft's samples. A head's batch without any may take the model's from the device.
+fn is_async_in(layout: &RankLayout, shape: BatchShape, is_async: bool) -> bool {
+    is_async && !(layout.is_draft() && shape.logits > 0)
 }
 
 /// The forward pass of a batch of this shape, as `device` must run it.
@@ -48,7 +53,7 @@ impl ModelRunner {
         if self.plan.task() != Task::Generate || self.plan.nodes() > 1 {
             return Ok(false);
         }
-        let (largest, _) = self.plan.ranks()[self.rank].sampler(self.plan.max_batch_sequences() as usize)?;
+        let (largest, _) = self.plan.ranks()[self.rank].sampler(self.plan.max_batch_rows() as usize)?;
         Ok(matches!(&self.backend, Backend::Cuda(cuda) if cuda.can_queue(largest.results.bytes())))
     }
 
@@ -64,22 +69,23 @@ impl ModelRunner {
     }
 
     fn forward(&mut self, batch: &Batch) -> Result<()> {
-        let (shape, is_async) = (batch.shape(), self.is_async()?);
-        if shape.tokens == 0 || !self.plan.ranks()[self.rank].takes_part_in(shape) {
+        let (plan, shape) = (self.plan.clone(), batch.shape());
+        let layout = batch.layout(&plan.ranks()[self.rank])?;
+        let is_async = is_async_in(layout, shape, self.is_async()?);
+        if shape.tokens == 0 || !layout.takes_part_in(shape) {
             return Ok(());
         }
         let graph = self.backend.cuda().filter(|_| shape.is_decode());
-        let first_key = first_graph_key(shape);
+        let first_key = first_graph_key(layout, shape);
         let graph = graph.and_then(|cuda| cuda.captured_at_least(first_key + shape.tokens));
-        let graph = graph.map(|key| key - first_key).filter(|size| *size < LORA_GRAPHS);
+        let graph = graph.map(|key| key - first_key).filter(|size| *size < KEYS_OF_A_KIND);
         let links_by_nccl = self.links.as_ref().is_some_and(|links| links.sockets.is_none());
         if graph.is_none() && self.backend.cuda().is_some_and(|cuda| cuda.uses_nccl() || links_by_nccl) {
-            self.load_libraries(shape)?;
+            self.load_libraries(layout, shape)?;
         }
         self.copy_blocks_and_states(batch)?;
         let padded = |size| BatchShape { has_lora: shape.has_lora, ..BatchShape::decode(size) };
-        let (plan, shape) = (self.plan.clone(), graph.map_or(shape, padded));
-        let layout = &plan.ranks()[self.rank];
+        let shape = graph.map_or(shape, padded);
         let split_kv = batch.upload(self.backend.device(), layout, shape)?;
         let IntermediateTensors { received, sent } = layout.intermediate_tensors(shape)?;
         received.into_iter().try_for_each(|rows| self.receive(rows))?;
@@ -121,6 +127,21 @@ impl ModelRunner {
         Ok(self.backend.cuda().filter(|_| is_async).map_or(Ok(()), |cuda| cuda.begin_read(sampler.op.results))?)
     }
 
+    pub fn draft(&mut self, batch: &Batch) -> Result<Vec<SampleResult>> {
+        self.forward(batch)?;
+        if batch.samples.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (model, device) = self.layout_and_device();
+        let sampler = Sampler::new(batch.layout(model)?, batch.samples.len())?;
+        sampler.apply_top_p(device, &batch.samples, false)?;
+        let mut results = sampler.results(&batch.samples, |bytes| device.read(sampler.op.results.offset, bytes))?;
+        if let Some(tokens) = &self.draft_vocabulary {
+            results.iter_mut().for_each(|it| it.token = tokens.get(it.token as usize).copied().unwrap_or(u32::MAX));
+        }
+        Ok(results)
+    }
+
     pub fn read_samples(&mut self) -> Result<Vec<SampleResult>> {
         let (requests, is_async) = (self.unread.pop_front().context("it has run no batch")?, self.is_async()?);
         let sampler = Sampler::new(&self.plan.ranks()[self.rank], requests.len())?;
@@ -139,7 +160,7 @@ impl ModelRunner {
         Ok(sampler.results(requests, |bytes| device.read(sampler.op.results.offset, bytes))?)
     }
 
-    /// One for each of the plan's decode batch sizes, and a second if the plan has room for adapters.
+    /// One for each of the plan's decode batch sizes, a second if the plan has room for adapters, and one for any draft.
     pub fn capture_graphs(&mut self) -> Result<()> {
         let (is_async, plan, mut batch) = (self.is_async()?, self.plan.clone(), Batch::default());
         let layout = &plan.ranks()[self.rank];
@@ -148,35 +169,47 @@ impl ModelRunner {
         if layout.has_cross_attention() {
             batch.attend_to(&[0], 1);
         }
-        let shapes = plan.graph_sizes().into_iter().map(|size| BatchShape::decode(size as usize));
-        let with_lora = |shape| plan.lora().map(|_| BatchShape { has_lora: true, ..shape });
-        for shape in
-            shapes.flat_map(|shape| once(shape).chain(with_lora(shape))).filter(|shape| layout.takes_part_in(*shape))
-        {
-            self.load_libraries(shape)?;
+        let of_draft = layout.draft().map(|draft| (draft, batch.for_draft()));
+        let graphs = plan.graph_sizes().into_iter().flat_map(|size| {
+            let shape = BatchShape::decode(size as usize);
+            let with_lora = plan.lora().map(|_| (layout, &batch, BatchShape { has_lora: true, ..shape }));
+            once((layout, &batch, shape))
+                .chain(with_lora)
+                .chain(of_draft.iter().map(move |(draft, batch)| (*draft, batch, shape)))
+        });
+        for (layout, batch, shape) in graphs.filter(|(layout, _, shape)| layout.takes_part_in(*shape)) {
+            self.load_libraries(layout, shape)?;
             let Some(cuda) = self.backend.cuda() else { break };
             let split_kv = batch.upload(cuda, layout, shape)?;
-            let pass = lower(cuda, layout, shape, &split_kv, is_async)?;
+            let pass = lower(cuda, layout, shape, &split_kv, is_async_in(layout, shape, is_async))?;
             let record = |device: &mut dyn Device| pass.iter().try_for_each(|instruction| run(device, instruction));
-            cuda.between_barriers(|cuda| cuda.capture(first_graph_key(shape) + shape.tokens, record))?;
+            cuda.between_barriers(|cuda| cuda.capture(first_graph_key(layout, shape) + shape.tokens, record))?;
             self.progress.heartbeat();
         }
         Ok(())
     }
 
+    pub fn load_all_libraries(&mut self, shape: BatchShape) -> Result<()> {
+        let plan = self.plan.clone();
+        plan.ranks()[self.rank].with_draft().try_for_each(|layout| self.load_libraries(layout, shape))
+    }
+
     /// Has cuBLAS and NCCL load what a batch of this shape needs, while no rank is in a collective. The workspace is
-    /// overwritten, but for the last batch's samples.
-    pub fn load_libraries(&mut self, shape: BatchShape) -> Result<()> {
+    /// overwritten, but for the last batch's samples, and the hidden states that a draft head is about to read.
+    fn load_libraries(&mut self, layout: &RankLayout, shape: BatchShape) -> Result<()> {
         let Some(cuda) = self.backend.cuda() else { return Ok(()) };
-        let layout = &self.plan.ranks()[self.rank];
         let pass = layout.lower_each_kind_of_layer(shape)?;
         let matmuls = |is_head: bool| {
             let own = move |each: &&Instruction| matches!(each.role, Role::LmHead | Role::Pooler) == is_head;
             pass.iter().filter(own).filter_map(Instruction::matmul)
         };
-        let layers = if shape.is_encoder { "encoder" } else { "layers" };
+        let (layers, head) = match shape.is_encoder {
+            _ if layout.is_draft() => ("draft layers", "draft head"),
+            true => ("encoder", "head"),
+            false => ("layers", "head"),
+        };
         cuda.at_first_use(layers, shape.tokens, |cuda| matmuls(false).try_for_each(|each| cuda.preload(each)))?;
-        cuda.at_first_use("head", shape.logits, |cuda| matmuls(true).try_for_each(|each| cuda.preload(each)))?;
+        cuda.at_first_use(head, shape.logits, |cuda| matmuls(true).try_for_each(|each| cuda.preload(each)))?;
         if cuda.uses_nccl() {
             for instruction in &pass {
                 let Action::AllReduce { values, .. } = instruction.action else { continue };

@@ -8,7 +8,7 @@ use anyhow::Result;
 use shardwright_kernels::{Device, Element, Encoding, Op, SampleRequest};
 use shardwright_loader::{Checkpoint, WeightSource, fp8_scales};
 use shardwright_planner::Plan;
-use shardwright_planner::layout::{Buffer, LoraSlice, Matrix, RankLayout, TensorSlice};
+use shardwright_planner::layout::{Buffer, LoraSlice, Matrix, Origin, RankLayout, TensorSlice};
 
 use crate::backend::Backend;
 use crate::links::Links;
@@ -27,11 +27,14 @@ pub struct ModelRunner {
     pub unread: VecDeque<Vec<SampleRequest>>,
     /// Those of `plan`, once an adapter has been loaded.
     pub lora_slices: OnceCell<Vec<LoraSlice>>,
+    /// The token of each of the draft's logits, if it scores only some.
+    pub draft_vocabulary: Option<Vec<u32>>,
 }
 
 impl ModelRunner {
     pub fn new(rank: usize, backend: Backend, plan: Arc<Plan>, progress: Arc<Progress>) -> Self {
-        Self { rank, backend, plan, links: None, progress, unread: VecDeque::new(), lora_slices: OnceCell::new() }
+        let (links, unread, lora_slices, draft_vocabulary) = Default::default();
+        Self { rank, backend, plan, links, progress, unread, lora_slices, draft_vocabulary }
     }
 
     pub fn layout_and_device(&mut self) -> (&RankLayout, &mut dyn Device) {
@@ -49,13 +52,14 @@ impl ModelRunner {
     }
 
     /// Keeps this rank's slices, and no others.
-    pub fn load_weights(&mut self, source: &WeightSource) -> Result<()> {
-        let (reader, progress) = (source.open(&self.plan)?, self.progress.clone());
+    pub fn load_weights(&mut self, source: &WeightSource, origin: Origin) -> Result<()> {
+        let (reader, progress) = (source.open_as(&self.plan, origin)?, self.progress.clone());
         let (layout, device) = self.layout_and_device();
-        let slices = reader.slices(&layout.weights);
+        let weights = layout.weights_from(origin);
+        let slices = reader.slices(&weights);
         // A matrix is packed once its last slice is in, so that this too overlaps a download.
-        let to_pack =
-            layout.weights.matrices().filter(|each| each.tensor.element != Element::F32 && each.region().bytes > 0);
+        let matrices = weights.iter().flat_map(|weights| weights.matrices());
+        let to_pack = matrices.filter(|each| each.tensor.element != Element::F32 && each.region().bytes > 0);
         let by_offset = BTreeMap::from_iter(to_pack.map(|matrix| (matrix.region().offset, matrix)));
         let matrix_of = |slice: &TensorSlice| {
             let (_, matrix) = by_offset.range(..=slice.offset).next_back()?;
@@ -77,7 +81,13 @@ impl ModelRunner {
                 progress.heartbeat();
             }
         }
-        self.offer_fp8(reader.checkpoint())
+        match origin {
+            Origin::Model => self.offer_fp8(reader.checkpoint())?,
+            Origin::DraftModel => {
+                self.draft_vocabulary = reader.checkpoint().and_then(|it| it.draft_vocabulary.clone())
+            }
+        }
+        Ok(())
     }
 
     /// Tells a GPU how an FP8 checkpoint scales its products. Without the checkpoint, that is enough to rehearse them.

@@ -55,6 +55,14 @@ impl<'a> RunningBatch<'a> {
     }
 }
 
+impl Replica {
+    /// Runs a batch through the draft, and returns its samples. This overwrites the model's logits.
+    pub fn draft(&self, batch: Batch) -> Result<Vec<SampleResult>> {
+        let requests = batch.samples.clone();
+        Ok(merge(self.call(Command::Draft(batch))?, &requests))
+    }
+}
+
 /// A batch of a model that does not generate.
 pub struct PoolingBatch<'a>(Pending<'a>);
 

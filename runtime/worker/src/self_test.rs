@@ -13,12 +13,16 @@ use crate::model_runner::ModelRunner;
 impl ModelRunner {
     pub fn check_kernels(&mut self, small_products: SmallProducts) -> Result<()> {
         // Further heads would take longer, and reach no other code.
-        let Mixers { attention, recurrent } = self.plan.ranks()[self.rank].mixers();
-        let attention = attention.map(|kind| kind.map(|heads| Heads { kv_heads: heads.kv_heads.min(2), ..heads }));
-        let recurrent = recurrent.map(|heads| RecurrentHeads { key_heads: heads.key_heads.min(2), ..heads });
+        let with_few_heads = |Mixers { attention, recurrent }| Mixers {
+            attention: attention.map(|kind| kind.map(|heads| Heads { kv_heads: heads.kv_heads.min(2), ..heads })),
+            recurrent: recurrent.map(|heads| RecurrentHeads { key_heads: heads.key_heads.min(2), ..heads }),
+        };
+        let layouts = self.plan.ranks()[self.rank].with_draft();
+        let mut all = Vec::from_iter(layouts.map(|layout| with_few_heads(layout.mixers())));
+        all.dedup();
         // Large products check cuBLAS in any case, so small ones check our kernel if it may be used.
         self.choose(if small_products == SmallProducts::Cublas { small_products } else { SmallProducts::Own });
-        against_cpu(self.backend.device(), Mixers { attention, recurrent }, 1)?;
+        all.into_iter().try_for_each(|mixers| against_cpu(self.backend.device(), mixers, 1))?;
         self.choose(small_products);
         Ok(())
     }

@@ -57,7 +57,9 @@ impl ModelRunner {
         let Some(cuda) = self.backend.cuda() else { return Ok(Vec::new()) };
         let mut choices = Vec::new();
         for tokens in self.plan.graph_sizes() {
-            for (matrix, products) in like_matmuls(&self.plan.ranks()[self.rank], tokens as usize, tokens as usize)? {
+            let layouts = self.plan.ranks()[self.rank].with_draft();
+            let sets = layouts.map(|layout| like_matmuls(layout, tokens as usize, tokens as usize));
+            for (matrix, products) in sets.collect::<Result<Vec<_>>>()?.concat() {
                 if let Some(Timing { own, cublas }) = cuda.tune(&products)? {
                     let (own_seconds, cublas_seconds) = (Some(own.as_secs_f64()), Some(cublas.as_secs_f64()));
                     let choice = MatmulTiming::new(cuda, matrix, tokens, products[0]);
@@ -120,11 +122,13 @@ fn like_matmuls(layout: &RankLayout, tokens: usize, logits: usize) -> Result<Vec
     let pass = layout.lower_to_inspect(BatchShape::prefill(tokens, logits))?;
     let products = || pass.iter().filter_map(|instruction| Some((instruction.role, instruction.matmul()?)));
     let kind = |product: MatMul| (shape(product), product.weights.packing);
-    let must_agree = |role| role == Role::Router || (role == Role::PerLayerProj && layout.shard.world_size > 1);
+    let is_unsummed = |role| matches!(role, Role::PerLayerProj | Role::DraftHead) && layout.shard.world_size > 1;
+    let must_agree = |role| role == Role::Router || is_unsummed(role);
     let untuned = HashSet::<_>::from_iter(products().filter(|(role, _)| must_agree(*role)).map(|(_, op)| kind(op)));
     let mut sets: Vec<(&'static str, Vec<MatMul>)> = Vec::new();
     for (role, product) in products().filter(|(_, product)| !untuned.contains(&kind(*product))) {
         let name = match role {
+            _ if layout.is_draft() => "draft",
             Role::QkvProj => "qkv",
             Role::OProj => "attentionOutput",
             Role::GateUpProj => "gateUp",

@@ -64,6 +64,7 @@ impl Worker {
             Command::IsAsync => runner.is_async()?.into(),
             Command::LoadLora(load) => runner.load_lora(load)?.into(),
             Command::ExecuteModel(batch) => runner.execute_model(batch)?.into(),
+            Command::Draft(batch) => runner.draft(batch)?.into(),
             Command::Pool(batch) => runner.pool(batch)?.into(),
             Command::ReadSamples => runner.read_samples()?.into(),
             Command::Sample(requests) => runner.sample_again(requests)?.into(),
@@ -98,13 +99,13 @@ fn set_up(runner: &mut ModelRunner, setup: &Setup) -> Result<Reply> {
             Reply::Done(())
         }
         Setup::MeasureFreeMemory => runner.backend.cuda().map_or(Ok(Bytes(0)), |cuda| cuda.free_memory())?.into(),
-        Setup::LoadWeights(source) => runner.load_weights(source)?.into(),
+        Setup::LoadWeights(source, origin) => runner.load_weights(source, *origin)?.into(),
 
         Setup::CheckKernels(small_products) => runner.check_kernels(*small_products)?.into(),
         Setup::CheckAllReduce { tokens } => runner.check_all_reduce(*tokens)?.into(),
         Setup::CheckAllGather => runner.check_all_gather()?.into(),
         Setup::CheckLinks { tokens } => runner.check_links(*tokens)?.into(),
-        Setup::LoadLibraries(shape) => runner.load_libraries(*shape)?.into(),
+        Setup::LoadLibraries(shape) => runner.load_all_libraries(*shape)?.into(),
         Setup::AssumeFp8 => {
             runner.backend.cuda().into_iter().for_each(Cuda::assume_fp8);
             Reply::Done(())

@@ -8,3 +8,4 @@ pub mod prompts;
 pub mod quantized;
 pub mod shrunk;
 pub mod sliding;
+pub mod speculation;

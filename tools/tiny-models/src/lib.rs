@@ -2,6 +2,7 @@
 
 pub mod adapters;
 pub mod checkpoint;
+mod drafts;
 pub mod encoder_decoders;
 pub mod families;
 mod layers;

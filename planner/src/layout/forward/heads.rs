@@ -14,13 +14,13 @@ use crate::task::Task;
 impl Lowering<'_> {
     pub fn lm_head(&mut self, output: Update) {
         let model = &self.layout.model;
-        let Some(head) = model.spec.lm_head.as_ref().filter(|_| self.pass.shape.logits > 0) else { return };
+        let head = model.spec.lm_head.as_ref().filter(|_| self.pass.shape.logits > 0);
+        let Some((head, weights)) = head.and_then(|head| Some((head, self.layout.lm_head()?))) else { return };
         let wanted = NormOutput { rows: Some(self.inputs.logits_indices), scale: head.input_scale };
         let hidden = self.add_and_norm(Role::FinalNorm, output, model.spec.last_stack().final_norm.as_ref(), wanted);
-        let (scope, weight) =
-            if model.tied_embeddings { (Scope::Embedding, &model.spec.embedding) } else { (Scope::Head, &head.weight) };
-        self.scope = scope;
-        let weights = self.weights(weight);
+        if let Some(draft_head) = model.draft_head() {
+            self.pass_on_hidden_states(draft_head, hidden);
+        }
         let logits = self.views.tensor(Buffer::Projected, hidden.rows, weights.rows, F32);
         self.matmul(Role::LmHead, hidden, weights, logits);
         self.scope = Scope::Head;

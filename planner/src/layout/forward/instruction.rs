@@ -47,6 +47,8 @@ pub enum Role {
     OtherProj,
     /// Those for a layer's own input. No all-reduce follows, so all ranks must compute them alike.
     PerLayerProj,
+    /// Makes the hidden states that a draft head reads, or its input. All ranks must compute these alike too.
+    DraftHead,
     /// What adapters add to the product before it.
     Lora,
     AllReduce,

@@ -1,6 +1,6 @@
 //! One layer: its sublayers in order, with the norms and all-reduces between them.
 
-use shardwright_ops::{Activate, Op};
+use shardwright_ops::{Activate, Op, Tensor};
 
 use super::instruction::Role;
 use super::lowering::{Lowering, NormOutput, Update};
@@ -8,9 +8,11 @@ use crate::layout::workspace::Buffer;
 use crate::spec::{Ffn, LayerSpec, Mixer, PerLayerInput, SublayerNorm};
 
 impl Lowering<'_> {
-    pub fn layer(&mut self, index: usize, layer: &LayerSpec, mut update: Update) -> Update {
+    /// The mixer takes `input` if there is one, and otherwise the residual.
+    pub fn layer(&mut self, index: usize, layer: &LayerSpec, mut update: Update, input: Option<Tensor>) -> Update {
         if layer.mixer != Mixer::None {
-            let hidden = self.add_and_norm(Role::InputNorm, update, layer.mixer_norm.before(), NormOutput::ALL);
+            let norm = layer.mixer_norm.before();
+            let hidden = input.unwrap_or_else(|| self.add_and_norm(Role::InputNorm, update, norm, NormOutput::ALL));
             match &layer.mixer {
                 Mixer::Attention(attention) => self.self_attention(index, &layer.mixer, attention, hidden),
                 Mixer::Latent(latent) => self.latent_attention(index, &layer.mixer, latent, hidden),

@@ -8,6 +8,7 @@
 //! The list depends on a step's shape and not on its tokens, so a GPU can record it as a graph and replay it.
 
 mod attention;
+mod draft_head;
 mod ffn;
 mod heads;
 mod instruction;
@@ -91,7 +92,10 @@ impl RankLayout {
             None if pass.shape.is_encoder && has_decoder => lowering.cache_for_cross_attention(output),
             _ if !self.stage.is_last() => _ = lowering.add_and_norm(Role::InputNorm, output, None, NormOutput::ALL),
             Some(pooling) => lowering.pooler(output, pooling),
-            None => lowering.lm_head(output),
+            None => {
+                let output = lowering.keep_hidden_states(output);
+                lowering.lm_head(output);
+            }
         }
         lowering.instructions
     }
@@ -99,13 +103,16 @@ impl RankLayout {
 
 /// Notes what the largest steps need of each buffer. Layers of one kind need the same, and f32 sums need the most.
 pub(super) fn lower_largest_step(layout: &RankLayout) -> Views<'_> {
-    let largest = BatchShape::prefill(layout.limits.tokens as usize, layout.limits.sequences as usize);
-    let largest = BatchShape { has_lora: layout.model.lora.is_some(), ..largest };
+    let plain = BatchShape::prefill(layout.limits.tokens as usize, layout.limits.sequences as usize);
+    let largest = BatchShape { has_lora: layout.model.lora.is_some(), ..plain };
     let of_encoder = layout.has_cross_attention().then_some(BatchShape { logits: 0, is_encoder: true, ..largest });
     let views = layout.workspace.views();
     for shape in of_encoder.into_iter().chain([largest]) {
         layout.lower_into(&views, Pass::of_shape(shape), LayerChoice::OneOfEachKind, F32);
         layout.intermediate_tensors_in(&views, shape);
+    }
+    if let Some(draft) = &layout.draft {
+        draft.lower_into(&views, Pass::of_shape(plain), LayerChoice::OneOfEachKind, F32);
     }
     views
 }

@@ -7,7 +7,6 @@ use super::instruction::Role;
 use super::lowering::{Lowering, NormOutput, Update};
 use crate::layout::weights::Scope;
 use crate::layout::workspace::Buffer;
-use crate::parameter::Parameter;
 use crate::positions::Positions;
 use crate::spec::{PerLayerEmbedding, SublayerNorm};
 
@@ -23,9 +22,12 @@ impl Lowering<'_> {
                 self.embed_for_each_layer(per_layer, std::mem::take(&mut update));
             }
         }
+        let mut input =
+            spec.draft_head.as_ref().and_then(|head| self.join_hidden_states(head, std::mem::take(&mut update)));
         for (index, layer) in self.layers.of(&spec.layers, stage.layers_of(stack)) {
             self.scope = Scope::Layer { stack, index };
-            update = self.layer(index, layer, update);
+            update = self.keep_layer_input(index, update);
+            update = self.layer(index, layer, update, input.take());
         }
         self.scope = Scope::Stack(stack);
         update
@@ -34,7 +36,7 @@ impl Lowering<'_> {
     /// The tokens' embeddings are the first update. Those of positions and token types start the residual.
     fn embed(&mut self) -> Update {
         let (spec, residual) = (&self.layout.model.spec, self.residual(self.partial.rows));
-        self.look_up_tokens(&spec.embedding, spec.embedding_scale, self.partial);
+        self.look_up_tokens(self.layout.embedding(), spec.embedding_scale, self.partial);
         let mut update = Update { scale: 1.0, starts_residual: true, ..self.all_reduce(&SublayerNorm::None, None) };
 
         let stack = &spec.stacks[self.stack];
@@ -75,7 +77,7 @@ impl Lowering<'_> {
         self.add(Role::EmbedTokens, by_layer(all), projected, None);
 
         let partial = self.views.tensor(Buffer::Partial, all.rows, all.columns, self.partial.element);
-        self.look_up_tokens(&per_layer.table, (width as f32).sqrt(), partial);
+        self.look_up_tokens(self.weights(&per_layer.table), (width as f32).sqrt(), partial);
         let values = Some(by_layer(self.sum_over_ranks(partial)));
         self.add(Role::EmbedTokens, by_layer(all), Update { values, scale: 1.0, ..Update::default() }, None);
     }
@@ -87,9 +89,9 @@ impl Lowering<'_> {
     }
 
     /// In a vocabulary-parallel table.
-    fn look_up_tokens(&mut self, table: &Parameter, scale: f32, output: Tensor) {
+    fn look_up_tokens(&mut self, table: Tensor, scale: f32, output: Tensor) {
         let (tokens, first_token) = (self.inputs.token_ids, self.layout.shard.vocab.start as u32);
-        let op = Embedding { tokens, table: self.weights(table), first_token, scale, accumulates: false, output };
+        let op = Embedding { tokens, table, first_token, scale, accumulates: false, output };
         let op = match self.pass.is_async && !self.layout.encodes(self.pass.shape) {
             true => Op::EmbeddingOfSampled(op, self.layout.sampler_in(self.views, 0).1),
             false => Op::Embedding(op),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardwright_engine::{GrammarAnswer, GrammarJob, GrammarOutcome, RequestError, Reservation};
+use shardwright_engine::{GrammarAnswer, GrammarJob, GrammarJobKind, GrammarOutcome, RequestError, Reservation};
 use shardwright_text::Matcher;
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -40,7 +40,8 @@ impl GrammarTask {
         // Once the channel is closed, the sequences have gone, and nobody waits for the jobs that are left in it.
         while let Some(job) = next.filter(|_| !self.jobs.is_closed()) {
             let (outcome, took) = timed(|| self.accept(&job));
-            (self.recent_time, spent) = ((self.recent_time * 3 + took) / 4, spent + took);
+            let bitmasks = if matches!(job.kind, GrammarJobKind::LookAhead) { job.tokens.len() as u32 } else { 1 };
+            (self.recent_time, spent) = ((self.recent_time * 3 + took / bitmasks) / 4, spent + took);
             (job.answer)(GrammarAnswer { outcome, is_slow: self.is_slow() });
             next = (spent < TIME_SLICE).then(|| self.jobs.try_recv().ok()).flatten();
         }
@@ -50,7 +51,14 @@ impl GrammarTask {
     fn accept(&mut self, job: &GrammarJob) -> Result<GrammarOutcome, RequestError> {
         // This fails only if it did after the last job. The matcher must then grow no further.
         self.reserve_growth()?;
-        let outcome = self.matcher.accept_token(job.sequence, job.token, job.needs_bitmask);
+        let outcome = match job.kind {
+            GrammarJobKind::Accept { needs_bitmask } => {
+                self.matcher.accept_tokens(job.sequence, &job.tokens, needs_bitmask)
+            }
+            GrammarJobKind::LookAhead => {
+                Ok(GrammarOutcome::Incomplete(self.matcher.look_ahead(job.sequence, &job.tokens)))
+            }
+        };
         self.reserve_growth()?;
         outcome.map_err(|error| RequestError::Invalid(format!("`{}`: {error}", self.param).into()))
     }

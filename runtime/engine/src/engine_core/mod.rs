@@ -2,71 +2,62 @@
 //!
 //! On GPUs, scheduling is asynchronous: the next decode step is launched before this one's tokens are read, so the
 //! GPUs never wait for the host. That step takes its tokens from the device. If a sequence turns out to have ended, its
-//! extra token is thrown away. Over several nodes, `pipeline.rs` has the loop.
+//! extra token is thrown away. A step with drafts needs the tokens before it, so it is never launched early.
+//!
+//! Over several nodes, `pipeline.rs` has the loop.
 
+mod outputs;
 mod pipeline;
+mod step;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use shardwright_kernels::FUTURE_TOKEN;
-use shardwright_worker::{Batch, Replica, RunningBatch};
+use shardwright_worker::{Batch, Replica};
 
+use self::step::{RowOwner, RunningStep, Step, only_decodes};
 use crate::inbox::{Message, wait};
-use crate::loaded_loras::{Load, LoadedLoras};
+use crate::loaded_loras::LoadedLoras;
 use crate::metrics::Metrics;
 use crate::prefill_budget::PrefillBudget;
 use crate::request_state::RequestState;
 use crate::sampler::{self, Outcome, RowRequest};
 use crate::scheduler::{Chunk, Scheduler, SchedulerConfig, SchedulerOutput};
-use crate::sequence::{PLACEHOLDER, SequenceGroup};
+use crate::sequence::SequenceGroup;
+use crate::speculation::{HeadInput, Speculator};
 
 /// The next step waits for grammars for at most this part of the last step's time.
 const GRAMMAR_WAIT_SHARE: f32 = 0.2;
+/// If every step is to speculate whatever it costs, it waits so long for a grammar to look ahead.
+const LONGEST_GRAMMAR_WAIT: Duration = Duration::from_secs(5);
 
 pub struct EngineCore {
     scheduler: Scheduler<RequestState>,
     loras: LoadedLoras,
+    speculator: Option<Speculator>,
     prefill_budget: PrefillBudget,
     metrics: Arc<Metrics>,
     last_step: Duration,
 }
 
-/// `B` is a [`Batch`] once the step is scheduled, and a [`RunningBatch`] once the ranks have been given it.
-struct Step<B> {
-    batch: B,
-    /// The adapters that must be in their slots before it is launched.
-    loads: Vec<Load>,
-    chunks: Vec<Chunk>,
-    encoder_tokens: usize,
-    /// One for each row of its logits.
-    owners: Vec<RowOwner>,
-}
-
-type RunningStep<'a> = Step<RunningBatch<'a>>;
-
-impl Step<Batch> {
-    fn launch<'a>(self, replica: &'a Replica, loras: &mut LoadedLoras) -> Result<RunningStep<'a>> {
-        let Self { batch, loads, chunks, encoder_tokens, owners } = self;
-        loras.load(replica, loads)?;
-        Ok(Step { batch: RunningBatch::launch(replica, batch)?, loads: Vec::new(), chunks, encoder_tokens, owners })
-    }
-}
-
-#[derive(Clone, Copy)]
-struct RowOwner {
-    group_id: u64,
-    sequence: usize,
-    position: usize,
-}
-
 impl EngineCore {
-    pub fn new(config: SchedulerConfig, loras: LoadedLoras, metrics: Arc<Metrics>) -> Self {
+    pub fn new(
+        config: SchedulerConfig,
+        loras: LoadedLoras,
+        speculator: Option<Speculator>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
         let prefill_budget = PrefillBudget::new(config.max_batch_tokens);
-        Self { scheduler: Scheduler::new(config), loras, prefill_budget, metrics, last_step: Duration::ZERO }
+        Self {
+            scheduler: Scheduler::new(config),
+            loras,
+            speculator,
+            prefill_budget,
+            metrics,
+            last_step: Duration::ZERO,
+        }
     }
 
     /// Returns when told to stop or when a rank fails.
@@ -79,7 +70,7 @@ impl EngineCore {
                 step_ended = Instant::now();
             } else if let Some(left) = self.grammar_wait(step_ended) {
                 message = inbox.recv_timeout(left).ok();
-            } else if let Some(step) = self.schedule(&[]) {
+            } else if let Some(step) = self.schedule_with_drafts(replica)? {
                 let step = step.launch(replica, &mut self.loras)?;
                 self.commit(&step.chunks);
                 launched = Some(step);
@@ -127,43 +118,33 @@ impl EngineCore {
         self.scheduler.running.iter().any(|group| group.request.awaits_quick_grammar()).then_some(left)
     }
 
+    fn next_chunks(&mut self) -> Option<SchedulerOutput> {
+        let output = self.scheduler.schedule(self.prefill_budget.tokens());
+        (!output.chunks.is_empty() || !output.encoder_inputs.is_empty()).then_some(output)
+    }
+
     /// The next step, if there is one. `unread` owns the rows of a step whose tokens have not been read yet.
     fn schedule(&mut self, unread: &[RowOwner]) -> Option<Step<Batch>> {
-        let SchedulerOutput { encoder_inputs, chunks, blocks_to_copy, states_to_copy } =
-            self.scheduler.schedule(self.prefill_budget.tokens());
-        if chunks.is_empty() && encoder_inputs.is_empty() {
-            return None;
+        self.next_chunks().map(|output| self.step(output, unread))
+    }
+
+    /// The same when all tokens are known. A step with a prompt in it has no time to spare for drafts.
+    fn schedule_with_drafts(&mut self, replica: &Replica) -> Result<Option<Step<Batch>>> {
+        let Some(output) = self.next_chunks() else { return Ok(None) };
+        let only_decodes = only_decodes(&output.chunks, output.encoder_inputs.len());
+        if let Some(speculator) = self.speculator.as_mut().filter(|_| only_decodes) {
+            let groups = Vec::from_iter(output.chunks.iter().map(|chunk| chunk.group));
+            speculator.propose(&mut self.scheduler, &groups, replica)?;
         }
-        let unread_rows: HashMap<u64, u32> = unread.iter().map(|owner| owner.group_id).zip(0..).collect();
-        let (mut batch, mut owners) = (Batch::default(), Vec::new());
-        (batch.blocks_to_copy, batch.states_to_copy) = (blocks_to_copy, states_to_copy);
-        encoder_inputs.iter().for_each(|input| batch.encode(&input.tokens, &input.blocks, input.lora_slot));
-        for chunk in &chunks {
-            let group = &self.scheduler.running[chunk.group];
-            let sequence = &group.sequences[chunk.sequence];
-            let tokens = &sequence.tokens[chunk.positions.clone()];
-            let future = unread_rows.get(&group.id).filter(|_| tokens == [PLACEHOLDER]).map(|row| [FUTURE_TOKEN + row]);
-            batch.push(
-                future.as_ref().map_or(tokens, |future| future),
-                chunk.positions.start,
-                sequence.tables.iter().map(|table| (table.first, &table.blocks[..])),
-                chunk.logits_positions().map(|position| group.request.first_sample(&sequence.tokens, position)),
-            );
-            batch.use_lora(group.lora_slot);
-            if let Some(slot) = sequence.state.slot {
-                batch.keep_state_in(slot);
-            }
-            if let Some(input) = &group.encoder_input {
-                batch.attend_to(&input.blocks, input.tokens.len());
-            }
-            let owner = |position| RowOwner { group_id: group.id, sequence: chunk.sequence, position };
-            owners.extend(chunk.logits_positions().map(owner));
+        Ok(Some(self.step(output, &[])))
+    }
+
+    fn step(&mut self, output: SchedulerOutput, unread: &[RowOwner]) -> Step<Batch> {
+        let step = Step::new(&self.scheduler, output, unread, &mut self.loras);
+        match self.speculator.as_mut().and_then(Speculator::head_input) {
+            Some(earlier) => step.with_head_input(&self.scheduler, earlier.take()),
+            None => step,
         }
-        let encoder_tokens = encoder_inputs.iter().map(|input| input.tokens.len()).sum();
-        // A group that was preempted just after its admission may still have its input in this step.
-        let Scheduler { lora_slots, running, waiting, .. } = &self.scheduler;
-        let adapter = |id| running.iter().chain(waiting).find(|group| group.lora == Some(id))?.request.lora();
-        Some(Step { batch, loads: self.loras.missing(lora_slots, adapter), chunks, encoder_tokens, owners })
     }
 
     /// This must wait until the step's tokens are known, since the prefix cache hashes them.
@@ -183,11 +164,15 @@ impl EngineCore {
         replica: &'a Replica,
         is_async: bool,
     ) -> Result<Option<RunningStep<'a>>> {
-        let (Step { mut batch, chunks, encoder_tokens, owners, .. }, begun) = (step, Instant::now());
-        let rows = self.row_requests(&owners);
-        let runs_ahead =
-            is_async && rows.iter().all(RowRequest::needs_only_first_sample) && self.scheduler.can_schedule_ahead();
+        let (Step { mut batch, chunks, encoder_tokens, owners, mut head_input, .. }, begun) = (step, Instant::now());
+        // A grammar that follows drafts gets the time of the forward pass.
+        let looks_ahead = self.scheduler.running.iter().any(|group| group.request.looks_ahead());
+        let rows = (!looks_ahead).then(|| self.row_requests(&owners, begun));
+        let runs_ahead = is_async && rows.as_ref().is_some_and(|rows| self.can_run_ahead(&owners, rows));
         let mut scheduled = runs_ahead.then(|| self.schedule(&owners)).flatten();
+        if let Some(next) = &mut scheduled {
+            next.earlier_head_input = head_input.take().map(HeadInput::with_future_tokens);
+        }
         let mut next = None;
         // A prefill has no graph. Its launches can fill the driver's queue, which would hold these tokens back.
         let is_decode = |next: &mut Step<Batch>| {
@@ -202,49 +187,43 @@ impl EngineCore {
         let (logits, first_samples) = batch.finish()?;
         self.last_step = begun.elapsed();
         self.observe(&chunks, encoder_tokens, self.last_step);
+        let rows = rows.unwrap_or_else(|| self.row_requests(&owners, Instant::now() + self.look_ahead_wait()));
         let outcomes = sampler::outcomes(logits, &first_samples, &rows)?;
         let next = next.or(scheduled.map(|next| next.launch(replica, &mut self.loras)).transpose()?);
+        if let Some(speculator) = &mut self.speculator {
+            if only_decodes(&chunks, encoder_tokens) {
+                speculator.observe_step(rows.len(), begun.elapsed());
+            }
+            if let Some((waiting, mut input)) = speculator.head_input().zip(head_input) {
+                for (row, outcome) in outcomes.iter().enumerate() {
+                    if let Outcome::Sampled(token) = outcome {
+                        input.set_sampled(row, token.id);
+                    }
+                }
+                *waiting = Some(input);
+            }
+        }
         self.hand_out(owners, outcomes);
         Ok(next.inspect(|next| self.commit(&next.chunks)))
     }
 
-    fn row_requests(&mut self, owners: &[RowOwner]) -> Vec<RowRequest> {
-        let mut row = |&RowOwner { group_id, sequence, position }| {
-            let group = self.scheduler.running_group(group_id)?;
-            Some(group.request.row_request(&group.sequences[sequence].tokens, position))
-        };
-        owners.iter().map(|owner| row(owner).unwrap_or_default()).collect()
+    /// Whether the next step can be scheduled before this one's tokens are read, and loses no drafts by that.
+    fn can_run_ahead(&mut self, owners: &[RowOwner], rows: &[RowRequest]) -> bool {
+        let groups = || Vec::from_iter(owners.iter().filter_map(|owner| self.scheduler.place_of(owner.group_id)));
+        rows.iter().all(RowRequest::needs_only_first_sample)
+            && !owners.iter().any(|owner| owner.is_draft)
+            && self.scheduler.can_schedule_ahead()
+            && !self.speculator.as_mut().is_some_and(|speculator| speculator.would_draft(&self.scheduler, &groups()))
+    }
+
+    fn look_ahead_wait(&self) -> Duration {
+        let is_adaptive = self.speculator.as_ref().is_some_and(Speculator::is_adaptive);
+        if is_adaptive { self.last_step.mul_f32(GRAMMAR_WAIT_SHARE) } else { LONGEST_GRAMMAR_WAIT }
     }
 
     fn observe(&mut self, chunks: &[Chunk], encoder_tokens: usize, took: Duration) {
         let lengths = || chunks.iter().map(|chunk| chunk.positions.len()).chain([encoder_tokens]);
         self.prefill_budget.observe(lengths().sum(), lengths().filter(|length| *length > 1).sum(), took);
-    }
-
-    fn hand_out(&mut self, owners: Vec<RowOwner>, outcomes: Vec<Outcome>) {
-        for (owner, outcome) in owners.into_iter().zip(outcomes) {
-            self.deliver(owner, outcome);
-        }
-        for index in 0..self.scheduler.running.len() {
-            let group = &mut self.scheduler.running[index];
-            if group.awaits_fork() && !group.request.is_finished() {
-                let continuations = group.request.choose_beams();
-                self.scheduler.fork(index, &continuations);
-            }
-        }
-    }
-
-    fn deliver(&mut self, RowOwner { group_id, sequence, position }: RowOwner, outcome: Outcome) {
-        let Some(SequenceGroup { sequences, request, .. }) = self.scheduler.running_group(group_id) else { return };
-        match outcome {
-            Outcome::PromptLogprob(token) => request.send_prompt_logprob(token),
-            Outcome::Sampled(token) => {
-                sequences[sequence].tokens[position + 1] = token.id;
-                request.accept(token);
-            }
-            Outcome::Best(continuations) => request.add_continuations(sequence, continuations),
-            Outcome::Failed(error) => request.fail(error),
-        }
     }
 
     fn update_metrics(&self) {

@@ -10,7 +10,8 @@ use std::time::Instant;
 use anyhow::Result;
 use shardwright_worker::{Batch, Replica};
 
-use super::{EngineCore, RunningStep, Step};
+use super::EngineCore;
+use super::step::{RunningStep, Step};
 use crate::inbox::Message;
 use crate::sampler::{self, RowRequest};
 
@@ -55,7 +56,8 @@ impl EngineCore {
         let step = step.launch(replica, &mut self.loras)?;
         self.commit(&step.chunks);
         step.chunks.iter().for_each(|chunk| self.scheduler.running[chunk.group].rows_in_flight += chunk.logits);
-        Ok(InFlight { rows: self.row_requests(&step.owners), step, launched: Instant::now() })
+        let launched = Instant::now();
+        Ok(InFlight { rows: self.row_requests(&step.owners, launched), step, launched })
     }
 
     /// Waits for a step, and hands out its tokens.

@@ -11,10 +11,13 @@
 //!
 //! A group with an adapter holds that adapter's slot while it runs, and `lora.rs` says who waits for one.
 //!
+//! A step that only decodes may then be given draft tokens, by `drafts.rs`.
+//!
 //! In a pipeline, the decodes are divided evenly between the steps that run at once. A group with logits in flight is
 //! passed over, and is not preempted.
 
 mod config;
+mod drafts;
 mod lora;
 mod prefix_cache;
 #[cfg(test)]
@@ -138,8 +141,12 @@ impl<T> Scheduler<T> {
 
     /// None if it has been removed.
     pub fn running_group(&mut self, id: u64) -> Option<&mut SequenceGroup<T>> {
-        let index = self.running.binary_search_by_key(&id, |group| group.id).ok()?;
-        Some(&mut self.running[index])
+        self.place_of(id).map(|index| &mut self.running[index])
+    }
+
+    /// A group's place among the running ones.
+    pub fn place_of(&self, id: u64) -> Option<usize> {
+        self.running.binary_search_by_key(&id, |group| group.id).ok()
     }
 
     pub fn is_idle(&self) -> bool {

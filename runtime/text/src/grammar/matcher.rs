@@ -73,22 +73,41 @@ impl Matcher {
         self.memory.max(0) as usize
     }
 
-    pub fn accept_token(&mut self, sequence: usize, token: u32, needs_bitmask: bool) -> Result<GrammarOutcome> {
+    pub fn accept_tokens(&mut self, sequence: usize, tokens: &[u32], needs_bitmask: bool) -> Result<GrammarOutcome> {
         let (outcome, usage) = allocator::measure(|| {
             let mut own = self.sequences.remove(&sequence).unwrap_or_else(|| self.start.clone());
-            own.consume_token(token).map_err(shorten_error)?;
+            own.consume_tokens(tokens).map_err(shorten_error)?;
             if own.is_stopped() {
                 return Ok(GrammarOutcome::Complete);
             }
             let next = needs_bitmask.then(|| bitmask(&mut own)).transpose()?;
             self.sequences.extend(needs_bitmask.then_some((sequence, own)));
-            Ok(GrammarOutcome::Incomplete(next.map(|next| next.as_slice().into())))
+            Ok(GrammarOutcome::Incomplete(next.iter().map(|next| next.as_slice().into()).collect()))
         });
-        // The bitmask is the caller's.
-        let handed_over =
-            if let Ok(GrammarOutcome::Incomplete(Some(next))) = &outcome { size_of_val(&**next) } else { 0 };
-        self.memory += usage.kept - handed_over as isize;
+        self.keep(usage.kept, if let Ok(GrammarOutcome::Incomplete(next)) = &outcome { next } else { &[] });
         outcome
+    }
+
+    /// The bitmask after each of `drafts`, up to the first that is refused or that completes the output. The sequence
+    /// stays where it is.
+    pub fn look_ahead(&mut self, sequence: usize, drafts: &[u32]) -> Vec<TokenBitmask> {
+        let (bitmasks, usage) = allocator::measure(|| {
+            let mut ahead = self.sequences.get(&sequence).unwrap_or(&self.start).clone();
+            let after = |token: &u32| {
+                (ahead.try_consume_tokens(&[*token]).ok()? == 1 && !ahead.is_stopped()).then_some(())?;
+                Some(bitmask(&mut ahead).ok()?.as_slice().into())
+            };
+            Box::<[_]>::from_iter(drafts.iter().map_while(after)).into_vec()
+        });
+        self.keep(usage.kept, &bitmasks);
+        bitmasks
+    }
+
+    /// Counts what some work has left allocated, but for the bitmasks, which are the caller's.
+    fn keep(&mut self, bytes: isize, bitmasks: &[TokenBitmask]) {
+        // Each has two reference counts, and a place in a vector.
+        let of_one = |bitmask: &TokenBitmask| size_of_val(&**bitmask) + 2 * size_of::<usize>() + size_of_val(bitmask);
+        self.memory += bytes - bitmasks.iter().map(of_one).sum::<usize>() as isize;
     }
 }
 

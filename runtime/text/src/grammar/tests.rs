@@ -50,9 +50,9 @@ impl Compiled {
             if !next.is_some_and(|bitmask| allows(&bitmask, *token)) {
                 return false;
             }
-            next = match self.matcher.accept_token(self.sequences, *token, true).unwrap() {
+            next = match self.matcher.accept_tokens(self.sequences, &[*token], true).unwrap() {
                 GrammarOutcome::Complete => None,
-                GrammarOutcome::Incomplete(bitmask) => bitmask,
+                GrammarOutcome::Incomplete(mut bitmasks) => bitmasks.pop(),
             };
         }
         next.is_none_or(|bitmask| allows(&bitmask, self.end))

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use shardwright_planner::{PLAN_VERSION, Plan, Request};
 
 /// Goes up whenever a message or a command changes.
-const PROTOCOL_VERSION: u32 = 2;
+const PROTOCOL_VERSION: u32 = 3;
 
 /// Names with their values, as text, so that any two versions can compare theirs.
 #[derive(Clone, Serialize, Deserialize)]

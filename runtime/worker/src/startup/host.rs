@@ -132,7 +132,7 @@ impl Host {
 
     /// Not on the ranks, where slow compiling would pass for a hang.
     pub(super) fn compile_kernels(&self, plan: &Plan) -> Result<()> {
-        let (precision, mixers) = (plan.ranks()[0].precision(), plan.ranks()[0].mixers());
+        let (precision, mixers) = (plan.ranks()[0].precision(), plan.ranks()[0].mixers_with_draft());
         Ok(self.gpus.iter().try_for_each(|gpu| Cuda::prepare(gpu, precision, mixers))?)
     }
 

@@ -6,6 +6,7 @@ mod gpu_memory;
 mod gpu_watch;
 mod host;
 mod pipeline;
+mod step_times;
 mod warmup;
 mod weights;
 mod xid;
@@ -13,7 +14,6 @@ mod xid;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use shardwright_loader::WeightSource;
 use shardwright_planner::Plan;
 
 pub use self::collective::{Collective, Fallback};
@@ -22,7 +22,9 @@ use self::gpu_memory::{GpuMemory, GpuUse};
 pub use self::gpu_watch::GpuMemorySample;
 pub use self::host::Host;
 use self::pipeline::LinkReport;
+pub use self::step_times::{StepTime, StepTimes};
 use self::warmup::WarmupReport;
+pub use self::weights::Checkpoints;
 use crate::command::Setup;
 use crate::group::{Group, Rendezvous};
 use crate::replica::Replica;
@@ -49,7 +51,7 @@ pub struct ReadyReplica {
 pub fn start_replica(
     host: &Host,
     plan: Plan,
-    weights: WeightSource,
+    weights: Checkpoints,
     group: &Group,
     rendezvous: Option<Rendezvous>,
     status: &Status,
@@ -57,7 +59,7 @@ pub fn start_replica(
 ) -> Result<ReadyReplica> {
     let (stage, mut warmup) = (group.node_rank as usize, WarmupReport::default());
     // Each rank opens them again. A damaged file is refused here, before any device is touched.
-    let weights = weights::check(weights, &plan.of_stage(stage))?;
+    let weights = weights.check(&plan.of_stage(stage))?;
     status.enter(Phase::Checking);
     // First, so that the GPUs' other users have little time to change between one measurement and the next.
     host.compile_kernels(&plan).context("cannot start the ranks")?;
@@ -86,7 +88,7 @@ pub fn start_replica(
     let own_plan = Arc::new(plan.of_stage(stage));
 
     status.enter(Phase::Loading);
-    weights::load(&own, &own_plan, weights, status).context("cannot load the weights")?;
+    weights.load(&own, &own_plan, status)?;
     memory.record_arenas(&own, &own_plan)?;
 
     status.enter(Phase::WarmingUp);

@@ -51,7 +51,8 @@ pub fn rehearse_every_shape(replica: &Replica, plan: &Plan) -> Result<()> {
     let sizes: BTreeSet<u64> = doubling_sizes(plan).chain(plan.graph_sizes()).collect();
     sizes.into_iter().map(|tokens| widest_batch(plan, tokens, None)).try_for_each(|batch| {
         batch.passes().try_for_each(|pass| replica.run(Setup::LoadLibraries(pass.shape())))?;
-        run(replica, batch).map(drop)
+        let of_draft = for_draft(plan, &batch);
+        of_draft.into_iter().chain([batch]).try_for_each(|batch| run(replica, batch).map(drop))
     })
 }
 
@@ -62,7 +63,10 @@ pub struct Outputs {
 }
 
 /// Returns whether all its outputs are finite.
-fn run(replica: &Replica, batch: Batch) -> Result<bool> {
+pub(super) fn run(replica: &Replica, batch: Batch) -> Result<bool> {
+    if batch.is_draft {
+        return Ok(replica.draft(batch)?.iter().all(|sample| sample.is_finite()));
+    }
     if batch.shape().is_encoder {
         return Ok(PoolingBatch::launch(replica, batch)?.finish()?.iter().all(|value| value.is_finite()));
     }
@@ -71,8 +75,13 @@ fn run(replica: &Replica, batch: Batch) -> Result<bool> {
 
 pub fn run_the_largest_batches(replica: &Replica, plan: &Plan) -> Result<Vec<Outputs>> {
     let run = |batch: Batch| {
-        let tokens = batch.token_ids.len();
-        Ok(Outputs { are_finite: run(replica, batch)?, hidden: replica.call(Command::HashResidual { tokens })? })
+        let (tokens, of_draft) = (batch.token_ids.len(), for_draft(plan, &batch));
+        let outputs =
+            Outputs { are_finite: run(replica, batch)?, hidden: replica.call(Command::HashResidual { tokens })? };
+        if let Some(batch) = of_draft.filter(|_| outputs.are_finite) {
+            ensure!(run(replica, batch)?, "the draft's outputs are NaN or infinite: its weights overflow");
+        }
+        Ok(outputs)
     };
     let each_graph = |slots| plan.graph_sizes().into_iter().map(move |size| widest_batch(plan, size, slots));
     // The slots are still empty. The check of the kernels has covered what they would add.
@@ -97,6 +106,10 @@ pub fn check_outputs(replica: &Replica, outputs: &[Outputs]) -> Result<()> {
     Ok(())
 }
 
+fn for_draft(plan: &Plan, batch: &Batch) -> Option<Batch> {
+    plan.ranks()[0].draft().map(|_| batch.for_draft())
+}
+
 /// `tokens`, or fewer if they would go through an encoder on the CPU.
 fn longest(plan: &Plan, tokens: u64) -> u64 {
     let has_encoder = plan.task() != Task::Generate || plan.model().is_encoder_decoder();
@@ -110,12 +123,12 @@ fn random_tokens(plan: &Plan, length: u64, seed: u64) -> Vec<u32> {
 
 /// Up to `tokens` tokens over as many sequences as a batch can have, in the last blocks of the cache and the last
 /// state slots. An encoder gets the same tokens as its decoder. The sequences take the `lora_slots` in turn.
-fn widest_batch(plan: &Plan, tokens: u64, lora_slots: Option<u32>) -> Batch {
+pub(super) fn widest_batch(plan: &Plan, tokens: u64, lora_slots: Option<u32>) -> Batch {
     let layout = &plan.ranks()[0];
     let groups = layout.kv_cache_groups().len();
     let tables = groups + usize::from(layout.has_cross_attention());
     let blocks_per_table = plan.kv_blocks().checked_div(tables as u64).unwrap_or(u32::MAX.into());
-    let sequences = tokens.min(plan.max_batch_sequences()).min(blocks_per_table);
+    let sequences = tokens.min(plan.max_batch_rows()).min(blocks_per_table);
     let longest = plan.max_context_tokens().min(blocks_per_table / sequences * BLOCK_TOKENS);
     let (mut batch, mut blocks) = (Batch::default(), (0..plan.kv_blocks() as u32).rev());
     for index in 0..sequences {

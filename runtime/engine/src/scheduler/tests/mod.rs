@@ -67,6 +67,8 @@ struct Model {
     states: HashMap<u32, u64>,
     slots: HashMap<u32, [(usize, u64); BLOCK]>,
     random: fastrand::Rng,
+    /// It gives random drafts to the steps that can have them.
+    speculates: bool,
 }
 
 fn digests<'a>(lora: Option<u64>, tokens: impl Iterator<Item = &'a u32>) -> impl Iterator<Item = u64> {
@@ -84,7 +86,7 @@ fn encoded(lora: Option<u64>, input: &[u32]) -> impl Iterator<Item = [(usize, u6
 
 impl Model {
     fn new() -> Self {
-        Self { states: HashMap::new(), slots: HashMap::new(), random: fastrand::Rng::with_seed(1) }
+        Self { states: HashMap::new(), slots: HashMap::new(), random: fastrand::Rng::with_seed(1), speculates: false }
     }
 
     fn forward(
@@ -92,6 +94,9 @@ impl Model {
         scheduler: &mut Scheduler<Request>,
         SchedulerOutput { encoder_inputs, chunks, blocks_to_copy, states_to_copy }: &SchedulerOutput,
     ) {
+        if self.speculates {
+            self.draft(scheduler, chunks);
+        }
         if scheduler.states.is_some() {
             self.advance_states(scheduler, chunks, states_to_copy);
         }
@@ -117,7 +122,7 @@ impl Model {
             let cross = encoder_input.iter().flat_map(|input| &input.blocks).map(|block| self.slots[block]);
             assert!(cross.eq(encoded(request.lora, &request.encoder_input)), "{chunk:?} attends to a wrong input");
             let digests = Vec::from_iter(
-                digests(request.lora, request.encoder_input.iter().chain(&sequence.tokens))
+                digests(request.lora, request.encoder_input.iter().chain(&sequence.tokens).chain(&sequence.drafts))
                     .skip(request.encoder_input.len()),
             );
             for (index, (table, group)) in sequence.tables.iter().zip(&scheduler.config.kv_cache_groups).enumerate() {
@@ -125,7 +130,7 @@ impl Model {
                 let first_key = (chunk.positions.start + 1).saturating_sub(window as usize);
                 assert_eq!(table.first, first_key / BLOCK, "it holds blocks that have left the window");
                 let start = if is_reading { first_key } else { chunk.positions.start };
-                for (at, digest) in (start..).zip(&digests[start..chunk.positions.end]) {
+                for (at, digest) in (start..).zip(&digests[start..chunk.positions.end + sequence.drafts.len()]) {
                     let slot = &mut self.slots.entry(table.blocks[at / BLOCK - table.first]).or_default()[at % BLOCK];
                     assert!(!is_reading || *slot == (index, *digest), "{chunk:?} reads a wrong slot");
                     *slot = (index, *digest);
@@ -140,14 +145,29 @@ impl Model {
         scheduler.commit(chunks, |request| request.tokens_left == 0);
     }
 
+    fn draft(&mut self, scheduler: &mut Scheduler<Request>, chunks: &[Chunk]) {
+        for chunk in chunks {
+            let SequenceGroup { sequences, width, request, .. } = &scheduler.running[chunk.group];
+            let (tokens, left) = (&sequences[0].tokens, request.tokens_left);
+            if *width == 1 && chunk.positions == (tokens.len() - 1..tokens.len()) && !tokens.contains(&PLACEHOLDER) {
+                let room = scheduler.reserve_drafts(chunk.group, self.random.usize(..left.clamp(1, 16)));
+                let drafts = Vec::from_iter((0..self.random.usize(room / 2..=room)).map(|_| self.random.u32(..2)));
+                scheduler.set_drafts(chunk.group, drafts);
+            }
+        }
+    }
+
     fn advance_states(&mut self, scheduler: &Scheduler<Request>, chunks: &[Chunk], copies: &[[u32; 2]]) {
         for [from, to] in copies {
             self.states.insert(*to, self.states[from]);
         }
         for chunk in chunks {
             let sequence = &scheduler.running[chunk.group].sequences[chunk.sequence];
-            let after =
-                |end: usize| digests(scheduler.running[chunk.group].request.lora, sequence.tokens[..end].iter()).last();
+            let tokens = || sequence.tokens.iter().chain(&sequence.drafts);
+            let after = |end: usize| digests(scheduler.running[chunk.group].request.lora, tokens().take(end)).last();
+            assert_eq!(sequence.state.draft_slots.len(), sequence.drafts.len());
+            let of_drafts = sequence.state.draft_slots.iter().zip(chunk.positions.end + 1..);
+            self.states.extend(of_drafts.map(|(slot, end)| (*slot, after(end).unwrap())));
             let old = self.states.insert(sequence.state.slot.unwrap(), after(chunk.positions.end).unwrap());
             let start = chunk.positions.start;
             assert!(start == 0 || old == after(start), "{chunk:?} starts from a wrong state");
@@ -159,6 +179,9 @@ impl Model {
     }
 
     fn sample_group(&mut self, scheduler: &mut Scheduler<Request>, index: usize) {
+        if !scheduler.running[index].sequences[0].drafts.is_empty() {
+            return self.verify(scheduler, index);
+        }
         let group = &mut scheduler.running[index];
         if let Some(gap @ &mut PLACEHOLDER) = group.sequences[0].tokens.last_mut() {
             *gap = self.random.u32(..2);
@@ -171,6 +194,21 @@ impl Model {
                 |token| (if is_apart { token as usize % beams } else { self.random.usize(..beams) }, token);
             let continuations: Vec<_> = (0..group.width as u32).map(continuation).collect();
             scheduler.fork(index, &continuations);
+        }
+    }
+
+    /// Most draft tokens are right.
+    fn verify(&mut self, scheduler: &mut Scheduler<Request>, index: usize) {
+        loop {
+            let SequenceGroup { sequences, request, .. } = &mut scheduler.running[index];
+            let draft = sequences[0].drafts.front().copied();
+            let token = draft.unwrap_or(0) ^ u32::from(self.random.u32(..5) == 0);
+            *sequences[0].tokens.last_mut().unwrap() = token;
+            request.tokens_left -= 1;
+            if draft != Some(token) {
+                return scheduler.reject_drafts(index);
+            }
+            scheduler.accept_draft(index);
         }
     }
 
@@ -344,7 +382,9 @@ fn assert_within(scheduler: &Scheduler<Request>, SchedulerOutput { encoder_input
 fn assert_slots_add_up(scheduler: &Scheduler<Request>) {
     let sequences = scheduler.running.iter().flat_map(|group| &group.sequences);
     let spare = scheduler.states.iter().flat_map(|states| states.spare());
-    let mut slots = Vec::from_iter(sequences.filter_map(|sequence| sequence.state.slot).chain(spare));
+    let mut slots = Vec::from_iter(
+        sequences.flat_map(|it| it.state.slot.iter().chain(&it.state.draft_slots).copied()).chain(spare),
+    );
     slots.sort_unstable();
     assert_eq!(slots, Vec::from_iter(0..scheduler.config.state_slots));
 }
@@ -399,13 +439,13 @@ proptest! {
     fn every_request_finishes_within_the_limits_and_reads_only_what_its_own_tokens_made(
         requests in prop::collection::vec(requests(), 1..8), config in configs(),
         prefill_tokens in 1..50usize, cancelled in 0..15usize, has_grammars: bool, has_priorities: bool,
-        has_encoder: bool, spare_slots in prop_oneof![Just(1), 1..12u32],
+        has_encoder: bool, speculates: bool, spare_slots in prop_oneof![Just(1), 1..12u32],
     ) {
         // Each case runs with recurrent layers and without.
         let hybrid = SchedulerConfig { state_slots: config.max_batch_sequences as u32 + spare_slots, ..config.clone() };
         for (config, has_encoder) in [(config, has_encoder), (hybrid, false)] {
             let requests = requests.clone();
-            let load = Load { requests, prefill_tokens, cancelled, has_grammars, has_priorities, has_encoder };
+            let load = Load { requests, prefill_tokens, cancelled, has_grammars, has_priorities, has_encoder, speculates };
             run_to_the_end(&config, load)?;
         }
     }
@@ -419,12 +459,13 @@ struct Load {
     has_grammars: bool,
     has_priorities: bool,
     has_encoder: bool,
+    speculates: bool,
 }
 
 fn run_to_the_end(config: &SchedulerConfig, load: Load) -> Result<(), TestCaseError> {
-    let Load { requests, prefill_tokens, cancelled, has_grammars, has_priorities, has_encoder } = load;
+    let Load { requests, prefill_tokens, cancelled, has_grammars, has_priorities, has_encoder, speculates } = load;
     prop_assert_eq!(config.max_length(0, CONTEXT - 1, 1), CONTEXT);
-    let (mut scheduler, mut model) = (Scheduler::new(config.clone()), Model::new());
+    let (mut scheduler, mut model) = (Scheduler::new(config.clone()), Model { speculates, ..Model::new() });
     let mut arrivals = requests.into_iter().enumerate();
     let (mut queued, mut looks_ahead): (Option<SchedulerOutput>, _) =
         (None, fastrand::Rng::with_seed(cancelled as u64));
@@ -468,7 +509,8 @@ fn run_to_the_end(config: &SchedulerConfig, load: Load) -> Result<(), TestCaseEr
         prop_assert!(held.len() == scheduler.blocks.pool.used() && held.iter().all(|block| *block < config.blocks));
         assert_slots_add_up(&scheduler);
 
-        queued = (looks_ahead.bool() && scheduler.can_schedule_ahead()).then(|| {
+        let has_drafts = scheduler.running.iter().any(|group| !group.sequences[0].drafts.is_empty());
+        queued = (looks_ahead.bool() && !has_drafts && scheduler.can_schedule_ahead()).then(|| {
             let preemptions = scheduler.preemptions;
             let next = scheduler.schedule(prefill_tokens);
             assert!(next.blocks_to_copy.is_empty() && scheduler.preemptions == preemptions);

@@ -78,7 +78,13 @@ fn name(role: Role) -> Option<&'static str> {
         Role::ActFn => "activation",
         Role::DownProj => "down",
         Role::MoeSum => "combining",
-        Role::EmbedTokens | Role::AllReduce | Role::FinalNorm | Role::LmHead | Role::Pooler | Role::Sampler => {
+        Role::EmbedTokens
+        | Role::DraftHead
+        | Role::AllReduce
+        | Role::FinalNorm
+        | Role::LmHead
+        | Role::Pooler
+        | Role::Sampler => {
             return None;
         }
     })
