@@ -16,6 +16,7 @@ pub enum Check {
     Bandwidth,
     Serving,
     Sharded,
+    Speculation,
     Cliffs,
     Profile,
     Families,
@@ -38,6 +39,7 @@ impl Check {
             Self::Bandwidth => "Copy bandwidth and cuBLAS's peak",
             Self::Serving => "Serving random weights",
             Self::Sharded => "Serving on two GPUs",
+            Self::Speculation => "Speculative decoding",
             Self::Cliffs => "Hard loads beside easy ones",
             Self::Profile => "The time of each op",
             Self::Families => "The ops of other families",
@@ -54,7 +56,7 @@ impl Check {
             Self::Gpu | Self::Pipeline | Self::Bandwidth => 30,
             Self::Ranks => 45,
             Self::Nccl | Self::Cliffs | Self::Profile | Self::Families | Self::Sdpa => 60,
-            Self::Sharded | Self::Transformers | Self::Pytorch | Self::Memcheck => 90,
+            Self::Sharded | Self::Speculation | Self::Transformers | Self::Pytorch | Self::Memcheck => 90,
             Self::Compile | Self::Kernels | Self::Serving | Self::Racecheck => 150,
         })
     }

@@ -35,6 +35,9 @@ pub const LLAMA_8B: Shape = Shape {
     vocab: 128_256,
     experts: None,
 };
+/// But for its LM head, which is not tied here.
+pub const LLAMA_1B: Shape =
+    Shape { name: "Llama-3.2-1B's shape", layers: 16, hidden: 2048, intermediate: 8192, head_dim: 64, ..LLAMA_8B };
 /// Only its MLP is timed, so the vocabulary is small.
 pub const QWEN_EXPERTS: Shape = Shape {
     name: "Qwen3-30B-A3B's experts",

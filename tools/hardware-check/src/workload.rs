@@ -4,7 +4,7 @@ use clap::ValueEnum;
 
 use crate::family::{self, Family};
 use crate::figures::Key;
-use crate::model::{Format, LLAMA_8B, Model, QWEN_EXPERTS, Shape, TINY, TINY_EXPERTS};
+use crate::model::{Format, LLAMA_1B, LLAMA_8B, Model, QWEN_EXPERTS, Shape, TINY, TINY_EXPERTS};
 use crate::step::Step;
 
 /// In tokens a second, for one stream of Llama-3.1-8B on an H100.
@@ -36,6 +36,10 @@ pub struct Workload {
     pub decode: Load,
     pub prefill: Load,
     pub batch: Load,
+    /// Of the draft model that is timed.
+    pub draft_shape: Shape,
+    /// The draft tokens of a step whose results are checked.
+    pub drafts: u64,
     /// The steps whose ops are profiled. The first decodes one sequence, and the second prefills a new prompt.
     pub steps: Vec<Step>,
     /// The layers over which an op is timed. At the full size, their weights overflow any L2 cache.
@@ -102,6 +106,8 @@ impl Workload {
             decode: Load { concurrency: 1, requests: 2, prompt_tokens: 8, output_tokens: 256 },
             prefill: Load { concurrency: 1, requests: 4, prompt_tokens: 2048, output_tokens: 1 },
             batch: Load { concurrency: 32, requests: 32, prompt_tokens: 128, output_tokens: 128 },
+            draft_shape: LLAMA_1B,
+            drafts: 15,
             steps: [&others[..], &turn, &mixed].concat(),
             timed_layers: 4,
             hard_loads: vec![
@@ -133,6 +139,8 @@ impl Workload {
             decode: Load { concurrency: 1, requests: 1, prompt_tokens: 2, output_tokens: 4 },
             prefill: Load { concurrency: 1, requests: 1, prompt_tokens: 16, output_tokens: 1 },
             batch: Load { concurrency: 2, requests: 2, prompt_tokens: 2, output_tokens: 3 },
+            draft_shape: Shape { layers: 1, ..TINY },
+            drafts: 2,
             steps: vec![Step::even(1, 1, 20), Step::even(1, 3, 3)],
             timed_layers: 1,
             hard_loads: vec![

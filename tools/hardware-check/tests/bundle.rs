@@ -134,6 +134,8 @@ fn a_sound_gpu_passes_with_every_figure(host: &Host) {
             "nvidia/cuda_nvrtc/lib/libnvrtc.so.12",
             "PREFILL_KEYS=",
             "held when ready",
+            "| speculation | passed",
+            "tokens/s if always right",
             "The goal is 190 tokens/s",
             "0 of 8 shapes go through cuBLASLt. The others keep 16-bit inputs: sm_86 has no FP8",
             "| nccl | not run: it takes two GPUs",

@@ -43,6 +43,7 @@ pub fn compile_variants(harness: Harness, checks: &[Check]) -> Result<()> {
             | Check::Bandwidth
             | Check::Serving
             | Check::Sharded
+            | Check::Speculation
             | Check::Transformers => {
                 vec![(precision, mixers)]
             }

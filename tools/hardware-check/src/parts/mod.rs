@@ -9,6 +9,7 @@ mod memory;
 mod parallel;
 mod server;
 mod serving;
+mod speculation;
 mod timing;
 
 use anyhow::{Context, Result, bail};
@@ -38,6 +39,7 @@ pub fn run(check: Check, arguments: &Arguments) -> Result<()> {
         Check::Bandwidth => timing::measure_roofline(harness),
         Check::Serving => serving::serve_and_load(harness),
         Check::Sharded => serving::serve_on_two(&gpus, harness),
+        Check::Speculation => speculation::verify_and_time(harness),
         Check::Cliffs => timing::time_hard_loads(harness),
         Check::Profile => timing::time_each_op(harness),
         Check::Families => timing::time_families(harness),

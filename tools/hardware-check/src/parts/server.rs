@@ -1,4 +1,4 @@
-//! Starts `shardwright serve` on random weights, and sends it requests.
+//! Starts `shardwright serve`, and sends it requests.
 
 use std::path::Path;
 use std::process::{Child, Command};
@@ -11,6 +11,8 @@ use ureq::Agent;
 use crate::arguments::bundled;
 use crate::workload::Load;
 
+pub const RANDOM: &str = "--random-weights";
+
 pub struct Server {
     process: Child,
     agent: Agent,
@@ -19,7 +21,7 @@ pub struct Server {
 
 impl Server {
     /// Returns once the server is ready. It inherits the overrides, and our stderr, so its log is in the report.
-    pub fn start(folder: &Path, shards: u32, sizing: &str) -> Result<Self> {
+    pub fn start(folder: &Path, draft_model: Option<&Path>, flags: &str) -> Result<Self> {
         let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
         let termination_log = folder.join("termination.log");
         let process = Command::new(bundled("shardwright")?)
@@ -27,7 +29,8 @@ impl Server {
             .arg(folder)
             .arg("--termination-log")
             .arg(&termination_log)
-            .args(format!("--device cuda --random-weights --shards {shards} --port {port} {sizing}").split(' '))
+            .args(draft_model.into_iter().flat_map(|folder| ["--draft-model".as_ref(), folder]))
+            .args(format!("--device cuda --port {port} {flags}").split(' '))
             .spawn()
             .context("cannot start `shardwright`, which should lie beside this program")?;
         let agent = Agent::config_builder().proxy(None).build().into();
@@ -43,7 +46,11 @@ impl Server {
     }
 
     pub fn get(&self, path: &str) -> Result<Value> {
-        Ok(serde_json::from_reader(self.agent.get(format!("{}{path}", self.url)).call()?.into_body().into_reader())?)
+        Ok(serde_json::from_str(&self.text(path)?)?)
+    }
+
+    pub fn text(&self, path: &str) -> Result<String> {
+        Ok(self.agent.get(format!("{}{path}", self.url)).call()?.into_body().read_to_string()?)
     }
 
     pub fn complete(&self, body: &Value) -> Result<Value> {

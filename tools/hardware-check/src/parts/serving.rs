@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use super::harness::Harness;
 use super::memory;
-use super::server::Server;
+use super::server::{RANDOM, Server};
 use crate::figures::{self, Key, SHARDWRIGHT, Work};
 use crate::findings::NOT_RUN;
 use crate::model::Shape;
@@ -24,7 +24,7 @@ pub fn serve_and_load(harness: Harness) -> Result<()> {
     println!("{}, in bf16", workload.shape.name);
 
     let (start, idle) = (Instant::now(), memory::in_use(harness));
-    let server = Server::start(folder.path(), 1, workload.sizing)?;
+    let server = Server::start(folder.path(), None, &format!("{RANDOM} --shards 1 {}", workload.sizing))?;
     println!("\nready: {:.1} s", start.elapsed().as_secs_f64());
     let info = server.get("/info")?;
     time_the_loads(&server, &workload)?;
@@ -44,7 +44,7 @@ pub fn serve_on_two(gpus: &[GpuInfo], harness: Harness) -> Result<()> {
     }
     let (workload, folder, idle) = (harness.workload(), TempDir::new()?, memory::in_use(harness));
     workload.shape.write(folder.path())?;
-    let server = Server::start(folder.path(), 2, workload.sizing)?;
+    let server = Server::start(folder.path(), None, &format!("{RANDOM} --shards 2 {}", workload.sizing))?;
     let info = server.get("/info")?;
     let mode = format!("by {}", info["collectiveMode"].as_str().context("no collectiveMode in /info")?);
     figures::note("Two shards", &mode)?;
