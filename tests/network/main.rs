@@ -7,3 +7,4 @@ mod lora;
 mod pipeline;
 mod pooling;
 mod smollm2;
+mod speculation;

@@ -11,12 +11,18 @@ use tempfile::TempDir;
 
 use crate::assert_mentions;
 
-/// Plans Llama-2-70B from a repo that holds nothing but its config.
+/// Plans Llama-2-70B from a repo that holds nothing but its config. Two more are there to be drafts.
 fn plan(flags: &str) -> (i32, String) {
     let (hub, folder) = (StandIn::start().unwrap(), TempDir::new().unwrap());
-    std::fs::write(folder.path().join("config.json"), include_str!("../../planner/tests/configs/llama-2-70b.json"))
-        .unwrap();
-    hub.publish("test/70b", folder.path()).unwrap();
+    for (repo, config) in [
+        ("70b", include_str!("../../planner/tests/configs/llama-2-70b.json")),
+        ("13b", include_str!("../../planner/tests/configs/llama-2-13b.json")),
+        ("llama-3", include_str!("../../planner/tests/configs/llama-3.1-8b.json")),
+    ] {
+        std::fs::create_dir(folder.path().join(repo)).unwrap();
+        std::fs::write(folder.path().join(repo).join("config.json"), config).unwrap();
+        hub.publish(&format!("test/{repo}"), &folder.path().join(repo)).unwrap();
+    }
     let mut command = Command::new(binary("shardwright"));
     command.args(["plan", "test/70b"]).args(flags.split(' ')).env("HF_ENDPOINT", hub.endpoint());
     let output = command.env("HF_HOME", folder.path()).env_remove("HF_TOKEN").output().unwrap();
@@ -50,6 +56,26 @@ fn programs_get_json() {
     let rejected = report("--gpu-type A10G --gpus-per-node 8 --shards 4");
     assert_eq!([&rejected["fits"], &rejected["reason"]], [&json!(false), &json!("InsufficientGpuMemory")]);
     assert_eq!(rejected["alternatives"][0], json!({"kind": "shards", "shards": 8}));
+}
+
+#[test]
+fn a_draft_model_is_counted_or_refused() {
+    let report = |flags: &str| serde_json::from_str::<Value>(&plan(&format!("{flags} --output json")).1).unwrap();
+    let flags = "--gpu-type Custom --gpu-memory 81920 --gpus-per-node 8 --shards 4";
+    let [without, with] = [flags, &format!("{flags} --draft-model test/13b")].map(report);
+    assert_eq!(with["speculation"], json!({"method": "draft", "numSpeculativeTokens": 7}));
+    let bytes = |part: &str| with["ranks"][0][format!("{part}Bytes")].as_u64().unwrap();
+    // A quarter of 13.02 billion parameters, and 10 KV heads in each of 40 layers.
+    assert_eq!(bytes("draftWeight") / 10_000_000, 650);
+    assert_eq!(bytes("draftKvCache"), with["kvCacheTokens"].as_u64().unwrap() * 40 * 2 * 10 * 128 * 2);
+    assert!(with["kvCacheTokens"].as_u64() < without["kvCacheTokens"].as_u64() && without.get("speculation").is_none());
+
+    let (code, text) = plan(&format!("{flags} --draft-model test/llama-3"));
+    assert_eq!(code, 2);
+    assert_mentions(&text, &["another vocabulary", "128256", "32000"]);
+    let (code, text) = plan("--gpu-type A10G --gpus-per-node 4 --max-nodes 4 --speculation ngram");
+    assert_eq!(code, 0);
+    assert_mentions(&text, &["Fits on 2 nodes", "does not speculate"]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use shardwright_tests::checkpoint::TinyModel;
+use shardwright_tests::checks::speculation::Counts;
 use shardwright_tests::server::{Server, serve};
 
 use super::answer::{APIS, ask, format, question, tool};
@@ -57,6 +58,20 @@ fn a_format_or_a_forced_call_holds_only_after_the_thought() {
             assert_eq!((answer.texts(), answer.parsed_calls()), ((&*thought(), ""), json!([["keep", {"a": 1}]])));
         }
     }
+}
+
+/// The model drafts for itself, so one draft runs from within the thought into an answer that the format forbids.
+#[test]
+fn a_format_starts_to_hold_in_the_middle_of_a_draft() {
+    let mut model = TinyModel::reciting(&PIECES, &["</think>"]);
+    model.settings["chat_template"] = "{# <think> </think> #}assistant:".into();
+    let folder = model.in_folder();
+    let server = serve(folder.path(), &format!("--draft-model {} --always-speculate", folder.path().display())).ready();
+    let answer = ask(&server, CHAT, json!({"structured_outputs": {"regex": "Yes, [a-c]{3}"}}));
+    assert!(answer.reasoning == thought() && answer.content.starts_with("Yes, "), "{answer:?}");
+    let Counts { accepted, draft_tokens, .. } = Counts::of(&server);
+    assert!((4..draft_tokens).contains(&accepted), "{accepted} of {draft_tokens}");
+    assert_eq!(ask(&server, CHAT, json!({"stop": "STOP"})).texts(), (&*thought(), "No. "));
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use shardwright_tests::checkpoint::TinyModel;
+use shardwright_tests::checks::lora::{self, Folders};
 use shardwright_tests::checks::speculation::{Counts, Pair, assert_same_reply, request};
 use shardwright_tests::concurrently;
 use shardwright_tests::reference::{Agreement, Search, cases, searches};
@@ -94,6 +95,17 @@ fn greedy_text_and_beam_searches_are_those_of_transformers() {
     Counts::of(&server).assert_some_accepted_and_some_rejected("greedy");
     let search = request(12, json!({"num_beams": 3}));
     assert_eq!(Counts::during(&server, || drop(server.complete(search))).drafts, 0);
+}
+
+/// The draft model has no adapter, so it is less often right for one.
+#[test]
+fn adapters_give_what_peft_gives() {
+    let names = ["all", "head", "k"];
+    let folders = Folders::new(&names);
+    let flags = format!("--draft-model {} --always-speculate --max-loras 2", folders.base().display());
+    let server = folders.serve(&format!("{flags} --dtype float16 --shards 2")).ready();
+    lora::assert_matches("with a draft", &server, &names);
+    Counts::of(&server).assert_some_accepted_and_some_rejected("adapters");
 }
 
 /// Pearson's test of the second and the third token, which are both drafted, against the model's own probabilities there.

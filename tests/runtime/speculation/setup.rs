@@ -4,6 +4,7 @@ use serde_json::json;
 use shardwright_tests::checkpoint::TinyModel;
 use shardwright_tests::checks::speculation::{Counts, Pair, assert_same_reply, request};
 use shardwright_tests::encoder_decoders::encoder_decoder;
+use shardwright_tests::group::nodes;
 use shardwright_tests::server::serve;
 
 use super::TOLERANCE;
@@ -67,4 +68,15 @@ fn info_has_the_method_the_draft_s_memory_and_the_times_that_the_lengths_follow(
         [&plain_rank["weightBytes"], &plain_rank["kvCacheBytes"]]
     );
     assert_eq!(Counts::of(&plain), Counts { drafts: 0, draft_tokens: 0, accepted: 0 });
+}
+
+#[test]
+fn pipeline_stages_serve_without_it_and_say_so() {
+    let pair = Pair::of(TinyModel::default());
+    let group = nodes(pair.model.path(), 2, &format!("--draft-model {}", pair.draft.path().display())).ready();
+    assert_same_reply(&pair.plain("").ready(), &group, &request(20, json!({})), TOLERANCE);
+    let (info, reason) = (group.get("/info").1, "the plan has pipeline stages, which cannot speculate");
+    assert_eq!(info["speculation"], json!({"method": "draft", "active": false, "reason": reason}));
+    assert!(info["plan"]["ranks"][0].get("draftWeightBytes").is_none());
+    assert_eq!(Counts::of(&group).drafts, 0);
 }
