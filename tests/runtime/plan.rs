@@ -21,7 +21,7 @@ fn plan(flags: &str) -> (i32, String) {
     ] {
         std::fs::create_dir(folder.path().join(repo)).unwrap();
         std::fs::write(folder.path().join(repo).join("config.json"), config).unwrap();
-        hub.publish(&format!("test/{repo}"), &folder.path().join(repo)).unwrap();
+        hub.publish(&format!("test/{repo}"), folder.path().join(repo)).unwrap();
     }
     let mut command = Command::new(binary("shardwright"));
     command.args(["plan", "test/70b"]).args(flags.split(' ')).env("HF_ENDPOINT", hub.endpoint());
