@@ -149,6 +149,10 @@ impl Speculator {
 
     fn candidate(&mut self, scheduler: &Scheduler<RequestState>, index: usize) -> Option<Candidate> {
         let group = &scheduler.running[index];
+        // A chunk in the middle of a prompt may be one token with logits too, if the request has `prompt_logprobs`.
+        if !group.sequences[0].is_decoding() {
+            return None;
+        }
         let (request, tokens) = (&group.request, group.sequences[0].known_tokens());
         let generated = tokens.len().checked_sub(request.processors.prompt_tokens)?;
         let most = self.most_drafts.min(request.most_drafts(generated + 1));
