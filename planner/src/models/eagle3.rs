@@ -17,7 +17,8 @@ const LEAST_VOCAB: u64 = shardwright_ops::SAMPLE_PARTS;
 pub fn is_head(json: &str) -> bool {
     let names_it = |classes: &Value| classes.to_string().to_lowercase().contains("eagle3");
     parse_config(json).is_ok_and(|config| {
-        config.contains_key("draft_vocab_size") || config.get("architectures").is_some_and(names_it)
+        ["draft_vocab_size", "eagle_config"].iter().any(|field| config.contains_key(*field))
+            || config.get("architectures").is_some_and(names_it)
     })
 }
 
@@ -36,11 +37,11 @@ pub fn as_llama(json: &str) -> Parsed<String> {
 }
 
 pub fn read(config: &Fields, mut model: ModelSpec, target: Dimensions) -> Parsed<ModelSpec> {
-    config.refuse_unless("num_hidden_layers", json!(1))?;
-    config.refuse_unless("norm_before_fc", json!(false))?;
-    if let Some(options) = config.nested("eagle_config")? {
-        options.refuse_unless("use_aux_hidden_state", json!(true))?;
-        options.refuse_unless("use_input_layernorm_in_first_layer", json!(true))?;
+    // Publishers have the same options at the top, or in `eagle_config`.
+    let mut norms_residual = false;
+    for options in [config.clone()].into_iter().chain(config.nested("eagle_config")?) {
+        refuse_variants(&options)?;
+        norms_residual |= options.flag("norm_before_residual")? == Some(true);
     }
     let Dimensions { hidden, vocab, .. } = model.dimensions;
     let field = config.either("target_hidden_size", "hidden_size");
@@ -49,8 +50,8 @@ pub fn read(config: &Fields, mut model: ModelSpec, target: Dimensions) -> Parsed
     }
     let eagle3 = Eagle3 {
         target_layers: target_layers(config, target.layers)?,
-        norms_residual: config.flag("norm_before_residual")? == Some(true),
-        has_embedding: hidden != target.hidden,
+        norms_residual,
+        has_embedding: hidden != target.hidden || config.flag("embed_requires_grad")? == Some(true),
         vocab: config.whole("draft_vocab_size", LEAST_VOCAB..=vocab)?.unwrap_or(vocab),
     };
 
@@ -70,8 +71,27 @@ pub fn read(config: &Fields, mut model: ModelSpec, target: Dimensions) -> Parsed
         kind: HeadKind::Eagle3(eagle3),
     });
     model.lm_head.iter_mut().for_each(|head| head.weight = Parameter::linear("lm_head.weight", DraftVocab, Hidden));
-    // An embedding of the target's size is a copy of the target's.
+    // An embedding that was not trained is a copy of the target's.
     Ok(ModelSpec { names: TensorNames { unused: &["embed_tokens.", "d2t", "t2d"], ..TensorNames::default() }, ..model })
+}
+
+/// A head that ignored one of these would run, and its drafts would be poor for no visible reason.
+fn refuse_variants(options: &Fields) -> Parsed<()> {
+    let off = ["norm_before_fc", "fc_norm", "use_aux_norm", "norm_output", "use_mtp_layernorm", "use_sliding_window"];
+    let on = ["use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm", "is_causal"];
+    let others = [
+        ("speculators_model_type", json!("eagle3")),
+        ("num_hidden_layers", json!(1)),
+        ("num_aux_hidden_states", json!(3)),
+        ("parallel_draft_step", json!(1)),
+        ("layer_types", json!(["full_attention"])),
+        ("kv_lora_rank", Value::Null),
+    ];
+    let flags = off.map(|name| (name, json!(false))).into_iter().chain(on.map(|name| (name, json!(true))));
+    others.into_iter().chain(flags).try_for_each(|(name, usual)| options.refuse_unless(name, usual))?;
+    // Qwen's configs state a window that they do not use.
+    let is_switched_off = options.flag("use_sliding_window")?.is_some() || options.get("layer_types").is_some();
+    if is_switched_off { Ok(()) } else { options.refuse_unless("sliding_window", Value::Null) }
 }
 
 /// The layers whose inputs the head reads. In `eagle_config`, SpecForge and ModelOpt name those before them.
