@@ -6,6 +6,7 @@ mod efficiency;
 mod encoder_decoders;
 mod families;
 mod faults;
+mod heads;
 mod lora;
 mod memory;
 mod output;

@@ -13,7 +13,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 pub use shardwright_tiny_models::{
-    adapters, checkpoint, encoder_decoders, families, pooling, quantized, shrunk, twins,
+    adapters, checkpoint, encoder_decoders, families, heads, pooling, quantized, shrunk, twins,
 };
 
 pub const TEXT: &str = "/v1/completions";

@@ -1,6 +1,7 @@
 //! Speculative decoding.
 
 mod caches;
+mod heads;
 mod output;
 mod setup;
 

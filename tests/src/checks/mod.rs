@@ -2,6 +2,7 @@
 
 pub mod encoder_decoders;
 pub mod families;
+pub mod heads;
 pub mod lora;
 pub mod pooling;
 pub mod prompts;

@@ -5,6 +5,7 @@ pub mod checkpoint;
 mod drafts;
 pub mod encoder_decoders;
 pub mod families;
+pub mod heads;
 mod layers;
 pub mod pooling;
 pub mod quantized;

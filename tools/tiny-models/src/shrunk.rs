@@ -46,8 +46,12 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 /// With the config in its published form. Tensors in float32 are among the raw ones.
 pub fn shrunk(name: &str) -> TinyModel {
     let manifest = Manifest::of(name);
-    let mut model = TinyModel { config: manifest.config, tensors: BTreeMap::new(), ..TinyModel::default() };
-    for (pattern, recipe) in manifest.tensors.iter().chain(&manifest.skipped) {
+    from_recipes(manifest.config, manifest.tensors.iter().chain(&manifest.skipped))
+}
+
+pub(crate) fn from_recipes<'a>(config: Value, recipes: impl Iterator<Item = (&'a String, &'a Recipe)>) -> TinyModel {
+    let mut model = TinyModel { config, tensors: BTreeMap::new(), ..TinyModel::default() };
+    for (pattern, recipe) in recipes {
         for name in expanded(pattern) {
             let (shape, values) = (recipe.shape.clone(), recipe.values(&name));
             if recipe.dtype == Dtype::F32 {

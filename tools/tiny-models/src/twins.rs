@@ -10,15 +10,19 @@ use crate::quantized::{number, raw};
 use crate::shrunk::shrunk;
 
 pub fn in_fp8_blocks(name: &str) -> [TinyModel; 2] {
-    with_twin(name, json!({"quant_method": "fp8", "weight_block_size": [32, 32]}), fp8_blocks)
+    model_in_fp8_blocks(shrunk(name))
+}
+
+pub fn model_in_fp8_blocks(model: TinyModel) -> [TinyModel; 2] {
+    with_twin(model, json!({"quant_method": "fp8", "weight_block_size": [32, 32]}), fp8_blocks)
 }
 
 pub fn in_nvfp4(name: &str) -> [TinyModel; 2] {
-    with_twin(name, json!({"quant_method": "modelopt", "quant_algo": "NVFP4"}), nvfp4)
+    with_twin(shrunk(name), json!({"quant_method": "modelopt", "quant_algo": "NVFP4"}), nvfp4)
 }
 
-fn with_twin(name: &str, settings: Value, quantize: Quantize) -> [TinyModel; 2] {
-    let (mut twin, mut random) = (shrunk(name), Rng::with_seed(1));
+fn with_twin(mut twin: TinyModel, settings: Value, quantize: Quantize) -> [TinyModel; 2] {
+    let mut random = Rng::with_seed(1);
     let mut model = twin.clone().with("quantization_config", settings);
     let is_matrix = |name: &str, shape: &[usize]| {
         name.contains(".layers.") && matches!(shape, [_, columns] if columns.is_multiple_of(32))
