@@ -11,6 +11,7 @@ mod pod;
 mod scaling;
 mod source;
 mod spec;
+mod speculation;
 mod status;
 mod task;
 
@@ -25,5 +26,6 @@ pub use source::{Cache, HuggingFace, ModelSource, Oci, S3, SecretKey, SecretName
 pub use spec::{
     Batch, Device, Gpu, InferenceModel, InferenceModelSpec, KvCacheDtype, Quantization, REPLAN_ANNOTATION, Rollout,
 };
+pub use speculation::{PlannedSpeculation, Speculation, SpeculativeMethod};
 pub use status::{Download, InferenceModelStatus, InspectedSource, Revision, Rollback};
 pub use task::Task;

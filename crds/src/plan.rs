@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::NodeSelectorTerm;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Lora, Task};
+use crate::{Lora, PlannedSpeculation, Task};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -83,6 +83,10 @@ pub struct Plan {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lora: Option<Lora>,
 
+    /// What the pods speculate with. Absent if they do not, as when a replica spans nodes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub speculation: Option<PlannedSpeculation>,
+
     /// The memory of each tensor-parallel rank, stage after stage.
     pub ranks: Vec<RankMemory>,
 
@@ -107,7 +111,7 @@ impl Plan {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RankMemory {
-    /// This rank's slice of the weights.
+    /// This rank's slice of the weights, with the draft model's.
     pub weight_bytes: u64,
     /// Its part of the KV cache.
     pub kv_cache_bytes: u64,

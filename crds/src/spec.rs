@@ -12,7 +12,7 @@ use crate::chat::{REASONING_PARSERS, TOOL_CALL_PARSERS};
 use crate::source::SERVED_NAME_PATTERN;
 use crate::{
     Adapter, ChatTemplate, Gateway, GroupSettings, InferenceModelStatus, Lora, ModelSource, PodSettings, Scaling,
-    SecretKey, Task,
+    SecretKey, Speculation, Task,
 };
 
 /// Setting this annotation to a new value makes the operator plan the model again, as if it had just been created.
@@ -162,6 +162,11 @@ pub struct InferenceModelSpec {
     /// The limits of one step, which size the workspace.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub batch: Option<Batch>,
+
+    /// Speculative decoding: drafts several tokens, and verifies them in one step. The output stays the same. A replica
+    /// that spans nodes runs without it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub speculation: Option<Speculation>,
 
     /// The names that requests may give as `model`. Default: the resource's name and the repository's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -71,6 +71,10 @@ pub struct InferenceModelStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<InspectedSource>,
 
+    /// The same for the draft model of `speculation`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft_source: Option<InspectedSource>,
+
     /// What pods measured on GPUs that had less memory than was planned. Later plans use these figures.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub measurements: Vec<Measurement>,

@@ -37,8 +37,8 @@ pub struct Claim {
     pub capacity: Option<Bytes>,
 }
 
-/// Who can mount the claim at one time, by its access modes.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// Who can mount the claim at one time, by its access modes. From the most to the fewest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
     AnyNode,
     OneNode,

@@ -42,6 +42,8 @@ pub fn plan_input(spec: &InferenceModelSpec) -> PlanInput<'_> {
         source: crate::source::of(&spec.model).unwrap(),
         replan: None,
         claim: None,
+        draft_claim: None,
+        draft_source: None,
         current_plan: None,
         ready_revisions: &[],
         measurements: &[],
@@ -186,4 +188,18 @@ pub fn group_set(name: &str) -> GroupSet {
         pod_labels: Default::default(),
         template: Default::default(),
     }
+}
+
+/// The fields for a draft model from `source`.
+pub fn drafting(source: Value) -> Value {
+    json!({"speculation": {"method": "draft", "model": source}})
+}
+
+/// A small Llama as the draft model of `spec`, read at `commit` unless it is on a volume.
+pub fn draft_source(spec: &InferenceModelSpec, commit: &str) -> InspectedSource {
+    let mut config: Value = serde_json::from_str(LLAMA_8B).unwrap();
+    config["num_hidden_layers"] = 2.into();
+    let draft = crate::source::draft_of(spec).unwrap();
+    let commit = draft.is_downloaded().then(|| commit.to_owned());
+    InspectedSource { digest: draft.digest(None), commit, ..source(&config.to_string()) }
 }

@@ -85,9 +85,18 @@ impl History {
 /// The plan that this spec had when it was Ready, if an edit is being undone. Once another source or branch has been
 /// Ready, a return to this one resolves it anew.
 pub fn undone_to<'a>(ready: &'a [Revision], spec_digest: &str) -> Option<&'a Plan> {
-    let source = &ready.first()?.plan.revision_digest;
+    let last = &ready.first()?.plan;
+    let has_same_sources = |plan: &Plan| {
+        let drafts = draft_revision(plan).zip(draft_revision(last));
+        plan.revision_digest == last.revision_digest && drafts.is_none_or(|(one, other)| one == other)
+    };
     let mut plans = ready.iter().map(|revision| &revision.plan);
-    plans.find(|plan| plan.spec_digest == spec_digest && plan.revision_digest == *source)
+    plans.find(|plan| plan.spec_digest == spec_digest && has_same_sources(plan))
+}
+
+/// A digest of what chose the files of the draft model, if the pods of `plan` have one.
+pub fn draft_revision(plan: &Plan) -> Option<&str> {
+    plan.speculation.as_ref()?.draft_revision_digest.as_deref()
 }
 
 /// Covers `rollout` too, since a longer deadline or a surge may be all that a failed spec needs.
@@ -127,8 +136,9 @@ pub fn of_groups(status: &InferenceModelStatus) -> Option<Revision> {
 pub fn pods_digest(plan: &Plan) -> String {
     let (what, place) = ((&plan.runtime_image, &plan.commit), (&plan.gpu_request, &plan.node_selector_terms));
     let unshared = digest(&(&plan.spec_digest, plan.version, what, place, plan.shards, plan.max_context_tokens));
-    // Earlier releases recorded neither nodes nor a share, and their digests must stay.
+    // Earlier releases recorded no nodes, speculation or share, and their digests must stay.
     let unshared = plan.nodes.map_or(unshared.clone(), |nodes| digest(&(unshared, nodes)));
+    let unshared = plan.speculation.as_ref().map_or(unshared.clone(), |planned| digest(&(unshared, planned)));
     plan.gpu_share.as_ref().map_or(unshared.clone(), |share| digest(&(unshared, share, plan.memory_fraction)))
 }
 

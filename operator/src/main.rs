@@ -46,6 +46,7 @@ mod routing;
 mod scaling;
 mod settings;
 mod source;
+mod speculation;
 mod status;
 mod task;
 mod watch;
@@ -110,9 +111,8 @@ enum Command {
         /// The commit to read
         #[arg(long)]
         revision: Option<String>,
-        /// Leave sentence-transformers' files unread
-        #[arg(long)]
-        no_pooler: bool,
+        #[command(flatten)]
+        reading: source::Reading,
     },
 }
 
@@ -122,8 +122,8 @@ fn main() -> ExitCode {
         Some(Command::Crd) => (print_definition().map(|()| 0), FAILED),
         Some(Command::Explain(explain)) => (explain_models(&explain, &arguments.settings), BAD_INPUT),
         Some(Command::Gateway(gateway)) => (run_gateway(gateway).map(|()| 0), FAILED),
-        Some(Command::Inspect { model, termination_log, revision, no_pooler }) => {
-            (inspect::report::write(&model, revision.as_deref(), !no_pooler, &termination_log).map(|()| 0), FAILED)
+        Some(Command::Inspect { model, termination_log, revision, reading }) => {
+            (inspect::report::write(&model, revision.as_deref(), reading, &termination_log).map(|()| 0), FAILED)
         }
         None => (operate(arguments).map(|()| 0), FAILED),
     };

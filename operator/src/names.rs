@@ -36,6 +36,9 @@ pub const SCRATCH_FOLDER: &str = "/cache";
 pub const API_KEY_FILE: &str = "/secrets/api-key/key";
 pub const API_KEY_FILE_VARIABLE: &str = "SHARDWRIGHT_API_KEY_FILE";
 
+/// The volume with the draft model, unless that is on the model's own claim.
+pub const DRAFT_VOLUME: &str = "draft";
+
 /// The volume with the list of adapters. Those of their claims are numbered after it.
 pub const ADAPTERS_VOLUME: &str = "adapters";
 /// The key of the list in [`adapters_secret`].

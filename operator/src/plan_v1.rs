@@ -36,6 +36,7 @@ pub fn unknown_field(spec: &InferenceModelSpec) -> Option<&'static str> {
         ("model.oci", spec.model.oci.is_some()),
         ("maxNodes", spec.max_nodes.is_some_and(|nodes| nodes > 1)),
         ("adapters", spec.lora.is_some()),
+        ("speculation", spec.speculation.is_some()),
         ("chatTemplate", spec.chat_template.is_some()),
         ("reasoningParser", spec.reasoning_parser.is_some()),
         ("this toolCallParser", spec.tool_call_parser.as_deref().is_some_and(is_new_parser)),

@@ -70,6 +70,12 @@ impl Cause {
     }
 }
 
+impl Unplanned {
+    pub fn map_cause(self, change: impl FnOnce(Cause) -> Cause) -> Self {
+        Self { cause: change(self.cause), ..self }
+    }
+}
+
 impl From<InvalidFile> for Cause {
     fn from(error: InvalidFile) -> Self {
         Reason::UnsupportedModel.because(error)

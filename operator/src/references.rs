@@ -11,12 +11,12 @@ use kube::{Api, Client};
 use shardwright_crds::InferenceModelSpec;
 
 use crate::reason::{Cause, Reason, Unplanned};
-use crate::source;
+use crate::source::{self, Reading};
 
 /// These objects are not watched, so a failure is polled.
 pub const RETRY: Duration = Duration::from_secs(5);
-/// The field that names a source's credentials.
-const MODEL: &str = "model";
+/// The fields that name a source's credentials.
+const SOURCES: [&str; 2] = ["model", Reading::DRAFT.field()];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -37,7 +37,7 @@ struct Reference<'a> {
     field: &'static str,
 }
 
-/// `running` is the pod that the spec would replace. The model's own claim is checked where it is read.
+/// `running` is the pod that the spec would replace. The claims of the sources are checked where they are read.
 pub async fn check(
     spec: &InferenceModelSpec,
     running: Option<&PodSpec>,
@@ -45,8 +45,10 @@ pub async fn check(
     namespace: &str,
 ) -> Result<(), Unplanned> {
     // A new model's source is always read, which says more about its credentials. An edited model's may not be.
-    let source = source::of(&spec.model).ok().filter(|_| running.is_some());
-    let credentials = source.map(|source| source.env(&Default::default())).unwrap_or_default();
+    let sources = [source::of(&spec.model).ok(), source::draft_of(spec).map(|draft| draft.source)];
+    let credentials = sources.map(|source| {
+        source.filter(|_| running.is_some()).map(|source| source.env(&Default::default())).unwrap_or_default()
+    });
     look_up(references(spec, &credentials, running), client, namespace).await
 }
 
@@ -90,14 +92,14 @@ async fn look_up(references: Vec<Reference<'_>>, client: &Client, namespace: &st
     if problems.is_empty() {
         return Ok(());
     }
-    let is_of_source = problems.values().all(|field| *field == MODEL);
+    let is_of_source = problems.values().all(|field| SOURCES.contains(field));
     let reason = if is_of_source { Reason::ModelAccessDenied } else { Reason::ReferenceNotFound };
     Err(reason.because(Vec::from_iter(problems.into_keys()).join(" ")).retry_after(RETRY))
 }
 
 fn references<'a>(
     spec: &'a InferenceModelSpec,
-    credentials: &'a [EnvVar],
+    credentials: &'a [Vec<EnvVar>],
     running: Option<&PodSpec>,
 ) -> Vec<Reference<'a>> {
     let mut all = References::default();
@@ -111,7 +113,9 @@ fn references<'a>(
         all.add("lora.claimNames", Kind::PersistentVolumeClaim, claim, None);
     }
     all.add_variables("env", &spec.pod.env);
-    all.add_variables(MODEL, credentials);
+    for (field, variables) in SOURCES.into_iter().zip(credentials) {
+        all.add_variables(field, variables);
+    }
     all.add_names([&spec.pod.service_account_name, &spec.pod.priority_class_name, &spec.pod.runtime_class_name]);
     // A pod starts without a missing pull secret if its image is public, so only one that an edit adds must exist.
     let is_added =

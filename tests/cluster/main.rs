@@ -22,6 +22,7 @@ mod schema;
 mod security;
 mod serving;
 mod sources;
+mod speculation;
 mod storage;
 mod teams;
 

@@ -1531,6 +1531,228 @@ spec:
                 minimum: 1.0
                 nullable: true
                 type: integer
+              speculation:
+                description: |-
+                  Speculative decoding: drafts several tokens, and verifies them in one step. The output stays the same. A replica
+                  that spans nodes runs without it.
+                nullable: true
+                properties:
+                  method:
+                    description: |-
+                      Where the draft tokens come from. ngram: the prompt and the output so far. draft: a smaller model with the same
+                      vocabulary. mtp: the checkpoint's own layer for multi-token prediction. eagle3: a head trained for the model.
+                    enum:
+                    - ngram
+                    - draft
+                    - mtp
+                    - eagle3
+                    type: string
+                  model:
+                    description: The draft model, or the EAGLE-3 head. It has the fields of `spec.model`.
+                    nullable: true
+                    properties:
+                      huggingFace:
+                        description: >-
+                          A repository on the Hugging Face hub, or on the mirror that the operator was
+                          given.
+                        nullable: true
+                        properties:
+                          cache:
+                            description: "Keeps the download for all replicas and restarts. Default: each pod downloads to its node's disk."
+                            nullable: true
+                            properties:
+                              claimName:
+                                description: A PersistentVolumeClaim in the resource's namespace. Models may share one.
+                                maxLength: 253
+                                type: string
+                                x-kubernetes-validations:
+                                - message: >-
+                                    expected the name of a PersistentVolumeClaim, in lower-case letters, digits,
+                                    '-' and '.'
+                                  rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
+                            required:
+                            - claimName
+                            type: object
+                          repo:
+                            description: OWNER/NAME.
+                            maxLength: 193
+                            type: string
+                            x-kubernetes-validations:
+                            - message: expected OWNER/NAME, such as Qwen/Qwen3-8B, with no spaces and not as a URL
+                              rule: self.matches('^([A-Za-z0-9_][A-Za-z0-9_.-]*/)?[A-Za-z0-9_][A-Za-z0-9_.-]*$')
+                          revision:
+                            default: main
+                            description: >-
+                              A branch, tag or commit. It is resolved once, and again when `repo` or
+                              `revision` is edited, or on a replan.
+                            maxLength: 255
+                            minLength: 1
+                            type: string
+                          tokenSecretRef:
+                            description: The token for a gated or private repository.
+                            nullable: true
+                            properties:
+                              key:
+                                default: token
+                                description: The key within it.
+                                maxLength: 253
+                                type: string
+                                x-kubernetes-validations:
+                                - message: expected a key of the Secret, in letters, digits, '-', '_' and '.'
+                                  rule: self.matches('^[A-Za-z0-9._-]+$')
+                              name:
+                                description: A Secret in the resource's namespace.
+                                maxLength: 253
+                                type: string
+                                x-kubernetes-validations:
+                                - message: expected the name of a Secret, in lower-case letters, digits, '-' and '.'
+                                  rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
+                              optional:
+                                description: >-
+                                  Go on without a token if the Secret or the key does not exist. Not for an API
+                                  key.
+                                type: boolean
+                            required:
+                            - name
+                            type: object
+                        required:
+                        - repo
+                        type: object
+                      oci:
+                        description: An artifact as ORAS or ModelPack pushes it, or a KServe modelcar image.
+                        nullable: true
+                        properties:
+                          plainHttp:
+                            description: Reach the registry without TLS.
+                            type: boolean
+                          pullSecretRef:
+                            description: "A Secret of the type kubernetes.io/dockerconfigjson. Default: no login."
+                            nullable: true
+                            properties:
+                              name:
+                                description: A Secret in the resource's namespace.
+                                maxLength: 253
+                                type: string
+                                x-kubernetes-validations:
+                                - message: expected the name of a Secret, in lower-case letters, digits, '-' and '.'
+                                  rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
+                            required:
+                            - name
+                            type: object
+                          reference:
+                            description: >-
+                              REGISTRY/REPOSITORY:TAG, or with @sha256:DIGEST. A tag is resolved once, and
+                              again on an edit of it or a replan.
+                            maxLength: 512
+                            type: string
+                            x-kubernetes-validations:
+                            - message: >-
+                                expected REGISTRY/REPOSITORY:TAG or REGISTRY/REPOSITORY@sha256:DIGEST, with no
+                                oci:// or https://, and the repository in lower case
+                              rule: >-
+                                self.matches('^([A-Za-z0-9.-]+(:[0-9]+)?/)?[a-z0-9._-]+(/[a-z0-9._-]+)*(:[A-Za-z0-9._-]+)?(@sha256:[a-f0-9]{64})?$')
+                        required:
+                        - reference
+                        type: object
+                      s3:
+                        description: A folder in Amazon S3, or in any store that speaks its API.
+                        nullable: true
+                        properties:
+                          credentialsSecretRef:
+                            description: |-
+                              A Secret with the keys AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, if need be, AWS_SESSION_TOKEN. Default: the
+                              workload identity of `serviceAccountName`.
+                            nullable: true
+                            properties:
+                              name:
+                                description: A Secret in the resource's namespace.
+                                maxLength: 253
+                                type: string
+                                x-kubernetes-validations:
+                                - message: expected the name of a Secret, in lower-case letters, digits, '-' and '.'
+                                  rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
+                            required:
+                            - name
+                            type: object
+                          endpoint:
+                            description: "The store's URL, without the bucket. Default: Amazon's, for the region."
+                            maxLength: 512
+                            nullable: true
+                            type: string
+                            x-kubernetes-validations:
+                            - message: expected a URL such as https://minio.example.com:9000, with no password or query
+                              rule: self.matches('^https?://[^@$?#/[:space:]]+(/[^@$?#[:space:]]*)?$')
+                          region:
+                            description: "The bucket's region. Default: the pod's AWS_REGION, or us-east-1."
+                            maxLength: 63
+                            nullable: true
+                            type: string
+                            x-kubernetes-validations:
+                            - message: expected the name of a region, such as eu-west-1
+                              rule: self.matches('^[A-Za-z0-9_-]+$')
+                          uri:
+                            description: >-
+                              s3://BUCKET/FOLDER. Its objects are pinned by their ETags, until `uri` or
+                              `endpoint` is edited, or a replan.
+                            maxLength: 1024
+                            type: string
+                            x-kubernetes-validations:
+                            - message: expected s3://BUCKET/FOLDER, with no '$'; the store's address goes in endpoint
+                              rule: self.matches('^s3://[A-Za-z0-9][A-Za-z0-9._-]*(/[^$]*)?$')
+                        required:
+                        - uri
+                        type: object
+                      volume:
+                        description: >-
+                          A folder on a PersistentVolumeClaim, with config.json, the tokenizer and the
+                          weights.
+                        nullable: true
+                        properties:
+                          claimName:
+                            description: A PersistentVolumeClaim in the resource's namespace. It is mounted read-only.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: >-
+                                expected the name of a PersistentVolumeClaim, in lower-case letters, digits,
+                                '-' and '.'
+                              rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
+                          path:
+                            description: "The model's folder within the volume. Default: its root."
+                            maxLength: 1024
+                            type: string
+                            x-kubernetes-validations:
+                            - message: the path must stay within the volume, and cannot hold '..' or '$'
+                              rule: "!self.contains('$') && !self.matches('(^|/)[.][.](/|$)')"
+                        required:
+                        - claimName
+                        type: object
+                    type: object
+                    x-kubernetes-validations:
+                    - message: give exactly one of huggingFace, volume, s3 and oci
+                      rule: "[has(self.huggingFace), has(self.volume), has(self.s3), has(self.oci)].exists_one(given, given)"
+                  numSpeculativeTokens:
+                    description: |-
+                      The most tokens that are drafted for a sequence in one step. Default: 7; for ngram 15, unless the model is a
+                      hybrid.
+                    format: int32
+                    maximum: 15.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                required:
+                - method
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .model
+                  message: the methods draft and eagle3 need a model
+                  rule: has(self.model) || !(self.method in ['draft', 'eagle3'])
+                - fieldPath: .model
+                  message: only the methods draft and eagle3 take a model
+                  rule: "!has(self.model) || self.method in ['draft', 'eagle3']"
+                - fieldPath: .model.huggingFace.cache
+                  message: a draft model has no cache of its own; it uses the model's
+                  rule: "!has(self.model) || !has(self.model.huggingFace) || !has(self.model.huggingFace.cache)"
               task:
                 description: "What the model serves: text, embeddings or relevance scores. Unset, it is read from the checkpoint."
                 enum:
@@ -1802,6 +2024,32 @@ spec:
                 - doneBytes
                 - totalBytes
                 type: object
+              draftSource:
+                description: The same for the draft model of `speculation`.
+                nullable: true
+                properties:
+                  commit:
+                    description: The commit that was read. Absent for a volume.
+                    nullable: true
+                    type: string
+                  config:
+                    description: >-
+                      The fields of config.json that size the model, with a `pooler_config` from any
+                      files of sentence-transformers.
+                    type: string
+                  digest:
+                    description: A digest of the `model` field that was read.
+                    type: string
+                  operatorDigest:
+                    description: >-
+                      A digest of the operator that chose those fields. Another may need others, and
+                      reads the source again.
+                    nullable: true
+                    type: string
+                required:
+                - config
+                - digest
+                type: object
               endpoint:
                 description: The base URL of the Service.
                 nullable: true
@@ -2062,7 +2310,7 @@ spec:
                           minimum: 0.0
                           type: integer
                         weightBytes:
-                          description: This rank's slice of the weights.
+                          description: This rank's slice of the weights, with the draft model's.
                           format: int64
                           minimum: 0.0
                           type: integer
@@ -2093,6 +2341,37 @@ spec:
                   specDigest:
                     description: A digest of the fields of the spec that decide the pods.
                     type: string
+                  speculation:
+                    description: >-
+                      What the pods speculate with. Absent if they do not, as when a replica spans
+                      nodes.
+                    nullable: true
+                    properties:
+                      draftCommit:
+                        description: The commit of the draft model that every pod loads. Absent for a volume.
+                        nullable: true
+                        type: string
+                      draftRevisionDigest:
+                        description: A digest of what that commit was resolved from. Absent without a draft model.
+                        nullable: true
+                        type: string
+                      method:
+                        description: As in the spec.
+                        enum:
+                        - ngram
+                        - draft
+                        - mtp
+                        - eagle3
+                        type: string
+                      numSpeculativeTokens:
+                        description: The most tokens that are drafted for a sequence in one step.
+                        format: int32
+                        minimum: 0.0
+                        type: integer
+                    required:
+                    - method
+                    - numSpeculativeTokens
+                    type: object
                   summary:
                     description: The plan in words.
                     type: string

@@ -14,7 +14,7 @@ use crate::digest::{digest, to_json};
 use crate::names::{ADAPTERS_KEY, FIELD_MANAGER, adapters_secret};
 use crate::observe::Observed;
 use crate::owned::belongs_to;
-use crate::source::{self, Source, Variable, read_variables};
+use crate::source::{self, Source, Variable, read_variables, withheld};
 
 pub struct ListInput<'a> {
     pub observed: &'a Observed,
@@ -115,8 +115,7 @@ impl ListInput<'_> {
 
     /// What is meant for the base model's store must not reach the adapter's, so it is unset. The spec's `env` stays.
     async fn values(&self, variables: Vec<Variable>) -> Result<BTreeMap<String, String>, String> {
-        let is_users = |name: &&str| self.spec.pod.env.iter().any(|variable| variable.name == *name);
-        let of_base = self.base.variables().into_iter().map(|each| each.name()).filter(|name| !is_users(name));
+        let of_base = withheld(self.base.variables(), &self.spec.pod.env);
         let unset =
             Vec::from_iter(of_base.chain(variables.iter().map(Variable::name)).map(|name| (name, String::new())));
         let values = read_variables(variables, "the adapter", &self.secrets).await;

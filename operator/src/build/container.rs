@@ -13,7 +13,7 @@ use super::{Builder, PORT_NAME, TERMINATION_LOG, chat, name_of};
 use crate::names::{PORT, RUNTIME_CONTAINER, SCRATCH_FOLDER};
 use crate::plan_v1::{FLAGS_VERSION, sizing_flags};
 use crate::source::Source;
-use crate::{env, precision, task};
+use crate::{env, precision, speculation, task};
 
 /// A stopping pod gets SIGTERM only after this long, when every proxy has dropped it. A client that is then told to
 /// reconnect reaches another pod.
@@ -83,6 +83,7 @@ impl Builder<'_> {
         }
         flags.push(("port", PORT.to_string()));
         flags.extend(served_names(self.model, self.spec, self.source).into_iter().map(|name| (NAME_FLAG, name)));
+        flags.extend(self.draft_flags());
         flags.extend(self.adapter_flag());
         flags.push(("drain-timeout", self.drain_seconds().to_string()));
         flags.push(("termination-log", TERMINATION_LOG.to_owned()));
@@ -94,7 +95,7 @@ impl Builder<'_> {
     fn plan_document(&self) -> PlanDocument {
         let plan = self.plan;
         PlanDocument {
-            speculation: None,
+            speculation: speculation::config(plan),
             version: plan.version,
             task: plan.task.map(task::to_planner).unwrap_or_default(),
             shards: plan.shards,
@@ -113,8 +114,11 @@ impl Builder<'_> {
     fn environment(&self) -> Vec<EnvVar> {
         let mut variables = vec![env::plain("HOME", SCRATCH_FOLDER), env::plain("XDG_CACHE_HOME", SCRATCH_FOLDER)];
         variables.extend(self.source.env(self.settings));
-        let is_new = |added: &EnvVar| variables.iter().all(|each| each.name != added.name);
-        variables.extend(Vec::from_iter(self.adapter_variables().into_iter().filter(is_new)));
+        for added in [self.draft_variables(), self.adapter_variables()].concat() {
+            if variables.iter().all(|each| each.name != added.name) {
+                variables.push(added);
+            }
+        }
         variables.extend(self.api_key_variables());
         variables.extend(chat::variable(self.spec));
         variables.extend(self.mps_limit());

@@ -13,7 +13,7 @@ use crate::digest::digest;
 use crate::fleet::tolerations;
 use crate::names::INSPECT_CONTAINER;
 use crate::settings::Settings;
-use crate::source::Source;
+use crate::source::{Reading, Source};
 
 const DEADLINE_SECONDS: i64 = 600;
 /// Compressed OCI layers have to be read whole.
@@ -29,15 +29,18 @@ pub struct Inspection<'a> {
     pub spec_digest: String,
     pub source: &'a dyn Source,
     pub commit: Option<&'a str>,
-    pub reads_pooler: bool,
+    pub reading: Reading,
+    /// The variables of `spec.env` that apply to this source.
+    pub users_env: &'a [EnvVar],
     pub claim: Option<&'a Claim>,
     pub settings: &'a Settings,
 }
 
 impl Inspection<'_> {
-    /// A Job cannot be edited, so each spec has its own.
+    /// A Job cannot be edited, so each spec has its own, and another for its draft model.
     pub fn name(&self) -> String {
-        format!("{:.40}-inspect-{:.8}", name_of(self.model), digest(&(&self.model.uid, &self.spec_digest)))
+        let purpose = if self.reading.draft { "inspect-draft" } else { "inspect" };
+        format!("{:.40}-{purpose}-{:.8}", name_of(self.model), digest(&(&self.model.uid, &self.spec_digest)))
     }
 
     /// `node` is where the claim is mounted already, if it can be mounted nowhere else.
@@ -49,7 +52,7 @@ impl Inspection<'_> {
         let amounts = Some(amounts.map(|(name, amount)| (name.to_owned(), Quantity(amount.to_owned()))).into());
         let mut args = vec!["inspect".to_owned(), self.source.location(), TERMINATION_LOG.to_owned()];
         args.extend(self.commit.map(|commit| format!("--revision={commit}")));
-        args.extend((!self.reads_pooler).then(|| "--no-pooler".to_owned()));
+        args.extend(self.reading.flags());
         let container = Container {
             args: Some(args),
             env: is_remote.then(|| self.environment()),
@@ -89,8 +92,8 @@ impl Inspection<'_> {
 
     /// What the model's pods have to reach the source with.
     fn environment(&self) -> Vec<EnvVar> {
-        let users = &self.spec.pod.env;
+        let users = self.users_env;
         let ours = self.source.env(self.settings).into_iter();
-        ours.filter(|ours| users.iter().all(|theirs| theirs.name != ours.name)).chain(users.clone()).collect()
+        ours.filter(|ours| users.iter().all(|theirs| theirs.name != ours.name)).chain(users.to_vec()).collect()
     }
 }

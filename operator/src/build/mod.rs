@@ -8,6 +8,7 @@ mod container;
 mod deployment;
 mod device_claim;
 mod disruption_budget;
+mod draft;
 mod group;
 mod inspection;
 mod member;
@@ -47,6 +48,7 @@ pub struct Builder<'a> {
     pub spec: &'a InferenceModelSpec,
     pub source: &'a dyn Source,
     pub plan: &'a Plan,
+    /// Of the claims that the pods mount, the one that the fewest can share.
     pub claim: Option<&'a Claim>,
     pub settings: &'a Settings,
     /// The Deployment that is in the cluster now.

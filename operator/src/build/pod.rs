@@ -29,7 +29,7 @@ impl Builder<'_> {
 
     fn pod_spec(&self) -> PodSpec {
         let settings = self.spec.pod.clone();
-        let (volumes, mounts) = self.volumes().into_iter().unzip();
+        let (volumes, mounts) = self.volumes();
         PodSpec {
             containers: vec![self.container(mounts)],
             volumes: Some(volumes),

@@ -17,7 +17,7 @@ use crate::references;
 use crate::rollout::{Forecast, RolloutState, quota};
 
 /// The fields of a plan that its users would notice.
-const NOTABLE: [&str; 10] = [
+const NOTABLE: [&str; 11] = [
     "runtimeImage",
     "commit",
     "task",
@@ -28,6 +28,7 @@ const NOTABLE: [&str; 10] = [
     "maxBatchSequences",
     "kvCacheTokens",
     "lora",
+    "speculation",
 ];
 const MAX_VALUE_CHARS: usize = 100;
 
@@ -66,7 +67,6 @@ impl Question<'_> {
                 lines.push("No pod would restart.".to_owned());
             }
             (Some(current), _, Some(plan)) => {
-                let notable = |plan: &Plan| Value::from_iter(NOTABLE.map(|field| (field, json!(plan)[field].clone())));
                 differences("plan", &notable(current), &notable(&plan), &mut lines);
                 lines.push(self.forecast(input, &plan, &history).to_owned());
             }
@@ -88,7 +88,8 @@ impl Question<'_> {
     }
 
     fn forecast(&self, input: &PlanInput<'_>, plan: &Plan, history: &History) -> &'static str {
-        let (PlanInput { spec, source, claim, .. }, pods) = (*input, &self.observed.replicas());
+        let (PlanInput { spec, source, .. }, claim, pods) =
+            (*input, input.strictest_claim(), &self.observed.replicas());
         if spec.replicas == 0 {
             return "No pod would run, since replicas is 0.";
         }
@@ -114,6 +115,12 @@ impl Question<'_> {
             }
         }
     }
+}
+
+fn notable(plan: &Plan) -> Value {
+    let mut plan = plan.clone();
+    plan.speculation.iter_mut().for_each(|planned| planned.draft_revision_digest = None);
+    Value::from_iter(NOTABLE.map(|field| (field, json!(plan)[field].clone())))
 }
 
 /// Adds a line for each value that differs.

@@ -1,13 +1,14 @@
 //! `shardwright-operator explain`: the verdict for each pool of the live cluster. It only reads.
 
 mod changes;
+mod checkpoint;
 mod manifest;
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use futures::channel::mpsc;
 use k8s_openapi::api::apps::v1::StatefulSet;
@@ -19,18 +20,15 @@ use shardwright_planner::Task;
 
 use crate::adapters;
 use crate::build;
-use crate::claim::Claim;
 use crate::fleet::Fleet;
 use crate::groups::GroupSet;
-use crate::inspect::folder;
-use crate::observe::{ModelFacts, Observed, models};
+use crate::observe::{Claims, ModelFacts, Observed, models};
 use crate::planning::{PlanInput, PoolRanking, PoolVerdict};
 use crate::reason::Cause;
 use crate::settings::Settings;
-use crate::source::{self, Clients, ConfigAccess, FetchedConfig};
+use crate::source::{self, Clients, Reading};
 use crate::watch::Watch;
-
-const ONLY_A_POD: &str = "only a pod could read the model; give a copy of its JSON files with --model-folder";
+use checkpoint::Checkpoint;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -45,6 +43,10 @@ pub struct Arguments {
     /// A local folder with the model's config.json and any files of sentence-transformers, to read instead of the source
     #[arg(long, value_name = "FOLDER")]
     model_folder: Option<PathBuf>,
+
+    /// The same for the draft model of `speculation`
+    #[arg(long, value_name = "FOLDER")]
+    draft_model_folder: Option<PathBuf>,
 
     /// The operator's image for edited models, whose age decides the sizing rules [default: the running operator's]
     #[arg(long, value_name = "IMAGE")]
@@ -129,29 +131,37 @@ impl Question<'_> {
         let spec =
             &InferenceModelSpec { replicas, lora: adapters::room(spec, observed, client).await?, ..spec.clone() };
         let source = source::of(&spec.model)?;
-        let claim = Claim::get(source.claim(), spec.most_replicas(), client, observed.namespace()).await;
-        let claim = claim.map_err(|unplanned| unplanned.cause)?;
+        let claims = Claims::get(spec, client, observed.namespace()).await.map_err(|unplanned| unplanned.cause)?;
         let facts = ModelFacts::of(observed);
-        let input = facts.plan_input(observed, spec, source, claim.as_ref(), self.settings);
+        let input = facts.plan_input(observed, spec, source, &claims, self.settings);
+        let clients =
+            |env| Clients { hub: hub.clone(), secrets: Api::namespaced(client.clone(), observed.namespace()), env };
 
         // This program is seldom the operator's own build, so what the operator read is taken from any build.
-        let known = facts.source.as_ref().filter(|known| known.digest == input.source_digest());
-        let secrets = Api::namespaced(client.clone(), observed.namespace());
-        let clients = Clients { hub: hub.clone(), secrets, env: spec.pod.env.clone() };
-        let access = source.config_access(input.pinned_commit(), input.reads_pooler(), clients);
-        let pinned = input.pinned_commit().map(str::to_owned);
-        let FetchedConfig { commit, config } = match (&arguments.model_folder, known, access) {
-            (Some(path), ..) => {
-                FetchedConfig { commit: pinned, config: folder::read(path, input.reads_pooler()).await? }
-            }
-            (None, Some(known), _) => FetchedConfig { commit: known.commit.clone(), config: known.config.clone() },
-            (None, None, ConfigAccess::Remote(fetch)) => match fetch.await {
-                Err(cause) if cause == source::needs_job() => bail!(ONLY_A_POD),
-                fetched => fetched?,
-            },
-            (None, None, ConfigAccess::Job) => bail!(ONLY_A_POD),
+        let model = Checkpoint {
+            source,
+            commit: input.pinned_commit(),
+            reading: input.reading(),
+            digest: input.source_digest(),
+            known: facts.source.as_ref(),
+            folder: arguments.model_folder.as_deref(),
         };
-        let inspected = InspectedSource { digest: String::new(), commit, config, operator_digest: None };
+        let inspected = model.read(clients(spec.pod.env.clone())).await?;
+        let draft = match input.draft() {
+            Some(draft) => {
+                let checkpoint = Checkpoint {
+                    source: draft.source,
+                    commit: input.pinned_draft_commit(),
+                    reading: Reading::DRAFT,
+                    digest: draft.digest(input.replan),
+                    known: facts.draft_source.as_ref(),
+                    folder: arguments.draft_model_folder.as_deref(),
+                };
+                Some(checkpoint.read(clients(draft.users_env())).await?)
+            }
+            None => None,
+        };
+        let input = PlanInput { draft_source: draft.as_ref(), ..input };
         let (verdict, fits) = report(&input, &inspected, &self.watch.cache().fleet)?;
         Ok((verdict + &self.changes(&input, &inspected).await, fits))
     }

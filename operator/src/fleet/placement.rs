@@ -10,17 +10,17 @@ use crate::claim::Claim;
 pub struct Placement<'a> {
     pub(super) spec: &'a InferenceModelSpec,
     tolerations: Vec<Toleration>,
-    claim: Option<&'a Claim>,
+    claims: Vec<&'a Claim>,
     /// The processors that the pods' image is not built for.
     unsupported: Vec<&'static str>,
 }
 
 impl<'a> Placement<'a> {
-    pub fn new(spec: &'a InferenceModelSpec, claim: Option<&'a Claim>, architectures: &[String]) -> Self {
+    pub fn new(spec: &'a InferenceModelSpec, claims: Vec<&'a Claim>, architectures: &[String]) -> Self {
         Self {
             spec,
             tolerations: tolerations(spec),
-            claim,
+            claims,
             unsupported: architecture::unsupported(spec, architectures),
         }
     }
@@ -49,7 +49,7 @@ impl<'a> Placement<'a> {
         if required_nodes(self.spec).is_some_and(excludes) {
             return Some("do not match the required node affinity".to_owned());
         }
-        if let Some(claim) = self.claim.filter(|claim| claim.nodes.as_ref().is_some_and(excludes)) {
+        if let Some(claim) = self.claims.iter().find(|claim| claim.nodes.as_ref().is_some_and(excludes)) {
             return Some(format!("cannot mount the claim {}", claim.name));
         }
         if let Some(exclusion) = node.label(architecture::LABEL).and_then(|label| self.processor_exclusion(label)) {
@@ -159,7 +159,7 @@ mod tests {
 
     impl Node {
         fn exclusion(&self, spec: &InferenceModelSpec) -> Option<String> {
-            Placement::new(spec, None, &[]).exclusion(self)
+            Placement::new(spec, Vec::new(), &[]).exclusion(self)
         }
     }
 

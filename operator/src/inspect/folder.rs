@@ -9,17 +9,17 @@ use std::path::Path;
 use shardwright_storage::check_weights;
 
 use crate::reason::{Cause, Reason};
-use crate::source::sizing_fields;
+use crate::source::{Reading, sizing_fields};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_NAMES: usize = 20_000;
 const MAX_DEPTH: usize = 4;
 
-/// The fields of config.json that size the model. With `reads_pooler`, they also say what sentence-transformers' files do.
-pub async fn read(folder: &Path, reads_pooler: bool) -> Result<String, Cause> {
+/// The fields of config.json that size the model.
+pub async fn read(folder: &Path, reading: Reading) -> Result<String, Cause> {
     let file = folder.join("config.json");
-    let json = text(&file).map_err(|error| unreadable(&file, &error))?;
-    sizing_fields(&json, reads_pooler, |name| ready(optional_text(&folder.join(name)))).await
+    let json = text(&file).map_err(|error| unreadable(&file, &error, reading))?;
+    sizing_fields(&json, reading, |name| ready(optional_text(&folder.join(name), reading))).await
 }
 
 /// A folder that cannot be listed is not refused.
@@ -55,17 +55,18 @@ fn text(file: &Path) -> io::Result<String> {
     Ok(text)
 }
 
-fn optional_text(file: &Path) -> Result<Option<String>, Cause> {
+fn optional_text(file: &Path, reading: Reading) -> Result<Option<String>, Cause> {
     match text(file) {
         // A link that leads nowhere is a broken copy, and not a model without the file.
         Err(error) if error.kind() == ErrorKind::NotFound && !file.is_symlink() => Ok(None),
-        read => read.map(Some).map_err(|error| unreadable(file, &error)),
+        read => read.map(Some).map_err(|error| unreadable(file, &error, reading)),
     }
 }
 
-fn unreadable(file: &Path, error: &io::Error) -> Cause {
+fn unreadable(file: &Path, error: &io::Error, reading: Reading) -> Cause {
+    let check_path = format!(" Check {}.volume.path.", reading.field());
     let (reason, remedy) = match error.kind() {
-        ErrorKind::NotFound | ErrorKind::NotADirectory => (Reason::ModelNotFound, " Check model.volume.path."),
+        ErrorKind::NotFound | ErrorKind::NotADirectory => (Reason::ModelNotFound, check_path.as_str()),
         ErrorKind::PermissionDenied => (Reason::ModelAccessDenied, " User 65532 must be able to read the model."),
         ErrorKind::InvalidData | ErrorKind::IsADirectory => (Reason::UnsupportedModel, ""),
         _ => (Reason::SourceUnreachable, ""),
@@ -89,7 +90,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let format = |settings: &str| {
             fs::write(folder.path().join(modelopt::FILE), settings).unwrap();
-            block_on(read(folder.path(), true)).map(|json| ModelConfig::parse(&json).unwrap().weight_format())
+            block_on(read(folder.path(), Reading::default()))
+                .map(|json| ModelConfig::parse(&json).unwrap().weight_format())
         };
         fs::write(folder.path().join("config.json"), LLAMA_8B.replacen('{', r#"{"limit": Infinity,"#, 1)).unwrap();
         assert_eq!(format(r#"{"quantization": {"quant_algo": "NVFP4", "group_size": 16}}"#), Ok("nvfp4"));
@@ -116,8 +118,9 @@ mod tests {
     fn the_files_of_sentence_transformers_count_unless_the_model_must_generate() {
         let folder = tempfile::tempdir().unwrap();
         let write = |name: &str, text: &str| fs::write(folder.path().join(name), text).unwrap();
-        let task = |reads_pooler| {
-            block_on(read(folder.path(), reads_pooler)).map(|json| ModelConfig::parse(&json).unwrap().task)
+        let task = |reads_pooler: bool| {
+            let reading = Reading { no_pooler: !reads_pooler, ..Default::default() };
+            block_on(read(folder.path(), reading)).map(|json| ModelConfig::parse(&json).unwrap().task)
         };
         write("config.json", LLAMA_8B);
         assert_eq!(task(true), Ok(Task::Generate));

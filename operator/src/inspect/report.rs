@@ -8,7 +8,7 @@ use shardwright_storage::{Access, is_uri};
 
 use super::folder;
 use crate::reason::{Cause, Reason};
-use crate::source::{FetchedConfig, read_config};
+use crate::source::{FetchedConfig, Reading, read_config};
 
 /// The kubelet's limit on a termination message.
 const MAX_MESSAGE_BYTES: usize = 4096;
@@ -25,13 +25,8 @@ enum Found {
 
 /// `model` is a folder or a URI. One that cannot be read is reported too, so this fails only if it cannot write.
 #[tokio::main(flavor = "current_thread")]
-pub async fn write(
-    model: &str,
-    commit: Option<&str>,
-    reads_pooler: bool,
-    termination_log: &Path,
-) -> anyhow::Result<()> {
-    let mut message = serde_json::to_string(&inspect(model, commit, reads_pooler).await)?;
+pub async fn write(model: &str, commit: Option<&str>, reading: Reading, termination_log: &Path) -> anyhow::Result<()> {
+    let mut message = serde_json::to_string(&inspect(model, commit, reading).await)?;
     if message.len() > MAX_MESSAGE_BYTES {
         let too_long = Reason::UnsupportedModel.because("The fields of config.json that size the model exceed 4 KiB.");
         message = serde_json::to_string(&Report::Err(too_long))?;
@@ -47,12 +42,12 @@ pub fn parse(termination_message: &str) -> Option<Result<FetchedConfig, Cause>> 
     }))
 }
 
-async fn inspect(model: &str, commit: Option<&str>, reads_pooler: bool) -> Report {
+async fn inspect(model: &str, commit: Option<&str>, reading: Reading) -> Report {
     if is_uri(model) {
-        let FetchedConfig { commit, config } = read_config(model, &Access::from_env(), commit, reads_pooler).await?;
+        let FetchedConfig { commit, config } = read_config(model, &Access::from_env(), commit, reading).await?;
         return Ok(Found::Pinned { commit: commit.unwrap_or_default(), config });
     }
-    let config = folder::read(Path::new(model), reads_pooler).await?;
+    let config = folder::read(Path::new(model), reading).await?;
     folder::check_for_weights(Path::new(model)).await?;
     Ok(Found::Config(config))
 }

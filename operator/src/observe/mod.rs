@@ -20,8 +20,9 @@ use crate::history::{self, pods_digest, template_of};
 use crate::owned::{belongs_to, replica_failure};
 use crate::planning::PlanInput;
 use crate::pods::{ContainerRun, ModelPod};
+use crate::reason::Unplanned;
 use crate::settings::Settings;
-use crate::source::Source;
+use crate::source::{self, Source};
 use crate::watch::{Cache, key};
 pub use stored_status::Unreadable;
 
@@ -50,8 +51,25 @@ pub struct Observed {
 #[derive(Clone, Default)]
 pub struct ModelFacts {
     pub source: Option<InspectedSource>,
+    pub draft_source: Option<InspectedSource>,
     pub measurements: Vec<Measurement>,
     pub legacy_runtime_image: Option<String>,
+}
+
+/// The claims that a spec's sources name.
+#[derive(Default)]
+pub struct Claims {
+    pub model: Option<Claim>,
+    pub draft: Option<Claim>,
+}
+
+impl Claims {
+    pub async fn get(spec: &InferenceModelSpec, client: &Client, namespace: &str) -> Result<Self, Unplanned> {
+        let get = |claim| Claim::get(claim, spec.most_replicas(), client, namespace);
+        let model = get(source::of(&spec.model)?.claim()).await?;
+        let draft = get(source::draft_of(spec).and_then(|draft| draft.source.claim())).await;
+        Ok(Self { model, draft: draft.map_err(|unplanned| unplanned.map_cause(source::about_draft))? })
+    }
 }
 
 pub fn models(client: &Client, namespace: &str) -> Api<DynamicObject> {
@@ -145,9 +163,11 @@ impl Observed {
 impl ModelFacts {
     pub fn of(observed: &Observed) -> Self {
         let status = &observed.status;
+        let has_draft = observed.spec.as_ref().is_ok_and(|spec| source::draft_of(spec).is_some());
         match status.observed_replan.as_deref() == observed.replan() {
             true => Self {
                 source: status.source.clone(),
+                draft_source: status.draft_source.clone().filter(|_| has_draft),
                 measurements: status.measurements.clone(),
                 legacy_runtime_image: status.legacy_runtime_image.clone(),
             },
@@ -157,10 +177,14 @@ impl ModelFacts {
 
     /// What was last read of the source, unless the spec names another, or another operator chose the fields.
     pub fn known_source(&self, input: &PlanInput) -> Option<&InspectedSource> {
-        // While a pod has a ReadWriteOncePod claim, no Job could read it again.
-        let is_held = input.claim.is_some_and(|claim| claim.access == Access::OnePod) && input.current_plan.is_some();
         let known = self.source.as_ref().filter(|known| known.digest == input.source_digest());
-        known.filter(|known| is_held || known.operator_digest == *OPERATOR_DIGEST)
+        known.filter(|known| can_reuse(known, input.claim, input))
+    }
+
+    /// The same for the draft model.
+    pub fn known_draft(&self, input: &PlanInput) -> Option<&InspectedSource> {
+        let known = input.inspected_draft().and(self.draft_source.as_ref());
+        known.filter(|known| can_reuse(known, input.draft_claim, input))
     }
 
     pub fn plan_input<'a>(
@@ -168,7 +192,7 @@ impl ModelFacts {
         observed: &'a Observed,
         spec: &'a InferenceModelSpec,
         source: &'a dyn Source,
-        claim: Option<&'a Claim>,
+        claims: &'a Claims,
         settings: &'a Settings,
     ) -> PlanInput<'a> {
         PlanInput {
@@ -176,7 +200,9 @@ impl ModelFacts {
             spec,
             source,
             replan: observed.replan(),
-            claim,
+            claim: claims.model.as_ref(),
+            draft_claim: claims.draft.as_ref(),
+            draft_source: self.draft_source.as_ref(),
             current_plan: observed.current_plan(),
             ready_revisions: &observed.status.ready_revisions,
             measurements: &self.measurements,
@@ -185,4 +211,10 @@ impl ModelFacts {
             legacy_image: self.legacy_runtime_image.as_deref(),
         }
     }
+}
+
+fn can_reuse(known: &InspectedSource, claim: Option<&Claim>, input: &PlanInput) -> bool {
+    // While a pod has a ReadWriteOncePod claim, no Job could read it again.
+    let is_held = claim.is_some_and(|claim| claim.access == Access::OnePod) && input.current_plan.is_some();
+    is_held || known.operator_digest == *OPERATOR_DIGEST
 }

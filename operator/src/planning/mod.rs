@@ -1,6 +1,7 @@
 //! Chooses where a model runs, or says why it cannot. Every size comes from the planner.
 
 mod cpu;
+mod draft;
 mod future;
 mod host;
 mod keep;
@@ -16,7 +17,8 @@ mod time_slicing;
 mod verdict;
 
 use shardwright_crds::{
-    Device, GpuRequest, InferenceModelSpec, InspectedSource, Measurement, Plan, RankMemory, Revision, Rollout, Task,
+    Device, GpuRequest, InferenceModelSpec, InspectedSource, Measurement, Plan, RankMemory, Revision, Rollout,
+    SpeculativeMethod, Task,
 };
 use shardwright_planner::{self as planner, Bytes, Hardware, LoraConfig, ModelConfig, PLAN_VERSION, Request};
 
@@ -26,7 +28,7 @@ use crate::fleet::{Allocation, Fleet, Placement};
 use crate::history::undone_to;
 use crate::plan_v1::{self, FLAGS_VERSION};
 use crate::reason::{Cause, Reason};
-use crate::source::Source;
+use crate::source::{Reading, Source};
 use crate::task;
 pub use host::Footprint;
 pub use measurement::learn;
@@ -46,6 +48,10 @@ pub struct PlanInput<'a> {
     /// The value of the replan annotation.
     pub replan: Option<&'a str>,
     pub claim: Option<&'a Claim>,
+    /// The claim that the draft model is on.
+    pub draft_claim: Option<&'a Claim>,
+    /// From `status.draftSource`.
+    pub draft_source: Option<&'a InspectedSource>,
     /// From `status.plan`.
     pub current_plan: Option<&'a Plan>,
     /// From `status.readyRevisions`.
@@ -140,6 +146,7 @@ impl<'a> PlanInput<'a> {
         config.task = self.task().map_or(config.task, task::to_planner);
         config.lora =
             self.spec.lora.as_ref().and_then(|lora| Some(LoraConfig::new(lora.max_loras?, lora.max_lora_rank?)));
+        let config = self.with_speculation(config)?;
         let on_cpu = planner::plan(&config, &self.request(), &Hardware::Cpu);
         let on_cpu = on_cpu.map_err(|refusal| Reason::InvalidSpec.because(refusal))?;
         if let Some(kind) = plan_v1::unknown_model(&config).filter(|_| takes_flags) {
@@ -163,14 +170,16 @@ impl<'a> PlanInput<'a> {
         self.earlier_plan().filter(|plan| plan.revision_digest == self.revision_digest())?.commit.as_deref()
     }
 
-    /// Whether sentence-transformers' files count. A model that must generate cannot be refused for what is in them.
-    pub fn reads_pooler(&self) -> bool {
-        self.task() != Some(Task::Generate)
+    /// A model that must generate cannot be refused for what is in sentence-transformers' files.
+    pub fn reading(&self) -> Reading {
+        let mtp = self.spec.speculation.as_ref().is_some_and(|asked| asked.method == SpeculativeMethod::Mtp);
+        Reading { no_pooler: self.task() == Some(Task::Generate), mtp, draft: false }
     }
 
-    /// The task decides which files are read. Without one, the digest is what earlier releases stored.
+    /// The task decides which files are read, and MTP which fields. Without them, the digest is what earlier releases stored.
     pub fn source_digest(&self) -> String {
         match self.spec.task {
+            task if self.reading().mtp => digest(&(&self.spec.model, self.replan, task, SpeculativeMethod::Mtp)),
             None => digest(&(&self.spec.model, self.replan)),
             Some(task) => digest(&(&self.spec.model, self.replan, task)),
         }
@@ -181,7 +190,12 @@ impl<'a> PlanInput<'a> {
     }
 
     pub fn placement(&self) -> Placement<'a> {
-        Placement::new(self.spec, self.claim, self.architectures)
+        Placement::new(self.spec, self.claim.into_iter().chain(self.draft_claim).collect(), self.architectures)
+    }
+
+    /// Of the model's claim and the draft model's, the one that the fewest pods can share.
+    pub fn strictest_claim(&self) -> Option<&'a Claim> {
+        self.draft_claim.into_iter().chain(self.claim).max_by_key(|claim| claim.access)
     }
 
     pub fn owns(&self, allocation: &Allocation) -> bool {
@@ -244,13 +258,15 @@ impl<'a> PlanInput<'a> {
 
     /// Fails if the pod's own limits, or the claim that it downloads to, are too small for `layout`.
     fn footprint<'r>(&self, layout: &planner::Plan, gpus: Option<&'r GpuRequest>) -> Result<Footprint<'r>, Cause> {
-        let (host_memory, checkpoint) = (layout.host_memory(), layout.model().checkpoint_bytes());
+        let (host_memory, (on_claim, download)) = (layout.host_memory(), self.files(layout.model()));
         // Some volumes hold more than their claim says. If this one has held the model so far, it is not questioned.
-        let is_cached = |plan: &Plan| plan.download_bytes == 0 && plan.revision_digest == self.revision_digest();
+        let is_cached = |plan: &Plan| {
+            let adds_draft = self.draft().is_some_and(|draft| draft.is_cached()) && !self.has_same_draft(plan);
+            plan.download_bytes == download.0 && plan.revision_digest == self.revision_digest() && !adds_draft
+        };
         if let Some(claim) = self.claim.filter(|_| !self.current_plan.is_some_and(is_cached)) {
-            claim.check_room(checkpoint)?;
+            claim.check_room(on_claim)?;
         }
-        let download = if self.claim.is_some() { Bytes(0) } else { checkpoint };
         let (shards, pods_per_replica) = (layout.shards(), layout.nodes());
         let footprint = Footprint { host_memory, download, gpu_request: gpus, shards, pods_per_replica };
         footprint.check_limits(self.spec).map(|()| footprint)
@@ -289,9 +305,10 @@ impl<'a> PlanInput<'a> {
             max_batch_sequences: layout.max_batch_sequences(),
             kv_cache_tokens: layout.kv_cache_tokens(),
             lora: self.spec.lora.clone(),
+            speculation: self.planned_speculation(layout),
             ranks: ranks.collect(),
             host_memory_bytes: bytes(layout.host_memory()),
-            download_bytes: if self.claim.is_some() { 0 } else { bytes(layout.model().checkpoint_bytes()) },
+            download_bytes: bytes(self.files(layout.model()).1),
         }
     }
 }

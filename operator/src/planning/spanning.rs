@@ -10,13 +10,13 @@ use crate::fleet::{Room, Sharing};
 
 impl PlanInput<'_> {
     pub(super) fn max_nodes(&self) -> u32 {
-        let can_span = self.claim.is_none_or(|claim| claim.access == Access::AnyNode);
+        let can_span = self.strictest_claim().is_none_or(|claim| claim.access == Access::AnyNode);
         self.spec.max_nodes.filter(|_| can_span).unwrap_or(1).max(1)
     }
 
     /// What a rejection must add if `maxNodes` was of no use.
     pub(super) fn claim_remark(&self) -> String {
-        let claim = self.claim.filter(|_| self.max_nodes() < self.spec.max_nodes.unwrap_or(1));
+        let claim = self.strictest_claim().filter(|_| self.max_nodes() < self.spec.max_nodes.unwrap_or(1));
         let remark = |name| format!(" Only one node can mount the claim {name}, so maxNodes has no effect.");
         claim.map(|claim| remark(&claim.name)).unwrap_or_default()
     }

@@ -9,6 +9,7 @@ mod plan;
 mod refusal;
 mod replicas;
 mod rollback;
+mod sources;
 mod state;
 
 use std::time::Duration;
@@ -20,9 +21,8 @@ use tokio::sync::Semaphore;
 
 use crate::adapters;
 use crate::build::Builder;
-use crate::claim::Claim;
 use crate::history::History;
-use crate::observe::{ModelFacts, Observed, models};
+use crate::observe::{Claims, ModelFacts, Observed, models};
 use crate::planning::{PlanInput, spec_digest};
 use crate::pods::{ModelPod, Stage};
 use crate::reason::{Cause, Reason};
@@ -56,7 +56,7 @@ struct Reconciler<'a> {
     /// `spec.replicas`, unless that is 1 only to try an edit of a sleeping model, which may yet be rejected.
     desired_replicas: i32,
     source: &'a dyn Source,
-    claim: Option<Claim>,
+    claims: Claims,
     retry_after: Option<Duration>,
 }
 
@@ -100,7 +100,7 @@ pub async fn reconcile(
                 spec,
                 desired_replicas,
                 source,
-                claim: None,
+                claims: Claims::default(),
                 retry_after: look_again,
             };
             let outcome = reconciler.run().await?;
@@ -191,7 +191,7 @@ impl Reconciler<'_> {
     }
 
     fn plan_input(&self) -> PlanInput<'_> {
-        self.facts.plan_input(self.observed, self.spec, self.source, self.claim.as_ref(), &self.context.settings)
+        self.facts.plan_input(self.observed, self.spec, self.source, &self.claims, &self.context.settings)
     }
 
     fn builder<'a>(&'a self, plan: &'a Plan) -> Builder<'a> {
@@ -200,7 +200,7 @@ impl Reconciler<'_> {
             spec: self.spec,
             source: self.source,
             plan,
-            claim: self.claim.as_ref(),
+            claim: self.plan_input().strictest_claim(),
             settings: &self.context.settings,
             live: self.observed.deployment.as_ref(),
         }

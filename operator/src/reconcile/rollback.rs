@@ -10,7 +10,8 @@ use super::Reconciler;
 use crate::build::topology_key;
 use crate::claim::{Access, Claim, ClaimRef};
 use crate::history::{pods_digest, template_of};
-use crate::names::ADAPTERS_VOLUME;
+use crate::names::{ADAPTERS_VOLUME, DRAFT_VOLUME};
+use crate::observe::Claims;
 use crate::pods::ModelPod;
 use crate::reason::{Cause, Reason, Unplanned};
 use crate::references;
@@ -107,9 +108,11 @@ impl Reconciler<'_> {
         let group = group_of(&template);
         let pod = template.spec.unwrap_or_default();
         // Its pods may still have a claim that cannot be read now. It then counts as one that any node can mount.
-        let claim = Claim::get(claim_of(&pod), 1, &self.context.client, self.observed.namespace()).await;
-        let claim = claim.ok().flatten();
-        let most = if claim.as_ref().is_some_and(|claim| claim.access == Access::OnePod) { 1 } else { i32::MAX };
+        let [model, draft] =
+            claims_of(&pod).map(|claim| Claim::get(claim, 1, &self.context.client, self.observed.namespace()));
+        let claims = Claims { model: model.await.ok().flatten(), draft: draft.await.ok().flatten() };
+        let is_for_one_pod = claims.model.iter().chain(&claims.draft).any(|claim| claim.access == Access::OnePod);
+        let most = if is_for_one_pod { 1 } else { i32::MAX };
         let spec = InferenceModelSpec {
             replicas: self.replicas_of(&revision, is_rejected).min(most),
             rollout: None,
@@ -126,7 +129,7 @@ impl Reconciler<'_> {
             spec: &spec,
             desired_replicas: spec.replicas,
             source: self.source,
-            claim,
+            claims,
             retry_after: self.retry_after,
         };
         let repaired = running.repair(&revision).await;
@@ -163,8 +166,12 @@ fn group_of(template: &PodTemplateSpec) -> Option<GroupSettings> {
     Some(GroupSettings { topology_key: topology_key(template), ..Default::default() })
 }
 
-fn claim_of(pod: &PodSpec) -> Option<ClaimRef<'_>> {
-    let mut of_model = pod.volumes.iter().flatten().filter(|volume| !volume.name.starts_with(ADAPTERS_VOLUME));
-    let claim = of_model.find_map(|volume| volume.persistent_volume_claim.as_ref())?;
-    Some(ClaimRef { name: &claim.claim_name, read_only: claim.read_only == Some(true) })
+/// The model's, and the draft model's.
+fn claims_of(pod: &PodSpec) -> [Option<ClaimRef<'_>>; 2] {
+    [false, true].map(|is_draft| {
+        let of_sources = pod.volumes.iter().flatten().filter(|volume| !volume.name.starts_with(ADAPTERS_VOLUME));
+        let mut own = of_sources.filter(|volume| (volume.name == DRAFT_VOLUME) == is_draft);
+        let claim = own.find_map(|volume| volume.persistent_volume_claim.as_ref())?;
+        Some(ClaimRef { name: &claim.claim_name, read_only: claim.read_only == Some(true) })
+    })
 }

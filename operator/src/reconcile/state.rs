@@ -17,7 +17,7 @@ use crate::scaling::{Demand, Scaler};
 pub struct ModelState {
     uid: Option<String>,
     pub backoff: Backoff,
-    pub(super) fetch: Option<Box<RemoteFetch>>,
+    pub(super) reads: Option<Box<Reads>>,
     pub(super) collective_modes: CollectiveModes,
     pub(super) downloads: Downloads,
     pub(super) scaler: Option<Scaler>,
@@ -43,6 +43,21 @@ pub struct ModelState {
     pub(super) is_without_nodes: bool,
     /// The reason of the Progressing condition.
     pub(super) progress_reason: Option<String>,
+}
+
+/// How far the reading of a spec's sources has come.
+#[derive(Default)]
+pub(super) struct Reads {
+    pub spec_digest: String,
+    /// These are not read again while the other is waited for.
+    pub done: Vec<Checkpoint>,
+    pub fetch: Option<RemoteFetch>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Checkpoint {
+    Model,
+    Draft,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -161,7 +161,7 @@ impl RolloutState<'_> {
     }
 
     fn access(&self) -> Access {
-        self.input.claim.map_or(Access::AnyNode, |claim| claim.access)
+        self.input.strictest_claim().map_or(Access::AnyNode, |claim| claim.access)
     }
 
     /// The GPUs of our own terminating pods count as free.

@@ -1,17 +1,18 @@
 //! What is read of a model to size it, whatever its source.
 
 use shardwright_hub::sentence_transformers::with_pooler_config;
-use shardwright_planner::{ModelConfig, modelopt};
+use shardwright_planner::modelopt;
 use shardwright_storage::{Error, ErrorKind};
 
+use super::reading::Reading;
 use crate::reason::{Cause, Reason};
 
 /// Parsed, a value takes many times its text. A list of all experts' matrices in Kimi K2 has 70,000.
 const MAX_VALUES: usize = 500_000;
 
 /// The fields that size the model, from `json`, the text of its config.json. `read` gives the text of another of its
-/// files, or `None` if there is no such file. With `reads_pooler`, sentence-transformers' files count too.
-pub async fn sizing_fields<F>(json: &str, reads_pooler: bool, read: impl Fn(String) -> F) -> Result<String, Cause>
+/// files, or `None` if there is no such file.
+pub async fn sizing_fields<F>(json: &str, reading: Reading, read: impl Fn(String) -> F) -> Result<String, Cause>
 where
     F: Future<Output = Result<Option<String>, Cause>>,
 {
@@ -23,11 +24,11 @@ where
     };
     let settings = if modelopt::may_apply(json) { read(modelopt::FILE.to_owned()).await? } else { None };
     let mut json = modelopt::merge(json, settings.as_deref()).map_err(unsupported)?;
-    if reads_pooler {
+    if !reading.no_pooler {
         json = with_pooler_config(json, read).await?;
     }
     // It can take seconds, and the operator has two threads for all models.
-    let pruned = tokio::task::spawn_blocking(move || ModelConfig::prune_json(&json)).await;
+    let pruned = tokio::task::spawn_blocking(move || reading.prune(&json)).await;
     pruned.map_err(|panic| Reason::UnsupportedModel.because(panic))?.map_err(unsupported)
 }
 
@@ -67,7 +68,8 @@ mod tests {
     async fn a_file_of_too_many_values_is_refused_by_name() {
         let padded = format!(r#"{{"pad": [{}0]}}"#, "0,".repeat(MAX_VALUES));
         for (config, file) in [(padded.as_str(), "config.json"), ("{}", modelopt::FILE)] {
-            let cause = sizing_fields(config, false, async |_| Ok(Some(padded.clone()))).await.unwrap_err();
+            let cause =
+                sizing_fields(config, Reading::default(), async |_| Ok(Some(padded.clone()))).await.unwrap_err();
             assert_eq!(cause.message, format!("{file} has more than 500000 values."));
         }
     }

@@ -9,6 +9,7 @@ use shardwright_hub::{Error as HubError, Missing, PinnedConfig};
 use shardwright_storage::{check_weights, other_format};
 
 use super::config::sizing_fields;
+use super::reading::Reading;
 use super::secret::read_secret;
 use super::traits::{Clients, ConfigAccess, FetchedConfig, Source};
 use super::variables::Variable;
@@ -67,18 +68,18 @@ impl Source for HuggingFace {
         self.cache.is_none() || current_plan.is_none_or(|current_plan| current_plan.commit != plan.commit)
     }
 
-    fn config_access(&self, pinned_commit: Option<&str>, reads_pooler: bool, clients: Clients) -> ConfigAccess {
+    fn config_access(&self, pinned_commit: Option<&str>, reading: Reading, clients: Clients) -> ConfigAccess {
         let revision = pinned_commit.unwrap_or(&self.revision).to_owned();
-        ConfigAccess::Remote(fetch_config(Self { revision, ..self.clone() }, reads_pooler, clients).boxed())
+        ConfigAccess::Remote(fetch_config(Self { revision, ..self.clone() }, reading, clients).boxed())
     }
 }
 
-async fn fetch_config(wanted: HuggingFace, reads_pooler: bool, clients: Clients) -> Result<FetchedConfig, Cause> {
+async fn fetch_config(wanted: HuggingFace, reading: Reading, clients: Clients) -> Result<FetchedConfig, Cause> {
     let token = match &wanted.token_secret_ref {
         Some(reference) => read_secret(&clients.secrets, reference, "tokenSecretRef").await?,
         None => None,
     };
-    let remedy = token.is_none().then(|| token_remedy(wanted.token_secret_ref.as_ref()));
+    let remedy = token.is_none().then(|| token_remedy(wanted.token_secret_ref.as_ref(), reading.field()));
     let (hub, repo) = (&clients.hub.with_token(token), &wanted.repo);
     let to_cause = |error| explain(&error, remedy.as_deref());
     let PinnedConfig { commit, json } = match hub.config(repo, &wanted.revision).await {
@@ -99,7 +100,7 @@ async fn fetch_config(wanted: HuggingFace, reads_pooler: bool, clients: Clients)
         let commit = &commit;
         async move { hub.text(repo, commit, &file).await.map_err(to_cause) }
     };
-    let (config, names) = tokio::join!(sizing_fields(&json, reads_pooler, read), hub.file_names(repo, &commit));
+    let (config, names) = tokio::join!(sizing_fields(&json, reading, read), hub.file_names(repo, &commit));
     let config = config?;
     // A list that lacks the file just read is a mirror's partial one.
     if let Some(names) = names.map(BTreeSet::from_iter).filter(|names| names.contains("config.json")) {
@@ -108,10 +109,10 @@ async fn fetch_config(wanted: HuggingFace, reads_pooler: bool, clients: Clients)
     Ok(FetchedConfig { commit: Some(commit), config })
 }
 
-fn token_remedy(reference: Option<&SecretKey>) -> String {
+fn token_remedy(reference: Option<&SecretKey>, field: &str) -> String {
     match reference {
         Some(SecretKey { name, key, .. }) => format!("Put it under the key {key} of Secret {name}."),
-        None => "Put it in a Secret, and name that in model.huggingFace.tokenSecretRef.".to_owned(),
+        None => format!("Put it in a Secret, and name that in {field}.huggingFace.tokenSecretRef."),
     }
 }
 

@@ -14,6 +14,7 @@ use tokio::time::timeout;
 
 use super::config::sizing_fields;
 use super::permits;
+use super::reading::Reading;
 use super::traits::{Clients, ConfigAccess, FetchedConfig, Source};
 use super::variables::{Variable, read_variables};
 use crate::digest::digest;
@@ -64,12 +65,12 @@ impl Source for S3 {
         true
     }
 
-    fn config_access(&self, pinned_commit: Option<&str>, reads_pooler: bool, clients: Clients) -> ConfigAccess {
+    fn config_access(&self, pinned_commit: Option<&str>, reading: Reading, clients: Clients) -> ConfigAccess {
         if self.credentials_secret_ref.is_none() {
             return ConfigAccess::Job;
         }
         let variables = (self.variables(), "credentialsSecretRef");
-        config_access(self.location(), variables, pinned_commit, reads_pooler, clients)
+        config_access(self.location(), variables, pinned_commit, reading, clients)
     }
 }
 
@@ -100,8 +101,8 @@ impl Source for Oci {
         true
     }
 
-    fn config_access(&self, pinned_commit: Option<&str>, reads_pooler: bool, clients: Clients) -> ConfigAccess {
-        config_access(self.location(), (self.variables(), "pullSecretRef"), pinned_commit, reads_pooler, clients)
+    fn config_access(&self, pinned_commit: Option<&str>, reading: Reading, clients: Clients) -> ConfigAccess {
+        config_access(self.location(), (self.variables(), "pullSecretRef"), pinned_commit, reading, clients)
     }
 }
 
@@ -119,7 +120,7 @@ fn config_access(
     uri: String,
     (variables, field): (Vec<Variable>, &'static str),
     pinned_commit: Option<&str>,
-    reads_pooler: bool,
+    reading: Reading,
     clients: Clients,
 ) -> ConfigAccess {
     let changes_access = |name: &str| ACCESS_VARIABLES.iter().any(|start| name.to_ascii_uppercase().starts_with(start));
@@ -130,7 +131,7 @@ fn config_access(
     let fetch = async move {
         let access = tenant_access(variables, field, &secrets).await?;
         let _permits = permits::acquire(secrets.namespace().unwrap_or_default()).await;
-        let read = timeout(READ_TIMEOUT, read_config(&uri, &access, commit.as_deref(), reads_pooler)).await;
+        let read = timeout(READ_TIMEOUT, read_config(&uri, &access, commit.as_deref(), reading)).await;
         read.map_err(|_| {
             Reason::SourceUnreachable.because(format!("cannot read {uri}: it takes over {READ_TIMEOUT:?}."))
         })?
@@ -149,11 +150,11 @@ pub async fn read_config(
     uri: &str,
     access: &Access,
     commit: Option<&str>,
-    reads_pooler: bool,
+    reading: Reading,
 ) -> Result<FetchedConfig, Cause> {
     let snapshot = &Snapshot::open(uri, access, &Options { commit, ..Default::default() }).await?;
     let json = snapshot.text("config.json").await?.unwrap_or_default();
-    let config = sizing_fields(&json, reads_pooler, |file| async move { Ok(snapshot.text(&file).await?) }).await?;
+    let config = sizing_fields(&json, reading, |file| async move { Ok(snapshot.text(&file).await?) }).await?;
     check_weights(uri, &snapshot.names(), |index| async move { snapshot.text(index).await.ok()? }).await?;
     Ok(FetchedConfig { commit: Some(snapshot.commit().to_owned()), config })
 }

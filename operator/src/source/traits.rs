@@ -6,6 +6,7 @@ use kube::Api;
 use shardwright_crds::Plan;
 use shardwright_hub::Hub;
 
+use super::reading::Reading;
 use super::variables::Variable;
 use crate::claim::ClaimRef;
 use crate::reason::Cause;
@@ -52,8 +53,7 @@ pub trait Source: Sync {
     }
 
     /// How to read config.json: at `pinned_commit` if there is one, and otherwise at the revision in the spec.
-    /// With `reads_pooler`, sentence-transformers' files are read too.
-    fn config_access(&self, pinned_commit: Option<&str>, reads_pooler: bool, clients: Clients) -> ConfigAccess;
+    fn config_access(&self, pinned_commit: Option<&str>, reading: Reading, clients: Clients) -> ConfigAccess;
 }
 
 /// What a source may use to fetch config.json.
@@ -61,7 +61,7 @@ pub struct Clients {
     pub hub: Hub,
     /// In the model's namespace.
     pub secrets: Api<Secret>,
-    /// The model's `spec.env`.
+    /// The variables of `spec.env` that apply to this source.
     pub env: Vec<EnvVar>,
 }
 

@@ -30,6 +30,12 @@ impl Variable {
     }
 }
 
+/// The names of the model's variables that must not reach another source. `users_env` is meant for all.
+pub fn withheld(of_model: Vec<Variable>, users_env: &[EnvVar]) -> impl Iterator<Item = &'static str> {
+    let names = of_model.into_iter().map(|variable| variable.name());
+    names.filter(|name| users_env.iter().all(|variable| variable.name != *name))
+}
+
 /// Leaves out an optional one that is missing. `field` is the one of the spec that names the Secret.
 pub async fn read_variables(
     variables: Vec<Variable>,

@@ -3,6 +3,7 @@
 use k8s_openapi::api::core::v1::{Volume, VolumeMount};
 use shardwright_crds::{self as crds, Plan};
 
+use super::reading::Reading;
 use super::traits::{Clients, ConfigAccess, Source};
 use crate::claim::ClaimRef;
 use crate::digest::digest;
@@ -37,7 +38,7 @@ impl Source for crds::Volume {
         false
     }
 
-    fn config_access(&self, _: Option<&str>, _: bool, _: Clients) -> ConfigAccess {
+    fn config_access(&self, _: Option<&str>, _: Reading, _: Clients) -> ConfigAccess {
         ConfigAccess::Job
     }
 }

@@ -107,6 +107,7 @@ pub fn assess(
         rollback: history.rollback,
         collective_mode: observed.status.collective_mode.clone(),
         source: facts.source,
+        draft_source: facts.draft_source,
         measurements: facts.measurements,
         legacy_runtime_image: facts.legacy_runtime_image,
         observed_replan: observed.replan().map(str::to_owned),

@@ -235,11 +235,16 @@ impl ModelConfig {
         let of_mtp = weights.parameters().filter(|(scope, ..)| [Scope::Embedding, Scope::Head, last].contains(scope));
         let mtp_layer: Bytes = of_mtp.map(|(scope, _, parameter)| stored(weights.matrix(scope, parameter))).sum();
         let TensorNames { unused_parameters, mtp_layers, .. } = self.spec.names;
+        let own = float * unused_parameters + mtp_layer * mtp_layers + weights.matrices().map(stored).sum();
+        own + self.draft_checkpoint_bytes()
+    }
+
+    /// The part of [`Self::checkpoint_bytes`] that is in the files of a draft model.
+    pub fn draft_checkpoint_bytes(&self) -> Bytes {
         let draft = self.draft.as_ref().filter(|_| self.speculation.is_some_and(|it| it.method.has_draft_model()));
         // An EAGLE-3 head may come with a copy of the embedding.
         let copies = draft.and_then(|draft| draft.draft_head()).map_or(0, |_| self.vocab * self.hidden);
-        let of_draft = draft.map_or(Bytes(0), |draft| draft.checkpoint_bytes() + Bytes(4) * copies);
-        float * unused_parameters + mtp_layer * mtp_layers + weights.matrices().map(stored).sum() + of_draft
+        draft.map_or(Bytes(0), |draft| draft.checkpoint_bytes() + Bytes(4) * copies)
     }
 
     pub(crate) fn unsplit(&self) -> Weights {

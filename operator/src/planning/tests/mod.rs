@@ -5,6 +5,7 @@ mod history;
 mod resources;
 mod sharing;
 mod spanning;
+mod speculation;
 mod tasks;
 mod versions;
 

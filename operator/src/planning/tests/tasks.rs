@@ -56,7 +56,7 @@ fn a_model_from_before_tasks_keeps_generating() {
     let next = |fields, replan| {
         let spec = spec(fields);
         let input = PlanInput { current_plan: Some(&stored), replan, ..plan_input(&spec) };
-        let config = if input.reads_pooler() { embedder() } else { LLAMA_8B.to_owned() };
+        let config = if input.reading().no_pooler { LLAMA_8B.to_owned() } else { embedder() };
         let plan = input.plan(&source(&config), &fleet(&[a10g(4)])).unwrap();
         (plan.task, plan.kv_cache_tokens > 0, input.source_digest() == plan_input(&unedited).source_digest())
     };
