@@ -19,9 +19,12 @@ fn a_layer_for_multi_token_prediction_drafts_what_transformers_does_on_two_gpus(
 /// With no drafts to wait for, each step is launched before the last one's tokens are read.
 #[test]
 fn a_head_takes_the_tokens_of_a_full_batch_from_the_device() {
-    let folders = Folders::named("eagle3");
-    let server = folders.speculating(&format!("--device cuda {FOUR_ROWS}")).on("1xH100").ready();
-    Reference::of("eagle3").assert_after_a_full_batch(&server);
+    // A wrong key changes few drafts, so this takes several heads.
+    for name in ["eagle3-narrow", "eagle3-whole-vocabulary", "eagle3-speculators", "deepseek-v3", "glm4-moe"] {
+        let folders = Folders::named(name);
+        let server = folders.speculating(&format!("--device cuda {FOUR_ROWS}")).on("1xH100").ready();
+        Reference::of(name).assert_after_a_full_batch(&server);
+    }
 }
 
 #[test]
