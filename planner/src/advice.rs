@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::request::{Limits, MAX_NODES};
 use crate::search::last_that;
-use crate::splits::{choose, splits};
+use crate::splits::{choose, fits_one_node_without_speculation, splits};
 use crate::{Gpu, GpuNode, KvCacheDtype, LoraConfig, ModelConfig, Plan, Quantization};
 
 /// The most GPUs that nodes commonly have.
@@ -42,6 +42,8 @@ pub enum Alternative {
     MaxLoras {
         max_loras: u32,
     },
+    /// Plain decoding, which needs no room for a draft.
+    NoSpeculation,
     /// Less precise weights on the same node, with their split and the KV cache that they leave room for.
     Quantization {
         quantization: Quantization,
@@ -89,6 +91,7 @@ impl fmt::Display for Alternative {
             }
             Self::MaxBatchSequences { max_batch_sequences } => write!(f, "batch.maxSequences {max_batch_sequences}"),
             Self::MaxLoras { max_loras } => write!(f, "maxLoras {max_loras}"),
+            Self::NoSpeculation => f.write_str("no speculation"),
             Self::Quantization { quantization, shards, kv_cache_tokens } => {
                 let shards = counted((*shards).into(), "shard");
                 write!(f, "quantization {quantization} ({shards}, KV cache of {kv_cache_tokens} tokens)")
@@ -133,6 +136,7 @@ pub(crate) fn for_rejection(model: &ModelConfig, limits: Limits, node: &GpuNode)
         last_that(1..=lora.max_loras.into(), |count| choose(&with(count), limits, node).is_some())
     });
     let loras = loras.map(|count| Alternative::MaxLoras { max_loras: count as u32 });
+    let plain = fits_one_node_without_speculation(model, limits, node).then_some(Alternative::NoSpeculation);
 
     let one_node = any_shards.with_nodes(1..=1);
     let more_gpus = on_other_gpus(model, one_node, &node.gpu, &node.gpu.product)
@@ -141,11 +145,11 @@ pub(crate) fn for_rejection(model: &ModelConfig, limits: Limits, node: &GpuNode)
         let gpu = Gpu::known(name).filter(|gpu| gpu.memory.share(0.9) > node.gpu.memory)?;
         on_other_gpus(model, one_node, &gpu, label)
     });
-    let as_precise = [shards, fraction, context, sequences, batch, loras, more_gpus, larger_gpus].into_iter().flatten();
     let more_nodes = limits.with_nodes(limits.most_nodes + 1..=MAX_NODES.min(model.max_stages() as u32));
-    let more_nodes =
-        choose(model, more_nodes, node).map(|plan| Alternative::Nodes { nodes: plan.nodes(), shards: plan.shards() });
-    as_precise.chain(less_precise(model, limits, node)).chain(more_nodes).collect()
+    let more_nodes = choose(model, more_nodes, node).filter(|_| plain.is_none());
+    let more_nodes = more_nodes.map(|plan| Alternative::Nodes { nodes: plan.nodes(), shards: plan.shards() });
+    let as_precise = [shards, fraction, context, sequences, batch, loras, plain, more_gpus, larger_gpus];
+    as_precise.into_iter().flatten().chain(less_precise(model, limits, node)).chain(more_nodes).collect()
 }
 
 fn less_precise(model: &ModelConfig, limits: Limits, node: &GpuNode) -> impl Iterator<Item = Alternative> {

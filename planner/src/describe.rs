@@ -76,7 +76,8 @@ impl Plan {
         }
         match self.speculation() {
             Some(SpeculativeConfig { method, num_speculative_tokens: most }) => {
-                sentences.push(format!("It speculates by {method}, up to {} ahead.", counted(most.into(), "token")));
+                let most = u64::from(most).min(self.max_batch_rows() - 1);
+                sentences.push(format!("It speculates by {method}, up to {} ahead.", counted(most, "token")));
             }
             None if self.limits.wants_speculation => {
                 sentences.push("It does not speculate, since pipeline stages cannot.".to_owned());

@@ -54,7 +54,11 @@ impl ModelConfig {
 
     /// The model as so many pipeline stages run it. The draft would need the last stage's tokens in the first.
     pub(crate) fn over_nodes(&self, nodes: u32) -> Self {
-        if nodes > 1 { Self { speculation: None, draft: None, ..self.clone() } } else { self.clone() }
+        if nodes > 1 { self.without_speculation() } else { self.clone() }
+    }
+
+    pub(crate) fn without_speculation(&self) -> Self {
+        Self { speculation: None, draft: None, ..self.clone() }
     }
 
     /// The rows of logits in a step of so many sequences and tokens: one for each sequence, and one for each draft token.

@@ -32,7 +32,7 @@ pub fn sizes(model: &ModelConfig, on_gpu: bool, rows: u64) -> Vec<u64> {
 /// For the stage that needs the most.
 pub fn memory(model: &ModelConfig, limits: &Limits, stages: &[Stage]) -> Bytes {
     let of_draft = model.draft.as_deref().map_or(0, |draft| {
-        // The model's share is in its graphs with adapters too.
+        // A head adds launches to three graphs: its own, and the model's with and without adapters.
         launches(draft, &[Stage::whole(draft)]) + draft.draft_head().map_or(0, |_| 3 * LAUNCHES_OF_A_DRAFT_HEAD)
     });
     let rows = model.step_rows(limits.most_batch_sequences, limits.most_batch_tokens);

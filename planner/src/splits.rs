@@ -21,6 +21,14 @@ pub fn choose(model: &ModelConfig, limits: Limits, node: &GpuNode) -> Option<Pla
     })
 }
 
+/// Whether the model asks for speculation, and one node would hold it without. More nodes are then of no use, since
+/// pipeline stages cannot speculate.
+pub fn fits_one_node_without_speculation(model: &ModelConfig, limits: Limits, node: &GpuNode) -> bool {
+    model.speculation.is_some()
+        && limits.least_nodes == 1
+        && choose(&model.without_speculation(), limits.with_nodes(1..=1), node).is_some()
+}
+
 /// The shard counts that may be used, best first.
 pub fn splits(model: &ModelConfig, limits: Limits, gpus: u32) -> impl Iterator<Item = u32> {
     let allowed = |shards: &u32| limits.shards.is_none_or(|asked| asked == *shards);

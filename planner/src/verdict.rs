@@ -10,7 +10,7 @@ use crate::gpu::{GpuNode, Hardware, OLDEST_COMPUTE};
 use crate::plan::Plan;
 use crate::request::{Limits, Request};
 use crate::shortfall::Shortfall;
-use crate::splits::{choose, splits};
+use crate::splits::{choose, fits_one_node_without_speculation, splits};
 
 /// Why there is no plan.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -69,6 +69,7 @@ pub fn plan_over_nodes(
     if let Some(compute) = node.gpu.compute.filter(|compute| *compute < OLDEST_COMPUTE) {
         return Err(Refusal::GpuTooOld { product: node.gpu.product.clone(), compute });
     }
+    let limits = if fits_one_node_without_speculation(model, limits, node) { limits.with_nodes(1..=1) } else { limits };
     if let Some(plan) = choose(model, limits, node) {
         return Ok(plan.filled());
     }
@@ -110,7 +111,10 @@ impl fmt::Display for Rejection {
             Some(options) => write!(f, " It would fit {options}.")?,
             None => write!(f, " No single node of known GPUs would fit it as it is.")?,
         }
-        more_nodes.iter().try_for_each(|option| write!(f, " Over several such nodes, it would fit with {option}."))?;
+        let cost = if nearest.limits.wants_speculation { ", but would not speculate" } else { "" };
+        for option in more_nodes {
+            write!(f, " Over several such nodes, it would fit with {option}{cost}.")?;
+        }
         listed(true).map_or(Ok(()), |options| write!(f, " At less precision, it would fit here {options}."))
     }
 }

@@ -114,6 +114,21 @@ fn pipeline_stages_get_no_draft_and_the_plan_says_so() {
 }
 
 #[test]
+fn a_draft_that_overflows_one_node_is_refused_and_not_dropped_for_two() {
+    let rejection = |name, draft, gpus, nodes| {
+        let with_draft = speculating(name, Draft, Some(draft)).unwrap();
+        plan_over_nodes(&with_draft, &Request::default(), &node(gpus, "A10G"), nodes).unwrap_err().to_string()
+    };
+    for nodes in [1..=1, 1..=2] {
+        let text = rejection("llama-3.1-8b", config("llama-3.1-8b"), 1, nodes);
+        assert!(text.contains(" on 1 GPU ") && text.contains("with no speculation"), "{text}");
+        assert!(!text.contains("maxNodes"), "{text}");
+    }
+    let text = rejection("llama-3.3-70b", llama_3_2_1b(), 4, 1..=1);
+    assert!(text.contains("each node), but would not speculate.") && !text.contains("no speculation"), "{text}");
+}
+
+#[test]
 fn what_does_not_match_is_named() {
     for (name, method, draft, cause) in [
         ("llama-3.1-8b", Draft, Some(config("llama-2-13b")), "its `vocab_size` is 32000, and the model's is 128256"),

@@ -83,10 +83,34 @@ fn options(asked: &Speculation, loading: &ModelArgs) -> HubOptions {
     let own = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
         Some((name.to_str()?.strip_prefix(DRAFT_VARIABLE_PREFIX)?.to_owned(), value.into_string().ok()?))
     };
-    let variables = BTreeMap::from_iter(std::env::vars_os().filter_map(own));
+    let variables = without_other_session(std::env::vars_os().filter_map(own).collect());
     HubOptions { revision: asked.draft_revision.clone(), variables, ..loading.hub_options() }
+}
+
+/// A session token belongs to its key, so a draft with a key of its own must not inherit the model's token.
+fn without_other_session(mut variables: BTreeMap<String, String>) -> BTreeMap<String, String> {
+    if variables.contains_key("AWS_ACCESS_KEY_ID") {
+        variables.entry("AWS_SESSION_TOKEN".to_owned()).or_default();
+    }
+    variables
 }
 
 fn failure(name: &str) -> String {
     format!("cannot use the draft model {name}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_of_the_draft_s_own_unsets_the_model_s_session_token() {
+        let token = |names: &[&str]| {
+            let variables = names.iter().map(|name| (name.to_string(), "own".to_owned())).collect();
+            without_other_session(variables).remove("AWS_SESSION_TOKEN")
+        };
+        assert_eq!(token(&["AWS_REGION"]), None);
+        assert_eq!(token(&["AWS_ACCESS_KEY_ID"]).unwrap(), "");
+        assert_eq!(token(&["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"]).unwrap(), "own");
+    }
 }

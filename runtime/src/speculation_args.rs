@@ -53,11 +53,15 @@ struct VllmConfig {
 }
 
 impl SpeculationArgs {
-    /// `planned` is what the operator's plan document says. Our own flags win over the other servers'.
+    /// `planned` is what the operator's plan document says. Our own flags win over the other servers', but a
+    /// method must be the same in both.
     pub fn resolve(&self, planned: Option<SpeculativeConfig>) -> Result<Option<Speculation>> {
         let vllm = self.vllm_config()?;
         let of_tgi = self.speculate.filter(|tokens| *tokens > 0);
         let of_vllm = vllm.method.as_deref().map(vllm_method).transpose()?;
+        if let Some((ours, theirs)) = self.speculation.zip(of_vllm).filter(|(ours, theirs)| ours != theirs) {
+            bail!("--speculation is {ours}, but the method of --speculative-config is {theirs}");
+        }
         let method = planned.map(|config| config.method).or(self.speculation).or(of_vllm);
         let method = method.or(of_tgi.map(|_| SpeculativeMethod::Ngram));
         let draft_model = self.draft_model.clone().or(vllm.model);
@@ -72,17 +76,20 @@ impl SpeculationArgs {
             return Ok(None);
         };
         match (method.has_draft_model(), &draft_model) {
-            (true, None) => bail!("--speculation {method} needs --draft-model"),
-            (false, Some(_)) => bail!("--speculation {method} takes no --draft-model"),
+            (true, None) => bail!("speculation by {method} needs --draft-model"),
+            (false, Some(name)) => bail!("speculation by {method} takes no draft model, but {name} was given"),
             _ => Ok(Some(Speculation { method, num_speculative_tokens, draft_model, draft_revision })),
         }
     }
 
     fn vllm_config(&self) -> Result<VllmConfig> {
-        let config: VllmConfig = match serde_json::from_value(values::merged(&self.speculative_config).into()) {
+        let mut config: VllmConfig = match serde_json::from_value(values::merged(&self.speculative_config).into()) {
             Ok(config) => config,
             Err(error) => bail!("--speculative-config: {error}"),
         };
+        if config.model.take_if(|model| ["ngram", "[ngram]"].contains(&model.as_str())).is_some() {
+            config.method.get_or_insert_with(|| "ngram".to_owned());
+        }
         let without_effect = [
             (
                 config.prompt_lookup_min.or(config.prompt_lookup_max),

@@ -54,6 +54,8 @@ pub async fn start(
     model.lora = if arguments.plan.is_some() { arguments.sizing.lora } else { asked };
     let speculation = arguments.speculation.resolve(arguments.sizing.speculation)?;
     ensure!(speculation.is_some() || !arguments.always_speculate, "--always-speculate needs --speculation");
+    let is_planned = arguments.plan.is_none() || arguments.sizing.speculation.is_some();
+    ensure!(speculation.is_none() || is_planned, "the plan document has no room for --draft-model");
     let (model, draft_model) = draft::serve_with(model, speculation, &arguments.loading).await?;
     let asked_to_speculate = model.speculation();
     let (host, plan) = {

@@ -149,17 +149,17 @@ impl BlockManager {
     }
 
     /// How many tokens at the start a draft model has its keys for. It goes by the first table, which is a full group's.
-    pub fn drafted(&self, tables: &[BlockTable]) -> usize {
+    pub fn draft_keys(&self, tables: &[BlockTable]) -> usize {
         let blocks = &tables[0].blocks;
-        let whole = blocks.iter().take_while(|block| self.pool.drafted(**block) == BLOCK).count();
-        whole * BLOCK + blocks.get(whole).map_or(0, |block| self.pool.drafted(*block))
+        let whole = blocks.iter().take_while(|block| self.pool.draft_keys(**block) == BLOCK).count();
+        whole * BLOCK + blocks.get(whole).map_or(0, |block| self.pool.draft_keys(*block))
     }
 
     /// Notes that a draft model has its keys for `positions`, and for those before them.
-    pub fn set_drafted(&mut self, tables: &[BlockTable], positions: Range<usize>) {
+    pub fn set_draft_keys(&mut self, tables: &[BlockTable], positions: Range<usize>) {
         let table = &tables[0];
         for index in positions.start / BLOCK..positions.end.div_ceil(BLOCK) {
-            self.pool.set_drafted(table.blocks[index - table.first], BLOCK.min(positions.end - index * BLOCK));
+            self.pool.set_draft_keys(table.blocks[index - table.first], BLOCK.min(positions.end - index * BLOCK));
         }
     }
 

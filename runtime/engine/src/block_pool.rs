@@ -45,7 +45,7 @@ struct State {
     key: Option<CacheKey>,
     order: EvictionOrder,
     /// How many of its tokens a draft model has its keys for. That follows only the sequences that speculate.
-    drafted: u8,
+    draft_keys: u8,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,13 +72,13 @@ impl BlockPool {
         self.states[block as usize].holders
     }
 
-    pub fn drafted(&self, block: u32) -> usize {
-        self.states[block as usize].drafted.into()
+    pub fn draft_keys(&self, block: u32) -> usize {
+        self.states[block as usize].draft_keys.into()
     }
 
-    pub fn set_drafted(&mut self, block: u32, tokens: usize) {
-        let drafted = &mut self.states[block as usize].drafted;
-        *drafted = (tokens as u8).max(*drafted);
+    pub fn set_draft_keys(&mut self, block: u32, tokens: usize) {
+        let draft_keys = &mut self.states[block as usize].draft_keys;
+        *draft_keys = (tokens as u8).max(*draft_keys);
     }
 
     pub fn cached(&self, group: usize, hash: BlockHash) -> Option<u32> {

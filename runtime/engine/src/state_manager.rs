@@ -151,11 +151,12 @@ impl StateManager {
         parents.iter().map(child).collect()
     }
 
-    /// Takes up to `count` slots for draft tokens, and returns how many there were.
-    pub fn reserve_drafts(&mut self, state: &mut RecurrentState, count: usize) -> usize {
+    /// Takes up to `count` slots for draft tokens, and returns how many there were. Only the first `planned` may evict a
+    /// snapshot, so that the prefix cache keeps as many as it would without speculation.
+    pub fn reserve_drafts(&mut self, state: &mut RecurrentState, count: usize, planned: usize) -> usize {
         let lasting = &state.lasting;
-        let slots = std::iter::from_fn(|| self.take(|(hash, is_pinned)| !is_pinned && !lasting.contains(hash)));
-        state.draft_slots.extend(slots.take(count));
+        let take = |index| self.take(|(hash, is_pinned)| index < planned && !is_pinned && !lasting.contains(hash));
+        state.draft_slots.extend((0..count).map_while(take));
         state.draft_slots.len()
     }
 

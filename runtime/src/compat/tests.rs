@@ -207,13 +207,17 @@ fn speculation_is_asked_for_in_our_words_and_in_theirs() {
         ("serve m --speculative-config.method eagle3 --speculative-config.model d", r#"eagle3 None Some("d")"#),
         (r#"serve m --speculative-config {"method":"qwen3_next_mtp"}"#, "mtp None None"),
         (r#"serve m --speculative-config {"method":"draft_model","model":"d"}"#, r#"draft None Some("d")"#),
+        (r#"serve m --speculative-config {"model":"ngram"}"#, "ngram None None"),
         ("serve m --speculative-model [ngram] --ngram-prompt-lookup-max 4", "ngram None None"),
     ] {
         assert_eq!(asked(line), expected, "{line}");
     }
-    for (config, cause) in
-        [(r#"{"method":"medusa"}"#, "not medusa"), (r#"{"tree":1}"#, "unknown field `tree`"), ("{}", "needs a")]
-    {
+    for (config, cause) in [
+        (r#"{"method":"medusa"}"#, "not medusa"),
+        (r#"{"tree":1}"#, "unknown field `tree`"),
+        (r#"{"method":"mtp"} --speculation ngram"#, "is ngram, but the method"),
+        ("{}", "needs a"),
+    ] {
         let error = asked(&format!("serve m --speculative-config {config}"));
         assert!(error.contains(cause), "{error}");
     }

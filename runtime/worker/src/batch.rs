@@ -13,7 +13,7 @@ pub struct Batch {
     pub token_ids: Vec<u32>,
     pub positions: Vec<u32>,
     /// It is for the draft, and not for the model.
-    pub is_draft: bool,
+    pub is_for_draft: bool,
     /// For each token, if the draft is a head: the row of the last batch that it goes on from. That is a token of the
     /// model's batch, or a row of logits of the head's own.
     pub hidden_rows: Vec<u32>,
@@ -48,7 +48,7 @@ pub struct Batch {
 
 impl Batch {
     pub fn of_draft() -> Self {
-        Self { is_draft: true, ..Self::default() }
+        Self { is_for_draft: true, ..Self::default() }
     }
 
     /// Adds tokens of one sequence. The last of them get logits, one for each of `samples`.
@@ -120,7 +120,7 @@ impl Batch {
 
     /// That of the model, or of its draft.
     pub fn layout<'a>(&self, model: &'a RankLayout) -> Result<&'a RankLayout> {
-        let layout = if self.is_draft { model.draft() } else { Some(model) };
+        let layout = if self.is_for_draft { model.draft() } else { Some(model) };
         layout.ok_or_else(|| Error::InvalidOp("the plan has no draft".to_owned()))
     }
 
@@ -214,8 +214,8 @@ impl Batch {
         self
     }
 
-    /// Pads by repeating the shortest sequence. The copies compute what it computes, so what they write to its cache
-    /// does no harm.
+    /// Pads by repeating the shortest sequence. The copies compute what it computes, up to rounding if it has drafts, so
+    /// what they write to its cache does no harm.
     fn upload_lists(&self, device: &mut dyn Device, layout: &RankLayout, shape: BatchShape) -> Result<Vec<SplitKv>> {
         let (inputs, BatchShape { tokens, decodes, logits, is_encoder, .. }) = (layout.inputs(shape)?, shape);
         let shortest = (0..self.positions.len()).min_by_key(|token| self.positions[*token]).unwrap_or(0);

@@ -21,7 +21,8 @@ fn first_graph_key(layout: &RankLayout, shape: BatchShape) -> usize {
     KEYS_OF_A_KIND * if layout.is_draft() { 2 } else { shape.has_lora.into() }
 }
 
-/// The host waits for each of the draft's samples. A head's batch without any may take the model's from the device.
+/// A pass that drafts is never asynchronous, since the host waits for its samples. One in which a head only follows the
+/// model's step can be.
 fn is_async_in(layout: &RankLayout, shape: BatchShape, is_async: bool) -> bool {
     is_async && !(layout.is_draft() && shape.logits > 0)
 }

@@ -7,6 +7,7 @@ use shardwright_tests::checks::speculation::{Counts, Pair, assert_same_reply, re
 use shardwright_tests::concurrently;
 use shardwright_tests::encoder_decoders::encoder_decoder;
 use shardwright_tests::families::family;
+use shardwright_tests::reference::{Agreement, cases};
 use shardwright_tests::server::Server;
 use shardwright_tests::shrunk::shrunk;
 
@@ -70,12 +71,48 @@ fn a_model_that_drafts_for_itself_is_always_right_whatever_the_prefix_cache_hold
 }
 
 #[test]
-fn drafts_give_way_in_a_cache_so_small_that_requests_are_preempted() {
+fn a_hybrid_s_drafts_leave_the_prefix_cache_its_snapshots() {
+    let pair = Pair::of(shrunk("qwen3.5"));
+    let server = pair.by("ngram", "--max-batch-sequences 8").ready();
+    let cached = |first: u32| {
+        let reply = server.reply(TEXT, request(1, json!({"prompt": Vec::from_iter(first..first + 20)})));
+        reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 16
+    };
+    assert!(!(50..62).any(cached));
+    server.reply(TEXT, request(12, json!({"prompt": [40, 40], "n": 6, "temperature": 1, "allowed_token_ids": [40]})));
+    assert!(Counts::of(&server).accepted > 30);
+    assert!((50..62).all(cached));
+}
+
+#[test]
+fn a_request_that_is_cancelled_while_it_speculates_leaves_nothing_behind() {
+    for model in [TinyModel::default(), shrunk("qwen3.5")] {
+        let pair = Pair::of(model);
+        let (plain, server) = (pair.plain("").ready(), pair.by("draft", "--max-batch-sequences 2").ready());
+        for chunks in 2..8 {
+            assert_eq!(
+                server.stream(TEXT, request(200, json!({"n": 2, "temperature": 1}))).take(chunks).count(),
+                chunks
+            );
+        }
+        server.await_metric("kv_cache_usage_ratio", 0.0);
+        let same = || assert_same_reply(&plain, &server, &request(40, json!({"temperature": 1})), TOLERANCE);
+        Counts::during(&server, same).assert_some_accepted_and_some_rejected("after the cancelled");
+    }
+}
+
+#[test]
+fn long_prompts_beyond_a_sliding_window_match_transformers() {
     for name in sliding::MODELS {
         let pair = Pair::of(family(name));
-        let server = pair.by("ngram", "--max-batch-tokens 64").ready();
-        sliding::assert_all_match(name, &server);
+        let server = pair.by("draft", "--max-batch-tokens 64").ready();
+        Agreement::alone(&server, &cases(&format!("sliding/{name}"))).assert_within(0.2, 50);
+        Counts::of(&server).assert_some_accepted_and_some_rejected(name);
     }
+}
+
+#[test]
+fn drafts_give_way_in_a_cache_so_small_that_requests_are_preempted() {
     let pair = Pair::of(TinyModel::default());
     let [plain, server] = [pair.plain("--max-context 96"), pair.by("draft", "--max-context 96")].map(|it| it.ready());
     assert_same_reply(&plain, &server, &request(67, json!({"temperature": 1, "n": 12})), TOLERANCE);

@@ -33,7 +33,11 @@ fn a_draft_that_does_not_match_is_refused_by_name() {
     assert_mentions(&refusal(incomplete, ""), &["cannot use the draft model", "model.norm.weight"]);
     assert_mentions(&refusal(encoder_decoder("t5"), ""), &["the draft model must be a decoder"]);
     assert_mentions(&refusal(TinyModel::default(), "--speculation eagle3"), &["no EAGLE-3 head"]);
-    assert_mentions(&refusal(TinyModel::default(), "--speculation ngram"), &["takes no --draft-model"]);
+    assert_mentions(&refusal(TinyModel::default(), "--speculation ngram"), &["takes no draft model"]);
+    let document = json!({"version": 2, "shards": 1, "maxContextTokens": 64, "minConcurrentSequences": 1, "maxBatchTokens": 16, "maxBatchSequences": 2});
+    let mut unplanned = serve(model.path(), &format!("--plan {document} --draft-model d")).start();
+    assert_eq!(unplanned.wait(), 1);
+    assert_mentions(&unplanned.termination_message(), &["the plan document has no room for --draft-model"]);
     for (flags, cause) in [
         ("--speculation draft", "needs --draft-model"),
         ("--speculation mtp", "needs a layer for multi-token prediction"),

@@ -111,7 +111,7 @@ impl Step<Batch> {
     }
 }
 
-/// Whether each of `chunks` is one token that gets logits, and there is nothing to encode.
+/// Whether the step has the shape of a decode: each chunk is one token that gets logits, and nothing is encoded.
 pub fn only_decodes(chunks: &[Chunk], encoder_tokens: usize) -> bool {
     encoder_tokens == 0
         && chunks.iter().all(|chunk| chunk.positions.len() == 1 && chunk.positions.start > 0 && chunk.logits == 1)

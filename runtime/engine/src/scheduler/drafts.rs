@@ -10,11 +10,12 @@ use super::{Chunk, Scheduler};
 /// `group` is a place among the running groups. Only a lone sequence speculates.
 impl<T> Scheduler<T> {
     /// Takes the blocks and the states for up to `count` tokens after a decode that has just been scheduled. Returns how
-    /// many there is room for.
-    pub fn reserve_drafts(&mut self, group: usize, count: usize) -> usize {
+    /// many there is room for. `planned` is how many of the states that the plan set aside for drafts are still free.
+    pub fn reserve_drafts(&mut self, group: usize, count: usize, planned: usize) -> usize {
         let sequence = &mut self.running[group].sequences[0];
         let start = sequence.tokens.len();
-        let count = self.states.as_mut().map_or(count, |states| states.reserve_drafts(&mut sequence.state, count));
+        let count =
+            self.states.as_mut().map_or(count, |states| states.reserve_drafts(&mut sequence.state, count, planned));
         let fits =
             |count: &usize| self.blocks.allocate_slots(&mut sequence.tables, start..start + count, &mut Vec::new());
         let count = (1..=count).rfind(fits).unwrap_or(0);
@@ -34,9 +35,9 @@ impl<T> Scheduler<T> {
         let sequence = &mut self.running[group].sequences[0];
         let positions = sequence.uncomputed();
         sequence.drafts.pop_front();
-        // A draft model has taken in all its tokens but the last.
+        // The draft model has keys for every token that it drafted but the last.
         if !sequence.drafts.is_empty() {
-            self.blocks.set_drafted(&sequence.tables, positions.clone());
+            self.blocks.set_draft_keys(&sequence.tables, positions.clone());
         }
         self.states.iter_mut().for_each(|states| states.accept_draft(&mut sequence.state));
         self.commit(&[Chunk { group, sequence: 0, positions, logits: 1 }], |_| false);
@@ -50,12 +51,12 @@ impl<T> Scheduler<T> {
     }
 
     /// How many of the sequence's tokens a draft model has its keys for.
-    pub fn drafted(&self, group: usize) -> usize {
-        self.blocks.drafted(&self.running[group].sequences[0].tables)
+    pub fn draft_keys(&self, group: usize) -> usize {
+        self.blocks.draft_keys(&self.running[group].sequences[0].tables)
     }
 
-    pub fn set_drafted(&mut self, group: usize, positions: Range<usize>) {
-        self.blocks.set_drafted(&self.running[group].sequences[0].tables, positions);
+    pub fn set_draft_keys(&mut self, group: usize, positions: Range<usize>) {
+        self.blocks.set_draft_keys(&self.running[group].sequences[0].tables, positions);
     }
 
     /// For so many tokens, and for the draft tokens after them.

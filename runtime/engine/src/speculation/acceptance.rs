@@ -51,7 +51,7 @@ impl Acceptance {
         self.0[class] += (f32::from(is_right) - self.0[class]) / window;
     }
 
-    /// A model's rate is measured only while it drafts. This has one that did badly get another try now and then.
+    /// A model's rate is measured only while it drafts. Forgetting gives a model that did badly another try.
     pub fn forget_a_little(&mut self) {
         self.0[OF_MATCHES.len()..].iter_mut().for_each(|rate| *rate += (OF_MODELS - *rate) / FORGETTING_STEPS);
     }

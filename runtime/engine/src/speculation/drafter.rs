@@ -93,7 +93,7 @@ impl Drafter {
             // It has no hidden state of a sequence that sat the last step out.
             (Some(input), _) => input.row(*id, computed.checked_sub(1)?).map(|_| 0),
             _ if self.is_head => Some(0),
-            _ if self.most_states == 0 => Some(computed.saturating_sub(scheduler.drafted(index))),
+            _ if self.most_states == 0 => Some(computed.saturating_sub(scheduler.draft_keys(index))),
             (_, Some(state)) => Some(computed - state.tokens),
             (_, None) => (self.states.len() < self.most_states).then_some(computed),
         }
@@ -160,7 +160,7 @@ impl Drafter {
             if decodes {
                 batch.decode_each_token(slot.into_iter().cycle().take(rows - 1));
             }
-            scheduler.set_drafted(draft.group, start..end);
+            scheduler.set_draft_keys(draft.group, start..end);
         }
         batch
     }

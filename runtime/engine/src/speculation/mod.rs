@@ -89,7 +89,11 @@ impl Speculator {
         replica: &Replica,
     ) -> Result<()> {
         let mut drafts = self.choose(scheduler, groups);
-        drafts.iter_mut().for_each(|draft| draft.wanted = scheduler.reserve_drafts(draft.group, draft.wanted));
+        let mut planned = self.most_drafts;
+        for draft in &mut drafts {
+            draft.wanted = scheduler.reserve_drafts(draft.group, draft.wanted, planned);
+            planned = planned.saturating_sub(draft.wanted);
+        }
         drafts.retain(|draft| draft.wanted > 0);
         if let Some(drafter) = self.drafter.as_mut().filter(|_| !drafts.is_empty()) {
             let costs = self.costs.as_mut().and_then(|costs| costs.draft.as_mut());

@@ -38,7 +38,7 @@ impl StepTimes {
     }
 }
 
-fn times(replica: &Replica, plan: &Plan, is_draft: bool) -> Result<Vec<StepTime>> {
+fn times(replica: &Replica, plan: &Plan, is_for_draft: bool) -> Result<Vec<StepTime>> {
     let mut sizes =
         if plan.is_on_gpus() { plan.graph_sizes() } else { ROWS.map(|rows| rows.min(plan.max_batch_rows())).into() };
     sizes.dedup();
@@ -46,7 +46,7 @@ fn times(replica: &Replica, plan: &Plan, is_draft: bool) -> Result<Vec<StepTime>
     for _ in 0..ROUNDS {
         for index in 0..times.len() {
             let batch = widest_batch(plan, times[index].rows as u64, None);
-            let (batch, start) = (if is_draft { batch.for_draft() } else { batch }, Instant::now());
+            let (batch, start) = (if is_for_draft { batch.for_draft() } else { batch }, Instant::now());
             run(replica, batch)?;
             times[index].seconds = times[index].seconds.min(start.elapsed().as_secs_f64());
             // Two in a row, since one may have been disturbed.

@@ -64,7 +64,7 @@ pub struct Outputs {
 
 /// Returns whether all its outputs are finite.
 pub(super) fn run(replica: &Replica, batch: Batch) -> Result<bool> {
-    if batch.is_draft {
+    if batch.is_for_draft {
         return Ok(replica.draft(batch)?.iter().all(|sample| sample.is_finite()));
     }
     if batch.shape().is_encoder {

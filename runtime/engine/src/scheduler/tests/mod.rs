@@ -150,7 +150,7 @@ impl Model {
             let SequenceGroup { sequences, width, request, .. } = &scheduler.running[chunk.group];
             let (tokens, left) = (&sequences[0].tokens, request.tokens_left);
             if *width == 1 && chunk.positions == (tokens.len() - 1..tokens.len()) && !tokens.contains(&PLACEHOLDER) {
-                let room = scheduler.reserve_drafts(chunk.group, self.random.usize(..left.clamp(1, 16)));
+                let room = scheduler.reserve_drafts(chunk.group, self.random.usize(..left.clamp(1, 16)), 4);
                 let drafts = Vec::from_iter((0..self.random.usize(room / 2..=room)).map(|_| self.random.u32(..2)));
                 scheduler.set_drafts(chunk.group, drafts);
             }
