@@ -8,8 +8,8 @@
 //! `kv_cache.rs` has the layout of the cache.
 //!
 //! Tiling: a task takes up to 6 queries that share their keys: those of one KV head, and of one sequence or of the beams
-//! that attend to one encoder input. It computes all their scores, a cache block at a time, then the softmax, and then
-//! the output, 16 dimensions at a time.
+//! that attend to one encoder input. It computes all their scores, up to 4 cache blocks at a time, then the softmax, and
+//! then the output, up to 64 dimensions at a time.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -24,7 +24,9 @@ use super::tile::{MAX_ROWS, Panels, Tile, with_rows};
 use crate::{BLOCK, KvCache, PagedAttention};
 
 const _: () = assert!(BLOCK == LANES);
-const PREFETCH_BLOCKS: usize = 2;
+/// How many blocks ahead keys are prefetched. The hardware prefetcher cannot follow a block table.
+const PREFETCH_BLOCKS: usize = 4;
+const CACHE_LINE_BYTES: usize = 64;
 
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
     pub fn paged_attention<C: Format>(self, op: PagedAttention) {
@@ -69,10 +71,10 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
             output,
         };
         pool.run_in_ranges(op.cache.kv_heads * tiles.len(), &|tasks| {
-            let mut scores = Vec::new();
+            let mut buffers = Buffers { pages: Vec::new(), scores: Vec::new() };
             for task in tasks {
                 let (query, count, table_start) = tiles[task % tiles.len()];
-                with_rows!(count, attention.tile(query, task / tiles.len(), &tables[table_start..], &mut scores));
+                with_rows!(count, attention.tile(query, task / tiles.len(), &tables[table_start..], &mut buffers));
             }
         });
     }
@@ -94,12 +96,25 @@ struct Attention<'a, I, F: Format> {
     output: DisjointSlices<'a, f32>,
 }
 
-impl<I: Isa, F: Format> Attention<'_, I, F> {
+/// What a thread keeps from one tile to the next.
+struct Buffers<'a, T> {
+    /// Where the tile's keys start in each block.
+    pages: Vec<&'a [T]>,
+    /// `[rows][keys]`
+    scores: Vec<f32>,
+}
+
+impl<'a, I: Isa, F: Format> Attention<'a, I, F> {
     /// Attention for `ROWS` queries, which are numbered by token and then by head within the group.
-    fn tile<const ROWS: usize>(&self, first_query: usize, kv_head: usize, table: &[u32], scores: &mut Vec<f32>) {
-        let Self { isa, op, group, .. } = *self;
+    fn tile<const ROWS: usize>(
+        &self,
+        first_query: usize,
+        kv_head: usize,
+        table: &[u32],
+        buffers: &mut Buffers<'a, F::Bits>,
+    ) {
+        let (&Self { isa, op, group, .. }, Buffers { pages, scores }) = (self, buffers);
         let (head_dim, value_dim, is_latent) = (op.cache.head_dim, op.cache.value_dim(), op.cache.latent_dim.is_some());
-        let values_start = if is_latent { 0 } else { BLOCK * head_dim };
         let tokens: [_; ROWS] = from_fn(|row| (first_query + row) / group);
         let heads: [_; ROWS] = from_fn(|row| kv_head * group + (first_query + row) % group);
         let qkv_row = |row: usize| &self.qkv[tokens[row] * op.qkv.columns..];
@@ -110,7 +125,11 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
         let visible = visible.map(|keys| keys.start - skipped..keys.end - skipped);
         let context = visible[ROWS - 1].end;
         let table = &table[skipped / BLOCK..][..context.div_ceil(BLOCK)];
-        let pages = || table.iter().map(|block| &self.blocks[keys_start(&op.cache, *block, kv_head)..]);
+        let last_page = pages.first().map(|page| page.as_ptr());
+        pages.clear();
+        pages.extend(table.iter().map(|block| &self.blocks[keys_start(&op.cache, *block, kv_head)..]));
+        // The tiles of one prompt follow each other, and find its keys in the CPU's cache.
+        let (is_cached, pages) = (last_page == pages.first().map(|page| page.as_ptr()), &pages[..]);
 
         let padded = context.next_multiple_of(BLOCK);
         scores.resize(ROWS * padded, 0.0);
@@ -118,27 +137,29 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
         isa.enable(
             #[inline(always)]
             || {
-                let queries = from_fn(|row| &qkv_row(row)[heads[row] * head_dim..]);
-                for (index, page) in pages().enumerate() {
-                    // The hardware prefetcher cannot follow a block table, so a later block is prefetched here.
-                    let later = table.get(index + PREFETCH_BLOCKS).unwrap_or(&table[index]);
-                    let [here, there] = [table[index], *later].map(|block| keys_start(&op.cache, block, kv_head));
-                    let ahead = there.wrapping_sub(here);
-                    let of_block: [_; ROWS] = if is_latent {
-                        self.latent_scores(queries, page, ahead)
-                    } else {
-                        let mut tile = Tile::<I, ROWS, 1>::new(isa);
-                        let keys = Panels { starts: [page], stride: BLOCK, ahead: (ahead, 2 * BLOCK) };
-                        tile.accumulate::<F>(queries, keys, head_dim);
-                        let mut of_block = [[0.0; BLOCK]; ROWS];
-                        for (row, scores) in of_block.iter_mut().enumerate() {
-                            *scores = tile.get::<F>(row, 0);
+                let queries: [_; ROWS] = from_fn(|row| &qkv_row(row)[heads[row] * head_dim..]);
+                // Several panels at a time give enough independent sums to hide the FMA's latency.
+                let is_wide = I::HAS_MANY_REGISTERS || ROWS == 1;
+                let mut block = 0;
+                while block < pages.len() {
+                    let count = if is_wide && block + 4 <= pages.len() && !is_latent { 4 } else { 1 };
+                    if !is_cached {
+                        let first = if block == 0 { 0 } else { block + PREFETCH_BLOCKS };
+                        for page in pages.iter().take(block + PREFETCH_BLOCKS + count).skip(first) {
+                            self.prefetch_keys(page);
                         }
-                        of_block
-                    };
-                    for (row, of_block) in of_block.iter().enumerate() {
-                        scores[row * padded + index * BLOCK..][..BLOCK].copy_from_slice(of_block);
                     }
+                    let (pages, scores) = (&pages[block..], &mut scores[block * BLOCK..]);
+                    if is_latent {
+                        for (row, of_block) in self.latent_scores(queries, pages[0]).iter().enumerate() {
+                            scores[row * padded..][..BLOCK].copy_from_slice(of_block);
+                        }
+                    } else if count == 4 {
+                        self.scores::<ROWS, 4>(queries, pages, scores, padded);
+                    } else {
+                        self.scores::<ROWS, 1>(queries, pages, scores, padded);
+                    }
+                    block += count;
                 }
                 for (row, (scores, visible)) in scores.chunks_exact_mut(padded).zip(visible).enumerate() {
                     if !self.buckets.is_empty() {
@@ -157,24 +178,21 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
                 let output = |row: usize| unsafe {
                     self.output.slice(tokens[row] * op.output.columns + heads[row] * value_dim, value_dim)
                 };
+                let weights: [_; ROWS] = from_fn(|row| &scores[row * padded..][..context]);
+                let wide_lanes = if is_wide { value_dim / (4 * LANES) * (4 * LANES) } else { 0 };
+                for dim in (0..wide_lanes).step_by(4 * LANES) {
+                    self.weighted_values::<ROWS, 4>(weights, pages, dim, output);
+                }
                 // The last 16 dimensions may overlap those before them.
                 let whole_lanes = if value_dim < LANES { 0 } else { value_dim };
-                for dim in (0..whole_lanes).step_by(LANES).map(|dim| dim.min(value_dim - LANES)) {
-                    let mut tile = Tile::<I, ROWS, 1>::new(isa);
-                    for (index, page) in pages().enumerate() {
-                        let weights = from_fn(|row| &scores[row * padded + index * BLOCK..]);
-                        let values = Panels { starts: [&page[values_start + dim..]], stride: head_dim, ahead: (0, 0) };
-                        tile.accumulate::<F>(weights, values, BLOCK.min(context - index * BLOCK));
-                    }
-                    for row in 0..ROWS {
-                        output(row)[dim..][..LANES].copy_from_slice(&tile.get::<F>(row, 0));
-                    }
+                for dim in (wide_lanes..whole_lanes).step_by(LANES) {
+                    self.weighted_values::<ROWS, 1>(weights, pages, dim.min(value_dim - LANES), output);
                 }
                 for dim in whole_lanes..value_dim {
-                    for row in 0..ROWS {
-                        let values = pages()
-                            .flat_map(|page| (0..BLOCK).map(move |slot| page[values_start + slot * head_dim + dim]));
-                        let weights = &scores[row * padded..][..context];
+                    for (row, weights) in weights.iter().enumerate() {
+                        let first = self.values_start() + dim;
+                        let values =
+                            pages.iter().flat_map(|page| (0..BLOCK).map(move |slot| page[first + slot * head_dim]));
                         output(row)[dim] =
                             weights.iter().zip(values).map(|(weight, bits)| weight * F::widen(bits)).sum();
                     }
@@ -189,20 +207,68 @@ impl<I: Isa, F: Format> Attention<'_, I, F> {
         );
     }
 
-    /// The scores of one block of a latent cache. Its keys are laid out as values, so each score is a dot product.
+    /// Where a page's values start. A latent is both key and value.
     #[inline(always)]
-    fn latent_scores<const ROWS: usize>(
+    fn values_start(&self) -> usize {
+        if self.op.cache.latent_dim.is_some() { 0 } else { BLOCK * self.op.cache.head_dim }
+    }
+
+    #[inline(always)]
+    fn prefetch_keys(&self, page: &[F::Bits]) {
+        for offset in (0..BLOCK * self.op.cache.head_dim * size_of::<F::Bits>()).step_by(CACHE_LINE_BYTES) {
+            self.isa.prefetch(page.as_ptr().wrapping_byte_add(offset).cast());
+        }
+    }
+
+    /// Writes the scores of the first `PANELS` pages, in rows `pitch` apart, and prefetches their values.
+    #[inline(always)]
+    fn scores<const ROWS: usize, const PANELS: usize>(
         &self,
         queries: [&[f32]; ROWS],
-        page: &[F::Bits],
-        ahead: usize,
-    ) -> [[f32; BLOCK]; ROWS] {
+        pages: &[&[F::Bits]],
+        scores: &mut [f32],
+        pitch: usize,
+    ) {
+        let mut tile = Tile::<I, ROWS, PANELS>::new(self.isa);
+        let keys = Panels { starts: from_fn(|index| pages[index]), stride: BLOCK, ahead: (self.values_start(), BLOCK) };
+        tile.accumulate::<F>(queries, keys, self.op.cache.head_dim);
+        for row in 0..ROWS {
+            for (panel, lanes) in scores[row * pitch..][..PANELS * BLOCK].as_chunks_mut().0.iter_mut().enumerate() {
+                *lanes = tile.get::<F>(row, panel);
+            }
+        }
+    }
+
+    /// Writes `PANELS × 16` dimensions, from `dim`, of each row's `output`.
+    #[inline(always)]
+    fn weighted_values<'b, const ROWS: usize, const PANELS: usize>(
+        &self,
+        weights: [&[f32]; ROWS],
+        pages: &[&[F::Bits]],
+        dim: usize,
+        output: impl Fn(usize) -> &'b mut [f32],
+    ) {
+        let (mut tile, first) = (Tile::<I, ROWS, PANELS>::new(self.isa), self.values_start() + dim);
+        for (page, key) in pages.iter().zip((0..).step_by(BLOCK)) {
+            let starts = from_fn(|panel| &page[first + panel * LANES..]);
+            let values = Panels { starts, stride: self.op.cache.head_dim, ahead: (0, 0) };
+            tile.accumulate::<F>(from_fn(|row| &weights[row][key..]), values, BLOCK.min(weights[0].len() - key));
+        }
+        for row in 0..ROWS {
+            for (panel, lanes) in output(row)[dim..][..PANELS * LANES].as_chunks_mut().0.iter_mut().enumerate() {
+                *lanes = tile.get::<F>(row, panel);
+            }
+        }
+    }
+
+    /// The scores of one block of a latent cache. Its keys are laid out as values, so each score is a dot product.
+    #[inline(always)]
+    fn latent_scores<const ROWS: usize>(&self, queries: [&[f32]; ROWS], page: &[F::Bits]) -> [[f32; BLOCK]; ROWS] {
         let (isa, head_dim, mut scores) = (self.isa, self.op.cache.head_dim, [[0.0; BLOCK]; ROWS]);
         let queries = queries.map(|query| query[..head_dim].as_chunks::<LANES>());
         for (slot, key) in page.chunks_exact(head_dim).take(BLOCK).enumerate() {
             let ((chunks, rest), mut sums) = (key.as_chunks(), [[0.0; LANES]; ROWS]);
             for (index, chunk) in chunks.iter().enumerate() {
-                isa.prefetch(chunk.as_ptr().wrapping_add(ahead).cast());
                 let lanes = isa.store::<F>(isa.load::<F>(chunk));
                 for (sums, (query, _)) in sums.iter_mut().zip(queries) {
                     for lane in 0..LANES {

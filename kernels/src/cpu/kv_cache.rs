@@ -97,14 +97,23 @@ impl<I: Isa, F: Half> Kernels<'_, I, F> {
             NewKv::None => return,
         };
         let blocks = DisjointSlices::new(blocks);
+        let place = |token: usize| {
+            let position = positions[token] as usize;
+            (tables[table_starts[token] as usize + position / BLOCK], position % BLOCK)
+        };
         pool.run_in_chunks(kv_heads, VALUES_PER_TASK.div_ceil(2 * op.qkv.rows * head_dim), &|kv_head| {
             isa.enable(
                 #[inline(always)]
                 || {
                     let (mut key, mut normalized) = ([C::Bits::zeroed(); MAX_HEAD_DIM], Vec::new());
                     for (token, row) in qkv.chunks_exact(width).enumerate() {
-                        let position = positions[token] as usize;
-                        let (block, slot) = (tables[table_starts[token] as usize + position / BLOCK], position % BLOCK);
+                        let (block, slot) = place(token);
+                        // A key touches every cache line of its block's keys, and each would stall the stores.
+                        if let Some((next, _)) = (token + 1 < op.qkv.rows).then(|| place(token + 1))
+                            && next != block
+                        {
+                            blocks.prefetch(isa, keys_start(&cache, next, kv_head), head_dim / 2, 2 * BLOCK);
+                        }
                         // SAFETY: a task writes only the pages of its own heads, and uses one at a time.
                         let page = unsafe { blocks.slice(keys_start(&cache, block, kv_head), 2 * BLOCK * head_dim) };
                         let (keys, values) = page.split_at_mut(BLOCK * head_dim);

@@ -3,6 +3,7 @@
 
 use std::array::from_fn;
 use std::f32::consts::LOG2_E;
+use std::hint::black_box;
 
 use super::simd::{Isa, LANES};
 use crate::packed::ROUNDER;
@@ -73,6 +74,8 @@ fn fold(values: &[f32], start: f32, term: impl Fn(f32) -> f32, combine: impl Fn(
             lanes[lane] = combine(lanes[lane], term(chunk[lane]));
         }
     }
+    // Otherwise the compiler sizes the loop's vectors by the last steps below, at two lanes.
+    let lanes = black_box(lanes);
     // By halves, so that each step is one vector instruction.
     let eight: [f32; 8] = from_fn(|lane| combine(lanes[lane], lanes[lane + 8]));
     let four: [f32; 4] = from_fn(|lane| combine(eight[lane], eight[lane + 4]));

@@ -86,10 +86,17 @@ pub(super) trait QuantOps: Copy {
     /// Adds the dot product of each lane's four bytes to `sum`, as VNNI does. No signed byte may be -128.
     fn add_byte_products(self, sum: Self::Vector, unsigned: Self::Vector, signed: Self::Vector) -> Self::Vector;
 
-    /// Two such dot products, for unsigned bytes below 64.
+    /// The same for unsigned bytes below 128. Without VNNI, a lane holds two sums of 16 bits, which saves an instruction
+    /// in three. The caller must [widen](Self::widen_sums) them before they overflow.
     #[inline(always)]
-    fn add_nibble_products(self, sum: Self::Vector, nibbles: [Self::Vector; 2], by: [Self::Vector; 2]) -> Self::Vector {
-        self.add_byte_products(self.add_byte_products(sum, nibbles[0], by[0]), nibbles[1], by[1])
+    fn add_small_products(self, sum: Self::Vector, unsigned: Self::Vector, signed: Self::Vector) -> Self::Vector {
+        self.add_byte_products(sum, unsigned, signed)
+    }
+
+    /// Makes one sum of 32 bits of what [`add_small_products`](Self::add_small_products) has left in each lane.
+    #[inline(always)]
+    fn widen_sums(self, sums: Self::Vector) -> Self::Vector {
+        sums
     }
 
     /// Adds the dot product of each lane's two signed 16-bit integers to `sum`.

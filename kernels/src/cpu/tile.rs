@@ -17,7 +17,12 @@ pub(super) const MAX_ROWS: usize = 6;
 
 /// Divides `rows` evenly into the fewest tiles, and gives the start and the end of each.
 pub(super) fn passes(rows: usize) -> Vec<(usize, usize)> {
-    let count = rows.div_ceil(MAX_ROWS);
+    passes_of(rows, MAX_ROWS)
+}
+
+/// The same for tiles of up to `most` rows.
+pub(super) fn passes_of(rows: usize, most: usize) -> Vec<(usize, usize)> {
+    let count = rows.div_ceil(most);
     (0..count).map(|pass| (rows * pass / count, rows * (pass + 1) / count)).collect()
 }
 

@@ -1,8 +1,9 @@
 //! The instruction sets of x86-64.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
-use bytemuck::cast;
+use bytemuck::{Zeroable, cast};
 
 use super::format::{Format, Kind};
 use super::simd::{Isa, LANES, QuantOps};
@@ -87,7 +88,12 @@ impl Isa for Avx2 {
     #[inline(always)]
     fn narrow<F: Format>(self, values: &[f32; LANES]) -> [F::Bits; LANES] {
         if F::KIND != Kind::F16 {
-            return values.map(F::narrow);
+            // Unlike `map`, a loop is inlined, and so vectorised.
+            let mut bits = [F::Bits::zeroed(); LANES];
+            for (bits, value) in bits.iter_mut().zip(values) {
+                *bits = F::narrow(*value);
+            }
+            return bits;
         }
         let [low, high]: [__m256; 2] = cast(*values);
         // SAFETY: `self` proves that the processor has these instructions.
@@ -178,6 +184,15 @@ fn fp8_as_f16(codes: __m128i) -> __m256i {
     _mm256_and_si256(_mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(codes)), _mm256_set1_epi16(!0x4000))
 }
 
+/// Keeps the compiler from regrouping a chain of integer additions, which takes more registers than AVX2 has.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction, only a comment.
+    unsafe { asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
 /// Defines methods that apply one expression to each of the `$registers` registers of a vector.
 macro_rules! by_register {
     ($registers:literal; $($name:ident($($vector:ident),* $(; $number:ident)?) => $result:expr;)+) => {
@@ -221,7 +236,9 @@ impl QuantOps for Avx2 {
         look_up(table, indices) => _mm256_shuffle_epi8(table, indices);
         add_byte_products(sum, unsigned, signed) =>
             _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(unsigned, signed), _mm256_set1_epi16(1)));
-        add_pair_products(sum, a, b) => _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
+        add_small_products(sum, unsigned, signed) => in_order(_mm256_add_epi16(sum, _mm256_maddubs_epi16(unsigned, signed)));
+        widen_sums(sums) => _mm256_madd_epi16(sums, _mm256_set1_epi16(1));
+        add_pair_products(sum, a, b) => in_order(_mm256_add_epi32(sum, _mm256_madd_epi16(a, b)));
         to_floats(integers) => _mm256_cvtepi32_ps(integers);
         min(a, b) => _mm256_min_ps(a, b);
         multiply(a, b) => _mm256_mul_ps(a, b);
@@ -234,24 +251,6 @@ impl QuantOps for Avx2 {
         let [low, high]: [u64; 2] = cast(*bytes);
         // SAFETY: `self` proves that the processor has these instructions.
         unsafe { [_mm256_cvtepu8_epi32(cast([low, 0])), _mm256_cvtepu8_epi32(cast([high, 0]))] }
-    }
-
-    #[inline(always)]
-    fn add_nibble_products(
-        self,
-        mut sum: Self::Vector,
-        [low, high]: [Self::Vector; 2],
-        [first, second]: [Self::Vector; 2],
-    ) -> Self::Vector {
-        for (index, sum) in sum.iter_mut().enumerate() {
-            // SAFETY: `self` proves that the processor has these instructions.
-            *sum = unsafe {
-                let low = _mm256_maddubs_epi16(low[index], first[index]);
-                let pairs = _mm256_add_epi16(low, _mm256_maddubs_epi16(high[index], second[index]));
-                _mm256_add_epi32(*sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
-            };
-        }
-        sum
     }
 }
 
