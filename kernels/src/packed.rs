@@ -13,7 +13,11 @@ pub(crate) const NIBBLE_COLUMNS: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
 /// The candidates for how many steps a group's range is cut into. Above 15 the extremes are clipped, and the other
 /// values get finer steps.
-const INT4_STEPS: [f32; 6] = [14.5, 15.0, 15.5, 16.0, 16.5, 17.0];
+const INT4_STEPS: [f32; 16] =
+    [12.5, 12.8, 13.1, 13.4, 13.7, 14.0, 14.3, 14.6, 14.9, 15.2, 15.5, 15.8, 16.1, 16.4, 16.7, 17.0];
+/// How much more an error counts in a weight whose square is its group's mean. Large weights matter most to a model, and
+/// the least plain squared error would clip them.
+const MAGNITUDE_IMPORTANCE: f32 = 0.5;
 
 /// A group's scale and zero point: `weight = (code - zero) × scale`. The zero point replaces the f32 scale's lowest 8
 /// bits.
@@ -34,35 +38,79 @@ impl ScaleAndZero {
         steps * f32::from_bits(self.0 & !Self::ZERO_BITS)
     }
 
-    /// Quantises one group into `codes`, with the scale and zero point that give the least squared error.
-    fn fit(kind: Encoding, values: &[f32], codes: &mut [u8]) -> Self {
+    /// Quantises one group into `codes`. Only int4 uses the columns' `importance`.
+    fn fit(kind: Encoding, values: &[f32], importance: &[f32], codes: &mut [u8]) -> Self {
         let (low, high) =
             values.iter().fold((0.0, 0.0), |(low, high), value| (fast_min(low, *value), fast_max(high, *value)));
         if high - low < 1e-30 {
             codes.fill(0);
             return Self(0);
         }
-        let (max_code, candidates) = match kind {
-            Encoding::Int4 => (15.0, &INT4_STEPS[..]),
+        let (rounding, scale) = match kind {
             Encoding::Fp8 => {
                 let scale = high.max(-low) / fp8::LARGEST;
                 codes.iter_mut().zip(values).for_each(|(code, value)| *code = fp8::narrow(value / scale));
                 return Self::new(scale, 0);
             }
-            _ => (255.0, &[255.0][..]),
+            Encoding::Int4 => best_for_int4(values, importance, (low, high)),
+            _ => {
+                let rounding = Rounding::new((low, high), 255.0, 255.0);
+                let (dot, squares) = projection(values, |value| rounding.level(value));
+                (rounding, dot / squares)
+            }
         };
-        let trials = candidates.iter().map(|steps| {
-            let inverse_scale = steps / (high - low);
-            let zero = fast_max(0.0, fast_min(max_code, max_code / 2.0 - (low + high) / 2.0 * inverse_scale)).round();
-            let level =
-                move |value: f32| fast_max(-zero, fast_min(max_code - zero, value * inverse_scale)) + ROUNDER - ROUNDER;
-            let (dot, squares) = projection(values, level);
-            (dot * (dot / squares), Self::new(dot / squares, zero as u8), zero, level)
-        });
-        let (_, scale_zero, zero, level) = trials.max_by(|a, b| a.0.total_cmp(&b.0)).expect("there are candidates");
-        codes.iter_mut().zip(values).for_each(|(code, value)| *code = (level(*value) + zero + ROUNDER).to_bits() as u8);
-        scale_zero
+        for (code, value) in codes.iter_mut().zip(values) {
+            *code = (rounding.level(*value) + rounding.zero + ROUNDER).to_bits() as u8;
+        }
+        Self::new(scale, rounding.zero as u8)
     }
+}
+
+/// One way to round a group's values to codes.
+#[derive(Clone, Copy)]
+struct Rounding {
+    inverse_scale: f32,
+    zero: f32,
+    max_code: f32,
+}
+
+impl Rounding {
+    /// Cuts the range into `steps`, and puts its middle on the middle code.
+    fn new((low, high): (f32, f32), steps: f32, max_code: f32) -> Self {
+        let inverse_scale = steps / (high - low);
+        let zero = fast_max(0.0, fast_min(max_code, max_code / 2.0 - (low + high) / 2.0 * inverse_scale));
+        Self { inverse_scale, zero: zero + ROUNDER - ROUNDER, max_code }
+    }
+
+    /// The value's code, less the zero point.
+    fn level(self, value: f32) -> f32 {
+        fast_max(-self.zero, fast_min(self.max_code - self.zero, value * self.inverse_scale)) + ROUNDER - ROUNDER
+    }
+}
+
+/// The rounding with the least weighted squared error, and its scale by weighted least squares.
+fn best_for_int4(values: &[f32], importance: &[f32], (low, high): (f32, f32)) -> (Rounding, f32) {
+    // Over the group's range, no square overflows or underflows.
+    let inverse_range = (high - low).recip();
+    let mean_square = projection(values, |value| value * inverse_range).1 / values.len() as f32;
+    let (candidates, by_square) =
+        (INT4_STEPS.map(|steps| Rounding::new((low, high), steps, 15.0)), MAGNITUDE_IMPORTANCE / mean_square);
+    // The candidates are the lanes of a vector.
+    let (mut dots, mut squares) = ([0.0; INT4_STEPS.len()], [0.0; INT4_STEPS.len()]);
+    for (value, importance) in values.iter().zip(importance) {
+        let relative = value * inverse_range;
+        let importance = importance * (1.0 + by_square * relative * relative);
+        for (index, candidate) in candidates.iter().enumerate() {
+            let level = candidate.level(*value);
+            dots[index] += importance * level * relative;
+            squares[index] += importance * level * level;
+        }
+    }
+    // The error is a constant less this.
+    let explained: [f32; INT4_STEPS.len()] = from_fn(|index| dots[index] * dots[index] / squares[index]);
+    let best =
+        (1..explained.len()).fold(0, |best, index| if explained[index] > explained[best] { index } else { best });
+    (candidates[best], dots[best] / squares[best] * (high - low))
 }
 
 /// The sums of `value × level(value)` and of `level(value)²`, taken in lanes so that they vectorise.
@@ -136,6 +184,13 @@ impl Packer {
 
     /// Adds a row of finite values, rounded to the packing's codes.
     pub fn quantize(&mut self, values: &[f32]) {
+        self.quantize_by_importance(values, &vec![1.0; values.len()]);
+    }
+
+    /// The same, where `importance` says how much an error counts in each column, from 1 to about 10⁴. That guides the
+    /// choice of int4's scales, and of no other encoding's.
+    pub fn quantize_by_importance(&mut self, values: &[f32], importance: &[f32]) {
+        assert_eq!(values.len(), importance.len());
         let Packing { encoding, group } = self.packing;
         if let Some(blocks) = encoding.blocks() {
             let (mut codes, mut scales) = (Vec::new(), Vec::new());
@@ -143,8 +198,10 @@ impl Packer {
             return self.push_blocks(&codes, &scales, FITTED_GLOBAL_SCALE);
         }
         let mut codes = vec![0; values.len()];
-        let groups = values.chunks_exact(group as usize).zip(codes.chunks_exact_mut(group as usize));
-        let scale_zeros: Vec<_> = groups.map(|(values, codes)| ScaleAndZero::fit(encoding, values, codes)).collect();
+        let group = group as usize;
+        let groups = values.chunks_exact(group).zip(importance.chunks_exact(group)).zip(codes.chunks_exact_mut(group));
+        let fit = |((values, importance), codes)| ScaleAndZero::fit(encoding, values, importance, codes);
+        let scale_zeros = Vec::from_iter(groups.map(fit));
         self.push(&codes, &scale_zeros);
     }
 
@@ -227,7 +284,7 @@ mod tests {
         let rows: Vec<Vec<f32>> = (0..37).map(|_| (0..384).map(|_| normal() / 4.0).collect()).collect();
         for (encoding, group, most_error) in [
             (Encoding::Int4, 32, 0.077),
-            (Encoding::Int4, 64, 0.086),
+            (Encoding::Int4, 64, 0.087),
             (Encoding::Int8, 128, 0.006),
             (Encoding::SymmetricInt4, 32, 0.1),
             (Encoding::Nvfp4, 32, 0.1),
@@ -238,6 +295,18 @@ mod tests {
             let error = (squares / unpacked.len() as f32).sqrt() * 4.0;
             assert!(error < most_error, "{encoding:?} in groups of {group}: {error}");
         }
+    }
+
+    #[test]
+    fn an_important_column_gets_a_smaller_error() {
+        let (mut random, mut packer) =
+            (fastrand::Rng::with_seed(1), Packer::new(Packing { encoding: Encoding::Int4, group: 32 }));
+        let values = Vec::from_iter((0..500 * 32).map(|_| random.f32() - 0.5));
+        let importance: [f32; 32] = from_fn(|column| if column == 5 { 100.0 } else { 1.0 });
+        values.chunks(32).for_each(|row| packer.quantize_by_importance(row, &importance));
+        let errors = Vec::from_iter(packer.values(32).iter().zip(&values).map(|(got, value)| (got - value).powi(2)));
+        let [important, plain] = [5, 6].map(|column| errors[column..].iter().step_by(32).sum::<f32>());
+        assert!(important < plain / 4.0, "{important} and {plain}");
     }
 
     #[test]

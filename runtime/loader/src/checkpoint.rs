@@ -10,10 +10,10 @@ use shardwright_planner::Dtype;
 use shardwright_planner::layout::{Format, TensorSlice, Weights};
 
 use crate::blocks::BlockScaled;
-use crate::names;
 use crate::quantized::Quantized;
 use crate::stored_tensor::{MISMATCH, RemainingTensors, StoredTensor};
 use crate::weight_file::WeightFile;
+use crate::{importance, names};
 
 /// The number of weights that are read at a time. It bounds the host memory that loading needs.
 const CHUNK_WEIGHTS: u64 = 2 << 20;
@@ -77,7 +77,7 @@ impl Checkpoint {
         for chunk in self.chunks(slice.clone()) {
             let part = (chunk.rows, chunk.columns);
             match slice.packing {
-                Some(packing) => store(chunk.offset, self.packed(source, part, packing)?.bytes()),
+                Some(packing) => store(chunk.offset, self.packed(&slice.name, source, part, packing)?.bytes()),
                 None => store(chunk.offset, &self.floats(source, part, slice.element)?),
             }?;
         }
@@ -126,7 +126,7 @@ impl Checkpoint {
         }
     }
 
-    fn packed(&self, source: &StoredWeights, part: Rectangle, packing: Packing) -> Result<Packer> {
+    fn packed(&self, name: &str, source: &StoredWeights, part: Rectangle, packing: Packing) -> Result<Packer> {
         let (mut packer, width) = (Packer::new(packing), (part.1.end - part.1.start) as usize);
         match source {
             StoredWeights::Quantized(matrix) => {
@@ -134,12 +134,28 @@ impl Checkpoint {
             }
             StoredWeights::BlockScaled(matrix) => return matrix.read(part),
             StoredWeights::Floats(_) => {
+                let importance = self.importance(name, part.1.clone(), packing)?;
                 let halves = self.floats(source, part, Element::Half(self.dtype))?;
                 let rows = halves.chunks_exact(width * Dtype::BYTES as usize);
-                rows.for_each(|row| packer.quantize(&Element::Half(self.dtype).decode(row)));
+                rows.for_each(|row| packer.quantize_by_importance(&Element::Half(self.dtype).decode(row), &importance));
             }
         }
         Ok(packer)
+    }
+
+    /// How much an error counts in each of these columns of the tensor `name`.
+    fn importance(&self, name: &str, columns: Range<u64>, packing: Packing) -> Result<Vec<f32>> {
+        let (width, half) = ((columns.end - columns.start) as usize, Element::Half(self.dtype));
+        if packing.encoding == Encoding::Int4
+            && let Some(source) = importance::source_of(name).and_then(|name| self.tensors.get(&name))
+            && let StoredWeights::Floats(tensor) = source
+            && let [rows, all_columns] = tensor.shape[..]
+            && columns.end <= all_columns
+        {
+            let sample = self.floats(source, (importance::sample_of(rows), columns), half)?;
+            return Ok(importance::of_columns(&half.decode(&sample), width));
+        }
+        Ok(vec![1.0; width])
     }
 
     fn floats(&self, source: &StoredWeights, (rows, columns): Rectangle, target: Element) -> Result<Vec<u8>> {

@@ -4,6 +4,7 @@ mod blocks;
 mod checkpoint;
 mod files;
 mod fp8;
+mod importance;
 mod json_syntax;
 mod local_file;
 mod lora;
