@@ -9,7 +9,7 @@
 //! transposes every 16 of its rows into a panel, `[depth][16]`, so that one load gives the weights of 16 outputs for
 //! one input. The last `width % 16` rows stay as they are.
 //!
-//! Tiling: a task takes a range of panels, up to 4 at a time, and cuts their depth into blocks. Tiles of up to 6 rows
+//! Tiling: a task takes a range of panels, 1 or 4 at a time, and cuts their depth into blocks. Tiles of up to 6 rows
 //! pass over a block, with the sums in registers (`tile.rs`), and each prefetches a part of the next block. So memory
 //! is read at an even pace while the arithmetic runs. Every sum adds its terms in order, so a row's result does not
 //! depend on the other rows. A task of the embedding takes some tokens.
@@ -105,11 +105,11 @@ pub(super) fn multiply<I: Isa, F: Half>(
     for (input, output) in input.chunks(CHUNK_ROWS * depth).zip(output.chunks_mut(CHUNK_ROWS * width)) {
         let (output, format) = (DisjointSlices::new(output), PhantomData::<F>);
         let product = Product { isa, input, weights, output, depth, width, format };
-        // Few rows need several panels, to have enough independent sums to hide the FMA's latency.
-        match input.len() / depth {
-            _ if I::HAS_MANY_REGISTERS => product.run::<4>(pool),
-            1 | 2 => product.run::<2>(pool),
-            _ => product.run::<1>(pool),
+        // One or two rows wait for memory, which is fastest in a single stream. For more, panels share each input load.
+        if I::HAS_MANY_REGISTERS && input.len() > 2 * depth {
+            product.run::<4>(pool);
+        } else {
+            product.run::<1>(pool);
         }
         product.leftover_columns();
     }
