@@ -70,10 +70,10 @@ generate:
 
 bench: bench-decoders bench-families bench-encoders bench-pipeline bench-lora
 
-# Our speed on the CPU beside llama.cpp's, which the first run compiles.
+# Our speed on the CPU beside llama.cpp's, which the first run compiles, with AVX-512 and with AVX2.
 bench-decoders: release
 	scripts/install-tools bench
-	bench/compare $(TARGET)/release --output $(TARGET)/bench
+	bench/compare $(TARGET)/release --output $(TARGET)/bench $(BENCH_FLAGS)
 
 # The same for a hybrid and for an expert model, of a billion random parameters each.
 bench-families: release

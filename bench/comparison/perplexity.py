@@ -6,6 +6,7 @@ The text is cut into chunks, and the second half of each is scored.
 import math
 import re
 import subprocess
+from pathlib import Path
 from statistics import fmean
 
 from .costs import Finding
@@ -15,7 +16,7 @@ TEXT = "lcet10.txt"
 CHUNKS, CHUNK_TOKENS = 16, 512
 # The opening is a title page and a table of contents.
 FIRST_CHARACTER, CHARACTERS = 10_000, 60_000
-INT8_TARGET = 0.01
+INT8_TARGET, INT4_TARGET = 0.01, 0.07
 
 
 def changes(setup: Setup) -> list[Finding]:
@@ -33,7 +34,7 @@ def changes(setup: Setup) -> list[Finding]:
     return [
         Finding("Perplexity at 16 bits", f"{ours[OURS]:.3f} (F16: {theirs['f16']:.3f})", "", None),
         Finding("Perplexity, int8", beside("int8", "q8_0"), "within 1%", abs(change["int8"]) <= INT8_TARGET),
-        Finding("Perplexity, int4", beside("int4", "q4_0"), "no worse than Q4_0", change["int4"] <= change["q4_0"]),
+        Finding("Perplexity, int4", beside("int4", "q4_0"), "under 7%", change["int4"] < INT4_TARGET),
         Finding("Perplexity, FP8 KV cache", f"{change['fp8']:+.2%}", "", None),
     ]
 
@@ -54,7 +55,8 @@ def llama_cpp_perplexity(setup: Setup, peer: str, text: str) -> float:
     file.write_text(text)
     flags = f"-t {THREADS} -c {CHUNK_TOKENS} -b {CHUNK_TOKENS} --chunks {CHUNKS}".split()
     program = setup.tools / "llama.cpp/bin/llama-perplexity"
-    run = subprocess.run([program, "-m", setup.gguf(peer), "-f", file, *flags], capture_output=True, text=True)
+    command: list[str | Path] = [program, "-m", setup.gguf(peer), "-f", file, *flags]
+    run = subprocess.run(command, capture_output=True, text=True, env=setup.environment())
     if not (found := re.search(r"Final estimate: PPL = ([\d.]+)", run.stdout + run.stderr)):
         raise Failure(f"llama-perplexity gave no estimate; its log ends:\n{run.stderr[-2000:]}")
     return float(found[1])

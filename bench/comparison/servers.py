@@ -39,6 +39,12 @@ TITLES = {
     "q4_0": "llama.cpp Q4_0",
 }
 
+AVX512, AVX2 = "avx512", "avx2"
+ISA_TITLES = {AVX512: "AVX-512", AVX2: "AVX2"}
+AVX2_FLAGS = {"avx2", "fma", "f16c"}
+ISA_FLAGS = {AVX512: AVX2_FLAGS | {"avx512f", "avx512bw", "avx512vl", "avx512_vnni"}, AVX2: AVX2_FLAGS}
+"""What /proc/cpuinfo lists on a processor with each instruction set, best first."""
+
 JSON = {"Content-Type": "application/json"}
 WITHOUT_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -114,6 +120,8 @@ class Setup:
     tools: Path
     output: Path
     model_name: str = MODELS[SMOLLM2]
+    isa: str | None = None
+    """The cap on both programs' instruction set."""
 
     @property
     def model(self) -> Path:
@@ -130,12 +138,29 @@ class Setup:
             return self.our_command(f"--threads {THREADS} {OUR_FLAGS[name]}")
         return [self.tools / "llama.cpp/bin/llama-server", "-m", self.gguf(name), *LLAMA_CPP_FLAGS.split()]
 
+    def environment(self) -> dict[str, str]:
+        variables = dict(os.environ)
+        if self.isa:
+            variables["SHARDWRIGHT_MAX_CPU_ISA"] = self.isa
+        if self.isa == AVX2:
+            variables["LD_LIBRARY_PATH"] = str(self.tools / "llama.cpp-avx2/bin")
+        return variables
+
+    def check_isa(self, name: str, server: Server) -> None:
+        if name in PEERS:
+            is_capped = "llama.cpp-avx2/bin/libggml-cpu" in Path(f"/proc/{server.process.pid}/maps").read_text()
+            is_right = is_capped == (self.isa == AVX2)
+        else:
+            is_right = not self.isa or f"{ISA_TITLES[self.isa]} kernels" in server.log.read_text()
+        if not is_right:
+            raise Failure(f"{TITLES[name]} does not use the instruction set {self.isa}; its log is {server.log}")
+
     @contextmanager
     def serve(self, name: str, command: Sequence[str | Path] | None = None) -> Iterator[Server]:
         """Starts a server, yields it once it is ready, and stops it afterwards."""
         port, log = free_port(), self.output / f"{name}.log"
         words = [*(command or self.command(name)), "--host", "127.0.0.1", "--port", str(port)]
-        with log.open("wb") as sink, subprocess.Popen(words, stdout=sink, stderr=sink) as process:
+        with log.open("wb") as sink, subprocess.Popen(words, stdout=sink, stderr=sink, env=self.environment()) as process:
             try:
                 server = Server(process, f"http://127.0.0.1:{port}", log, self.shardwright)
                 server.wait_for("/health" if name in PEERS else "/readyz")
@@ -147,6 +172,11 @@ class Setup:
 def describe_machine() -> str:
     name = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     return f"{len(os.sched_getaffinity(0))} cores of {name[1] if name else platform.machine()}"
+
+
+def available_isas() -> list[str]:
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    return [isa for isa, needed in ISA_FLAGS.items() if needed <= flags]
 
 
 def free_port() -> int:

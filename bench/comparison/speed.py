@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
+from .roofline import Roofline, Share
 from .servers import OURS, RIVALS, SHARDED, Load, Server
 
 
@@ -20,15 +21,20 @@ class Race:
     """The figure of `shardwright bench` that counts."""
     target: float
     """Our speed over llama.cpp's, at 16 bits."""
-    quantized_target: float | None
+    quantized_targets: dict[str, float] | None
+    """The same for `int8` and `int4`."""
 
 
 RACES = {
-    "decode": Race("Decode: 8 tokens in, 96 out", Load(1, 8, 96), "outputTokensPerSecond", 1.2, 1.25),
-    "prefill": Race("Prefill: 512 tokens", Load(1, 512, 1), "promptTokensPerSecond", 1.25, 1.25),
-    "batch": Race("16 streams: 32 tokens in, 48 out", Load(16, 32, 48), "outputTokensPerSecond", 1.5, None),
+    "decode": Race(
+        "Decode: 8 tokens in, 96 out", Load(1, 8, 96), "outputTokensPerSecond", 1.6, {"int8": 1.5, "int4": 1.5}
+    ),
+    "prefill": Race("Prefill: 512 tokens", Load(1, 512, 1), "promptTokensPerSecond", 1.6, {"int8": 2.0, "int4": 1.6}),
+    "batch": Race("16 streams: 32 tokens in, 48 out", Load(16, 32, 48), "outputTokensPerSecond", 1.8, None),
 }
-RANDOM_MODELS_RACES = {name: replace(race, target=1.2, quantized_target=1.2) for name, race in RACES.items()}
+RANDOM_MODELS_RACES = {
+    name: replace(race, target=1.2, quantized_targets={"int8": 1.2, "int4": 1.2}) for name, race in RACES.items()
+}
 SHARDED_TARGET = 0.9
 WARM_UP = Load(2, 32, 4)
 
@@ -38,6 +44,8 @@ class Standing:
     race: Race
     rounds: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     """For each server, what `shardwright bench` reported in each round."""
+    shares: dict[str, list[Share]] = field(default_factory=dict)
+    """For each of ours, how near it came to the machine's limits in each round."""
 
     def rates(self, server: str) -> list[float]:
         return [report[self.race.rate] for report in self.rounds[server]]
@@ -58,13 +66,20 @@ class Standing:
         return self.ratios(SHARDED, OURS)
 
 
-def run(races: dict[str, Race], servers: dict[str, Server], rounds: int) -> dict[str, Standing]:
+def run(
+    races: dict[str, Race], servers: dict[str, Server], rounds: int, roofline: Roofline | None = None
+) -> dict[str, Standing]:
     standings = {name: Standing(race, {server: [] for server in servers}) for name, race in races.items()}
     order = list(servers)
     for number in range(1, rounds + 1):
         for name, standing in standings.items():
             for server in order:
-                standing.rounds[server].append(servers[server].load(standing.race.load))
+                if roofline and server in RIVALS:
+                    report, share = roofline.load(server, servers[server], standing.race.load)
+                    standing.shares.setdefault(server, []).append(share)
+                else:
+                    report = servers[server].load(standing.race.load)
+                standing.rounds[server].append(report)
             rates = ", ".join(f"{server} {standing.rates(server)[-1]:.1f}" for server in servers)
             print(f"round {number} of {rounds}, {name}: {rates} tokens/s", file=sys.stderr)
         order.reverse()  # so that a steady drift favours nobody

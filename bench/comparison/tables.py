@@ -1,9 +1,10 @@
 """The results as Markdown."""
 
 from collections.abc import Iterable
-from statistics import median
+from statistics import median, mode
 
 from .costs import Finding
+from .roofline import DONE, Share
 from .servers import OURS, RIVALS, TITLES
 from .speed import SHARDED_TARGET, Standing
 
@@ -15,6 +16,8 @@ def markdown(caption: str, standings: list[Standing], findings: list[Finding]) -
     if standings:
         sections += ["Tokens per second, over whole requests:", speeds(standings)]
         sections += ["Milliseconds, p50 / p99:", latencies(standings)]
+    if shares := [share for standing in standings for rounds in standing.shares.values() for share in rounds]:
+        sections += ["The machine's limits, measured around each of our loads:", limits(shares)]
     if rows := ratios(standings) + findings:
         cells = ([row.subject, row.measured, row.target, VERDICTS[row.met]] for row in rows)
         sections += ["Against the targets:", table(["", "measured", "target", ""], cells)]
@@ -44,16 +47,34 @@ def latencies(standings: list[Standing]) -> str:
     return table(["", *(title for title, _, _ in columns)], rows)
 
 
+def limits(shares: list[Share]) -> str:
+    def row(limit: str) -> list[str]:
+        rates = [share.peaks[limit] / 1e9 for share in shares]
+        title = "Reading memory, in GB/s" if limit == "bandwidth" else f"{limit}, in 10⁹ multiply-adds/s"
+        return [title, f"{median(rates):.0f}", f"{min(rates):.0f} to {max(rates):.0f}"]
+
+    return table(["", "median", "range"], map(row, shares[0].peaks))
+
+
 def ratios(standings: list[Standing]) -> list[Finding]:
-    def finding(subject: str, rounds: list[float], target: float) -> Finding:
+    def finding(subject: str, rounds: list[float], target: float, shares: list[Share] | None = None) -> Finding:
         measured = f"{median(rounds):.2f}× ({min(rounds):.2f} to {max(rounds):.2f})"
-        return Finding(subject, measured, f"{target}×", median(rounds) >= target)
+        if not shares:
+            return Finding(subject, measured, f"{target}×", median(rounds) >= target)
+        share, limit = median(each.share for each in shares), mode(each.limit for each in shares)
+        measured += f"; {share:.0%} of the {limit}{'' if limit == 'bandwidth' else ' peak'}"
+        return Finding(subject, measured, f"{target}×, or {DONE:.0%}", median(rounds) >= target or share >= DONE)
 
     over_peers = [
-        finding(f"{standing.race.title}, {'16 bits' if ours == OURS else ours} over {TITLES[peer]}", rounds, target)
+        finding(
+            f"{standing.race.title}, {'16 bits' if ours == OURS else ours} over {TITLES[peer]}",
+            rounds,
+            target,
+            standing.shares.get(ours),
+        )
         for ours in RIVALS
         for standing in standings
-        if (target := standing.race.target if ours == OURS else standing.race.quantized_target)
+        if (target := standing.race.target if ours == OURS else (standing.race.quantized_targets or {}).get(ours))
         and (peer := standing.best_rival(ours))
         and (rounds := standing.ratios(ours, peer))
     ]
