@@ -23,7 +23,7 @@ use super::format::Half;
 use super::kernels::{Kernels, views};
 use super::pool::Pool;
 use super::simd::{Isa, LANES, widened};
-use super::tile::{Panels, Tile, passes, with_rows};
+use super::tile::{MAX_ROWS, Panels, Tile, passes, with_rows};
 use super::{int16, packed, scratch};
 use crate::packed::unpack_row;
 use crate::{Embedding, MatMul, Tensor};
@@ -105,8 +105,8 @@ pub(super) fn multiply<I: Isa, F: Half>(
     for (input, output) in input.chunks(CHUNK_ROWS * depth).zip(output.chunks_mut(CHUNK_ROWS * width)) {
         let (output, format) = (DisjointSlices::new(output), PhantomData::<F>);
         let product = Product { isa, input, weights, output, depth, width, format };
-        // One or two rows wait for memory, which is fastest in a single stream. For more, panels share each input load.
-        if I::HAS_MANY_REGISTERS && input.len() > 2 * depth {
+        // One tile of rows waits for memory, which is fastest in one stream. For more, panels share each input load.
+        if I::HAS_MANY_REGISTERS && input.len() > MAX_ROWS * depth {
             product.run::<4>(pool);
         } else {
             product.run::<1>(pool);
