@@ -13,8 +13,7 @@ pub(crate) const NIBBLE_COLUMNS: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
 /// The candidates for how many steps a group's range is cut into. Above 15 the extremes are clipped, and the other
 /// values get finer steps.
-const INT4_STEPS: [f32; 16] =
-    [12.5, 12.8, 13.1, 13.4, 13.7, 14.0, 14.3, 14.6, 14.9, 15.2, 15.5, 15.8, 16.1, 16.4, 16.7, 17.0];
+const INT4_STEPS: [f32; 8] = [13.5, 13.95, 14.4, 14.85, 15.3, 15.75, 16.2, 16.65];
 /// How much more an error counts in a weight whose square is its group's mean. Large weights matter most to a model, and
 /// the least plain squared error would clip them.
 const MAGNITUDE_IMPORTANCE: f32 = 0.5;

@@ -163,14 +163,19 @@ fn what_cannot_be_served_is_named() {
 }
 
 #[test]
-fn a_decoder_s_products_allow_int16_only_with_an_encoder_and_quantised_weights() {
-    let int8 = Some(Quantization::Int8);
-    for (class, quantization, expected) in [(CLASSES[0], int8, true), (CLASSES[0], None, false), (QWEN3, int8, false)] {
+fn a_decoder_s_products_allow_int16_in_a_prompt_or_where_8_bits_are_too_few() {
+    let (int8, prompt, decode) = (Some(Quantization::Int8), BatchShape::prefill(4, 4), BatchShape::decode(4));
+    for (class, quantization, shape, expected) in [
+        (CLASSES[0], int8, prompt, [true, true]),
+        (QWEN3, int8, prompt, [false, true]),
+        (QWEN3, None, prompt, [true, true]),
+        (QWEN3, None, decode, [false, false]),
+    ] {
         let request = Request { quantization, ..Request::default() };
         let plan = plan(&model_with(class, json!({})).unwrap(), &request, &Hardware::Cpu).unwrap();
-        let step = plan.ranks()[0].lower_to_inspect(BatchShape::prefill(4, 4)).unwrap();
-        let first = step.iter().find_map(|instruction| instruction.matmul()).unwrap();
-        assert_eq!(first.allows_int16, expected, "{class:?} with {quantization:?}");
+        let step = plan.ranks()[0].lower_to_inspect(shape).unwrap();
+        let all = Vec::from_iter(step.iter().filter_map(|instruction| Some(instruction.matmul()?.allows_int16)));
+        assert_eq!([all[0], all[all.len() - 1]], expected, "{class:?} with {quantization:?}");
     }
 }
 

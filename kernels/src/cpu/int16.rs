@@ -174,6 +174,9 @@ impl<I: Isa, F: Half> Product<'_, I, F> {
         isa.enable(
             #[inline(always)]
             || {
+                for panel in first_panel..first_panel + PANELS {
+                    self.output.prefetch(isa, first_row * self.width + panel * LANES, ROWS, self.width);
+                }
                 let mut sums = [[isa.splat(0); ROWS]; PANELS];
                 for step in 1..words {
                     for (sums, panel) in sums.iter_mut().zip(panels) {

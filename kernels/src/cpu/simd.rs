@@ -113,8 +113,14 @@ pub(super) trait QuantOps: Copy {
 /// Fills `output` with the first of `lanes`.
 #[inline(always)]
 pub(super) fn store_start(lanes: [f32; LANES], output: &mut [f32]) {
+    // If this were inlined, the compiler would make one call of `memcpy` for both cases.
+    #[cold]
+    #[inline(never)]
+    fn store_part(lanes: [f32; LANES], output: &mut [f32]) {
+        output.copy_from_slice(&lanes[..output.len()]);
+    }
     match output.first_chunk_mut() {
         Some(whole) => *whole = lanes,
-        None => output.copy_from_slice(&lanes[..output.len()]),
+        None => store_part(lanes, output),
     }
 }

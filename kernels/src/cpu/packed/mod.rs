@@ -8,8 +8,8 @@
 //!                input_scale × weight_scale × (Σ input_code × weight_code - zero × Σ input_code)
 //! ```
 //!
-//! Int8 weights get a 16-bit input in a model with an encoder, whose activations have outliers, and without VNNI, where
-//! it is as fast.
+//! Int8 weights get a 16-bit input in an LM head and in a model with an encoder, whose activations have outliers, and
+//! without VNNI, where it is as fast.
 //!
 //! FP4 weights are integers too: a table gives twice their value plus 12, and 12 is their zero point.
 //!

@@ -18,6 +18,8 @@ use crate::spec::{LayerNorm, LayerSpec, Layers, Norm, RmsNorm, SublayerNorm};
 const CUBLAS_WORKSPACE: Bytes = Bytes::mib(32);
 /// A larger matrix is dequantised a part at a time, each still large enough to fill a GPU.
 const MOST_DEQUANTIZED: Bytes = Bytes::mib(128);
+/// A narrower decoder's prompt is quick anyway, so it keeps results that do not depend on the size of a step.
+const LEAST_INT16_HIDDEN: u64 = 512;
 /// On a GPU, LoRA's shrink has room for so many rows at least, which lets a small step split its depth.
 const LEAST_SHRUNK_ROWS: usize = 512;
 
@@ -283,10 +285,20 @@ impl<'a> Lowering<'a> {
             dequantized =
                 weights.dequantize_buffer(self.views.scratch(Buffer::Dequantized, at_16_bits.min(MOST_DEQUANTIZED)));
         }
-        // Rounding the input of Flan-T5's decoder to 8 bits would triple its error.
-        let needs_int16 = self.layout.model.is_encoder_decoder() && weights.packing.is_some();
-        let allows_int16 = needs_int16 || self.layout.encodes(self.pass.shape);
+        let allows_int16 = self.allows_int16(role, weights);
         self.run(role, Op::MatMul(MatMul { input, weights, dequantized, allows_int16, output }));
+    }
+
+    /// With quantised weights, 16 bits are more precise than the usual 8. With others, they are faster than f32.
+    fn allows_int16(&self, role: Role, weights: Tensor) -> bool {
+        let (model, shape) = (&self.layout.model, self.pass.shape);
+        match weights.packing {
+            _ if self.layout.encodes(shape) => true,
+            // An input of 8 bits would triple the error of Flan-T5's decoder, and make most of an LM head's.
+            Some(_) => model.is_encoder_decoder() || role == Role::LmHead,
+            // A decode step stays in f32, so that neither drafts nor other streams change a token's result.
+            None => !shape.is_decode() && model.hidden >= LEAST_INT16_HIDDEN,
+        }
     }
 
     pub fn rms_norm(&self, &RmsNorm { ref weight, offset, epsilon }: &RmsNorm) -> shardwright_ops::RmsNorm {
