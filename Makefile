@@ -6,7 +6,7 @@ CARGO_TEST := cargo test --locked --workspace
 SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*(ba)?sh$$' .ci bench images scripts tests tools)
 
 .PHONY: demo test test-quick test-simulator test-network test-cluster test-full test-gpu
-.PHONY: format lint generate bench bench-decoders bench-families bench-encoders bench-gateway bench-limits bench-lora bench-operator bench-pipeline bench-start
+.PHONY: format lint generate bench bench-decoders bench-families bench-encoders bench-gateway bench-limits bench-lora bench-operator bench-pipeline bench-speculation bench-start
 .PHONY: gpu-bundle gpusim programs release root
 .NOTPARALLEL:
 
@@ -68,14 +68,18 @@ format:
 generate:
 	SHARDWRIGHT_GENERATE=1 cargo test --locked --workspace --test definition --test plan_version
 
-bench: bench-decoders bench-families bench-encoders bench-pipeline bench-lora
+bench: bench-decoders bench-speculation bench-families bench-encoders bench-pipeline bench-lora
 
 # Our speed on the CPU beside llama.cpp's, which the first run compiles, with AVX-512 and with AVX2.
 bench-decoders: release
 	scripts/install-tools bench
 	bench/compare $(TARGET)/release --output $(TARGET)/bench $(BENCH_FLAGS)
 
-# The same for a hybrid and for an expert model, of a billion random parameters each.
+# Each method of speculation against plain decoding, for us and for llama.cpp.
+bench-speculation: release
+	bench/speculate $(TARGET)/release $(BENCH_FLAGS)
+
+# Our speed beside llama.cpp's for a hybrid and for an expert model, of a billion random parameters each.
 bench-families: release
 	bench/compare $(TARGET)/release --model hybrid --output $(TARGET)/bench/hybrid
 	bench/compare $(TARGET)/release --model experts --output $(TARGET)/bench/experts

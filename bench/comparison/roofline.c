@@ -24,8 +24,9 @@ typedef __m256i vector;
 #define PREFETCH_BYTES 4096
 // Enough independent sums to hide an instruction's latency.
 #define SUMS 12
-#define STEPS 20000000L
-#define TRIALS 2
+#define STEPS 10000000L
+#define TRIALS 4
+#define PATTERNS 6
 
 // Multiply-adds per second, for instructions that do one for each `element_bytes` of a vector.
 #define ARITHMETIC(name, instructions, element_bytes)                                            \
@@ -72,11 +73,12 @@ int main(void) {
   if (!memory) return perror("roofline"), 1;
   madvise(memory, BYTES, MADV_HUGEPAGE);
   memset(memory, 1, BYTES);
-  double bandwidth = 0, f32 = 0, int16 = 0, int8 = 0;
+  double of_pattern[PATTERNS] = {0}, bandwidth = 0, f32 = 0, int16 = 0, int8 = 0;
   for (int trial = 0; trial < TRIALS; trial++) {
-    // Processors differ in the pattern that they read fastest.
-    for (int streams = 1; streams <= 4; streams *= 2) {
-      bandwidth = larger(bandwidth, larger(reading(memory, streams, 0), reading(memory, streams, 1)));
+    // Processors differ in the pattern that they read fastest. Its mean counts, since a shared machine has bursts.
+    for (int pattern = 0; pattern < PATTERNS; pattern++) {
+      of_pattern[pattern] += reading(memory, 1 << pattern / 2, pattern % 2) / TRIALS;
+      bandwidth = larger(bandwidth, of_pattern[pattern]);
     }
     f32 = larger(f32, floats());
     int16 = larger(int16, pairs());

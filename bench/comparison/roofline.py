@@ -19,6 +19,8 @@ ARITHMETIC = {
     AVX2: {OURS: "f32", "int8": "int16", "int4": "int8"},
 }
 """What each of our servers multiplies its weights in. Attention is always in f32."""
+INT16_ROWS = 32
+"""From so many tokens, a prompt takes int16 in place of f32."""
 KV_BYTES = 2
 DONE = 0.9
 """At this share of a limit, a load has met its target whatever its ratio."""
@@ -47,18 +49,19 @@ class Roofline:
         return dict(json.loads(subprocess.check_output(self.program)))
 
     def load(self, name: str, server: Server, load: Load) -> tuple[dict[str, Any], Share]:
-        """A shared machine's limits drift, so they are measured before and after the load, and the higher count."""
+        """A shared machine's limits drift, so they are measured before and after the load, and their means count."""
         before, report, after = self.peaks(), server.load(load), self.peaks()
-        peaks = {limit: max(before[limit], after[limit]) for limit in before}
+        peaks = {limit: (before[limit] + after[limit]) / 2 for limit in before}
         return report, self.share(name, server, load, report["seconds"], peaks)
 
     def share(self, name: str, server: Server, load: Load, seconds: float, peaks: dict[str, float]) -> Share:
-        work, kind = self.work, self.arithmetic[name]
+        work, usual = self.work, self.arithmetic[name]
         weight_bytes = server.get("/info")["plan"]["ranks"][0]["weightBytes"]
-        least = {"bandwidth": 0.0, kind: 0.0}
+        least = dict.fromkeys(peaks, 0.0)
         # The prompts make one step, and then each step has a token of every stream.
         for context in range(load.prompt_tokens, load.prompt_tokens + load.output_tokens):
             tokens = context if context == load.prompt_tokens else 1
+            kind = "int16" if usual == "f32" and tokens >= INT16_ROWS else usual
             products = tokens * work.layer_weights + work.output_weights
             attention = tokens * (2 * context - tokens + 1) * work.query_width
             cache_bytes = load.streams * 2 * context * work.kv_width * KV_BYTES

@@ -1,0 +1,1 @@
+"""Speculative decoding on the CPU, against plain decoding."""
