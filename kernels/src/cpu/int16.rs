@@ -15,6 +15,7 @@
 
 use std::array::from_fn;
 use std::borrow::Cow;
+use std::hint::black_box;
 use std::marker::PhantomData;
 
 use bytemuck::cast;
@@ -188,6 +189,8 @@ impl<I: Isa, F: Half> Product<'_, I, F> {
                         }
                     }
                 }
+                // Otherwise the calls below make the compiler keep the sums in memory throughout the loop.
+                let sums = black_box(sums);
                 let columns = (first_panel * LANES..self.width).step_by(LANES);
                 for (column, (sums, lines)) in columns.zip(sums.iter().zip(panels)) {
                     for (row, (sum, words)) in (first_row..).zip(sums.iter().zip(rows)) {
