@@ -139,9 +139,7 @@ class Setup:
         return [self.tools / "llama.cpp/bin/llama-server", "-m", self.gguf(name), *LLAMA_CPP_FLAGS.split()]
 
     def environment(self) -> dict[str, str]:
-        variables = dict(os.environ)
-        if self.isa:
-            variables["SHARDWRIGHT_MAX_CPU_ISA"] = self.isa
+        variables = {**os.environ, "SHARDWRIGHT_MAX_CPU_ISA": self.isa or ""}
         if self.isa == AVX2:
             variables["LD_LIBRARY_PATH"] = str(self.tools / "llama.cpp-avx2/bin")
         return variables

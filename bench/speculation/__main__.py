@@ -23,7 +23,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3, help="of each load on each server (default: 3)")
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS), help="(default: all)")
     parser.add_argument("--programs", nargs="+", choices=[OURS, PEER], default=[OURS, PEER], help="(default: both)")
-    parser.add_argument("--isa", choices=available_isas(), help="caps both programs' instruction set (default: no cap)")
+    best = next(iter(available_isas()), None)
+    parser.add_argument("--isa", choices=available_isas(), default=best, help="for both programs (default: the best)")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from comparison.servers import LLAMA_CPP_FLAGS, THREADS, WITHOUT_PROXY, Server, Setup
+from comparison.servers import AVX512, LLAMA_CPP_FLAGS, THREADS, WITHOUT_PROXY, Server, Setup
 
 REPO = Path(__file__).resolve().parents[2]
 MODEL, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,16 +30,19 @@ class Result:
 class Contenders:
     def __init__(self, setup: Setup):
         self.setup = setup
+        # The one in which llama.cpp multiplies several rows faster.
+        self.peer_format = "BF16" if setup.isa == AVX512 else "F16"
 
     def folder(self, repo: str) -> Path:
         fetch_model = self.setup.shardwright.with_name("fetch-model")
         return Path(subprocess.check_output([fetch_model, repo], text=True).strip())
 
     def gguf(self, repo: str) -> Path:
-        path = self.setup.tools / f"{Path(repo).name}-F16.gguf"
+        path = self.setup.tools / f"{Path(repo).name}-{self.peer_format}.gguf"
         if not path.exists():
             python, partial = self.setup.tools / "python/bin/python", path.with_suffix(".partial")
-            subprocess.run([python, REPO / "bench/to_gguf.py", self.folder(repo), "F16", partial], check=True)
+            to_gguf = REPO / "bench/to_gguf.py"
+            subprocess.run([python, to_gguf, self.folder(repo), self.peer_format, partial], check=True)
             partial.rename(path)
         return path
 

@@ -1,4 +1,4 @@
-"""The prompts. Each round has its own, so that no server can have learnt its answer."""
+"""The prompts, which change from round to round."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -71,7 +71,7 @@ pub struct InferenceModelStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<InspectedSource>,
 
-    /// The same for the draft model of `speculation`.
+    /// What was last read of the draft model of `speculation`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub draft_source: Option<InspectedSource>,
 

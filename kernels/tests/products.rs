@@ -43,10 +43,14 @@ fn load(cpu: &mut Cpu, packing: Option<Packing>, values: &[f32]) -> (Tensor, Vec
 }
 
 fn multiply(cpu: &mut Cpu, weights: Tensor, values: &[f32]) -> Vec<f32> {
+    multiply_allowing(cpu, weights, values, false)
+}
+
+fn multiply_allowing(cpu: &mut Cpu, weights: Tensor, values: &[f32], allows_int16: bool) -> Vec<f32> {
     let floats = |index, columns| Tensor::new(region(index), values.len() / DEPTH, columns, Element::F32).unwrap();
     let (input, output) = (floats(1, DEPTH), floats(2, WIDTH));
     cpu.write(input.offset, &Element::F32.encode(values)).unwrap();
-    cpu.run(Op::MatMul(MatMul::new(input, weights, output))).unwrap();
+    cpu.run(Op::MatMul(MatMul { allows_int16, ..MatMul::new(input, weights, output) })).unwrap();
     (cpu as &mut dyn Device).read_floats(output).unwrap()
 }
 
@@ -64,7 +68,7 @@ fn assert_near_exact(what: &str, output: &[f32], input: &[f32], weights: &[f32],
 }
 
 #[test]
-fn a_row_has_the_same_result_in_a_step_of_any_size() {
+fn without_int16_a_row_has_the_same_result_in_a_step_of_any_size() {
     let mut random = fastrand::Rng::with_seed(1);
     let [values, input] = [WIDTH, ROWS].map(|rows| Vec::from_iter((0..rows * DEPTH).map(|_| random.f32() - 0.5)));
     for mut cpu in cpus() {
@@ -79,6 +83,22 @@ fn a_row_has_the_same_result_in_a_step_of_any_size() {
                 assert!(some == all[first * WIDTH..], "{what}, {} rows", ROWS - first);
             }
         }
+    }
+}
+
+/// A decoder's first token has a few activations that are thousands of times the rest.
+#[test]
+fn int16_errs_by_the_lengths_of_the_rows_even_with_an_outlier() {
+    let mut random = fastrand::Rng::with_seed(2);
+    let [values, mut input] = [WIDTH, ROWS].map(|rows| Vec::from_iter((0..rows * DEPTH).map(|_| random.f32() - 0.5)));
+    input[7] = 3000.0;
+    for mut cpu in cpus() {
+        let (weights, rounded) = load(&mut cpu, None, &values);
+        let output = multiply_allowing(&mut cpu, weights, &input, true);
+        // A row's length is about 14, and the outlier's 3,000. These bounds are six deviations.
+        assert_near_exact(cpu.instructions(), &output[WIDTH..], &input[DEPTH..], &rounded, 0.016);
+        assert_near_exact(cpu.instructions(), &output[..WIDTH], &input[..DEPTH], &rounded, 3.3);
+        assert_eq!(output == multiply(&mut cpu, weights, &input), cpu.instructions() == "portable");
     }
 }
 

@@ -17,7 +17,7 @@ pub use billing_header::without_billing_header;
 pub use error_body::{AnthropicError, ErrorBody, OpenAiError, TgiError, shortened};
 pub use exit_report::{ExitCause, ExitReport};
 pub use listener::listen;
-pub use plan_document::{DRAFT_VARIABLE_PREFIX, PlanDocument, PlanError, check_plan_version};
+pub use plan_document::{DRAFT_VARIABLE_PAIRS, DRAFT_VARIABLE_PREFIX, PlanDocument, PlanError, check_plan_version};
 pub use scaling::{Load, WAKE_CALL, wake_path};
 
 /// The largest body of a request: room for a prompt of a million tokens.

@@ -44,6 +44,9 @@ pub struct PlanDocument {
 /// A variable that starts with this is for fetching the draft model: `SHARDWRIGHT_DRAFT_HF_TOKEN` then takes the place of
 /// `HF_TOKEN`, and so on. An empty one counts as unset.
 pub const DRAFT_VARIABLE_PREFIX: &str = "SHARDWRIGHT_DRAFT_";
+/// If a draft has the first of a pair for itself, it does not inherit the model's second, which would go to the wrong place.
+pub const DRAFT_VARIABLE_PAIRS: [(&str, &str); 2] =
+    [("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"), ("HF_ENDPOINT", "HF_TOKEN")];
 
 #[derive(Debug, thiserror::Error)]
 pub enum PlanError {

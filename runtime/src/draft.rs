@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Error, Result};
 use shardwright_loader::{HubOptions, ModelFiles, WeightDownloads};
 use shardwright_planner::{ModelConfig, Plan, Refusal, SpeculativeMethod};
-use shardwright_protocol::DRAFT_VARIABLE_PREFIX;
+use shardwright_protocol::{DRAFT_VARIABLE_PAIRS, DRAFT_VARIABLE_PREFIX};
 use shardwright_text::TextProcessor;
 
 use crate::cli::ModelArgs;
@@ -83,14 +83,15 @@ fn options(asked: &Speculation, loading: &ModelArgs) -> HubOptions {
     let own = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
         Some((name.to_str()?.strip_prefix(DRAFT_VARIABLE_PREFIX)?.to_owned(), value.into_string().ok()?))
     };
-    let variables = without_other_session(std::env::vars_os().filter_map(own).collect());
+    let variables = without_stray_tokens(std::env::vars_os().filter_map(own).collect());
     HubOptions { revision: asked.draft_revision.clone(), variables, ..loading.hub_options() }
 }
 
-/// A session token belongs to its key, so a draft with a key of its own must not inherit the model's token.
-fn without_other_session(mut variables: BTreeMap<String, String>) -> BTreeMap<String, String> {
-    if variables.contains_key("AWS_ACCESS_KEY_ID") {
-        variables.entry("AWS_SESSION_TOKEN".to_owned()).or_default();
+fn without_stray_tokens(mut variables: BTreeMap<String, String>) -> BTreeMap<String, String> {
+    for (own, token) in DRAFT_VARIABLE_PAIRS {
+        if variables.contains_key(own) {
+            variables.entry(token.to_owned()).or_default();
+        }
     }
     variables
 }
@@ -107,7 +108,7 @@ mod tests {
     fn a_key_of_the_draft_s_own_unsets_the_model_s_session_token() {
         let token = |names: &[&str]| {
             let variables = names.iter().map(|name| (name.to_string(), "own".to_owned())).collect();
-            without_other_session(variables).remove("AWS_SESSION_TOKEN")
+            without_stray_tokens(variables).remove("AWS_SESSION_TOKEN")
         };
         assert_eq!(token(&["AWS_REGION"]), None);
         assert_eq!(token(&["AWS_ACCESS_KEY_ID"]).unwrap(), "");

@@ -2025,7 +2025,7 @@ spec:
                 - totalBytes
                 type: object
               draftSource:
-                description: The same for the draft model of `speculation`.
+                description: What was last read of the draft model of `speculation`.
                 nullable: true
                 properties:
                   commit:

@@ -6,7 +6,7 @@
 //!
 //! Each row of the input and of the weights is scaled to a Euclidean length of 32,000, and rounded. Every code then fits
 //! 16 bits, and by the Cauchy-Schwarz inequality every sum fits 32, at any depth. The error is about 10⁻⁵ of the product
-//! of the two lengths, which at the usual depths is what rounding both to f16 would give.
+//! of the two lengths. At a depth of 1,000 that is what rounding both to f16 would give, and at 16,000 still less than bf16.
 //!
 //! Shapes: as in `matmul.rs`. A word holds the codes of two adjacent columns.
 //!
@@ -36,6 +36,8 @@ const LEAST_ROWS: usize = 32;
 const CHUNK_ROWS: usize = 1024;
 /// A task converts this much of the weights at a time, which stays in the L2 cache.
 const CONVERTED_BYTES: usize = 192 << 10;
+/// Beyond this depth, three converted panels would overflow that cache, and each thread would keep megabytes.
+const MOST_DEPTH_OF_THREE: usize = 8192;
 /// Leaves room for what rounding adds.
 const LENGTH: f32 = 32_000.0;
 
@@ -75,7 +77,11 @@ pub(super) fn multiply<I: Isa, F: Half>(
             });
             let output = DisjointSlices::new(output);
             let product = Product::<I, F> { isa, input: converted, weights, output, depth, width, format: PhantomData };
-            if I::HAS_MANY_REGISTERS { product.run::<3>(pool) } else { product.run::<1>(pool) }
+            if I::HAS_MANY_REGISTERS && depth <= MOST_DEPTH_OF_THREE {
+                product.run::<3>(pool)
+            } else {
+                product.run::<1>(pool)
+            }
         });
     }
 }

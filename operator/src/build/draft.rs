@@ -90,10 +90,13 @@ mod tests {
     fn the_inspection_sees_the_specs_env_as_the_runtime_applies_it_to_the_draft() {
         let mut fields = drafting(json!({"s3": {"uri": "s3://b/d", "endpoint": "http://two"}}));
         let names = ["AWS_ENDPOINT_URL_S3", "AWS_REGION", "SHARDWRIGHT_DRAFT_AWS_REGION", "HTTPS_PROXY"];
-        fields["env"] = Value::from_iter(names.map(|name| json!({"name": name, "value": name})));
+        let with_own_key = ["SHARDWRIGHT_DRAFT_AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"];
+        fields["env"] =
+            Value::from_iter(names.iter().chain(&with_own_key).map(|name| json!({"name": name, "value": name})));
         let seen = crate::source::draft_of(&spec(fields)).unwrap().users_env();
         let value = |name| seen.iter().find(|each| each.name == name).and_then(|each| each.value.as_deref());
         assert_eq!([0, 1, 3].map(|index| value(names[index])), [None, Some(names[2]), Some(names[3])]);
+        assert_eq!(value("AWS_SESSION_TOKEN"), None);
     }
 
     #[test]

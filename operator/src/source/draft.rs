@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::{EnvVar, Volume, VolumeMount};
 use shardwright_crds::{InferenceModelSpec, ModelSource, Plan};
-use shardwright_protocol::DRAFT_VARIABLE_PREFIX;
+use shardwright_protocol::{DRAFT_VARIABLE_PAIRS, DRAFT_VARIABLE_PREFIX};
 
 use super::reading::Reading;
 use super::traits::Source;
@@ -80,7 +80,8 @@ impl Draft<'_> {
         let is_replaced = |name: &str| {
             own.iter().any(|variable| variable.name() == name) || for_draft.iter().any(|each| each.name == name)
         };
-        let shared = users.iter().filter(|each| !is_replaced(&each.name));
+        let is_stray = |name: &str| DRAFT_VARIABLE_PAIRS.iter().any(|(own, token)| name == *token && is_replaced(own));
+        let shared = users.iter().filter(|each| !is_replaced(&each.name) && !is_stray(&each.name));
         shared.chain(&for_draft).cloned().collect()
     }
 }

@@ -74,10 +74,16 @@ impl Checkpoint {
             let width = (slice.columns.end - slice.columns.start) as usize;
             return store(slice.offset, &transposed(&floats, width, slice.element.bytes()));
         }
+        // The chunks of a slice mostly have the same columns.
+        let (mut columns, mut importance) = (0..0, Vec::new());
         for chunk in self.chunks(slice.clone()) {
+            if let Some(packing) = slice.packing.filter(|_| chunk.columns != columns) {
+                columns = chunk.columns.clone();
+                importance = self.importance(&slice.name, columns.clone(), packing)?;
+            }
             let part = (chunk.rows, chunk.columns);
             match slice.packing {
-                Some(packing) => store(chunk.offset, self.packed(&slice.name, source, part, packing)?.bytes()),
+                Some(packing) => store(chunk.offset, self.packed(source, part, packing, &importance)?.bytes()),
                 None => store(chunk.offset, &self.floats(source, part, slice.element)?),
             }?;
         }
@@ -126,7 +132,7 @@ impl Checkpoint {
         }
     }
 
-    fn packed(&self, name: &str, source: &StoredWeights, part: Rectangle, packing: Packing) -> Result<Packer> {
+    fn packed(&self, source: &StoredWeights, part: Rectangle, packing: Packing, importance: &[f32]) -> Result<Packer> {
         let (mut packer, width) = (Packer::new(packing), (part.1.end - part.1.start) as usize);
         match source {
             StoredWeights::Quantized(matrix) => {
@@ -134,10 +140,9 @@ impl Checkpoint {
             }
             StoredWeights::BlockScaled(matrix) => return matrix.read(part),
             StoredWeights::Floats(_) => {
-                let importance = self.importance(name, part.1.clone(), packing)?;
                 let halves = self.floats(source, part, Element::Half(self.dtype))?;
                 let rows = halves.chunks_exact(width * Dtype::BYTES as usize);
-                rows.for_each(|row| packer.quantize_by_importance(&Element::Half(self.dtype).decode(row), &importance));
+                rows.for_each(|row| packer.quantize_by_importance(&Element::Half(self.dtype).decode(row), importance));
             }
         }
         Ok(packer)
@@ -147,6 +152,7 @@ impl Checkpoint {
     fn importance(&self, name: &str, columns: Range<u64>, packing: Packing) -> Result<Vec<f32>> {
         let (width, half) = ((columns.end - columns.start) as usize, Element::Half(self.dtype));
         if packing.encoding == Encoding::Int4
+            && let Some(StoredWeights::Floats(_)) = self.tensors.get(name)
             && let Some(source) = importance::source_of(name).and_then(|name| self.tensors.get(&name))
             && let StoredWeights::Floats(tensor) = source
             && let [rows, all_columns] = tensor.shape[..]

@@ -296,8 +296,8 @@ impl<'a> Lowering<'a> {
             _ if self.layout.encodes(shape) => true,
             // An input of 8 bits would triple the error of Flan-T5's decoder, and make most of an LM head's.
             Some(_) => model.is_encoder_decoder() || role == Role::LmHead,
-            // A decode step stays in f32, so that neither drafts nor other streams change a token's result.
-            None => !shape.is_decode() && model.hidden >= LEAST_INT16_HIDDEN,
+            // A step that only decodes stays in f32, so that drafts change no result. A router's rounding could change an expert.
+            None => !shape.is_decode() && model.hidden >= LEAST_INT16_HIDDEN && role != Role::Router,
         }
     }
 
