@@ -9,7 +9,7 @@
 //! transposes every 16 of its rows into a panel, `[depth][16]`, so that one load gives the weights of 16 outputs for
 //! one input. The last `width % 16` rows stay as they are.
 //!
-//! Tiling: a task takes a range of panels, 1 or 4 at a time, and cuts their depth into blocks. Tiles of up to 6 rows
+//! Tiling: a task takes groups of 1, 2 or 4 panels, and cuts their depth into blocks. Tiles of up to 6 rows
 //! pass over a block, with the sums in registers (`tile.rs`), and each prefetches a part of the next block. So memory
 //! is read at an even pace while the arithmetic runs. Every sum adds its terms in order, so a row's result does not
 //! depend on the other rows. A task of the embedding takes some tokens.
@@ -30,8 +30,10 @@ use crate::{Embedding, MatMul, Tensor};
 
 /// The weights are read once for this many rows, whose input stays in the CPU's caches meanwhile.
 const CHUNK_ROWS: usize = 256;
-/// The steps of a block, summed over its panels. That is 32 KiB, which is also how far ahead weights are prefetched.
+/// The steps of a block, summed over its panels. That is 32 KiB.
 const BLOCK_STEPS: usize = 1024;
+/// How many weights ahead a single pass prefetches.
+const PREFETCH_DISTANCE: usize = 2048;
 
 impl<I: Isa, F: Half> Kernels<'_, I, F> {
     pub fn pack(self, weights: Tensor) {
@@ -105,11 +107,12 @@ pub(super) fn multiply<I: Isa, F: Half>(
     for (input, output) in input.chunks(CHUNK_ROWS * depth).zip(output.chunks_mut(CHUNK_ROWS * width)) {
         let (output, format) = (DisjointSlices::new(output), PhantomData::<F>);
         let product = Product { isa, input, weights, output, depth, width, format };
-        // One tile of rows waits for memory, which is fastest in one stream. For more, panels share each input load.
-        if I::HAS_MANY_REGISTERS && input.len() > MAX_ROWS * depth {
-            product.run::<4>(pool);
-        } else {
-            product.run::<1>(pool);
+        match (input.len() / depth, I::HAS_MANY_REGISTERS) {
+            // One tile of rows waits for memory, which a thread reads faster in two streams than in one.
+            (..=MAX_ROWS, true) | (..=2, false) => product.run::<2>(pool),
+            // The panels share each input load.
+            (_, true) => product.run::<4>(pool),
+            (_, false) => product.run::<1>(pool),
         }
         product.leftover_columns();
     }
@@ -131,28 +134,29 @@ impl<I: Isa, F: Half> Product<'_, I, F> {
         let passes = passes(rows);
         pool.run_in_ranges(panels.div_ceil(PANELS), &|groups| {
             scratch::with(&scratch::SUMS, rows * PANELS, |sums| {
-                for first in groups.map(|group| group * PANELS) {
-                    if first + PANELS <= panels {
-                        self.group::<PANELS>(first, &passes, sums);
+                for group in groups {
+                    if group < panels / PANELS {
+                        self.group::<PANELS>(group, &passes, sums);
                     } else {
-                        (first..panels).for_each(|panel| self.group::<1>(panel, &passes, sums));
+                        (group * PANELS..panels).for_each(|panel| self.group::<1>(panel, &passes, sums));
                     }
                 }
             });
         });
     }
 
-    /// Multiplies every row by the `PANELS` panels from `panel`, a block of the depth at a time.
-    fn group<const PANELS: usize>(&self, panel: usize, passes: &[(usize, usize)], sums: &mut [I::Lanes]) {
+    /// Multiplies every row by a group's panels, a block of the depth at a time.
+    fn group<const PANELS: usize>(&self, group: usize, passes: &[(usize, usize)], sums: &mut [I::Lanes]) {
         let (depth, sums) = (self.depth, sums.as_chunks_mut::<PANELS>().0);
         let block = depth.div_ceil(depth.div_ceil(BLOCK_STEPS / PANELS)).next_multiple_of(2);
         let (part, prefetch_step) = (LANES * block / passes.len(), LANES.div_ceil(passes.len()));
         for steps in (0..depth).step_by(block).map(|start| start..depth.min(start + block)) {
             // After a panel's last block comes the first of the same panel of the next group.
             let next_block = LANES * (steps.len() + if steps.end == depth { (PANELS - 1) * depth } else { 0 });
+            let first_ahead = if passes.len() == 1 { PREFETCH_DISTANCE } else { next_block };
             for (pass, &(row, end)) in passes.iter().enumerate() {
-                let ahead = (next_block + pass * part, prefetch_step);
-                with_rows!(end - row, self.tile::<PANELS>(row, panel, steps.clone(), ahead, &mut sums[row..]));
+                let ahead = (first_ahead + pass * part, prefetch_step);
+                with_rows!(end - row, self.tile::<PANELS>(row, group, steps.clone(), ahead, &mut sums[row..]));
             }
         }
     }
@@ -161,14 +165,19 @@ impl<I: Isa, F: Half> Product<'_, I, F> {
     fn tile<const ROWS: usize, const PANELS: usize>(
         &self,
         row: usize,
-        panel: usize,
+        group: usize,
         steps: Range<usize>,
         ahead: (usize, usize),
         sums: &mut [[I::Lanes; PANELS]],
     ) {
         let Self { isa, input, weights, depth, width, .. } = *self;
+        // A pair is half the matrix apart, so that each continues its own sequential stream of reads.
+        let column = move |index: usize| match PANELS {
+            2 => (group + index * (width / LANES / 2)) * LANES,
+            _ => (group * PANELS + index) * LANES,
+        };
         let rows = from_fn(|index| &input[(row + index) * depth + steps.start..]);
-        let starts = from_fn(|index| &weights[((panel + index) * depth + steps.start) * LANES..]);
+        let starts = from_fn(|index| &weights[column(index) * depth + steps.start * LANES..]);
         let sums = sums.first_chunk_mut().expect("there are sums for every row");
         isa.enable(
             #[inline(always)]
@@ -178,8 +187,8 @@ impl<I: Isa, F: Half> Product<'_, I, F> {
                     tile.sums = *sums;
                 }
                 if steps.end == depth {
-                    for column in (panel..panel + PANELS).map(|panel| panel * LANES) {
-                        self.output.prefetch(isa, row * width + column, ROWS, width);
+                    for part in 0..PANELS {
+                        self.output.prefetch(isa, row * width + column(part), ROWS, width);
                     }
                 }
                 tile.accumulate::<F>(rows, Panels { starts, stride: LANES, ahead }, steps.len());
@@ -188,10 +197,10 @@ impl<I: Isa, F: Half> Product<'_, I, F> {
                     return;
                 }
                 for index in 0..ROWS {
-                    // SAFETY: these are the columns of this task's own panels.
-                    let output = unsafe { self.output.slice((row + index) * width + panel * LANES, PANELS * LANES) };
-                    for (part, lanes) in output.as_chunks_mut().0.iter_mut().enumerate() {
-                        *lanes = tile.get::<F>(index, part);
+                    for part in 0..PANELS {
+                        // SAFETY: these are the columns of this task's own panel.
+                        let output = unsafe { self.output.slice((row + index) * width + column(part), LANES) };
+                        output.copy_from_slice(&tile.get::<F>(index, part));
                     }
                 }
             },
