@@ -48,10 +48,12 @@ fn a_head_follows_steps_without_drafts_and_its_keys_are_in_the_prefix_cache() {
     }
 }
 
-/// Returns what that adds to the counts.
+/// Alone, and then in a batch. Returns the counts of the first: in a batch, they depend on the order of arrival.
 fn assert_same_replies(plain: &Server, server: &Server, more: &[Value]) -> Counts {
     let check = |more: &Value| assert_same_reply(plain, server, &request(24, more.clone()), TOLERANCE);
-    Counts::during(server, || drop(concurrently(more, check)))
+    let counts = Counts::during(server, || more.iter().for_each(check));
+    concurrently(more, check);
+    counts
 }
 
 /// Only the three winners are likely at this temperature.
@@ -94,8 +96,14 @@ fn int8_adapters_beams_and_sampling_give_the_same_output_beside_a_head() {
         let flags =
             format!("{SMALL} --quantization int8 --enable-lora --lora-modules own={}", adapter.path().display());
         let (plain, server) = (folders.plain(&flags).ready(), folders.speculating(&flags).ready());
-        let more =
-            [json!({}), json!({"model": "own"}), json!({"num_beams": 2}), sampled(), json!({"prompt_logprobs": 0})];
+        let more = [
+            json!({}),
+            json!({"model": "own"}),
+            json!({"model": "own", "temperature": 2}),
+            json!({"num_beams": 2}),
+            sampled(),
+            json!({"prompt_logprobs": 0}),
+        ];
         assert_same_replies(&plain, &server, &more).assert_some_accepted_and_some_rejected(name);
     }
 }

@@ -92,7 +92,8 @@ fn greedy_text_and_beam_searches_are_those_of_transformers() {
         scope.spawn(|| Search::assert_all(&server, &searches("tiny")));
         Agreement::batched(&server, &cases("tiny")).assert_within(crate::TOLERANCE, 50);
     });
-    Counts::of(&server).assert_some_accepted_and_some_rejected("greedy");
+    let alone = || Agreement::alone(&server, &cases("tiny")).assert_within(crate::TOLERANCE, 50);
+    Counts::during(&server, alone).assert_some_accepted_and_some_rejected("greedy");
     let search = request(12, json!({"num_beams": 3}));
     assert_eq!(Counts::during(&server, || drop(server.complete(search))).drafts, 0);
 }
@@ -105,7 +106,10 @@ fn adapters_give_what_peft_gives() {
     let flags = format!("--draft-model {} --always-speculate --max-loras 2", folders.base().display());
     let server = folders.serve(&format!("{flags} --dtype float16 --shards 2")).ready();
     lora::assert_matches("with a draft", &server, &names);
-    Counts::of(&server).assert_some_accepted_and_some_rejected("adapters");
+    // Alone, since the drafts in a batch depend on the order of arrival.
+    let alone =
+        || lora::cases("k").iter().for_each(|case| assert!(case.decoding_error(&server, "k") <= lora::TOLERANCE));
+    Counts::during(&server, alone).assert_some_accepted_and_some_rejected("adapters");
 }
 
 /// Pearson's test of the second and the third token, which are both drafted, against the model's own probabilities there.
