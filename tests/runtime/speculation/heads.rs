@@ -48,12 +48,11 @@ fn a_head_follows_steps_without_drafts_and_its_keys_are_in_the_prefix_cache() {
     }
 }
 
-/// Alone, and then in a batch. Returns the counts of the first: in a batch, they depend on the order of arrival.
+/// In a batch, and then alone. Only the lone requests are counted: a batch's drafts depend on the order of arrival.
 fn assert_same_replies(plain: &Server, server: &Server, more: &[Value]) -> Counts {
     let check = |more: &Value| assert_same_reply(plain, server, &request(24, more.clone()), TOLERANCE);
-    let counts = Counts::during(server, || more.iter().for_each(check));
     concurrently(more, check);
-    counts
+    Counts::during(server, || more.iter().for_each(check))
 }
 
 /// Only the three winners are likely at this temperature.
